@@ -1,0 +1,17 @@
+"""The failures that a user can act on. Any other exception is a bug in nbllm."""
+
+
+class NbllmError(Exception):
+    """A failure whose message names the cause and, where there is one, the way out."""
+
+
+class SettingError(NbllmError, ValueError):
+    """A setting outside its range. The command line reports it under the flag's name."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(setting, problem)
+        self.setting = setting
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.setting} {self.problem}"

@@ -1,0 +1,74 @@
+"""A graph is a list of nodes in the order they run, so no walk over it recurses and no size is too large."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Generic
+
+from typing_extensions import TypeVar
+
+from nbllm.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from nbllm.graph.autodiff import Tape
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node computes. Its fields are constants; whatever changes between runs is an input tensor."""
+
+    #: The op reads its outputs and changes them, as an optimizer step does.
+    in_place: ClassVar[bool] = False
+    #: On request, the op adds to its last output instead of overwriting it.
+    can_accumulate: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The shape rule: checks the inputs and makes the outputs."""
+        raise NotImplementedError(f"{self.name} writes to tensors that its caller provides")
+
+    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
+        """The gradient rule: given the gradient of the first output, sends gradients to the inputs."""
+        raise NotImplementedError(f"{self.name} has no gradient")
+
+
+AnOp = TypeVar("AnOp", bound=Op, default=Op, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Node(Generic[AnOp]):
+    op: AnOp
+    outputs: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...] = ()
+    accumulate: bool = False
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.outputs + self.inputs
+
+    @property
+    def updated(self) -> tuple[Tensor, ...]:
+        """The outputs whose earlier contents matter: those read in place, and parts of larger tensors."""
+        last = len(self.outputs) - 1
+        return tuple(
+            output
+            for position, output in enumerate(self.outputs)
+            if self.op.in_place or output.base is not None or (self.accumulate and position == last)
+        )
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+
+    def apply_all(self, op: Op, *inputs: Tensor, name: str) -> tuple[Tensor, ...]:
+        outputs = op.outputs(name, *inputs)
+        self.nodes.append(Node(op, outputs, inputs))
+        return outputs
+
+    def apply(self, op: Op, *inputs: Tensor, name: str) -> Tensor:
+        """The op's first output. Any others are by-products for its gradient rule."""
+        return self.apply_all(op, *inputs, name=name)[0]

@@ -1,0 +1,55 @@
+"""What the runtime asks of a back end and of its memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from nbllm.dtypes import Array
+from nbllm.graph.graph import Node
+from nbllm.graph.tensor import Tensor
+
+#: An array in some buffer. It can be sliced like NumPy's; only its buffer type and back end know more.
+DeviceArray: TypeAlias = Any
+#: A kernel with all its arguments bound.
+Launch: TypeAlias = Callable[[], None]
+
+#: Every tensor starts on a cache line, which is also enough for any vector load.
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class BufferType(Protocol):
+    """A kind of memory."""
+
+    name: str
+
+    def allocate(self, size: int) -> DeviceArray:
+        """An aligned arena of `size` zero bytes."""
+
+    def view(self, arena: DeviceArray, offset: int, tensor: Tensor) -> DeviceArray: ...
+
+    def write(self, target: DeviceArray, values: Array) -> None: ...
+
+    def read(self, source: DeviceArray) -> Array:
+        """The values on the host. They may be the buffer's own memory, valid until the next run."""
+
+
+class Backend(Protocol):
+    """A device and its kernels."""
+
+    name: str
+    #: Where its activations and scratch space go.
+    buffer_type: BufferType
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this back end cannot run the node, or None if it can."""
+
+    def scratch(self, node: Node) -> Sequence[Tensor]:
+        """Working space that the node's kernels need only while they run."""
+
+    def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
+        """`arrays` are the node's outputs, then its inputs, then its scratch."""
+
+    def run(self, launches: Sequence[Launch]) -> None: ...

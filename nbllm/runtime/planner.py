@@ -1,0 +1,106 @@
+"""Gives every tensor an offset in its buffer type's arena, so peak memory is known before any is allocated.
+
+An arena holds the lasting tensors, then the temporaries, which all graphs overlay, then scratch space.
+"""
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.runtime.backend import BufferType, aligned
+from nbllm.runtime.scheduler import Schedule
+
+SCRATCH = "scratch"
+
+
+class _FreeList:
+    """Best-fit allocation in a range that grows at its end."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._holes: list[tuple[int, int]] = []  # (start, stop), in order, never touching
+
+    def take(self, size: int) -> int:
+        fitting = [(stop - start, at) for at, (start, stop) in enumerate(self._holes) if stop - start >= size]
+        if fitting:
+            start, stop = self._holes.pop(min(fitting)[1])
+            if start + size < stop:
+                bisect.insort(self._holes, (start + size, stop))
+            return start
+        start = self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.size else self.size
+        self.size = start + size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop, at = start + size, bisect.bisect(self._holes, (start, start))
+        if at < len(self._holes) and self._holes[at][0] == stop:
+            stop = self._holes.pop(at)[1]
+        if at > 0 and self._holes[at - 1][1] == start:
+            at -= 1
+            start = self._holes.pop(at)[0]
+        self._holes.insert(at, (start, stop))
+
+
+@dataclass
+class MemoryPlan:
+    schedule: Schedule
+    #: Bytes by buffer type and purpose.
+    usage: dict[BufferType, Counter[str]]
+    lasting: dict[Tensor, int]
+    #: By graph, since a tensor that two graphs compute may lie in different places.
+    temporaries: dict[str, dict[Tensor, int]]
+
+    def size(self, buffer_type: BufferType) -> int:
+        return self.usage.get(buffer_type, Counter()).total()
+
+    def scratch_offset(self, buffer_type: BufferType) -> int:
+        return self.size(buffer_type) - self.usage[buffer_type][SCRATCH]
+
+    @property
+    def total(self) -> int:
+        return sum(map(self.size, self.usage))
+
+
+def plan_memory(schedule: Schedule) -> MemoryPlan:
+    usage: dict[BufferType, Counter[str]] = defaultdict(Counter)
+    lasting = {}
+    for tensor, home in schedule.homes.items():
+        if tensor.role is not Role.TEMPORARY:
+            lasting[tensor] = usage[home].total()
+            usage[home][tensor.role.value] += aligned(tensor.nbytes)
+    lasting_end = Counter({home: sizes.total() for home, sizes in usage.items()})
+
+    temporaries = {}
+    for name, splits in schedule.splits.items():
+        offsets, sizes = _overlay([node.tensors for split in splits for node in split.nodes], schedule.homes)
+        temporaries[name] = {
+            tensor: lasting_end[schedule.homes[tensor]] + at for tensor, at in offsets.items()
+        }
+        for home, size in sizes.items():
+            usage[home] |= Counter({Role.TEMPORARY.value: size})
+        for split in splits:
+            needs = (
+                sum(aligned(part.nbytes) for part in split.backend.scratch(node)) for node in split.nodes
+            )
+            usage[split.backend.buffer_type] |= Counter({SCRATCH: max(needs, default=0)})
+    return MemoryPlan(schedule, dict(usage), lasting, temporaries)
+
+
+def _overlay(
+    steps: Sequence[Sequence[Tensor]], homes: Mapping[Tensor, BufferType]
+) -> tuple[dict[Tensor, int], dict[BufferType, int]]:
+    """Offsets for the temporaries, each alive from the first step that names it to the last; and the sizes."""
+    uses = [dict.fromkeys(tensor.root for tensor in step if tensor.role is Role.TEMPORARY) for step in steps]
+    last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
+    ranges: dict[BufferType, _FreeList] = defaultdict(_FreeList)
+    offsets = {}
+    for at, tensors in enumerate(uses):
+        for tensor in tensors:
+            if tensor not in offsets:
+                offsets[tensor] = ranges[homes[tensor]].take(aligned(tensor.nbytes))
+        for tensor in tensors:
+            if last_use[tensor] == at:
+                ranges[homes[tensor]].give_back(offsets[tensor], aligned(tensor.nbytes))
+    return offsets, {home: free_list.size for home, free_list in ranges.items()}

@@ -1,0 +1,58 @@
+"""A memory plan made real: arenas allocated, weights loaded and kernels bound. A run allocates nothing."""
+
+from nbllm.dtypes import Array
+from nbllm.graph.graph import Node
+from nbllm.graph.tensor import Tensor
+from nbllm.runtime.backend import Backend, DeviceArray, Launch, aligned
+from nbllm.runtime.buffers import CPU_MAPPED
+from nbllm.runtime.planner import MemoryPlan
+
+
+class Program:
+    def __init__(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self._homes = plan.schedule.homes
+        self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
+        self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
+        self._launches = {name: self._bind_graph(name) for name in plan.schedule.splits}
+
+    def run(self, graph: str) -> None:
+        for backend, launches in self._launches[graph]:
+            backend.run(launches)
+
+    def write(self, tensor: Tensor, values: Array) -> None:
+        self._homes[tensor].write(self._lasting[tensor], values)
+
+    def read(self, tensor: Tensor) -> Array:
+        """The tensor's values, valid until the next run."""
+        return self._homes[tensor].read(self._lasting[tensor])
+
+    def _view(self, tensor: Tensor, offset: int) -> DeviceArray:
+        home = self._homes[tensor]
+        return home.view(self._arenas[home], offset, tensor)
+
+    def _set_up(self, tensor: Tensor, offset: int) -> DeviceArray:
+        if tensor.load is None:
+            return self._view(tensor, offset)
+        if self._homes[tensor] is CPU_MAPPED:
+            return tensor.load()
+        array = self._view(tensor, offset)
+        self._homes[tensor].write(array, tensor.load())
+        return array
+
+    def _bind_graph(self, name: str) -> list[tuple[Backend, list[Launch]]]:
+        temporaries = self.plan.temporaries[name].items()
+        arrays = self._lasting | {tensor: self._view(tensor, offset) for tensor, offset in temporaries}
+        return [
+            (split.backend, [self._bind(split.backend, node, arrays) for node in split.nodes])
+            for split in self.plan.schedule.splits[name]
+        ]
+
+    def _bind(self, backend: Backend, node: Node, arrays: dict[Tensor, DeviceArray]) -> Launch:
+        arguments = [arrays[each.base][each.index] if each.base else arrays[each] for each in node.tensors]
+        home = backend.buffer_type
+        offset = self.plan.scratch_offset(home)
+        for part in backend.scratch(node):
+            arguments.append(home.view(self._arenas[home], offset, part))
+            offset += aligned(part.nbytes)
+        return backend.bind(node, arguments)
