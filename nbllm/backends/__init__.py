@@ -1,0 +1,1 @@
+"""The kernels, one package per kind of device."""

@@ -1,0 +1,1 @@
+"""The CPU back end. Each kernel file ends with the functions that bind its kernels to ops."""

@@ -1,0 +1,250 @@
+"""Causal attention in tiles, with an online softmax, so that no T × T matrix exists.
+
+Scores are held transposed, a row per key and a lane per query. Then the softmax needs no sums across
+lanes, and K and V are always the micro-kernel's left operand, which it reads in place with no packing.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from nbllm.backends.cpu.compiler import In, Ints, Out, Scratch, implements, kernel, subroutine
+from nbllm.backends.cpu.partition import padded
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
+from nbllm.backends.cpu.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
+from nbllm.dtypes import Array, Shape
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
+
+QUERIES = padded(32)
+KEYS = 16 * TILE_ROWS
+LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
+
+# The rows of a worker's (3, QUERIES) statistics.
+START, PEAK, TOTAL = 0, 1, 2
+LOGSUMEXP, DELTA = 1, 2  # in the backward pass; DELTA is dy · y
+
+
+@subroutine
+def _note_starts(stats: Out, starts: Ints) -> int:
+    """Records the first key of each query in a block, and returns the first of them all."""
+    first = starts[0]
+    for i in range(len(starts)):
+        stats[START, i] = starts[i]
+        first = min(first, starts[i])
+    return first  # type: ignore[no-any-return]
+
+
+@subroutine
+def _masked_scores(scores: Out, keys: In, q_t: In, stats: In, first_key: int, first_query: int) -> None:
+    """scores (keys, queries) = keys · q_t, and −∞ where a query may not see a key."""
+    multiply(scores, keys, q_t, scores, False)
+    for j in range(0, scores.shape[1], WIDTH):
+        start, query = load(stats, START, j), lane_numbers() + float(first_query + j)
+        for i in range(scores.shape[0]):
+            key = splat(float(first_key + i))
+            store(
+                scores, i, j, where(key < start, -math.inf, where(query < key, -math.inf, load(scores, i, j)))
+            )
+
+
+@subroutine
+def _online_softmax(scores: Out, y_t: Out, stats: Out, scale: float) -> None:
+    """Turns scores into weights relative to the running peak, and rescales what was summed before."""
+    for j in range(0, scores.shape[1], WIDTH):
+        peak = load(stats, PEAK, j)
+        for i in range(scores.shape[0]):
+            peak = maximum(load(scores, i, j), peak)
+        correction = exp((load(stats, PEAK, j) - peak) * scale)
+        total = load(stats, TOTAL, j) * correction
+        for i in range(scores.shape[0]):
+            weight = exp((load(scores, i, j) - peak) * scale)
+            store(scores, i, j, weight)
+            total = total + weight
+        store(stats, PEAK, j, peak)
+        store(stats, TOTAL, j, total)
+        for i in range(y_t.shape[0]):
+            store(y_t, i, j, load(y_t, i, j) * correction)
+
+
+@subroutine
+def _attend(
+    y: Out, logsumexp: Out, q: In, k: In, v: In, starts: Ints, first: int, scale: float, work: Out
+) -> None:
+    """One head, for the queries from `first` on. y and q are (queries, D); k and v are (T, D)."""
+    queries, size = q.shape
+    work = work[:, :queries]
+    stats, q_t, y_t = work[:3], work[3 : 3 + size], work[3 + size : 3 + 2 * size]
+    transpose_block(q_t, q)
+    fill_block(y_t, 0.0)
+    fill_block(stats, 0.0)
+    fill_block(stats[PEAK : PEAK + 1], LOWEST)
+    end = first + queries
+    for key in range(_note_starts(stats, starts[first:end]), end, KEYS):
+        key_end = min(key + KEYS, end)
+        scores = work[3 + 2 * size :][: key_end - key]
+        _masked_scores(scores, k[key:key_end], q_t, stats, key, first)
+        _online_softmax(scores, y_t, stats, scale)
+        multiply(y_t, v[key:key_end].T, scores, y_t, True)
+    for j in range(0, queries, WIDTH):
+        inverse = 1.0 / load(stats, TOTAL, j)
+        for i in range(size):
+            store(y_t, i, j, load(y_t, i, j) * inverse)
+    transpose_block(y, y_t)
+    for i in range(queries):
+        logsumexp[0, first + i] = stats[PEAK, i] * scale + math.log(stats[TOTAL, i])
+
+
+@kernel
+def attention(
+    y: Out, logsumexp: Out, q: In, k: In, v: In, starts: Ints, work: Scratch, size: int, scale: float
+) -> None:
+    """y, q (T, H·D); k, v (T, KV·D); logsumexp (H, T)."""
+    heads, tokens = logsumexp.shape
+    group, workers = q.shape[1] // k.shape[1], work.shape[0]
+    for worker in prange(workers):
+        # Later queries see more keys. Dealing the tasks out in turn gives each worker some of every length.
+        for task in range(np.int64(worker), (tokens + QUERIES - 1) // QUERIES * heads, workers):
+            first, head = task // heads * QUERIES, task % heads
+            rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
+            shared = slice(head // group * size, (head // group + 1) * size)
+            keys, values = k[:, shared], v[:, shared]
+            _attend(
+                y[rows, own], logsumexp[head:], q[rows, own], keys, values, starts, first, scale, work[worker]
+            )
+
+
+@subroutine
+def _softmax_backward(scores: Out, dscores: Out, stats: In, scale: float) -> None:
+    """Turns scores into probabilities, and the gradient of those into the gradient of the scores."""
+    for j in range(0, scores.shape[1], WIDTH):
+        logsumexp, delta = load(stats, LOGSUMEXP, j), load(stats, DELTA, j)
+        for i in range(scores.shape[0]):
+            probability = exp(load(scores, i, j) * scale - logsumexp)
+            store(scores, i, j, probability)
+            store(dscores, i, j, probability * (load(dscores, i, j) - delta) * scale)
+
+
+@subroutine
+def _attend_backward(
+    dq: Out,
+    sums: Out,
+    dy: In,
+    y: In,
+    logsumexp: In,
+    q: In,
+    k: In,
+    v: In,
+    starts: Ints,
+    first: int,
+    scale: float,
+    work: Out,
+    copies: Out,
+) -> None:
+    """Like `_attend`. It writes dq, and adds to dk and dv, which lie side by side in sums (T, 2D)."""
+    queries, size = q.shape
+    work = work[:, :queries]
+    stats, q_t, dy_t = work[:3], work[3 : 3 + size], work[3 + size : 3 + 2 * size]
+    dq_t, tiles = work[3 + 2 * size : 3 + 3 * size], work[3 + 3 * size :]
+    q_padded, dy_padded = copies[:QUERIES], copies[QUERIES:]
+    transpose_block(q_t, q)
+    transpose_block(dy_t, dy)
+    copy_block(q_padded, q)
+    copy_block(dy_padded, dy)
+    fill_block(dq_t, 0.0)
+    for i in range(queries):
+        products = splat(0.0)
+        for j in range(0, size, WIDTH):
+            products = products + load(dy, i, j) * load(y, i, j)
+        stats[LOGSUMEXP, i], stats[DELTA, i] = logsumexp[0, first + i], sum_lanes(products)
+    end = first + queries
+    for key in range(_note_starts(stats, starts[first:end]), end, KEYS):
+        key_end = min(key + KEYS, end)
+        scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
+        dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]
+        _masked_scores(scores, k[key:key_end], q_t, stats, key, first)
+        multiply(dscores, v[key:key_end], dy_t, dscores, False)
+        _softmax_backward(scores, dscores, stats, scale)
+        multiply(dv, scores, dy_padded, dv, True)
+        multiply(dk, dscores, q_padded, dk, True)
+        multiply(dq_t, k[key:key_end].T, dscores, dq_t, True)
+    transpose_block(dq, dq_t)
+
+
+@subroutine
+def _sum_workers(target: Out, sums: Scratch, t: int) -> None:
+    for j in range(0, target.shape[1], WIDTH):
+        total = splat(0.0)
+        for worker in range(sums.shape[0]):
+            total = total + load(sums[worker], t, j)
+        store(target, t, j, total)
+
+
+@kernel
+def attention_backward(
+    dq: Out,
+    dk: Out,
+    dv: Out,
+    dy: In,
+    y: In,
+    logsumexp: In,
+    q: In,
+    k: In,
+    v: In,
+    starts: Ints,
+    work: Scratch,
+    copies: Scratch,
+    sums: Scratch,
+    size: int,
+    scale: float,
+) -> None:
+    """One KV head at a time: each worker sums its own queries' part of dk and dv, and then they are added."""
+    tokens, group, workers = q.shape[0], q.shape[1] // k.shape[1], work.shape[0]
+    for kv_head in range(k.shape[1] // size):
+        left, right = kv_head * size, (kv_head + 1) * size
+        for worker in prange(workers):
+            fill_block(sums[worker], 0.0)
+            for task in range(np.int64(worker), (tokens + QUERIES - 1) // QUERIES * group, workers):
+                first, head = task // group * QUERIES, kv_head * group + task % group
+                rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
+                _attend_backward(
+                    dq[rows, own],
+                    sums[worker],
+                    dy[rows, own],
+                    y[rows, own],
+                    logsumexp[head:],
+                    q[rows, own],
+                    k[:, left:right],
+                    v[:, left:right],
+                    starts,
+                    first,
+                    scale,
+                    work[worker],
+                    copies[worker],
+                )
+        for t in prange(tokens):
+            _sum_workers(dk[:, left:right], sums, t)
+            _sum_workers(dv[:, left:right], sums[:, :, size:], t)
+
+
+def _forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
+    return [(workers, 3 + 2 * node.op.head_size + KEYS, QUERIES)]
+
+
+def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[Shape]:
+    size, tokens = node.op.head_size, node.outputs[0].shape[0]
+    work = (workers, 3 + 3 * size + 2 * KEYS, QUERIES)
+    return [work, (workers, 2 * QUERIES, padded(size)), (workers, tokens, 2 * size)]
+
+
+@implements(ops.Attention, _forward_scratch)
+def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
+    return attention.bind(*arrays, node.op.head_size, node.op.scale)
+
+
+@implements(ops.AttentionBackward, _backward_scratch)
+def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
+    return attention_backward.bind(*arrays, node.op.head_size, node.op.scale)

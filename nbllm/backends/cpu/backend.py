@@ -1,0 +1,60 @@
+"""Runs bound kernels on Numba's thread pool."""
+
+import threading
+from collections.abc import Sequence
+
+import numba
+
+from nbllm import host
+from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
+    activation,
+    attention,
+    loss,
+    matmul,
+    norm,
+    optimizer,
+    rope,
+    rows,
+)
+from nbllm.backends.cpu.compiler import KERNELS
+from nbllm.backends.cpu.target import INSTRUCTION_SET
+from nbllm.graph.graph import Node
+from nbllm.graph.tensor import Tensor
+from nbllm.runtime.backend import BufferType, DeviceArray, Launch
+from nbllm.runtime.buffers import CPU
+
+# Numba's fallback thread pool aborts the process when two Python threads use it at once.
+_POOL = threading.Lock()
+
+
+class CpuBackend:
+    name = "CPU"
+    buffer_type: BufferType = CPU
+
+    def __init__(self, threads: int = 0) -> None:
+        #: Work is divided among this many workers, and results depend on nothing else about the machine's
+        #: threads. Workers beyond the pool's size take turns.
+        self.workers = threads if threads > 0 else host.default_threads()
+        self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
+
+    def __str__(self) -> str:
+        return f"CPU ({self._threads} thread{'s' * (self._threads != 1)}, {INSTRUCTION_SET})"
+
+    def refusal(self, node: Node) -> str | None:
+        return KERNELS.refusal(node)
+
+    def scratch(self, node: Node) -> Sequence[Tensor]:
+        return KERNELS.scratch(node, self.workers)
+
+    def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
+        return KERNELS.bind(node, arrays)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        with _POOL:
+            previous = numba.get_num_threads()
+            numba.set_num_threads(self._threads)
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                numba.set_num_threads(previous)

@@ -1,0 +1,90 @@
+"""The three decorators that turn annotated Python into machine code.
+
+A kernel's annotations are its Numba signature, so it compiles once, whatever arrays it is given.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.registry import CPUDispatcher
+from numpy.typing import NDArray
+
+from nbllm.backends.cpu.target import INSTRUCTION_SET
+from nbllm.backends.kernel_cache import compile_cached
+from nbllm.backends.registry import Registry
+
+KERNELS = Registry()
+implements = KERNELS.implements
+
+# Matrices may be slices of wider ones. Inputs are typed read-only, as memory-mapped weights are.
+In: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A", readonly=True)]
+Out: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A")]
+Bytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 2, "A", readonly=True)]
+Ints: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
+OutInts: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
+Floats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", readonly=True)]
+OutFloats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C")]
+#: Working matrices, indexed [worker, row, column].
+Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
+
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
+_HELPER_OPTIONS = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,  # nothing here allocates, so slices need no reference counts
+}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _signature(function: Callable[..., Any]) -> tuple[Any, ...]:
+    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    return tuple(_SCALARS.get(hint) or typing.get_args(hint)[1] for hint in hints)
+
+
+def inline(function: Function) -> Function:
+    """A small function that is compiled into its callers, for whatever types they pass."""
+    return cast(Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
+
+
+class _Subroutine(CPUDispatcher):
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        if not self.overloads:
+            self.compile(_signature(self.py_func))
+            self.disable_compile()
+        return super().get_call_template(arguments, keywords)
+
+
+def subroutine(function: Function) -> Function:
+    """A single-threaded function that kernels call, compiled with the first of them."""
+    returns_view = function.__annotations__["return"] is In  # which Numba allows only with reference counts
+    options = {**_HELPER_OPTIONS, "nopython": True, "_nrt": returns_view}
+    return cast(Function, _Subroutine(function, targetoptions=options))
+
+
+class kernel:
+    """A function that Python calls, whose `prange` loops run on all threads."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self._dispatcher: Any = None
+
+    def bind(self, *arguments: Any) -> Callable[[], None]:
+        """Compiles the kernel, or loads it from the cache, and fixes its arguments."""
+        if self._dispatcher is None:
+            self._dispatcher = compile_cached(self._compile, f"cpu-{INSTRUCTION_SET}")
+        return functools.partial(self._dispatcher, *arguments)
+
+    def _compile(self, cache: bool) -> Any:
+        # Only explicit loops are threaded: Numba's other rewrites would just lengthen the compile.
+        rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
+        options = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True, "cache": cache}
+        parallel = dict.fromkeys(rewrites, False)
+        return numba.njit([_signature(self.function)], parallel=parallel, **options)(self.function)

@@ -1,0 +1,126 @@
+"""The output projection and the cross-entropy, over one chunk of rows at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numba import prange
+
+from nbllm.backends.cpu.compiler import Floats, Ints, Out, OutFloats, OutInts, implements, kernel
+from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.partition import padded
+from nbllm.backends.cpu.rows import zero
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.vector import (
+    exp,
+    lane_numbers,
+    load,
+    max_lane,
+    maximum,
+    splat,
+    store,
+    sum_lanes,
+    where,
+)
+from nbllm.dtypes import Array, Shape
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
+
+#: Enough rows to repay packing the whole output matrix.
+CHUNK_ROWS = 256
+
+
+@kernel
+def cross_entropy(
+    losses: OutFloats,
+    top: OutInts,
+    logits: Out,
+    targets: Ints,
+    dlosses: Floats,
+    vocabulary: int,
+    backward: bool,
+) -> None:
+    """logits (rows, V padded to whole vectors) are overwritten: with their gradient, if `backward`."""
+    columns = logits.shape[1]
+    for t in prange(logits.shape[0]):
+        for j in range(vocabulary, columns):
+            logits[t, j] = -math.inf
+        peaks, places = splat(-math.inf), splat(0.0)
+        for j in range(0, columns, WIDTH):
+            places = where(peaks < load(logits, t, j), float(j), places)
+            peaks = maximum(load(logits, t, j), peaks)
+        peak = max_lane(peaks)
+        top[t] = -max_lane(
+            where(peaks < peak, -float(columns), 0.0 - places - lane_numbers())
+        )  # first on a tie
+        shortfall = peak - logits[t, targets[t]]
+        totals = splat(0.0)
+        for j in range(0, columns, WIDTH):
+            weight = exp(load(logits, t, j) - peak)
+            store(logits, t, j, weight)
+            totals = totals + weight
+        total = sum_lanes(totals)
+        losses[t] = math.log(total) + shortfall
+        if backward:
+            factor = dlosses[t] / total
+            for j in range(0, columns, WIDTH):
+                store(logits, t, j, load(logits, t, j) * factor)
+            logits[t, targets[t]] -= dlosses[t]
+
+
+def _scratch(node: Node, workers: int) -> list[Shape]:
+    x, weight = node.inputs[:2]
+    # The extra vector keeps the rows of a round-sized vocabulary out of each other's cache sets.
+    return [(min(CHUNK_ROWS, x.shape[0]), padded(weight.shape[0]) + WIDTH), *matmul_scratch(node, workers)]
+
+
+@implements(ops.OutputLoss, _scratch, weight=1)
+@implements(ops.OutputLossBackward, _scratch, weight=1)
+@implements(ops.OutputLossBackwardInput, _scratch, weight=1)
+def _output_loss(node: Node, *arrays: Array) -> Launch:
+    losses, top, *gradients = arrays[: len(node.outputs)]
+    x, weight, targets, count, *upstream = arrays[len(node.outputs) : len(node.tensors)]
+    chunk, *scratch = arrays[len(node.tensors) :]
+    dtype, vocabulary = node.inputs[1].dtype, weight.shape[0]
+    dlosses = upstream[0] if upstream else losses
+
+    def bind_chunk(start: int, stop: int) -> Sequence[Launch]:
+        rows, padded_logits = slice(start, stop), chunk[: stop - start]
+        logits = padded_logits[:, :vocabulary]
+        launches = [
+            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True),
+            cross_entropy.bind(
+                losses[rows],
+                top[rows],
+                padded_logits,
+                targets[rows],
+                dlosses[rows],
+                vocabulary,
+                bool(gradients),
+            ),
+        ]
+        for dx in gradients[:1]:
+            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype))
+        for dweight in gradients[1:]:
+            addend = dweight if node.accumulate or start > 0 else None
+            launches.append(bind_matmul(dweight, logits, x[rows], scratch, transpose_a=True, addend=addend))
+        return launches
+
+    @functools.lru_cache(maxsize=4)
+    def bind_rows(scored: int) -> Sequence[Launch]:
+        unscored = [losses[None, scored:], top[None, scored:].view(np.float32)]
+        unscored += [dx[scored:] for dx in gradients[:1]]
+        if scored == 0 and not node.accumulate:
+            unscored += gradients[1:]
+        chunks = math.ceil(scored / CHUNK_ROWS)
+        bounds = [(scored * part // chunks, scored * (part + 1) // chunks) for part in range(chunks)]
+        return [*map(zero.bind, unscored), *(launch for pair in bounds for launch in bind_chunk(*pair))]
+
+    def run() -> None:
+        for launch in bind_rows(int(count[0])):
+            launch()
+
+    bind_rows(len(x))  # compiles now, not in the first step
+    return run

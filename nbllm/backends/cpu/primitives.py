@@ -1,0 +1,105 @@
+"""Teaches Numba a vector type, and functions that are written as LLVM IR.
+
+Only vector.py uses this; kernels see ordinary functions and operators.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from nbllm.backends.cpu.target import WIDTH
+
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+class LanesType(types.Type):
+    """WIDTH values of one LLVM type, which LLVM spreads over as many registers as it takes."""
+
+    def __init__(self, element: str) -> None:
+        self.element = element
+        super().__init__(f"{WIDTH} x {element}")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        element = FLOAT if lanes.element == "float" else ir.IntType(1)
+        super().__init__(manager, lanes, ir.VectorType(element, WIDTH))
+
+
+VECTOR, MASK = LanesType("float"), LanesType("bool")
+
+
+class MatrixValue:
+    """A two-dimensional array as the generated code sees it. Indices neither wrap nor are checked."""
+
+    def __init__(self, builder: ir.IRBuilder, array: Any) -> None:
+        self.builder = builder
+        self.array = array
+        self.shape = cgutils.unpack_tuple(builder, array.shape)
+        self.strides = cgutils.unpack_tuple(builder, array.strides)
+
+    def pointer(self, row: ir.Value, column: ir.Value, to: ir.Type, column_stride: Any = None) -> ir.Value:
+        build = self.builder
+        offset = build.add(build.mul(row, self.strides[0]), build.mul(column, column_stride or INT64(4)))
+        start = build.bitcast(self.array.data, cgutils.voidptr_t)
+        return build.bitcast(build.gep(start, [offset]), to.as_pointer())
+
+
+def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(scalar.type, WIDTH)(ir.Undefined), scalar, INT32(0))
+    return shuffle(builder, single, single, [0] * WIDTH)
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _lower_argument(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
+    if isinstance(kind, types.Array):
+        return MatrixValue(builder, context.make_array(kind)(context, builder, value))
+    if isinstance(kind, types.Integer):
+        return context.cast(builder, value, kind, types.int64)
+    if isinstance(kind, types.Float):  # so a Python literal never promotes a vector to float64
+        return repeat(builder, context.cast(builder, value, kind, types.float32))
+    return value
+
+
+def _define(key: Any, result: Any, emit: Callable[..., Any], signatures: list[tuple[Any, ...]]) -> None:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        arguments = zip(signature.args, values, strict=True)
+        value = emit(builder, *(_lower_argument(context, builder, *argument) for argument in arguments))
+        return context.get_dummy_value() if value is None else value
+
+    def generic(self: Any, kinds: Any, keywords: Any) -> Any:
+        return result(*kinds) if key is emit or VECTOR in kinds else None
+
+    for signature in signatures:
+        lower_builtin(key, *signature)(lower)
+    template = type(f"Primitive_{key.__name__}", (AbstractTemplate,), {"key": key, "generic": generic})
+    infer_global(key, types.Function(template))
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(builder, *arguments)` callable from a kernel, without the builder."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        _define(emit, result, emit, [(types.VarArg(types.Any),)])
+        return emit
+
+    return decorate
+
+
+def define_operator(operator: Any, result: Any, emit: Callable[..., Any]) -> None:
+    """Defines a binary operator between two vectors, or a vector and a float."""
+    _define(operator, result, emit, [(VECTOR, VECTOR), (VECTOR, types.Float), (types.Float, VECTOR)])

@@ -1,0 +1,65 @@
+"""Moving rows about: zeroing, copying, adding, and the embedding."""
+
+import numpy as np
+from numba import prange
+
+from nbllm.backends.cpu.compiler import Bytes, In, Ints, Out, implements, kernel
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.tile import copy_block
+from nbllm.backends.cpu.vector import load, splat, store
+from nbllm.backends.cpu.weights import read_block
+from nbllm.dtypes import Array
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
+
+
+@kernel
+def zero(y: Out) -> None:
+    for i in prange(y.shape[0]):
+        for j in range(0, y.shape[1], WIDTH):
+            store(y, i, j, splat(0.0))
+
+
+@kernel
+def copy(y: Out, x: In, accumulate: bool) -> None:
+    for i in prange(y.shape[0]):
+        for j in range(0, y.shape[1], WIDTH):
+            store(y, i, j, load(y, i, j) + load(x, i, j) if accumulate else load(x, i, j))
+
+
+@kernel
+def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
+    """y (T, C) = table (V, C) at rows (T)."""
+    for index in prange(y.shape[0]):
+        t = np.int64(index)
+        copy_block(y[t:], read_block(y[t:], table[rows[t] : rows[t] + 1], dtype, 0, y.shape[1]))
+
+
+@kernel
+def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
+    """Threads divide the columns, so a row that is named twice is summed in the same order every time."""
+    for vector in prange((dy.shape[1] + WIDTH - 1) // WIDTH):
+        j = np.int64(vector) * WIDTH
+        for t in range(dy.shape[0]):
+            store(dtable, rows[t], j, load(dtable, rows[t], j) + load(dy, t, j))
+
+
+@implements(ops.Zero)
+def _zero(node: Node, y: Array) -> Launch:
+    return zero.bind(np.atleast_2d(y))
+
+
+@implements(ops.Copy)
+def _copy(node: Node, y: Array, x: Array) -> Launch:
+    return copy.bind(np.atleast_2d(y), np.atleast_2d(x), node.accumulate)
+
+
+@implements(ops.GetRows, weight=0)
+def _get_rows(node: Node, y: Array, table: Array, rows: Array) -> Launch:
+    return get_rows.bind(y, table.view(np.uint8), int(node.inputs[0].dtype), rows)
+
+
+@implements(ops.GetRowsBackward)
+def _get_rows_backward(node: Node, dtable: Array, dy: Array, rows: Array) -> Launch:
+    return get_rows_backward.bind(dtable, dy, rows)

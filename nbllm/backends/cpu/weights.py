@@ -1,0 +1,64 @@
+"""Reads weights of any stored type as float32. A kernel takes a weight as rows of bytes and a type number."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from nbllm.backends.cpu.compiler import Bytes, In, Out, inline, subroutine
+from nbllm.dtypes import DType, decoders
+
+F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
+decode_f16, decode_bf16 = inline(decoders.decode_f16), inline(decoders.decode_bf16)
+
+
+@intrinsic
+def _as_floats(_: Any, stored: Any) -> Any:
+    """`stored.view(float32)`, which Numba itself refuses for a slice."""
+    result = types.Array(types.float32, 2, "A", readonly=True)
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        source, view = (
+            context.make_array(stored)(context, build, arguments[0]),
+            context.make_array(result)(context, build),
+        )
+        four = context.get_constant(types.intp, 4)
+        shape = [build.extract_value(source.shape, 0), build.udiv(build.extract_value(source.shape, 1), four)]
+        strides = [build.extract_value(source.strides, 0), four]
+        populate_array(view, build.bitcast(source.data, view.data.type), shape, strides, four, None)
+        return view._getvalue()
+
+    return result(stored), emit
+
+
+@intrinsic
+def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
+    """A row's start as a pointer. Loops over pointers vectorize, as their indices cannot wrap around."""
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        array = context.make_array(matrix)(context, build, arguments[0])
+        offset = build.mul(arguments[1], build.extract_value(array.strides, 0))
+        start = build.gep(build.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
+        return build.bitcast(start, context.get_value_type(result))
+
+    return result(matrix, types.intp, element), emit
+
+
+@subroutine
+def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
+    """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`."""
+    if dtype == F32:
+        return _as_floats(stored)[:, first : first + count]
+    for i in range(stored.shape[0]):
+        target, source = _row_pointer(staging, i, np.float32), _row_pointer(stored, i, np.uint16)
+        if dtype == BF16:
+            for j in range(count):
+                target[j] = decode_bf16(source[first + j])
+        else:
+            for j in range(count):
+                target[j] = decode_f16(source[first + j])
+    return staging[: stored.shape[0], :count]

@@ -1,0 +1,58 @@
+"""A back end's table from ops to the functions that bind its kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nbllm.dtypes import FLOAT_TYPES, DType, Shape
+from nbllm.graph.graph import Node, Op
+from nbllm.graph.tensor import Tensor
+from nbllm.runtime.backend import DeviceArray, Launch
+
+Binder = TypeVar("Binder", bound=Callable[..., Launch])
+#: The float32 working arrays that a node needs, given the number of workers.
+ScratchRule = Callable[[Any, int], Sequence[Shape]]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    bind: Callable[..., Launch]
+    scratch: ScratchRule | None
+    weight: int | None
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.implementations: dict[type[Op], Implementation] = {}
+
+    def implements(
+        self, op: type[Op], scratch: ScratchRule | None = None, weight: int | None = None
+    ) -> Callable[[Binder], Binder]:
+        """Registers `bind(node, *outputs, *inputs, *scratch)`.
+
+        `weight` is the position of the input, if any, that the kernel decodes from its stored type.
+        """
+
+        def register(bind: Binder) -> Binder:
+            self.implementations[op] = Implementation(bind, scratch, weight)
+            return bind
+
+        return register
+
+    def refusal(self, node: Node) -> str | None:
+        implementation = self.implementations.get(type(node.op))
+        if implementation is None:
+            return "it has no kernel for that op"
+        for position, tensor in enumerate(node.tensors, -len(node.outputs)):
+            if tensor.dtype not in (
+                FLOAT_TYPES if position == implementation.weight else (DType.F32, DType.I32)
+            ):
+                return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"
+        return None
+
+    def scratch(self, node: Node, workers: int) -> list[Tensor]:
+        rule = self.implementations[type(node.op)].scratch
+        return [Tensor("scratch", shape) for shape in rule(node, workers)] if rule else []
+
+    def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
+        return self.implementations[type(node.op)].bind(node, *arrays)

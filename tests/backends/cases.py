@@ -1,0 +1,128 @@
+"""One row per op and shape. Sizes are awkward on purpose: ones, primes, and just past each block size."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbllm.dtypes import DType
+from nbllm.graph import ops
+from nbllm.graph.graph import Op
+from tests.backends import reference
+
+
+@dataclass
+class Values:
+    """Random numbers. They get a gradient unless they are frozen or stored in 16 bits."""
+
+    shape: tuple
+    spread: float = 1.0
+    dtype: DType = DType.F32
+    frozen: bool = False
+
+
+@dataclass
+class Case:
+    label: str
+    op: Op
+    inputs: list  # Values, or fixed arrays
+    #: Too much work for the CUDA simulator, which runs an OS thread for each CUDA thread.
+    large: bool = False
+
+    @property
+    def id(self):
+        return f"{self.op.name}-{self.label}"
+
+
+REFERENCES = {
+    ops.Copy: reference.copy,
+    ops.GetRows: reference.get_rows,
+    ops.Linear: reference.linear,
+    ops.RmsNorm: reference.rms_norm,
+    ops.RopeTable: reference.rope_table,
+    ops.Rope: reference.rope,
+    ops.Attention: reference.attention,
+    ops.SwiGlu: reference.swiglu,
+    ops.OutputLoss: reference.output_loss,
+}
+
+
+def ids(count, limit):
+    return np.random.default_rng(count).integers(limit, size=count, dtype=np.int32)
+
+
+def frequencies(head_size):
+    return (1e4 ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
+
+
+def linear(tokens, inputs, outputs, dtype=DType.F32, residual=False, **flags):
+    values = [Values((tokens, inputs)), Values((outputs, inputs), dtype=dtype)]
+    label = f"{tokens}x{inputs}x{outputs}-{dtype.name}" + "-residual" * residual
+    return Case(label, ops.Linear(), values + [Values((tokens, outputs), 5.0)] * residual, **flags)
+
+
+def rope(tokens, heads, head_size):
+    (table,) = reference.rope_table(ids(tokens, 500), frequencies(head_size))
+    inputs = [Values((tokens, heads * head_size)), table.astype(np.float32)]
+    return Case(f"{tokens}x{heads}x{head_size}", ops.Rope(), inputs)
+
+
+def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, **flags):
+    starts = np.repeat(np.cumsum([0, *segments[:-1]]), segments)
+    starts = np.maximum(starts, np.arange(len(starts)) - window + 1).astype(np.int32)
+    q, kv = (Values((len(starts), count * head_size), spread) for count in (heads, kv_heads))
+    label = f"{'+'.join(map(str, segments))}x{heads}x{kv_heads}x{head_size}"
+    return Case(label, ops.Attention(head_size, head_size**-0.5), [q, kv, kv, starts], **flags)
+
+
+def loss(tokens, scored, channels, vocabulary, spread=0.3, dtype=DType.F32, frozen=False, **flags):
+    weight = Values((vocabulary, channels), spread, dtype, frozen)
+    inputs = [Values((tokens, channels)), weight, ids(tokens, vocabulary), np.int32([scored])]
+    label = f"{scored}of{tokens}x{channels}x{vocabulary}-{dtype.name}" + "-frozen" * frozen
+    return Case(label, ops.OutputLoss(), inputs, **flags)
+
+
+CASES = [
+    Case("matrix", ops.Copy(), [Values((5, 67))]),
+    Case("vector", ops.Copy(), [Values((19,))]),
+    Case("repeats", ops.GetRows(), [Values((7, 67)), ids(23, 7)]),
+    Case("one", ops.GetRows(), [Values((1, 1)), ids(1, 1)]),
+    Case("F16", ops.GetRows(), [Values((9, 35), dtype=DType.F16), ids(5, 9)]),
+    Case("BF16", ops.GetRows(), [Values((9, 35), dtype=DType.BF16), ids(5, 9)]),
+    linear(1, 1, 1),
+    linear(7, 13, 17),
+    linear(12, 32, 64),
+    linear(13, 37, 21, residual=True),
+    linear(11, 43, 19, DType.F16),
+    linear(12, 40, 20, DType.BF16),
+    linear(131, 20, 136),
+    linear(5, 1201, 131, residual=True, large=True),
+    linear(1109, 67, 5, large=True),
+    linear(45, 603, 1211, DType.BF16, large=True),
+    linear(40, 512, 1024, large=True),
+    Case("1x3", ops.RmsNorm(1e-5), [Values((1, 3)), Values((3,))]),
+    Case("7x67", ops.RmsNorm(1e-5), [Values((7, 67)), Values((67,))]),
+    Case("epsilon-matters", ops.RmsNorm(1e-2), [Values((37, 16), 0.05), Values((16,))]),
+    Case("beyond-f16", ops.RmsNorm(1e-5), [Values((3, 300), 1e6), Values((300,))]),
+    Case("9x10", ops.RopeTable(), [ids(9, 100_000), frequencies(10)]),
+    rope(1, 1, 2),
+    rope(7, 3, 10),
+    rope(5, 2, 80),
+    attention([2], 1, 1, 2),
+    attention([7], 4, 2, 6),
+    attention([20, 1, 17], 2, 1, 18),
+    attention([70], 1, 1, 8, window=9),
+    attention([11], 1, 1, 136),
+    attention([229], 6, 2, 64, large=True),
+    attention([130, 3, 150], 3, 3, 80, large=True),
+    attention([200], 2, 1, 16, spread=3.0, large=True),
+    Case("1x1", ops.SwiGlu(), [Values((1, 1)), Values((1, 1))]),
+    Case("7x67", ops.SwiGlu(), [Values((7, 67), 3.0), Values((7, 67))]),
+    Case("saturated", ops.SwiGlu(), [Values((4, 40), 80.0), Values((4, 40))]),
+    loss(1, 1, 3, 2),
+    loss(9, 6, 13, 67),
+    loss(4, 0, 8, 16),
+    loss(5, 5, 16, 300, spread=8.0),
+    loss(6, 5, 13, 37, frozen=True),
+    loss(6, 5, 12, 40, dtype=DType.F16),
+    loss(600, 531, 40, 1031, large=True),
+]

@@ -1,0 +1,193 @@
+"""Every op on every back end, against float64 NumPy and its finite differences."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from nbllm.dtypes import DType, from_float32, to_float32
+from nbllm.graph import ops
+from nbllm.graph.autodiff import differentiate
+from nbllm.graph.graph import Graph, Node, Op
+from nbllm.graph.tensor import Role, Tensor
+from tests.backends import reference
+from tests.backends.cases import CASES, REFERENCES, Values
+from tests.backends.harness import Bench, assert_close
+
+FORWARD_TOLERANCE = 1e-5
+GRADIENT_TOLERANCE = 2e-5
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+
+
+class Problem:
+    """A case's op as a graph, with its inputs on the bench. Strided inputs are the middle of wider ones."""
+
+    def __init__(self, case, backend, strided=False):
+        self.case, self.bench, self.random = case, Bench(backend), np.random.default_rng(0)
+        self.inputs, self.values, self.trained = [], [], []
+        for position, given in enumerate(case.inputs):
+            if isinstance(given, Values):
+                values = self.random.normal(0, given.spread, given.shape).astype(np.float32)
+                tensor = self.place(from_float32(values, given.dtype), given.dtype, strided)
+                self.values.append(to_float32(self.bench.read(tensor), given.dtype).astype(np.float64))
+                if given.dtype is DType.F32 and not given.frozen:
+                    self.trained.append(position)
+            else:
+                whole = given.dtype == np.int32
+                tensor = self.place(given, DType.I32 if whole else DType.F32)
+                self.values.append(given if whole else given.astype(np.float64))
+            self.inputs.append(tensor)
+        self.graph = Graph()
+        self.outputs = self.graph.apply_all(case.op, *self.inputs, name="y")
+
+    def place(self, values, dtype=DType.F32, strided=False):
+        if not strided or values.ndim == 1:
+            tensor = Tensor("x", values.shape, dtype, Role.INPUT)
+            self.bench.write(tensor, values)
+            return tensor
+        filler = from_float32(np.full(1, np.nan, np.float32), dtype)[0]
+        return self.place(np.pad(values, [(0, 0), (3, 2)], constant_values=filler), dtype).columns(
+            3, 3 + values.shape[1]
+        )
+
+    def expected(self, values):
+        return REFERENCES[type(self.case.op)](*values, **asdict(self.case.op))
+
+    def check_outputs(self):
+        for output, expected in zip(self.outputs, self.expected(self.values), strict=True):
+            assert_close(self.bench.read(output), expected, FORWARD_TOLERANCE)
+
+    def slope(self, position, direction, upstream):
+        """A finite difference with an imaginary step, which has no cancellation and so is exact."""
+        values = list(self.values)
+        values[position] = values[position] + 1e-30j * direction
+        return (self.expected(values)[0].imag * upstream).sum() / 1e-30
+
+    def check_gradient(self, position, gradient, upstream):
+        """Along random directions, which weigh every element, and at the corners, where edge cases live."""
+        assert np.isfinite(gradient).all()
+        scale = np.linalg.norm(gradient)
+        for _ in range(3):
+            direction = self.random.normal(size=gradient.shape)
+            error = (gradient * direction).sum() - self.slope(position, direction, upstream)
+            assert abs(error) <= GRADIENT_TOLERANCE * scale
+        for corner in (0, -1):
+            direction = np.zeros(gradient.shape)
+            direction.flat[corner] = 1
+            error = gradient.flat[corner] - self.slope(position, direction, upstream)
+            assert abs(error) <= GRADIENT_TOLERANCE * np.abs(gradient).max()
+
+
+@each_case
+def test_forward(case, backend):
+    problem = Problem(case, backend)
+    problem.bench.run(problem.graph.nodes)
+    problem.check_outputs()
+
+
+@pytest.mark.parametrize("mode", ["fresh", "accumulated", "strided"])
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if any(isinstance(x, Values) and x.dtype is DType.F32 for x in case.inputs)],
+    ids=lambda case: case.id,
+)
+def test_gradients(case, mode, backend):
+    problem = Problem(case, backend, strided=mode == "strided")
+    # Not all ones: the gradient of a plain sum of a softmax is zero, whatever the kernel does.
+    upstream = problem.random.normal(size=problem.outputs[0].shape).astype(np.float32)
+    parameters = [problem.inputs[position].root for position in problem.trained]
+    graph, gradients = differentiate(problem.graph, problem.outputs[0], problem.place(upstream), parameters)
+    problem.bench.run(graph.nodes)
+    repeats = 1
+    if mode == "accumulated":
+        graph, _ = differentiate(
+            problem.graph, problem.outputs[0], problem.place(upstream), parameters, gradients
+        )
+        problem.bench.run(graph.nodes[1:])
+        repeats = 2
+    problem.check_outputs()
+    for position in problem.trained:
+        tensor = problem.inputs[position]
+        gradient = problem.bench.read(tensor.within(gradients[tensor.root])).astype(np.float64)
+        problem.check_gradient(position, gradient / repeats, upstream)
+
+
+def run_step(backend, op, updated, gradient, rates):
+    bench = Bench(backend)
+    values = [*updated, [2.0], gradient, rates]
+    tensors = [Tensor("x", np.shape(each)) for each in values]
+    for tensor, each in zip(tensors, values, strict=True):
+        bench.write(tensor, each)
+    bench.run([Node(op, tuple(tensors[:-2]), tuple(tensors[-2:]))])
+    *results, squares = (bench.read(tensor) for tensor in tensors[:-2])
+    assert squares[0] == pytest.approx(2 + (gradient**2).sum(), rel=1e-5)
+    return results
+
+
+@pytest.mark.parametrize("shape", [(1,), (67,), (9, 131)])
+def test_adamw(shape, backend):
+    weight, mean, root, gradient = np.random.default_rng(0).normal(size=(4, *shape))
+    rates = [0.1, 1 - 0.1 * 0.3, 1 / (1 - 0.9**7), 1 / (1 - 0.999**7)]
+    results = run_step(backend, ops.AdamW(), [weight, mean, root**2], gradient, rates)
+    for actual, expected in zip(
+        results, reference.adamw(weight, mean, root**2, gradient, 7, 0.1, 0.3), strict=True
+    ):
+        assert_close(actual, expected, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1,), (67,), (9, 131)])
+def test_sgd(shape, backend):
+    weight, gradient = np.random.default_rng(0).normal(size=(2, *shape))
+    (actual,) = run_step(backend, ops.Sgd(), [weight], gradient, [0.1, 1 - 0.1 * 0.3])
+    assert_close(actual, reference.sgd(weight, gradient, 0.1, 0.3), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=lambda dtype: dtype.name)
+def test_every_16_bit_value_is_decoded_exactly(dtype, backend):
+    bits = np.arange(2**16, dtype=np.uint16).reshape(2, -1)
+    bench, graph = Bench(backend), Graph()
+    table, rows = Tensor("table", bits.shape, dtype), Tensor("rows", (2,), DType.I32)
+    bench.write(table, bits)
+    bench.write(rows, [0, 1])
+    decoded = graph.apply(ops.GetRows(), table, rows, name="y")
+    bench.run(graph.nodes)
+    expected = (
+        bits.view(np.float16) if dtype is DType.F16 else (bits.astype(np.uint32) << 16).view(np.float32)
+    )
+    np.testing.assert_array_equal(bench.read(decoded), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "case",
+    {case.op.name: case for case in reversed(CASES) if isinstance(case.inputs[0], Values)}.values(),
+    ids=lambda case: case.op.name,
+)
+def test_nan_is_never_swallowed(case, backend):
+    problem = Problem(case, backend)
+    first = problem.inputs[0]
+    problem.bench.write(first, np.full(first.shape, np.nan))
+    problem.bench.run(problem.graph.nodes)
+    assert np.isnan(problem.bench.read(problem.outputs[0]).flat[0])
+
+
+def test_the_top_choice_is_the_first_of_equals(backend):
+    bench, graph = Bench(backend), Graph()
+    x, weight = Tensor("x", (1, 1)), Tensor("weight", (400, 1))
+    targets, count = Tensor("targets", (1,), DType.I32), Tensor("count", (1,), DType.I32)
+    for tensor, values in {
+        x: [[1]],
+        weight: np.isin(np.arange(400), [47, 66, 303])[:, None],
+        targets: [0],
+        count: [1],
+    }.items():
+        bench.write(tensor, values)
+    _, top = graph.apply_all(ops.OutputLoss(), x, weight, targets, count, name="y")
+    bench.run(graph.nodes)
+    assert bench.read(top)[0] == 47
+
+
+def test_every_op_has_a_kernel(backend):
+    for op in Op.__subclasses__():
+        if op.__module__ == ops.__name__:
+            assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__
