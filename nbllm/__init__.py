@@ -1,0 +1,52 @@
+"""Fine-tune and score GGUF language models.
+
+The names here are the public API; every submodule is internal. They load on first use, so that importing
+nbllm does not import NumPy or Numba.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbllm.errors import NbllmError
+from nbllm.settings import ConvertSettings, FinetuneSettings, InitSettings, PerplexitySettings, TextSettings
+
+if TYPE_CHECKING:
+    from nbllm.evaluation.perplexity import PerplexityResult, perplexity
+    from nbllm.evaluation.scores import Progress
+    from nbllm.training.finetune import FinetuneResult, finetune
+    from nbllm.utilities import convert, init, tokenize
+
+__all__ = [
+    "ConvertSettings",
+    "FinetuneResult",
+    "FinetuneSettings",
+    "InitSettings",
+    "NbllmError",
+    "PerplexityResult",
+    "PerplexitySettings",
+    "Progress",
+    "TextSettings",
+    "convert",
+    "finetune",
+    "init",
+    "perplexity",
+    "tokenize",
+]
+
+_MODULES = {
+    "evaluation.perplexity": ("perplexity", "PerplexityResult"),
+    "evaluation.scores": ("Progress",),
+    "training.finetune": ("finetune", "FinetuneResult"),
+    "utilities": ("convert", "init", "tokenize"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

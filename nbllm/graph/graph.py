@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic
 
 from typing_extensions import TypeVar
 
-from nbllm.graph.tensor import Tensor
+from nbllm.graph.tensor import Role, Tensor
 
 if TYPE_CHECKING:
     from nbllm.graph.autodiff import Tape
@@ -63,6 +63,15 @@ class Node(Generic[AnOp]):
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
+
+    def check(self) -> None:
+        """A temporary that is read before it is written would hold whatever was last in its place."""
+        written = set()
+        for node in self.nodes:
+            for tensor in node.inputs + node.updated:
+                if tensor.role is Role.TEMPORARY and tensor.root not in written:
+                    raise ValueError(f"{node.op.name} reads {tensor} before anything writes it")
+            written.update(output.root for output in node.outputs)
 
     def apply_all(self, op: Op, *inputs: Tensor, name: str) -> tuple[Tensor, ...]:
         outputs = op.outputs(name, *inputs)

@@ -91,7 +91,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
 def _overlay(
     steps: Sequence[Sequence[Tensor]], homes: Mapping[Tensor, BufferType]
 ) -> tuple[dict[Tensor, int], dict[BufferType, int]]:
-    """Offsets for the temporaries, each alive from the first step that names it to the last; and the sizes."""
+    """Offsets and total sizes for the temporaries, each alive from its first step to its last."""
     uses = [dict.fromkeys(tensor.root for tensor in step if tensor.role is Role.TEMPORARY) for step in steps]
     last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
     ranges: dict[BufferType, _FreeList] = defaultdict(_FreeList)

@@ -27,6 +27,8 @@ class Schedule:
 
 
 def schedule(graphs: Mapping[str, Graph], backend: Backend) -> Schedule:
+    for graph in graphs.values():
+        graph.check()
     nodes = [node for graph in graphs.values() for node in graph.nodes]
     written = {output.root for node in nodes for output in node.outputs}
     homes: dict[Tensor, BufferType] = {}

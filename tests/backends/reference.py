@@ -1,4 +1,4 @@
-"""Every forward op and optimizer step in float64 NumPy, written for clarity and sharing no code with nbllm."""
+"""Every forward op and optimizer step in float64 NumPy, sharing no code with nbllm."""
 
 import numpy as np
 

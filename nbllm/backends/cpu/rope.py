@@ -16,7 +16,7 @@ from nbllm.runtime.backend import Launch
 
 @kernel
 def rope_table(table: Out, positions: Ints, frequencies: Floats) -> None:
-    """table (T, 2D) from positions (T) and frequencies (D/2). Angles are float32, as in the model's training."""
+    """table (T, 2D) from positions (T) and frequencies (D/2). Angles are float32, as in PyTorch."""
     head_size = table.shape[1] // 2
     for t in prange(table.shape[0]):
         for j in range(0, head_size, 2):

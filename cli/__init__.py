@@ -1,0 +1,1 @@
+"""The `nbllm` command: flags, progress and exit codes over the public API."""

@@ -1,0 +1,78 @@
+"""What every command shares: llama.cpp's way of spelling flags, and how a failure ends."""
+
+import difflib
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from nbllm.errors import NbllmError, SettingError
+
+from .output import notices_on_stderr, printable, say
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+@contextmanager
+def _sigterm_unwinds() -> Iterator[None]:
+    """So that a half-written file is removed, as it is after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {
+            flag: option
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option)
+            for flag in option.opts + option.secondary_opts
+        }
+        respelt, is_value = [], False
+        for word in args:
+            if is_value or not word.startswith("-"):
+                is_value = False
+            else:
+                flag, equals, value = word.partition("=")
+                flag = flag.replace("_", "-")  # as llama.cpp allows
+                # Click would read an unknown -mg as -m with the value "g".
+                if flag not in options and flag[2:3].isalpha() and not flag.startswith("--"):
+                    raise click.NoSuchOption(
+                        flag, possibilities=difflib.get_close_matches(flag, options), ctx=ctx
+                    )
+                if flag in options:
+                    word, is_value = flag + equals + value, not equals and not options[flag].is_flag
+            respelt.append(word)
+        return super().parse_args(ctx, respelt)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with notices_on_stderr(), _sigterm_unwinds():
+                return super().invoke(ctx)
+        except SettingError as error:
+            option = next((option for option in self.params if option.name == error.setting), None)
+            raise click.BadParameter(error.problem if option else str(error), ctx, option) from None
+        except NbllmError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except MemoryError:
+            raise click.ClickException(
+                "Out of memory. Lower -c or -ub, or use a smaller model or text."
+            ) from None
+        except (KeyboardInterrupt, _Terminated) as stop:
+            say("Stopped before the end; no result was written.")
+            ctx.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))

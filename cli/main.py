@@ -1,0 +1,16 @@
+"""The entry point."""
+
+import click
+
+from .finetune import finetune
+from .perplexity import perplexity
+from .utilities import convert, init, tokenize
+
+
+@click.group(
+    commands=[finetune, perplexity, convert, init, tokenize],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="nbllm", prog_name="nbllm")
+def main() -> None:
+    """Fine-tune a GGUF language model, and measure whether that helped."""

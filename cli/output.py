@@ -1,0 +1,47 @@
+"""Results go to stdout and notices to stderr. Text from files and models never acts on the terminal."""
+
+import dataclasses
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(text: str) -> None:
+    # sys.stderr is looked up each time: a progress bar replaces it, to print above itself.
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
+    if as_json:
+        fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        click.echo(json.dumps(fields, allow_nan=False))
+    elif lines:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+@contextmanager
+def notices_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("nbllm"), _Notices()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

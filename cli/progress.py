@@ -1,0 +1,83 @@
+"""Progress on stderr: a bar on a terminal, and a line now and then anywhere else."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from .output import say
+
+if TYPE_CHECKING:
+    from nbllm import Progress
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def _place(progress: Progress) -> str:
+    if progress.phase == "train":
+        return f"epoch {progress.epoch} step {progress.done}/{progress.total}"
+    return f"{progress.phase} {progress.done}/{progress.total}"
+
+
+def _figures(progress: Progress) -> str:
+    figures = [f"loss {progress.loss:.4f} ± {progress.stderr:.4f}", f"accuracy {progress.accuracy:.1%}"]
+    if progress.learning_rate is not None:
+        figures.append(f"lr {progress.learning_rate:.3g}")
+    left = datetime.timedelta(seconds=round(progress.seconds_left))
+    return "  ".join([*figures, f"{progress.tokens_per_s:,.0f} tokens/s", f"{left} left"])
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._last = -math.inf
+        self._started = time.monotonic()
+
+    def __call__(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if progress.phase == "held-out":  # its result is a notice, so only a long pass needs lines
+            if progress.done == 1:
+                self._started = now
+            due = (
+                now - max(self._last, self._started) >= SECONDS_BETWEEN_LINES
+                and progress.done < progress.total
+            )
+        else:
+            due = progress.done in (1, progress.total) or now - self._last >= SECONDS_BETWEEN_LINES
+        if due:
+            self._last = now
+            say(f"{_place(progress)}  {_figures(progress)}")
+
+
+@contextmanager
+def show_progress() -> Iterator[Callable[[Progress], None]]:
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    # No refresh thread: it would take a core from the kernels.
+    live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+    drawn = -math.inf
+
+    def draw(progress: Progress) -> None:
+        nonlocal drawn
+        if time.monotonic() - drawn >= 0.1 or progress.done == progress.total:
+            drawn = time.monotonic()
+            bar = Table.grid(padding=(0, 1))
+            bar.add_row(Text(_place(progress)), ProgressBar(progress.total, progress.done, width=40))
+            live.start()
+            live.update(Group(bar, Text(_figures(progress))), refresh=True)
+
+    try:
+        yield draw
+    finally:
+        live.stop()

@@ -1,0 +1,77 @@
+"""`nbllm convert`, `nbllm init` and `nbllm tokenize`."""
+
+import functools
+from typing import Any
+
+import click
+
+import nbllm
+from nbllm.settings import FILE_TYPES, PRESETS
+
+from . import options
+from .command import Command
+from .output import show_result
+
+output_file = click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF to write.")
+init_setting = functools.partial(options.setting, nbllm.InitSettings)
+
+
+def _file_type(settings: type) -> options.Decorator:
+    return options.setting(
+        settings, "type", "--type", "The type of its matrices.", type=options.choice(FILE_TYPES)
+    )
+
+
+def _show_written(result: Any, as_json: bool) -> None:
+    line = f"Wrote {result.output}: {result.parameters:,} parameters as {result.type}, {result.size_bytes:,} bytes."
+    show_result(result, as_json, [line])
+
+
+@click.command(cls=Command, epilog="Example: nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
+@options.model
+@output_file
+@_file_type(nbllm.ConvertSettings)
+@options.as_json
+def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
+    """Import a Hugging Face model, or change a GGUF's type."""
+    _show_written(nbllm.convert(model, output, nbllm.ConvertSettings(**flags)), as_json)
+
+
+@click.command(cls=Command, epilog="Example: nbllm init --preset tiny -f corpus.txt -o new.gguf")
+@init_setting(
+    "preset", "--preset", "The shape; the flags below override it.", type=options.choice(tuple(PRESETS))
+)
+@output_file
+@_file_type(nbllm.InitSettings)
+@init_setting(
+    "vocabulary_text",
+    "-f --file",
+    "Learn the vocabulary from this text.  [default: single bytes]",
+    type=str,
+    metavar="FILE",
+)
+@init_setting("seed", "-s --seed", "Seeds the weights.")
+@init_setting("width", "--width", "The size of the hidden state.")
+@init_setting("feed_forward", "--feed-forward", "The size of the feed-forward layer.")
+@init_setting("layers", "--layers", "Transformer blocks.")
+@init_setting("heads", "--heads", "Query heads.")
+@init_setting("kv_heads", "--kv-heads", "Key and value heads.")
+@init_setting("vocabulary", "--vocab-size", "Tokens in the vocabulary.")
+@init_setting("context", "-c --ctx-size", "The context length to record.")
+@init_setting("tied", "--tied/--untied", "Use the embedding as the output head, or not.")
+@options.as_json
+def init(output: str, as_json: bool, **flags: Any) -> None:
+    """Write a random model, to train from scratch."""
+    _show_written(nbllm.init(output, nbllm.InitSettings(**flags)), as_json)
+
+
+@click.command(cls=Command, epilog="Example: nbllm tokenize -m model.gguf -p 'Hello, world'")
+@options.model
+@options.text
+@options.as_json
+def tokenize(model: str, as_json: bool, **flags: Any) -> None:
+    """Show a text's tokens."""
+    text = options.take_text(flags)
+    result = nbllm.tokenize(model, text, nbllm.TextSettings(**flags))
+    pairs = [] if as_json else zip(result.tokens, result.pieces, strict=True)
+    show_result(result, as_json, [f"{token:>6} -> '{piece}'" for token, piece in pairs])

@@ -1,0 +1,145 @@
+"""Reads a GGUF header, trusting no count or offset in it.
+
+`gguf.GGUFReader` builds an array for every string, which takes seconds on a vocabulary.
+"""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+from gguf import GGUFValue, GGUFValueType
+
+from nbllm.dtypes import DType, Shape, byte_size
+from nbllm.errors import NbllmError
+from nbllm.formats.mapped import MappedFile
+from nbllm.formats.model_file import ModelFile
+
+_SCALAR_FORMATS = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+_LENGTH = struct.Struct("<Q")
+_OTHER_FILES = {
+    b"version https://git-lfs": "It is a Git LFS pointer; fetch the file itself with `git lfs pull`.",
+    b"PK\x03\x04": "It is a zip archive or a PyTorch checkpoint.",
+    b"<": "It looks like a web page; download the file itself.",
+    b"tjgg": "It is in the GGJT format, which came before GGUF.",
+}
+
+
+class _Header:
+    def __init__(self, path: Path, data: Any) -> None:
+        self.path, self.data, self.at = path, data, 0
+
+    def damaged(self, problem: str) -> NbllmError:
+        return NbllmError(f"{self.path} is damaged: {problem}.")
+
+    def require(self, end: int) -> None:
+        if end > len(self.data):
+            raise NbllmError(
+                f"{self.path} is truncated or damaged: it has {len(self.data):,} bytes, and its header "
+                f"calls for at least {end:,}. Download or copy it again."
+            )
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
+        self.require(self.at)
+        return list(struct.unpack_from(f"<{count}{code}", self.data, start))
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        self.require(self.at + 8 * count)
+        data, at, size, strings = self.data, self.at, len(self.data), []
+        for _ in range(count):
+            start = at + 8
+            at = start + _LENGTH.unpack_from(data, at)[0] if start <= size else start
+            if at > size:
+                self.require(at)
+            strings.append(data[start:at].decode(errors="surrogateescape"))  # so any bytes are written back
+        self.at = at
+        return strings
+
+    def member_of(self, enumeration: Any, owner: str) -> Any:
+        number = self.number("I")
+        try:
+            return enumeration(number)
+        except ValueError:
+            raise NbllmError(f"{self.path}: {owner} has type {number}, which nbllm does not know.") from None
+
+    def value(self, key: str) -> GGUFValue:
+        kind = element = self.member_of(GGUFValueType, key)
+        count = 1
+        if kind is GGUFValueType.ARRAY:
+            element, count = self.member_of(GGUFValueType, key), self.number("Q")
+            if element is GGUFValueType.ARRAY:
+                raise NbllmError(f"{self.path}: {key} is an array of arrays, which llama.cpp refuses too.")
+        is_text = element is GGUFValueType.STRING
+        values = self.strings(count) if is_text else self.numbers(_SCALAR_FORMATS[element], count)
+        return GGUFValue(values, kind, element) if kind is GGUFValueType.ARRAY else GGUFValue(values[0], kind)
+
+    def tensor(self, name: str) -> tuple[int, Shape, DType]:
+        dimensions = self.number("I")
+        if not 1 <= dimensions <= 4:
+            raise self.damaged(f"{name} has {dimensions} dimensions")
+        shape = tuple(reversed(self.numbers("Q", dimensions)))
+        dtype = self.member_of(DType, name)
+        if 0 in shape or shape[-1] % gguf.GGML_QUANT_SIZES[dtype][0]:
+            raise self.damaged(f"{name} of type {dtype.name} cannot have the shape {list(shape)}")
+        return self.number("Q"), shape, dtype
+
+    def table(self, count: int, read_entry: Any) -> dict[str, Any]:
+        entries = {}
+        for _ in range(count):
+            (name,) = self.strings(1)
+            if name in entries:
+                raise self.damaged(f"{name!r} occurs twice")
+            entries[name] = read_entry(name)
+        return entries
+
+
+def _check_kind(header: _Header) -> None:
+    path, start = header.path, header.data[:32]
+    if not start.startswith(b"GGUF"):
+        hint = next((hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)), None)
+        hint = hint or "Give a GGUF file, or the folder or hub id of a Hugging Face model."
+        raise NbllmError(f"{path} is not a GGUF file. {hint}")
+    _, version = header.numbers("I", 2)
+    if version and version & 0xFFFF == 0:
+        raise NbllmError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
+    if version not in (2, 3):
+        raise NbllmError(f"{path} is GGUF version {version}; nbllm reads versions 2 and 3.")
+
+
+def read_gguf(path: Path) -> ModelFile:
+    mapped = MappedFile(path)
+    header = _Header(path, mapped.bytes)
+    _check_kind(header)
+    tensor_count, key_count = header.numbers("Q", 2)
+    model = ModelFile(str(path), header.table(key_count, header.value), {}, [path])
+    places = header.table(tensor_count, header.tensor)
+
+    alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not 0 < alignment <= 2**20 or alignment & (alignment - 1):
+        raise header.damaged(f"its alignment is {alignment}")
+    if model.get("split.count", int, 1) > 1:
+        raise model.error("this is one part of a split model. Join the parts with llama-gguf-split --merge.")
+    data_start = header.at + -header.at % alignment
+    ends = [data_start + offset + byte_size(shape, dtype) for offset, shape, dtype in places.values()]
+    header.require(max(ends, default=0))
+    for name, (offset, shape, dtype) in places.items():
+        if offset % alignment:
+            raise header.damaged(f"{name} is not aligned")
+        model.tensors[name] = mapped.tensor(data_start + offset, shape, dtype)
+    return model

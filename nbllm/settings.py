@@ -1,0 +1,180 @@
+"""The settings of each job, with their defaults and ranges. Light to import, so that `--help` is quick."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import TextIO, TypeAlias
+
+from nbllm.errors import SettingError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+#: The path of a text file, or an open text stream such as `io.StringIO`.
+TextSource: TypeAlias = PathLike | TextIO
+
+OPTIMIZERS = ("adamw", "sgd")
+FILE_TYPES = ("f32", "f16", "bf16")
+DEFAULT_CONTEXT = 512
+DEFAULT_OUTPUT = "finetuned-model.gguf"
+
+PRESETS = {
+    name: dict(
+        zip(
+            ("width", "feed_forward", "layers", "heads", "kv_heads", "vocabulary", "context", "tied"),
+            values,
+            strict=True,
+        )
+    )
+    for name, values in {
+        "tiny": (128, 384, 4, 4, 2, 1024, 512, True),
+        "135m": (576, 1536, 30, 9, 3, 49152, 8192, True),
+        "1b": (2048, 8192, 16, 32, 8, 128256, 8192, True),
+        "9b": (4096, 14336, 37, 32, 8, 128256, 8192, False),
+    }.items()
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    def __post_init__(self) -> None:
+        pass
+
+    def _require(self, setting: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise SettingError(setting, f"must be {rule}, not {getattr(self, setting)!r}")
+
+    def _require_counts(self, *settings: str, least: int = 1) -> None:
+        for setting in settings:
+            value = getattr(self, setting)
+            holds = value is None or (hasattr(value, "__index__") and value >= least)
+            self._require(setting, holds, f"a whole number from {least} up")
+
+    def _require_one_of(self, setting: str, choices: tuple[str, ...]) -> None:
+        self._require(setting, getattr(self, setting) in choices, f"one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(_Settings):
+    """How a text becomes tokens."""
+
+    #: Use no network: a hub id must already be on disk.
+    offline: bool = False
+    #: Keep the file's byte-order mark, carriage returns and final newline.
+    verbatim: bool = False
+    #: Expand \n, \r, \t, \', \", \\ and \xHH.
+    escape: bool = False
+    #: Read control tokens such as <|im_start|> as tokens, not as their letters.
+    parse_special: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TextSettings):
+    """What scoring and training share."""
+
+    #: Tokens in a window. None is 512, or the model's length if that is less; 0 is the model's length.
+    context: int | None = None
+    #: Tokens in memory at once, in whole windows. None is as many windows as fit in 512 tokens, or one.
+    micro_batch_size: int | None = None
+    #: Zero or less is one for each physical core.
+    threads: int = 0
+
+    def __post_init__(self) -> None:
+        self._require_counts("context", "micro_batch_size", least=0)
+        self._require("threads", self.threads <= 1024, "at most 1024")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerplexitySettings(RunSettings):
+    #: Score only the first so many windows. None or -1 is all of them.
+    chunks: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("context", self.context not in (1, 2), "at least 3 for a window to score a token")
+        if self.chunks != -1:
+            self._require_counts("chunks")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(RunSettings):
+    #: Tokens in an optimizer step, rounded to whole windows. None is one window.
+    batch_size: int | None = None
+    #: Tokens from the start of one window to the next. None is the context.
+    stride: int | None = None
+    epochs: int = 2
+    #: Overrides `epochs`.
+    steps: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    #: The share of the text, at its end, that is held out.
+    val_split: float = 0.05
+    #: A text to hold out instead.
+    val_file: TextSource | None = None
+    optimizer: str = "adamw"
+    learning_rate: float = 1e-5
+    #: If positive, the rate falls to this by a constant factor per epoch, as in llama-finetune.
+    learning_rate_min: float = -1.0
+    #: The epochs that the fall takes. If not positive, all of them.
+    decay_epochs: float = -1.0
+    weight_decay: float = 0.0
+    out_type: str = "f32"
+    #: A JSON Lines file with a line for each step and each held-out score.
+    log: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts("batch_size", "stride", "epochs", "steps")
+        self._require_counts("seed", least=0)
+        self._require(
+            "val_split", 0 <= self.val_split < 1, "at least 0 and below 1, to leave text to train on"
+        )
+        self._require("learning_rate", 0 < self.learning_rate < 1e38, "a positive float32 number")
+        self._require("learning_rate_min", -math.inf < self.learning_rate_min < 1e38, "a float32 number")
+        self._require("decay_epochs", math.isfinite(self.decay_epochs), "a finite number")
+        self._require("weight_decay", 0 <= self.weight_decay <= 1, "between 0 and 1")
+        self._require_one_of("optimizer", OPTIMIZERS)
+        self._require_one_of("out_type", FILE_TYPES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(_Settings):
+    #: The type of the matrices. Vectors stay float32, as llama.cpp expects.
+    type: str = "f32"
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        self._require_one_of("type", FILE_TYPES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitSettings(_Settings):
+    """A random llama model. Each dimension that is None comes from the preset."""
+
+    preset: str = "tiny"
+    type: str = "f32"
+    seed: int = 0
+    #: A text to learn the vocabulary from. Without one, the tokens are single bytes.
+    vocabulary_text: TextSource | None = None
+    width: int | None = None
+    feed_forward: int | None = None
+    layers: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    vocabulary: int | None = None
+    context: int | None = None
+    tied: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._require_one_of("preset", tuple(PRESETS))
+        self._require_one_of("type", FILE_TYPES)
+        self._require_counts("seed", least=0)
+        self._require_counts("width", "feed_forward", "layers", "heads", "kv_heads", "context")
+        self._require_counts("vocabulary", least=258)  # the bytes, the end marker and one merge
+        width, heads, kv_heads = map(self.dimension, ("width", "heads", "kv_heads"))
+        if width % (2 * heads):
+            raise SettingError("width", f"must be a multiple of twice the {heads} heads, not {width}")
+        if heads % kv_heads:
+            raise SettingError("kv_heads", f"must divide the {heads} heads, which {kv_heads} does not")
+
+    def dimension(self, name: str) -> int:
+        chosen: int | None = getattr(self, name)
+        return PRESETS[self.preset][name] if chosen is None else chosen

@@ -1,0 +1,1 @@
+"""From files to batches: reading, tokenizing and cutting into windows."""

@@ -1,0 +1,58 @@
+"""SentencePiece BPE with byte fallback, as in Llama 2 and Mistral, run by the sentencepiece library."""
+
+import re
+
+import numpy as np
+from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+from nbllm.dtypes import Array
+from nbllm.formats.model_file import ModelFile
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_Piece = ModelProto.SentencePiece
+
+
+class SentencePieceEncoder:
+    default_bos, default_eos, adds_bos = 1, 2, True
+
+    def __init__(self, model: ModelFile, tokens: list[str]) -> None:
+        self._model = model
+        self._prefix = " " * model.get("tokenizer.ggml.add_space_prefix", bool, True)
+        scores = [0.0] * len(tokens)
+        if "tokenizer.ggml.scores" in model.metadata:
+            scores = model.get_list("tokenizer.ggml.scores", float, int, length=len(tokens))
+        ids = dict(zip(tokens, range(len(tokens)), strict=True))
+
+        description = ModelProto()
+        description.trainer_spec.model_type = TrainerSpec.BPE
+        description.trainer_spec.byte_fallback = True
+        description.normalizer_spec.add_dummy_prefix = False
+        description.normalizer_spec.remove_extra_whitespaces = False
+        # The library insists on one unknown piece and all 256 bytes, so it gets a numbering of its own.
+        description.pieces.add(piece=" unknown", type=_Piece.UNKNOWN)
+        our_ids = [-1]
+        for byte in range(256):
+            description.pieces.add(piece=f"<0x{byte:02X}>", type=_Piece.BYTE)
+            our_ids.append(ids.pop(f"<0x{byte:02X}>", -1))
+        for token, number in ids.items():
+            if token and "\0" not in token and " " not in token:  # no merge can form any other
+                description.pieces.add(piece=token, score=scores[number])
+                our_ids.append(number)
+        self._our_ids = np.array(our_ids, np.int32)
+        try:
+            self._processor = SentencePieceProcessor(model_proto=description.SerializeToString())
+        except (RuntimeError, ValueError) as error:
+            raise model.error(f"its vocabulary is not a valid SentencePiece one ({error}).") from None
+
+    def encode(self, texts: list[str]) -> list[Array]:
+        encoded = [self._our_ids[self._processor.encode(self._prefix + text)] for text in texts]
+        if any((ids < 0).any() for ids in encoded):
+            raise self._model.error(
+                "the text has a character for which its vocabulary has no token or bytes."
+            )
+        return encoded
+
+    def spell(self, token: str) -> bytes:
+        byte = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

@@ -1,0 +1,167 @@
+"""Makes the tokenizer metadata of a GGUF: from a Hugging Face folder, or for a new model."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import tokenizers
+from gguf import TokenType
+
+from nbllm.errors import NbllmError
+from nbllm.formats.huggingface import read_json
+from nbllm.text.bpe import BYTE_LETTERS
+from nbllm.text.pretokenizers import PRE_TOKENIZERS
+
+log = logging.getLogger(__name__)
+
+#: By id: the token, its type and its SentencePiece score.
+Entries = dict[int, tuple[str, TokenType, float]]
+
+END_OF_TEXT = "<|endoftext|>"
+# Tells the known pre-tokenizers apart, from each other and from others in use.
+_PROBE = (
+    "It's HE'LL we've 1 12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/"
+    + "\n\n \n\t  é é 中文かな 🦙!\r\n  end  "
+)
+
+
+def _add_tokens(writer: gguf.GGUFWriter, entries: Entries, size: int, with_scores: bool) -> None:
+    rows = [entries.get(number, (f"[PAD{number}]", TokenType.UNUSED, -1e4)) for number in range(size)]
+    writer.add_token_list([token for token, _, _ in rows])
+    writer.add_token_types([int(kind) for _, kind, _ in rows])
+    if with_scores:
+        writer.add_token_scores([float(score) for _, _, score in rows])
+
+
+def _merges(description: dict[str, Any]) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in description["model"]["merges"]]
+
+
+def _identify_pre_tokenizer(path: Path, description: dict[str, Any]) -> str:
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(description))
+    if theirs.normalizer is not None and theirs.normalizer.normalize_str(_PROBE) != _PROBE:
+        log.warning("%s normalizes text before splitting it. A GGUF does not, here or in llama.cpp.", path)
+
+    def pieces(pre_tokenizer: Any) -> list[str]:
+        return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
+
+    alike = [
+        name for name, ours in PRE_TOKENIZERS.items() if pieces(ours.build()) == pieces(theirs.pre_tokenizer)
+    ]
+    if not alike:
+        raise NbllmError(f"{path} splits text in an unknown way. Known: {', '.join(sorted(PRE_TOKENIZERS))}.")
+    whole_words = bool(description["model"].get("ignore_merges"))
+    return next((name for name in alike if PRE_TOKENIZERS[name].whole_words == whole_words), alike[0])
+
+
+def _from_sentencepiece_model(path: Path) -> tuple[Entries, bool]:
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    try:
+        model = ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        raise NbllmError(f"{path} is not a SentencePiece model.") from None
+    if model.trainer_spec.model_type != TrainerSpec.BPE:
+        raise NbllmError(f"{path} is not a SentencePiece model of the BPE kind, the only one nbllm knows.")
+    # GGUF numbers its token types as SentencePiece does.
+    entries = {at: (piece.piece, TokenType(piece.type), piece.score) for at, piece in enumerate(model.pieces)}
+    return entries, model.normalizer_spec.add_dummy_prefix
+
+
+def _from_sentencepiece_json(description: dict[str, Any]) -> tuple[Entries, bool]:
+    """transformers keeps no scores, but lists the merges from the best score down."""
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(_merges(description))))}
+    entries = {}
+    for token, number in description["model"]["vocab"].items():
+        kind = TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
+        entries[number] = (token, kind, -float(ranks.get(token, len(ranks))))
+    steps = json.dumps([description.get("normalizer"), description.get("pre_tokenizer")])
+    return entries, bool(re.search('"Prepend"|"prepend_scheme": "(first|always)"', steps))
+
+
+def _added_tokens(folder: Path, description: dict[str, Any]) -> Entries:
+    config, listed = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "tokenizer_config.json", folder / "added_tokens.json")
+    )
+    added = {number: {"content": token} for token, number in listed.items()}
+    added |= {int(number): entry for number, entry in config.get("added_tokens_decoder", {}).items()}
+    added |= {entry["id"]: entry for entry in description.get("added_tokens", [])}
+    entries = {}
+    for number, entry in added.items():
+        # Models often forget to flag a marker as special, and llama.cpp's converter mends that too.
+        is_control = entry.get("special") or re.fullmatch(r"<[|｜].*[|｜]>", entry["content"])
+        entries[number] = (
+            entry["content"],
+            TokenType.CONTROL if is_control else TokenType.USER_DEFINED,
+            -1e3,
+        )
+    return entries
+
+
+def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
+    if not json_path.exists() and not model_path.exists():
+        raise NbllmError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
+    description = read_json(json_path) if json_path.exists() else {}
+    if description and description["model"].get("type", "BPE") != "BPE":
+        raise NbllmError(f"{json_path} is a {description['model']['type']} tokenizer; nbllm knows BPE.")
+
+    byte_level = bool(description) and not description["model"].get("byte_fallback")
+    if byte_level:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_identify_pre_tokenizer(json_path, description))
+        writer.add_token_merges([" ".join(pair) for pair in _merges(description)])
+        entries = {
+            number: (token, TokenType.NORMAL, 0.0) for token, number in description["model"]["vocab"].items()
+        }
+    else:
+        has_model = model_path.exists()
+        entries, adds_space = (
+            _from_sentencepiece_model(model_path) if has_model else _from_sentencepiece_json(description)
+        )
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(adds_space)
+    entries |= _added_tokens(folder, description)
+    if beyond := [entries[number] for number in entries if number >= size]:
+        if any(kind is TokenType.NORMAL for _, kind, _ in beyond):
+            raise NbllmError(
+                f"{folder}: the tokenizer has {len(entries):,} tokens, and the model only {size:,}."
+            )
+        log.warning("%s: %d added tokens have no row in the model and are left out.", folder, len(beyond))
+    _add_tokens(writer, entries, size, with_scores=not byte_level)
+
+    special = gguf.SpecialVocab(folder, n_vocab=size)
+    if byte_level:
+        special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
+
+
+def new_vocabulary(writer: gguf.GGUFWriter, size: int, text: str | None) -> None:
+    """Byte-level BPE, learnt from `text` if there is one, and padded with unused tokens to `size`."""
+    tokens, merges = [END_OF_TEXT, *BYTE_LETTERS.values()], []
+    if text is not None:
+        learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        learner.pre_tokenizer = PRE_TOKENIZERS["gpt-2"].build()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=size - 1, initial_alphabet=tokens[1:], show_progress=False
+        )
+        learner.train_from_iterator(text.splitlines(keepends=True), trainer)
+        merges = _merges(json.loads(learner.to_str()))
+    merges = merges or [[BYTE_LETTERS[ord(" ")]] * 2]  # llama.cpp needs at least one
+    tokens = list(dict.fromkeys([*tokens, *map("".join, merges)]))
+    entries = {
+        at: (token, TokenType.NORMAL if at else TokenType.CONTROL, 0.0) for at, token in enumerate(tokens)
+    }
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    _add_tokens(writer, entries, size, with_scores=False)
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(0)
+    writer.add_add_bos_token(False)
