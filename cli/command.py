@@ -35,6 +35,10 @@ def _sigterm_unwinds() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+def _needs_value(option: click.Option) -> bool:
+    return not option.is_flag and not isinstance(option.flag_value, str)
+
+
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = {
@@ -56,7 +60,7 @@ class Command(click.Command):
                         flag, possibilities=difflib.get_close_matches(flag, options), ctx=ctx
                     )
                 if flag in options:
-                    word, is_value = flag + equals + value, not equals and not options[flag].is_flag
+                    word, is_value = flag + equals + value, not equals and _needs_value(options[flag])
             respelt.append(word)
         return super().parse_args(ctx, respelt)
 

@@ -23,7 +23,7 @@ def _file_type(settings: type) -> options.Decorator:
 
 
 def _show_written(result: Any, as_json: bool) -> None:
-    line = f"Wrote {result.output}: {result.parameters:,} parameters as {result.type}, {result.size_bytes:,} bytes."
+    line = f"Wrote {result.output}: {result.parameters:,} parameters as {result.type}."
     show_result(result, as_json, [line])
 
 

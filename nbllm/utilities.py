@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbllm.dtypes import DType
+from nbllm.dtypes import dtype_named
 from nbllm.formats.gguf_writer import check_room_for, write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
@@ -61,7 +61,7 @@ def tokenize(model: PathLike, text: TextSource, settings: TextSettings | None = 
 
 def _write(model: ModelFile, output: Path, type_name: str) -> WrittenModel:
     weights = Network(model, rows=1).weights  # only a model that can run is worth writing
-    converted = model.with_matrices_as(DType[type_name.upper()])
+    converted = model.with_matrices_as(dtype_named(type_name))
     check_room_for(converted, output)
     write_gguf(converted, output)
     parameters = sum(math.prod(weight.shape) for weight in weights.values())

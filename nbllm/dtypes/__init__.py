@@ -1,13 +1,13 @@
 """Element types, named and numbered as in GGUF, and how their values lie in a NumPy array."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-DType = gguf.GGMLQuantizationType
+DType: TypeAlias = gguf.GGMLQuantizationType
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -21,6 +21,10 @@ _ELEMENTS: dict[DType, type] = {
     DType.BF16: np.uint16,
     DType.I32: np.int32,
 }
+
+
+def dtype_named(name: str) -> DType:
+    return DType.__members__[name.upper()]
 
 
 def element_of(dtype: DType) -> np.dtype[Any]:

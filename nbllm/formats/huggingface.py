@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from nbllm.dtypes import FLOAT_TYPES, DType
+from nbllm.dtypes import FLOAT_TYPES, dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import StoredTensor
@@ -97,5 +97,5 @@ def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
                     f"{path}: {name} is {entry['dtype']}; nbllm imports F32, F16 and BF16 weights."
                 )
             offset = start + entry["data_offsets"][0]
-            tensors[name] = mapped.tensor(offset, tuple(entry["shape"]), DType[entry["dtype"]])
+            tensors[name] = mapped.tensor(offset, tuple(entry["shape"]), dtype_named(entry["dtype"]))
     return tensors

@@ -66,7 +66,7 @@ class Graph:
 
     def check(self) -> None:
         """A temporary that is read before it is written would hold whatever was last in its place."""
-        written = set()
+        written: set[Tensor] = set()
         for node in self.nodes:
             for tensor in node.inputs + node.updated:
                 if tensor.role is Role.TEMPORARY and tensor.root not in written:

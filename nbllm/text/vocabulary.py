@@ -41,7 +41,10 @@ def _merges(description: dict[str, Any]) -> list[list[str]]:
 
 
 def _identify_pre_tokenizer(path: Path, description: dict[str, Any]) -> str:
-    theirs = tokenizers.Tokenizer.from_str(json.dumps(description))
+    try:
+        theirs = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except Exception as error:  # the library has no narrower type
+        raise NbllmError(f"{path} is not a tokenizer that can be loaded ({error}).") from None
     if theirs.normalizer is not None and theirs.normalizer.normalize_str(_PROBE) != _PROBE:
         log.warning("%s normalizes text before splitting it. A GGUF does not, here or in llama.cpp.", path)
 

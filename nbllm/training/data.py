@@ -66,9 +66,8 @@ class TrainingData:
 
 def _tokenize(name: str, text: str, tokenizer: Tokenizer, settings: FinetuneSettings) -> Array:
     if not text.strip():
-        raise NbllmError(
-            f"{name} is empty{' but for white space' * bool(text)}. At least {LEAST_TOKENS} tokens are needed."
-        )
+        emptiness = "holds only white space" if text else "is empty"
+        raise NbllmError(f"{name} {emptiness}. At least {LEAST_TOKENS} tokens of text are needed.")
     tokens = tokenizer.encode_document(text, settings.parse_special)
     if len(tokens) < LEAST_TOKENS:
         raise NbllmError(f"{name} has only {len(tokens)} of the {LEAST_TOKENS} tokens that are needed.")
@@ -79,7 +78,7 @@ def _training_share(name: str, tokens: int, val_split: float) -> int:
     held_out = max(LEAST_TOKENS, round(tokens * val_split)) if val_split else 0
     if tokens - held_out < LEAST_TOKENS:
         raise NbllmError(
-            f"{name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: at least "
-            f"{LEAST_TOKENS} are needed. Use a longer text or a lower -val-split."
+            f"{name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: "
+            f"at least {LEAST_TOKENS} are needed. Use a longer text or a lower -val-split."
         )
     return tokens - held_out

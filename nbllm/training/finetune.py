@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm import host
-from nbllm.dtypes import DType
+from nbllm.dtypes import dtype_named
 from nbllm.evaluation.preparation import choose_context, plan, start, windows_at_once
 from nbllm.evaluation.scores import OnProgress
 from nbllm.formats.gguf_writer import check_room_for, write_gguf
@@ -73,7 +73,7 @@ def finetune(
     step = TrainingStep(
         network, OPTIMIZERS[settings.optimizer], at_once, accumulate=at_once < data.windows_per_step
     )
-    out_type = DType[settings.out_type.upper()]
+    out_type = dtype_named(settings.out_type)
     check_room_for(file.with_matrices_as(out_type), output)
     memory = plan(step.graphs, settings)
 

@@ -1,82 +1,18 @@
 """Every op on every back end, against float64 NumPy and its finite differences."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pytest
 
-from nbllm.dtypes import DType, from_float32, to_float32
+from nbllm.dtypes import DType
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
-from nbllm.graph.tensor import Role, Tensor
+from nbllm.graph.tensor import Tensor
 from tests.backends import reference
-from tests.backends.cases import CASES, REFERENCES, Values
-from tests.backends.harness import Bench, assert_close
-
-FORWARD_TOLERANCE = 1e-5
-GRADIENT_TOLERANCE = 2e-5
+from tests.backends.cases import CASES, Values
+from tests.backends.harness import Bench, Problem, assert_close
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
-
-
-class Problem:
-    """A case's op as a graph, with its inputs on the bench. Strided inputs are the middle of wider ones."""
-
-    def __init__(self, case, backend, strided=False):
-        self.case, self.bench, self.random = case, Bench(backend), np.random.default_rng(0)
-        self.inputs, self.values, self.trained = [], [], []
-        for position, given in enumerate(case.inputs):
-            if isinstance(given, Values):
-                values = self.random.normal(0, given.spread, given.shape).astype(np.float32)
-                tensor = self.place(from_float32(values, given.dtype), given.dtype, strided)
-                self.values.append(to_float32(self.bench.read(tensor), given.dtype).astype(np.float64))
-                if given.dtype is DType.F32 and not given.frozen:
-                    self.trained.append(position)
-            else:
-                whole = given.dtype == np.int32
-                tensor = self.place(given, DType.I32 if whole else DType.F32)
-                self.values.append(given if whole else given.astype(np.float64))
-            self.inputs.append(tensor)
-        self.graph = Graph()
-        self.outputs = self.graph.apply_all(case.op, *self.inputs, name="y")
-
-    def place(self, values, dtype=DType.F32, strided=False):
-        if not strided or values.ndim == 1:
-            tensor = Tensor("x", values.shape, dtype, Role.INPUT)
-            self.bench.write(tensor, values)
-            return tensor
-        filler = from_float32(np.full(1, np.nan, np.float32), dtype)[0]
-        return self.place(np.pad(values, [(0, 0), (3, 2)], constant_values=filler), dtype).columns(
-            3, 3 + values.shape[1]
-        )
-
-    def expected(self, values):
-        return REFERENCES[type(self.case.op)](*values, **asdict(self.case.op))
-
-    def check_outputs(self):
-        for output, expected in zip(self.outputs, self.expected(self.values), strict=True):
-            assert_close(self.bench.read(output), expected, FORWARD_TOLERANCE)
-
-    def slope(self, position, direction, upstream):
-        """A finite difference with an imaginary step, which has no cancellation and so is exact."""
-        values = list(self.values)
-        values[position] = values[position] + 1e-30j * direction
-        return (self.expected(values)[0].imag * upstream).sum() / 1e-30
-
-    def check_gradient(self, position, gradient, upstream):
-        """Along random directions, which weigh every element, and at the corners, where edge cases live."""
-        assert np.isfinite(gradient).all()
-        scale = np.linalg.norm(gradient)
-        for _ in range(3):
-            direction = self.random.normal(size=gradient.shape)
-            error = (gradient * direction).sum() - self.slope(position, direction, upstream)
-            assert abs(error) <= GRADIENT_TOLERANCE * scale
-        for corner in (0, -1):
-            direction = np.zeros(gradient.shape)
-            direction.flat[corner] = 1
-            error = gradient.flat[corner] - self.slope(position, direction, upstream)
-            assert abs(error) <= GRADIENT_TOLERANCE * np.abs(gradient).max()
 
 
 @each_case

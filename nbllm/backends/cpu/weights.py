@@ -52,7 +52,8 @@ def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
     """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`."""
     if dtype == F32:
-        return _as_floats(stored)[:, first : first + count]
+        floats: In = _as_floats(stored)
+        return floats[:, first : first + count]
     for i in range(stored.shape[0]):
         target, source = _row_pointer(staging, i, np.float32), _row_pointer(stored, i, np.uint16)
         if dtype == BF16:

@@ -1,0 +1,63 @@
+"""What is particular to the CPU back end: its exponential and its cache."""
+
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.vector import exp, load, store
+
+
+def test_exp_is_accurate_and_never_subnormal():
+    @numba.njit
+    def apply(y, x):
+        for j in range(0, x.shape[1], WIDTH):
+            store(y, 0, j, exp(load(x, 0, j)))
+
+    x = np.float32([[*np.linspace(-60, 80, 100_001), -61, -1e30, -np.inf, np.nan]])
+    y = np.empty_like(x)
+    apply(y, x)
+    np.testing.assert_allclose(y[0, :-4], np.exp(x[0, :-4].astype(np.float64)), rtol=3e-7)
+    np.testing.assert_array_equal(y[0, -4:], [0, 0, 0, np.nan])
+
+
+ONE_KERNEL = """
+import logging, numpy
+from nbllm.backends.cpu.rows import zero
+logging.basicConfig(level=logging.INFO)
+ones = numpy.ones((3, 5), numpy.float32)
+zero.bind(ones)()
+assert not ones.any()
+"""
+
+
+def start(cache):
+    environment = os.environ | {"NBLLM_CACHE_DIR": str(cache)}
+    return subprocess.Popen(
+        [sys.executable, "-c", ONE_KERNEL], env=environment, stderr=subprocess.PIPE, text=True
+    )
+
+
+def notices(process):
+    text = process.communicate()[1]
+    assert process.returncode == 0, text
+    return text
+
+
+def test_runs_started_together_compile_once_and_damage_is_repaired(tmp_path):
+    together = [start(tmp_path), start(tmp_path)]
+    assert sorted("Compiling" in notices(process) for process in together) == [False, True]
+    if os.name == "posix":
+        assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
+    (compiled,) = tmp_path.rglob("*.nbc")
+    compiled.write_bytes(compiled.read_bytes()[:100])
+    assert "damaged" in notices(start(tmp_path))
+    assert notices(start(tmp_path)) == ""
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert "Set NBLLM_CACHE_DIR" in notices(start(tmp_path / "file"))

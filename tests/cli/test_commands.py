@@ -1,0 +1,145 @@
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run
+
+TUNE = "finetune -m model.gguf -f text.txt -c 32"
+
+
+@pytest.mark.parametrize(
+    ("line", "output"),
+    [
+        ("--file text.txt --model model.gguf -c 512 -b 512 -ub 512", "finetuned-model.gguf"),
+        ("-m model.gguf --file text.txt -c 128 -b 128 -ub 128 -ngl 0 -epochs 1 -val-split 0.0 -o OUT", "OUT"),
+        (
+            "-m model.gguf -f text.txt -fa off -ctk f32 -ctv f32 --no-mmap --mlock --numa x -t -1 -o OUT",
+            "OUT",
+        ),
+        (
+            "-m model.gguf -f text.txt -fa --learning_rate 1e-4 -opt SGD -dev none -c32 --output-file=OUT",
+            "OUT",
+        ),
+    ],
+)
+def test_llama_finetunes_command_lines_run_unchanged(nbllm, line, output):
+    result = nbllm(f"finetune {line}")
+    assert result.stdout.endswith(f"Wrote {output}\n")
+    assert "nan" not in result.output
+    assert Path(output).read_bytes().startswith(b"GGUF")
+
+
+def test_progress_has_every_figure_and_names_the_device(nbllm):
+    notices = nbllm(TUNE).stderr
+    assert re.search(
+        r"step 1/36  loss [\d.]+ ± [\d.]+  accuracy [\d.]+%  lr 1e-05  [\d,]+ tokens/s  0:00:\d\d left",
+        notices,
+    )
+    assert "Using CPU" in notices
+    assert re.findall("Held out, ([^:]*):", notices) == ["before training", "epoch 1", "epoch 2"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-c 31",
+        "-b 64",
+        "--stride 16",
+        "-epochs 1",
+        "--steps 3",
+        "--no-shuffle",
+        "-s 1",
+        "-val-split 0.2",
+        "--val-file text.txt",
+        "-opt sgd",
+        "-lr 1e-4",
+        "-lr-min 1e-6",
+        "-wd 0.5",
+        "--out-type bf16",
+    ],
+)
+def test_a_training_flag_changes_the_model(nbllm, flags):
+    nbllm(f"{TUNE} -o plain.gguf")
+    nbllm(f"{TUNE} -o other.gguf {flags}")
+    assert Path("plain.gguf").read_bytes() != Path("other.gguf").read_bytes()
+
+
+def test_the_log_has_a_line_for_each_step(nbllm):
+    nbllm(f"{TUNE} -b 64 -val-split 0 -lr 1e-3 -lr-min 1e-4 -decay-epochs 1 --no-shuffle --log log.jsonl")
+    lines = [json.loads(line) for line in Path("log.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, 21))
+    assert [(line["epoch"], line["lr"], line["tokens"]) for line in lines[9:11]] == [
+        (1, 1e-3, 23),
+        (2, 1e-4, 64),
+    ]
+    assert {line["version"] for line in lines} == {1}
+    assert lines[10]["loss"] < lines[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        (
+            TUNE,
+            "status output steps tokens_trained trainable_parameters val_loss_before val_loss_after "
+            "tokens_per_s planned_memory_mib peak_memory_mib",
+        ),
+        ("perplexity -m model.gguf -f text.txt -c 64", "perplexity stderr tokens_scored tokens_per_s"),
+        ("tokenize -m model.gguf -f text.txt", "tokens"),
+        ("convert -m model.gguf -o out.gguf --type f16", "output parameters"),
+        ("init --layers 1 --untied -o out.gguf", "output parameters"),
+    ],
+)
+def test_json_is_one_object_on_stdout(nbllm, line, fields):
+    result = json.loads(nbllm(f"{line} --json").stdout)
+    assert all(result[field] for field in fields.split())
+
+
+def test_perplexity_ends_with_llama_cpps_line(nbllm):
+    lines = nbllm("perplexity -m model.gguf -f text.txt -c 64 -b 128 --chunks 2").stdout.splitlines()
+    assert re.fullmatch(r"\[1\]\d+\.\d{4},\[2\]\d+\.\d{4},", lines[0])
+    assert re.fullmatch(r"Final estimate: PPL = \d+\.\d{4} \+/- \d+\.\d{5}", lines[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        (r"-p 'a\nb'", 4),
+        (r"-p 'a\nb' -e", 3),
+        ("-p '<|endoftext|>' --parse-special", 1),
+        ("-p -a_b", 4),
+        ("-f crlf", 2),
+        ("-bf crlf", 3),
+    ],
+)
+def test_the_ways_to_give_a_text(nbllm, flags, count):
+    Path("crlf").write_bytes(b"a\r\n")
+    assert len(json.loads(nbllm(f"tokenize -m model.gguf --json {flags}").stdout)["tokens"]) == count
+
+
+def test_text_never_acts_on_the_terminal(nbllm):
+    assert r"'\x1b'" in nbllm("tokenize -m model.gguf -p '\x1b[2J'").stdout
+    assert r"\x1b[2J.gguf" in nbllm("tokenize -m '\x1b[2J.gguf' -p x", code=1).stderr
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, nbllm_cli.main; print({'numpy', 'numba', 'gguf', 'rich'} & set(sys.modules))"
+    assert run(sys.executable, "-c", code) == "set()\n"
+
+
+def test_the_readmes_first_command_lowers_held_out_perplexity(nbllm):
+    line = re.search(r"bin/nbllm (finetune .*)", (ROOT / "README.md").read_text())[1]
+    stdout = nbllm(line.replace("data/", shlex.quote(f"{ROOT.as_posix()}/data/"))).stdout
+    before, after = map(float, re.search(r"perplexity: ([\d.]+) before, ([\d.]+) after", stdout).groups())
+    assert after < before / 2
+
+
+def test_the_python_example_runs(tmp_path):
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    before, after = map(float, run(sys.executable, "-c", code, cwd=tmp_path).splitlines()[-1].split())
+    assert after < before

@@ -1,0 +1,121 @@
+"""A failure is one message and an exit code. It comes before the long work, and leaves no file behind."""
+
+import collections
+import errno
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import NBLLM
+
+TUNE = "finetune -m model.gguf -f text.txt"
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("finetune -m absent.gguf -f text.txt", "absent.gguf does not exist"),
+        ("finetune -m models/absent.gguf -f text.txt", "absent.gguf does not exist"),
+        ("finetune -m folder/absent -f text.txt", "not taken for a hub id"),
+        ("finetune -m nobody/nothing -f text.txt --offline", "is not downloaded"),
+        ("finetune -m folder -f text.txt", "no config.json"),
+        ("finetune -m cut.gguf -f text.txt", "truncated"),
+        ("finetune -m text.txt -f text.txt", "not a GGUF file"),
+        ("finetune -m model.gguf -f absent.txt", "Cannot read absent.txt"),
+        ("finetune -m model.gguf -f folder", "Cannot read folder"),
+        ("finetune -m model.gguf -f model.gguf", "binary file"),
+        ("finetune -m model.gguf -f empty.txt --log log.jsonl", "empty.txt is empty"),
+        (f"{TUNE} --val-file empty.txt", "empty.txt is empty"),
+        (f"{TUNE} -val-split 0.9999", "nothing to train on"),
+        (f"{TUNE} -o absent/out.gguf", "does not exist"),
+        (f"{TUNE} -o text.txt/out.gguf", "Cannot write"),
+        (f"{TUNE} -o folder", "it is a folder"),
+        (f"{TUNE} -o {'x' * 300}", "Cannot write"),
+        (f"{TUNE} -o ./model.gguf", "would overwrite model.gguf"),
+        (f"{TUNE} -o link.gguf", "would overwrite model.gguf"),
+        (f"{TUNE} --log text.txt", "would overwrite text.txt"),
+        (f"{TUNE} -o same --log same", "would overwrite same"),
+        ("perplexity -m model.gguf -f text.txt", "has 600 tokens"),
+        ("perplexity -m model.gguf -f empty.txt", "has 0 tokens"),
+        ("convert -m model.gguf -o model.gguf", "would overwrite"),
+        ("init -f text.txt -o text.txt", "would overwrite"),
+    ],
+)
+def test_bad_input(nbllm, line, message):
+    Path("folder").mkdir()
+    Path("empty.txt").touch()
+    Path("cut.gguf").write_bytes(Path("model.gguf").read_bytes()[:-100])
+    Path("link.gguf").hardlink_to("model.gguf")
+    before = snapshot()
+    result = nbllm(line, code=1)
+    (error,) = result.stderr.splitlines()
+    assert message in error
+    assert result.stdout == ""
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{TUNE} -val-split 1", "-val-split"),
+        (f"{TUNE} -val-split -0.1", "-val-split"),
+        (f"{TUNE} -val-split nan", "-val-split"),
+        (f"{TUNE} -lr 0", "-lr"),
+        (f"{TUNE} -lr inf", "-lr"),
+        (f"{TUNE} -wd 2", "-wd"),
+        (f"{TUNE} -epochs 0", "-epochs"),
+        (f"{TUNE} -c -1", "--ctx-size"),
+        (f"{TUNE} -opt adam", "adamw"),
+        (f"{TUNE} -mg 0", "No such option"),
+        (f"{TUNE} -f text.txt", "Give one text"),
+        ("finetune -m model.gguf", "Give a text"),
+        ("perplexity -m model.gguf -f text.txt -c 2", "at least 3"),
+        ("perplexity -m model.gguf -f text.txt --chunks 0", "--chunks"),
+        ("init -o out.gguf --heads 3", "--width"),
+        ("init -o out.gguf --kv-heads 3", "--kv-heads"),
+    ],
+)
+def test_bad_flags(nbllm, line, message):
+    assert message in nbllm(line, code=2).stderr.splitlines()[-1]
+
+
+def test_too_little_disk_is_found_before_training(nbllm, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: collections.namedtuple("Usage", "free")(1000))
+    notices = nbllm(TUNE, code=1).stderr
+    assert "1000 B is free" in notices
+    assert "loss" not in notices
+
+
+def test_a_disk_that_fills_up_leaves_no_partial_file(nbllm, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    before = snapshot()
+    assert "Cannot write finetuned-model.gguf: No space left" in nbllm(TUNE, code=1).stderr
+    assert snapshot() == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_the_run_cleanly(nbllm, number, code):
+    before = snapshot()
+    with subprocess.Popen(
+        [*NBLLM, *TUNE.split(), "--steps", "1000000", "-val-split", "0"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run that was started in the background would pass on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        next(line for line in process.stderr if "step 1/" in line)
+        process.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == code
+    assert snapshot() == before

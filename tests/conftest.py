@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+import nbllm
+from tests.support import LIGHTHOUSE, SMALL
+
+settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """A random model whose tokens are single bytes."""
+    path = tmp_path_factory.mktemp("model") / "small.gguf"
+    nbllm.init(path, nbllm.InitSettings(**SMALL))
+    return path
+
+
+@pytest.fixture(scope="session")
+def short_text(tmp_path_factory):
+    """600 bytes, and so 600 tokens for the small model."""
+    path = tmp_path_factory.mktemp("text") / "short.txt"
+    path.write_bytes(LIGHTHOUSE.read_bytes()[:600])
+    return path

@@ -1,0 +1,218 @@
+"""Small random llamas, saved by transformers and imported by nbllm."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+
+import nbllm
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.graph.autodiff import differentiate
+from nbllm.graph.tensor import Role
+from nbllm.models.loading import open_model
+from nbllm.models.network import Network
+from nbllm.runtime.planner import plan_memory
+from nbllm.runtime.program import Program
+from nbllm.runtime.scheduler import schedule
+from nbllm.text.batches import Batch, Window
+from tests.peers.tools import import_peer, llama_perplexity
+from tests.support import HARBOUR, LIGHTHOUSE, logged, relative_error, weights_of
+
+torch, transformers, tokenizers = map(import_peer, ["torch", "transformers", "tokenizers"])
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "tied": {"tie_word_embeddings": True},
+    "untied": {"num_key_value_heads": 6},
+    "llama3": {"rope_parameters": LLAMA3_ROPE, "head_dim": 20},
+    "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
+}
+
+
+def train_tokenizer(sentencepiece):
+    pre_tokenizers = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = (
+        pre_tokenizers.Metaspace(prepend_scheme="first") if sentencepiece else byte_level
+    )
+    alphabet = [] if sentencepiece else byte_level.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=150 + len(alphabet), special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
+    )
+    tokenizer.train_from_iterator(LIGHTHOUSE.read_text().splitlines(), trainer)
+    if sentencepiece:
+        description = json.loads(tokenizer.to_str())
+        description["model"]["vocab"] |= {f"<0x{byte:02X}>": 150 + byte for byte in range(256)}
+        description["model"]["byte_fallback"], description["pre_tokenizer"]["split"] = True, False
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def save_model(folder, dtype=torch.float32, sentencepiece=False, shard_size="1GB", **changes):
+    """No weight is left at a trivial default."""
+    torch.manual_seed(0)
+    size = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=411, num_hidden_layers=3, rms_norm_eps=1e-3, **size | changes
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data = torch.randn_like(parameter) * 0.15 + (parameter.ndim == 1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    train_tokenizer(sentencepiece).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def in_gguf_layout(model, values_of):
+    names, arrays = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3), {}
+    for name, parameter in model.named_parameters():
+        values, size = values_of(parameter).detach().numpy().copy(), model.config.head_dim
+        if "q_proj" in name or "k_proj" in name:
+            values = values[
+                [row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]
+            ]
+        arrays[names.get_name(name, [".weight"])] = values
+    return arrays
+
+
+def token_losses(model, tokens):
+    tokens = torch.tensor(tokens, dtype=torch.long)
+    return torch.nn.functional.cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:], reduction="none")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_losses_and_every_gradient(tmp_path, variant, record_property):
+    theirs, random = save_model(tmp_path, **VARIANTS[variant]), np.random.default_rng(0)
+    samples = [random.integers(411, size=length) for length in (12, 102, 45)]
+    upstream_values = random.normal(size=160).astype(np.float32)
+    expected = torch.cat([token_losses(theirs, sample) for sample in samples])
+    (expected * torch.tensor(upstream_values[:156])).sum().backward()
+
+    network = Network(open_model(tmp_path), 160, trainable=True)
+    upstream = network.losses.like("upstream", Role.INPUT)
+    sums = {weight: weight.like("gradient", Role.STATE) for weight in network.weights.values()}
+    graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
+    program = Program(plan_memory(schedule({"both": graph}, CpuBackend())))
+    program.write(upstream, upstream_values)
+    losses, _ = network.run(program, "both", Batch([Window(sample, None) for sample in samples], 160))
+
+    assert relative_error(losses, expected.detach().numpy()) < 1e-6
+    gradients = in_gguf_layout(theirs, lambda parameter: parameter.grad)
+    assert set(gradients) == set(network.weights)
+    worst = max(relative_error(program.read(total), gradients[weight.name]) for weight, total in sums.items())
+    record_property("worst_gradient_error", worst)
+    assert worst < 1e-4
+
+
+@pytest.mark.parametrize("micro_batch_size", [32, 96])
+@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 1e-3), ("sgd", 0.1)])
+def test_three_steps(tmp_path, optimizer, rate, micro_batch_size):
+    theirs = save_model(tmp_path, tie_word_embeddings=True)
+    before = in_gguf_layout(theirs, lambda parameter: parameter)
+    tokens, losses = nbllm.tokenize(tmp_path, HARBOUR).tokens, []
+    stepper = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer](
+        theirs.parameters(), rate, weight_decay=0.1
+    )
+    for step in range(3):
+        loss = torch.cat(
+            [token_losses(theirs, tokens[(3 * step + at) * 32 :][:33]) for at in range(3)]
+        ).mean()
+        stepper.zero_grad()
+        loss.backward()
+        stepper.step()
+        losses.append(loss.item())
+
+    settings = nbllm.FinetuneSettings(
+        context=32, batch_size=96, micro_batch_size=micro_batch_size, steps=3, shuffle=False, val_split=0,
+        optimizer=optimizer, learning_rate=rate, weight_decay=0.1, log=tmp_path / "log",
+    )  # fmt: skip
+    nbllm.finetune(tmp_path, HARBOUR, tmp_path / "out.gguf", settings)
+    assert logged(tmp_path / "log", "loss") == pytest.approx(losses, abs=1e-5)
+    ours = weights_of(tmp_path / "out.gguf")
+    for name, after in in_gguf_layout(theirs, lambda parameter: parameter).items():
+        assert relative_error(ours[name] - before[name], after - before[name]) < 1e-3, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_sharded_safetensors_import_exactly(tmp_path, dtype):
+    theirs = save_model(tmp_path, dtype, shard_size="100kB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    nbllm.convert(tmp_path, tmp_path / "out.gguf")
+    np.testing.assert_equal(
+        weights_of(tmp_path / "out.gguf"), in_gguf_layout(theirs, lambda parameter: parameter)
+    )
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_the_imported_tokenizer_is_the_models_own(tmp_path, sentencepiece):
+    save_model(tmp_path, sentencepiece=sentencepiece)
+    expected = (
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(HARBOUR.read_text()).ids
+    )
+    assert nbllm.tokenize(tmp_path, HARBOUR).tokens == expected
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True], ids=["without-bos", "with-bos"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_llama_cpp_scores_an_import_alike_chunk_by_chunk(tmp_path, variant, sentencepiece):
+    save_model(tmp_path, sentencepiece=sentencepiece, **VARIANTS[variant])
+    nbllm.convert(tmp_path, tmp_path / "out.gguf")
+    ours = nbllm.perplexity(tmp_path, HARBOUR, nbllm.PerplexitySettings(context=101))
+    running, stderr = llama_perplexity(tmp_path / "out.gguf", HARBOUR, 101)
+    assert ours.running_perplexity == pytest.approx(running, rel=1e-4)
+    assert ours.stderr == pytest.approx(stderr, rel=1e-4)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda at: edit_json(at / "config.json", model_type="bert"), "architecture 'bert' is unknown"),
+        (lambda at: edit_json(at / "config.json", hidden_act="gelu"), "hidden_act is 'gelu'"),
+        (lambda at: edit_json(at / "config.json", rope_scaling={"type": "yarn"}), "rope_type is 'yarn'"),
+        (lambda at: edit_json(at / "config.json", hidden_size=None), "malformed"),
+        (lambda at: edit_json(at / "config.json", vocab_size=300), "the model only 300"),
+        (lambda at: edit_json(at / "config.json", num_hidden_layers=2), "no use for the tensor"),
+        (lambda at: edit_json(at / "tokenizer.json", pre_tokenizer={"type": "Whitespace"}), "unknown way"),
+        (lambda at: edit_json(at / "tokenizer.json", pre_tokenizer={"type": "Novel"}), "tokenizer.json"),
+        (lambda at: (at / "config.json").write_text("{"), "not valid JSON"),
+        (lambda at: (at / "tokenizer.json").unlink(), "neither tokenizer.json nor"),
+        (lambda at: next(at.glob("*.safetensors")).unlink(), "Cannot read .*safetensors"),
+        (lambda at: next(at.glob("*.safetensors")).write_bytes(b"cut short"), "truncated or damaged"),
+        (lambda at: edit_json(at / "model.safetensors.index.json", weight_map={"a": "../b"}), "same folder"),
+        (lambda at: (at / "model.safetensors.index.json").unlink(), "no model.safetensors"),
+    ],
+)
+def test_a_bad_folder_is_refused(tmp_path, damage, message):
+    save_model(tmp_path, shard_size="100kB")
+    damage(tmp_path)
+    with pytest.raises(nbllm.NbllmError, match=message):
+        nbllm.convert(tmp_path, tmp_path / "out.gguf")
+    assert not (tmp_path / "out.gguf").exists()
+
+
+def test_a_sentencepiece_model_file_imports(tmp_path):
+    sentencepiece = import_peer("sentencepiece")
+    save_model(tmp_path)
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    sentencepiece.SentencePieceTrainer.train(
+        input=LIGHTHOUSE, model_prefix=tmp_path / "tokenizer", model_type="bpe", vocab_size=400,
+        byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
+    )  # fmt: skip
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(
+        HARBOUR.read_text()
+    )
+    assert nbllm.tokenize(tmp_path, HARBOUR).tokens == expected

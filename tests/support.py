@@ -1,0 +1,65 @@
+"""Helpers that several test folders share."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from nbllm.dtypes import to_float32
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.gguf_writer import write_gguf
+
+ROOT = Path(__file__).parent.parent
+TINY, LIGHTHOUSE, HARBOUR = (ROOT / "data" / name for name in ("tiny.gguf", "lighthouse.txt", "harbour.txt"))
+NBLLM = [sys.executable, "-m", "nbllm_cli"]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+#: Awkward on purpose: no dimension is a multiple of a vector.
+SMALL = {"width": 24, "feed_forward": 37, "layers": 2, "heads": 4, "kv_heads": 2, "vocabulary": 261}
+
+
+def public_data(name):
+    folder = os.environ.get("NBLLM_TEST_DATA")
+    if not folder:
+        pytest.skip("NBLLM_TEST_DATA does not name the folder of public texts and vocabularies")
+    return Path(folder) / name
+
+
+def weights_of(path):
+    tensors = read_gguf(Path(path)).tensors
+    return {name: np.array(to_float32(tensor.load(), tensor.dtype)) for name, tensor in tensors.items()}
+
+
+def edited(source, target, metadata=None, tensors=None):
+    """A copy of a GGUF with some entries replaced, or removed where they are None."""
+    model = read_gguf(source)
+    typed = {
+        key: value if value is None else gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))
+        for key, value in (metadata or {}).items()
+    }
+    kept = [
+        {key: value for key, value in entries.items() if value is not None}
+        for entries in (model.metadata | typed, model.tensors | (tensors or {}))
+    ]
+    write_gguf(replace(model, metadata=kept[0], tensors=kept[1]), target)
+    return target
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def logged(path, key):
+    return [line[key] for line in map(json.loads, path.read_text().splitlines()) if key in line]
+
+
+def run(*command, **options):
+    """A program's standard output."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
