@@ -8,13 +8,22 @@ import click
 
 import nbllm
 from nbllm.settings import DEFAULT_OUTPUT, FILE_TYPES, OPTIMIZERS
+from nbllm.units import parse_bytes
 
 from . import options
 from .command import Command
 from .output import show_result
+from .plan import describe
 from .progress import show_progress
 
 setting = functools.partial(options.setting, nbllm.FinetuneSettings)
+
+
+def _size(text: str) -> int:
+    size = parse_bytes(text)
+    if not size or (text.replace(".", "").isdecimal() and size < 2**20):
+        raise click.BadParameter(f"must be a size such as 24G or 512M, not {text!r}")
+    return size
 
 
 @click.command(cls=Command, epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf")
@@ -52,11 +61,29 @@ setting = functools.partial(options.setting, nbllm.FinetuneSettings)
 )
 @setting("weight_decay", "-wd --weight-decay", "Decoupled weight decay, on every tensor.")
 @setting("log", "--log", "Write a JSON line for each step.", type=str, metavar="FILE")
+@setting(
+    "offload_optimizer", "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
+)
+@click.option("--dry-run", is_flag=True, help="Show the placement, splits, copies and memory, and stop.")
+@click.option(
+    "--assume-gpu",
+    type=_size,
+    metavar="SIZE",
+    help="With --dry-run: plan for a card of this size, such as 24G.",
+)
 @options.as_json
-def finetune(model: str, output: str, as_json: bool, **flags: Any) -> None:
+def finetune(
+    model: str, output: str, dry_run: bool, assume_gpu: int | None, as_json: bool, **flags: Any
+) -> None:
     """Train a model on a text, and write it as a GGUF."""
     text = options.take_text(flags)
     settings = nbllm.FinetuneSettings(**flags)
+    if dry_run:
+        plan = nbllm.plan_finetune(model, text, output, settings, assume_gpu=assume_gpu)
+        show_result(plan, as_json, describe(plan))
+        return
+    if assume_gpu:
+        raise click.UsageError("--assume-gpu only plans, so it needs --dry-run.", click.get_current_context())
     with show_progress() as on_progress:
         result = nbllm.finetune(model, text, output, settings, on_progress=on_progress)
     lines = [

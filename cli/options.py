@@ -1,14 +1,13 @@
 """Flags that several commands take. A flag's default and range belong to its field in `nbllm.settings`."""
 
 import io
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import click
 
 from nbllm.settings import RunSettings, TextSettings, TextSource
-
-from .output import say
 
 Decorator: TypeAlias = Callable[[Any], Any]
 
@@ -29,7 +28,7 @@ def setting(settings: type, field: str, flags: str, help: str, **details: Any) -
         details["is_flag"] = True
     elif default is None and "/" not in flags:
         details.setdefault("type", int)
-    shown = not isinstance(default, bool) and default is not None and default != -1
+    shown = not isinstance(default, bool) and default not in (None, -1, ())
     return click.option(*flags.split(), field, default=default, show_default=shown, help=help, **details)
 
 
@@ -53,9 +52,18 @@ def take_text(flags: dict[str, Any]) -> TextSource:
     return sources[0]
 
 
-def _note_no_gpu(_: click.Context, option: click.Parameter, value: str | None) -> None:
-    if value not in (None, "0", "auto", "none"):
-        say(f"Warning: {option.opts[0]} {value} has no effect: nbllm runs on the CPU.")
+def _gpu_layers(text: str) -> int | str:
+    word = {"-1": "auto", "-2": "all"}.get(text, text.lower())  # llama.cpp's numbers for the two words
+    return int(word) if word.isdecimal() else word
+
+
+def _devices(text: str) -> tuple[str, ...]:
+    return () if text.lower() in ("none", "cpu") else tuple(name.strip().upper() for name in text.split(","))
+
+
+def _split_overrides(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    """A comma separates two overrides only after a buffer's name, so a pattern can hold one."""
+    return tuple(each for value in values for each in re.sub(r"(=\w+),", r"\1\n", value).split("\n"))
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
@@ -98,8 +106,31 @@ run = together(
         "Tokens in a window; 0 is the model's length.  [default: 512]",
     ),
     setting(RunSettings, "threads", "-t --threads", "CPU threads; 0 is one for each physical core."),
-    ignored("-ngl --gpu-layers --n-gpu-layers", callback=_note_no_gpu),
-    ignored("-dev --device", callback=_note_no_gpu),
+    setting(
+        RunSettings,
+        "gpu_layers",
+        "-ngl --gpu-layers --n-gpu-layers",
+        "Layers on the GPU; auto is as many as fit.",
+        type=_gpu_layers,
+        metavar="N|all|auto",
+    ),
+    setting(
+        RunSettings,
+        "devices",
+        "-dev --device",
+        "The cards to use, such as CUDA0,CUDA1, or none.",
+        type=_devices,
+        metavar="LIST",
+    ),
+    setting(
+        RunSettings,
+        "override_tensors",
+        "-ot --override-tensor",
+        "Put the matching weights in CPU, CPU_Mapped, CUDA0 or CUDA_Host.",
+        multiple=True,
+        callback=_split_overrides,
+        metavar="REGEX=BUFFER",
+    ),
     ignored("-fa --flash-attn", is_flag=False, flag_value="on"),
     ignored("-ctk --cache-type-k"),
     ignored("-ctv --cache-type-v"),

@@ -20,6 +20,11 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
     if as_json:
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}

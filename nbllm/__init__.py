@@ -13,11 +13,14 @@ from nbllm.settings import ConvertSettings, FinetuneSettings, InitSettings, Perp
 if TYPE_CHECKING:
     from nbllm.evaluation.perplexity import PerplexityResult, perplexity
     from nbllm.evaluation.scores import Progress
-    from nbllm.training.finetune import FinetuneResult, finetune
+    from nbllm.hardware import devices
+    from nbllm.training.finetune import FinetuneResult, finetune, plan_finetune
+    from nbllm.training.outline import FinetunePlan
     from nbllm.utilities import convert, init, tokenize
 
 __all__ = [
     "ConvertSettings",
+    "FinetunePlan",
     "FinetuneResult",
     "FinetuneSettings",
     "InitSettings",
@@ -27,16 +30,20 @@ __all__ = [
     "Progress",
     "TextSettings",
     "convert",
+    "devices",
     "finetune",
     "init",
     "perplexity",
+    "plan_finetune",
     "tokenize",
 ]
 
 _MODULES = {
     "evaluation.perplexity": ("perplexity", "PerplexityResult"),
     "evaluation.scores": ("Progress",),
-    "training.finetune": ("finetune", "FinetuneResult"),
+    "training.finetune": ("finetune", "plan_finetune", "FinetuneResult"),
+    "training.outline": ("FinetunePlan",),
+    "hardware": ("devices",),
     "utilities": ("convert", "init", "tokenize"),
 }
 

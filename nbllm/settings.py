@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass
-from typing import TextIO, TypeAlias
+from typing import Literal, TextIO, TypeAlias
 
 from nbllm.errors import SettingError
 
@@ -76,8 +77,36 @@ class RunSettings(TextSettings):
     micro_batch_size: int | None = None
     #: Zero or less is one for each physical core.
     threads: int = 0
+    #: Layers on the GPU: the head, then the blocks from the last down. "auto" is as many as fit.
+    gpu_layers: int | Literal["auto", "all"] = "auto"
+    #: The cards to use, such as ("CUDA0", "CUDA1"). None is the first, and the others if it is too small.
+    devices: tuple[str, ...] | None = None
+    #: Each is "REGEX=BUFFER", and places the weights whose names contain a match. The first match wins.
+    override_tensors: tuple[str, ...] = ()
+
+    def overrides(self) -> list[tuple[re.Pattern[str], str]]:
+        pairs = []
+        for override in self.override_tensors:
+            pattern, _, buffer = override.rpartition("=")
+            if not pattern or not re.fullmatch(r"CPU|CPU_Mapped|CUDA_Host|CUDA\d+", buffer):
+                buffers = "CPU, CPU_Mapped, CUDA_Host or a card such as CUDA0"
+                raise SettingError(
+                    "override_tensors", f"must be REGEX=BUFFER, with {buffers}, not {override!r}"
+                )
+            try:
+                pairs.append((re.compile(pattern), buffer))
+            except re.error as error:
+                raise SettingError(
+                    "override_tensors", f"has the invalid pattern {pattern!r}: {error}"
+                ) from None
+        return pairs
 
     def __post_init__(self) -> None:
+        is_count = type(self.gpu_layers) is int and self.gpu_layers >= 0
+        self._require("gpu_layers", is_count or self.gpu_layers in ("auto", "all"), "a count, auto or all")
+        are_cards = all(re.fullmatch(r"CUDA\d+", name) for name in self.devices or ())
+        self._require("devices", are_cards, "cards such as CUDA0")
+        self.overrides()
         self._require_counts("context", "micro_batch_size", least=0)
         self._require("threads", self.threads <= 1024, "at most 1024")
 
@@ -116,6 +145,8 @@ class FinetuneSettings(RunSettings):
     #: The epochs that the fall takes. If not positive, all of them.
     decay_epochs: float = -1.0
     weight_decay: float = 0.0
+    #: Keep the optimizer's state in host memory, and take its steps on the CPU.
+    offload_optimizer: bool = False
     out_type: str = "f32"
     #: A JSON Lines file with a line for each step and each held-out score.
     log: PathLike | None = None

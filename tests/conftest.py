@@ -8,6 +8,17 @@ settings.register_profile("repeatable", deadline=None, derandomize=True, databas
 settings.load_profile("repeatable")
 
 
+@pytest.fixture(autouse=True)
+def cpu_unless_marked(request, monkeypatch):
+    """So that the tests mean the same on a machine with a GPU."""
+
+    def no_cards(_):
+        raise nbllm.NbllmError("this test hides them")
+
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr("nbllm.models.placement.find_cards", no_cards)
+
+
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     """A random model whose tokens are single bytes."""

@@ -11,6 +11,8 @@ import gguf
 import numpy as np
 import pytest
 
+from nbllm import NbllmError
+from nbllm.backends.cuda.discovery import find_cards
 from nbllm.dtypes import to_float32
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
@@ -28,6 +30,15 @@ def public_data(name):
     if not folder:
         pytest.skip("NBLLM_TEST_DATA does not name the folder of public texts and vocabularies")
     return Path(folder) / name
+
+
+def require_cards():
+    try:
+        return find_cards()
+    except NbllmError as reason:
+        if os.environ.get("NBLLM_TEST_NEEDS_GPU"):
+            raise
+        pytest.skip(f"no GPU and no NUMBA_ENABLE_CUDASIM=1: {reason}")
 
 
 def weights_of(path):

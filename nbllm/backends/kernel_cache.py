@@ -10,7 +10,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,19 +51,17 @@ def kernel_folder(target: str) -> Path | None:
     return folder
 
 
-class _CompileNotice(event.Listener):
-    given = False
+@functools.cache
+def announce_compiling() -> None:
+    log.info("Compiling kernels for this machine. This happens once and takes about a minute or less.")
 
+
+class _CompileNotice(event.Listener):
     def on_start(self, _: Any) -> None:
-        if not self.given:
-            self.given = True
-            log.info("Compiling kernels for this machine. This happens once and takes under a minute.")
+        announce_compiling()
 
     def on_end(self, _: Any) -> None:
         pass
-
-
-_notice = _CompileNotice()
 
 
 @contextmanager
@@ -78,7 +76,7 @@ def _numba_cache_in(folder: Path) -> Iterator[None]:
 def compile_cached(compile_kernel: Callable[[bool], Compiled], target: str) -> Compiled:
     """Calls `compile_kernel(cache)`, which must hand that flag to Numba and compile at once."""
     folder = kernel_folder(target)
-    with event.install_listener("numba:compile", _notice):
+    with event.install_listener("numba:compile", _CompileNotice()):
         if folder is None:
             return compile_kernel(False)
         with FileLock(f"{folder}.lock"), _numba_cache_in(folder):
@@ -90,3 +88,20 @@ def compile_cached(compile_kernel: Callable[[bool], Compiled], target: str) -> C
                 log.warning("The kernel cache in %s is damaged (%s); rebuilding it.", folder, error)
                 shutil.rmtree(folder, ignore_errors=True)
                 return compile_kernel(True)
+
+
+def cached_bytes(make: Callable[[], bytes], target: str, name: str) -> bytes:
+    """The result of `make`, from the cache if it is there and its checksum holds."""
+    folder = kernel_folder(target)
+    if folder is None:
+        return make()
+    with FileLock(f"{folder}-{name}.lock"):
+        with suppress(OSError):
+            stored = (folder / name).read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+        made = make()
+        with suppress(OSError):  # a full disk only costs the next run its time
+            folder.mkdir(exist_ok=True)
+            (folder / name).write_bytes(hashlib.sha256(made).digest() + made)
+        return made

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from nbllm import host
 from nbllm.errors import NbllmError
-from nbllm.evaluation.preparation import choose_context, plan, start, windows_at_once
+from nbllm.evaluation.preparation import choose_context, start, windows_at_once
 from nbllm.evaluation.scores import OnProgress
 from nbllm.evaluation.scoring import SCORE, score_windows
 from nbllm.models.loading import open_model
 from nbllm.models.network import Network
+from nbllm.models.placement import place
 from nbllm.settings import PathLike, PerplexitySettings, TextSource
 from nbllm.text.batches import perplexity_windows
 from nbllm.text.reading import read_text, source_name
@@ -57,7 +58,7 @@ def perplexity(
     ]
 
     network = Network(file, windows[0].length * windows_at_once(settings, context, len(windows)))
-    program = start(plan({SCORE: network.graph}, settings))
+    program = start(place(network, {SCORE: network.graph}, settings))
     scores, seconds = score_windows(network, program, windows, "score", on_progress)
     running = list(itertools.accumulate(scores))
     total = running[-1]

@@ -1,20 +1,19 @@
 """The choices that scoring and training make alike before they start."""
 
 import logging
-from collections.abc import Mapping
+from collections import Counter
 
 from nbllm import host
-from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
-from nbllm.graph.graph import Graph
 from nbllm.models.architectures import architecture_of
 from nbllm.models.hyperparameters import Hyperparameters
-from nbllm.runtime.buffers import CPU
-from nbllm.runtime.planner import MemoryPlan, plan_memory
+from nbllm.models.placement import Placed
+from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
+from nbllm.runtime.planner import MemoryPlan
 from nbllm.runtime.program import Program
-from nbllm.runtime.scheduler import schedule
 from nbllm.settings import DEFAULT_CONTEXT, RunSettings
+from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -45,22 +44,24 @@ def windows_at_once(settings: RunSettings, context: int, available: int) -> int:
     return -(-available // batches)
 
 
-def plan(graphs: Mapping[str, Graph], settings: RunSettings) -> MemoryPlan:
-    backend = CpuBackend(settings.threads)
-    memory = plan_memory(schedule(graphs, backend))
-    log.info("Using %s, with %s of memory.", backend, host.format_bytes(memory.total))
-    return memory
+def host_shortfall(memory: MemoryPlan) -> str | None:
+    """Mapped weights do not count: the system can drop their pages and read them again."""
+    on_host = [each for each in memory.usage if isinstance(each, HostBuffer) and each is not CPU_MAPPED]
+    usage, free = sum((memory.usage[each] for each in on_host), Counter[str]()), host.available_memory()
+    if usage.total() <= free:
+        return None
+    parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in usage.most_common(3))
+    return (
+        f"This run needs {format_bytes(usage.total())} of memory ({parts}), and {format_bytes(free)} is "
+        "free. Lower -c or -ub for fewer activations; in training, -opt sgd with -b equal to -ub keeps "
+        "no state."
+    )
 
 
-def start(memory: MemoryPlan) -> Program:
-    needed, free = memory.size(CPU), host.available_memory()
-    if needed > free:
-        parts = ", ".join(
-            f"{host.format_bytes(size)} of {use}" for use, size in memory.usage[CPU].most_common(3)
-        )
-        raise NbllmError(
-            f"This run needs {host.format_bytes(needed)} of memory ({parts}), and "
-            f"{host.format_bytes(free)} is free. Lower -c or -ub for fewer activations; in training, "
-            "-opt sgd with -b equal to -ub keeps no state."
-        )
+def start(placed: Placed) -> Program:
+    memory = placed.memory
+    if problem := host_shortfall(memory):
+        raise NbllmError(problem)
+    sizes = ", ".join(f"{format_bytes(memory.size(each))} in {each.name}" for each in memory.usage)
+    log.info("Using %s, with %s.", " and ".join(map(str, placed.backends)), sizes)
     return Program(memory)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nbllm.errors import NbllmError
-from nbllm.host import format_bytes
+from nbllm.units import format_bytes
 
 
 @contextmanager

@@ -38,6 +38,10 @@ class Copy(Op):
         tape.hand_over(dy, to=node.inputs[0])
 
 
+class Transfer(Op):
+    """y = x, byte for byte, between two buffers. Only the scheduler makes these."""
+
+
 class GetRows(Op):
     """y (T, C) = table (V, C) at rows (T). This is the embedding, and it picks the rows that are scored."""
 
@@ -152,7 +156,8 @@ class Rope(Op):
 class Attention(Op):
     """y (T, H·D) = softmax(scale · q·kᵀ) · v per head, and each softmax's logsumexp (H, T).
 
-    Row t sees the rows starts[t] … t. k and v (T, KV·D) may have fewer heads, each serving a group.
+    Row t sees the rows starts[t] … t, and starts never decreases. k and v (T, KV·D) may have fewer
+    heads, each serving a group.
     """
 
     head_size: int

@@ -28,6 +28,8 @@ class Tensor:
     #: For a view: the tensor that owns the memory, and the part of it that is meant.
     base: Tensor | None = None
     index: tuple[slice, ...] = ()
+    #: For a weight's gradient or optimizer state: that weight, beside which it is placed.
+    beside: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"{self.name}{list(self.shape)}"
@@ -42,7 +44,7 @@ class Tensor:
 
     def like(self, name: str, role: Role = Role.TEMPORARY) -> Tensor:
         """A new float32 tensor of the same shape."""
-        return Tensor(name, self.shape, role=role)
+        return Tensor(name, self.shape, role=role, beside=self.root if self.role is Role.WEIGHT else None)
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._slice(0, start, stop)

@@ -25,7 +25,7 @@ class Network:
                 "and ignoring it would give wrong results."
             )
         self.rows, self.graph, self.weights = rows, blocks.graph, blocks.weights
-        self._inputs = blocks.inputs
+        self.blocks, self._inputs = blocks.size.layers, blocks.inputs
 
     def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:
         """Runs a graph that contains this one. Gives each target's loss, and if it was the top choice."""

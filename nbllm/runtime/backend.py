@@ -43,6 +43,8 @@ class Backend(Protocol):
     #: Where its activations and scratch space go.
     buffer_type: BufferType
 
+    def reaches(self, buffer_type: BufferType) -> bool: ...
+
     def refusal(self, node: Node) -> str | None:
         """Why this back end cannot run the node, or None if it can."""
 
@@ -52,4 +54,5 @@ class Backend(Protocol):
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         """`arrays` are the node's outputs, then its inputs, then its scratch."""
 
-    def run(self, launches: Sequence[Launch]) -> None: ...
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Runs one split, and returns when its results are in memory."""

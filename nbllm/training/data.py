@@ -55,6 +55,11 @@ class TrainingData:
             f"{self.windows_per_step * self.training[0].length:,}",
         )
 
+    def tokens_trained(self) -> int:
+        whole_epochs, more_steps = divmod(self.steps, len(self.epoch(0)))
+        last = [window for windows in self.epoch(whole_epochs)[:more_steps] for window in windows]
+        return whole_epochs * sum(each.scored for each in self.training) + sum(each.scored for each in last)
+
     def epoch(self, number: int) -> list[Sequence[Window]]:
         """The windows of each step. The order depends only on the seed and the epoch."""
         windows = self.training

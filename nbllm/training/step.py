@@ -29,7 +29,7 @@ class TrainingStep:
     def __init__(
         self, network: Network, optimizer: Optimizer, windows_at_once: int, accumulate: bool
     ) -> None:
-        self.network, self._optimizer, self._windows_at_once = network, optimizer, windows_at_once
+        self.network, self.optimizer, self._windows_at_once = network, optimizer, windows_at_once
         self._loss_weights = network.losses.like("loss_weights", Role.INPUT)
         self._rates = Tensor("rates", (len(optimizer.rates(1, 0, 0)),), role=Role.INPUT)
         self._squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
@@ -42,6 +42,7 @@ class TrainingStep:
             Node(optimizer.op, (weight, *optimizer.state(weight), self._squares), (gradient, self._rates))
             for weight, gradient in gradients.items()
         ]
+        self.optimizer_state = [tensor for update in updates for tensor in update.outputs[1:-1]]
         self.graphs = {SCORE: network.graph}
         if accumulate:
             clears = [Node(ops.Zero(), (total,)) for total in sums.values()]
@@ -49,11 +50,15 @@ class TrainingStep:
         else:
             self.graphs |= {GRADIENTS: prune(interleave(Graph([reset, *graph.nodes]), updates))}
 
+    def graph_order(self, windows: int) -> list[str]:
+        """The graphs that a step of so many windows runs."""
+        return [GRADIENTS] * math.ceil(windows / self._windows_at_once) + [UPDATE] * (UPDATE in self.graphs)
+
     def run(
         self, program: Program, windows: Sequence[Window], step: int, learning_rate: float, decay: float
     ) -> tuple[Score, float]:
         """The windows' score before the update, and the norm of the gradient."""
-        program.write(self._rates, np.array(self._optimizer.rates(step, learning_rate, decay), np.float32))
+        program.write(self._rates, np.array(self.optimizer.rates(step, learning_rate, decay), np.float32))
         # One divisor for the whole step, so that the way it is cut into micro-batches cannot matter.
         tokens = sum(window.scored for window in windows)
         program.write(self._loss_weights, np.full(self.network.rows, 1 / tokens, np.float32))

@@ -1,8 +1,16 @@
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
+from tests.support import require_cards
 
 
-@pytest.fixture(params=[1, 2, 7, 64], ids=lambda workers: f"cpu{workers}")
+@pytest.fixture(params=["cpu1", "cpu2", "cpu7", "cpu64", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
-    return CpuBackend(request.param)
+    if request.param != "cuda":
+        return CpuBackend(int(request.param.removeprefix("cpu")))
+    card = require_cards()[0]
+    from nbllm.backends.cuda.backend import CudaBackend
+
+    if card.model == "simulator" and getattr(request.node.callspec.params.get("case"), "large", False):
+        pytest.skip("too large for the simulator")
+    return CudaBackend(card)

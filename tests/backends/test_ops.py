@@ -125,5 +125,5 @@ def test_the_top_choice_is_the_first_of_equals(backend):
 
 def test_every_op_has_a_kernel(backend):
     for op in Op.__subclasses__():
-        if op.__module__ == ops.__name__:
+        if op.__module__ == ops.__name__ and op is not ops.Transfer:
             assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__

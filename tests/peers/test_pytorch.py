@@ -14,7 +14,7 @@ from nbllm.models.loading import open_model
 from nbllm.models.network import Network
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
-from nbllm.runtime.scheduler import schedule
+from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.text.batches import Batch, Window
 from tests.peers.tools import import_peer, llama_perplexity
 from tests.support import HARBOUR, LIGHTHOUSE, logged, relative_error, weights_of
@@ -101,7 +101,7 @@ def test_losses_and_every_gradient(tmp_path, variant, record_property):
     upstream = network.losses.like("upstream", Role.INPUT)
     sums = {weight: weight.like("gradient", Role.STATE) for weight in network.weights.values()}
     graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
-    program = Program(plan_memory(schedule({"both": graph}, CpuBackend())))
+    program = Program(plan_memory(schedule({"both": graph}, Placement([CpuBackend()]))))
     program.write(upstream, upstream_values)
     losses, _ = network.run(program, "both", Batch([Window(sample, None) for sample in samples], 160))
 

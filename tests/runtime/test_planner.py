@@ -13,7 +13,7 @@ from nbllm.models.network import Network
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
-from nbllm.runtime.scheduler import schedule
+from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.training.optimizers import OPTIMIZERS
 from nbllm.training.step import GRADIENTS, TrainingStep
 from tests.support import TINY
@@ -27,7 +27,7 @@ def test_tensors_that_are_alive_together_never_overlap(data):
         role = data.draw(st.sampled_from([Role.TEMPORARY] * 5 + [Role.STATE]))
         tensors.append(Tensor("t", (data.draw(st.integers(1, 200)),), role=role))
         nodes.append(Node(ops.Copy(), (tensors[-1],), inputs))
-    plan = plan_memory(schedule({"graph": Graph(nodes)}, CpuBackend()))
+    plan = plan_memory(schedule({"graph": Graph(nodes)}, Placement([CpuBackend()])))
     offsets = plan.lasting | plan.temporaries["graph"]
     uses = {tensor: [at for at, node in enumerate(nodes) if tensor in node.tensors] for tensor in offsets}
     for at in range(len(nodes)):
@@ -42,19 +42,22 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
     graph, x = Graph(), Tensor("x", (1024,), role=Role.INPUT)
     for _ in range(100):
         x = graph.apply(ops.Copy(), x, name="y")
-    assert plan_memory(schedule({"graph": graph}, CpuBackend())).usage[CPU]["activations"] == 2 * 4096
+    assert (
+        plan_memory(schedule({"graph": graph}, Placement([CpuBackend()]))).usage[CPU]["activations"]
+        == 2 * 4096
+    )
 
 
 def test_scoring_uses_the_weights_where_they_lie():
     network = Network(read_gguf(TINY), 64)
-    plan = plan_memory(schedule({"graph": network.graph}, CpuBackend()))
+    plan = plan_memory(schedule({"graph": network.graph}, Placement([CpuBackend()])))
     assert {plan.schedule.homes[weight] for weight in network.weights.values()} == {CPU_MAPPED}
     assert "weights" not in plan.usage[CPU]
 
 
 def training_plan(rows):
     step = TrainingStep(Network(read_gguf(TINY), rows, trainable=True), OPTIMIZERS["adamw"], 1, False)
-    return plan_memory(schedule(step.graphs, CpuBackend()))
+    return plan_memory(schedule(step.graphs, Placement([CpuBackend()])))
 
 
 def test_memory_is_linear_in_the_context():

@@ -2,9 +2,10 @@
 
 from numba import prange
 
-from nbllm.backends.cpu.compiler import In, Out, implements, inline, kernel
+from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import Vector, exp, load, store
+from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

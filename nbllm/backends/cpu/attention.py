@@ -9,11 +9,12 @@ import math
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import In, Ints, Out, Scratch, implements, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, kernel, subroutine
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
 from nbllm.backends.cpu.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
+from nbllm.backends.signatures import In, Ints, Out, Scratch
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -29,13 +30,9 @@ LOGSUMEXP, DELTA = 1, 2  # in the backward pass; DELTA is dy · y
 
 
 @subroutine
-def _note_starts(stats: Out, starts: Ints) -> int:
-    """Records the first key of each query in a block, and returns the first of them all."""
-    first = starts[0]
+def _note_starts(stats: Out, starts: Ints) -> None:
     for i in range(len(starts)):
         stats[START, i] = starts[i]
-        first = min(first, starts[i])
-    return first  # type: ignore[no-any-return]
 
 
 @subroutine
@@ -83,7 +80,8 @@ def _attend(
     fill_block(stats, 0.0)
     fill_block(stats[PEAK : PEAK + 1], LOWEST)
     end = first + queries
-    for key in range(_note_starts(stats, starts[first:end]), end, KEYS):
+    _note_starts(stats, starts[first:end])
+    for key in range(starts[first], end, KEYS):
         key_end = min(key + KEYS, end)
         scores = work[3 + 2 * size :][: key_end - key]
         _masked_scores(scores, k[key:key_end], q_t, stats, key, first)
@@ -161,7 +159,8 @@ def _attend_backward(
             products = products + load(dy, i, j) * load(y, i, j)
         stats[LOGSUMEXP, i], stats[DELTA, i] = logsumexp[0, first + i], sum_lanes(products)
     end = first + queries
-    for key in range(_note_starts(stats, starts[first:end]), end, KEYS):
+    _note_starts(stats, starts[first:end])
+    for key in range(starts[first], end, KEYS):
         key_end = min(key + KEYS, end)
         scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
         dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]

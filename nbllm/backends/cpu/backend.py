@@ -21,7 +21,7 @@ from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import BufferType, DeviceArray, Launch
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.buffers import CPU, HostBuffer
 
 # Numba's fallback thread pool aborts the process when two Python threads use it at once.
 _POOL = threading.Lock()
@@ -39,6 +39,9 @@ class CpuBackend:
 
     def __str__(self) -> str:
         return f"CPU ({self._threads} thread{'s' * (self._threads != 1)}, {INSTRUCTION_SET})"
+
+    def reaches(self, buffer_type: BufferType) -> bool:
+        return isinstance(buffer_type, HostBuffer)
 
     def refusal(self, node: Node) -> str | None:
         return KERNELS.refusal(node)

@@ -1,39 +1,20 @@
-"""The three decorators that turn annotated Python into machine code.
-
-A kernel's annotations are its Numba signature, so it compiles once, whatever arrays it is given.
-"""
+"""The three decorators that turn annotated Python into machine code."""
 
 import functools
-import inspect
-import typing
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
-from numba import types
 from numba.core.registry import CPUDispatcher
-from numpy.typing import NDArray
 
 from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.backends.kernel_cache import compile_cached
 from nbllm.backends.registry import Registry
+from nbllm.backends.signatures import In, signature_of
 
 KERNELS = Registry()
 implements = KERNELS.implements
 
-# Matrices may be slices of wider ones. Inputs are typed read-only, as memory-mapped weights are.
-In: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A", readonly=True)]
-Out: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A")]
-Bytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 2, "A", readonly=True)]
-Ints: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
-OutInts: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
-Floats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", readonly=True)]
-OutFloats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C")]
-#: Working matrices, indexed [worker, row, column].
-Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
-
-_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 _HELPER_OPTIONS = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
@@ -44,11 +25,6 @@ _HELPER_OPTIONS = {
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _signature(function: Callable[..., Any]) -> tuple[Any, ...]:
-    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    return tuple(_SCALARS.get(hint) or typing.get_args(hint)[1] for hint in hints)
-
-
 def inline(function: Function) -> Function:
     """A small function that is compiled into its callers, for whatever types they pass."""
     return cast(Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
@@ -57,7 +33,7 @@ def inline(function: Function) -> Function:
 class _Subroutine(CPUDispatcher):
     def get_call_template(self, arguments: Any, keywords: Any) -> Any:
         if not self.overloads:
-            self.compile(_signature(self.py_func))
+            self.compile(signature_of(self.py_func))
             self.disable_compile()
         return super().get_call_template(arguments, keywords)
 
@@ -87,4 +63,4 @@ class kernel:
         rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
         options = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True, "cache": cache}
         parallel = dict.fromkeys(rewrites, False)
-        return numba.njit([_signature(self.function)], parallel=parallel, **options)(self.function)
+        return numba.njit([signature_of(self.function)], parallel=parallel, **options)(self.function)

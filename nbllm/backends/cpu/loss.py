@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Floats, Ints, Out, OutFloats, OutInts, implements, kernel
+from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.rows import zero
@@ -23,6 +23,7 @@ from nbllm.backends.cpu.vector import (
     sum_lanes,
     where,
 )
+from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

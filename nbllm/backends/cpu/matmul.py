@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Bytes, In, Out, Scratch, implements, inline, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
 from nbllm.backends.cpu.partition import block_size, padded, share
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, multiply, transpose_block
 from nbllm.backends.cpu.weights import read_block
+from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import Array, DType, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Floats, In, Out, OutFloats, implements, kernel
+from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import load, splat, store, sum_lanes
+from nbllm.backends.signatures import Floats, In, Out, OutFloats
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

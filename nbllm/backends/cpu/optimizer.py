@@ -3,9 +3,10 @@
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Floats, In, Out, OutFloats, implements, inline, kernel
+from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import Vector, absolute, load, splat, sqrt, store, sum_lanes, where
+from nbllm.backends.signatures import Floats, In, Out, OutFloats
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Floats, In, Ints, Out, implements, kernel
+from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import load, store, swap_pairs
+from nbllm.backends.signatures import Floats, In, Ints, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

@@ -3,11 +3,12 @@
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import Bytes, In, Ints, Out, implements, kernel
+from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import copy_block
 from nbllm.backends.cpu.vector import load, splat, store
 from nbllm.backends.cpu.weights import read_block
+from nbllm.backends.signatures import Bytes, In, Ints, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node

@@ -1,6 +1,6 @@
 """The micro-kernel behind every product, in the GEMM and in attention, and the copies that feed it."""
 
-from nbllm.backends.cpu.compiler import In, Out, inline, subroutine
+from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import (
     Vector,
@@ -12,6 +12,7 @@ from nbllm.backends.cpu.vector import (
     store,
     transpose_8x8,
 )
+from nbllm.backends.signatures import In, Out
 
 TILE_ROWS = 6
 #: TILE_ROWS × WIDTH sums, which stay in registers for the whole depth of a product.

@@ -8,7 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from nbllm.backends.cpu.compiler import Bytes, In, Out, inline, subroutine
+from nbllm.backends.cpu.compiler import inline, subroutine
+from nbllm.backends.signatures import Bytes, In, Out
 from nbllm.dtypes import DType, decoders
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)

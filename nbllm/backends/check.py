@@ -1,0 +1,84 @@
+"""A quick test of every kernel of a back end against the CPU's, on small random inputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.dtypes import Array, DType, from_float32
+from nbllm.graph import ops
+from nbllm.graph.autodiff import differentiate
+from nbllm.graph.graph import Graph, Node, Op
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.runtime.backend import Backend
+from nbllm.runtime.planner import plan_memory
+from nbllm.runtime.program import Program
+from nbllm.runtime.scheduler import Placement, schedule
+
+TOLERANCE = 1e-4
+
+
+def _given(values: Array, dtype: DType = DType.F32) -> Tensor:
+    stored = values.astype(np.int32) if dtype is DType.I32 else from_float32(values.astype(np.float32), dtype)
+    return Tensor("given", values.shape, dtype, Role.WEIGHT, lambda: stored)
+
+
+def _graphs(multiprocessors: int) -> Iterator[Graph]:
+    generator = np.random.default_rng(0)
+
+    def normal(*shape: int, dtype: DType = DType.F32) -> Tensor:
+        return _given(generator.normal(size=shape), dtype)
+
+    def whole(*values: int) -> Tensor:
+        return _given(np.array(values), DType.I32)
+
+    def applied(op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
+        graph = Graph()
+        y = graph.apply(op, *inputs, name="y")
+        return differentiate(graph, y, normal(*y.shape), inputs[:trained])[0] if trained else graph
+
+    yield applied(ops.Copy(), normal(2, 300))
+    yield applied(ops.GetRows(), normal(3, 70), whole(2, 0, 2), trained=1)
+    yield applied(ops.Linear(), normal(9, 37), normal(22, 37), normal(9, 22), trained=2)
+    # A card picks its GEMM's tile by how many it needs to keep busy, so these reach the two larger tiles.
+    for columns, dtype in ((64, DType.F16), (72, DType.BF16)):
+        yield applied(ops.Linear(), normal(128 * multiprocessors - 60, 12), normal(columns, 12, dtype=dtype))
+    yield applied(ops.RmsNorm(1e-5), normal(2, 300), normal(300), trained=2)
+    yield applied(ops.RopeTable(), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
+    table = _given(np.array([[0.6, 0.6, -0.8, 0.8]]))
+    yield applied(ops.Rope(), normal(1, 6), table, trained=1)
+    starts = whole(*[0] * 5, *[5] * 30)
+    yield applied(ops.Attention(8, 0.35), normal(35, 16), normal(35, 8), normal(35, 8), starts, trained=3)
+    yield applied(ops.SwiGlu(), normal(2, 70), normal(2, 70), trained=2)
+    for trained in (1, 2):
+        yield applied(
+            ops.OutputLoss(), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
+        )
+    gradient, rates = normal(2, 300), _given(np.array([0.1, 0.9, 2, 3]))
+    state = normal(2, 300), _given(generator.uniform(1, 2, (2, 300)))
+    yield Graph([Node(ops.AdamW(), (normal(2, 300), *state, normal(1)), (gradient, rates))])
+    yield Graph([Node(ops.Sgd(), (normal(2, 300), normal(1)), (gradient, rates))])
+
+
+def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
+    outputs = [output for node in graph.nodes for output in node.outputs]
+    for output in outputs:
+        output.role = Role.RESULT if output.role is Role.TEMPORARY else output.role
+    pins = {tensor: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
+    program = Program(plan_memory(schedule({"check": graph}, Placement([backend], pins))))
+    program.run("check")
+    return {output: program.read(output) for output in outputs}
+
+
+def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:
+    """By op, whether the back end agrees with the CPU on one thread."""
+    agrees: dict[str, bool] = {}
+    for graph in _graphs(multiprocessors):
+        expected, actual = _results(graph, CpuBackend(1)), _results(graph, backend)
+        for node in graph.nodes:
+            close = [
+                np.abs(actual[x] - expected[x]).max() <= TOLERANCE * np.abs(expected[x]).max()
+                for x in node.outputs
+            ]
+            agrees[node.op.name] = all(close) and agrees.get(node.op.name, True)
+    return agrees

@@ -1,0 +1,1 @@
+"""The CUDA back end. Its kernel files are named like the CPU's, and import without the CUDA packages."""

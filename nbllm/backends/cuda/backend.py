@@ -1,0 +1,48 @@
+"""Runs bound kernels on one card, and the copies to and from it."""
+
+from collections.abc import Sequence
+
+from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file registers its ops)
+    activation,
+    attention,
+    loss,
+    matmul,
+    norm,
+    optimizer,
+    rope,
+    rows,
+)
+from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.compiler import KERNELS
+from nbllm.backends.cuda.memory import CardBuffer, address_of
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.graph.tensor import Tensor
+from nbllm.runtime.backend import BufferType, DeviceArray, Launch
+
+
+class CudaBackend:
+    def __init__(self, card: Card) -> None:
+        self.card, self.name = card, card.name
+        self.buffer_type: BufferType = CardBuffer(card)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.card.model})"
+
+    def reaches(self, buffer_type: BufferType) -> bool:
+        return buffer_type is self.buffer_type
+
+    def refusal(self, node: Node) -> str | None:
+        return None if isinstance(node.op, ops.Transfer) else KERNELS.refusal(node)
+
+    def scratch(self, node: Node) -> Sequence[Tensor]:
+        return [] if isinstance(node.op, ops.Transfer) else KERNELS.scratch(node, self.card.multiprocessors)
+
+    def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
+        if isinstance(node.op, ops.Transfer):
+            target, source = arrays
+            return lambda: self.card.copy(address_of(target), address_of(source), target.nbytes)
+        return KERNELS.bind(node, arrays)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        self.card.run(launches)

@@ -1,0 +1,51 @@
+"""What the back end needs of a card, be it real, simulated or only planned for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nbllm.dtypes import Array
+from nbllm.runtime.backend import Launch
+
+if TYPE_CHECKING:
+    from nbllm.backends.cuda.compiler import kernel
+
+
+@dataclass(eq=False)
+class Card:
+    """By itself, a card to plan for. Subclasses can also run."""
+
+    name: str
+    model: str
+    free_memory: int
+    capability: tuple[int, int] = (0, 0)
+    multiprocessors: int = 1
+    #: The blocks that run at once.
+    resident_blocks: int = 1
+    #: Changes with the card and its driver.
+    identity: str = ""
+
+    @property
+    def usable_memory(self) -> int:
+        """The driver needs some for kernel code and page tables."""
+        return self.free_memory - min(self.free_memory // 20, 512 * 2**20)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """The address of `size` zero bytes, and an object whose end frees them."""
+        raise NotImplementedError
+
+    def allocate_page_locked(self, size: int) -> Array:
+        raise NotImplementedError
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queues a copy between any two addresses, on the host or on a card."""
+        raise NotImplementedError
+
+    def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+        raise NotImplementedError
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Queues them all, and then waits once."""
+        raise NotImplementedError

@@ -1,0 +1,102 @@
+"""The decorators for CUDA kernels, and the way from a kernel to machine code for a card."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from nbllm.backends.cuda.discovery import SIMULATED
+from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
+from nbllm.backends.registry import Registry
+from nbllm.backends.signatures import signature_of
+from nbllm.runtime.backend import Launch
+
+if TYPE_CHECKING or not COMPILED:
+    from nbllm.backends.cuda import twins as hardware
+else:
+    from nbllm.backends.cuda import intrinsics as hardware
+
+__all__ = [
+    "KERNELS",
+    "THREADS",
+    "assemble",
+    "cooperative",
+    "device",
+    "hardware",
+    "implements",
+    "in_turn",
+    "kernel",
+]
+
+KERNELS = Registry()
+implements = KERNELS.implements
+
+THREADS = 256
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def device(function: Function) -> Function:
+    """A function that kernels call. The simulator runs it as plain Python, which is far faster."""
+    return cast(Function, cuda.jit(device=True, forceinline=True)(function)) if COMPILED else function
+
+
+def cooperative(function: Function) -> Function:
+    """A device function that uses `cuda` from outside its kernel's file, which the simulator must be told."""
+    return cast(Function, cuda.jit(device=True)(function)) if SIMULATED else device(function)
+
+
+class kernel:
+    """A function that runs on a grid of one-dimensional blocks. Its first argument says on which card."""
+
+    by_name: "dict[str, kernel]" = {}  # noqa: RUF012
+
+    def __init__(
+        self, function: Callable[..., None], threads: int = THREADS, blocks: int = 4, variant: str = ""
+    ) -> None:
+        """The compiler limits the registers so that `blocks` blocks fit on a multiprocessor."""
+        self.bounds = threads, blocks
+        self.function, self.threads, self.name = function, threads, function.__name__ + variant
+        self.signature = signature_of(function)
+        self.by_name[self.name] = self
+
+    def bind(self, grid: tuple[int, ...], *arguments: Any) -> Launch:
+        launch: Launch = arguments[0].card.bind(self, (*grid, 1, 1)[:3], arguments)
+        return launch
+
+    def bind_rows(self, rows: int, *arguments: Any) -> Launch:
+        """For a kernel whose blocks stride over rows: no more blocks than the card runs at once."""
+        return self.bind((min(rows, arguments[0].card.resident_blocks),), *arguments)
+
+    def ptx(self, capability: tuple[int, int]) -> str:
+        text = compile_ptx(self.function, self.signature, capability, self.bounds)
+        # Numba's name for the entry differs from run to run.
+        return text.replace(re.findall(r"\.entry\s+(\w+)", text)[0], self.name)
+
+    def binary(self, capability: tuple[int, int]) -> bytes:
+        """PTX runs on any later card, so the compiler need not know this one; only the assembler must."""
+        return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
+
+
+def in_turn(launches: list[Launch]) -> Launch:
+    def run() -> None:
+        for launch in launches:
+            launch()
+
+    return run
+
+
+def assemble(ptx: str, capability: tuple[int, int], *options: str) -> tuple[bytes, str]:
+    """Machine code and the assembler's log. A driver older than the compiler would refuse the PTX itself."""
+    from cuda.bindings import nvjitlink
+
+    flags = ["-arch=sm_{}{}".format(*capability), *options]
+    linker, source = nvjitlink.create(len(flags), flags), ptx.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        binary = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, binary)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+        return bytes(binary), log.decode()
+    finally:
+        nvjitlink.destroy(linker)

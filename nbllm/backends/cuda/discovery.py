@@ -1,0 +1,41 @@
+"""Finds the cards, quickly where there are none."""
+
+import importlib.util
+import os
+from collections.abc import Iterable
+
+from nbllm.backends.cuda.card import Card
+from nbllm.errors import NbllmError
+
+INSTALLED = importlib.util.find_spec("numba_cuda") is not None
+SIMULATED = INSTALLED and os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+OLDEST_CAPABILITY = (7, 5)
+
+
+def find_cards(names: Iterable[str] | None = None) -> list[Card]:
+    """The usable cards, or those of them that are named. If there is none, the error says why."""
+    if not INSTALLED:
+        raise NbllmError("nbllm was installed without its cuda extra (pip install '.[cuda]')")
+    if SIMULATED:
+        from nbllm.backends.cuda.simulator import SimulatedCard
+
+        return [SimulatedCard()]
+    from nbllm.backends.cuda import driver
+
+    cards: list[Card] = []
+    reason = "the driver lists no such card"
+    for number in range(driver.count_cards()):
+        if names is None or f"CUDA{number}" in names:
+            try:
+                card = driver.open_card(number)
+                card.free_memory = card.measure_free_memory()
+            except NbllmError as error:  # one card may be full, or reserved, while others are free
+                reason = f"CUDA{number} cannot be opened: {str(error).partition('. ')[0]}"
+                continue
+            if card.capability >= OLDEST_CAPABILITY:
+                cards.append(card)
+            else:
+                reason = f"{card.model} is older than compute capability 7.5"
+    if not cards:
+        raise NbllmError(reason)
+    return cards

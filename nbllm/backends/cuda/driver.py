@@ -1,0 +1,171 @@
+"""A real card, through CUDA's driver API.
+
+Kernels are launched directly, with their arguments packed once. Numba's own launcher types and unpacks
+every array on every call, which takes longer than most of a small model's kernels run.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import math
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.memory import CardArray, host_bytes
+from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
+from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
+from nbllm.runtime.backend import Launch
+
+if TYPE_CHECKING:
+    from nbllm.backends.cuda.compiler import kernel
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status is driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise NbllmError(
+            f"CUDA ran out of memory in {function.__name__}. Lower -ngl, or close other programs."
+        )
+    if status is not _SUCCESS:
+        raise NbllmError(f"CUDA's {function.__name__} failed with {status.name}. -ngl 0 runs on the CPU.")
+    return results[0] if len(results) == 1 else results
+
+
+def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> Array:
+    """A kernel's parameters, each in the low bytes of a 64-bit word, in the order of Numba's ABI."""
+    words: list[int] = []
+    for kind, value in zip(signature, arguments, strict=True):
+        if isinstance(value, CardArray):
+            if (kind.ndim, kind.dtype.name) != (len(value.shape), value.element.name):
+                raise TypeError(f"{value.element} {value.shape} was given for {kind}")
+            owners = [0, 0]  # meminfo and parent, which mean nothing on a card
+            size = math.prod(value.shape)
+            words += [*owners, size, value.element.itemsize, value.address, *value.shape, *value.strides]
+        elif kind.name == "float32":
+            words += struct.unpack("<I", struct.pack("<f", value))
+        else:
+            words.append(int(value))
+    return np.array(words, np.int64)
+
+
+class DriverCard(Card):
+    def __init__(self, number: int) -> None:
+        self._device = _call(driver.cuDeviceGet, number)
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, self._device)
+        self._stream = driver.CUstream(0)
+        self._functions: dict[str, Any] = {}
+        self._enter()
+        model = _call(driver.cuDeviceGetName, 128, self._device).split(b"\0")[0].decode()
+        uuid = _call(driver.cuDeviceGetUuid, self._device).bytes.hex()
+        multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        super().__init__(
+            name=f"CUDA{number}",
+            model=model,
+            free_memory=self.measure_free_memory(),
+            capability=(
+                self._attribute("COMPUTE_CAPABILITY_MAJOR"),
+                self._attribute("COMPUTE_CAPABILITY_MINOR"),
+            ),
+            multiprocessors=multiprocessors,
+            resident_blocks=4 * multiprocessors,
+            identity=f"{uuid}-{_call(driver.cuDriverGetVersion)}",
+        )
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call(driver.cuDeviceGetAttribute, attribute, self._device))
+
+    def _enter(self) -> None:
+        _call(driver.cuCtxSetCurrent, self._context)
+
+    def _release(self, free: Any, address: int) -> None:
+        # The collector may call this between two launches on another card.
+        driver.cuCtxPushCurrent(self._context)
+        free(address)
+        driver.cuCtxPopCurrent()
+
+    def measure_free_memory(self) -> int:
+        self._enter()
+        return int(_call(driver.cuMemGetInfo)[0])
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        self._enter()
+        address = int(_call(driver.cuMemAlloc, size))
+        owner = ctypes.c_void_p(address)
+        weakref.finalize(owner, self._release, driver.cuMemFree, address)
+        self.run([lambda: _call(driver.cuMemsetD8, address, 0, size)])
+        return address, owner
+
+    def allocate_page_locked(self, size: int) -> Array:
+        self._enter()
+        address = int(_call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_PORTABLE))
+        array = host_bytes(address, size)
+        weakref.finalize(array, self._release, driver.cuMemFreeHost, address)
+        array[:] = 0
+        return array
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        _call(driver.cuMemcpyAsync, target, source, size, self._stream)
+
+    def _function(self, function: kernel) -> Any:
+        if function.name not in self._functions:
+            target = "cuda-{}-sm_{}{}".format(importlib.metadata.version("numba-cuda"), *self.capability)
+
+            def build() -> bytes:
+                announce_compiling()
+                return function.binary(self.capability)
+
+            self._enter()
+            module = _call(driver.cuModuleLoadData, cached_bytes(build, target, f"{function.name}.cubin"))
+            self._functions[function.name] = _call(driver.cuModuleGetFunction, module, function.name.encode())
+        return self._functions[function.name]
+
+    def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+        words = pack_arguments(function.signature, arguments)
+        pointers = words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
+        fixed = (
+            self._function(function),
+            *grid,
+            function.threads,
+            1,
+            1,
+            0,
+            self._stream,
+            pointers.ctypes.data,
+            0,
+        )
+
+        def launch(keep_alive: object = (words, pointers)) -> None:
+            _call(driver.cuLaunchKernel, *fixed)
+
+        return launch
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        self._enter()
+        for launch in launches:
+            launch()
+        _call(driver.cuCtxSynchronize)
+
+
+def count_cards() -> int:
+    try:
+        status = driver.cuInit(0)[0]
+    except RuntimeError:  # the bindings could not load the driver's library
+        raise NbllmError("no NVIDIA driver is installed") from None
+    if status is not _SUCCESS:
+        raise NbllmError(f"the NVIDIA driver reports {status.name}")
+    return int(_call(driver.cuDeviceGetCount))
+
+
+open_card = functools.cache(DriverCard)

@@ -1,0 +1,91 @@
+"""What CUDA Python lacks, as LLVM IR and inline PTX. twins.py documents each, and stands in for it."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from nbllm.backends.cuda.toolkit import cuda, intrinsic
+
+_FLOAT, _INT16, _INT32, _INT64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def _address(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+    """Of matrix[row, column], the first three arguments. Unlike indexing, it has no test for wrapping."""
+    kind, *index_kinds = signature.args[:3]
+    matrix = context.make_array(kind)(context, build, arguments[0])
+    row, column = (
+        context.cast(build, *pair, types.int64) for pair in zip(arguments[1:3], index_kinds, strict=True)
+    )
+    stride = build.extract_value(matrix.strides, 0)
+    offset = build.add(build.mul(row, stride), build.mul(column, _INT64(kind.dtype.bitwidth // 8)))
+    return build.gep(build.bitcast(matrix.data, cgutils.voidptr_t), [offset])
+
+
+def _loader(element: ir.Type, kind: Any, count: int) -> Any:
+    size = count * kind.bitwidth // 8
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        stored = ir.VectorType(element, count) if count > 1 else element
+        loaded = build.load(
+            build.bitcast(_address(context, build, signature, arguments), stored.as_pointer()), align=size
+        )
+        if count == 1:
+            return loaded
+        parts = [build.extract_element(loaded, _INT32(at)) for at in range(count)]
+        return context.make_tuple(build, signature.return_type, parts)
+
+    def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+        return (types.UniTuple(kind, count) if count > 1 else kind)(matrix, row, column), emit
+
+    return intrinsic(load)
+
+
+load_float, load_quad = _loader(_FLOAT, types.float32, 1), _loader(_FLOAT, types.float32, 4)
+load_half, load_half_quad = _loader(_INT16, types.uint16, 1), _loader(_INT16, types.uint16, 4)
+
+
+@intrinsic
+def store_quad(_: Any, matrix: Any, row: Any, column: Any, quad: Any) -> Any:
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        vector = ir.VectorType(_FLOAT, 4)(ir.Undefined)
+        for at, value in enumerate(cgutils.unpack_tuple(build, arguments[3])):
+            vector = build.insert_element(vector, value, _INT32(at))
+        pointer = build.bitcast(_address(context, build, signature, arguments), vector.type.as_pointer())
+        build.store(vector, pointer, align=16)
+        return context.get_dummy_value()
+
+    return types.void(matrix, row, column, types.UniTuple(types.float32, 4)), emit
+
+
+@intrinsic
+def is_aligned(_: Any, matrix: Any, row: Any, column: Any, size: Any) -> Any:
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        address = build.ptrtoint(_address(context, build, signature, arguments), _INT64)
+        return build.icmp_unsigned("==", build.and_(address, build.sub(arguments[3], _INT64(1))), _INT64(0))
+
+    return types.boolean(matrix, row, column, types.int64), emit
+
+
+def _float_instruction(instruction: str) -> Any:
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return build.asm(
+            ir.FunctionType(_FLOAT, [_FLOAT]), f"{instruction} $0, $1;", "=f,f", arguments, False
+        )
+
+    return intrinsic(lambda _, x: (types.float32(types.float32), emit))
+
+
+near_sin, near_cos = _float_instruction("sin.approx.f32"), _float_instruction("cos.approx.f32")
+nearest_whole = _float_instruction("cvt.rni.f32.f32")
+
+
+@cuda.jit(device=True)
+def fma(a: Any, b: Any, c: Any) -> Any:
+    return cuda.fma(a, b, c)
+
+
+@cuda.jit(device=True)
+def shuffle_xor(value: Any, distance: int) -> Any:
+    return cuda.shfl_xor_sync(0xFFFFFFFF, value, distance)

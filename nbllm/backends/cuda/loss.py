@@ -1,0 +1,89 @@
+"""The output projection and the cross-entropy, over one chunk of rows at a time.
+
+Every chunk is launched. The kernels read the count of scored rows on the card and skip the rest.
+"""
+
+import functools
+import math
+
+from numpy import float32
+
+from nbllm.backends.cuda.compiler import THREADS, implements, in_turn, kernel
+from nbllm.backends.cuda.matmul import bind_matmul
+from nbllm.backends.cuda.memory import CardArray
+from nbllm.backends.cuda.reductions import INFINITY, WARPS, ZERO, block_max, block_sum
+from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
+from nbllm.dtypes import Shape
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
+
+#: Enough rows for dx's product, whose result is only rows × width, to give every multiprocessor a tile.
+CHUNK_ROWS = 512
+
+
+@kernel
+def cross_entropy(
+    losses: OutFloats,
+    top: OutInts,
+    logits: Out,
+    targets: Ints,
+    dlosses: Floats,
+    count: Ints,
+    skipped: int,
+    backward: bool,
+) -> None:
+    """A block takes a row of logits (rows, V) at a time. If `backward`, their gradient replaces them."""
+    slots = cuda.shared.array(WARPS, float32)
+    thread, vocabulary = cuda.threadIdx.x, logits.shape[1]
+    for t in range(cuda.blockIdx.x, len(logits), cuda.gridDim.x):
+        if skipped + t >= count[0]:
+            losses[t], top[t] = ZERO, 0
+            continue
+        target_logit, own_peak, place = logits[t, targets[t]], -INFINITY, vocabulary
+        for j in range(thread, vocabulary, THREADS):
+            if logits[t, j] > own_peak:
+                own_peak, place = logits[t, j], j
+        peak = block_max(own_peak, slots)
+        first_peak = -block_max(-float32(place if own_peak == peak else vocabulary), slots)
+        total = ZERO
+        for j in range(thread, vocabulary, THREADS):
+            total += math.exp(logits[t, j] - peak)
+        total = block_sum(total, slots)
+        if thread == 0:
+            losses[t], top[t] = math.log(total) + (peak - target_logit), first_peak
+        if backward:
+            upstream, target = dlosses[t], targets[t]
+            factor = upstream / total
+            for j in range(thread, vocabulary, THREADS):
+                logits[t, j] = math.exp(logits[t, j] - peak) * factor - (upstream if j == target else ZERO)
+
+
+def _scratch(node: Node, _: int) -> list[Shape]:
+    x, weight = node.inputs[:2]
+    return [(min(CHUNK_ROWS, x.shape[0]), -(-weight.shape[0] // 4) * 4)]  # rows of whole quads
+
+
+@implements(ops.OutputLoss, _scratch, weight=1)
+@implements(ops.OutputLossBackward, _scratch, weight=1)
+@implements(ops.OutputLossBackwardInput, _scratch, weight=1)
+def _output_loss(node: Node, *arrays: CardArray) -> Launch:
+    losses, top, *gradients = arrays[: len(node.outputs)]
+    x, weight, targets, count, *upstream, chunk = arrays[len(node.outputs) :]
+    dtype, dlosses, launches = node.inputs[1].dtype, upstream[0] if upstream else losses, []
+    for start in range(0, x.rows, CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        logits = chunk[: x[rows].rows, : weight.rows]
+        product = functools.partial(bind_matmul, live=count, skipped=start)
+        by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
+        launches += [
+            product(logits, x[rows], weight, dtype, transpose_b=True),
+            cross_entropy.bind_rows(logits.rows, *by_row, count, start, bool(gradients)),
+        ]
+        for dx in gradients[:1]:
+            launches.append(product(dx[rows], logits, weight, dtype))
+        for dweight in gradients[1:]:
+            addend = dweight if node.accumulate or start > 0 else None
+            launches.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
+    return in_turn(launches)

@@ -1,0 +1,99 @@
+"""The CUDA buffer types, and arrays within a card's memory."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbllm.backends.cuda.card import Card
+from nbllm.dtypes import Array, Shape, byte_size, element_of
+from nbllm.graph.tensor import Tensor
+from nbllm.runtime.buffers import HostBuffer
+
+
+@dataclass(frozen=True, eq=False)
+class CardArray:
+    """A vector, or a matrix whose rows are `stride` bytes apart. The host only does arithmetic on it."""
+
+    card: Card
+    owner: object
+    address: int
+    shape: Shape
+    element: np.dtype[np.generic]
+    stride: int = 0
+
+    @property
+    def strides(self) -> Shape:
+        return (self.stride, self.element.itemsize)[-len(self.shape) :]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if len(self.shape) == 2 else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.shape[-1] * self.element.itemsize
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> CardArray:
+        parts = (*(index if isinstance(index, tuple) else [index]), slice(None))
+        ranges = [range(size)[part] for size, part in zip(self.shape, parts, strict=False)]
+        offset = sum(kept.start * stride for kept, stride in zip(ranges, self.strides, strict=True))
+        return replace(self, address=self.address + offset, shape=tuple(map(len, ranges)))
+
+    def as_matrix(self) -> CardArray:
+        return replace(self, shape=(self.rows, self.shape[-1]))
+
+    def as_bytes(self) -> CardArray:
+        return replace(
+            self, shape=(self.rows, self.shape[-1] * self.element.itemsize), element=np.dtype(np.uint8)
+        )
+
+    def nothing(self) -> CardArray:
+        """An empty vector of integers, for an argument that is optional."""
+        return replace(self, shape=(0,), element=np.dtype(np.int32))
+
+
+def address_of(array: CardArray | Array) -> int:
+    return array.address if isinstance(array, CardArray) else array.ctypes.data
+
+
+def host_bytes(address: int, size: int) -> Array:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+class CardBuffer:
+    def __init__(self, card: Card) -> None:
+        self.card, self.name = card, card.name
+
+    def allocate(self, size: int) -> CardArray:
+        address, owner = self.card.allocate(max(size, 1))
+        return CardArray(self.card, owner, address, (size,), np.dtype(np.uint8))
+
+    def view(self, arena: CardArray, offset: int, tensor: Tensor) -> CardArray:
+        element, stride = element_of(tensor.dtype), byte_size(tensor.shape[-1:], tensor.dtype)
+        shape = (*tensor.shape[:-1], stride // element.itemsize)
+        return replace(arena, address=arena.address + offset, shape=shape, element=element, stride=stride)
+
+    def write(self, target: CardArray, values: Array) -> None:
+        whole = np.ascontiguousarray(np.broadcast_to(values, target.shape), target.element)
+        self.card.run([lambda: self.card.copy(target.address, address_of(whole), whole.nbytes)])
+
+    def read(self, source: CardArray) -> Array:
+        values = np.empty(source.shape, source.element)
+        self.card.run([lambda: self.card.copy(address_of(values), source.address, values.nbytes)])
+        return values
+
+
+class PageLockedBuffer(HostBuffer):
+    """Host memory that cards copy to and from without waiting. The CPU computes in it as in any other."""
+
+    NAME = "CUDA_Host"
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(self.NAME)
+        self._card = card
+
+    def allocate(self, size: int) -> Array:
+        return self._card.allocate_page_locked(max(size, 1))

@@ -1,0 +1,64 @@
+"""What the threads of a warp or a block do together. Every one of them must make the call."""
+
+from typing import Any
+
+from numpy import float32
+
+from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
+from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.signatures import OutFloats
+
+WARP = 32
+WARPS = THREADS // WARP
+# A Python literal would make the arithmetic around it float64, which most cards run 64 times slower.
+ZERO, ONE, INFINITY = float32(0), float32(1), float32("inf")
+
+
+@device
+def larger(a: Any, b: Any) -> Any:
+    return a if a > b else b
+
+
+@device
+def lanes_sum(value: Any, lanes: int) -> Any:
+    """Over each aligned group of `lanes` lanes, a power of two. All of them get the result."""
+    for distance in (16, 8, 4, 2, 1):
+        if distance < lanes:
+            value += hardware.shuffle_xor(value, distance)
+    return value
+
+
+@device
+def lanes_max(value: Any, lanes: int) -> Any:
+    for distance in (16, 8, 4, 2, 1):
+        if distance < lanes:
+            value = larger(hardware.shuffle_xor(value, distance), value)
+    return value
+
+
+@cooperative
+def _share(value: Any, slots: OutFloats) -> None:
+    thread = cuda.threadIdx.x
+    cuda.syncthreads()  # the slots may still be being read
+    if thread % WARP == 0:
+        slots[thread // WARP] = value
+    cuda.syncthreads()
+
+
+@device
+def block_sum(value: Any, slots: OutFloats) -> Any:
+    """`slots` is a shared array with one element for each warp."""
+    _share(lanes_sum(value, WARP), slots)
+    total = ZERO
+    for warp in range(WARPS):
+        total += slots[warp]
+    return total
+
+
+@device
+def block_max(value: Any, slots: OutFloats) -> Any:
+    _share(lanes_max(value, WARP), slots)
+    peak = -INFINITY
+    for warp in range(WARPS):
+        peak = larger(slots[warp], peak)
+    return peak

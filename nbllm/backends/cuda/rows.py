@@ -1,0 +1,61 @@
+"""Moving rows about: zeroing, copying, adding, and the embedding. A block takes a row at a time."""
+
+from nbllm.backends.cuda.compiler import THREADS, implements, kernel
+from nbllm.backends.cuda.memory import CardArray
+from nbllm.backends.cuda.reductions import ZERO
+from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.cuda.weights import read_one
+from nbllm.backends.signatures import Bytes, In, Ints, Out
+from nbllm.graph import ops
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
+
+
+@kernel
+def zero(y: Out) -> None:
+    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+            y[i, j] = ZERO
+
+
+@kernel
+def copy(y: Out, x: In, accumulate: bool) -> None:
+    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+            y[i, j] = y[i, j] + x[i, j] if accumulate else x[i, j]
+
+
+@kernel
+def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
+    """y (T, C) = table (V, C) at rows (T)."""
+    for t in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+            y[t, j] = read_one(table, dtype, rows[t], j, y.shape[1])
+
+
+@kernel
+def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
+    """A row that is named several times is summed in no fixed order."""
+    for t in range(cuda.blockIdx.x, dy.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
+            cuda.atomic.add(dtable, (rows[t], j), dy[t, j])
+
+
+@implements(ops.Zero)
+def _zero(node: Node, y: CardArray) -> Launch:
+    return zero.bind_rows(y.rows, y.as_matrix())
+
+
+@implements(ops.Copy)
+def _copy(node: Node, y: CardArray, x: CardArray) -> Launch:
+    return copy.bind_rows(y.rows, y.as_matrix(), x.as_matrix(), node.accumulate)
+
+
+@implements(ops.GetRows, weight=0)
+def _get_rows(node: Node, y: CardArray, table: CardArray, rows: CardArray) -> Launch:
+    return get_rows.bind_rows(y.rows, y, table.as_bytes(), int(node.inputs[0].dtype), rows)
+
+
+@implements(ops.GetRowsBackward)
+def _get_rows_backward(node: Node, dtable: CardArray, dy: CardArray, rows: CardArray) -> Launch:
+    return get_rows_backward.bind_rows(dy.rows, dtable, dy, rows)

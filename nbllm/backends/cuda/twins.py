@@ -1,0 +1,88 @@
+"""Plain Python twins of intrinsics.py, so that kernels run unchanged in the simulator.
+
+They are stricter than a card: an access that is misaligned or outside its matrix raises.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from nbllm.dtypes import Array
+
+WARP = 32
+
+
+def is_aligned(matrix: Array, row: int, column: int, size: int) -> bool:
+    start: int = matrix.__array_interface__["data"][0]
+    return (start + int(row) * matrix.strides[0] + int(column) * matrix.itemsize) % size == 0
+
+
+def _place(matrix: Array, row: int, column: int, element: type, count: int) -> Array:
+    size = count * np.dtype(element).itemsize
+    stop = column + size // matrix.itemsize
+    if row < 0 or column < 0 or stop > matrix.shape[1] or not is_aligned(matrix, row, column, size):
+        raise IndexError(f"{size} bytes at [{row}, {column}] of {matrix.shape} are misaligned or outside")
+    return matrix[row, column:stop].view(element)
+
+
+def load_float(matrix: Array, row: int, column: int) -> Any:
+    """The float32 that begins at matrix[row, column], whatever the matrix's own element type."""
+    return _place(matrix, row, column, np.float32, 1)[0]
+
+
+def load_half(matrix: Array, row: int, column: int) -> Any:
+    """The same for the bits of a 16-bit float."""
+    return _place(matrix, row, column, np.uint16, 1)[0]
+
+
+def load_quad(matrix: Array, row: int, column: int) -> tuple[Any, ...]:
+    """Four float32 values in one aligned load."""
+    return tuple(_place(matrix, row, column, np.float32, 4))
+
+
+def load_half_quad(matrix: Array, row: int, column: int) -> tuple[Any, ...]:
+    return tuple(_place(matrix, row, column, np.uint16, 4))
+
+
+def store_quad(matrix: Array, row: int, column: int, quad: tuple[Any, ...]) -> None:
+    _place(matrix, row, column, np.float32, 4)[:] = quad
+
+
+def near_sin(x: Any) -> Any:
+    """The hardware's sine, which is accurate only from −π to π."""
+    return np.sin(x) if not abs(x) > 3.2 else np.float32("nan")
+
+
+def near_cos(x: Any) -> Any:
+    return np.cos(x) if not abs(x) > 3.2 else np.float32("nan")
+
+
+def nearest_whole(x: Any) -> Any:
+    return np.rint(x)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a · b + c, rounded once."""
+    return np.float32(float(a) * float(b) + float(c))
+
+
+class Warp:
+    """Where the 32 threads of a warp exchange values."""
+
+    def __init__(self) -> None:
+        self.offered: list[Any] = [None] * WARP
+        self.exchanged: list[Any] = []
+        self.meeting = threading.Barrier(WARP, action=self._exchange, timeout=120)
+
+    def _exchange(self) -> None:
+        self.exchanged = self.offered.copy()
+
+
+def shuffle_xor(value: Any, distance: int) -> Any:
+    """The value offered by the lane whose number differs from ours by `distance` in xor. All 32 must call."""
+    thread: Any = threading.current_thread()
+    warp, lane = thread.warp, thread.thread_id % WARP
+    warp.offered[lane] = value
+    thread.wait_at(warp.meeting)
+    return warp.exchanged[lane ^ distance]

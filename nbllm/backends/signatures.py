@@ -1,0 +1,28 @@
+"""The types of kernel arguments. A kernel's annotations are its Numba signature, so it compiles once."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+# Matrices may be slices of wider ones. Inputs are typed read-only, as memory-mapped weights are.
+In: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A", readonly=True)]
+Out: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A")]
+Bytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 2, "A", readonly=True)]
+Ints: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
+OutInts: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
+Floats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", readonly=True)]
+OutFloats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C")]
+#: Working matrices, indexed [worker, row, column].
+Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
+
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
+
+
+def signature_of(function: Callable[..., Any]) -> tuple[Any, ...]:
+    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    return tuple(_SCALARS.get(hint) or typing.get_args(hint)[1] for hint in hints)

@@ -1,0 +1,218 @@
+"""Turns -ngl, -dev and -ot into a memory plan that fits the cards."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.discovery import find_cards
+from nbllm.backends.cuda.memory import PageLockedBuffer
+from nbllm.errors import NbllmError
+from nbllm.graph.graph import Graph
+from nbllm.graph.tensor import Tensor
+from nbllm.models.network import Network
+from nbllm.runtime.backend import Backend, BufferType
+from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.planner import MemoryPlan, plan_memory
+from nbllm.runtime.scheduler import Placement, schedule
+from nbllm.settings import RunSettings
+from nbllm.units import format_bytes
+
+if TYPE_CHECKING:
+    from nbllm.backends.cuda.backend import CudaBackend
+
+log = logging.getLogger(__name__)
+
+HEAD = "output.weight"
+
+
+@dataclass
+class Placed:
+    memory: MemoryPlan
+    gpu_layers: int
+
+    @property
+    def backends(self) -> list[Backend]:
+        """Those that run something."""
+        return list(
+            dict.fromkeys(split.backend for each in self.memory.schedule.splits.values() for split in each)
+        )
+
+
+class _Placer:
+    """Layers are counted as llama.cpp counts them: the blocks, and then the head as one more."""
+
+    def __init__(
+        self,
+        network: Network,
+        graphs: Mapping[str, Graph],
+        settings: RunSettings,
+        on_host: Sequence[Tensor],
+        cards: Sequence[Card],
+    ) -> None:
+        self.network, self.graphs, self.on_host = network, graphs, on_host
+        self.layers = network.blocks + 1
+        self.cpu = CpuBackend(settings.threads)
+        self.gpus: list[CudaBackend] = []
+        self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
+        if cards:
+            from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
+
+            self.gpus = [CudaBackend(card) for card in cards]
+            self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
+            self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
+        self.overridden = self._match_overrides(settings)
+        self.trained = {x.root for graph in graphs.values() for node in graph.nodes for x in node.outputs}
+
+    def _match_overrides(self, settings: RunSettings) -> dict[str, BufferType]:
+        overridden: dict[str, BufferType] = {}
+        for pattern, buffer in settings.overrides():
+            if buffer not in self.buffers:
+                raise NbllmError(
+                    f"-ot names the buffer {buffer}, and this run has only {', '.join(self.buffers)}."
+                )
+            matched = [name for name in (*self.network.weights, HEAD) if pattern.search(name)]
+            if not matched:
+                raise NbllmError(
+                    f"-ot '{pattern.pattern}' matches no tensor. They have names like blk.0.attn_q.weight."
+                )
+            overridden = dict.fromkeys(matched, self.buffers[buffer]) | overridden  # the first match wins
+        return overridden
+
+    def _layer_of(self, name: str) -> int:
+        block = re.match(r"blk\.(\d+)\.", name)
+        return int(block[1]) if block else self.layers - 1 if name.startswith("output") else -1
+
+    def plan(self, gpu_layers: int, gpus: Sequence[CudaBackend]) -> Placed:
+        """The last `gpu_layers` layers go to the cards in runs, each in proportion to its card's memory."""
+        shares = list(itertools.accumulate(gpu.card.usable_memory for gpu in gpus))
+        first = self.layers - gpu_layers
+
+        def buffer_of(name: str) -> BufferType:
+            layer = max(0, self._layer_of(name)) if first == 0 else self._layer_of(name)
+            if name in self.overridden:
+                return self.overridden[name]
+            if layer >= first:
+                return gpus[
+                    bisect.bisect(shares, (layer - first + 0.5) / gpu_layers * shares[-1])
+                ].buffer_type
+            return CPU if self.network.weights.get(name) in self.trained else CPU_MAPPED
+
+        pins = {weight: buffer_of(name) for name, weight in self.network.weights.items()}
+        pins |= dict.fromkeys(self.on_host, CPU)
+        # A tied head has no weight of its own to follow, so its result says where it runs.
+        head = buffer_of(HEAD)
+        pins[self.network.losses] = CPU if head is CPU_MAPPED else head
+        used = [gpu for gpu in self.gpus if gpu.buffer_type in pins.values()]
+        staging = self.buffers[PageLockedBuffer.NAME] if used else CPU
+        return Placed(
+            plan_memory(schedule(self.graphs, Placement([self.cpu, *used], pins, staging))), gpu_layers
+        )
+
+    def overfull(self, placed: Placed) -> CudaBackend | None:
+        return next(
+            (gpu for gpu in self.gpus if placed.memory.size(gpu.buffer_type) > gpu.card.usable_memory), None
+        )
+
+    def best_plan(self, gpu_layers: int, spread: bool) -> Placed:
+        """One card is faster than several, which take turns, so the others join only if they must."""
+        placed = self.plan(gpu_layers, self.gpus if spread else self.gpus[:1])
+        return self.plan(gpu_layers, self.gpus) if len(self.gpus) > 1 and self.overfull(placed) else placed
+
+    def most_that_fit(self, below: int, spread: bool) -> int:
+        """−1 if not even the overrides fit by themselves."""
+        return (
+            bisect.bisect(
+                range(below), False, key=lambda count: bool(self.overfull(self.best_plan(count, spread)))
+            )
+            - 1
+        )
+
+
+def _needs_cuda(settings: RunSettings) -> str | None:
+    """The flag, if any, that names something which only a card provides."""
+    named = [f"-ot names {buffer}" for _, buffer in settings.overrides() if buffer.startswith("CUDA")]
+    return next(iter(named + [f"-dev names {name}" for name in settings.devices or ()]), None)
+
+
+def _cards(settings: RunSettings, assumed_memory: int | None) -> list[Card]:
+    if (settings.devices is not None and not settings.devices) or (
+        settings.gpu_layers == 0 and not _needs_cuda(settings)
+    ):
+        return []
+    try:
+        cards = [Card("CUDA0", "assumed", assumed_memory)] if assumed_memory else find_cards(settings.devices)
+    except NbllmError as reason:
+        if need := _needs_cuda(settings):
+            raise NbllmError(f"{need}, but there is no usable GPU: {reason}.") from None
+        if settings.gpu_layers != "auto":
+            log.warning(
+                "There is no usable GPU for -ngl %s: %s. Going on with the CPU.", settings.gpu_layers, reason
+            )
+        return []
+    by_name = {card.name: card for card in cards}
+    if missing := [name for name in settings.devices or () if name not in by_name]:
+        raise NbllmError(f"-dev names {missing[0]}, which is not a usable GPU. `nbllm devices` lists them.")
+    return [by_name[name] for name in dict.fromkeys(settings.devices or by_name)]
+
+
+def _fit(placer: _Placer, settings: RunSettings) -> Placed:
+    wanted = settings.gpu_layers if isinstance(settings.gpu_layers, int) else placer.layers
+    wanted, spread = min(wanted, placer.layers) if placer.gpus else 0, bool(settings.devices)
+    placed = placer.best_plan(wanted, spread)
+    gpu = placer.overfull(placed)
+    if gpu is None:
+        return placed
+    most = placer.most_that_fit(wanted, spread)
+    needed = placed.memory.size(gpu.buffer_type)
+    problem = (
+        f"-ngl {wanted} needs {needed:,} bytes ({format_bytes(needed)}) on {gpu}, "
+        f"which can give {format_bytes(gpu.card.usable_memory)}"
+    )
+    if most < 0:
+        raise NbllmError(f"{problem}. Not even -ngl 0 fits, so put fewer tensors there with -ot.")
+    if settings.gpu_layers != "auto":
+        offload = (
+            " --offload-optimizer,"
+            if placer.trained.intersection(placer.network.weights.values()) and not placer.on_host
+            else ""
+        )
+        raise NbllmError(
+            f"{problem}. The largest that fits is -ngl {most};"
+            f"{offload} a lower -c or a lower -ub makes room for more."
+        )
+    log.info("%s; using -ngl %d.", problem, most)
+    return placer.best_plan(most, spread)
+
+
+def place(
+    network: Network,
+    graphs: Mapping[str, Graph],
+    settings: RunSettings,
+    on_host: Sequence[Tensor] = (),
+    dry_run: bool = False,
+    assumed_memory: int | None = None,
+) -> Placed:
+    """Plans the run, with the tensors `on_host` kept in host memory, and tests any card that it will use."""
+    placer = _Placer(network, graphs, settings, on_host, _cards(settings, assumed_memory))
+    placed = _fit(placer, settings)
+    used = [gpu for gpu in placer.gpus if gpu in placed.backends]
+    if used and not dry_run:
+        from nbllm.backends.cuda.first_use import ensure_checked
+
+        try:
+            for gpu in used:
+                ensure_checked(gpu)
+        except NbllmError as error:
+            if settings.gpu_layers != "auto" or _needs_cuda(settings):
+                raise
+            log.warning("%s. Going on with the CPU.", str(error).partition(". -ngl")[0])
+            return placer.plan(0, [])
+    return placed
