@@ -1,4 +1,7 @@
-"""The work of `nbllm finetune` or `nbllm perplexity` in transformers. Arguments: job, context, steps."""
+"""The work of `nbllm finetune` or `nbllm perplexity`, in transformers and float32.
+
+Arguments: the job, a hub id or one of nbllm's presets, the device, the context and the steps.
+"""
 
 import json
 import sys
@@ -8,29 +11,48 @@ import torch
 import transformers
 
 from nbllm.host import peak_memory
-from tests.support import SMOLLM
+from nbllm.settings import PRESETS
 
-job, context, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, use_cache=False)
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0, fused=True)
-scored = context if job == "finetune" else context // 2 - 1
-clock = []
-for window in torch.randint(model.config.vocab_size, (steps, context + 1)):
-    with torch.inference_mode(job != "finetune"):
-        logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits, window[-scored:])
-    del logits
-    if job == "finetune":
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    clock.append(time.perf_counter())
-# The first step is left out, as a warm-up. nbllm's figure includes its own.
-print(
-    json.dumps(
-        {
-            "tokens_per_s": context * (steps - 1) / (clock[-1] - clock[0]),
-            "peak_memory_mib": peak_memory() / 2**20,
-        }
+
+def load(name):
+    if name not in PRESETS:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    size = PRESETS[name]
+    config = transformers.LlamaConfig(
+        vocab_size=size["vocabulary"],
+        hidden_size=size["width"],
+        intermediate_size=size["feed_forward"],
+        num_hidden_layers=size["layers"],
+        num_attention_heads=size["heads"],
+        num_key_value_heads=size["kv_heads"],
+        tie_word_embeddings=size["tied"],
+        use_cache=False,
     )
-)
+    return transformers.LlamaForCausalLM(config)
+
+
+def measure(job, name, device, context, steps):
+    torch.set_default_device(device)
+    model = load(name)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0, fused=True)
+    scored = context if job == "finetune" else context // 2 - 1
+    clock = []
+    for window in torch.randint(model.config.vocab_size, (steps, context + 1)):
+        with torch.inference_mode(job != "finetune"):
+            logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
+            loss = torch.nn.functional.cross_entropy(logits, window[-scored:])
+        del logits
+        if job == "finetune":
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()  # waits for a GPU, as nbllm does at the end of a step
+        clock.append(time.perf_counter())
+    # The first step is left out, as a warm-up. nbllm's figure includes its own.
+    return {
+        "tokens_per_s": context * (steps - 1) / (clock[-1] - clock[0]),
+        "peak_memory_mib": peak_memory() / 2**20,
+    }
+
+
+print(json.dumps(measure(*sys.argv[1:4], *map(int, sys.argv[4:]))))

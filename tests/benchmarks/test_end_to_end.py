@@ -32,8 +32,8 @@ def folder(tmp_path_factory):
 def test_beside_pytorch(benchmark, folder, job):
     import_peer("transformers")
     flags = ["--steps", STEPS, "-val-split", 0] if job == "finetune" else ["--chunks", STEPS]
-    ours = [*NBLLM, job, "-m", "model.gguf", "-f", "100kB.txt", "-c", CONTEXT, "--json", *flags]
-    theirs = [sys.executable, "-m", "tests.benchmarks.pytorch_job", job, CONTEXT, STEPS]
+    ours = [*NBLLM, job, "-m", "model.gguf", "-f", "100kB.txt", "-c", CONTEXT, "-ngl", 0, "--json", *flags]
+    theirs = [sys.executable, "-m", "tests.benchmarks.pytorch_job", job, SMOLLM, "cpu", CONTEXT, STEPS]
     results = {"nbllm": [], "pytorch": []}
     benchmark.pedantic(
         lambda: results["nbllm"].append(json.loads(run(*ours, cwd=folder))),

@@ -1,0 +1,213 @@
+"""-ngl, -ot and --dry-run, on cards that are only planned for."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from nbllm import NbllmError
+from nbllm.backends.cuda.card import Card
+from nbllm.units import parse_bytes
+from tests.support import HARBOUR, TINY, run
+
+TUNE = "finetune -m model.gguf -f text.txt -c 32"
+TINY_PLAN = f"finetune -m '{TINY}' -f '{HARBOUR}' -c 128 --dry-run"
+
+
+def plan(nbllm, flags, line=f"{TUNE} --dry-run --assume-gpu 1G"):
+    return json.loads(nbllm(f"{line} --json {flags}").stdout)
+
+
+def owners(plan, buffer):
+    return sorted({re.match(r"blk\.\d+|\w+", name)[0] for name in plan["placement"].get(buffer, [])})
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    cards = []
+    monkeypatch.setattr("nbllm.models.placement.find_cards", lambda _: cards)
+    return cards
+
+
+@pytest.mark.parametrize(
+    ("layers", "on_card"),
+    [
+        ("0", []),
+        ("1", ["output_norm"]),
+        ("2", ["blk.1", "output_norm"]),
+        *(
+            (layers, ["blk.0", "blk.1", "output_norm", "token_embd"])
+            for layers in ("3", "99", "all", "auto", "-1")
+        ),
+    ],
+)
+def test_ngl_counts_as_llama_cpp_does(nbllm, layers, on_card):
+    assert owners(plan(nbllm, f"-ngl {layers}"), "CUDA0") == on_card
+
+
+def test_a_dry_run_predicts_the_run_and_writes_nothing(nbllm):
+    flags = "--steps 25 -b 64 --log log.jsonl"
+    planned = plan(nbllm, flags, f"{TUNE} --dry-run")
+    assert sorted(path.name for path in Path().iterdir()) == ["model.gguf", "text.txt"]
+    done = plan(nbllm, flags, TUNE)
+    for field in ("output", "steps", "tokens_trained", "trainable_parameters", "planned_memory_mib"):
+        assert planned[field] == done[field]
+
+
+def test_a_dry_run_prints_placement_splits_copies_and_bytes(nbllm):
+    text = nbllm(f"{TINY_PLAN} --assume-gpu 24G -ngl 3 -ot 'blk.[02].ffn_up=CUDA_Host'").stdout
+    assert re.search(r"CUDA_Host +blk\.0,2\.ffn_up\n", text)
+    assert re.search(r"CUDA0 .*blk\.3\.\*, output_norm\n", text)
+    assert re.search(r"Splits in a step: \d+ \(.*CPU -> CUDA0", text)
+    assert re.search(r"Copies in a step: \d+ \([\d.]+ MiB\)", text)
+    assert re.search(r"\nCUDA0 +[\d.]+ MiB", text)
+
+
+def test_a_whole_model_on_the_card_is_one_split_that_copies_only_the_batch(nbllm):
+    whole = plan(nbllm, "-ngl all")
+    assert whole["splits"] == ["CUDA0"]
+    assert whole["copied_bytes"] < 1000
+
+
+def test_a_tied_head_runs_on_the_card_while_its_weight_stays_on_the_cpu(nbllm):
+    with_head, without = plan(nbllm, "-ngl 1"), plan(nbllm, r"-ngl 1 -ot '^output\.=CPU'")
+    assert "token_embd" in owners(with_head, "CPU")
+    assert with_head["copied_bytes"] > 2 * 261 * 24 * 4 > without["copied_bytes"]
+
+
+def test_optimizer_state_lies_beside_its_weight_unless_offloaded(nbllm):
+    beside, offloaded = (plan(nbllm, flags)["buffers"] for flags in ("", "--offload-optimizer"))
+    assert beside["CUDA0"]["state"] == offloaded["CPU"]["state"] > 0
+    assert "state" not in offloaded["CUDA0"]
+
+
+def test_the_first_matching_override_wins_and_a_pattern_may_hold_a_comma(nbllm):
+    placed = plan(nbllm, r"-ot 'blk\.0{1,2}\.=CPU,blk=CUDA_Host' -ot .=CUDA0")
+    assert (owners(placed, "CPU"), owners(placed, "CUDA_Host")) == (["blk.0"], ["blk.1"])
+
+
+def test_a_plan_that_does_not_fit_gives_its_bytes_and_the_largest_ngl_that_does(nbllm):
+    line = f"{TINY_PLAN} --assume-gpu 10M"
+    error = nbllm(f"{line} -ngl all", code=1).stderr
+    needed, most = re.search(r"needs ([\d,]+) bytes.*largest that fits is -ngl (\d+)", error).groups()
+    assert int(needed.replace(",", "")) == sum(
+        plan(nbllm, "--assume-gpu 1G", TINY_PLAN)["buffers"]["CUDA0"].values()
+    )
+    assert (
+        plan(nbllm, f"-ngl {most}", line)["gpu_layers"]
+        == plan(nbllm, "", line)["gpu_layers"]
+        == int(most)
+        > 0
+    )
+    nbllm(f"{line} -ngl {int(most) + 1}", code=1)
+
+
+def test_further_cards_join_when_the_first_is_too_small_or_when_named(nbllm, cards):
+    cards += [Card("CUDA0", "large", 2**30), Card("CUDA1", "large", 2**30)]
+    assert list(plan(nbllm, "", TINY_PLAN)["placement"]) == ["CUDA0"]
+    assert owners(plan(nbllm, "-dev CUDA1,CUDA0", TINY_PLAN), "CUDA1") == ["blk.0", "blk.1", "token_embd"]
+    cards[:] = [Card("CUDA0", "small", 16 * 2**20), Card("CUDA1", "small", 16 * 2**20)]
+    assert sorted(plan(nbllm, "-ngl all", TINY_PLAN)["placement"]) == ["CUDA0", "CUDA1"]
+
+
+@pytest.mark.parametrize("layers", ["8", "all", "auto"])
+def test_with_no_gpu_ngl_says_so_and_goes_on(nbllm, layers):
+    notices = nbllm(f"{TUNE} --steps 1 -ngl {layers}").stderr
+    assert ("no usable GPU" in notices) == (layers != "auto")
+    assert "Using CPU" in notices
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (
+            "-ot output_norm=CPU_Mapped",
+            1,
+            r"output_norm.weight is in the buffer CPU_Mapped, which cannot run AdamW.*=CPU'",
+        ),
+        ("-ot blk=CUDA0", 1, "-ot names CUDA0, but there is no usable GPU"),
+        ("-dev CUDA0", 1, "-dev names CUDA0, but there is no usable GPU"),
+        ("-ot nothing=CPU", 1, "matches no tensor"),
+        ("--dry-run --assume-gpu 1G -ot blk=CUDA1", 1, "has only .*CUDA0"),
+        ("--dry-run --assume-gpu 1G -dev CUDA1", 1, "not a usable GPU"),
+        ("--dry-run --assume-gpu 10K -ot blk=CUDA0", 1, "Not even -ngl 0 fits"),
+        ("-ot blk", 2, "REGEX=BUFFER"),
+        ("-ot blk=GPU", 2, "REGEX=BUFFER"),
+        ("-ot '(=CPU'", 2, "invalid pattern"),
+        ("-ngl some", 2, "a count, auto or all"),
+        ("-dev vulkan0", 2, "such as CUDA0"),
+        ("--assume-gpu 8G", 2, "needs --dry-run"),
+        ("--dry-run --assume-gpu 24", 2, "such as 24G"),
+    ],
+)
+def test_a_placement_that_cannot_work_is_explained(nbllm, monkeypatch, flags, code, message):
+    monkeypatch.setattr("nbllm.evaluation.preparation.Program", lambda _: pytest.fail("memory was allocated"))
+    assert re.search(message, nbllm(f"{TUNE} {flags}", code).stderr.splitlines()[-1])
+
+
+def test_frozen_weights_can_be_mapped_or_loaded(nbllm):
+    line = "perplexity -m model.gguf -f text.txt -c 64"
+    mapped, loaded = nbllm(f"{line} -ot .=CPU_Mapped"), nbllm(f"{line} -ot .=CPU")
+    assert mapped.stdout == loaded.stdout
+    assert mapped.stderr.splitlines()[0] != loaded.stderr.splitlines()[0]
+
+
+def test_a_card_that_fails_its_check_stops_the_run_unless_ngl_is_auto(nbllm, cards, monkeypatch):
+    cards.append(Card("CUDA0", "faulty", 2**30, identity="faulty"))
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
+    monkeypatch.setattr(
+        "nbllm.backends.cuda.first_use.check_kernels", lambda *_: {"Rope": False, "Copy": True}
+    )
+    assert "CUDA0 (faulty) gives wrong results for Rope." in nbllm(f"{TUNE} -ngl all", code=1).stderr
+    notices = nbllm(f"{TUNE} --steps 1").stderr
+    assert "wrong results for Rope. Going on with the CPU." in notices
+    assert "Using CPU" in notices
+
+
+def test_a_passed_check_is_remembered_for_that_card_alone(tmp_path, monkeypatch):
+    from nbllm.backends.cuda.backend import CudaBackend
+    from nbllm.backends.cuda.first_use import ensure_checked
+
+    checked = []
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
+    monkeypatch.setattr("nbllm.backends.kernel_cache.kernel_folder", lambda target: tmp_path / target)
+    monkeypatch.setattr(
+        "nbllm.backends.cuda.first_use.check_kernels", lambda gpu, _: checked.append(gpu.card.identity) or {}
+    )
+    for identity in "aaba":
+        ensure_checked(CudaBackend(Card("CUDA0", "card", 1, identity=identity)))
+    assert checked == ["a", "b"]
+
+
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules["numba_cuda"] = sys.modules["cuda"] = None
+from nbllm_cli.main import main
+main(sys.argv[1:])
+"""
+
+
+def test_planning_and_devices_work_without_the_cuda_extra(nbllm):
+    assert "CUDA0" in run(
+        sys.executable, "-c", WITHOUT_THE_EXTRA, *TUNE.split(), "--dry-run", "--assume-gpu", "8G"
+    )
+    assert "without its cuda extra" in run(sys.executable, "-c", WITHOUT_THE_EXTRA, "devices")
+
+
+def test_devices_lists_buffers_and_checks_every_op(nbllm, monkeypatch):
+    def no_cards():
+        raise NbllmError("this test hides them")
+
+    monkeypatch.setattr("nbllm.hardware.find_cards", no_cards)
+    found = json.loads(nbllm("devices --check --json").stdout)
+    assert found["checks"] == {"CPU": dict.fromkeys(found["buffers"]["CPU"], True)}
+    assert re.search(r"AdamW +yes +no\n", nbllm("devices").stdout)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("48G", 48 * 2**30), ("1.5 gb", 3 * 2**29), ("512MiB", 2**29), ("big", None)]
+)
+def test_sizes(text, size):
+    assert parse_bytes(text) == size

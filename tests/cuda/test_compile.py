@@ -1,0 +1,59 @@
+"""The kernels as a card would get them. This needs the cuda extra and no card."""
+
+import functools
+import re
+
+import pytest
+
+from nbllm.backends.cpu.backend import KERNELS as CPU_KERNELS
+from nbllm.backends.cuda.backend import KERNELS as CUDA_KERNELS
+from nbllm.backends.cuda.compiler import assemble, kernel
+from nbllm.backends.cuda.toolkit import COMPILED
+
+needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
+
+
+@functools.cache
+def ptx_of(name, capability=(8, 0)):
+    return kernel.by_name[name].ptx(capability)
+
+
+def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():
+    cpu, cuda = (
+        {op: each.weight for op, each in table.implementations.items()}
+        for table in (CPU_KERNELS, CUDA_KERNELS)
+    )
+    assert cuda == cpu
+
+
+@needs_compiler
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)], ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("name", kernel.by_name)
+def test_a_kernel_assembles_with_no_float64_and_no_spills(name, capability):
+    ptx = ptx_of(name, capability)
+    assert ".target sm_{}{}".format(*capability) in ptx
+    assert ".f64" not in ptx
+    binary, log = assemble(ptx, capability, "-verbose", "-Xptxas=-v", "-no-cache")
+    assert binary.startswith(b"\x7fELF")
+    assert name.encode() in binary
+    # A stack frame would mean that an array meant for registers is in memory.
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", kernel.by_name)
+def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
+    expected = []
+    for kind in kernel.by_name[name].signature:
+        scalar = {"int64": "u64", "float32": "f32", "bool": "u8"}.get(kind.name)
+        expected += [scalar] if scalar else ["u64"] * (5 + 2 * kind.ndim)
+    assert re.findall(r"\.param \.(\w+) \w+", ptx_of(name)) == expected
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "name", [name for name in kernel.by_name if re.match("matmul|attention(?!_delta)", name)]
+)
+def test_the_tiled_kernels_use_vector_loads(name):
+    assert "ld.global.v4.f32" in ptx_of(name)
+    assert "ld.shared.v4.f32" in ptx_of(name)

@@ -1,0 +1,162 @@
+"""Whole commands on a card, be it real, emulated or simulated."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import nbllm
+from nbllm.backends.check import check_kernels
+from nbllm.graph import ops
+from nbllm_cli.main import main
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, relative_error, require_cards, weights_of
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(scope="module")
+def cards():
+    return require_cards()
+
+
+@pytest.fixture(scope="module")
+def real_size(cards):
+    if cards[0].model == "simulator":
+        pytest.skip("too large for the simulator")
+
+
+@pytest.fixture(scope="module")
+def very_small(tmp_path_factory, cards):
+    """Two blocks, so that -ngl 0, 1, 2 and all are four different placements. Its embedding is tied."""
+    path = tmp_path_factory.mktemp("model") / "model.gguf"
+    nbllm.init(
+        path, nbllm.InitSettings(width=8, feed_forward=12, layers=2, heads=2, kv_heads=1, vocabulary=258)
+    )
+    return path
+
+
+def invoke(line, code=0):
+    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def worst_disagreement(tmp_path, model, common, placement, error=relative_error):
+    """Between the CPU's change to each tensor and the placement's. Also gives the latter's notices."""
+    changes, before = [], weights_of(model)
+    for flags in ("-dev none", placement):
+        result = invoke(f"finetune -m {model} {common} {flags} -o {tmp_path / 'out.gguf'}")
+        changes.append(
+            {name: after - before[name] for name, after in weights_of(tmp_path / "out.gguf").items()}
+        )
+    return max(error(changes[1][name], changes[0][name]) for name in before), result.stderr
+
+
+def error_but_for_one_element(actual, expected):
+    """AdamW gives a gradient that cancels to about its ε a whole step, of a size that rounding decides."""
+    worst = np.abs(actual - expected).argmax()
+    return relative_error(np.delete(actual, worst), np.delete(expected, worst))
+
+
+@pytest.mark.parametrize("layers", ["0", "1", "2", "all"])
+def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, layers, record_property):
+    common = "-p 'a gale' -val-split 0 --steps 1 -opt sgd -lr 0.1"
+    worst, notices = worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")
+    record_property("worst_disagreement", worst)
+    assert worst < 1e-3
+    using = next(line for line in notices.splitlines() if line.startswith("Using"))
+    assert ("CUDA0 (" in using, "CPU (" in using) == (layers != "0", layers != "all")
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        "-ngl all",
+        "-ngl 3",
+        "-ngl all --offload-optimizer",
+        "-ngl 2 --offload-optimizer",
+        "-ngl all -ot token_embd=CPU,ffn_up=CUDA_Host",
+        "-ngl 0 -ot 'token_embd|attn_k=CUDA0'",
+        "-ngl all -dev CUDA0,CUDA1",
+        "-ngl 4 -dev CUDA1,CUDA0 -ot token_embd=CUDA1",
+    ],
+)
+@pytest.mark.parametrize("batch", ["-b 40", "-b 80 -ub 40"])
+def test_several_steps(tmp_path, cards, real_size, placement, batch):
+    if "CUDA1" in placement and len(cards) < 2:
+        pytest.skip("needs two cards")
+    common = f"-f {HARBOUR} -c 40 {batch} --steps 3 -wd 0.1"
+    assert worst_disagreement(tmp_path, TINY, f"{common} -opt sgd -lr 0.1", placement)[0] < 1e-4
+    assert (
+        worst_disagreement(tmp_path, TINY, f"{common} -lr 1e-3", placement, error_but_for_one_element)[0]
+        < 1e-3
+    )
+
+
+@pytest.mark.parametrize("layers", ["2", "all"])
+def test_perplexity_of_16_bit_weights(real_size, layers):
+    line = f"perplexity -m {TINY} -f {LIGHTHOUSE} -c 200 -b 600 --chunks 4 --json -ngl "
+    expected, actual = (
+        json.loads(invoke(line + each).stdout)["running_perplexity"] for each in ("0", layers)
+    )
+    assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_step_on_one_card_waits_only_for_its_results(tmp_path, cards, real_size, monkeypatch):
+    waits, at_step, run = [], [], type(cards[0]).run
+    monkeypatch.setattr(
+        type(cards[0]), "run", lambda card, launches: (waits.append(len(launches)), run(card, launches))
+    )
+    settings = nbllm.FinetuneSettings(context=16, steps=2, val_split=0, gpu_layers="all")
+    nbllm.finetune(
+        TINY, HARBOUR, tmp_path / "out.gguf", settings, on_progress=lambda _: at_step.append(len(waits))
+    )
+    whole_step, *reads = waits[at_step[0] : at_step[1]]
+    assert whole_step > 150
+    assert reads == [1, 1, 1]  # the losses, the top choices and the gradient's norm
+
+
+def test_a_diverging_run_stops(tmp_path, real_size):
+    line = f"finetune -m {TINY} -f {HARBOUR} -c 16 -ngl all -lr 1e30 -o {tmp_path / 'out.gguf'}"
+    assert "not finite" in invoke(line, code=1).stderr
+
+
+def test_the_check_notices_a_wrong_kernel(cards, real_size, monkeypatch):
+    from nbllm.backends.cuda.backend import KERNELS, CudaBackend
+
+    right = KERNELS.implementations[ops.SwiGlu]
+    swapped = type(right)(lambda node, y, gate, up: right.bind(node, y, up, gate), None, None)
+    monkeypatch.setitem(KERNELS.implementations, ops.SwiGlu, swapped)
+    agrees = check_kernels(CudaBackend(cards[0]), cards[0].multiprocessors)
+    assert [op for op in agrees if not agrees[op]] == ["SwiGlu"]
+
+
+def test_the_check_reaches_every_kernel(cards, real_size, monkeypatch):
+    from nbllm.backends.cuda.compiler import kernel
+
+    bound, bind = set(), type(cards[0]).bind
+    monkeypatch.setattr(
+        type(cards[0]), "bind", lambda card, each, *rest: bound.add(each.name) or bind(card, each, *rest)
+    )
+    assert all(json.loads(invoke("devices --check --json").stdout)["checks"]["CUDA0"].values())
+    assert bound == set(kernel.by_name)
+
+
+def test_indices_past_two_to_the_31(cards):
+    from nbllm.backends.cuda.backend import CudaBackend
+    from nbllm.dtypes import DType
+    from nbllm.graph.graph import Node
+    from nbllm.graph.tensor import Tensor
+    from tests.backends.harness import Bench
+
+    if cards[0].usable_memory < 5 * 2**30 or cards[0].model == "simulator":
+        pytest.skip("needs a card with 5 GiB free")
+    bench, table = Bench(CudaBackend(cards[0])), Tensor("table", (2**21 + 1, 1024), DType.BF16)
+    bench.arrays[table] = bench.memory.view(bench.memory.allocate(table.nbytes), 0, table)
+    y, rows = Tensor("y", (1, 1024)), Tensor("rows", (1,), DType.I32)
+    bench.memory.write(bench.arrays[table][2**21 :], 0x3F80)
+    bench.write(rows, [2**21])
+    bench.backend.run([bench.bind(Node(ops.GetRows(), (y,), (table, rows)))])
+    assert (bench.read(y) == 1).all()

@@ -1,0 +1,147 @@
+/* A stand-in for libcuda with two cards. It is as unkind as the real one may be: queued work waits for a
+ * synchronization, new memory is not zero, and each warp runs as far ahead of the others as it can. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include "emulator.h"
+
+enum { CARDS = 2, WARP = 32, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+
+typedef struct Work {
+    struct Work *next;
+    const Kernel *kernel; /* or NULL, for a copy */
+    uint64_t target, source, size, parameters[128];
+    uint32_t grid[3], threads;
+} Work;
+
+typedef struct { int card; Work *first, *last; } Context;
+typedef struct { Context *context; const Kernel *kernel; } Function;
+
+static Context contexts[CARDS] = {{0}, {1}};
+static __thread Context *current, *pushed;
+
+static Work *queue(void) {
+    Work *work = calloc(1, sizeof *work);
+    *(current->last ? &current->last->next : &current->first) = work;
+    return current->last = work;
+}
+
+/* Runs a warp to its end or to a barrier, and says which. */
+static int run_warp(const Kernel *kernel, Block *block, Thread *lanes) {
+    for (;;) {
+        int state = kernel->run(block, lanes);
+        for (int lane = 1; lane < WARP; lane++)
+            if (kernel->run(block, lanes + lane) != state || (state != DONE && lanes[lane].resume != lanes->resume))
+                FAIL("the lanes of a warp wait in different places");
+        if (state != AT_SHUFFLE) return state;
+        for (int lane = 0; lane < WARP; lane++) lanes[lane].received = lanes[lane ^ lanes[lane].distance].offered;
+    }
+}
+
+static void run_kernel(const Work *work) {
+    static Block block;
+    static Thread threads[1024];
+    const Kernel *kernel = work->kernel;
+    uint64_t *registers = calloc((size_t)kernel->registers * work->threads, 8);
+    int warps = work->threads / WARP, backwards = 0;
+    block.tag = TAG(current->card);
+    memcpy(block.nctaid, work->grid, sizeof block.nctaid);
+    memcpy(block.parameters, work->parameters, sizeof block.parameters);
+    for (uint64_t at = 0; at < (uint64_t)work->grid[0] * work->grid[1] * work->grid[2]; at++, backwards ^= 1) {
+        block.ctaid[0] = at % work->grid[0];
+        block.ctaid[1] = at / work->grid[0] % work->grid[1];
+        block.ctaid[2] = at / work->grid[0] / work->grid[1];
+        memset(block.shared, 0xFF, SHARED_BYTES);
+        for (uint32_t tid = 0; tid < work->threads; tid++)
+            threads[tid] = (Thread){.tid = tid, .registers = registers + (size_t)tid * kernel->registers};
+        for (int waiting = warps; waiting;) {
+            waiting = 0;
+            for (int warp = 0; warp < warps; warp++)
+                waiting += run_warp(kernel, &block, threads + WARP * (backwards ? warps - 1 - warp : warp)) != DONE;
+            if (waiting % warps) FAIL("some warps ended while others wait at a barrier");
+        }
+    }
+    free(registers);
+}
+
+int cuCtxSynchronize(void) {
+    if (!current) return INVALID_CONTEXT;
+    for (Work *work; (work = current->first); free(work)) {
+        current->first = work->next;
+        if (work->kernel) run_kernel(work);
+        else memcpy(UNTAGGED(work->target), UNTAGGED(work->source), work->size);
+    }
+    current->last = NULL;
+    return 0;
+}
+
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned height,
+                   unsigned depth, unsigned shared, void *stream, void **parameters, void **extra) {
+    const Kernel *kernel = function->kernel;
+    if (function->context != current) return INVALID_CONTEXT;
+    if (!x || !y || !z || y > 65535 || z > 65535 || threads > kernel->threads || height * depth != 1 || extra) return 1;
+    Work *work = queue();
+    *work = (Work){.kernel = kernel, .grid = {x, y, z}, .threads = threads};
+    for (int at = 0; at < kernel->parameters; at++)
+        memcpy(work->parameters + at, parameters[at], kernel->parameter_sizes[at]);
+    return 0;
+}
+
+int cuMemcpyAsync(uint64_t target, uint64_t source, size_t size, void *stream) {
+    if (!current) return INVALID_CONTEXT;
+    *queue() = (Work){.target = target, .source = source, .size = size};
+    return 0;
+}
+
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    if (!current) return INVALID_CONTEXT;
+    if (posix_memalign(address, 256, size)) return OUT_OF_MEMORY;
+    memset(*address, 0xFF, size);
+    return 0;
+}
+
+int cuMemAlloc(uint64_t *address, size_t size) {
+    int status = cuMemHostAlloc((void **)address, size, 0);
+    if (!status) *address |= TAG(current->card);
+    return status;
+}
+
+/* The machine code is only looked at. What runs is the translation of the same PTX. */
+int cuModuleLoadData(Context **module, const char *image) {
+    *module = current;
+    return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : 0;
+}
+
+int cuModuleGetFunction(Function **function, Context *module, const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s.so", getenv("EMULATED_KERNELS"), name);
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) return NOT_FOUND;
+    *(*function = malloc(sizeof **function)) = (Function){module, dlsym(library, "kernel")};
+    return 0;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int card) {
+    enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+    *value = attribute == MULTIPROCESSORS ? 4 : attribute == MAJOR ? 8 : 0;
+    return 0;
+}
+
+int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { *version = 12090; return 0; }
+int cuDeviceGetCount(int *count) { *count = CARDS; return 0; }
+int cuDeviceGet(int *card, int number) { *card = number; return 0; }
+int cuDeviceGetName(char *name, int size, int card) { snprintf(name, size, "emulator"); return 0; }
+int cuDeviceGetUuid(char *uuid, int card) { memset(uuid, card, 16); return 0; }
+int cuDevicePrimaryCtxRetain(Context **context, int card) { *context = contexts + card; return 0; }
+int cuCtxSetCurrent(Context *context) { current = context; return 0; }
+int cuCtxPushCurrent(Context *context) { pushed = current; current = context; return 0; }
+int cuCtxPopCurrent(Context **context) { *context = current; current = pushed; return 0; }
+int cuMemGetInfo(size_t *available, size_t *total) { *available = *total = 8ull << 30; return 0; }
+int cuMemsetD8(uint64_t address, unsigned char value, size_t size) { memset(UNTAGGED(address), value, size); return 0; }
+int cuMemFree(uint64_t address) { free(UNTAGGED(address)); return 0; }
+int cuMemFreeHost(void *address) { free(address); return 0; }
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+    *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+    return 0;
+}

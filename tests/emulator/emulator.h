@@ -1,0 +1,51 @@
+/* Shared by the stand-in driver and the translated kernels. */
+#include <fenv.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FAIL(...) (fprintf(stderr, "emulator: " __VA_ARGS__), fputc('\n', stderr), abort())
+
+/* A card's addresses carry its number in their top byte, so the host and other cards cannot use them. */
+#define TAG(card) ((uint64_t)((card) + 1) << 56)
+#define UNTAGGED(address) ((char *)((address) & (TAG(0) - 1)))
+
+enum { SHARED_BYTES = 48 * 1024, DONE = 0, AT_BARRIER, AT_SHUFFLE };
+
+typedef struct {
+    uint32_t ctaid[3], nctaid[3], threads;
+    uint64_t tag, parameters[128];
+    char shared[SHARED_BYTES];
+} Block;
+
+typedef struct {
+    uint32_t tid, resume, offered, distance, received;
+    uint64_t *registers;
+} Thread;
+
+typedef struct {
+    int registers, threads, parameters, parameter_sizes[128];
+    int (*run)(Block *, Thread *); /* until the thread ends or must wait */
+} Kernel;
+
+static inline float as_float(uint64_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+static inline uint32_t as_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+
+static inline float fma_down(float a, float b, float c) {
+    fesetround(FE_DOWNWARD);
+    volatile float first = a, result = fmaf(first, b, c);
+    fesetround(FE_TONEAREST);
+    return result;
+}
+
+static inline char *in_global(Block *block, uint64_t address, int size) {
+    if ((address & ~(TAG(0) - 1)) != block->tag || address % size) FAIL("bad global address %lx", address);
+    return UNTAGGED(address);
+}
+
+static inline char *in_shared(Block *block, uint64_t address, int size, int limit) {
+    if (address > (uint64_t)(limit - size) || address % size) FAIL("bad shared address %lx", address);
+    return block->shared + address;
+}

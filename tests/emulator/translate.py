@@ -1,0 +1,144 @@
+"""Translates a kernel's PTX to C. An instruction that it does not know is an error, so add it here."""
+
+import re
+
+EXPRESSIONS = {
+    "mov": "{0}",
+    "cvta": "{0}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "mad": "{0} * {1} + {2}",
+    "div": "{0} / {1}",
+    "rem": "{0} % {1}",
+    "neg": "-{0}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "not": "~{0}",
+    "shl": "{0} << {1}",
+    "shr": "{0} >> {1}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "max.f32": "fmaxf({0}, {1})",
+    "min.f32": "fminf({0}, {1})",
+    "mul.wide.s32": "(int64_t){0} * {1}",
+    "mul.wide.u32": "(uint64_t){0} * {1}",
+    "fma.rn.f32": "fmaf({0}, {1}, {2})",
+    "fma.rm.f32": "fma_down({0}, {1}, {2})",
+    "rcp": "1 / {0}",
+    "sqrt": "sqrtf({0})",
+    "ex2": "exp2f({0})",
+    "sin": "sinf({0})",
+    "cos": "cosf({0})",
+    "cvt": "{0}",
+    "cvt.rni.f32.f32": "rintf({0})",
+    "cvt.sat.f32.f32": "fminf(fmaxf({0}, 0), 1)",
+}
+COMPARISONS = {"eq": "{0} == {1}", "ne": "{0} < {1} || {0} > {1}", "lt": "{0} < {1}", "le": "{0} <= {1}"}
+COMPARISONS |= {"gt": "{0} > {1}", "ge": "{0} >= {1}", "geu": "!({0} < {1})", "leu": "!({0} > {1})"}
+COMPARISONS |= {"gtu": "!({0} <= {1})", "ltu": "!({0} >= {1})", "neu": "{0} != {1}"}
+
+
+def c_type(kind):
+    return {"f32": "float", "pred": "uint8_t"}.get(kind) or f"{'u' * (kind[0] != 's')}int{kind[1:]}_t"
+
+
+class Translation:
+    def __init__(self, ptx):
+        self.registers, self.waits, self.shared_bytes = {}, 0, 0
+        self.symbols = {"%tid.x": "thread->tid"}
+        for name in ("ctaid", "nctaid"):
+            self.symbols |= {f"%{name}.{axis}": f"block->{name}[{at}]" for at, axis in enumerate("xyz")}
+        for alignment, name, size in re.findall(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]", ptx):
+            # No better aligned than it asks for, so that a missing alignment shows.
+            start = -(-self.shared_bytes // 64) * 64 + int(alignment)
+            self.symbols[name], self.shared_bytes = str(start), start + int(size)
+        self.parameters = {name: int(bits) // 8 for bits, name in re.findall(r"\.param \.\w(\d+) (\w+)", ptx)}
+
+    def bits(self, operand):
+        if operand in self.symbols:
+            return self.symbols[operand]
+        if operand.startswith("%"):
+            return f"r[{self.registers.setdefault(operand, len(self.registers))}]"
+        return (
+            operand.replace("0f", "0x", 1) if operand.startswith("0f") else f"({int(operand, 0) % 2**64}ull)"
+        )
+
+    def get(self, kind, operand):
+        return f"as_float({self.bits(operand)})" if kind == "f32" else f"({c_type(kind)}){self.bits(operand)}"
+
+    def put(self, kind, operand, value):
+        value = {"f32": f"as_bits({value})", "pred": f"({value}) & 1"}.get(kind, f"({c_type(kind)})({value})")
+        return f"{self.bits(operand)} = {value};"
+
+    def pointer(self, parts, operand, count):
+        kind, (base, _, offset) = parts[-1], operand.strip("[]").partition("+")
+        if "param" in parts:
+            return f"({c_type(kind)} *)&block->parameters[{list(self.parameters).index(base)}]"
+        place = f"block, {self.bits(base)} + {offset or 0}, {count * int(kind[1:]) // 8}"
+        address = f"in_shared({place}, {self.shared_bytes})" if "shared" in parts else f"in_global({place})"
+        return f"({c_type(kind)} *){address}"
+
+    def wait(self, reason):
+        self.waits += 1
+        return f"thread->resume = {self.waits}; return {reason}; case {self.waits}:;"
+
+    def statement(self, opcode, operands):
+        parts = opcode.split(".")
+        name, kind = parts[0], parts[-1]
+        match name:
+            case "ret":
+                return "return DONE;"
+            case "bra":
+                return f"goto {operands[0].lstrip('$')};"
+            case "bar":
+                return self.wait("AT_BARRIER")
+            case "shfl" if opcode == "shfl.sync.bfly.b32":
+                value, distance = map(self.bits, operands[1:3])
+                take = self.put(kind, operands[0].split("|")[0], "thread->received")
+                offer = f"thread->offered = {value}; thread->distance = {distance};"
+                return offer + self.wait("AT_SHUFFLE") + take
+            case "ld":
+                start = f"{c_type(kind)} *p = {self.pointer(parts, operands[-1], len(operands) - 1)};"
+                return start + "".join(
+                    self.put(kind, each, f"p[{at}]") for at, each in enumerate(operands[:-1])
+                )
+            case "st":
+                start = f"{c_type(kind)} *p = {self.pointer(parts, operands[0], len(operands) - 1)};"
+                return start + "".join(f"p[{at}] = {self.get(kind, x)};" for at, x in enumerate(operands[1:]))
+            case "atom" if "add" in parts:
+                return f"*{self.pointer(parts, operands[1], 1)} += {self.get(kind, operands[2])};"
+        sources = [self.get(kind, operand) for operand in operands[1:]]
+        if name == "setp":
+            return self.put("pred", operands[0], COMPARISONS[parts[1]].format(*sources))
+        if name == "selp":
+            return self.put(kind, operands[0], f"{self.bits(operands[3])} ? {sources[0]} : {sources[1]}")
+        if "hi" in parts or ("wide" in parts and opcode not in EXPRESSIONS):
+            raise NotImplementedError(opcode)
+        result = parts[-2] if name == "cvt" else kind.replace("32", "64") if "wide" in parts else kind
+        return self.put(result, operands[0], (EXPRESSIONS.get(opcode) or EXPRESSIONS[name]).format(*sources))
+
+
+def translate(ptx):
+    translation, lines = Translation(ptx), []
+    for line in map(str.strip, ptx[ptx.index("{", ptx.index(".entry")) :].splitlines()):
+        if line.endswith(":"):
+            lines.append(f"{line.lstrip('$')};")
+        elif line.endswith(";") and not line.startswith("."):
+            words = re.findall(r"[^\s,{};]+", line)
+            guard = words.pop(0) if line.startswith("@") else None
+            condition = f"if ({'!' * ('!' in guard)}{translation.bits(guard.lstrip('@!'))})" if guard else ""
+            lines.append(f"{condition} {{ {translation.statement(words[0], words[1:])} }}")
+    sizes, threads = translation.parameters.values(), re.search(r"\.maxntid (\d+)", ptx)[1]
+    return "\n".join(
+        [
+            '#include "emulator.h"',
+            "static int run(Block *block, Thread *thread) {",
+            "uint64_t *restrict r = thread->registers; switch (thread->resume) { case 0:;",
+            *lines,
+            "} return DONE; }",
+            f"Kernel kernel = {{{len(translation.registers)}, {threads}, {len(sizes)}, "
+            f"{{{', '.join(map(str, sizes))}}}, run}};",
+        ]
+    )
