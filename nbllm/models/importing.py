@@ -89,7 +89,10 @@ def _import(folder: Path, name: str, weights: bool) -> ModelFile:
     writer.add_name(Path(name).absolute().name)
     size.write(writer)
     import_vocabulary(writer, folder, size.vocabulary)
-    model = ModelFile(name, writer.kv_data[0], {}, list(folder.iterdir()))
+    inputs = [
+        path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".model", ".jinja")
+    ]
+    model = ModelFile(name, writer.kv_data[0], {}, inputs)
     if not weights:
         return model
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.discovery import find_cards
 from nbllm.backends.cuda.memory import PageLockedBuffer
 from nbllm.errors import NbllmError
@@ -210,9 +210,9 @@ def place(
         try:
             for gpu in used:
                 ensure_checked(gpu)
-        except NbllmError as error:
+        except CardError as error:
             if settings.gpu_layers != "auto" or _needs_cuda(settings):
                 raise
-            log.warning("%s. Going on with the CPU.", str(error).partition(". -ngl")[0])
+            log.warning("%s. Going on with the CPU.", error.cause)
             return placer.plan(0, [])
     return placed

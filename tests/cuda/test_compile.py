@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from nbllm import NbllmError
 from nbllm.backends.cpu.backend import KERNELS as CPU_KERNELS
 from nbllm.backends.cuda.backend import KERNELS as CUDA_KERNELS
 from nbllm.backends.cuda.compiler import assemble, kernel
@@ -57,3 +58,9 @@ def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
 def test_the_tiled_kernels_use_vector_loads(name):
     assert "ld.global.v4.f32" in ptx_of(name)
     assert "ld.shared.v4.f32" in ptx_of(name)
+
+
+@needs_compiler
+def test_a_card_that_the_assembler_does_not_know_is_a_clear_error():
+    with pytest.raises(NbllmError, match=r"could not compile zero .*-ngl 0"):
+        kernel.by_name["zero"].binary((99, 9))

@@ -172,6 +172,14 @@ def test_llama_cpp_scores_an_import_alike_chunk_by_chunk(tmp_path, variant, sent
     assert ours.stderr == pytest.approx(stderr, rel=1e-4)
 
 
+def test_an_output_may_lie_in_the_models_folder_but_not_replace_its_files(tmp_path):
+    save_model(tmp_path)
+    sizes = [nbllm.convert(tmp_path, tmp_path / "out.gguf").size_bytes for _ in range(2)]
+    assert sizes[0] == sizes[1]
+    with pytest.raises(nbllm.NbllmError, match="would overwrite"):
+        nbllm.convert(tmp_path, tmp_path / "model.safetensors")
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
 
 if TYPE_CHECKING:
     from nbllm.backends.cuda.compiler import kernel
+
+
+class CardError(NbllmError):
+    """A card's failure. Its `cause` leaves out the way out, for callers that take that way themselves."""
+
+    def __init__(self, cause: str, way_out: str = "-ngl 0 runs on the CPU") -> None:
+        super().__init__(f"{cause}. {way_out}.")
+        self.cause = cause
 
 
 @dataclass(eq=False)

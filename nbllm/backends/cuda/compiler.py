@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from nbllm.backends.cuda.card import CardError
 from nbllm.backends.cuda.discovery import SIMULATED
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
 from nbllm.backends.registry import Registry
@@ -73,7 +74,11 @@ class kernel:
 
     def binary(self, capability: tuple[int, int]) -> bytes:
         """PTX runs on any later card, so the compiler need not know this one; only the assembler must."""
-        return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
+        try:
+            return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
+        except Exception as error:  # three libraries are at work, each with errors of its own
+            cause = str(error).strip().partition("\n")[0]
+            raise CardError(f"The CUDA packages could not compile {self.name} ({cause})") from error
 
 
 def in_turn(launches: list[Launch]) -> Launch:

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from collections.abc import Iterable
 
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.card import Card, CardError
 from nbllm.errors import NbllmError
 
 INSTALLED = importlib.util.find_spec("numba_cuda") is not None
@@ -20,6 +20,13 @@ def find_cards(names: Iterable[str] | None = None) -> list[Card]:
         from nbllm.backends.cuda.simulator import SimulatedCard
 
         return [SimulatedCard()]
+    try:
+        return _real_cards(names)
+    except (ImportError, AttributeError, OSError) as error:  # as from packages that do not fit together
+        raise NbllmError(f"the CUDA packages do not load ({error}); install '.[cuda]' again") from None
+
+
+def _real_cards(names: Iterable[str] | None) -> list[Card]:
     from nbllm.backends.cuda import driver
 
     cards: list[Card] = []
@@ -29,8 +36,8 @@ def find_cards(names: Iterable[str] | None = None) -> list[Card]:
             try:
                 card = driver.open_card(number)
                 card.free_memory = card.measure_free_memory()
-            except NbllmError as error:  # one card may be full, or reserved, while others are free
-                reason = f"CUDA{number} cannot be opened: {str(error).partition('. ')[0]}"
+            except CardError as error:  # one card may be full, or reserved, while others are free
+                reason = f"CUDA{number} cannot be opened: {error.cause}"
                 continue
             if card.capability >= OLDEST_CAPABILITY:
                 cards.append(card)
@@ -38,4 +45,5 @@ def find_cards(names: Iterable[str] | None = None) -> list[Card]:
                 reason = f"{card.model} is older than compute capability 7.5"
     if not cards:
         raise NbllmError(reason)
+    importlib.import_module("nbllm.backends.cuda.toolkit")  # slow, so only once there is a card to use
     return cards

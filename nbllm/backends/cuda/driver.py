@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cuda.bindings import driver
 
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.dtypes import Array
@@ -34,11 +34,11 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 def _call(function: Any, *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status is driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise NbllmError(
-            f"CUDA ran out of memory in {function.__name__}. Lower -ngl, or close other programs."
+        raise CardError(
+            f"CUDA ran out of memory in {function.__name__}", "Lower -ngl, or close other programs"
         )
     if status is not _SUCCESS:
-        raise NbllmError(f"CUDA's {function.__name__} failed with {status.name}. -ngl 0 runs on the CPU.")
+        raise CardError(f"CUDA's {function.__name__} failed with {status.name}")
     return results[0] if len(results) == 1 else results
 
 

@@ -5,8 +5,8 @@ import logging
 
 from nbllm.backends.check import check_kernels
 from nbllm.backends.cuda.backend import CudaBackend
+from nbllm.backends.cuda.card import CardError
 from nbllm.backends.kernel_cache import cached_bytes
-from nbllm.errors import NbllmError
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def ensure_checked(backend: CudaBackend) -> None:
         log.info("Checking the kernels on %s against the CPU's. This happens once.", backend)
         agrees = check_kernels(backend, backend.card.multiprocessors)
         if wrong := [op for op, right in agrees.items() if not right]:
-            raise NbllmError(f"{backend} gives wrong results for {', '.join(wrong)}. -ngl 0 runs on the CPU.")
+            raise CardError(f"{backend} gives wrong results for {', '.join(wrong)}")
         return b"passed"
 
     cached_bytes(check, f"checks-{importlib.metadata.version('numba-cuda')}", backend.card.identity)
