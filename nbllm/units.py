@@ -1,6 +1,7 @@
 """Sizes in bytes, as people write them."""
 
 import re
+from collections import Counter
 
 
 def format_bytes(count: float) -> str:
@@ -8,6 +9,10 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:,.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_largest(sizes: Counter[str]) -> str:
+    return ", ".join(f"{format_bytes(size)} of {use}" for use, size in sizes.most_common(3))
 
 
 def parse_bytes(text: str) -> int | None:

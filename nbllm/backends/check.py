@@ -63,7 +63,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
 def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
     outputs = [output for node in graph.nodes for output in node.outputs]
     for output in outputs:
-        output.role = Role.RESULT if output.role is Role.TEMPORARY else output.role
+        output.role = Role.STATE if output.role is Role.TEMPORARY else output.role
     pins = {tensor: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
     program = Program(plan_memory(schedule({"check": graph}, Placement([backend], pins))))
     program.run("check")

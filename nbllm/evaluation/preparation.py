@@ -13,7 +13,7 @@ from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
 from nbllm.runtime.planner import MemoryPlan
 from nbllm.runtime.program import Program
 from nbllm.settings import DEFAULT_CONTEXT, RunSettings
-from nbllm.units import format_bytes
+from nbllm.units import format_bytes, format_largest
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def host_shortfall(memory: MemoryPlan) -> str | None:
     usage, free = sum((memory.usage[each] for each in on_host), Counter[str]()), host.available_memory()
     if usage.total() <= free:
         return None
-    parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in usage.most_common(3))
+    parts = format_largest(usage)
     return (
         f"This run needs {format_bytes(usage.total())} of memory ({parts}), and {format_bytes(free)} is "
         "free. Lower -c or -ub for fewer activations; in training, -opt sgd with -b equal to -ub keeps "
@@ -62,6 +62,6 @@ def start(placed: Placed) -> Program:
     memory = placed.memory
     if problem := host_shortfall(memory):
         raise NbllmError(problem)
-    sizes = ", ".join(f"{format_bytes(memory.size(each))} in {each.name}" for each in memory.usage)
-    log.info("Using %s, with %s.", " and ".join(map(str, placed.backends)), sizes)
+    sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
+    log.info("Using %s. Memory: %s.", " and ".join(map(str, placed.backends)), sizes)
     return Program(memory)

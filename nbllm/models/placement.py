@@ -23,7 +23,7 @@ from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan, plan_memory
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings import RunSettings
-from nbllm.units import format_bytes
+from nbllm.units import format_bytes, format_largest
 
 if TYPE_CHECKING:
     from nbllm.backends.cuda.backend import CudaBackend
@@ -128,12 +128,11 @@ class _Placer:
 
     def most_that_fit(self, below: int, spread: bool) -> int:
         """−1 if not even the overrides fit by themselves."""
-        return (
-            bisect.bisect(
-                range(below), False, key=lambda count: bool(self.overfull(self.best_plan(count, spread)))
-            )
-            - 1
-        )
+
+        def too_large(count: int) -> bool:
+            return self.overfull(self.best_plan(count, spread)) is not None
+
+        return bisect.bisect_left(range(below), True, key=too_large) - 1
 
 
 def _needs_cuda(settings: RunSettings) -> str | None:
@@ -143,9 +142,7 @@ def _needs_cuda(settings: RunSettings) -> str | None:
 
 
 def _cards(settings: RunSettings, assumed_memory: int | None) -> list[Card]:
-    if (settings.devices is not None and not settings.devices) or (
-        settings.gpu_layers == 0 and not _needs_cuda(settings)
-    ):
+    if (settings.gpu_layers == 0 and not _needs_cuda(settings)) or settings.devices in ((), []):
         return []
     try:
         cards = [Card("CUDA0", "assumed", assumed_memory)] if assumed_memory else find_cards(settings.devices)
@@ -179,14 +176,10 @@ def _fit(placer: _Placer, settings: RunSettings) -> Placed:
     if most < 0:
         raise NbllmError(f"{problem}. Not even -ngl 0 fits, so put fewer tensors there with -ot.")
     if settings.gpu_layers != "auto":
-        offload = (
-            " --offload-optimizer,"
-            if placer.trained.intersection(placer.network.weights.values()) and not placer.on_host
-            else ""
-        )
+        parts = format_largest(placed.memory.usage[gpu.buffer_type])
         raise NbllmError(
-            f"{problem}. The largest that fits is -ngl {most};"
-            f"{offload} a lower -c or a lower -ub makes room for more."
+            f"{problem}. The largest that fits is -ngl {most}. The need is mostly {parts}; "
+            "--offload-optimizer moves AdamW's state to the host, and a lower -c or -ub cuts activations."
         )
     log.info("%s; using -ngl %d.", problem, most)
     return placer.best_plan(most, spread)

@@ -21,9 +21,10 @@ from nbllm.runtime.buffers import CPU, CPU_MAPPED
 class Placement:
     #: The CPU comes first.
     backends: Sequence[Backend]
-    #: Where tensors must live. A pinned tensor that is not a weight also draws the op that writes it.
+    #: Where tensors must live. A pin on state or on a result also draws the op that writes it, and a
+    #: result then goes on to `staging`.
     pins: Mapping[Tensor, BufferType] = field(default_factory=dict)
-    #: The host memory that inputs and copies from a device go to.
+    #: The host memory for inputs, results and whatever is copied from a device.
     staging: BufferType = CPU
 
     def pin_of(self, tensor: Tensor) -> BufferType | None:
@@ -55,11 +56,10 @@ class Schedule:
 
 
 def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
-    written = {output.root for graph in graphs.values() for node in graph.nodes for output in node.outputs}
     result = Schedule({}, {})
     for name, graph in graphs.items():
         graph.check()
-        router = _Router(placement, result.homes, written)
+        router = _Router(placement, result.homes)
         for node, backend in zip(graph.nodes, _assign(graph.nodes, placement), strict=True):
             _check(node, backend, placement)
             router.add(node, backend)
@@ -111,11 +111,10 @@ class _Router:
     stays where it was written until someone needs it.
     """
 
-    def __init__(self, placement: Placement, homes: dict[Tensor, BufferType], written: set[Tensor]) -> None:
-        self._placement, self._homes, self._written = placement, homes, written
-        self._host = placement.backends[0]
+    def __init__(self, placement: Placement, homes: dict[Tensor, BufferType]) -> None:
+        self._placement, self._homes, self._host = placement, homes, placement.backends[0]
         self._current: dict[Tensor, list[Tensor]] = {}
-        self._steps: list[tuple[Backend, Node]] = []
+        self._splits: list[Split] = []
 
     def add(self, node: Node, backend: Backend) -> None:
         for tensor in node.tensors:
@@ -128,7 +127,7 @@ class _Router:
         outputs, inputs = (
             tuple(x.within(local[x.root]) for x in part) for part in (node.outputs, node.inputs)
         )
-        self._steps.append((backend, replace(node, outputs=outputs, inputs=inputs)))
+        self._append(replace(node, outputs=outputs, inputs=inputs), backend)
         for output in filter(self._placement.pin_of, node.outputs):
             self._send_home(output.root)
 
@@ -136,19 +135,19 @@ class _Router:
         for tensor in self._current:
             if tensor.role is not Role.TEMPORARY:
                 self._send_home(tensor)
-        groups = itertools.groupby(self._steps, key=lambda step: step[0])
-        return [Split(backend, [node for _, node in steps]) for backend, steps in groups]
+        return self._splits
+
+    def _append(self, node: Node, backend: Backend) -> None:
+        if not self._splits or self._splits[-1].backend is not backend:
+            self._splits.append(Split(backend, []))
+        self._splits[-1].nodes.append(node)
 
     def _settle(self, tensor: Tensor, backend: Backend) -> None:
-        """A tensor that nothing pins lives where it is first used."""
-        if tensor in self._homes:
-            return
-        home = backend.buffer_type
-        if tensor.role is Role.INPUT:
-            home = self._placement.staging
-        elif tensor.role is Role.WEIGHT and backend is self._host and tensor not in self._written:
-            home = CPU_MAPPED
-        self._homes[tensor] = self._placement.pin_of(tensor) or home
+        """A tensor that is neither staged nor pinned lives where it is first used."""
+        if tensor.role in (Role.INPUT, Role.RESULT):
+            self._homes[tensor] = self._placement.staging
+        else:
+            self._homes.setdefault(tensor, self._placement.pin_of(tensor) or backend.buffer_type)
 
     def _new_copy(self, tensor: Tensor, backend: Backend) -> Tensor:
         copy = Tensor(tensor.name, tensor.shape, tensor.dtype)
@@ -169,8 +168,13 @@ class _Router:
 
     def _transfer(self, tensor: Tensor, target: Tensor) -> Tensor:
         source = self._current[tensor][0]
-        ends = [self._placement.backend_for(self._homes[end]) for end in (target, source)]
-        device = next(backend for backend in ends if backend is not self._host)
-        self._steps.append((device, Node(ops.Transfer(), (target,), (source,))))
+        receiver, sender = (self._placement.backend_for(self._homes[end]) for end in (target, source))
+        node = Node(ops.Transfer(), (target,), (source,))
+        if receiver is not self._host:
+            self._append(node, receiver)
+        elif earlier := next((split for split in reversed(self._splits) if split.backend is sender), None):
+            earlier.nodes.append(node)  # the value has not changed since, and this saves two splits
+        else:
+            self._append(node, sender)
         self._current[tensor].append(target)
         return target

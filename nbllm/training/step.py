@@ -48,7 +48,10 @@ class TrainingStep:
             clears = [Node(ops.Zero(), (total,)) for total in sums.values()]
             self.graphs |= {GRADIENTS: prune(graph), UPDATE: Graph([reset, *updates, *clears])}
         else:
-            self.graphs |= {GRADIENTS: prune(interleave(Graph([reset, *graph.nodes]), updates))}
+            fused = interleave(graph, updates)
+            first_update = next(at for at, node in enumerate(fused.nodes) if node.op is optimizer.op)
+            fused.nodes.insert(first_update, reset)
+            self.graphs |= {GRADIENTS: prune(fused)}
 
     def graph_order(self, windows: int) -> list[str]:
         """The graphs that a step of so many windows runs."""

@@ -65,10 +65,14 @@ def test_a_dry_run_prints_placement_splits_copies_and_bytes(nbllm):
     assert re.search(r"\nCUDA0 +[\d.]+ MiB", text)
 
 
-def test_a_whole_model_on_the_card_is_one_split_that_copies_only_the_batch(nbllm):
+def test_a_whole_model_on_the_card_is_one_split_that_copies_only_batch_and_results(nbllm):
     whole = plan(nbllm, "-ngl all")
     assert whole["splits"] == ["CUDA0"]
-    assert whole["copied_bytes"] < 1000
+    assert whole["copied_bytes"] == 4 * (8 * 32 + 6)  # eight numbers for each token, and six for the step
+
+
+def test_a_partial_offload_crosses_to_the_card_and_back_once(nbllm):
+    assert plan(nbllm, "-ngl 2")["splits"] == ["CPU", "CUDA0", "CPU"]
 
 
 def test_a_tied_head_runs_on_the_card_while_its_weight_stays_on_the_cpu(nbllm):

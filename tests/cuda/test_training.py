@@ -104,7 +104,7 @@ def test_perplexity_of_16_bit_weights(real_size, layers):
     assert actual == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_step_on_one_card_waits_only_for_its_results(tmp_path, cards, real_size, monkeypatch):
+def test_a_step_on_one_card_waits_once_for_its_results(tmp_path, cards, real_size, monkeypatch):
     waits, at_step, run = [], [], type(cards[0]).run
     monkeypatch.setattr(
         type(cards[0]), "run", lambda card, launches: (waits.append(len(launches)), run(card, launches))
@@ -113,9 +113,8 @@ def test_a_step_on_one_card_waits_only_for_its_results(tmp_path, cards, real_siz
     nbllm.finetune(
         TINY, HARBOUR, tmp_path / "out.gguf", settings, on_progress=lambda _: at_step.append(len(waits))
     )
-    whole_step, *reads = waits[at_step[0] : at_step[1]]
-    assert whole_step > 150
-    assert reads == [1, 1, 1]  # the losses, the top choices and the gradient's norm
+    (launches,) = waits[at_step[0] : at_step[1]]
+    assert launches > 150
 
 
 def test_a_diverging_run_stops(tmp_path, real_size):

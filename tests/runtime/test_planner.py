@@ -10,10 +10,12 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.network import Network
+from nbllm.models.placement import place
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
+from nbllm.settings import RunSettings
 from nbllm.training.optimizers import OPTIMIZERS
 from nbllm.training.step import GRADIENTS, TrainingStep
 from tests.support import TINY
@@ -50,9 +52,9 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
 
 def test_scoring_uses_the_weights_where_they_lie():
     network = Network(read_gguf(TINY), 64)
-    plan = plan_memory(schedule({"graph": network.graph}, Placement([CpuBackend()])))
+    plan = place(network, {"graph": network.graph}, RunSettings()).memory
     assert {plan.schedule.homes[weight] for weight in network.weights.values()} == {CPU_MAPPED}
-    assert "weights" not in plan.usage[CPU]
+    assert plan.usage[CPU]["weights"] == 64  # RoPE's frequencies
 
 
 def training_plan(rows):

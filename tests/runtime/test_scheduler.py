@@ -125,7 +125,8 @@ def test_every_tensor_is_reachable_pinned_as_asked_and_copied_once(problem):
     graphs, placement, _, _ = problem
     scheduled = schedule(graphs, placement)
     homes = scheduled.homes
-    assert all(homes[tensor] is placement.pin_of(tensor) for tensor in homes if placement.pin_of(tensor))
+    for tensor in filter(placement.pin_of, homes):
+        assert homes[tensor] is (STAGING if tensor.role is Role.RESULT else placement.pin_of(tensor))
     for splits in scheduled.splits.values():
         assert all(first.backend is not second.backend for first, second in itertools.pairwise(splits))
         copied = set()
