@@ -53,7 +53,7 @@ def kernel_folder(target: str) -> Path | None:
 
 @functools.cache
 def announce_compiling() -> None:
-    log.info("Compiling kernels for this machine. This happens once and takes about a minute or less.")
+    log.info("Compiling kernels for this machine. This happens once and takes up to a minute.")
 
 
 class _CompileNotice(event.Listener):

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,20 @@ def _added_tokens(folder: Path, description: dict[str, Any]) -> Entries:
     return entries
 
 
+def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> gguf.SpecialVocab:
+    """The gguf package reads these from a folder, and fails on a byte-order mark, so it gets clean copies."""
+    names = ("config.json", "tokenizer_config.json", "chat_template.json")
+    texts = {name: json.dumps(read_json(folder / name)) for name in names if (folder / name).exists()}
+    texts["tokenizer.json"] = json.dumps(description | {"model": {}})
+    for template in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+        texts[str(template.relative_to(folder))] = template.read_text("utf-8-sig")
+    with tempfile.TemporaryDirectory() as clean:
+        for name, text in texts.items():
+            Path(clean, name).parent.mkdir(exist_ok=True)
+            Path(clean, name).write_text(text, "utf-8")
+        return gguf.SpecialVocab(clean, n_vocab=size)
+
+
 def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
     if not json_path.exists() and not model_path.exists():
@@ -139,7 +154,7 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         log.warning("%s: %d added tokens have no row in the model and are left out.", folder, len(beyond))
     _add_tokens(writer, entries, size, with_scores=not byte_level)
 
-    special = gguf.SpecialVocab(folder, n_vocab=size)
+    special = _special_tokens(folder, description, size)
     if byte_level:
         special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)

@@ -180,6 +180,17 @@ def test_an_output_may_lie_in_the_models_folder_but_not_replace_its_files(tmp_pa
         nbllm.convert(tmp_path, tmp_path / "model.safetensors")
 
 
+def test_a_folder_that_was_edited_on_windows_imports_the_same(tmp_path):
+    save_model(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}\n{{ messages }}")
+    clean = open_model(tmp_path).metadata
+    assert clean["tokenizer.chat_template"].value == "{{ bos_token }}\n{{ messages }}"
+    assert clean["tokenizer.ggml.eos_token_id"].value == 2
+    for path in (*tmp_path.glob("*.json"), *tmp_path.glob("*.jinja")):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert open_model(tmp_path).metadata == clean
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
