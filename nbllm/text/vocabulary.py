@@ -52,9 +52,9 @@ def _identify_pre_tokenizer(path: Path, description: dict[str, Any]) -> str:
     def pieces(pre_tokenizer: Any) -> list[str]:
         return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
-    alike = [
-        name for name, ours in PRE_TOKENIZERS.items() if pieces(ours.build()) == pieces(theirs.pre_tokenizer)
-    ]
+    expected = pieces(theirs.pre_tokenizer)
+    families = {family for family in set(PRE_TOKENIZERS.values()) if pieces(family.build()) == expected}
+    alike = [name for name, family in PRE_TOKENIZERS.items() if family in families]
     if not alike:
         raise NbllmError(f"{path} splits text in an unknown way. Known: {', '.join(sorted(PRE_TOKENIZERS))}.")
     whole_words = bool(description["model"].get("ignore_merges"))
