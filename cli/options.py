@@ -1,13 +1,17 @@
 """Flags that several commands take. A flag's default and range belong to its field in `nbllm.settings`."""
 
 import io
+import math
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import click
 
-from nbllm.settings import RunSettings, TextSettings, TextSource
+from nbllm.settings import Adapters, RunSettings, TextSettings, TextSource
+from nbllm.units import parse_bytes
 
 Decorator: TypeAlias = Callable[[Any], Any]
 
@@ -66,6 +70,40 @@ def _split_overrides(_: click.Context, __: click.Parameter, values: tuple[str, .
     return tuple(each for value in values for each in re.sub(r"(=\w+),", r"\1\n", value).split("\n"))
 
 
+def split_patterns(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    """A comma within braces or brackets belongs to its pattern."""
+    parts = (part.strip() for value in values for part in re.split(r",(?![^{\[]*[}\]])", value))
+    return tuple(filter(None, parts)) or values
+
+
+def size(text: str) -> int:
+    count = parse_bytes(text)
+    if not count or (text.replace(".", "").isdecimal() and count < 2**20):
+        raise click.BadParameter(f"must be a size such as 24G or 512M, not {text!r}")
+    return count
+
+
+def _scaled_adapter(text: str) -> tuple[str, float]:
+    path, _, strength = text.rpartition(":")
+    with suppress(ValueError):
+        if path and math.isfinite(float(strength)):
+            return path, float(strength)
+    raise click.BadParameter(f"must be FILE:SCALE, not {text!r}", param_hint="--lora-scaled")
+
+
+def take_adapters(flags: dict[str, Any]) -> Adapters:
+    """Removes the flags that name adapters. As in llama.cpp, each may be a comma-separated list."""
+    plain = [
+        path for each in flags.pop("lora") for path in ([each] if os.path.lexists(each) else each.split(","))
+    ]
+    return [*plain, *(_scaled_adapter(part) for each in flags.pop("lora_scaled") for part in each.split(","))]
+
+
+adapters = together(
+    click.option("--lora", multiple=True, metavar="FILE", help="A LoRA adapter. Several add up."),
+    click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", help="The same, at another strength."),
+)
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
 model = together(
@@ -104,6 +142,14 @@ run = together(
         "context",
         "-c --ctx-size",
         "Tokens in a window; 0 is the model's length.  [default: 512]",
+    ),
+    setting(
+        RunSettings,
+        "max_memory",
+        "--max-memory",
+        "Host memory to stay within, such as 8G.  [default: what is free]",
+        type=size,
+        metavar="SIZE",
     ),
     setting(RunSettings, "threads", "-t --threads", "CPU threads; 0 is one for each physical core."),
     setting(

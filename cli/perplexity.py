@@ -17,6 +17,7 @@ setting = functools.partial(options.setting, nbllm.PerplexitySettings)
 
 @click.command(cls=Command, epilog="Example: nbllm perplexity -m model.gguf -f test.txt --chunks 8")
 @options.model
+@options.adapters
 @options.text
 @options.run
 @setting(
@@ -29,8 +30,8 @@ setting = functools.partial(options.setting, nbllm.PerplexitySettings)
 @options.as_json
 def perplexity(model: str, as_json: bool, **flags: Any) -> None:
     """Score a model on a text, as llama-perplexity does."""
-    text = options.take_text(flags)
-    settings = nbllm.PerplexitySettings(**flags)
+    text, adapters = options.take_text(flags), options.take_adapters(flags)
+    settings = nbllm.PerplexitySettings(lora=adapters, **flags)
     with show_progress() as on_progress:
         result = nbllm.perplexity(model, text, settings, on_progress=on_progress)
     lines = [

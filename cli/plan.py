@@ -49,9 +49,12 @@ def describe(plan: FinetunePlan) -> list[str]:
         [name, size(sum(usage.values())), *(size(usage[each]) if each in usage else "-" for each in purposes)]
         for name, usage in plan.buffers.items()
     ]
+    verdict = "fits" if plan.fits else "does not fit"
     return [
         f"Would train {plan.trainable_parameters:,} parameters on {plan.tokens_trained:,} tokens "
         f"in {plan.steps:,} steps, on {' and '.join(plan.devices)}.",
+        f"Memory: {size(plan.planned_memory_mib * 2**20)} in all, which {verdict}, "
+        f"with {plan.micro_batch_size:,} tokens at once and {'' if plan.recompute else 'no '}recomputation.",
         "",
         f"Placement, with -ngl {plan.gpu_layers}:",
         *table([[f"  {name}", _abbreviate(names, all_names)] for name, names in plan.placement.items()]),

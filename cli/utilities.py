@@ -1,4 +1,4 @@
-"""`nbllm convert`, `nbllm init` and `nbllm tokenize`."""
+"""`nbllm convert`, `nbllm merge`, `nbllm init` and `nbllm tokenize`."""
 
 import functools
 from typing import Any
@@ -16,10 +16,8 @@ output_file = click.option("-o", "--output", required=True, metavar="FILE", help
 init_setting = functools.partial(options.setting, nbllm.InitSettings)
 
 
-def _file_type(settings: type) -> options.Decorator:
-    return options.setting(
-        settings, "type", "--type", "The type of its matrices.", type=options.choice(FILE_TYPES)
-    )
+def _file_type(settings: type, help: str = "The type of its matrices.") -> options.Decorator:
+    return options.setting(settings, "type", "--type", help, type=options.choice(FILE_TYPES))
 
 
 def _show_written(result: Any, as_json: bool) -> None:
@@ -33,8 +31,22 @@ def _show_written(result: Any, as_json: bool) -> None:
 @_file_type(nbllm.ConvertSettings)
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
-    """Import a Hugging Face model, or change a GGUF's type."""
+    """Import a Hugging Face model, or quantize or widen a GGUF."""
     _show_written(nbllm.convert(model, output, nbllm.ConvertSettings(**flags)), as_json)
+
+
+@click.command(cls=Command, epilog="Example: nbllm merge -m base.gguf --lora adapter.gguf -o tuned.gguf")
+@options.model
+@options.adapters
+@output_file
+@_file_type(nbllm.MergeSettings, "The type of the changed matrices.  [default: their own; q8_0 if quantized]")
+@options.as_json
+def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
+    """Fold a LoRA adapter into its model."""
+    adapters = options.take_adapters(flags)
+    if not adapters:
+        raise click.UsageError("Give an adapter with --lora FILE.", click.get_current_context())
+    _show_written(nbllm.merge(model, adapters, output, nbllm.MergeSettings(**flags)), as_json)
 
 
 @click.command(cls=Command, epilog="Example: nbllm init --preset tiny -f corpus.txt -o new.gguf")

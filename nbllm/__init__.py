@@ -8,7 +8,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbllm.errors import NbllmError
-from nbllm.settings import ConvertSettings, FinetuneSettings, InitSettings, PerplexitySettings, TextSettings
+from nbllm.settings import (
+    ConvertSettings,
+    FinetuneSettings,
+    InitSettings,
+    MergeSettings,
+    PerplexitySettings,
+    TextSettings,
+)
 
 if TYPE_CHECKING:
     from nbllm.evaluation.perplexity import PerplexityResult, perplexity
@@ -16,7 +23,7 @@ if TYPE_CHECKING:
     from nbllm.hardware import devices
     from nbllm.training.finetune import FinetuneResult, finetune, plan_finetune
     from nbllm.training.outline import FinetunePlan
-    from nbllm.utilities import convert, init, tokenize
+    from nbllm.utilities import convert, init, merge, tokenize
 
 __all__ = [
     "ConvertSettings",
@@ -24,6 +31,7 @@ __all__ = [
     "FinetuneResult",
     "FinetuneSettings",
     "InitSettings",
+    "MergeSettings",
     "NbllmError",
     "PerplexityResult",
     "PerplexitySettings",
@@ -33,6 +41,7 @@ __all__ = [
     "devices",
     "finetune",
     "init",
+    "merge",
     "perplexity",
     "plan_finetune",
     "tokenize",
@@ -44,7 +53,7 @@ _MODULES = {
     "training.finetune": ("finetune", "plan_finetune", "FinetuneResult"),
     "training.outline": ("FinetunePlan",),
     "hardware": ("devices",),
-    "utilities": ("convert", "init", "tokenize"),
+    "utilities": ("convert", "init", "merge", "tokenize"),
 }
 
 

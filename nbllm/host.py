@@ -3,6 +3,8 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -26,8 +28,33 @@ def default_threads() -> int:
     return min(limits)
 
 
+def _container_room(root: Path, memberships: str) -> Iterator[int]:
+    """The bytes left under each cgroup limit that applies. File pages that can be dropped count as room."""
+    for line in memberships.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if "memory" in controllers.split(","):
+            top, limit, usage, total = root / "memory", "limit_in_bytes", "usage_in_bytes", "total_"
+        elif not controllers:
+            top, limit, usage, total = root, "max", "current", ""
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (top / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # no such group in this namespace, or its limit is "max"
+                most, used = (int((folder / f"memory.{name}").read_text()) for name in (limit, usage))
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield most - used + sum(int(stat.get(f"{total}{x}_file", 0)) for x in ("active", "inactive"))
+
+
 def available_memory() -> int:
-    return int(psutil.virtual_memory().available)
+    limits = [int(psutil.virtual_memory().available)]
+    with suppress(OSError):
+        limits += _container_room(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+    return max(0, min(limits))
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def peak_memory() -> int:

@@ -1,19 +1,35 @@
 """The small jobs beside training and scoring."""
 
+import logging
 import math
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbllm.dtypes import dtype_named
+from nbllm.dtypes import FLOAT_TYPES
+from nbllm.errors import NbllmError
+from nbllm.formats.file_types import as_file_type, note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import check_room_for, write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
+from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_model
+from nbllm.models.lora import merged, open_adapters
 from nbllm.models.network import Network
 from nbllm.models.random_model import random_model
-from nbllm.settings import ConvertSettings, InitSettings, PathLike, TextSettings, TextSource
+from nbllm.settings import (
+    Adapters,
+    ConvertSettings,
+    InitSettings,
+    MergeSettings,
+    PathLike,
+    TextSettings,
+    TextSource,
+)
 from nbllm.text.reading import read_text
 from nbllm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +38,14 @@ class WrittenModel:
     type: str
     parameters: int
     size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergedModel(WrittenModel):
+    #: The share of the adapter's change that rounding to `type` undid.
+    tuning_lost: float
+    #: The size of the rounding error, relative to that change.
+    rounding_error: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +61,35 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
     check_output(Path(output), [model])
     file = open_model(model, settings.offline)
     check_output(Path(output), file.paths)
-    return _write(file, Path(output), settings.type)
+    Network(file, rows=1)  # an adapter, or a type that cannot be read, is refused before anything is said
+    converted = as_file_type(file, settings.type)
+    changes = ((file.tensors[name].dtype, tensor.dtype) for name, tensor in converted.tensors.items())
+    if any(old is not new and old not in FLOAT_TYPES and new not in FLOAT_TYPES for old, new in changes):
+        log.warning("%s is quantized already. Quantizing the original would lose less.", file.name)
+    return _write(converted, Path(output), settings.type)
+
+
+def merge(
+    model: PathLike, lora: Adapters, output: PathLike, settings: MergeSettings | None = None
+) -> MergedModel:
+    """Writes the model with the adapters folded in. The tensors that they do not change keep their bytes."""
+    settings = settings or MergeSettings()
+    check_output(Path(output), [model])
+    file = open_model(model, settings.offline)
+    Network(file, rows=1)  # an adapter needs a sound base to be checked against
+    adapters = open_adapters(file, lora)
+    if not adapters:
+        raise NbllmError("There is no adapter to merge. Give one with --lora.")
+    check_output(Path(output), [*file.paths, *(path for each in adapters for path in each.file.paths)])
+    tuned = {name: merged(file, name, adapters) for adapter in adapters for name in adapter.pairs}
+    own_type = statistics.mode(file.tensors[name].dtype for name in tuned).name.lower()
+    file_type, loss = settings.type or ("q8_0" if file.is_quantized else own_type), RoundingLoss()
+    result = with_tensors(file, tuned, file_type)
+    written = _write(loss.watching(result, file, tuned), Path(output), file_type)
+    loss.report("A wider --type keeps it, and so does running the base with the adapter.")
+    if settings.type:
+        note_larger_tensors(result, settings.type)
+    return MergedModel(**vars(written), tuning_lost=loss.tuning_lost, rounding_error=loss.rounding_error)
 
 
 def init(output: PathLike, settings: InitSettings | None = None) -> WrittenModel:
@@ -46,7 +98,7 @@ def init(output: PathLike, settings: InitSettings | None = None) -> WrittenModel
     source = settings.vocabulary_text
     check_output(Path(output), [source])
     text = None if source is None else read_text(source, TextSettings())
-    return _write(random_model(settings, text), Path(output), settings.type)
+    return _write(as_file_type(random_model(settings, text), settings.type), Path(output), settings.type)
 
 
 def tokenize(model: PathLike, text: TextSource, settings: TextSettings | None = None) -> Tokenization:
@@ -59,12 +111,11 @@ def tokenize(model: PathLike, text: TextSource, settings: TextSettings | None = 
     return Tokenization(tokens=tokens, pieces=[pieces[token] for token in tokens])
 
 
-def _write(model: ModelFile, output: Path, type_name: str) -> WrittenModel:
+def _write(model: ModelFile, output: Path, file_type: str) -> WrittenModel:
     weights = Network(model, rows=1).weights  # only a model that can run is worth writing
-    converted = model.with_matrices_as(dtype_named(type_name))
-    check_room_for(converted, output)
-    write_gguf(converted, output)
+    check_room_for(model, output)
+    write_gguf(model, output)
     parameters = sum(math.prod(weight.shape) for weight in weights.values())
     return WrittenModel(
-        output=str(output), type=type_name, parameters=parameters, size_bytes=output.stat().st_size
+        output=str(output), type=file_type, parameters=parameters, size_bytes=output.stat().st_size
     )

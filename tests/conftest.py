@@ -33,3 +33,20 @@ def short_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "short.txt"
     path.write_bytes(LIGHTHOUSE.read_bytes()[:600])
     return path
+
+
+@pytest.fixture(scope="session")
+def wide_model(tmp_path_factory):
+    """Untied and trained a little, with rows that every block type divides."""
+    folder, size = tmp_path_factory.mktemp("wide"), {"width": 256, "feed_forward": 512, "layers": 3}
+    nbllm.init(folder / "new.gguf", nbllm.InitSettings(**SMALL | size, tied=False))
+    settings = nbllm.FinetuneSettings(context=128, steps=40, learning_rate=1e-3, val_split=0, devices=())
+    nbllm.finetune(folder / "new.gguf", LIGHTHOUSE, folder / "wide.gguf", settings)
+    return folder / "wide.gguf"
+
+
+@pytest.fixture(scope="session")
+def quantized_model(wide_model):
+    path = wide_model.with_name("q4_k_m.gguf")
+    nbllm.convert(wide_model, path, nbllm.ConvertSettings(type="q4_k_m"))
+    return path

@@ -46,6 +46,34 @@ def weights_of(path):
     return {name: np.array(to_float32(tensor.load(), tensor.dtype)) for name, tensor in tensors.items()}
 
 
+def changes(result, model):
+    before = weights_of(model)
+    return {name: after - before[name] for name, after in weights_of(result.output).items()}
+
+
+def stored_bytes(path):
+    tensors = read_gguf(Path(path)).tensors
+    return {name: (tensor.dtype, tensor.load().tobytes()) for name, tensor in tensors.items()}
+
+
+def random_adapter(path, base, names, rank=3, alpha=5.0, spread=0.05):
+    """Written with the gguf package alone, as another tool would write it."""
+    random, writer = np.random.default_rng(rank), gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", alpha)
+    for name in names:
+        rows, columns = read_gguf(base).tensors[name].shape
+        shapes = [(rows, rank), (columns, rank)] if "token_embd" in name else [(rank, columns), (rows, rank)]
+        for half, shape in zip("ab", shapes, strict=True):
+            writer.add_tensor(f"{name}.lora_{half}", random.normal(0, spread, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 def edited(source, target, metadata=None, tensors=None):
     """A copy of a GGUF with some entries replaced, or removed where they are None."""
     model = read_gguf(source)

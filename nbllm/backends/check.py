@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.dtypes import Array, DType, from_float32
-from nbllm.graph import ops
+from nbllm.dtypes import BLOCK_TYPES, Array, DType, byte_size, from_float32, to_float32
+from nbllm.graph import ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Role, Tensor
@@ -43,6 +43,12 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     # A card picks its GEMM's tile by how many it needs to keep busy, so these reach the two larger tiles.
     for columns, dtype in ((64, DType.F16), (72, DType.BF16)):
         yield applied(ops.Linear(), normal(128 * multiprocessors - 60, 12), normal(columns, 12, dtype=dtype))
+    for dtype in BLOCK_TYPES:
+        # Bytes below 64 keep every scale finite.
+        blocks = generator.integers(64, size=(3, byte_size((256,), dtype)), dtype=np.uint8)
+        yield applied(
+            ops.Linear(), normal(2, 256), Tensor("given", (3, 256), dtype, Role.WEIGHT, blocks.copy)
+        )
     yield applied(ops.RmsNorm(1e-5), normal(2, 300), normal(300), trained=2)
     yield applied(ops.RopeTable(), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
     table = _given(np.array([[0.6, 0.6, -0.8, 0.8]]))
@@ -54,10 +60,20 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(
             ops.OutputLoss(), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
         )
-    gradient, rates = normal(2, 300), _given(np.array([0.1, 0.9, 2, 3]))
-    state = normal(2, 300), _given(generator.uniform(1, 2, (2, 300)))
-    yield Graph([Node(ops.AdamW(), (normal(2, 300), *state, normal(1)), (gradient, rates))])
-    yield Graph([Node(ops.Sgd(), (normal(2, 300), normal(1)), (gradient, rates))])
+    # Rounding would magnify the last bit in which two devices differ, so here the arithmetic is exact.
+    inputs = _given(generator.integers(-9, 9, (2, 300))), _given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)
+    for op, dtype in (
+        (updates.Sgd(momentum=0.5), DType.BF16),
+        (updates.AdamW(), DType.F32),
+        (updates.AdamW8bit(beta1=0.5, beta2=0.75), DType.F32),
+    ):
+        weight = normal(2, 300, dtype=dtype)
+        yield Graph([Node(op, (weight, *op.state(weight), normal(1)), inputs)] * 2)
+    yield Graph([Node(updates.Dot(), (normal(1),), (inputs[0], inputs[0]))])
+
+
+def _as_numbers(stored: Array, dtype: DType) -> Array:
+    return (to_float32(stored, dtype) if dtype is DType.BF16 else stored).astype(np.float64)
 
 
 def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
@@ -67,7 +83,7 @@ def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
     pins = {tensor: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
     program = Program(plan_memory(schedule({"check": graph}, Placement([backend], pins))))
     program.run("check")
-    return {output: program.read(output) for output in outputs}
+    return {output: _as_numbers(program.read(output), output.dtype) for output in outputs}
 
 
 def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:

@@ -51,6 +51,11 @@ def kernel_folder(target: str) -> Path | None:
     return folder
 
 
+def is_cached(target: str) -> bool:
+    folder = kernel_folder(target)
+    return folder is not None and folder.exists()
+
+
 @functools.cache
 def announce_compiling() -> None:
     log.info("Compiling kernels for this machine. This happens once and takes up to a minute.")

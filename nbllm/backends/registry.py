@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbllm.dtypes import FLOAT_TYPES, DType, Shape
+from nbllm.dtypes import DECODED_TYPES, TRAINED_TYPES, DType, Shape
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import DeviceArray, Launch
@@ -12,6 +12,8 @@ from nbllm.runtime.backend import DeviceArray, Launch
 Binder = TypeVar("Binder", bound=Callable[..., Launch])
 #: The float32 working arrays that a node needs, given the number of workers.
 ScratchRule = Callable[[Any, int], Sequence[Shape]]
+#: As a weight's position: the first output, which the kernel both decodes and rounds.
+UPDATED = -1
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,13 @@ class Registry:
         implementation = self.implementations.get(type(node.op))
         if implementation is None:
             return "it has no kernel for that op"
-        for position, tensor in enumerate(node.tensors, -len(node.outputs)):
-            if tensor.dtype not in (
-                FLOAT_TYPES if position == implementation.weight else (DType.F32, DType.I32)
-            ):
+        weight_types: dict[int, Sequence[DType]] = {}
+        if implementation.weight == UPDATED:
+            weight_types[0] = TRAINED_TYPES
+        elif implementation.weight is not None:
+            weight_types[len(node.outputs) + implementation.weight] = DECODED_TYPES
+        for position, tensor in enumerate(node.tensors):
+            if tensor.dtype not in weight_types.get(position, (DType.F32, DType.I32, DType.I8)):
                 return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"
         return None
 

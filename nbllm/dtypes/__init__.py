@@ -1,5 +1,6 @@
 """Element types, named and numbered as in GGUF, and how their values lie in a NumPy array."""
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -7,12 +8,15 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from nbllm.dtypes import decoders
+
 DType: TypeAlias = gguf.GGMLQuantizationType
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-#: The types that kernels read as weights.
-FLOAT_TYPES = (DType.F32, DType.F16, DType.BF16)
+FLOAT_TYPES, BLOCK_TYPES = (DType.F32, DType.F16, DType.BF16), decoders.BLOCK_TYPES
+#: The types that kernels read as weights, and those that they can also update.
+DECODED_TYPES, TRAINED_TYPES = FLOAT_TYPES + BLOCK_TYPES, (DType.F32, DType.BF16)
 
 # Numba has no 16-bit floats, so those are held as their bits. Block types are held as bytes.
 _ELEMENTS: dict[DType, type] = {
@@ -43,6 +47,15 @@ def view_as(raw: Array, shape: Shape, dtype: DType) -> Array:
 
 def to_float32(stored: Array, dtype: DType) -> Array:
     return gguf.dequantize(stored.view(np.uint8), dtype)
+
+
+@functools.cache
+def is_readable(dtype: DType) -> bool:
+    try:
+        to_float32(np.zeros(gguf.GGML_QUANT_SIZES[dtype][1], np.uint8), dtype)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def from_float32(values: Array, dtype: DType) -> Array:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from nbllm import host
 from nbllm.errors import NbllmError
-from nbllm.evaluation.preparation import choose_context, start, windows_at_once
+from nbllm.evaluation.budget import Budget, start
+from nbllm.evaluation.preparation import choose_context, micro_batches, note_widened_types
 from nbllm.evaluation.scores import OnProgress
-from nbllm.evaluation.scoring import SCORE, score_windows
+from nbllm.evaluation.scoring import Scoring, score_windows
 from nbllm.models.loading import open_model
+from nbllm.models.lora import open_adapters
 from nbllm.models.network import Network
-from nbllm.models.placement import place
+from nbllm.models.weights import Tuning
 from nbllm.settings import PathLike, PerplexitySettings, TextSource
 from nbllm.text.batches import perplexity_windows
 from nbllm.text.reading import read_text, source_name
@@ -44,6 +46,7 @@ def perplexity(
     content = read_text(text, settings)
     file = open_model(model, settings.offline)
     context, tokenizer = choose_context(file, settings), Tokenizer(file)
+    tuning = Tuning(open_adapters(file, settings.lora))
     tokens = tokenizer.encode_document(content, settings.parse_special)
     if context < 3 or len(tokens) < 2 * context:
         way_out = (
@@ -57,9 +60,11 @@ def perplexity(
         : None if settings.chunks == -1 else settings.chunks
     ]
 
-    network = Network(file, windows[0].length * windows_at_once(settings, context, len(windows)))
-    program = start(place(network, {SCORE: network.graph}, settings))
-    scores, seconds = score_windows(network, program, windows, "score", on_progress)
+    budget, sizes = Budget(settings), micro_batches(settings, context, len(windows))
+    choice = budget.choose(Scoring(Network(file, size * windows[0].length, tuning)) for size in sizes)
+    note_widened_types(file)
+    choice = budget.checked(choice, lambda: "Lower -c or -b, or use a smaller quantization.")
+    scores, seconds = score_windows(choice.work.network, start(choice), windows, "score", on_progress)
     running = list(itertools.accumulate(scores))
     total = running[-1]
     return PerplexityResult(

@@ -1,19 +1,13 @@
 """The choices that scoring and training make alike before they start."""
 
 import logging
-from collections import Counter
 
-from nbllm import host
-from nbllm.errors import NbllmError
+from nbllm.dtypes import DECODED_TYPES, DType, byte_size
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.architectures import architecture_of
 from nbllm.models.hyperparameters import Hyperparameters
-from nbllm.models.placement import Placed
-from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
-from nbllm.runtime.planner import MemoryPlan
-from nbllm.runtime.program import Program
 from nbllm.settings import DEFAULT_CONTEXT, RunSettings
-from nbllm.units import format_bytes, format_largest
+from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -35,33 +29,25 @@ def choose_context(model: ModelFile, settings: RunSettings) -> int:
     return settings.context or length
 
 
-def windows_at_once(settings: RunSettings, context: int, available: int) -> int:
-    """The windows in a micro-batch. It cuts the `available` ones evenly, as padding is not free."""
-    wanted = EFFICIENT_ROWS if settings.micro_batch_size is None else settings.micro_batch_size
-    if wanted == 0:  # llama.cpp's way to ask for the whole batch
-        return available
-    batches = -(-available // max(1, wanted // context))
-    return -(-available // batches)
+def micro_batches(settings: RunSettings, context: int, available: int) -> list[int]:
+    """How many of the `available` windows may go through the model at once, in order of preference."""
+
+    def even(tokens: int) -> int:  # padding is not free
+        batches = -(-available // max(1, tokens // context))
+        return -(-available // batches)
+
+    if settings.micro_batch_size == 0:  # llama.cpp's way to ask for the whole batch
+        return [available]
+    if settings.micro_batch_size is not None:
+        return [even(settings.micro_batch_size)]
+    return list(dict.fromkeys(even(EFFICIENT_ROWS // parts) for parts in (1, 2, 4, EFFICIENT_ROWS)))
 
 
-def host_shortfall(memory: MemoryPlan) -> str | None:
-    """Mapped weights do not count: the system can drop their pages and read them again."""
-    on_host = [each for each in memory.usage if isinstance(each, HostBuffer) and each is not CPU_MAPPED]
-    usage, free = sum((memory.usage[each] for each in on_host), Counter[str]()), host.available_memory()
-    if usage.total() <= free:
-        return None
-    parts = format_largest(usage)
-    return (
-        f"This run needs {format_bytes(usage.total())} of memory ({parts}), and {format_bytes(free)} is "
-        "free. Lower -c or -ub for fewer activations; in training, -opt sgd with -b equal to -ub keeps "
-        "no state."
-    )
-
-
-def start(placed: Placed) -> Program:
-    memory = placed.memory
-    if problem := host_shortfall(memory):
-        raise NbllmError(problem)
-    sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
-    log.info("Using %s. Memory: %s.", " and ".join(map(str, placed.backends)), sizes)
-    return Program(memory)
+def note_widened_types(model: ModelFile, dtype: DType = DType.F32) -> None:
+    if widened := [tensor for tensor in model.tensors.values() if tensor.dtype not in DECODED_TYPES]:
+        log.info(
+            "No kernel reads %s, so the gguf package widens those tensors to %s, which takes %s.",
+            " or ".join(sorted({tensor.dtype.name for tensor in widened})),
+            dtype.name,
+            format_bytes(sum(byte_size(tensor.shape, dtype) for tensor in widened)),
+        )

@@ -9,12 +9,20 @@ import numpy as np
 
 from nbllm.errors import NbllmError
 from nbllm.evaluation.scores import OnProgress, Progress, Score
+from nbllm.graph.tensor import Tensor
 from nbllm.models.network import Network
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch, Window, in_groups
 
 #: The name of the forward graph in a program.
 SCORE = "score"
+
+
+class Scoring:
+    """The workload of a job that only scores."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.graphs, self.on_host = network, {SCORE: network.graph}, list[Tensor]()
 
 
 class NotFiniteError(NbllmError):

@@ -1,19 +1,18 @@
-"""Writes a GGUF file, one tensor at a time."""
+"""Writes a GGUF file, a few rows at a time."""
 
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from nbllm.dtypes import FLOAT_TYPES, Array, DType
+from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import atomic_write, check_space
-
-_EXPONENT_BITS = {DType.F16: 0x7C00, DType.BF16: 0x7F80}
+from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 
 
 class _Writer(gguf.GGUFWriter):
@@ -33,16 +32,23 @@ def check_room_for(model: ModelFile, path: Path) -> None:
     check_space(path, sum(tensor.nbytes for tensor in model.tensors.values()))
 
 
-def _is_finite(stored: Array, dtype: DType) -> bool:
-    if dtype is DType.F32:
-        return bool(np.isfinite(stored.min()) and np.isfinite(stored.max()))
-    return bool((stored & _EXPONENT_BITS[dtype]).max() < _EXPONENT_BITS[dtype])
+def _write_tensor(file: BinaryIO, name: str, tensor: StoredTensor, path: Path) -> None:
+    try:
+        for piece in tensor.pieces():
+            require_finite(piece, tensor.dtype)
+            file.write(np.ascontiguousarray(piece).data)
+    except NotFiniteTensorError:
+        is_narrow = tensor.dtype not in (DType.F32, DType.BF16)
+        hint = f" {tensor.dtype.name} ends at 65,504; try bf16 or f32." if is_narrow else ""
+        raise NbllmError(
+            f"{name} holds a value that is not finite, so {path} was not written.{hint}"
+        ) from None
 
 
 def write_gguf(model: ModelFile, path: Path) -> None:
     writer = _Writer(None, model.architecture)
     writer.kv_data = [dict(model.metadata)]
-    writer.data_alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
+    writer.data_alignment = alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
     for name, tensor in model.tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.dtype)
     with atomic_write(path) as temporary:
@@ -50,13 +56,10 @@ def write_gguf(model: ModelFile, path: Path) -> None:
             writer.write_header_to_file(temporary)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for name, tensor in model.tensors.items():
-                stored = tensor.load()
-                if tensor.dtype in FLOAT_TYPES and not _is_finite(stored, tensor.dtype):
-                    hint = " F16 ends at 65,504; try bf16 or f32." if tensor.dtype is DType.F16 else ""
-                    raise NbllmError(
-                        f"{name} holds a value that is not finite, so {path} was not written.{hint}"
-                    )
-                writer.write_tensor_data(stored)
         finally:
             writer.close()
+        with temporary.open("ab") as file:  # the package would want each tensor whole
+            for name, tensor in model.tensors.items():
+                file.write(bytes(-file.tell() % alignment))
+                _write_tensor(file, name, tensor, path)
+            file.write(bytes(-file.tell() % alignment))

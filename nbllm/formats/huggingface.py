@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from nbllm.dtypes import FLOAT_TYPES, dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.mapped import MappedFile
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor
 
 log = logging.getLogger(__name__)
 

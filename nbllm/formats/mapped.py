@@ -2,13 +2,14 @@
 
 import mmap
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from nbllm.dtypes import Array, DType, Shape, byte_size, view_as
 from nbllm.errors import NbllmError
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 
 
 class MappedFile:
@@ -21,14 +22,18 @@ class MappedFile:
         except OSError as error:
             raise NbllmError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor:
+    def _view(self, offset: int, shape: Shape, dtype: DType) -> Array:
         size = byte_size(shape, dtype)
+        raw = np.frombuffer(self.bytes, np.uint8, size, offset)
+        if hasattr(mmap, "MADV_DONTNEED"):
+            start = offset - offset % mmap.PAGESIZE
+            weakref.finalize(raw, self.bytes.madvise, mmap.MADV_DONTNEED, start, offset + size - start)
+        return np.require(view_as(raw, shape, dtype), requirements="A")
 
-        def load() -> Array:
-            raw = np.frombuffer(self.bytes, np.uint8, size, offset)
-            if hasattr(mmap, "MADV_DONTNEED"):
-                start = offset - offset % mmap.PAGESIZE
-                weakref.finalize(raw, self.bytes.madvise, mmap.MADV_DONTNEED, start, offset + size - start)
-            return np.require(view_as(raw, shape, dtype), requirements="A")
+    def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor:
+        def stream() -> Iterator[Array]:
+            for rows in piece_rows(shape):
+                start = offset + byte_size((rows.start, shape[-1]), dtype)
+                yield self._view(start, (len(rows), shape[-1]), dtype)
 
-        return StoredTensor(shape, dtype, load)
+        return StoredTensor(shape, dtype, lambda: self._view(offset, shape, dtype), stream)

@@ -3,50 +3,27 @@
 from __future__ import annotations
 
 import math
+import re
 import reprlib
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import gguf
-import numpy as np
-from gguf import GGUFValue, GGUFValueType
+from gguf import GGUFValue
 
-from nbllm.dtypes import FLOAT_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32
+from nbllm.dtypes import FLOAT_TYPES, is_readable
 from nbllm.errors import NbllmError
+from nbllm.formats.stored_tensor import StoredTensor
 
 Value = TypeVar("Value")
 
-_FILE_TYPES = {
-    DType.F32: gguf.LlamaFileType.ALL_F32,
-    DType.F16: gguf.LlamaFileType.MOSTLY_F16,
-    DType.BF16: gguf.LlamaFileType.MOSTLY_BF16,
-}
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor that is read, or computed, only when it is loaded."""
-
-    shape: Shape
-    dtype: DType
-    load: Callable[[], Array]
-
-    @classmethod
-    def of(cls, values: Array) -> StoredTensor:
-        return cls(values.shape, DType.F32, lambda: values.astype(np.float32, copy=False))
-
-    @property
-    def nbytes(self) -> int:
-        return byte_size(self.shape, self.dtype)
-
-    def as_type(self, dtype: DType) -> StoredTensor:
-        if dtype is self.dtype:
-            return self
-        return StoredTensor(
-            self.shape, dtype, lambda: from_float32(to_float32(self.load(), self.dtype), dtype)
-        )
+def block_of(name: str) -> int | None:
+    """The number of the transformer block that a tensor belongs to."""
+    block = re.match(r"blk\.(\d+)\.", name)
+    return int(block[1]) if block else None
 
 
 @dataclass(frozen=True)
@@ -61,6 +38,10 @@ class ModelFile:
     @property
     def architecture(self) -> str:
         return self.get("general.architecture", str)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.dtype not in FLOAT_TYPES for tensor in self.tensors.values())
 
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.name}: {problem}")
@@ -86,18 +67,10 @@ class ModelFile:
             raise self.error(f"{key} has {len(values):,} entries, where {length:,} were expected.")
         return values
 
-    def require_float_tensors(self) -> None:
+    def require_readable_tensors(self) -> None:
         for name, tensor in self.tensors.items():
-            if tensor.dtype not in FLOAT_TYPES:
+            if not is_readable(tensor.dtype):
                 raise self.error(
-                    f"{name} is stored as {tensor.dtype.name}, and nbllm reads F32, F16 and BF16. "
-                    "Use an unquantized file of this model, or its Hugging Face folder."
+                    f"{name} is stored as {tensor.dtype.name}, which neither nbllm nor the gguf package "
+                    "decodes. Use another quantization of this model."
                 )
-
-    def with_matrices_as(self, dtype: DType) -> ModelFile:
-        tensors = {
-            name: tensor.as_type(dtype if len(tensor.shape) > 1 else DType.F32)
-            for name, tensor in self.tensors.items()
-        }
-        file_type = {"general.file_type": GGUFValue(int(_FILE_TYPES[dtype]), GGUFValueType.UINT32)}
-        return replace(self, metadata=self.metadata | file_type, tensors=tensors)

@@ -1,4 +1,4 @@
-"""Every op, each forward op beside its gradient ops.
+"""Every op of a model, each forward op beside its gradient ops.
 
 Activations are matrices with one row per token. In the shapes, T counts tokens, C channels, V the
 vocabulary, H heads and D the size of a head. Kernels check nothing, so the shape rules check everything.
@@ -26,16 +26,18 @@ class Zero(Op):
     """y = 0."""
 
 
+@dataclass(frozen=True)
 class Copy(Op):
-    """y = x. When it accumulates, it is the graph's addition."""
+    """y = factor · x. When it accumulates, it is the graph's addition."""
 
     can_accumulate = True
+    factor: float = 1.0
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         return (inputs[0].like(name),)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        tape.hand_over(dy, to=node.inputs[0])
+        tape.send(self, dy, to=node.inputs)
 
 
 class Transfer(Op):
@@ -236,22 +238,3 @@ class OutputLossBackward(Op):
 
 class OutputLossBackwardInput(Op):
     """The same without dweight, for a frozen head."""
-
-
-@dataclass(frozen=True)
-class AdamW(Op):
-    """Updates weight, mean, variance and Σg² from the gradient g and `rates`.
-
-    rates = (learning rate, 1 − learning rate · decay, 1 / (1 − β₁ᵗ), 1 / (1 − β₂ᵗ)).
-    """
-
-    in_place = True
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
-
-
-class Sgd(Op):
-    """Updates weight and Σg² from the gradient g and rates = (learning rate, 1 − learning rate · decay)."""
-
-    in_place = True

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
@@ -30,3 +31,38 @@ def interleave(graph: Graph, steps: Sequence[Node]) -> Graph:
     for step in steps:
         after[max(last_use.get(tensor.root, 0) for tensor in step.tensors)].append(step)
     return Graph([each for at, node in enumerate(graph.nodes) for each in (node, *after[at])])
+
+
+def recompute(graph: Graph, spans: Sequence[range], forward: int) -> Graph:
+    """Makes the backward pass compute again what each span of the first `forward` nodes used only within.
+
+    Those tensors then die at once, and only what passes from span to span is kept. A node is repeated just
+    before its output is first needed, and not at all if it is not needed. The last span is left alone, since
+    its tensors are needed straight away.
+    """
+    last_read = {x.root: at for at, node in enumerate(graph.nodes[:forward]) for x in node.inputs}
+    makers = {
+        output: graph.nodes[at]
+        for span in spans[:-1]
+        for at in span
+        for output in graph.nodes[at].outputs
+        if output.role is Role.TEMPORARY and last_read.get(output, at) in span
+    }
+    nodes, again = graph.nodes[:forward], dict[Tensor, Tensor]()
+
+    def missing(node: Node) -> Node | None:
+        return next((makers[x.root] for x in node.inputs if x.root in makers and x.root not in again), None)
+
+    for backward in graph.nodes[forward:]:
+        waiting = [backward]
+        while waiting:
+            if maker := missing(waiting[-1]):
+                waiting.append(maker)
+                continue
+            node = waiting.pop()
+            if waiting:
+                again.update((output, replace(output, role=Role.TEMPORARY)) for output in node.outputs)
+                node = replace(node, outputs=tuple(again[output] for output in node.outputs))
+            inputs = tuple(x.within(again[x.root]) if x.root in makers else x for x in node.inputs)
+            nodes.append(replace(node, inputs=inputs))
+    return Graph(nodes)

@@ -2,16 +2,19 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.dtypes import DType, Shape, to_float32
-from nbllm.formats.model_file import ModelFile, StoredTensor
+from nbllm.dtypes import DType
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.weights import Tuning, Weights
 
 
 @dataclass
@@ -32,45 +35,50 @@ class Inputs:
 
 
 class Blocks:
-    def __init__(self, model: ModelFile, rows: int, trainable: bool) -> None:
+    def __init__(self, model: ModelFile, rows: int, tuning: Tuning) -> None:
         self.model = model
         self.size = Hyperparameters.read(model)
         self.graph = Graph()
         self.inputs = Inputs.for_rows(rows)
-        self.weights: dict[str, Tensor] = {}
-        self.unused = set(model.tensors)
-        self._trainable = trainable
+        self.weights = Weights(model, tuning)
+        self.linear_weights: list[str] = []
+        #: The nodes of each transformer block.
+        self.spans: list[range] = []
 
-    def _stored(self, name: str, shape: Shape) -> StoredTensor:
-        stored = self.model.tensors.get(name)
-        if stored is None:
-            hint = "" if self.model.tensors else " It holds only a vocabulary."
-            raise self.model.error(f"the tensor {name} is missing.{hint}")
-        if stored.shape != shape:
-            raise self.model.error(
-                f"{name} has the shape {list(stored.shape)}; its metadata implies {list(shape)}."
-            )
-        self.unused.discard(name)
-        return stored
+    def layers(self) -> Iterator[str]:
+        """Yields each transformer block's name, and notes the nodes that the caller adds for it."""
+        for number in range(self.size.layers):
+            start = len(self.graph.nodes)
+            yield f"blk.{number}"
+            self.spans.append(range(start, len(self.graph.nodes)))
 
-    def weight(self, name: str, *shape: int) -> Tensor:
-        if name not in self.weights:
-            stored = self._stored(name, shape)
-            if self._trainable or len(shape) == 1:
-                stored = stored.as_type(DType.F32)
-            self.weights[name] = Tensor(name, shape, stored.dtype, Role.WEIGHT, stored.load)
-        return self.weights[name]
+    def _plus_low_rank(self, y: Tensor, narrow: Tensor, b: Tensor, scale: float) -> Tensor:
+        """An adapter works on the activations, so that no matrix of the weight's size is ever formed."""
+        scaled = self.graph.apply(ops.Copy(scale), narrow, name=f"{narrow.name}.scaled")
+        return self.graph.apply(ops.Linear(), scaled, b, y, name=y.name)
 
     def embedding(self) -> Tensor:
-        table = self.weight("token_embd.weight", self.size.vocabulary, self.size.width)
-        return self.graph.apply(ops.GetRows(), table, self.inputs.tokens, name="token_embd")
+        table, tokens = (
+            self.weights.take(EMBEDDING, self.size.vocabulary, self.size.width),
+            self.inputs.tokens,
+        )
+        y = self.graph.apply(ops.GetRows(), table, tokens, name="token_embd")
+        for a, b, scale in self.weights.pairs(EMBEDDING):
+            y = self._plus_low_rank(
+                y, self.graph.apply(ops.GetRows(), a, tokens, name="token_embd.lora"), b, scale
+            )
+        return y
 
     def linear(self, name: str, x: Tensor, outputs: int, residual: Tensor | None = None) -> Tensor:
-        weight = self.weight(f"{name}.weight", outputs, x.shape[1])
-        return self.graph.apply(ops.Linear(), x, weight, *([residual] if residual else []), name=name)
+        weight = self.weights.take(f"{name}.weight", outputs, x.shape[1])
+        self.linear_weights.append(weight.name)
+        y = self.graph.apply(ops.Linear(), x, weight, *([residual] if residual else []), name=name)
+        for a, b, scale in self.weights.pairs(weight.name):
+            y = self._plus_low_rank(y, self.graph.apply(ops.Linear(), x, a, name=f"{name}.lora"), b, scale)
+        return y
 
     def rms_norm(self, name: str, x: Tensor) -> Tensor:
-        weight = self.weight(f"{name}.weight", x.shape[1])
+        weight = self.weights.take(f"{name}.weight", x.shape[1])
         return self.graph.apply(ops.RmsNorm(self.size.norm_epsilon), x, weight, name=name)
 
     @functools.cached_property
@@ -79,8 +87,7 @@ class Blocks:
         frequencies = np.zeros(size.head_size // 2)  # the pairs past rope_size never turn
         frequencies[:pairs] = size.rope_base ** -(np.arange(pairs) / pairs) / size.rope_stretch
         if "rope_freqs.weight" in self.model.tensors:  # Llama 3 slows its long wavelengths by these factors
-            stored = self._stored("rope_freqs.weight", (pairs,))
-            factors = to_float32(stored.load(), stored.dtype)
+            factors = self.weights.stored("rope_freqs.weight", (pairs,)).floats()
             if not (factors > 0).all():
                 raise self.model.error("rope_freqs.weight has a factor that is not positive.")
             frequencies[:pairs] /= factors
@@ -116,8 +123,8 @@ class Blocks:
 
     def output_loss(self, x: Tensor) -> tuple[Tensor, ...]:
         """The loss and the top choice of each scored row. A model with no head uses its embedding."""
-        name = "output.weight" if "output.weight" in self.model.tensors else "token_embd.weight"
-        head = self.weight(name, self.size.vocabulary, self.size.width)
+        name = HEAD if HEAD in self.model.tensors else EMBEDDING
+        head = self.weights.take(name, self.size.vocabulary, self.size.width)
         scored = self.graph.apply(ops.GetRows(), x, self.inputs.scored_rows, name="output.scored")
         return self.graph.apply_all(
             ops.OutputLoss(), scored, head, self.inputs.targets, self.inputs.count, name="loss"

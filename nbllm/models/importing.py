@@ -8,10 +8,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from nbllm.dtypes import Array
+from nbllm.dtypes import Array, DType
 from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import read_json, read_safetensors
-from nbllm.formats.model_file import ModelFile, StoredTensor
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.architectures import architectures
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.text.vocabulary import import_vocabulary
@@ -104,6 +105,8 @@ def _import(folder: Path, name: str, weights: bool) -> ModelFile:
         if source.endswith("rotary_emb.inv_freq"):  # a cached value, not a weight
             continue
         target = names.get_name(source, try_suffixes=(".weight", ".bias")) or source
+        if len(tensor.shape) == 1:  # llama.cpp takes vectors only as float32
+            tensor = tensor.as_type(DType.F32)
         model.tensors[target] = architecture.from_transformers(target, tensor, size)
     if config.get("tie_word_embeddings"):
         _drop_copied_head(model)

@@ -20,7 +20,10 @@ def open_model(model: PathLike, offline: bool = False, weights: bool = True) -> 
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         return import_folder(path, name, weights)
     if os.path.lexists(path):
-        return read_gguf(path)
+        file = read_gguf(path)
+        if file.get("general.type", str, "model") == "adapter":
+            raise file.error("this is an adapter, not a whole model. Give it as --lora, and its base as -m.")
+        return file
     # A mistyped path must not be sent to the hub.
     if _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf":
         if not path.parent.is_dir():

@@ -5,16 +5,16 @@ from __future__ import annotations
 import bisect
 import itertools
 import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.discovery import find_cards
 from nbllm.backends.cuda.memory import PageLockedBuffer
 from nbllm.errors import NbllmError
+from nbllm.formats.model_file import HEAD, block_of
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Tensor
 from nbllm.models.network import Network
@@ -30,13 +30,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-HEAD = "output.weight"
+
+class Workload(Protocol):
+    network: Network
+    graphs: dict[str, Graph]
+    #: Tensors to keep in host memory, wherever their weights are.
+    on_host: list[Tensor]
 
 
 @dataclass
 class Placed:
     memory: MemoryPlan
     gpu_layers: int
+    #: Why the cards cannot take all the layers that were wanted.
+    shortage: str | None = None
+    #: The card that this plan overfills, where fewer layers are not allowed or do not help.
+    refused: CudaBackend | None = None
 
     @property
     def backends(self) -> list[Backend]:
@@ -49,27 +58,11 @@ class Placed:
 class _Placer:
     """Layers are counted as llama.cpp counts them: the blocks, and then the head as one more."""
 
-    def __init__(
-        self,
-        network: Network,
-        graphs: Mapping[str, Graph],
-        settings: RunSettings,
-        on_host: Sequence[Tensor],
-        cards: Sequence[Card],
-    ) -> None:
-        self.network, self.graphs, self.on_host = network, graphs, on_host
-        self.layers = network.blocks + 1
-        self.cpu = CpuBackend(settings.threads)
-        self.gpus: list[CudaBackend] = []
-        self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
-        if cards:
-            from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
-
-            self.gpus = [CudaBackend(card) for card in cards]
-            self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
-            self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
-        self.overridden = self._match_overrides(settings)
-        self.trained = {x.root for graph in graphs.values() for node in graph.nodes for x in node.outputs}
+    def __init__(self, work: Workload, machine: Machine) -> None:
+        self.network, self.graphs, self.on_host = work.network, work.graphs, work.on_host
+        self.cpu, self.gpus, self.buffers = machine.cpu, machine.gpus, machine.buffers
+        self.layers = work.network.blocks + 1
+        self.overridden = self._match_overrides(machine.settings)
 
     def _match_overrides(self, settings: RunSettings) -> dict[str, BufferType]:
         overridden: dict[str, BufferType] = {}
@@ -87,15 +80,19 @@ class _Placer:
         return overridden
 
     def _layer_of(self, name: str) -> int:
-        block = re.match(r"blk\.(\d+)\.", name)
-        return int(block[1]) if block else self.layers - 1 if name.startswith("output") else -1
+        block = block_of(name)
+        return block if block is not None else self.layers - 1 if name.startswith("output") else -1
 
     def plan(self, gpu_layers: int, gpus: Sequence[CudaBackend]) -> Placed:
         """The last `gpu_layers` layers go to the cards in runs, each in proportion to its card's memory."""
         shares = list(itertools.accumulate(gpu.card.usable_memory for gpu in gpus))
         first = self.layers - gpu_layers
+        weights = self.network.weights
 
         def buffer_of(name: str) -> BufferType:
+            if name in weights.adapted:
+                beside = buffer_of(weights.adapted[name])
+                return CPU if beside is CPU_MAPPED else beside
             layer = max(0, self._layer_of(name)) if first == 0 else self._layer_of(name)
             if name in self.overridden:
                 return self.overridden[name]
@@ -103,9 +100,9 @@ class _Placer:
                 return gpus[
                     bisect.bisect(shares, (layer - first + 0.5) / gpu_layers * shares[-1])
                 ].buffer_type
-            return CPU if self.network.weights.get(name) in self.trained else CPU_MAPPED
+            return CPU_MAPPED if name in weights.mapped else CPU
 
-        pins = {weight: buffer_of(name) for name, weight in self.network.weights.items()}
+        pins = {weight: buffer_of(name) for name, weight in weights.items()}
         pins |= dict.fromkeys(self.on_host, CPU)
         # A tied head has no weight of its own to follow, so its result says where it runs.
         head = buffer_of(HEAD)
@@ -174,38 +171,43 @@ def _fit(placer: _Placer, settings: RunSettings) -> Placed:
         f"which can give {format_bytes(gpu.card.usable_memory)}"
     )
     if most < 0:
-        raise NbllmError(f"{problem}. Not even -ngl 0 fits, so put fewer tensors there with -ot.")
-    if settings.gpu_layers != "auto":
+        way_out = "Not even -ngl 0 fits, so put fewer tensors there with -ot."
+    elif settings.gpu_layers != "auto":
         parts = format_largest(placed.memory.usage[gpu.buffer_type])
-        raise NbllmError(
-            f"{problem}. The largest that fits is -ngl {most}. The need is mostly {parts}; "
-            "--offload-optimizer moves AdamW's state to the host, and a lower -c or -ub cuts activations."
-        )
-    log.info("%s; using -ngl %d.", problem, most)
-    return placer.best_plan(most, spread)
+        way_out = f"The largest that fits is -ngl {most}. The need is mostly {parts}."
+    else:
+        return replace(placer.best_plan(most, spread), shortage=f"{problem}; using -ngl {most}.")
+    return replace(placed, shortage=f"{problem}. {way_out}", refused=gpu)
 
 
-def place(
-    network: Network,
-    graphs: Mapping[str, Graph],
-    settings: RunSettings,
-    on_host: Sequence[Tensor] = (),
-    dry_run: bool = False,
-    assumed_memory: int | None = None,
-) -> Placed:
-    """Plans the run, with the tensors `on_host` kept in host memory, and tests any card that it will use."""
-    placer = _Placer(network, graphs, settings, on_host, _cards(settings, assumed_memory))
-    placed = _fit(placer, settings)
-    used = [gpu for gpu in placer.gpus if gpu in placed.backends]
-    if used and not dry_run:
-        from nbllm.backends.cuda.first_use import ensure_checked
+class Machine:
+    """The back ends and buffer types that the settings allow."""
 
+    def __init__(self, settings: RunSettings, assumed_memory: int | None = None) -> None:
+        self.settings, self.cpu = settings, CpuBackend(settings.threads)
+        self.gpus: list[CudaBackend] = []
+        self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
+        if cards := _cards(settings, assumed_memory):
+            from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
+
+            self.gpus = [CudaBackend(card) for card in cards]
+            self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
+            self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
+
+    def place(self, work: Workload) -> Placed:
+        return _fit(_Placer(work, self), self.settings)
+
+    def tested(self, work: Workload, placed: Placed) -> Placed:
+        """Tests any card that the plan uses. If one fails and none was asked for, the CPU takes over."""
         try:
-            for gpu in used:
-                ensure_checked(gpu)
+            for gpu in self.gpus:
+                if gpu in placed.backends:
+                    from nbllm.backends.cuda.first_use import ensure_checked
+
+                    ensure_checked(gpu)
         except CardError as error:
-            if settings.gpu_layers != "auto" or _needs_cuda(settings):
+            if self.settings.gpu_layers != "auto" or _needs_cuda(self.settings):
                 raise
             log.warning("%s. Going on with the CPU.", error.cause)
-            return placer.plan(0, [])
-    return placed
+            return _Placer(work, self).plan(0, [])
+        return placed

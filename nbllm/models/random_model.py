@@ -1,12 +1,14 @@
 """A llama model with random weights, to train from scratch or to benchmark."""
 
 import zlib
+from collections.abc import Iterator
 
 import gguf
 import numpy as np
 
 from nbllm.dtypes import Array, DType, Shape
-from nbllm.formats.model_file import ModelFile, StoredTensor
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.settings import InitSettings
 from nbllm.text.vocabulary import new_vocabulary
@@ -36,14 +38,16 @@ def _shapes(size: Hyperparameters, tied: bool) -> dict[str, Shape]:
 
 
 def _random_tensor(name: str, shape: Shape, seed: int) -> StoredTensor:
-    def draw() -> Array:
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
-        values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
-        values *= STANDARD_DEVIATION
-        return values
+    def draw() -> Iterator[Array]:
+        generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        for rows in piece_rows(shape):
+            yield generator.standard_normal((len(rows), shape[1]), np.float32) * np.float32(
+                STANDARD_DEVIATION
+            )
 
-    return StoredTensor(shape, DType.F32, draw)
+    return (
+        StoredTensor.of(np.ones(shape)) if len(shape) == 1 else StoredTensor.streamed(shape, DType.F32, draw)
+    )
 
 
 def random_model(settings: InitSettings, vocabulary_text: str | None = None) -> ModelFile:

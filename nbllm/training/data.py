@@ -28,7 +28,7 @@ class TrainingData:
         context: int,
         settings: FinetuneSettings,
     ) -> None:
-        self._settings = settings
+        self._settings, self.context = settings, context
         tokens = _tokenize(name, text, tokenizer, settings)
         if settings.val_file is not None and val_text is not None:
             held_out = _tokenize(source_name(settings.val_file), val_text, tokenizer, settings)
@@ -46,9 +46,9 @@ class TrainingData:
         if (settings.stride or context) > context:
             log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
         self.windows_per_step = min(wanted, len(self.training))
-        self._steps_per_epoch = -(-len(self.training) // self.windows_per_step)
-        self.steps = settings.steps or settings.epochs * self._steps_per_epoch
-        self.epochs = -(-self.steps // self._steps_per_epoch)
+        self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
+        self.steps = settings.steps or settings.epochs * self.steps_per_epoch
+        self.epochs = -(-self.steps // self.steps_per_epoch)
         log.info(
             "%s tokens to train on and %s held out; %s steps of %s tokens.",
             *(f"{count:,}" for count in (len(tokens), len(held_out), self.steps)),
@@ -56,7 +56,7 @@ class TrainingData:
         )
 
     def tokens_trained(self) -> int:
-        whole_epochs, more_steps = divmod(self.steps, self._steps_per_epoch)
+        whole_epochs, more_steps = divmod(self.steps, self.steps_per_epoch)
         last = [window for windows in self.epoch(whole_epochs)[:more_steps] for window in windows]
         return whole_epochs * sum(each.scored for each in self.training) + sum(each.scored for each in last)
 

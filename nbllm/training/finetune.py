@@ -1,20 +1,18 @@
 """A whole fine-tuning job: check everything, train, and write the result."""
 
-import functools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nbllm import host
-from nbllm.dtypes import dtype_named
-from nbllm.evaluation.preparation import host_shortfall, start
+from nbllm.errors import NbllmError
+from nbllm.evaluation.budget import note_compromises, start
 from nbllm.evaluation.scores import OnProgress
-from nbllm.formats.gguf_writer import check_room_for, write_gguf
-from nbllm.formats.model_file import StoredTensor
-from nbllm.settings import DEFAULT_OUTPUT, FinetuneSettings, PathLike, TextSource
+from nbllm.settings import FinetuneSettings, PathLike, TextSource
 from nbllm.training.job import Job
 from nbllm.training.loop import train
 from nbllm.training.outline import FinetunePlan, outline
 from nbllm.training.reporter import Reporter
+from nbllm.training.saving import check_room, save
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +21,8 @@ log = logging.getLogger(__name__)
 class FinetuneResult:
     status: str
     output: str
+    #: The output is a LoRA adapter, not a whole model.
+    is_adapter: bool
     steps: int
     #: The targets that counted in a loss, over all epochs.
     tokens_trained: int
@@ -39,35 +39,32 @@ class FinetuneResult:
 def finetune(
     model: PathLike,
     text: TextSource,
-    output: PathLike = DEFAULT_OUTPUT,
+    output: PathLike | None = None,
     settings: FinetuneSettings | None = None,
     *,
     on_progress: OnProgress | None = None,
 ) -> FinetuneResult:
-    """Trains every weight of `model` on `text`, and writes a GGUF with the same metadata to `output`."""
-    settings = settings or FinetuneSettings()
-    job, out_type = Job(model, text, output, settings), dtype_named(settings.out_type)
-    check_room_for(job.file.with_matrices_as(out_type), job.output)
-    program = start(job.placed)
+    """Trains `model` on `text`, and writes a GGUF with the same metadata, or an adapter, to `output`."""
+    job = Job(model, text, output, settings or FinetuneSettings())
+    choice = job.budget.checked(job.choice, job.ways_out)
+    check_room(job)
+    program = start(choice)
     report = Reporter(job.data.steps, job.log_path, on_progress)
-    train(program, job.step, job.data, settings, report)
-    trained = {
-        name: StoredTensor(weight.shape, weight.dtype, functools.partial(program.read, weight))
-        for name, weight in job.step.network.weights.items()
-    }
-    write_gguf(replace(job.file, tensors=job.file.tensors | trained).with_matrices_as(out_type), job.output)
+    train(program, job.step, job.data, job.settings, report)
+    save(job, program.read)
 
     losses = [score.loss for score in report.held_out_scores]
     return FinetuneResult(
         status="completed",
         output=str(job.output),
+        is_adapter=bool(job.tuning.adapters),
         steps=report.steps,
         tokens_trained=report.tokens,
         trainable_parameters=job.trainable_parameters,
         val_loss_before=losses[0] if losses else None,
         val_loss_after=losses[-1] if losses else None,
         tokens_per_s=report.tokens / report.seconds,
-        planned_memory_mib=job.placed.memory.total / 2**20,
+        planned_memory_mib=choice.planned_bytes / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
     )
 
@@ -75,13 +72,18 @@ def finetune(
 def plan_finetune(
     model: PathLike,
     text: TextSource,
-    output: PathLike = DEFAULT_OUTPUT,
+    output: PathLike | None = None,
     settings: FinetuneSettings | None = None,
     *,
     assume_gpu: int | None = None,
 ) -> FinetunePlan:
     """What `finetune` would do. `assume_gpu` plans for one card of so many bytes, present or not."""
-    job = Job(model, text, output, settings or FinetuneSettings(), dry_run=True, assumed_memory=assume_gpu)
-    if problem := host_shortfall(job.placed.memory):
+    job = Job(model, text, output, settings or FinetuneSettings(), assume_gpu)
+    problem = job.budget.refusal(job.choice, job.ways_out)
+    if problem is None:
+        note_compromises(job.choice)
+    elif job.choice.placed.refused or job.settings.max_memory:
+        raise NbllmError(problem)
+    else:  # the plan may be for a machine with more memory
         log.warning("%s", problem)
     return outline(job)

@@ -1,21 +1,21 @@
 """Everything about a fine-tuning run that is settled before any memory is allocated."""
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbllm.evaluation.preparation import choose_context, windows_at_once
+from nbllm.evaluation.budget import Budget
+from nbllm.evaluation.preparation import choose_context, note_widened_types
 from nbllm.formats.output import check_output
 from nbllm.models.loading import open_model
-from nbllm.models.network import Network
-from nbllm.models.placement import place
-from nbllm.settings import FinetuneSettings, PathLike, TextSource
+from nbllm.settings import DEFAULT_ADAPTER, DEFAULT_OUTPUT, FinetuneSettings, PathLike, TextSource
 from nbllm.text.reading import read_text, source_name
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.data import TrainingData
-from nbllm.training.optimizers import OPTIMIZERS
-from nbllm.training.step import TrainingStep
+from nbllm.training.memory import ways_out, ways_to_step
+from nbllm.training.selection import announce, choose_tuning, uses_lora
 
 log = logging.getLogger(__name__)
 
@@ -25,42 +25,47 @@ class Job:
         self,
         model: PathLike,
         text: TextSource,
-        output: PathLike,
-        settings: FinetuneSettings,
-        dry_run: bool = False,
-        assumed_memory: int | None = None,
+        output: PathLike | None,
+        given: FinetuneSettings,
+        assumed_gpu_memory: int | None = None,
     ) -> None:
         """The cheapest checks come first, so that a slip in a path is found before a download."""
-        self.output, self.log_path = Path(output), Path(settings.log) if settings.log else None
-        self._check_outputs([model, text, settings.val_file])
-        content = read_text(text, settings)
-        val_content = None if settings.val_file is None else read_text(settings.val_file, settings)
-        self.file = open_model(model, settings.offline)
-        self._check_outputs(self.file.paths)
+        self.log_path = Path(given.log) if given.log else None
+        inputs = [model, text, given.val_file, given.lora]
+        self._check_outputs(output, inputs)
+        content = read_text(text, given)
+        val_content = None if given.val_file is None else read_text(given.val_file, given)
+        self.file = file = open_model(model, given.offline)
+        context = choose_context(file, given)
 
-        context = choose_context(self.file, settings)
-        self.data = data = TrainingData(
-            source_name(text), content, val_content, Tokenizer(self.file), context, settings
-        )
-        if 0 < (settings.micro_batch_size or 0) < context:
-            log.info(
-                "A micro-batch is whole windows, so it has %d tokens, not %d.",
-                context,
-                settings.micro_batch_size,
-            )
-        at_once = windows_at_once(settings, context, data.windows_per_step)
-        network = Network(self.file, at_once * data.window_length, trainable=True)
-        self.step = TrainingStep(
-            network, OPTIMIZERS[settings.optimizer], at_once, accumulate=at_once < data.windows_per_step
-        )
-        self.trainable_parameters = sum(math.prod(weight.shape) for weight in network.weights.values())
+        lora = uses_lora(file, given)
+        self.settings = settings = given.with_defaults(lora)
+        self.output = Path((DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT) if output is None else output)
+        self._check_outputs(self.output, inputs + file.paths)
+        self.tuning = choose_tuning(file, settings)
+        announce(file, given, self.tuning)
+        note_widened_types(file, self.tuning.dtype)
+        self.data = TrainingData(source_name(text), content, val_content, Tokenizer(file), context, settings)
 
-        if settings.offload_optimizer and not self.step.optimizer_state:
-            log.info("%s keeps no state, so there is nothing to offload.", self.step.optimizer.op.name)
-        on_host = self.step.optimizer_state if settings.offload_optimizer else []
-        self.placed = place(network, self.step.graphs, settings, on_host, dry_run, assumed_memory)
+        self.budget = Budget(settings, assumed_gpu_memory)
+        self.choice = self.budget.choose(ways_to_step(file, self.tuning, self.data, settings))
+        self.ways_out = functools.partial(ways_out, file, self.data, given, self.budget, self.choice)
+        self.step = self.choice.work
+        self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.network.weights.trained)
+        self._note_choices()
 
-    def _check_outputs(self, inputs: Sequence[object]) -> None:
-        check_output(self.output, inputs)
+    def _check_outputs(self, output: PathLike | None, inputs: Sequence[object]) -> None:
+        if output is not None:
+            check_output(Path(output), inputs)
         if self.log_path:
-            check_output(self.log_path, [*inputs, self.output])
+            check_output(self.log_path, [*inputs, output])
+
+    def _note_choices(self) -> None:
+        settings, step = self.settings, self.step
+        if settings.offload_optimizer and not step.optimizer_state:
+            log.info("SGD without momentum keeps no state, so there is nothing to offload.")
+        if 0 < (settings.micro_batch_size or 0) < self.data.context:
+            instead = ", and recomputes activations to save memory" * step.recompute
+            log.info("A micro-batch is whole windows, so it has %d tokens%s.", self.data.context, instead)
+        elif step.recompute and not settings.recompute and self.choice.runs:
+            log.info("Recomputing activations to fit in memory. The result stays the same.")

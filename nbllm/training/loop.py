@@ -29,10 +29,10 @@ def train(
 
     score_held_out()
     for epoch in range(data.epochs):
-        rate = learning_rate(settings, epoch, data.epochs)
         for windows in data.epoch(epoch)[: data.steps - report.steps]:
+            rate = learning_rate(settings, report.steps, data.steps, data.steps_per_epoch)
             start = time.perf_counter()
-            score, gradient_norm = step.run(program, windows, report.steps + 1, rate, settings.weight_decay)
+            score, gradient_norm = step.run(program, windows, report.steps + 1, rate)
             if not math.isfinite(score.loss + gradient_norm):
                 raise _not_finite("gradient" if math.isfinite(score.loss) else "loss", report.steps)
             report.trained(epoch + 1, score, gradient_norm, rate, time.perf_counter() - start)

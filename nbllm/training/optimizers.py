@@ -1,41 +1,30 @@
-"""An optimizer is an op, the state that it keeps for each weight, and the rates that change every step."""
+"""Chooses each weight's optimizer step, and gives the inputs that change from step to step."""
 
-from typing import Protocol
+import zlib
 
-from nbllm.graph import ops
-from nbllm.graph.graph import Op
-from nbllm.graph.tensor import Role, Tensor
+import numpy as np
 
+from nbllm.dtypes import Array
+from nbllm.graph.tensor import Tensor
+from nbllm.graph.updates import AdamW, AdamW8bit, Sgd, Update
+from nbllm.settings import FinetuneSettings
 
-class Optimizer(Protocol):
-    @property
-    def op(self) -> Op: ...
-
-    def state(self, weight: Tensor) -> list[Tensor]: ...
-
-    def rates(self, step: int, learning_rate: float, decay: float) -> list[float]:
-        """The op's `rates` input. Steps count from 1."""
+RATES = 5
 
 
-class AdamW:
-    op = ops.AdamW()
-
-    def state(self, weight: Tensor) -> list[Tensor]:
-        return [weight.like(f"{weight.name}.{moment}", Role.STATE) for moment in ("mean", "variance")]
-
-    def rates(self, step: int, learning_rate: float, decay: float) -> list[float]:
-        unbias = [1 / (1 - beta**step) for beta in (self.op.beta1, self.op.beta2)]
-        return [learning_rate, 1 - learning_rate * decay, *unbias]
+def update_for(weight: Tensor, settings: FinetuneSettings) -> Update:
+    stream = zlib.crc32(weight.name.encode())
+    if settings.optimizer == "sgd":
+        return Sgd(stream, settings.momentum)
+    # Vectors are too small for their moments to matter.
+    return AdamW8bit(stream) if settings.optimizer == "adamw8bit" and len(weight.shape) > 1 else AdamW(stream)
 
 
-class Sgd:
-    op = ops.Sgd()
-
-    def state(self, weight: Tensor) -> list[Tensor]:
-        return []
-
-    def rates(self, step: int, learning_rate: float, decay: float) -> list[float]:
-        return [learning_rate, 1 - learning_rate * decay]
+def rates(step: int, learning_rate: float, decay: float, clip: float) -> Array:
+    """Steps count from 1."""
+    unbias = [1 / (1 - beta**step) for beta in (AdamW.beta1, AdamW.beta2)]
+    return np.array([learning_rate, 1 - learning_rate * decay, clip, *unbias], np.float32)
 
 
-OPTIMIZERS: dict[str, Optimizer] = {"adamw": AdamW(), "sgd": Sgd()}
+def rounding_key(seed: int, step: int) -> Array:
+    return np.random.SeedSequence([seed, step]).generate_state(1).view(np.int32)

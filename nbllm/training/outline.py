@@ -13,8 +13,12 @@ class FinetunePlan:
     steps: int
     tokens_trained: int
     trainable_parameters: int
-    #: In all buffers together.
+    #: All buffers, and the process around them.
     planned_memory_mib: float
+    fits: bool
+    #: Tokens in memory at once.
+    micro_batch_size: int
+    recompute: bool
     devices: list[str]
     gpu_layers: int
     #: The names of the weights in each buffer type.
@@ -29,7 +33,7 @@ class FinetunePlan:
 
 
 def outline(job: Job) -> FinetunePlan:
-    memory, weights = job.placed.memory, job.step.network.weights
+    memory, weights = job.choice.placed.memory, job.step.network.weights
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)
@@ -50,9 +54,12 @@ def outline(job: Job) -> FinetunePlan:
         steps=job.data.steps,
         tokens_trained=job.data.tokens_trained(),
         trainable_parameters=job.trainable_parameters,
-        planned_memory_mib=memory.total / 2**20,
-        devices=list(map(str, job.placed.backends)),
-        gpu_layers=job.placed.gpu_layers,
+        planned_memory_mib=job.choice.planned_bytes / 2**20,
+        fits=job.choice.runs,
+        micro_batch_size=job.step.network.rows,
+        recompute=job.step.recompute,
+        devices=list(map(str, job.choice.placed.backends)),
+        gpu_layers=job.choice.placed.gpu_layers,
         placement=placement,
         splits=[split.backend.name for split in splits],
         copies=len(copied),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.dtypes import DType
+from nbllm.dtypes import BLOCK_TYPES, DType
 from nbllm.graph import ops
 from nbllm.graph.graph import Op
 from tests.backends import reference
@@ -12,7 +12,7 @@ from tests.backends import reference
 
 @dataclass
 class Values:
-    """Random numbers. They get a gradient unless they are frozen or stored in 16 bits."""
+    """Random numbers. They get a gradient unless they are frozen or not float32."""
 
     shape: tuple
     spread: float = 1.0
@@ -83,7 +83,7 @@ def loss(tokens, scored, channels, vocabulary, spread=0.3, dtype=DType.F32, froz
 
 CASES = [
     Case("matrix", ops.Copy(), [Values((5, 67))]),
-    Case("vector", ops.Copy(), [Values((19,))]),
+    Case("vector", ops.Copy(-0.3), [Values((19,))]),
     Case("repeats", ops.GetRows(), [Values((7, 67)), ids(23, 7)]),
     Case("one", ops.GetRows(), [Values((1, 1)), ids(1, 1)]),
     Case("F16", ops.GetRows(), [Values((9, 35), dtype=DType.F16), ids(5, 9)]),
@@ -100,6 +100,9 @@ CASES = [
     linear(1109, 67, 5, large=True),
     linear(45, 603, 1211, DType.BF16, large=True),
     linear(40, 512, 1024, large=True),
+    linear(3, 32, 5, DType.Q5_0),
+    *(linear(7, 1280, 43, dtype, large=True) for dtype in BLOCK_TYPES),
+    linear(133, 608, 1211, DType.Q4_0, residual=True, large=True),
     Case("1x3", ops.RmsNorm(1e-5), [Values((1, 3)), Values((3,))]),
     Case("7x67", ops.RmsNorm(1e-5), [Values((7, 67)), Values((67,))]),
     Case("epsilon-matters", ops.RmsNorm(1e-2), [Values((37, 16), 0.05), Values((16,))]),
@@ -125,5 +128,6 @@ CASES = [
     loss(5, 5, 16, 300, spread=8.0),
     loss(6, 5, 13, 37, frozen=True),
     loss(6, 5, 12, 40, dtype=DType.F16),
+    loss(6, 5, 256, 77, dtype=DType.Q6_K, large=True),
     loss(600, 531, 40, 1031, large=True),
 ]

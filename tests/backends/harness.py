@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
+import gguf
 import numpy as np
 
-from nbllm.dtypes import DType, element_of, from_float32, to_float32
+from nbllm.dtypes import BLOCK_TYPES, DType, element_of, from_float32, to_float32
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
 from tests.backends.cases import REFERENCES, Values
@@ -63,6 +64,16 @@ def assert_close(actual, expected, tolerance):
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
+def random_blocks(random, shape, dtype, limit=np.inf):
+    """Any bytes at all, so long as they decode to values below the limit."""
+    elements, size = gguf.GGML_QUANT_SIZES[dtype]
+    count = np.prod(shape) // elements
+    blocks = random.integers(256, size=(30 * count + 100, size), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        usable = abs(gguf.dequantize(blocks, dtype)).max(axis=1) < limit
+    return blocks[usable][:count].reshape(shape[0], -1)
+
+
 class Problem:
     """A case's op as a graph, with its inputs on the bench. Strided inputs are the middle of wider ones."""
 
@@ -70,7 +81,12 @@ class Problem:
         self.case, self.bench, self.random = case, Bench(backend), np.random.default_rng(0)
         self.inputs, self.values, self.trained = [], [], []
         for position, given in enumerate(case.inputs):
-            if isinstance(given, Values):
+            if isinstance(given, Values) and given.dtype in BLOCK_TYPES:
+                stored = random_blocks(self.random, given.shape, given.dtype, 3 * given.spread)
+                tensor = Tensor("x", given.shape, given.dtype, Role.INPUT)
+                self.bench.write(tensor, stored)
+                self.values.append(gguf.dequantize(stored, given.dtype).astype(np.float64))
+            elif isinstance(given, Values):
                 values = self.random.normal(0, given.spread, given.shape).astype(np.float32)
                 tensor = self.place(from_float32(values, given.dtype), given.dtype, strided)
                 self.values.append(to_float32(self.bench.read(tensor), given.dtype).astype(np.float64))

@@ -3,8 +3,8 @@
 import numpy as np
 
 
-def copy(x):
-    return (x,)
+def copy(x, factor):
+    return (x * factor,)
 
 
 def get_rows(table, rows):
@@ -69,3 +69,10 @@ def adamw(weight, mean, variance, gradient, step, learning_rate, decay):
 
 def sgd(weight, gradient, learning_rate, decay):
     return weight * (1 - learning_rate * decay) - learning_rate * gradient
+
+
+def moments_8bit(codes, floors):
+    """Means and variances, as floats with three bits of mantissa and float32's exponent."""
+    signs, steps = np.where(codes[0] >= 128, -1, 1) * (codes[0] % 128 > 0), codes % np.int64([[128], [256]])
+    exponents, eighths = np.divmod(steps + floors.reshape(-1, 2).T.repeat(256, axis=1), 8)
+    return 2.0 ** (exponents - 127) * (1 + eighths / 8) * [signs, np.ones(len(signs))]

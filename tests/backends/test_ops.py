@@ -1,16 +1,18 @@
 """Every op on every back end, against float64 NumPy and its finite differences."""
 
+import inspect
+
+import gguf
 import numpy as np
 import pytest
 
-from nbllm.dtypes import DType
-from nbllm.graph import ops
+from nbllm.dtypes import BLOCK_TYPES, DType
+from nbllm.graph import ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
-from tests.backends import reference
 from tests.backends.cases import CASES, Values
-from tests.backends.harness import Bench, Problem, assert_close
+from tests.backends.harness import Bench, Problem, random_blocks
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
@@ -49,34 +51,16 @@ def test_gradients(case, mode, backend):
         problem.check_gradient(position, gradient / repeats, upstream)
 
 
-def run_step(backend, op, updated, gradient, rates):
-    bench = Bench(backend)
-    values = [*updated, [2.0], gradient, rates]
-    tensors = [Tensor("x", np.shape(each)) for each in values]
-    for tensor, each in zip(tensors, values, strict=True):
-        bench.write(tensor, each)
-    bench.run([Node(op, tuple(tensors[:-2]), tuple(tensors[-2:]))])
-    *results, squares = (bench.read(tensor) for tensor in tensors[:-2])
-    assert squares[0] == pytest.approx(2 + (gradient**2).sum(), rel=1e-5)
-    return results
-
-
-@pytest.mark.parametrize("shape", [(1,), (67,), (9, 131)])
-def test_adamw(shape, backend):
-    weight, mean, root, gradient = np.random.default_rng(0).normal(size=(4, *shape))
-    rates = [0.1, 1 - 0.1 * 0.3, 1 / (1 - 0.9**7), 1 / (1 - 0.999**7)]
-    results = run_step(backend, ops.AdamW(), [weight, mean, root**2], gradient, rates)
-    for actual, expected in zip(
-        results, reference.adamw(weight, mean, root**2, gradient, 7, 0.1, 0.3), strict=True
-    ):
-        assert_close(actual, expected, 1e-6)
-
-
-@pytest.mark.parametrize("shape", [(1,), (67,), (9, 131)])
-def test_sgd(shape, backend):
-    weight, gradient = np.random.default_rng(0).normal(size=(2, *shape))
-    (actual,) = run_step(backend, ops.Sgd(), [weight], gradient, [0.1, 1 - 0.1 * 0.3])
-    assert_close(actual, reference.sgd(weight, gradient, 0.1, 0.3), 1e-6)
+@pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
+def test_each_block_decoder_equals_the_gguf_packages(dtype, backend):
+    stored = random_blocks(np.random.default_rng(0), (6, 1024), dtype)
+    bench, graph = Bench(backend), Graph()
+    table, rows = Tensor("table", (6, 1024), dtype), Tensor("rows", (6,), DType.I32)
+    bench.write(table, stored)
+    bench.write(rows, range(6))
+    decoded = graph.apply(ops.GetRows(), table, rows, name="y")
+    bench.run(graph.nodes)
+    np.testing.assert_array_equal(bench.read(decoded), gguf.dequantize(stored, dtype))
 
 
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=lambda dtype: dtype.name)
@@ -124,6 +108,6 @@ def test_the_top_choice_is_the_first_of_equals(backend):
 
 
 def test_every_op_has_a_kernel(backend):
-    for op in Op.__subclasses__():
-        if op.__module__ == ops.__name__ and op is not ops.Transfer:
+    for _, op in inspect.getmembers(ops, inspect.isclass) + inspect.getmembers(updates, inspect.isclass):
+        if issubclass(op, Op) and op not in (Op, ops.Transfer, updates.Update):
             assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__

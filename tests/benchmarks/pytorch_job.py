@@ -1,6 +1,6 @@
 """The work of `nbllm finetune` or `nbllm perplexity`, in transformers and float32.
 
-Arguments: the job, a hub id or one of nbllm's presets, the device, the context and the steps.
+Arguments: finetune, lora or perplexity; a hub id or one of nbllm's presets; the device, context and steps.
 """
 
 import json
@@ -34,15 +34,20 @@ def load(name):
 def measure(job, name, device, context, steps):
     torch.set_default_device(device)
     model = load(name)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0, fused=True)
-    scored = context if job == "finetune" else context // 2 - 1
+    if job == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0, fused=True)
+    scored = context // 2 - 1 if job == "perplexity" else context
     clock = []
     for window in torch.randint(model.config.vocab_size, (steps, context + 1)):
-        with torch.inference_mode(job != "finetune"):
+        with torch.inference_mode(job == "perplexity"):
             logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
             loss = torch.nn.functional.cross_entropy(logits, window[-scored:])
         del logits
-        if job == "finetune":
+        if job != "perplexity":
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.graph import ops
+from nbllm.dtypes import DType
+from nbllm.graph import ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Node
 from tests.backends import cases
@@ -97,14 +98,10 @@ def test_optimizer_step(benchmark, optimizer, tool):
     ones = np.ones((49152, 576), np.float32)
     if tool == "nbllm":
         problem = Problem(Case("", ops.Copy(), [Values((1,))]), CpuBackend())
-        op, count = (ops.AdamW(), 3) if optimizer == "AdamW" else (ops.Sgd(), 1)
+        op, count = (updates.AdamW(), 3) if optimizer == "AdamW" else (updates.Sgd(), 1)
         outputs = (*(problem.place(ones) for _ in range(count)), problem.place(np.zeros(1)))
-        benchmark(
-            bound(
-                problem.bench,
-                [Node(op, outputs, (problem.place(ones), problem.place(np.float32([1e-3, 1, 1, 1]))))],
-            )
-        )
+        rates, key = problem.place(np.float32([1e-3, 1, 1, 1, 1])), problem.place(np.zeros(1), DType.I32)
+        benchmark(bound(problem.bench, [Node(op, outputs, (problem.place(ones), rates, key))]))
         weight = problem.bench.read(outputs[0])
     else:
         torch = import_peer("torch")

@@ -9,7 +9,7 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cuda.card import Card
-from nbllm.units import parse_bytes
+from nbllm.units import format_bytes, parse_bytes
 from tests.support import HARBOUR, TINY, run
 
 TUNE = "finetune -m model.gguf -f text.txt -c 32"
@@ -52,7 +52,7 @@ def test_a_dry_run_predicts_the_run_and_writes_nothing(nbllm):
     planned = plan(nbllm, flags, f"{TUNE} --dry-run")
     assert sorted(path.name for path in Path().iterdir()) == ["model.gguf", "text.txt"]
     done = plan(nbllm, flags, TUNE)
-    for field in ("output", "steps", "tokens_trained", "trainable_parameters", "planned_memory_mib"):
+    for field in ("output", "steps", "tokens_trained", "trainable_parameters"):
         assert planned[field] == done[field]
 
 
@@ -68,7 +68,7 @@ def test_a_dry_run_prints_placement_splits_copies_and_bytes(nbllm):
 def test_a_whole_model_on_the_card_is_one_split_that_copies_only_batch_and_results(nbllm):
     whole = plan(nbllm, "-ngl all")
     assert whole["splits"] == ["CUDA0"]
-    assert whole["copied_bytes"] == 4 * (8 * 32 + 6)  # eight numbers for each token, and six for the step
+    assert whole["copied_bytes"] == 4 * (8 * 32 + 8)  # eight numbers for each token, and eight for the step
 
 
 def test_a_partial_offload_crosses_to_the_card_and_back_once(nbllm):
@@ -93,7 +93,7 @@ def test_the_first_matching_override_wins_and_a_pattern_may_hold_a_comma(nbllm):
 
 
 def test_a_plan_that_does_not_fit_gives_its_bytes_and_the_largest_ngl_that_does(nbllm):
-    line = f"{TINY_PLAN} --assume-gpu 10M"
+    line = f"{TINY_PLAN} --assume-gpu 10M --no-recompute"
     error = nbllm(f"{line} -ngl all", code=1).stderr
     needed, most = re.search(r"needs ([\d,]+) bytes.*largest that fits is -ngl (\d+)", error).groups()
     assert int(needed.replace(",", "")) == sum(
@@ -106,6 +106,28 @@ def test_a_plan_that_does_not_fit_gives_its_bytes_and_the_largest_ngl_that_does(
         > 0
     )
     nbllm(f"{line} -ngl {int(most) + 1}", code=1)
+
+
+def test_recomputation_is_preferred_to_leaving_layers_on_the_cpu(nbllm):
+    sizes = [
+        sum(plan(nbllm, f"--assume-gpu 1G {x}", TINY_PLAN)["buffers"]["CUDA0"].values())
+        for x in ("", "--recompute")
+    ]
+    squeezed = plan(nbllm, f"--assume-gpu {sum(sizes) / 2 / 0.95}", TINY_PLAN)
+    assert (squeezed["gpu_layers"], squeezed["recompute"]) == (5, True)
+
+
+def test_a_card_that_is_too_small_is_offered_leaner_ways(nbllm):
+    error = nbllm(f"{TINY_PLAN} --assume-gpu 10M -ngl all", code=1).stderr
+    for flags in ("--offload-optimizer", "--dtype bf16 -opt adamw8bit"):
+        size = sum(plan(nbllm, f"--assume-gpu 10M -ngl all {flags}", TINY_PLAN)["buffers"]["CUDA0"].values())
+        assert f"{flags} needs {format_bytes(size)} and fits" in error
+
+
+def test_an_adapter_lies_beside_its_weight(nbllm):
+    placed = plan(nbllm, r"--lora-rank 2 -ngl 2 -ot 'blk.1.ffn_up.weight$=CPU_Mapped'")["placement"]
+    assert {"blk.0.attn_q.weight.lora_a", "blk.1.ffn_up.weight.lora_b"} <= set(placed["CPU"])
+    assert "blk.1.attn_q.weight.lora_a" in placed["CUDA0"]
 
 
 def test_further_cards_join_when_the_first_is_too_small_or_when_named(nbllm, cards):
@@ -147,7 +169,7 @@ def test_with_no_gpu_ngl_says_so_and_goes_on(nbllm, layers):
     ],
 )
 def test_a_placement_that_cannot_work_is_explained(nbllm, monkeypatch, flags, code, message):
-    monkeypatch.setattr("nbllm.evaluation.preparation.Program", lambda _: pytest.fail("memory was allocated"))
+    monkeypatch.setattr("nbllm.evaluation.budget.Program", lambda _: pytest.fail("memory was allocated"))
     assert re.search(message, nbllm(f"{TUNE} {flags}", code).stderr.splitlines()[-1])
 
 

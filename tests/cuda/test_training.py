@@ -104,6 +104,26 @@ def test_perplexity_of_16_bit_weights(real_size, layers):
     assert actual == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("layers", ["2", "all"])
+def test_lora_on_a_quantized_base_with_recomputation(tmp_path, real_size, quantized_model, layers):
+    line = f"finetune -m {quantized_model} -f {HARBOUR} -c 24 --steps 2 -val-split 0"
+    line += " -opt sgd --momentum 0.5 -lr 1"
+    invoke(f"{line} -dev none -o {tmp_path / 'cpu.gguf'}")
+    invoke(f"{line} -ngl {layers} --recompute -o {tmp_path / 'card.gguf'}")
+    expected, actual = (weights_of(tmp_path / name) for name in ("cpu.gguf", "card.gguf"))
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-4
+
+
+@pytest.mark.parametrize("placement", ["-ngl all", "-ngl all --offload-optimizer"])
+def test_bf16_with_8_bit_moments_learns_as_on_the_cpu(tmp_path, real_size, placement):
+    line = f"finetune -m {TINY} -f {HARBOUR} -c 40 --steps 4 -lr 3e-4 --dtype bf16 -opt adamw8bit --json"
+    results = [
+        json.loads(invoke(f"{line} {x} -o {tmp_path / 'out.gguf'}").stdout) for x in ("-dev none", placement)
+    ]
+    expected, actual = (result["val_loss_before"] - result["val_loss_after"] for result in results)
+    assert actual == pytest.approx(expected, rel=0.01)
+
+
 def test_a_step_on_one_card_waits_once_for_its_results(tmp_path, cards, real_size, monkeypatch):
     waits, at_step, run = [], [], type(cards[0]).run
     monkeypatch.setattr(

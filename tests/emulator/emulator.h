@@ -40,6 +40,22 @@ static inline float fma_down(float a, float b, float c) {
     return result;
 }
 
+static inline uint64_t low_bits(unsigned count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+
+static inline uint64_t insert_bits(uint64_t field, uint64_t into, unsigned at, unsigned count) {
+    return (into & ~(low_bits(count) << at)) | (field & low_bits(count)) << at;
+}
+
+/* Each nibble of `choice` names one of the eight bytes, and its top bit asks for that byte's sign instead. */
+static inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+    uint32_t result = 0;
+    for (int at = 0; at < 4; at++, choice >>= 4) {
+        uint8_t byte = ((uint64_t)high << 32 | low) >> 8 * (choice & 7);
+        result |= (uint32_t)(choice & 8 ? (byte >> 7) * 255 : byte) << 8 * at;
+    }
+    return result;
+}
+
 static inline char *in_global(Block *block, uint64_t address, int size) {
     if ((address & ~(TAG(0) - 1)) != block->tag || address % size) FAIL("bad global address %lx", address);
     return UNTAGGED(address);

@@ -6,7 +6,7 @@ import pytest
 
 import nbllm
 from nbllm.evaluation.scores import Score
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor
 from tests.support import HARBOUR, TINY, edited
 
 

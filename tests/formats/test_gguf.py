@@ -12,7 +12,7 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.network import Network
 from nbllm.text.tokenizer import Tokenizer
 from tests.support import edited, weights_of

@@ -7,8 +7,9 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node
-from nbllm.graph.passes import interleave, prune
+from nbllm.graph.passes import interleave, prune, recompute
 from nbllm.graph.tensor import Role, Tensor
+from nbllm.graph.updates import Sgd
 from tests.backends import reference
 from tests.backends.harness import Bench, assert_close
 
@@ -127,9 +128,19 @@ def test_a_parameter_that_would_get_no_gradient_is_an_error():
 def test_a_step_runs_once_its_weight_is_done_with():
     forward, output, upstream, weights = chain(3)
     graph, gradients = differentiate(forward, output, upstream, weights)
-    steps = [Node(ops.Sgd(), (weight,), (gradient,)) for weight, gradient in gradients.items()]
+    steps = [Node(Sgd(), (weight,), (gradient,)) for weight, gradient in gradients.items()]
     names = [node.op.name.removeprefix("LinearBackward") for node in interleave(graph, steps).nodes[3:]]
     assert names == ["Input", "Weight", "Sgd", "Input", "Weight", "Sgd", "Weight", "Sgd"]
+
+
+def test_recomputation_repeats_only_what_the_backward_pass_reads_within_a_span():
+    forward, output, upstream, weights = chain(9)
+    graph, _ = differentiate(forward, output, upstream, weights)
+    nodes = recompute(graph, [range(3), range(3, 6), range(6, 9)], 9).nodes
+    repeated = [weights.index(node.inputs[1]) for node in nodes[9:] if node.op.name == "Linear"]
+    assert repeated == [3, 4, 0, 1]
+    read_later = {tensor for node in nodes[9:] for tensor in node.inputs}
+    assert [at for at in range(9) if forward.nodes[at].outputs[0] in read_later] == [2, 5, 6, 7]
 
 
 def test_pruning_keeps_what_is_read_and_what_lasts():

@@ -7,12 +7,12 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.network import Network
 from nbllm.models.random_model import random_model
 from tests.support import HARBOUR, SMALL, TINY, edited, relative_error, weights_of
 
-QUANTIZED = StoredTensor((2, 32), DType.Q8_0, lambda: np.zeros((2, 34), np.uint8))
+QUANTIZED = StoredTensor((2, 32), DType.Q8_1, lambda: np.zeros((2, 40), np.uint8))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ QUANTIZED = StoredTensor((2, 32), DType.Q8_0, lambda: np.zeros((2, 34), np.uint8
         ({"llama.expert_count": 8}, {}, "expert_count is 8"),
         ({"split.count": 2}, {}, "split model"),
         ({}, {"blk.0.attn_q.bias": StoredTensor.of(np.ones(24))}, "no use for the tensor blk.0.attn_q.bias"),
-        ({}, {"blk.0.attn_q.weight": QUANTIZED}, "stored as Q8_0"),
+        ({}, {"blk.0.attn_q.weight": QUANTIZED}, "stored as Q8_1"),
     ],
 )
 def test_a_model_that_cannot_run_as_meant_is_refused(tmp_path, small_model, metadata, tensors, message):

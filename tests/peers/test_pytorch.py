@@ -1,6 +1,7 @@
 """Small random llamas, saved by transformers and imported by nbllm."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -8,16 +9,18 @@ import pytest
 
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.tensor import Role
 from nbllm.models.loading import open_model
 from nbllm.models.network import Network
+from nbllm.models.weights import Tuning
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.text.batches import Batch, Window
 from tests.peers.tools import import_peer, llama_perplexity
-from tests.support import HARBOUR, LIGHTHOUSE, logged, relative_error, weights_of
+from tests.support import HARBOUR, LIGHTHOUSE, edited, logged, random_adapter, relative_error, weights_of
 
 torch, transformers, tokenizers = map(import_peer, ["torch", "transformers", "tokenizers"])
 
@@ -73,14 +76,20 @@ def save_model(folder, dtype=torch.float32, sentencepiece=False, shard_size="1GB
 
 
 def in_gguf_layout(model, values_of):
+    """The parameters that train, which with PEFT are the adapter's."""
     names, arrays = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3), {}
     for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
         values, size = values_of(parameter).detach().numpy().copy(), model.config.head_dim
-        if "q_proj" in name or "k_proj" in name:
+        name, half = re.fullmatch(
+            r"(?:base_model.model.)?(.*?)(\.lora_[AB]|)(?:\.default)?\.weight", name
+        ).groups()
+        if name.endswith(("q_proj", "k_proj")) and half != ".lora_A":
             values = values[
                 [row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]
             ]
-        arrays[names.get_name(name, [".weight"])] = values
+        arrays[f"{names.get_name(name)}.weight{half.lower()}"] = values
     return arrays
 
 
@@ -97,7 +106,8 @@ def test_losses_and_every_gradient(tmp_path, variant, record_property):
     expected = torch.cat([token_losses(theirs, sample) for sample in samples])
     (expected * torch.tensor(upstream_values[:156])).sum().backward()
 
-    network = Network(open_model(tmp_path), 160, trainable=True)
+    model = open_model(tmp_path)
+    network = Network(model, 160, Tuning(trained=frozenset(model.tensors)))
     upstream = network.losses.like("upstream", Role.INPUT)
     sums = {weight: weight.like("gradient", Role.STATE) for weight in network.weights.values()}
     graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
@@ -114,13 +124,17 @@ def test_losses_and_every_gradient(tmp_path, variant, record_property):
 
 
 @pytest.mark.parametrize("micro_batch_size", [32, 96])
-@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 1e-3), ("sgd", 0.1)])
-def test_three_steps(tmp_path, optimizer, rate, micro_batch_size):
+@pytest.mark.parametrize(
+    ("optimizer", "rate", "momentum", "clip"),
+    [("adamw", 1e-3, 0, 0), ("sgd", 0.1, 0, 0), ("sgd", 0.1, 0.9, 0.5)],
+)
+def test_three_steps(tmp_path, optimizer, rate, momentum, clip, micro_batch_size):
     theirs = save_model(tmp_path, tie_word_embeddings=True)
     before = in_gguf_layout(theirs, lambda parameter: parameter)
     tokens, losses = nbllm.tokenize(tmp_path, HARBOUR).tokens, []
+    decay = 0 if momentum else 0.1  # PyTorch's SGD puts the decay into the velocity, and ours is decoupled
     stepper = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer](
-        theirs.parameters(), rate, weight_decay=0.1
+        theirs.parameters(), rate, weight_decay=decay, **({"momentum": momentum} if momentum else {})
     )
     for step in range(3):
         loss = torch.cat(
@@ -128,18 +142,43 @@ def test_three_steps(tmp_path, optimizer, rate, micro_batch_size):
         ).mean()
         stepper.zero_grad()
         loss.backward()
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), clip) > clip
         stepper.step()
         losses.append(loss.item())
 
     settings = nbllm.FinetuneSettings(
         context=32, batch_size=96, micro_batch_size=micro_batch_size, steps=3, shuffle=False, val_split=0,
-        optimizer=optimizer, learning_rate=rate, weight_decay=0.1, log=tmp_path / "log",
+        optimizer=optimizer, learning_rate=rate, weight_decay=decay, log=tmp_path / "log",
+        momentum=momentum, grad_clip=clip,
     )  # fmt: skip
     nbllm.finetune(tmp_path, HARBOUR, tmp_path / "out.gguf", settings)
     assert logged(tmp_path / "log", "loss") == pytest.approx(losses, abs=1e-5)
     ours = weights_of(tmp_path / "out.gguf")
     for name, after in in_gguf_layout(theirs, lambda parameter: parameter).items():
         assert relative_error(ours[name] - before[name], after - before[name]) < 1e-3, name
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_lora_gradients_match_pefts(tmp_path, recompute, record_property):
+    peft, theirs = import_peer("peft"), save_model(tmp_path)
+    config = peft.LoraConfig(r=5, lora_alpha=7, target_modules="all-linear", init_lora_weights=False)
+    theirs = peft.get_peft_model(theirs, config)
+    token_losses(theirs, nbllm.tokenize(tmp_path, HARBOUR).tokens[:65]).mean().backward()
+    before = in_gguf_layout(theirs, lambda parameter: parameter)
+    halves = {name: StoredTensor.of(values) for name, values in before.items()}
+    nbllm.convert(tmp_path, tmp_path / "base.gguf")
+    empty = random_adapter(tmp_path / "empty.gguf", tmp_path / "base.gguf", [], alpha=7.0)
+    settings = nbllm.FinetuneSettings(
+        context=64, steps=1, shuffle=False, val_split=0, optimizer="sgd", learning_rate=1, grad_clip=0,
+        lora=edited(empty, tmp_path / "adapter.gguf", tensors=halves), recompute=recompute,
+    )  # fmt: skip
+    after = weights_of(nbllm.finetune(tmp_path, HARBOUR, tmp_path / "out.gguf", settings).output)
+    gradients = in_gguf_layout(theirs, lambda parameter: parameter.grad)
+    assert len(gradients) == len(after) == 3 * 7 * 2
+    worst = max(relative_error(before[name] - after[name], gradients[name]) for name in gradients)
+    record_property("worst_gradient_error", worst)
+    assert worst < 1e-4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

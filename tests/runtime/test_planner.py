@@ -5,18 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.evaluation.scoring import Scoring
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.network import Network
-from nbllm.models.placement import place
+from nbllm.models.placement import Machine
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.settings import RunSettings
-from nbllm.training.optimizers import OPTIMIZERS
+from nbllm.settings import FinetuneSettings, RunSettings
+from nbllm.training.selection import choose_tuning
 from nbllm.training.step import GRADIENTS, TrainingStep
 from tests.support import TINY
 
@@ -52,13 +53,14 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
 
 def test_scoring_uses_the_weights_where_they_lie():
     network = Network(read_gguf(TINY), 64)
-    plan = place(network, {"graph": network.graph}, RunSettings()).memory
+    plan = Machine(RunSettings()).place(Scoring(network)).memory
     assert {plan.schedule.homes[weight] for weight in network.weights.values()} == {CPU_MAPPED}
     assert plan.usage[CPU]["weights"] == 64  # RoPE's frequencies
 
 
 def training_plan(rows):
-    step = TrainingStep(Network(read_gguf(TINY), rows, trainable=True), OPTIMIZERS["adamw"], 1, False)
+    model, settings = read_gguf(TINY), FinetuneSettings()
+    step = TrainingStep(Network(model, rows, choose_tuning(model, settings)), settings)
     return plan_memory(schedule(step.graphs, Placement([CpuBackend()])))
 
 

@@ -15,6 +15,7 @@ from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.passes import interleave
 from nbllm.graph.tensor import Role, Tensor
+from nbllm.graph.updates import AdamW
 from nbllm.runtime.buffers import CPU, CPU_MAPPED, HostBuffer
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
@@ -85,10 +86,11 @@ def training_problems(draw):
     trained = draw(st.lists(st.sampled_from(used), min_size=1, unique=True))
     sums = {each: each.like("sum", Role.STATE) for each in trained if draw(st.booleans())}
     graph, gradients = differentiate(forward, output, weight("upstream", ROWS, WIDTH), trained, sums)
-    rates, squares = Tensor("rates", (4,), role=Role.INPUT), Tensor("squares", (1,), role=Role.RESULT)
+    rates, squares = Tensor("rates", (5,), role=Role.INPUT), Tensor("squares", (1,), role=Role.RESULT)
     moments = {each: [each.like("moment", Role.STATE) for _ in range(2)] for each in trained}
     steps = {
-        each: Node(ops.AdamW(), (each, *moments[each], squares), (gradients[each], rates)) for each in trained
+        each: Node(AdamW(), (each, *moments[each], squares), (gradients[each], rates, ids))
+        for each in trained
     }
     graphs = {"train": interleave(graph, [steps[each] for each in trained if each not in sums])}
     graphs["update"] = Graph([steps[each] for each in sums])
@@ -97,7 +99,7 @@ def training_problems(draw):
     pins |= {moment: CPU for each in trained if draw(st.booleans()) for moment in moments[each]}
     if draw(st.booleans()):
         pins[output] = draw(st.sampled_from(WRITABLE))
-    inputs = {ids: np.int32([1, 7, 1]), rates: np.float32([0.1, 0.99, 10, 1000])}
+    inputs = {ids: np.int32([1, 7, 1]), rates: np.float32([0.1, 0.99, 1, 10, 1000])}
     return graphs, Placement(BACKENDS, pins, STAGING), inputs, [output, squares, *trained]
 
 
@@ -176,9 +178,9 @@ def test_a_value_read_many_times_crosses_a_boundary_once():
 
 
 def test_an_op_that_a_card_lacks_names_tensor_buffer_op_and_the_way_out():
-    graph, quantized = Graph(), weight("blk.0.up", WIDTH, 32, dtype=DType.Q8_0)
+    graph, quantized = Graph(), weight("blk.0.up", WIDTH, 32, dtype=DType.MXFP4)
     graph.apply(ops.Linear(), Tensor("x", (ROWS, 32), role=Role.INPUT), quantized, name="y")
     with pytest.raises(
-        NbllmError, match=r"blk.0.up is in the buffer card0, which cannot run Linear: .*Q8_0.* -ot "
+        NbllmError, match=r"blk.0.up is in the buffer card0, which cannot run Linear: .*MXFP4.* -ot "
     ):
         schedule({"": graph}, Placement(BACKENDS, {quantized: BACKENDS[1].buffer_type}))

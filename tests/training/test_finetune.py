@@ -8,23 +8,17 @@ import pytest
 import nbllm
 from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.model_file import StoredTensor
-from nbllm.training.schedule import learning_rate
-from tests.support import HARBOUR, LIGHTHOUSE, SMALL, TINY, edited, logged, relative_error, weights_of
-
-
-@pytest.fixture
-def tune(tmp_path, small_model, short_text):
-    def tune(model=small_model, text=short_text, on_progress=None, **settings):
-        settings = nbllm.FinetuneSettings(**{"context": 32, "log": tmp_path / "log.jsonl"} | settings)
-        return nbllm.finetune(model, text, tmp_path / "out.gguf", settings, on_progress=on_progress)
-
-    return tune
-
-
-def changes(result, model):
-    before = weights_of(model)
-    return {name: after - before[name] for name, after in weights_of(result.output).items()}
+from nbllm.formats.stored_tensor import StoredTensor
+from tests.support import (
+    HARBOUR,
+    LIGHTHOUSE,
+    SMALL,
+    TINY,
+    changes,
+    edited,
+    logged,
+    relative_error,
+)
 
 
 def test_held_out_loss_falls_and_the_file_keeps_the_gain(tune):
@@ -37,7 +31,7 @@ def test_held_out_loss_falls_and_the_file_keeps_the_gain(tune):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adamw8bit"])
 def test_every_tensor_changes(tune, tmp_path, tied, optimizer):
     model = tmp_path / "model.gguf"
     nbllm.init(model, nbllm.InitSettings(**SMALL, tied=tied, type="bf16"))
@@ -58,9 +52,24 @@ def test_accumulated_and_single_batches_give_the_same_sgd_update(tune, micro_bat
     assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-4
 
 
-def test_a_run_repeats_byte_for_byte_and_the_seed_matters(tune):
-    first, second, other = (Path(tune(seed=seed, threads=3).output).read_bytes() for seed in (1, 1, 2))
-    assert first == second != other
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"shuffle": False, "dtype": "bf16", "optimizer": "adamw8bit"}, {"shuffle": False, "lora_rank": 3}],
+    ids=str,
+)
+def test_a_run_repeats_byte_for_byte_and_the_seed_matters(tune, settings):
+    outputs = [Path(tune(seed=seed, threads=3, **settings).output).read_bytes() for seed in (1, 1, 2)]
+    assert outputs[0] == outputs[1] != outputs[2]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
+def test_bf16_learns_from_steps_far_below_its_precision(tune, optimizer):
+    common = {"model": TINY, "text": LIGHTHOUSE, "context": 128, "learning_rate": 2e-5}
+    exact, narrow = tune(**common), tune(dtype="bf16", optimizer=optimizer, **common)
+    gains = [result.val_loss_before - result.val_loss_after for result in (narrow, exact)]
+    assert gains[0] > 0.95 * gains[1] > 0.2
+    types = {(len(each.shape), each.dtype.name) for each in read_gguf(Path(narrow.output)).tensors.values()}
+    assert types == {(1, "F32"), (2, "BF16")}
 
 
 def test_all_metadata_and_untrained_tensors_are_kept(tune, tmp_path, small_model):
@@ -119,19 +128,22 @@ def test_too_little_text_is_refused(tune, tmp_path, text, val_split, message):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"optimizer": "sgd"}, {"steps": 1}, {"batch_size": 64, "micro_batch_size": 32}], ids=str
+    "settings",
+    [
+        {},
+        {"optimizer": "sgd"},
+        {"steps": 1},
+        {"batch_size": 64, "micro_batch_size": 32},
+        {"dtype": "bf16", "optimizer": "adamw8bit"},
+        {"lora_rank": 2, "warmup": 0},
+    ],
+    ids=str,
 )
 def test_a_diverging_run_stops_and_keeps_the_old_file(tune, tmp_path, settings):
     (tmp_path / "out.gguf").write_text("old")
     with pytest.raises(NbllmError, match="not finite after step 1"):
         tune(learning_rate=1e30, **settings)
     assert (tmp_path / "out.gguf").read_text() == "old"
-
-
-def test_a_run_that_cannot_fit_says_what_it_needs(tune, monkeypatch):
-    monkeypatch.setattr("nbllm.host.available_memory", lambda: 1000)
-    with pytest.raises(NbllmError, match=r"needs \d.* of memory.*1000 B is free. Lower -c"):
-        tune()
 
 
 def test_progress_reports_every_step(tune):
@@ -145,17 +157,3 @@ def test_a_400_layer_model_trains(tune, tmp_path):
     result = tune(tmp_path / "deep.gguf", steps=8, learning_rate=1e-3)
     assert result.val_loss_after < result.val_loss_before - 0.1
     assert all(change.any() for change in changes(result, tmp_path / "deep.gguf").values())
-
-
-@pytest.mark.parametrize(
-    ("least", "decay_epochs", "expected"),
-    [
-        (-1, 2, [1e-4] * 4),
-        (1e-6, -1, [1e-4, 3.162e-5, 1e-5, 3.162e-6]),
-        (1e-6, 2, [1e-4, 1e-5, 1e-6, 1e-6]),
-        (1e-3, 1.5, [1e-4, 1e-4, 1e-3, 1e-3]),
-    ],
-)
-def test_the_learning_rate_follows_llama_finetune(least, decay_epochs, expected):
-    settings = nbllm.FinetuneSettings(learning_rate=1e-4, learning_rate_min=least, decay_epochs=decay_epochs)
-    assert [learning_rate(settings, epoch, 4) for epoch in range(4)] == pytest.approx(expected, rel=1e-3)

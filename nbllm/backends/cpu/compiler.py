@@ -8,13 +8,14 @@ import numba
 from numba.core.registry import CPUDispatcher
 
 from nbllm.backends.cpu.target import INSTRUCTION_SET
-from nbllm.backends.kernel_cache import compile_cached
+from nbllm.backends.kernel_cache import compile_cached, is_cached
 from nbllm.backends.registry import Registry
 from nbllm.backends.signatures import In, signature_of
 
 KERNELS = Registry()
 implements = KERNELS.implements
 
+_TARGET = f"cpu-{INSTRUCTION_SET}"
 _HELPER_OPTIONS = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
@@ -23,6 +24,10 @@ _HELPER_OPTIONS = {
 }
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def has_cached_kernels() -> bool:
+    return is_cached(_TARGET)
 
 
 def inline(function: Function) -> Function:
@@ -55,7 +60,7 @@ class kernel:
     def bind(self, *arguments: Any) -> Callable[[], None]:
         """Compiles the kernel, or loads it from the cache, and fixes its arguments."""
         if self._dispatcher is None:
-            self._dispatcher = compile_cached(self._compile, f"cpu-{INSTRUCTION_SET}")
+            self._dispatcher = compile_cached(self._compile, _TARGET)
         return functools.partial(self._dispatcher, *arguments)
 
     def _compile(self, cache: bool) -> Any:

@@ -11,11 +11,11 @@ from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
 from nbllm.backends.cpu.partition import block_size, padded, share
-from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, multiply, transpose_block
 from nbllm.backends.cpu.weights import read_block
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import Array, DType, Shape
+from nbllm.dtypes.decoders import RUN
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
@@ -23,6 +23,7 @@ from nbllm.runtime.backend import Launch
 BLOCK_ROWS = 86 * TILE_ROWS  # a window of 512 tokens is one block, so its weights are packed once
 BLOCK_DEPTH = 576  # TILE_ROWS rows of A fill under half of a 32 KiB L1 cache
 BLOCK_COLUMNS = padded(96)  # a block of B fills about half of a 512 KiB L2 cache
+COLUMN_UNIT = padded(RUN)  # whole vectors, and whole runs of a block type
 STRIP_ROWS = 16  # rows of B that are decoded at a time
 
 
@@ -69,7 +70,7 @@ def matmul(
     for index in prange(workers):
         worker = np.int64(index)
         top, bottom = share(m, TILE_ROWS, worker // column_parts, row_parts)
-        left, right = share(n, WIDTH, worker % column_parts, column_parts)
+        left, right = share(n, COLUMN_UNIT, worker % column_parts, column_parts)
         rows, depth = block_size(bottom - top, TILE_ROWS, BLOCK_ROWS), block_size(k, 32, BLOCK_DEPTH)
         for i in range(top, bottom, rows):
             i_end = min(i + rows, bottom)
@@ -94,7 +95,7 @@ def matmul(
                     multiply(c_block, a_block, packed_b[worker], sums, add or p > 0)
 
 
-def matmul_scratch(_: Node, workers: int) -> list[Shape]:
+def matmul_scratch(_: object, workers: int) -> list[Shape]:
     return [
         (workers, BLOCK_ROWS, BLOCK_DEPTH + 16),  # an odd number of cache lines spreads rows over the sets
         (workers, BLOCK_DEPTH, BLOCK_COLUMNS),

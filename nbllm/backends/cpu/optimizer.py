@@ -1,16 +1,58 @@
-"""Optimizer steps. Each also adds Σg² to `squares`, which shows a non-finite gradient for free."""
+"""Optimizer steps, on tensors laid out as one long row. Each worker takes a share of its blocks."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel
+from nbllm.backends.cpu.integers import bits_of, from_bits, lane_indices, load_narrow, store_narrow
+from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.vector import Vector, absolute, load, splat, sqrt, store, sum_lanes, where
-from nbllm.backends.signatures import Floats, In, Out, OutFloats
-from nbllm.dtypes import Array, Shape
-from nbllm.graph import ops
+from nbllm.backends.cpu.vector import (
+    Vector,
+    absolute,
+    load,
+    max_lane,
+    maximum,
+    splat,
+    sqrt,
+    store,
+    sum_lanes,
+    where,
+)
+from nbllm.backends.cpu.weights import F32, viewed_as
+from nbllm.backends.registry import UPDATED
+from nbllm.backends.shared import compiled_copy
+from nbllm.backends.signatures import Floats, In, Ints, Out, OutBytes, OutFloats, OutInts, Scratch
+from nbllm.dtypes import Array, Shape, rounding
+from nbllm.dtypes.rounding import LARGEST_MEAN, LARGEST_VARIANCE, MOMENT_BLOCK
+from nbllm.graph import updates
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
+
+bitwise = compiled_copy(rounding, inline, larger=max)
+#: 1 − β₁, 1 − β₂ and ε. float32 holds those far better than the β.
+Constants = tuple[float, float, float]
+
+
+@inline
+def _blocks(size: int, index: int, workers: int) -> range:
+    worker: Any = np.int64(index)
+    start, stop = share(size, MOMENT_BLOCK, worker, workers)
+    return range(start, stop, MOMENT_BLOCK)
+
+
+@inline
+def _vectors(start: int, size: int) -> range:
+    return range(start, min(start + MOMENT_BLOCK, size), WIDTH)
+
+
+@inline
+def _add_up(total: OutFloats, by_worker: OutFloats) -> None:
+    for value in by_worker:
+        total[0] += value
 
 
 @inline
@@ -20,71 +62,184 @@ def _flush(moment: Vector) -> Vector:
 
 
 @inline
-def _add_up(squares: OutFloats, row_squares: OutFloats) -> None:
-    total = 0.0
-    for value in row_squares:
-        total += value
-    squares[0] += total
+def _move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, first_draw: int) -> None:
+    if dtype == F32:
+        floats = viewed_as(weight, np.float32)
+        store(floats, 0, j, load(floats, 0, j) * kept - change)
+    else:
+        halves, noise = viewed_as(weight, np.uint16), bitwise.scramble(lane_indices() + (first_draw + j))
+        moved = from_bits(load_narrow(halves, 0, j) << 16) * kept - change
+        store_narrow(halves, 0, j, bitwise.round_to_bf16(bits_of(moved), noise))
+
+
+@inline
+def _adam(g: Vector, m: Vector, v: Vector, rates: Floats, constants: Constants) -> tuple[Vector, ...]:
+    """The new moments, and the weight's change."""
+    new_mean, new_variance, epsilon = constants
+    m, v = _flush(m + (g - m) * new_mean), _flush(v + (g * g - v) * new_variance)
+    return m, v, m * (rates[0] * rates[3]) / (sqrt(v * rates[4]) + epsilon)
+
+
+@kernel
+def sgd(
+    weight: OutBytes,
+    dtype: int,
+    squares: OutFloats,
+    gradient: In,
+    rates: Floats,
+    key: Ints,
+    stream: int,
+    by_worker: OutFloats,
+    velocity: Out,
+    momentum: float,
+) -> None:
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    for worker in prange(len(by_worker)):
+        total = 0.0
+        for start in _blocks(size, worker, len(by_worker)):
+            sums = splat(0.0)
+            for j in _vectors(start, size):
+                g = direction = load(gradient, 0, j) * rates[2]
+                if momentum > 0:
+                    direction = _flush(load(velocity, 0, j) * momentum + g)
+                    store(velocity, 0, j, direction)
+                _move(weight, dtype, j, rates[1], direction * rates[0], first_draw)
+                sums = sums + g * g
+            total += sum_lanes(sums)
+        by_worker[worker] = total
+    _add_up(squares, by_worker)
 
 
 @kernel
 def adamw(
-    weight: Out,
-    mean: Out,
-    variance: Out,
+    weight: OutBytes,
+    dtype: int,
     squares: OutFloats,
     gradient: In,
     rates: Floats,
-    row_squares: OutFloats,
+    key: Ints,
+    stream: int,
+    by_worker: OutFloats,
+    mean: Out,
+    variance: Out,
     new_mean: float,
     new_variance: float,
     epsilon: float,
 ) -> None:
-    """`new_mean` is 1 − β₁ and `new_variance` is 1 − β₂: float32 holds those far better than the β."""
-    step_size, kept, unbias_variance = rates[0] * rates[2], rates[1], rates[3]
-    for i in prange(weight.shape[0]):
-        total = splat(0.0)
-        for j in range(0, weight.shape[1], WIDTH):
-            g, m, v = load(gradient, i, j), load(mean, i, j), load(variance, i, j)
-            m, v = _flush(m + (g - m) * new_mean), _flush(v + (g * g - v) * new_variance)
-            store(mean, i, j, m)
-            store(variance, i, j, v)
-            store(
-                weight,
-                i,
-                j,
-                load(weight, i, j) * kept - m * step_size / (sqrt(v * unbias_variance) + epsilon),
-            )
-            total = total + g * g
-        row_squares[i] = sum_lanes(total)
-    _add_up(squares, row_squares)
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    for worker in prange(len(by_worker)):
+        total = 0.0
+        for start in _blocks(size, worker, len(by_worker)):
+            sums = splat(0.0)
+            for j in _vectors(start, size):
+                g, m, v = load(gradient, 0, j) * rates[2], load(mean, 0, j), load(variance, 0, j)
+                m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+                store(mean, 0, j, m)
+                store(variance, 0, j, v)
+                _move(weight, dtype, j, rates[1], change, first_draw)
+                sums = sums + g * g
+            total += sum_lanes(sums)
+        by_worker[worker] = total
+    _add_up(squares, by_worker)
+
+
+@inline
+def _floor(peaks: Vector, largest_code: int) -> Any:
+    return bitwise.floor_below(np.int64(np.float32(max_lane(peaks)).view(np.uint32)), largest_code)
 
 
 @kernel
-def sgd(weight: Out, squares: OutFloats, gradient: In, rates: Floats, row_squares: OutFloats) -> None:
-    learning_rate, kept = rates[0], rates[1]
-    for i in prange(weight.shape[0]):
-        total = splat(0.0)
-        for j in range(0, weight.shape[1], WIDTH):
-            g = load(gradient, i, j)
-            store(weight, i, j, load(weight, i, j) * kept - g * learning_rate)
-            total = total + g * g
-        row_squares[i] = sum_lanes(total)
-    _add_up(squares, row_squares)
+def adamw_8bit(
+    weight: OutBytes,
+    dtype: int,
+    squares: OutFloats,
+    gradient: In,
+    rates: Floats,
+    key: Ints,
+    stream: int,
+    by_worker: OutFloats,
+    codes: OutBytes,
+    floors: OutInts,
+    rounded: Scratch,
+    new_mean: float,
+    new_variance: float,
+    epsilon: float,
+) -> None:
+    """A block's new moments wait in `rounded` until their floors are known."""
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    for worker in prange(len(by_worker)):
+        total, waiting = 0.0, rounded[worker]
+        for start in _blocks(size, worker, len(by_worker)):
+            at = start // MOMENT_BLOCK * 2
+            sums = mean_peaks = variance_peaks = splat(0.0)
+            for j in _vectors(start, size):
+                g = load(gradient, 0, j) * rates[2]
+                m = from_bits(bitwise.decode_mean(load_narrow(codes, 0, j), floors[at]))
+                v = from_bits(bitwise.decode_variance(load_narrow(codes, 1, j), floors[at + 1]))
+                m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+                _move(weight, dtype, j, rates[1], change, first_draw)
+                noise = bitwise.scramble(lane_indices() + (j + ~first_draw))
+                m = from_bits(bitwise.round_moment(bits_of(m), noise))
+                v = from_bits(bitwise.round_moment(bits_of(v), noise >> 16))
+                store(waiting, 0, j - start, m)
+                store(waiting, 1, j - start, v)
+                mean_peaks, variance_peaks = maximum(absolute(m), mean_peaks), maximum(v, variance_peaks)
+                sums = sums + g * g
+            total += sum_lanes(sums)
+            floors[at] = _floor(mean_peaks, LARGEST_MEAN)
+            floors[at + 1] = _floor(variance_peaks, LARGEST_VARIANCE)
+            for j in _vectors(start, size):
+                m, v = bits_of(load(waiting, 0, j - start)), bits_of(load(waiting, 1, j - start))
+                store_narrow(codes, 0, j, bitwise.encode_mean(m, floors[at]))
+                store_narrow(codes, 1, j, bitwise.encode_variance(v, floors[at + 1]))
+        by_worker[worker] = total
+    _add_up(squares, by_worker)
 
 
-def _row_squares(node: Node, _: int) -> list[Shape]:
-    return [node.outputs[0].shape[:-1] or (1,)]
+@kernel
+def dot(result: OutFloats, a: In, b: In, by_worker: OutFloats) -> None:
+    for worker in prange(len(by_worker)):
+        total = 0.0
+        for start in _blocks(a.shape[1], worker, len(by_worker)):
+            sums = splat(0.0)
+            for j in _vectors(start, a.shape[1]):
+                sums = sums + load(a, 0, j) * load(b, 0, j)
+            total += sum_lanes(sums)
+        by_worker[worker] = total
+    _add_up(result, by_worker)
 
 
-@implements(ops.AdamW, _row_squares)
-def _adamw(node: Node[ops.AdamW], *arrays: Array) -> Launch:
-    weight, mean, variance, squares, gradient, rates, row_squares = arrays
-    weight, mean, variance, gradient = np.atleast_2d(weight, mean, variance, gradient)
-    constants = 1 - node.op.beta1, 1 - node.op.beta2, node.op.epsilon
-    return adamw.bind(weight, mean, variance, squares, gradient, rates, row_squares, *constants)
+def _by_worker(_: Node, workers: int) -> list[Shape]:
+    return [(workers,)]
 
 
-@implements(ops.Sgd, _row_squares)
-def _sgd(node: Node, weight: Array, squares: Array, gradient: Array, rates: Array, rows: Array) -> Launch:
-    return sgd.bind(np.atleast_2d(weight), squares, np.atleast_2d(gradient), rates, rows)
+def _flat(array: Array) -> Array:
+    return array.reshape(1, -1)
+
+
+def _common(node: Node[updates.Update], arrays: Sequence[Array]) -> tuple[Any, ...]:
+    """The arguments that every step begins with."""
+    squares, gradient, rates, key, by_worker = arrays[len(node.outputs) - 1 :][:5]
+    weight, dtype = _flat(arrays[0]).view(np.uint8), int(node.outputs[0].dtype)
+    return weight, dtype, squares, _flat(gradient), rates, key, node.op.stream, by_worker
+
+
+@implements(updates.Sgd, _by_worker, weight=UPDATED)
+def _sgd(node: Node[updates.Sgd], *arrays: Array) -> Launch:
+    # Without momentum there is no velocity, and any other array stands in for it.
+    return sgd.bind(*_common(node, arrays), _flat(arrays[1]), node.op.momentum)
+
+
+@implements(updates.AdamW, _by_worker, weight=UPDATED)
+def _adamw(node: Node[updates.AdamW], *arrays: Array) -> Launch:
+    return adamw.bind(*_common(node, arrays), _flat(arrays[1]), _flat(arrays[2]), *node.op.constants)
+
+
+@implements(updates.AdamW8bit, lambda _, workers: [(workers,), (workers, 2, MOMENT_BLOCK)], weight=UPDATED)
+def _adamw_8bit(node: Node[updates.AdamW8bit], *arrays: Array) -> Launch:
+    return adamw_8bit.bind(*_common(node, arrays), arrays[1], arrays[2], arrays[-1], *node.op.constants)
+
+
+@implements(updates.Dot, _by_worker)
+def _dot(node: Node, total: Array, a: Array, b: Array, by_worker: Array) -> Launch:
+    return dot.bind(total, _flat(a), _flat(b), by_worker)

@@ -1,6 +1,6 @@
 """Teaches Numba a vector type, and functions that are written as LLVM IR.
 
-Only vector.py uses this; kernels see ordinary functions and operators.
+Only vector.py and integers.py use this; kernels see ordinary functions and operators.
 """
 
 from collections.abc import Callable
@@ -43,17 +43,20 @@ class MatrixValue:
         self.array = array
         self.shape = cgutils.unpack_tuple(builder, array.shape)
         self.strides = cgutils.unpack_tuple(builder, array.strides)
+        self.element = array.data.type.pointee
+        self.element_size = 4 if self.element == FLOAT else self.element.width // 8
 
     def pointer(self, row: ir.Value, column: ir.Value, to: ir.Type, column_stride: Any = None) -> ir.Value:
         build = self.builder
-        offset = build.add(build.mul(row, self.strides[0]), build.mul(column, column_stride or INT64(4)))
+        column_stride = column_stride or INT64(self.element_size)
+        offset = build.add(build.mul(row, self.strides[0]), build.mul(column, column_stride))
         start = build.bitcast(self.array.data, cgutils.voidptr_t)
         return build.bitcast(build.gep(start, [offset]), to.as_pointer())
 
 
-def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    single = builder.insert_element(ir.VectorType(scalar.type, WIDTH)(ir.Undefined), scalar, INT32(0))
-    return shuffle(builder, single, single, [0] * WIDTH)
+def repeat(builder: ir.IRBuilder, scalar: ir.Value, count: int = WIDTH) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, INT32(0))
+    return shuffle(builder, single, single, [0] * count)
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
@@ -75,14 +78,16 @@ def _lower_argument(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Va
     return value
 
 
-def _define(key: Any, result: Any, emit: Callable[..., Any], signatures: list[tuple[Any, ...]]) -> None:
+def define(key: Any, result: Any, emit: Callable[..., Any], signatures: list[tuple[Any, ...]]) -> None:
+    """`result(*argument types)` gives the call's signature, or None for a call that is not ours."""
+
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         arguments = zip(signature.args, values, strict=True)
         value = emit(builder, *(_lower_argument(context, builder, *argument) for argument in arguments))
         return context.get_dummy_value() if value is None else value
 
     def generic(self: Any, kinds: Any, keywords: Any) -> Any:
-        return result(*kinds) if key is emit or VECTOR in kinds else None
+        return result(*kinds)
 
     for signature in signatures:
         lower_builtin(key, *signature)(lower)
@@ -94,7 +99,7 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     """Makes `emit(builder, *arguments)` callable from a kernel, without the builder."""
 
     def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
-        _define(emit, result, emit, [(types.VarArg(types.Any),)])
+        define(emit, result, emit, [(types.VarArg(types.Any),)])
         return emit
 
     return decorate
@@ -102,4 +107,5 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 def define_operator(operator: Any, result: Any, emit: Callable[..., Any]) -> None:
     """Defines a binary operator between two vectors, or a vector and a float."""
-    _define(operator, result, emit, [(VECTOR, VECTOR), (VECTOR, types.Float), (types.Float, VECTOR)])
+    mixes = [(VECTOR, VECTOR), (VECTOR, types.Float), (types.Float, VECTOR)]
+    define(operator, lambda *kinds: result(*kinds) if VECTOR in kinds else None, emit, mixes)

@@ -23,10 +23,11 @@ def zero(y: Out) -> None:
 
 
 @kernel
-def copy(y: Out, x: In, accumulate: bool) -> None:
+def copy(y: Out, x: In, factor: float, accumulate: bool) -> None:
     for i in prange(y.shape[0]):
         for j in range(0, y.shape[1], WIDTH):
-            store(y, i, j, load(y, i, j) + load(x, i, j) if accumulate else load(x, i, j))
+            scaled = load(x, i, j) * factor
+            store(y, i, j, load(y, i, j) + scaled if accumulate else scaled)
 
 
 @kernel
@@ -52,8 +53,8 @@ def _zero(node: Node, y: Array) -> Launch:
 
 
 @implements(ops.Copy)
-def _copy(node: Node, y: Array, x: Array) -> Launch:
-    return copy.bind(np.atleast_2d(y), np.atleast_2d(x), node.accumulate)
+def _copy(node: Node[ops.Copy], y: Array, x: Array) -> Launch:
+    return copy.bind(np.atleast_2d(y), np.atleast_2d(x), node.op.factor, node.accumulate)
 
 
 @implements(ops.GetRows, weight=0)

@@ -69,31 +69,46 @@ def _lanes_below(build: Builder, count: Value) -> Value:
     return build.icmp_signed("<", _INT_LANES(list(range(WIDTH))), repeat(build, build.trunc(count, INT32)))
 
 
-@primitive(VECTOR)
-def load(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    """Lanes past the end of the row are zero."""
-    pointer, left = matrix.pointer(row, column, _LANES), build.sub(matrix.shape[1], column)
+def _place(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> tuple[Any, ...]:
+    """A vector's type and address, the elements from there to the row's end, and LLVM's name for the type."""
+    lanes = ir.VectorType(matrix.element, WIDTH)
+    suffix = f"v{WIDTH}{matrix.element.intrinsic_name}.p0"
+    return lanes, matrix.pointer(row, column, lanes), build.sub(matrix.shape[1], column), suffix
+
+
+def load_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
+    lanes, pointer, left, suffix = _place(build, matrix, row, column)
     with build.if_else(build.icmp_signed(">=", left, INT64(WIDTH)), likely=True) as (inside, at_edge):
         with inside:
-            whole = build.load(pointer, align=4), build.block
+            whole = build.load(pointer, align=matrix.element_size), build.block
         with at_edge:
-            arguments = pointer, INT32(4), _lanes_below(build, left), _LANES(None)
-            part = call_llvm(build, f"llvm.masked.load.{_SUFFIX}.p0", _LANES, *arguments), build.block
-    result = build.phi(_LANES)
+            arguments = pointer, INT32(matrix.element_size), _lanes_below(build, left), lanes(None)
+            part = call_llvm(build, f"llvm.masked.load.{suffix}", lanes, *arguments), build.block
+    result = build.phi(lanes)
     result.add_incoming(*whole)
     result.add_incoming(*part)
     return result
 
 
-@primitive(types.void)
-def store(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
-    pointer, left = matrix.pointer(row, column, _LANES), build.sub(matrix.shape[1], column)
+def store_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
+    _, pointer, left, suffix = _place(build, matrix, row, column)
     with build.if_else(build.icmp_signed(">=", left, INT64(WIDTH)), likely=True) as (inside, at_edge):
         with inside:
-            build.store(value, pointer, align=4)
+            build.store(value, pointer, align=matrix.element_size)
         with at_edge:
-            arguments = value, pointer, INT32(4), _lanes_below(build, left)
-            call_llvm(build, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), *arguments)
+            arguments = value, pointer, INT32(matrix.element_size), _lanes_below(build, left)
+            call_llvm(build, f"llvm.masked.store.{suffix}", ir.VoidType(), *arguments)
+
+
+@primitive(VECTOR)
+def load(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
+    """Lanes past the end of the row are zero."""
+    return load_lanes(build, matrix, row, column)
+
+
+@primitive(types.void)
+def store(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
+    store_lanes(build, matrix, row, column, value)
 
 
 @primitive(types.void)

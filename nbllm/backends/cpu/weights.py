@@ -9,30 +9,33 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from nbllm.backends.cpu.compiler import inline, subroutine
+from nbllm.backends.cpu.integers import run_bytes, run_lanes, store_run
+from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Out
 from nbllm.dtypes import DType, decoders
+from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
-decode_f16, decode_bf16 = inline(decoders.decode_f16), inline(decoders.decode_bf16)
+decode = compiled_copy(decoders, inline, lane_byte=run_bytes)
 
 
 @intrinsic
-def _as_floats(_: Any, stored: Any) -> Any:
-    """`stored.view(float32)`, which Numba itself refuses for a slice."""
-    result = types.Array(types.float32, 2, "A", readonly=True)
+def viewed_as(_: Any, stored: Any, element: Any) -> Any:
+    """`stored.view(element)`, which Numba itself refuses for a slice."""
+    result = stored.copy(dtype=element.instance_type, layout="A")
 
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         source, view = (
             context.make_array(stored)(context, build, arguments[0]),
             context.make_array(result)(context, build),
         )
-        four = context.get_constant(types.intp, 4)
-        shape = [build.extract_value(source.shape, 0), build.udiv(build.extract_value(source.shape, 1), four)]
-        strides = [build.extract_value(source.strides, 0), four]
-        populate_array(view, build.bitcast(source.data, view.data.type), shape, strides, four, None)
+        size = context.get_constant(types.intp, result.dtype.bitwidth // 8)
+        shape = [build.extract_value(source.shape, 0), build.udiv(build.extract_value(source.shape, 1), size)]
+        strides = [build.extract_value(source.strides, 0), size]
+        populate_array(view, build.bitcast(source.data, view.data.type), shape, strides, size, None)
         return view._getvalue()
 
-    return result(stored), emit
+    return result(stored, element), emit
 
 
 @intrinsic
@@ -51,16 +54,23 @@ def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 @subroutine
 def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
-    """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`."""
+    """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`.
+
+    For a block type, `first` and `count` are multiples of RUN.
+    """
     if dtype == F32:
-        floats: In = _as_floats(stored)
+        floats: In = viewed_as(stored, np.float32)
         return floats[:, first : first + count]
     for i in range(stored.shape[0]):
         target, source = _row_pointer(staging, i, np.float32), _row_pointer(stored, i, np.uint16)
         if dtype == BF16:
             for j in range(count):
-                target[j] = decode_bf16(source[first + j])
-        else:
+                target[j] = decode.decode_bf16(source[first + j])
+        elif dtype == F16:
             for j in range(count):
-                target[j] = decode_f16(source[first + j])
+                target[j] = decode.decode_f16(source[first + j])
+        else:
+            row = _row_pointer(stored, i, np.uint8)
+            for j in range(0, count, RUN):
+                store_run(target, j, decode.decode_run(dtype, row, (first + j) // RUN, run_lanes()))
     return staging[: stored.shape[0], :count]

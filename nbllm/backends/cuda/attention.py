@@ -16,7 +16,7 @@ from nbllm.backends.cuda.compiler import device, hardware, implements, in_turn, 
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
-from nbllm.backends.cuda.weights import F32, read_quad
+from nbllm.backends.cuda.weights import F32, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Ints, Out
 from nbllm.dtypes import Shape
 from nbllm.graph import ops
@@ -51,7 +51,7 @@ def _clear(values: Out) -> None:
 def _load(shared: Out, top: int, source: Bytes, first: int, head: int, size: int, column: int) -> None:
     y, x = _place()
     for i in range(4):
-        quad = read_quad(
+        quad = read_float_quad(
             source, F32, first + y + i, head * size + column + 4 * x, len(source), (head + 1) * size
         )
         hardware.store_quad(shared, top + y + i, 4 * x, quad)

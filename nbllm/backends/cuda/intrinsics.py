@@ -47,6 +47,19 @@ load_half, load_half_quad = _loader(_INT16, types.uint16, 1), _loader(_INT16, ty
 
 
 @intrinsic
+def row_as(_: Any, matrix: Any, row: Any, element: Any) -> Any:
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        array = context.make_array(matrix)(context, build, arguments[0])
+        offset = build.mul(arguments[1], build.extract_value(array.strides, 0))
+        start = build.gep(build.bitcast(array.data, cgutils.voidptr_t), [offset])
+        return build.bitcast(start, context.get_value_type(result))
+
+    return result(matrix, types.int64, element), emit
+
+
+@intrinsic
 def store_quad(_: Any, matrix: Any, row: Any, column: Any, quad: Any) -> Any:
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         vector = ir.VectorType(_FLOAT, 4)(ir.Undefined)

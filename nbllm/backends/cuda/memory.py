@@ -45,6 +45,10 @@ class CardArray:
     def as_matrix(self) -> CardArray:
         return replace(self, shape=(self.rows, self.shape[-1]))
 
+    def flat(self) -> CardArray:
+        """A whole tensor as a matrix of one row."""
+        return replace(self, shape=(1, self.rows * self.shape[-1]), stride=self.nbytes)
+
     def as_bytes(self) -> CardArray:
         return replace(
             self, shape=(self.rows, self.shape[-1] * self.element.itemsize), element=np.dtype(np.uint8)

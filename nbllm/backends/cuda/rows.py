@@ -19,10 +19,10 @@ def zero(y: Out) -> None:
 
 
 @kernel
-def copy(y: Out, x: In, accumulate: bool) -> None:
+def copy(y: Out, x: In, factor: float, accumulate: bool) -> None:
     for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
         for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[i, j] = y[i, j] + x[i, j] if accumulate else x[i, j]
+            y[i, j] = x[i, j] * factor + (y[i, j] if accumulate else ZERO)
 
 
 @kernel
@@ -47,8 +47,8 @@ def _zero(node: Node, y: CardArray) -> Launch:
 
 
 @implements(ops.Copy)
-def _copy(node: Node, y: CardArray, x: CardArray) -> Launch:
-    return copy.bind_rows(y.rows, y.as_matrix(), x.as_matrix(), node.accumulate)
+def _copy(node: Node[ops.Copy], y: CardArray, x: CardArray) -> Launch:
+    return copy.bind_rows(y.rows, y.as_matrix(), x.as_matrix(), node.op.factor, node.accumulate)
 
 
 @implements(ops.GetRows, weight=0)

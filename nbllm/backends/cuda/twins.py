@@ -45,6 +45,12 @@ def load_half_quad(matrix: Array, row: int, column: int) -> tuple[Any, ...]:
     return tuple(_place(matrix, row, column, np.uint16, 4))
 
 
+def row_as(matrix: Array, row: int, element: type) -> Array:
+    """A row's bytes as elements of another type."""
+    viewed: Array = matrix[row].view(element)
+    return viewed
+
+
 def store_quad(matrix: Array, row: int, column: int, quad: tuple[Any, ...]) -> None:
     _place(matrix, row, column, np.float32, 4)[:] = quad
 

@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 from typing import Protocol, cast
 
-from nbllm.formats.model_file import ModelFile, StoredTensor
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks
 from nbllm.models.hyperparameters import Hyperparameters
@@ -29,8 +30,6 @@ def architectures() -> dict[str, Architecture]:
 
 
 def architecture_of(model: ModelFile) -> Architecture:
-    if model.get("general.type", str, "model") == "adapter":
-        raise model.error("this is an adapter, not a whole model.")
     known = architectures()
     if model.architecture not in known:
         raise model.error(f"its architecture {model.architecture!r} is unknown. Known: {', '.join(known)}.")

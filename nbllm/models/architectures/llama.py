@@ -1,8 +1,6 @@
 """Llama 1 to 3, and the models that share their shape: Mistral, SmolLM and TinyLlama."""
 
-from dataclasses import replace
-
-from nbllm.formats.model_file import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks
 from nbllm.models.hyperparameters import Hyperparameters
@@ -12,8 +10,7 @@ TRANSFORMERS_TYPES = ("llama", "mistral")
 
 def forward(blocks: Blocks) -> Tensor:
     x = blocks.embedding()
-    for number in range(blocks.size.layers):
-        layer = f"blk.{number}"
+    for layer in blocks.layers():
         x = blocks.self_attention(layer, blocks.rms_norm(f"{layer}.attn_norm", x), residual=x)
         x = blocks.gated_feed_forward(layer, blocks.rms_norm(f"{layer}.ffn_norm", x), residual=x)
     return blocks.rms_norm("output_norm", x)
@@ -24,4 +21,6 @@ def from_transformers(name: str, tensor: StoredTensor, size: Hyperparameters) ->
     if not name.endswith(("attn_q.weight", "attn_k.weight")):
         return tensor
     halves = (-1, 2, size.head_size // 2, size.width)
-    return replace(tensor, load=lambda: tensor.load().reshape(halves).swapaxes(1, 2).reshape(tensor.shape))
+    return StoredTensor(
+        tensor.shape, tensor.dtype, lambda: tensor.load().reshape(halves).swapaxes(1, 2).reshape(tensor.shape)
+    )

@@ -1,0 +1,108 @@
+"""Vectors of 32-bit integers, for decoding and rounding. Shifts to the right fill with zeros."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from nbllm.backends.cpu.primitives import FLOAT, INT32, VECTOR, MatrixValue, define, primitive, repeat
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.vector import Builder, Value, load_lanes, store_lanes
+from nbllm.dtypes.decoders import RUN
+
+
+class IntegersType(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"{count} x int32")
+
+
+@register_model(IntegersType)
+class _IntegersModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: IntegersType) -> None:
+        super().__init__(manager, lanes, ir.VectorType(INT32, lanes.count))
+
+
+#: As many as a `Vector` has, and as many as share a scale in a block type.
+INTEGERS, CODES = IntegersType(WIDTH), IntegersType(RUN)
+
+
+def _lanewise(emit: Callable[[Builder, Value, Value], Value], key: Any) -> Any:
+    """Makes `key` take two vectors, or a vector and an integer."""
+
+    def result(*kinds: Any) -> Any:
+        vector = next((kind for kind in kinds if isinstance(kind, IntegersType)), None)
+        return vector(*kinds) if vector else None
+
+    def emit_both(build: Builder, *pair: Value) -> Value:
+        count = max(getattr(each.type, "count", 0) for each in pair)
+        a, b = (x if hasattr(x.type, "count") else repeat(build, build.trunc(x, INT32), count) for x in pair)
+        return emit(build, a, b)
+
+    mixes = [(IntegersType, IntegersType), (IntegersType, types.Integer), (types.Integer, IntegersType)]
+    define(key, result, emit_both, mixes)
+
+
+for _key, _emit in {
+    operator.add: Builder.add,
+    operator.sub: Builder.sub,
+    operator.mul: Builder.mul,
+    operator.and_: Builder.and_,
+    operator.or_: Builder.or_,
+    operator.xor: Builder.xor,
+    operator.lshift: Builder.shl,
+    operator.rshift: Builder.lshr,
+    max: lambda build, a, b: build.select(build.icmp_signed(">", a, b), a, b),
+}.items():
+    _lanewise(_emit, _key)
+
+
+@primitive(INTEGERS)
+def lane_indices(build: Builder) -> Value:
+    return ir.VectorType(INT32, WIDTH)(list(range(WIDTH)))
+
+
+@primitive(INTEGERS)
+def bits_of(build: Builder, value: Value) -> Value:
+    return build.bitcast(value, ir.VectorType(INT32, WIDTH))
+
+
+@primitive(VECTOR)
+def from_bits(build: Builder, bits: Value) -> Value:
+    return build.bitcast(bits, ir.VectorType(FLOAT, WIDTH))
+
+
+@primitive(INTEGERS)
+def load_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
+    """From a matrix of unsigned 8-bit or 16-bit integers."""
+    return build.zext(load_lanes(build, matrix, row, column), ir.VectorType(INT32, WIDTH))
+
+
+@primitive(types.void)
+def store_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
+    store_lanes(build, matrix, row, column, build.trunc(value, ir.VectorType(matrix.element, WIDTH)))
+
+
+@primitive(CODES)
+def run_lanes(build: Builder) -> Value:
+    return ir.VectorType(INT32, RUN)(list(range(RUN)))
+
+
+@primitive(CODES)
+def run_bytes(build: Builder, row: Value, at: Value, _: Value) -> Value:
+    """`decoders.lane_byte` for all lanes at once."""
+    pointer = build.bitcast(build.gep(row, [at]), ir.VectorType(ir.IntType(8), RUN).as_pointer())
+    return build.zext(build.load(pointer, align=1), ir.VectorType(INT32, RUN))
+
+
+@primitive(types.void)
+def store_run(build: Builder, row: Value, at: Value, decoded: Value) -> None:
+    """row[at : at + RUN] = code · scale + offset."""
+    code, scale, offset = (build.extract_value(decoded, part) for part in range(3))
+    floats = ir.VectorType(FLOAT, RUN)
+    product = build.fmul(build.sitofp(code, floats), repeat(build, scale, RUN), flags=["contract"])
+    values = build.fadd(product, repeat(build, offset, RUN), flags=["contract"])
+    build.store(values, build.bitcast(build.gep(row, [at]), floats.as_pointer()), align=4)

@@ -1,0 +1,113 @@
+"""Chooses the first way of running a job that fits in memory, before anything is allocated."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nbllm import host
+from nbllm.backends.cpu.compiler import has_cached_kernels
+from nbllm.errors import NbllmError
+from nbllm.models.placement import Machine, Placed, Workload
+from nbllm.runtime.backend import Backend
+from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
+from nbllm.runtime.program import Program
+from nbllm.settings import RunSettings
+from nbllm.units import format_bytes, format_largest
+
+log = logging.getLogger(__name__)
+
+Work = TypeVar("Work", bound=Workload)
+#: What the process grows by, beside its tensors, when it loads the kernels and when it must compile them.
+LOADING_KERNELS, COMPILING_KERNELS = 45 * 2**20, 180 * 2**20
+PROCESS = "Python and kernels"
+
+
+@dataclass
+class Choice(Generic[Work]):
+    work: Work
+    placed: Placed
+    #: Bytes of host memory by purpose, for the whole process.
+    on_host: Counter[str]
+    fits_host: bool
+    #: It fits the host if the system drops the mapped weights' pages, and reads them again in every pass.
+    fits_by_paging: bool
+
+    @property
+    def runs(self) -> bool:
+        return (self.fits_host or self.fits_by_paging) and not self.placed.refused
+
+    @property
+    def planned_bytes(self) -> int:
+        return self.placed.memory.total + self.on_host[PROCESS]
+
+    def bytes_in(self, card: Backend | None) -> int:
+        return self.placed.memory.size(card.buffer_type) if card else self.on_host.total()
+
+    @property
+    def scarce_bytes(self) -> int:
+        """What it needs of the memory that is short: a card's, or else the host's."""
+        return self.bytes_in(self.placed.refused)
+
+
+class Budget:
+    def __init__(self, settings: RunSettings, assumed_gpu_memory: int | None = None) -> None:
+        self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
+        self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
+        self._is_explicit = settings.max_memory is not None
+        self._limit = settings.max_memory or resident + host.available_memory()
+
+    def _weigh(self, work: Work, placed: Placed) -> Choice[Work]:
+        usage = placed.memory.usage
+        on_host = sum(
+            (usage[x] for x in usage if isinstance(x, HostBuffer)), Counter({PROCESS: self._process})
+        )
+        excess = on_host.total() - self._limit
+        by_paging = not self._is_explicit and excess <= placed.memory.size(CPU_MAPPED)
+        return Choice(work, placed, on_host, excess <= 0, by_paging)
+
+    def choose(self, ways: Iterable[Work]) -> Choice[Work]:
+        """`ways` come in order of preference. Fitting comes before that order, and so do layers on a card."""
+        choices = []
+        for work in ways:
+            choices.append(choice := self._weigh(work, self.machine.place(work)))
+            if choice.fits_host and not choice.placed.shortage:
+                return choice
+        if fitting := [choice for choice in choices if choice.runs and choice.fits_host]:
+            return max(fitting, key=lambda choice: choice.placed.gpu_layers)
+        return min(choices, key=lambda choice: (not choice.runs, choice.scarce_bytes))
+
+    def refusal(self, choice: Choice[Work], way_out: Callable[[], str]) -> str | None:
+        if choice.runs:
+            return None
+        if choice.placed.refused:
+            return f"{choice.placed.shortage} {way_out()}"
+        limit = "--max-memory is" if self._is_explicit else "it can have"
+        return (
+            f"This run needs at least {format_bytes(choice.on_host.total())} of memory "
+            f"({format_largest(choice.on_host)}), and {limit} {format_bytes(self._limit)}. {way_out()}"
+        )
+
+    def checked(self, choice: Choice[Work], way_out: Callable[[], str]) -> Choice[Work]:
+        """Tests any card that the choice uses, which may move the work to the CPU."""
+        if choice.runs:
+            choice = self._weigh(choice.work, self.machine.tested(choice.work, choice.placed))
+        if problem := self.refusal(choice, way_out):
+            raise NbllmError(problem)
+        return choice
+
+
+def note_compromises(choice: Choice[Work]) -> None:
+    if choice.placed.shortage:
+        log.info("%s", choice.placed.shortage)
+    if not choice.fits_host:
+        log.warning("The frozen weights do not fit in memory, so every pass will read them from disk.")
+
+
+def start(choice: Choice[Work]) -> Program:
+    note_compromises(choice)
+    memory = choice.placed.memory
+    sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
+    log.info("Using %s. Memory: %s.", " and ".join(map(str, choice.placed.backends)), sizes)
+    return Program(memory)

@@ -1,0 +1,141 @@
+"""LoRA adapters, as the GGUF files that llama.cpp loads with --lora."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from nbllm.dtypes import Array, Shape
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
+
+log = logging.getLogger(__name__)
+
+ADAPTER_VERSION = 1
+HALVES = (".lora_a", ".lora_b")
+_ALPHA, _VERSION = "adapter.lora.alpha", "nbllm.adapter.version"
+_SAMPLE, _CHECKSUM = "nbllm.adapter.base_sample", "nbllm.adapter.base_vectors_crc32"
+#: By the samples' cosine. Two-bit quantization keeps about 0.95, and unrelated weights give about 0.
+_LEAST_LIKENESS = 0.5
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A weight becomes weight + scale · b · a. For the embedding, it becomes weight + scale · a · bᵀ."""
+
+    a: StoredTensor
+    b: StoredTensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    file: ModelFile
+    #: By the name of the base's tensor.
+    pairs: dict[str, Pair]
+
+
+def pair_shapes(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
+    rows, columns = shape
+    return ((rows, rank), (columns, rank)) if name == EMBEDDING else ((rank, columns), (rows, rank))
+
+
+def _sample(base: ModelFile, names: Iterable[str]) -> Array:
+    """A few weights, by which to know the base in any quantization."""
+    return np.concatenate([next(base.tensors[name].float_pieces())[0, :64] for name in sorted(names)[:8]])
+
+
+def _checksum(base: ModelFile) -> int:
+    """Quantizing leaves the norms as they are, and a full fine-tune does not."""
+    norms = sorted(name for name in base.tensors if name.endswith("_norm.weight"))
+    return zlib.crc32(b"".join(base.tensors[name].floats().tobytes() for name in norms))
+
+
+def new_adapter_file(
+    base: ModelFile, halves: Mapping[str, tuple[StoredTensor, ...]], alpha: float
+) -> ModelFile:
+    writer = gguf.GGUFWriter(None, base.architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32(_ALPHA, float(np.float32(alpha)))
+    if name := base.get("general.name", str, ""):
+        writer.add_base_model_count(1)
+        writer.add_base_model_name(0, name)
+    writer.add_uint32(_VERSION, ADAPTER_VERSION)
+    writer.add_array(_SAMPLE, _sample(base, halves).tolist())
+    writer.add_uint32(_CHECKSUM, _checksum(base))
+    tensors = {
+        name + end: half for name, pair in halves.items() for end, half in zip(HALVES, pair, strict=True)
+    }
+    return ModelFile("The new adapter", writer.kv_data[0], tensors)
+
+
+def _check_kind(file: ModelFile) -> None:
+    if file.get("general.type", str, "model") != "adapter":
+        raise file.error("this is not an adapter. A whole model goes after -m, and its adapter after --lora.")
+    if (kind := file.get("adapter.type", str)) != "lora":
+        raise file.error(f"it is an adapter of type {kind!r}, and nbllm applies only 'lora'.")
+    if "adapter.alora.invocation_tokens" in file.metadata:
+        raise file.error(
+            "it is an activated LoRA, which applies only after certain tokens. nbllm has no such mode."
+        )
+    if file.get(_VERSION, int, ADAPTER_VERSION) > ADAPTER_VERSION:
+        raise file.error("it was written by a later nbllm. Upgrade to use it.")
+    file.require_readable_tensors()
+
+
+def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
+    if file.architecture != base.architecture:
+        return f"its architecture is {file.architecture}, not {base.architecture}"
+    for name in names:
+        if name not in base.tensors or len(base.tensors[name].shape) != 2:
+            return f"it changes {name}, and the model has no such matrix"
+        shapes, shape = tuple(file.tensors[name + end].shape for end in HALVES), base.tensors[name].shape
+        if shapes != pair_shapes(name, shape, rank=shapes[1][-1]):
+            return f"its halves {list(shapes[0])} and {list(shapes[1])} do not fit {name} {list(shape)}"
+    if _SAMPLE in file.metadata:
+        theirs, ours = np.array(file.get_list(_SAMPLE, float)), _sample(base, names).astype(np.float64)
+        if len(theirs) != len(ours) or (
+            theirs @ ours < _LEAST_LIKENESS * np.linalg.norm(theirs) * np.linalg.norm(ours)
+        ):
+            return "the shapes fit, but it was trained on unrelated weights"
+    return None
+
+
+def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adapter:
+    """Checks that the file is an adapter, and that it belongs to this base."""
+    _check_kind(file)
+    names = []
+    for tensor in file.tensors:
+        name = tensor[: -len(HALVES[0])]
+        if tensor.endswith("_norm.weight"):
+            log.warning("%s holds %s, which is left unused, as llama.cpp leaves it.", file.name, tensor)
+        elif not tensor.endswith(HALVES) or any(name + end not in file.tensors for end in HALVES):
+            raise file.error(f"{tensor} is not one half of a lora_a and lora_b pair.")
+        elif tensor.endswith(HALVES[0]):
+            names.append(name)
+    if not names:
+        raise file.error("this adapter changes no tensor.")
+    made_for = file.get("general.base_model.0.name", str, "")
+    hint = f" It names its base as {made_for!r}." if made_for else ""
+    if problem := _mismatch(file, base, names):
+        raise file.error(f"this adapter is for another model than {base.name}: {problem}.{hint}")
+    if EMBEDDING in names and HEAD not in base.tensors:
+        raise file.error(
+            f"it changes {EMBEDDING}, which is also this model's head. llama.cpp cannot run that."
+        )
+    if _CHECKSUM in file.metadata and file.get(_CHECKSUM, int) != _checksum(base):
+        log.warning(
+            "%s was trained on a relative of %s, not on that very model.%s", file.name, base.name, hint
+        )
+
+    alpha, pairs = file.get(_ALPHA, float, 0.0), {}
+    for name in names:
+        a, b = (file.tensors[name + end] for end in HALVES)
+        pairs[name] = Pair(a, b, strength * (alpha / b.shape[1] if alpha else 1.0))
+    return Adapter(file, pairs)

@@ -1,0 +1,91 @@
+"""A tensor that is read, or computed, only when it is loaded, and can be had a few rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbllm.dtypes import FLOAT_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32, view_as
+from nbllm.errors import NbllmError
+from nbllm.formats.k_quants import ENCODERS
+
+#: Small enough that the temporaries of a conversion cost little memory and stay in the cache.
+PIECE_ELEMENTS = 2**18
+_EXPONENT_BITS = {DType.F16: 0x7C00, DType.BF16: 0x7F80}
+
+
+def piece_rows(shape: Shape) -> Iterator[range]:
+    """The rows of each piece. They depend on the shape alone, so two tensors' pieces can be paired."""
+    rows, step = math.prod(shape[:-1]), max(1, PIECE_ELEMENTS // shape[-1])
+    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+class NotFiniteTensorError(NbllmError):
+    pass
+
+
+def require_finite(piece: Array, dtype: DType) -> None:
+    """Block types are checked as they are made, in `encode`."""
+    if dtype in _EXPONENT_BITS:
+        finite = (piece & _EXPONENT_BITS[dtype]).max() < _EXPONENT_BITS[dtype]
+    else:
+        finite = dtype is not DType.F32 or np.isfinite(piece).all()
+    if not finite:
+        raise NotFiniteTensorError
+
+
+def encode(values: Array, dtype: DType) -> Array:
+    if dtype in FLOAT_TYPES:
+        return from_float32(values, dtype)
+    if not np.abs(values).max() <= np.finfo(np.float16).max:  # the scales of a block are float16
+        raise NotFiniteTensorError
+    with np.errstate(all="ignore"):  # the reciprocal of a scale that rounds to zero may overflow
+        blocks = ENCODERS[dtype](values) if dtype in ENCODERS else from_float32(values, dtype)
+    return blocks.reshape(len(values), -1)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: Shape
+    dtype: DType
+    load: Callable[[], Array]
+    #: Yields the rows that `piece_rows` names, where that takes less memory than slicing the whole.
+    stream: Callable[[], Iterator[Array]] | None = None
+
+    @classmethod
+    def of(cls, values: Array) -> StoredTensor:
+        return cls(values.shape, DType.F32, lambda: values.astype(np.float32, copy=False))
+
+    @classmethod
+    def streamed(cls, shape: Shape, dtype: DType, stream: Callable[[], Iterator[Array]]) -> StoredTensor:
+        def load() -> Array:
+            whole = view_as(np.empty(byte_size(shape, dtype), np.uint8), shape, dtype)
+            for rows, piece in zip(piece_rows(shape), stream(), strict=True):
+                whole.reshape(-1, whole.shape[-1])[rows.start : rows.stop] = piece
+            return whole
+
+        return cls(shape, dtype, load, stream)
+
+    @property
+    def nbytes(self) -> int:
+        return byte_size(self.shape, self.dtype)
+
+    def pieces(self) -> Iterator[Array]:
+        if self.stream:
+            return self.stream()
+        whole = self.load()
+        return (whole.reshape(-1, whole.shape[-1])[rows.start : rows.stop] for rows in piece_rows(self.shape))
+
+    def float_pieces(self) -> Iterator[Array]:
+        return (to_float32(piece, self.dtype) for piece in self.pieces())
+
+    def floats(self) -> Array:
+        return self.as_type(DType.F32).load()
+
+    def as_type(self, dtype: DType) -> StoredTensor:
+        if dtype is self.dtype:
+            return self
+        return self.streamed(self.shape, dtype, lambda: (encode(each, dtype) for each in self.float_pieces()))

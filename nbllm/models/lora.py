@@ -1,0 +1,66 @@
+"""Opening, starting and merging adapters. `Blocks.linear` applies them."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.dtypes import Array, DType
+from nbllm.errors import NbllmError
+from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.model_file import EMBEDDING, ModelFile
+from nbllm.formats.stored_tensor import StoredTensor, piece_rows
+from nbllm.settings import Adapters, PathLike
+
+
+def open_adapter(base: ModelFile, path: PathLike, strength: float = 1.0) -> Adapter:
+    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
+        raise NbllmError(
+            f"{os.fspath(path)} is a folder, and an adapter is one GGUF file. "
+            "llama.cpp's convert_lora_to_gguf.py makes one from a PEFT folder."
+        )
+    return adapter_for(base, read_gguf(Path(path)), strength)
+
+
+def open_adapters(base: ModelFile, adapters: Adapters) -> list[Adapter]:
+    listed = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
+    return [open_adapter(base, *(each if isinstance(each, tuple) else (each,))) for each in listed]
+
+
+def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
+    """As in PEFT, one half is random and the other zero, so the model starts unchanged."""
+
+    def halves(name: str) -> tuple[StoredTensor, StoredTensor]:
+        a, b = pair_shapes(name, base.tensors[name].shape, rank)
+
+        def draw() -> Array:
+            generator, limit = np.random.default_rng([seed, zlib.crc32(name.encode())]), a[1] ** -0.5
+            return generator.uniform(-limit, limit, a).astype(np.float32)
+
+        return StoredTensor(a, DType.F32, draw), StoredTensor(b, DType.F32, lambda: np.zeros(b, np.float32))
+
+    return adapter_for(base, new_adapter_file(base, {name: halves(name) for name in targets}, alpha))
+
+
+def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
+    """The base's tensor with the adapters folded in, as float32."""
+    weight, pairs = base.tensors[name], [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
+
+    def stream() -> Iterator[Array]:
+        cpu = CpuBackend()
+        scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
+        # The products of all the pairs are one product of their halves, laid side by side.
+        halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
+        left = np.hstack([a if name == EMBEDDING else b for a, b in halves])
+        right = np.ascontiguousarray(np.vstack([b.T if name == EMBEDDING else a for a, b in halves]))
+        for rows, piece in zip(piece_rows(weight.shape), weight.float_pieces(), strict=True):
+            result = np.empty_like(piece)
+            cpu.run([bind_matmul(result, left[rows.start : rows.stop], right, scratch, addend=piece)])
+            yield result
+
+    return StoredTensor.streamed(weight.shape, DType.F32, stream)
