@@ -60,12 +60,39 @@ def test_progress_has_every_figure_and_names_the_device(nbllm):
         "-lr-min 1e-6",
         "-wd 0.5",
         "--out-type bf16",
+        "--dtype bf16",
+        "-opt adamw8bit",
+        "--schedule cosine",
+        "--warmup 5",
+        "--grad-clip 0.1",
+        "--last-layers 1",
+        "--train attn_q --train attn_v",
+        "--freeze norm",
+        "--lora-rank 2",
+        "--lora-alpha 2",
     ],
 )
 def test_a_training_flag_changes_the_model(nbllm, flags):
     nbllm(f"{TUNE} -o plain.gguf")
     nbllm(f"{TUNE} -o other.gguf {flags}")
     assert Path("plain.gguf").read_bytes() != Path("other.gguf").read_bytes()
+
+
+def test_from_an_adapter_to_a_merged_model(nbllm):
+    tuned = nbllm(f"{TUNE} --lora-targets 'blk\\.[0,1]{{1,2}}\\.attn_q, ffn_up' --lora-rank 2 -lr 1e-2")
+    assert f"Trained {2 * 2 * (24 + 24 + 24 + 37)} parameters" in tuned.stdout
+    nbllm("merge -m model.gguf --lora finetuned-lora.gguf -o merged.gguf")
+    base, adapted, halves, merged = (
+        json.loads(nbllm(f"perplexity -f text.txt -c 64 --json -m {flags}").stdout)["perplexity"]
+        for flags in (
+            "model.gguf",
+            "model.gguf --lora finetuned-lora.gguf",
+            "model.gguf --lora-scaled finetuned-lora.gguf:0.25,finetuned-lora.gguf:0.75",
+            "merged.gguf",
+        )
+    )
+    assert [halves, merged] == pytest.approx([adapted] * 2, rel=1e-5)
+    assert adapted < 0.95 * base
 
 
 def test_the_log_has_a_line_for_each_step(nbllm):
