@@ -1,10 +1,6 @@
 """What every command shares: llama.cpp's way of spelling flags, and how a failure ends."""
 
 import difflib
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -12,27 +8,7 @@ import click
 from nbllm.errors import NbllmError, SettingError
 
 from .output import notices_on_stderr, printable, say
-
-
-class _Terminated(BaseException):
-    pass
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
-
-
-@contextmanager
-def _sigterm_unwinds() -> Iterator[None]:
-    """So that a half-written file is removed, as it is after Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, _terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+from .stopping import Signalled, signals_handled_by, stop_now
 
 
 def _needs_value(option: click.Option) -> bool:
@@ -66,7 +42,7 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with notices_on_stderr(), _sigterm_unwinds():
+            with notices_on_stderr(), signals_handled_by(stop_now):
                 return super().invoke(ctx)
         except SettingError as error:
             option = next((option for option in self.params if option.name == error.setting), None)
@@ -77,6 +53,6 @@ class Command(click.Command):
             raise click.ClickException(
                 "Out of memory. Lower -c or -ub, or use a smaller model or text."
             ) from None
-        except (KeyboardInterrupt, _Terminated) as stop:
+        except Signalled as stop:
             say("Stopped before the end; no result was written.")
-            ctx.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))
+            ctx.exit(128 + stop.args[0])

@@ -7,15 +7,25 @@ from typing import Any
 import click
 
 import nbllm
-from nbllm.settings import DEFAULT_ADAPTER, DEFAULT_OUTPUT, FILE_TYPES, OPTIMIZERS, SCHEDULES, TRAINED_TYPES
+from nbllm.settings.training import (
+    DEFAULT_ADAPTER,
+    DEFAULT_OUTPUT,
+    LINE_SEARCHES,
+    OPTIMIZERS,
+    SCHEDULES,
+    TRAINED_TYPES,
+)
+from nbllm.settings.writing import FILE_TYPES
 
 from . import options
 from .command import Command
-from .output import show_result
+from .output import say, show_result
 from .plan import describe
 from .progress import show_progress
+from .stopping import GentleStop
 
 setting = functools.partial(options.setting, nbllm.FinetuneSettings)
+interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS|TIME")
 
 
 @click.command(cls=Command, epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf")
@@ -73,14 +83,42 @@ setting = functools.partial(options.setting, nbllm.FinetuneSettings)
     "Save memory by computing activations twice.  [default: if needed]",
 )
 @setting("stride", "--stride", "Tokens from one window to the next.  [default: a window]")
-@setting("epochs", "-epochs --epochs", "Passes over the text.")
+@setting("epochs", "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]")
 @setting("steps", "--steps", "Take this many steps, whatever the epochs.")
+@setting(
+    "max_time",
+    "--max-time",
+    "Shorten the run and its schedule to end in a time, such as 8h.",
+    type=options.steps_or_time,
+    metavar="TIME",
+)
 @setting(
     "shuffle", "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
 )
 @setting("seed", "-s --seed", "Seeds the shuffling, the rounding and a new adapter.")
-@setting("val_split", "-val-split --val-split", "The share of the text, at its end, that is held out.")
-@setting("val_file", "--val-file", "A text to hold out instead.", type=str, metavar="FILE")
+@setting("val_split", "-val-split --val-split", "The share that is held out: a text's end, or whole samples.")
+@click.option("--val-file", multiple=True, metavar="FILE", help="Data to hold out instead. It may repeat.")
+@interval(
+    "eval_every", "--eval-every", "Score the held-out data so often.  [default: each epoch, and every 30m]"
+)
+@setting("keep_best", "--keep-best", "Write the weights whose held-out loss was lowest.")
+@setting(
+    "patience",
+    "--patience",
+    "Stop after N held-out scores with no new lowest, and keep the best.",
+    metavar="N",
+)
+@setting(
+    "checkpoint_dir",
+    "--checkpoint-dir",
+    "Where checkpoints go.  [default: the output's name plus .checkpoints]",
+    type=str,
+    metavar="FOLDER",
+)
+@interval(
+    "checkpoint_every", "--checkpoint-every", "Write a checkpoint so often; 0 is never.  [default: 10m]"
+)
+@setting("resume", "--resume", "Go on from the checkpoint, if there is one.")
 @setting("optimizer", "-opt --optimizer", "The update rule.", type=options.choice(OPTIMIZERS))
 @setting(
     "learning_rate", "-lr --learning-rate", "The learning rate.  [default: 1e-5; 2e-4 for LoRA]", type=float
@@ -107,12 +145,23 @@ setting = functools.partial(options.setting, nbllm.FinetuneSettings)
     "grad_clip", "--grad-clip", "Limit the gradient's norm; 0 does not.  [default: 0; 1 for LoRA]", type=float
 )
 @setting("momentum", "--momentum", "SGD's momentum.")
+@setting("lbfgs_history", "--lbfgs-history", "The steps that L-BFGS remembers.")
+@setting(
+    "line_search", "--line-search", "L-BFGS's conditions for a step.", type=options.choice(LINE_SEARCHES)
+)
+@setting("lbfgs_armijo", "--lbfgs-armijo", "The constant of the sufficient-decrease condition.")
+@setting("lbfgs_wolfe", "--lbfgs-wolfe", "The constant of the curvature condition.")
+@setting(
+    "lbfgs_tolerance",
+    "--lbfgs-tolerance",
+    "The gradient's norm, relative to the weights', that is convergence.",
+)
 @setting("weight_decay", "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains.")
 @setting("log", "--log", "Write a JSON line for each step.", type=str, metavar="FILE")
 @setting(
     "offload_optimizer", "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
 )
-@click.option("--dry-run", is_flag=True, help="Show the placement, splits, copies and memory, and stop.")
+@click.option("--dry-run", is_flag=True, help="Show the steps, time, memory and placement, and stop.")
 @click.option(
     "--assume-gpu",
     type=options.size,
@@ -123,23 +172,42 @@ setting = functools.partial(options.setting, nbllm.FinetuneSettings)
 def finetune(
     model: str, output: str | None, dry_run: bool, assume_gpu: int | None, as_json: bool, **flags: Any
 ) -> None:
-    """Train a model on a text, and write it or a LoRA adapter as a GGUF."""
-    text = options.take_text(flags)
-    settings = nbllm.FinetuneSettings(**flags)
+    """Train a model on a text or a data set, and write it or a LoRA adapter as a GGUF."""
+    context, text = click.get_current_context(), options.take_text(flags)
+    settings = nbllm.FinetuneSettings(val_file=options.sources(flags.pop("val_file")) or None, **flags)
     if dry_run:
-        plan = nbllm.plan_finetune(model, text, output, settings, assume_gpu=assume_gpu)
+        with show_progress() as show:
+            plan = nbllm.plan_finetune(model, text, output, settings, assume_gpu=assume_gpu, on_progress=show)
         show_result(plan, as_json, describe(plan))
         return
     if assume_gpu:
-        raise click.UsageError("--assume-gpu only plans, so it needs --dry-run.", click.get_current_context())
-    with show_progress() as on_progress:
-        result = nbllm.finetune(model, text, output, settings, on_progress=on_progress)
+        raise click.UsageError("--assume-gpu only plans, so it needs --dry-run.", context)
+    with show_progress() as show, GentleStop(show) as stop:
+        result = nbllm.finetune(model, text, output, settings, on_progress=stop.on_progress)
+    if result.status == "cancelled":
+        say(_how_to_resume(result))
+        show_result(result, as_json, [])
+        context.exit(stop.exit_code)
+    show_result(result, as_json, _summary(result))
+
+
+def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
+    if not result.steps:
+        return "Stopped before the first step; nothing was written."
+    return (
+        f"Stopped after step {result.steps:,}, with a checkpoint in {result.checkpoint}. To go on, run the "
+        f"same command with --resume. To write the result as it is now, add --resume --steps {result.steps}."
+    )
+
+
+def _summary(result: "nbllm.FinetuneResult") -> list[str]:
     lines = [
         f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} tokens "
         f"in {result.steps:,} step{'s' * (result.steps != 1)}, at {result.tokens_per_s:,.0f} tokens/s."
     ]
     if result.val_loss_before is not None and result.val_loss_after is not None:
         before, after = (math.exp(min(loss, 700)) for loss in (result.val_loss_before, result.val_loss_after))
-        lines.append(f"Held-out perplexity: {before:.5g} before, {after:.5g} after.")
+        when = "" if result.best_step is None else f" step {result.best_step:,}, the best"
+        lines.append(f"Held-out perplexity: {before:.5g} before, {after:.5g} after{when}.")
     use = ", an adapter: use it with --lora, or fold it in with `nbllm merge`." * result.is_adapter
-    show_result(result, as_json, [*lines, f"Wrote {result.output}{use}"])
+    return [*lines, f"Wrote {result.output}{use}"]

@@ -1,16 +1,19 @@
 """Flags that several commands take. A flag's default and range belong to its field in `nbllm.settings`."""
 
 import io
+import json
 import math
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import click
 
 from nbllm.settings import Adapters, RunSettings, TextSettings, TextSource
+from nbllm.settings.running import DATA_FORMATS, DATA_KINDS
 from nbllm.units import parse_bytes
 
 Decorator: TypeAlias = Callable[[Any], Any]
@@ -45,15 +48,40 @@ def ignored(flags: str, **details: Any) -> Decorator:
     return click.option(*flags.split(), hidden=True, expose_value=False, **details)
 
 
-def take_text(flags: dict[str, Any]) -> TextSource:
-    """Removes the flags that name the text, and sets `verbatim`."""
+def sources(paths: Sequence[str]) -> list[TextSource]:
+    return [sys.stdin.buffer if path == "-" else path for path in paths]
+
+
+def take_text(flags: dict[str, Any]) -> list[TextSource]:
+    """Removes the flags that name the data, and sets `verbatim`."""
     files, binary_files, prompt = flags.pop("file"), flags.pop("binary_file"), flags.pop("prompt")
-    sources: list[TextSource] = [*files, *binary_files, *([] if prompt is None else [io.StringIO(prompt)])]
-    if len(sources) != 1:
-        problem = "Give one text; join several files first." if sources else "Give a text with -f FILE."
-        raise click.UsageError(problem, click.get_current_context())
+    if files and binary_files:
+        raise click.UsageError(
+            "Give the files either all with -f or all with -bf.", click.get_current_context()
+        )
+    found = sources(files + binary_files) + ([] if prompt is None else [io.StringIO(prompt)])
+    if not found:
+        raise click.UsageError("Give a text or a data set with -f FILE.", click.get_current_context())
     flags["verbatim"] = bool(binary_files)
-    return sources[0]
+    return found
+
+
+def _fields(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    pairs = [value.partition("=") for value in values]
+    if not all(name for _, _, name in pairs):
+        raise click.BadParameter("must be FIELD=NAME, such as prompt=query")
+    return {field.strip().lower(): name for field, _, name in pairs}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"must be a JSON object ({error})") from None
+
+
+def steps_or_time(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def _gpu_layers(text: str) -> int | str:
@@ -118,7 +146,13 @@ model = together(
 )
 
 text = together(
-    click.option("-f", "--file", multiple=True, metavar="FILE", help="The text."),
+    click.option(
+        "-f",
+        "--file",
+        multiple=True,
+        metavar="FILE",
+        help="A text, a data set, a folder of them, or - for standard input. It may repeat.",
+    ),
     click.option(
         "-bf",
         "--binary-file",
@@ -134,15 +168,55 @@ text = together(
         "--parse-special",
         "Read markers such as <|im_start|> as single tokens.",
     ),
+    setting(
+        TextSettings,
+        "context",
+        "-c --ctx-size",
+        "Tokens in a window; 0 is the model's length.  [default: 512, or the longest sample's]",
+    ),
+    setting(
+        TextSettings, "encoding", "--encoding", "Of the files, such as cp1252.  [default: UTF-8]", type=str
+    ),
+    setting(
+        TextSettings,
+        "data_format",
+        "--data-format",
+        "Overrides the detected format.",
+        type=choice(DATA_FORMATS),
+    ),
+    setting(
+        TextSettings, "data_kind", "--data-kind", "Overrides the detected kind.", type=choice(DATA_KINDS)
+    ),
+    click.option(
+        "--field",
+        "fields",
+        multiple=True,
+        callback=_fields,
+        metavar="FIELD=NAME",
+        help="The data's name for a field, such as prompt=query.",
+    ),
+    setting(TextSettings, "skip_invalid", "--skip-invalid", "Leave out bad records, and count them."),
+    setting(
+        TextSettings,
+        "chat_template",
+        "--chat-template --chat-template-file",
+        "A Jinja file or template, chatml, or none.  [default: the model's]",
+        type=str,
+        metavar="TEMPLATE",
+    ),
+    click.option(
+        "--chat-template-kwargs",
+        type=_json,
+        default="{}",
+        metavar="JSON",
+        help="More variables for the template.",
+    ),
+    setting(
+        TextSettings, "train_on_prompts", "--train-on-prompts", "Count prompts in the loss, not only replies."
+    ),
 )
 
 run = together(
-    setting(
-        RunSettings,
-        "context",
-        "-c --ctx-size",
-        "Tokens in a window; 0 is the model's length.  [default: 512]",
-    ),
     setting(
         RunSettings,
         "max_memory",

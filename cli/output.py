@@ -1,6 +1,5 @@
 """Results go to stdout and notices to stderr. Text from files and models never acts on the terminal."""
 
-import dataclasses
 import json
 import logging
 import sys
@@ -27,8 +26,7 @@ def table(rows: list[list[str]]) -> list[str]:
 
 def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
     if as_json:
-        fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-        click.echo(json.dumps(fields, allow_nan=False))
+        click.echo(json.dumps(result, default=vars, allow_nan=False))
     elif lines:
         encoding = sys.stdout.encoding or "utf-8"
         click.echo("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))

@@ -29,7 +29,7 @@ setting = functools.partial(options.setting, nbllm.PerplexitySettings)
 @options.ignored("-s --seed", type=int)
 @options.as_json
 def perplexity(model: str, as_json: bool, **flags: Any) -> None:
-    """Score a model on a text, as llama-perplexity does."""
+    """Score a model on a text as llama-perplexity does, or on a data set's replies."""
     text, adapters = options.take_text(flags), options.take_adapters(flags)
     settings = nbllm.PerplexitySettings(lora=adapters, **flags)
     with show_progress() as on_progress:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
+import math
 import re
 from typing import TYPE_CHECKING
 
@@ -49,10 +51,12 @@ def describe(plan: FinetunePlan) -> list[str]:
         [name, size(sum(usage.values())), *(size(usage[each]) if each in usage else "-" for each in purposes)]
         for name, usage in plan.buffers.items()
     ]
+    seconds = plan.estimated_seconds
+    time = "" if seconds is None else f", in about {datetime.timedelta(seconds=math.ceil(seconds))}"
     verdict = "fits" if plan.fits else "does not fit"
     return [
         f"Would train {plan.trainable_parameters:,} parameters on {plan.tokens_trained:,} tokens "
-        f"in {plan.steps:,} steps, on {' and '.join(plan.devices)}.",
+        f"in {plan.steps:,} steps, on {' and '.join(plan.devices)}{time}.",
         f"Memory: {size(plan.planned_memory_mib * 2**20)} in all, which {verdict}, "
         f"with {plan.micro_batch_size:,} tokens at once and {'' if plan.recompute else 'no '}recomputation.",
         "",

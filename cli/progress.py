@@ -21,15 +21,21 @@ SECONDS_BETWEEN_LINES = 10
 def _place(progress: Progress) -> str:
     if progress.phase == "train":
         return f"epoch {progress.epoch} step {progress.done}/{progress.total}"
+    if progress.phase == "prepare":
+        return f"tokenizing {progress.done / progress.total:.0%}"
     return f"{progress.phase} {progress.done}/{progress.total}"
 
 
 def _figures(progress: Progress) -> str:
-    figures = [f"loss {progress.loss:.4f} ± {progress.stderr:.4f}", f"accuracy {progress.accuracy:.1%}"]
+    figures = []
+    if progress.phase != "prepare":
+        figures += [f"loss {progress.loss:.4f} ± {progress.stderr:.4f}", f"accuracy {progress.accuracy:.1%}"]
     if progress.learning_rate is not None:
         figures.append(f"lr {progress.learning_rate:.3g}")
-    left = datetime.timedelta(seconds=round(progress.seconds_left))
-    return "  ".join([*figures, f"{progress.tokens_per_s:,.0f} tokens/s", f"{left} left"])
+    if progress.tokens_per_s:
+        left = datetime.timedelta(seconds=round(progress.seconds_left))
+        figures += [f"{progress.tokens_per_s:,.0f} tokens/s", f"{left} left"]
+    return "  ".join(figures)
 
 
 class _Lines:
@@ -39,7 +45,7 @@ class _Lines:
 
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
-        if progress.phase == "held-out":  # its result is a notice, so only a long pass needs lines
+        if progress.phase in ("held-out", "search"):  # a line follows anyway, so only a long pass needs more
             if progress.done == 1:
                 self._started = now
             due = (

@@ -1,12 +1,13 @@
 """`nbllm convert`, `nbllm merge`, `nbllm init` and `nbllm tokenize`."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import nbllm
-from nbllm.settings import FILE_TYPES, PRESETS
+from nbllm.settings.writing import FILE_TYPES, PRESETS
 
 from . import options
 from .command import Command
@@ -82,8 +83,18 @@ def init(output: str, as_json: bool, **flags: Any) -> None:
 @options.text
 @options.as_json
 def tokenize(model: str, as_json: bool, **flags: Any) -> None:
-    """Show a text's tokens."""
+    """Show a text's tokens, or a data set's with those that train."""
     text = options.take_text(flags)
     result = nbllm.tokenize(model, text, nbllm.TextSettings(**flags))
-    pairs = [] if as_json else zip(result.tokens, result.pieces, strict=True)
-    show_result(result, as_json, [f"{token:>6} -> '{piece}'" for token, piece in pairs])
+    show_result(result, as_json, [] if as_json else list(_token_lines(result)))
+
+
+def _token_lines(result: Any) -> Iterator[str]:
+    if result.samples is None:
+        yield from (
+            f"{token:>6} -> '{piece}'" for token, piece in zip(result.tokens, result.pieces, strict=True)
+        )
+    for sample in result.samples or ():
+        yield f"{sample.origin}: {len(sample.tokens):,} tokens; the {sum(sample.trained):,} with * train"
+        for token, piece, trained in zip(sample.tokens, sample.pieces, sample.trained, strict=True):
+            yield f"{'*' if trained else ' '} {token:>6} -> '{piece}'"

@@ -7,7 +7,7 @@ nbllm does not import NumPy or Numba.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbllm.errors import NbllmError
+from nbllm.errors import Cancel, NbllmError
 from nbllm.settings import (
     ConvertSettings,
     FinetuneSettings,
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from nbllm.evaluation.perplexity import PerplexityResult, perplexity
     from nbllm.evaluation.scores import Progress
     from nbllm.hardware import devices
+    from nbllm.inspection import tokenize
     from nbllm.training.finetune import FinetuneResult, finetune, plan_finetune
     from nbllm.training.outline import FinetunePlan
-    from nbllm.utilities import convert, init, merge, tokenize
+    from nbllm.utilities import convert, init, merge
 
 __all__ = [
+    "Cancel",
     "ConvertSettings",
     "FinetunePlan",
     "FinetuneResult",
@@ -53,7 +55,8 @@ _MODULES = {
     "training.finetune": ("finetune", "plan_finetune", "FinetuneResult"),
     "training.outline": ("FinetunePlan",),
     "hardware": ("devices",),
-    "utilities": ("convert", "init", "merge", "tokenize"),
+    "utilities": ("convert", "init", "merge"),
+    "inspection": ("tokenize",),
 }
 
 

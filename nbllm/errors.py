@@ -15,3 +15,7 @@ class SettingError(NbllmError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.setting} {self.problem}"
+
+
+class Cancel(Exception):
+    """A progress callback raises this to stop its job."""

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Sizes and durations, as people write them."""
 
 import re
 from collections import Counter
@@ -19,3 +19,20 @@ def parse_bytes(text: str) -> int | None:
     """24G, 24GB and 24GiB all mean 24 · 2³⁰, as they do on a graphics card's box."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else None
+
+
+def parse_duration(text: str) -> float | None:
+    """Seconds, from the likes of 90s, 10min, 1.5h and 1h30m."""
+    units = {
+        "s(?:ec(?:ond)?s?)?": 1,
+        "m(?:in(?:ute)?s?)?": 60,
+        "h(?:(?:ou)?rs?)?": 3600,
+        "d(?:ays?)?": 86_400,
+    }
+    terms = (rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in reversed(units))
+    match = re.fullmatch("".join(terms), text.strip().lower())
+    if not match or not any(match.groups()):
+        return None
+    return sum(
+        float(count or 0) * size for count, size in zip(match.groups(), reversed(units.values()), strict=True)
+    )

@@ -1,4 +1,4 @@
-"""The small jobs beside training and scoring."""
+"""The jobs that write a model without training it."""
 
 import logging
 import math
@@ -6,12 +6,13 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbllm.datasets.sources import opened
 from nbllm.dtypes import FLOAT_TYPES
 from nbllm.errors import NbllmError
 from nbllm.formats.file_types import as_file_type, note_larger_tensors, with_tensors
-from nbllm.formats.gguf_writer import check_room_for, write_gguf
+from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.output import check_output
+from nbllm.formats.output import check_output, check_space
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_model
 from nbllm.models.lora import merged, open_adapters
@@ -24,10 +25,7 @@ from nbllm.settings import (
     MergeSettings,
     PathLike,
     TextSettings,
-    TextSource,
 )
-from nbllm.text.reading import read_text
-from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +44,6 @@ class MergedModel(WrittenModel):
     tuning_lost: float
     #: The size of the rounding error, relative to that change.
     rounding_error: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tokenization:
-    tokens: list[int]
-    #: Each token's text. A byte that is only part of a character is spelt \xHH.
-    pieces: list[str]
 
 
 def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
@@ -96,24 +87,15 @@ def init(output: PathLike, settings: InitSettings | None = None) -> WrittenModel
     """Writes a llama model with random weights."""
     settings = settings or InitSettings()
     source = settings.vocabulary_text
-    check_output(Path(output), [source])
-    text = None if source is None else read_text(source, TextSettings())
+    with opened(source, TextSettings()) as files:
+        check_output(Path(output), [file.path for file in files])
+        text = "\n".join("".join(file.chunks(keep_final_newline=False)) for file in files) if files else None
     return _write(as_file_type(random_model(settings, text), settings.type), Path(output), settings.type)
-
-
-def tokenize(model: PathLike, text: TextSource, settings: TextSettings | None = None) -> Tokenization:
-    """The whole text's tokens, with nothing added or dropped. A vocabulary-only GGUF will do."""
-    settings = settings or TextSettings()
-    content = read_text(text, settings, keep_final_newline=True)
-    tokenizer = Tokenizer(open_model(model, settings.offline, weights=False))
-    tokens = tokenizer.encode(content, settings.parse_special).tolist()
-    pieces = {token: tokenizer.spell(token).decode(errors="backslashreplace") for token in set(tokens)}
-    return Tokenization(tokens=tokens, pieces=[pieces[token] for token in tokens])
 
 
 def _write(model: ModelFile, output: Path, file_type: str) -> WrittenModel:
     weights = Network(model, rows=1).weights  # only a model that can run is worth writing
-    check_room_for(model, output)
+    check_space(output, model.nbytes)
     write_gguf(model, output)
     parameters = sum(math.prod(weight.shape) for weight in weights.values())
     return WrittenModel(

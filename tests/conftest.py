@@ -2,7 +2,9 @@ import pytest
 from hypothesis import settings
 
 import nbllm
-from tests.support import LIGHTHOUSE, SMALL
+from nbllm.formats.gguf_reader import read_gguf
+from tests.datasets.templates import MARKERS, TEMPLATES
+from tests.support import LIGHTHOUSE, SMALL, edited
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
 settings.load_profile("repeatable")
@@ -50,3 +52,20 @@ def quantized_model(wide_model):
     path = wide_model.with_name("q4_k_m.gguf")
     nbllm.convert(wide_model, path, nbllm.ConvertSettings(type="q4_k_m"))
     return path
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """Its tokens are bytes and the markers of every template, and its own template is ChatML."""
+    path = tmp_path_factory.mktemp("chat") / "chat.gguf"
+    nbllm.init(path, nbllm.InitSettings(**SMALL | {"vocabulary": 261 + len(MARKERS)}, context=2048))
+    tokens, kinds = (
+        read_gguf(path).get(f"tokenizer.ggml.{key}", list)[:261] for key in ("tokens", "token_type")
+    )
+    metadata = {
+        "tokenizer.ggml.tokens": tokens + MARKERS,
+        "tokenizer.ggml.token_type": kinds + [3] * len(MARKERS),
+        "tokenizer.ggml.padding_token_id": 0,
+        "tokenizer.chat_template": TEMPLATES["chatml"],
+    }
+    return edited(path, path, metadata)

@@ -1,5 +1,6 @@
 """Helpers that several test folders share."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -44,6 +45,22 @@ def require_cards():
 def weights_of(path):
     tensors = read_gguf(Path(path)).tensors
     return {name: np.array(to_float32(tensor.load(), tensor.dtype)) for name, tensor in tensors.items()}
+
+
+def json_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def chat(*contents):
+    """A user and an assistant, in turn."""
+    return [{"role": ("user", "assistant")[at % 2], "content": each} for at, each in enumerate(contents)]
+
+
+def replies_of(sample):
+    """The text of each run of tokens that trains."""
+    runs = itertools.groupby(zip(sample.pieces, sample.trained, strict=True), lambda pair: pair[1])
+    return ["".join(piece for piece, _ in run) for trained, run in runs if trained]
 
 
 def changes(result, model):

@@ -70,6 +70,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         weight = normal(2, 300, dtype=dtype)
         yield Graph([Node(op, (weight, *op.state(weight), normal(1)), inputs)] * 2)
     yield Graph([Node(updates.Dot(), (normal(1),), (inputs[0], inputs[0]))])
+    yield Graph([Node(updates.Combine(), (normal(1, 600),), (inputs[0], normal(2)))])
 
 
 def _as_numbers(stored: Array, dtype: DType) -> Array:

@@ -1,12 +1,18 @@
 """The choices that scoring and training make alike before they start."""
 
 import logging
+import time
+from collections.abc import Sequence
+from datetime import date
 
+from nbllm.datasets.corpus import Corpus, OnReading, load_corpus
+from nbllm.datasets.samples import SampleReader
 from nbllm.dtypes import DECODED_TYPES, DType, byte_size
+from nbllm.evaluation.scores import OnProgress, Progress, Score
 from nbllm.formats.model_file import ModelFile
-from nbllm.models.architectures import architecture_of
-from nbllm.models.hyperparameters import Hyperparameters
-from nbllm.settings import DEFAULT_CONTEXT, RunSettings
+from nbllm.settings import RunSettings, TextSettings
+from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
+from nbllm.text.reading import TextFile
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -15,18 +21,49 @@ log = logging.getLogger(__name__)
 EFFICIENT_ROWS = 512
 
 
-def choose_context(model: ModelFile, settings: RunSettings) -> int:
-    architecture_of(model)  # an unknown architecture is the cause to name, not the keys it lacks
-    length = Hyperparameters.read(model).context
+def _model_length(model: ModelFile) -> int:
+    """A vocabulary-only file may not say."""
+    return max(1, model.get(f"{model.architecture}.context_length", int, LONGEST_DEFAULT_CONTEXT))
+
+
+def sample_limit(model: ModelFile, settings: TextSettings) -> int:
+    """The most inputs that a window can come to have."""
     if settings.context is None:
-        return min(DEFAULT_CONTEXT, length)
-    if settings.context > length:
+        return min(LONGEST_DEFAULT_CONTEXT, _model_length(model))
+    return settings.context or _model_length(model)
+
+
+def _reporter(on_progress: OnProgress) -> OnReading:
+    started = time.monotonic()
+
+    def report(done: int, total: int, tokens: int) -> None:
+        seconds = max(1e-3, time.monotonic() - started)
+        left = seconds * (total - done) / max(1, done)
+        on_progress(Progress.of("prepare", Score(), done, total, tokens / seconds, left))
+
+    return report
+
+
+def prepare_data(
+    model: ModelFile,
+    groups: Sequence[Sequence[TextFile]],
+    settings: TextSettings,
+    on_progress: OnProgress | None,
+    today: date | None = None,
+) -> tuple[list[Corpus], int | None, int]:
+    """A corpus for each group that has files, the BOS that begins every sequence if any, and the context."""
+    context, length = sample_limit(model, settings), _model_length(model)
+    if context > length:
         log.warning(
-            "A window of %d tokens is longer than the %d that the model was made for.",
-            settings.context,
-            length,
+            "A window of %d tokens is longer than the %d that the model was made for.", context, length
         )
-    return settings.context or length
+    reader = SampleReader(model, settings, context, today or date.today())
+    corpora = [
+        load_corpus(files, reader, on_progress and _reporter(on_progress)) for files in groups if files
+    ]
+    if settings.context is None:
+        context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
+    return corpora, reader.tokenizer.bos, context
 
 
 def micro_batches(settings: RunSettings, context: int, available: int) -> list[int]:

@@ -7,6 +7,9 @@ from typing import Literal, TypeAlias
 
 from nbllm.dtypes import Array
 
+#: "search" is a trial of L-BFGS's line search.
+Phase: TypeAlias = Literal["prepare", "train", "search", "held-out", "score"]
+
 
 @dataclass(frozen=True)
 class Score:
@@ -33,7 +36,7 @@ class Score:
     @property
     def stderr(self) -> float:
         """The standard error of the mean loss, as llama-perplexity has it: as if tokens were independent."""
-        variance = max(0.0, self.squared_loss_sum / self.tokens - self.loss**2)
+        variance = max(0.0, self.squared_loss_sum / self.tokens - self.loss * self.loss)
         return math.sqrt(variance / max(1, self.tokens - 1))
 
     @property
@@ -49,8 +52,8 @@ class Score:
 class Progress:
     """Where a job stands. A callback gets one after every training step and every batch that is scored."""
 
-    phase: Literal["train", "held-out", "score"]
-    #: Steps in training, otherwise windows.
+    phase: Phase
+    #: Steps in training, bytes while a large data set is prepared, and otherwise windows.
     done: int
     total: int
     #: The mean so far in this epoch or scoring pass, with its standard error and the share of top choices.
@@ -62,6 +65,32 @@ class Progress:
     #: In training only. Epochs count from 1.
     epoch: int | None = None
     learning_rate: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        phase: Phase,
+        score: Score,
+        done: int,
+        total: int,
+        tokens_per_s: float = 0.0,
+        seconds_left: float = 0.0,
+        epoch: int | None = None,
+        learning_rate: float | None = None,
+    ) -> "Progress":
+        loss, stderr, accuracy = (score.loss, score.stderr, score.accuracy) if score.tokens else (0, 0, 0)
+        return cls(
+            phase=phase,
+            done=done,
+            total=total,
+            loss=loss,
+            stderr=stderr,
+            accuracy=accuracy,
+            tokens_per_s=tokens_per_s,
+            seconds_left=seconds_left,
+            epoch=epoch,
+            learning_rate=learning_rate,
+        )
 
 
 OnProgress: TypeAlias = Callable[[Progress], object]

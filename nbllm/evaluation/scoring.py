@@ -3,16 +3,16 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
+from nbllm.datasets.windows import Windows
 from nbllm.errors import NbllmError
-from nbllm.evaluation.scores import OnProgress, Progress, Score
+from nbllm.evaluation.scores import OnProgress, Phase, Progress, Score
 from nbllm.graph.tensor import Tensor
 from nbllm.models.network import Network
 from nbllm.runtime.program import Program
-from nbllm.text.batches import Batch, Window, in_groups
+from nbllm.text.batches import Batch, in_groups
 
 #: The name of the forward graph in a program.
 SCORE = "score"
@@ -32,34 +32,28 @@ class NotFiniteError(NbllmError):
 def score_windows(
     network: Network,
     program: Program,
-    windows: Sequence[Window],
-    phase: Literal["held-out", "score"],
-    on_progress: OnProgress | None,
+    windows: Windows,
+    chosen: Sequence[int],
+    phase: Phase,
+    on_progress: OnProgress | None = None,
+    allowed_seconds: float = math.inf,
 ) -> tuple[list[Score], float]:
-    """Each window's score, and the seconds spent in the model."""
+    """The score of each chosen window that there was time for, and the seconds spent in the model."""
     scores: list[Score] = []
     total, tokens_read, seconds = Score(), 0, 0.0
-    for group in in_groups(windows, network.rows // max(window.length for window in windows)):
+    for group in in_groups(chosen, network.rows // windows.longest):
         start = time.perf_counter()
-        losses, hits = network.run(program, SCORE, Batch(group, network.rows))
+        losses, hits = network.run(program, SCORE, Batch(windows.segments(group), network.rows))
         seconds += time.perf_counter() - start
         if not math.isfinite(losses.sum()):
             raise NotFiniteError("The model's loss is not finite: its weights are damaged or far too large.")
-        ends = np.cumsum([window.scored for window in group])[:-1]
+        ends = np.cumsum(windows.targets[group])[:-1]
         scores += map(Score.of, np.split(losses, ends), np.split(hits, ends))
         total += Score.of(losses, hits)
-        tokens_read += sum(len(window.tokens) for window in group)
+        tokens_read += int((windows.lengths[group] + 1).sum())
         if on_progress:
-            on_progress(
-                Progress(
-                    phase=phase,
-                    done=len(scores),
-                    total=len(windows),
-                    loss=total.loss,
-                    stderr=total.stderr,
-                    accuracy=total.accuracy,
-                    tokens_per_s=tokens_read / seconds,
-                    seconds_left=seconds / len(scores) * (len(windows) - len(scores)),
-                )
-            )
+            left = seconds / len(scores) * (len(chosen) - len(scores))
+            on_progress(Progress.of(phase, total, len(scores), len(chosen), tokens_read / seconds, left))
+        if seconds > allowed_seconds:
+            break
     return scores, seconds

@@ -123,7 +123,7 @@ def _check_kind(header: _Header) -> None:
 
 
 def read_gguf(path: Path) -> ModelFile:
-    mapped = MappedFile(path)
+    mapped = MappedFile.at(path)
     header = _Header(path, mapped.bytes)
     _check_kind(header)
     tensor_count, key_count = header.numbers("Q", 2)

@@ -11,7 +11,7 @@ from gguf import GGUFValueType
 from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.output import atomic_write, check_space
+from nbllm.formats.output import atomic_write
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 
 
@@ -26,10 +26,6 @@ class _Writer(gguf.GGUFWriter):
         if isinstance(val, str):
             val = val.encode(errors="surrogateescape")
         return super()._pack_val(val, vtype, add_vtype, sub_type)
-
-
-def check_room_for(model: ModelFile, path: Path) -> None:
-    check_space(path, sum(tensor.nbytes for tensor in model.tensors.values()))
 
 
 def _write_tensor(file: BinaryIO, name: str, tensor: StoredTensor, path: Path) -> None:

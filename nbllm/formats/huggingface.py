@@ -79,7 +79,7 @@ def _shards(folder: Path) -> list[Path]:
 def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for path in _shards(folder):
-        mapped = MappedFile(path)
+        mapped = MappedFile.at(path)
         try:
             with safe_open(path, "numpy"):
                 pass

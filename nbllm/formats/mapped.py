@@ -4,6 +4,7 @@ import mmap
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -13,16 +14,20 @@ from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 
 
 class MappedFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @classmethod
+    def at(cls, path: Path) -> "MappedFile":
         try:
             with path.open("rb") as file:
-                self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return cls(file)
         except ValueError:
             raise NbllmError(f"{path} is empty.") from None
         except OSError as error:
             raise NbllmError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def _view(self, offset: int, shape: Shape, dtype: DType) -> Array:
+    def view(self, offset: int, shape: Shape, dtype: DType) -> Array:
         size = byte_size(shape, dtype)
         raw = np.frombuffer(self.bytes, np.uint8, size, offset)
         if hasattr(mmap, "MADV_DONTNEED"):
@@ -34,6 +39,6 @@ class MappedFile:
         def stream() -> Iterator[Array]:
             for rows in piece_rows(shape):
                 start = offset + byte_size((rows.start, shape[-1]), dtype)
-                yield self._view(start, (len(rows), shape[-1]), dtype)
+                yield self.view(start, (len(rows), shape[-1]), dtype)
 
-        return StoredTensor(shape, dtype, lambda: self._view(offset, shape, dtype), stream)
+        return StoredTensor(shape, dtype, lambda: self.view(offset, shape, dtype), stream)

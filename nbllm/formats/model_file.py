@@ -43,6 +43,10 @@ class ModelFile:
     def is_quantized(self) -> bool:
         return any(tensor.dtype not in FLOAT_TYPES for tensor in self.tensors.values())
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.name}: {problem}")
 

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nbllm.errors import NbllmError
@@ -32,19 +32,31 @@ def check_output(path: Path, others: Iterable[object] = ()) -> None:
         if not target.parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {target.parent} does not exist.")
         for other in (Path(other) for other in others if isinstance(other, str | os.PathLike)):
-            if other.resolve() == target or (other.exists() and target.exists() and other.samefile(target)):
+            exists = os.path.exists(other)  # noqa: PTH110  (Path.exists raises for a name that is too long)
+            if other.resolve() == target or (exists and target.exists() and other.samefile(target)):
                 raise NbllmError(
                     f"Writing {path} would overwrite {other}, which this run uses. Choose another name."
                 )
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
-def check_space(path: Path, size: int) -> None:
+def check_space(path: Path, size: int, what: str = "") -> None:
     free = shutil.disk_usage(path.resolve().parent).free
     if size > free:
+        subject = what or f"Cannot write {path}: it"
         raise NbllmError(
-            f"Cannot write {path}: it takes {format_bytes(size)}, and {format_bytes(free)} is free."
+            f"{subject} takes {format_bytes(size)}, and {format_bytes(free)} is free on the disk."
         )
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that the new name survives a loss of power. Not every system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -58,5 +70,6 @@ def atomic_write(path: Path) -> Iterator[Path]:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
             temporary.replace(target)
+            _sync_folder(target.parent)
         finally:
             temporary.unlink(missing_ok=True)

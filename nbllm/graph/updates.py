@@ -69,3 +69,9 @@ class Dot(Op):
     """total (1) += Σ a · b, over whole tensors."""
 
     in_place = True
+
+
+class Combine(Op):
+    """y = factors[0] · y + factors[1] · x, over contiguous tensors of any shapes. A zero factor erases y."""
+
+    in_place = True

@@ -23,6 +23,8 @@ def open_model(model: PathLike, offline: bool = False, weights: bool = True) -> 
         file = read_gguf(path)
         if file.get("general.type", str, "model") == "adapter":
             raise file.error("this is an adapter, not a whole model. Give it as --lora, and its base as -m.")
+        if file.get("general.type", str, "model") == "checkpoint":
+            raise file.error("this is a checkpoint, not a model. Its run's command plus --resume uses it.")
         return file
     # A mistyped path must not be sent to the hub.
     if _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf":

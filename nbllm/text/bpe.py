@@ -19,6 +19,7 @@ _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 
 class BytePairEncoder:
     default_bos = default_eos = 11
+    prefix = ""
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         name = model.get("tokenizer.ggml.pre", str, "")
@@ -34,7 +35,7 @@ class BytePairEncoder:
                 f"its pre-tokenizer {name!r} is unknown. Known: {', '.join(sorted(PRE_TOKENIZERS))}."
             )
         self.adds_bos = family.adds_bos
-        self._size = len(tokens)
+        self._size, self._has_warned = len(tokens), False
         # Bytes that the vocabulary lacks get ids past its end, so that nothing merges across them.
         ids = {letter: self._size + byte for byte, letter in BYTE_LETTERS.items()}
         ids.update(zip(tokens, range(self._size), strict=True))
@@ -51,8 +52,9 @@ class BytePairEncoder:
 
     def encode(self, texts: list[str]) -> list[Array]:
         encoded = [np.array(each.ids, np.int32) for each in self._tokenizer.encode_batch_fast(texts)]
-        if lost := sum(int((ids >= self._size).sum()) for ids in encoded):
-            log.warning("The vocabulary has no token for %d of the text's bytes; they are left out.", lost)
+        if not self._has_warned and any((ids >= self._size).any() for ids in encoded):
+            log.warning("The vocabulary has no token for some of the text's bytes; they are left out.")
+            self._has_warned = True
         return [ids[ids < self._size] for ids in encoded]
 
     def spell(self, token: str) -> bytes:

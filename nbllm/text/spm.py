@@ -18,7 +18,7 @@ class SentencePieceEncoder:
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         self._model = model
-        self._prefix = " " * model.get("tokenizer.ggml.add_space_prefix", bool, True)
+        self.prefix = " " * model.get("tokenizer.ggml.add_space_prefix", bool, True)
         scores = [0.0] * len(tokens)
         if "tokenizer.ggml.scores" in model.metadata:
             scores = model.get_list("tokenizer.ggml.scores", float, int, length=len(tokens))
@@ -46,7 +46,7 @@ class SentencePieceEncoder:
             raise model.error(f"its vocabulary is not a valid SentencePiece one ({error}).") from None
 
     def encode(self, texts: list[str]) -> list[Array]:
-        encoded = [self._our_ids[self._processor.encode(self._prefix + text)] for text in texts]
+        encoded = [self._our_ids[self._processor.encode(text)] for text in texts]
         if any((ids < 0).any() for ids in encoded):
             raise self._model.error(
                 "the text has a character for which its vocabulary has no token or bytes."

@@ -1,6 +1,9 @@
 """The tokenizer that a GGUF's metadata describes, giving the tokens that llama.cpp gives."""
 
-from typing import Protocol
+import bisect
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from gguf import TokenType
@@ -19,6 +22,18 @@ _END_MARKERS = {
     "<end_of_turn>",
 }
 
+#: A stretch of text, or a special token.
+Part: TypeAlias = str | int
+
+
+def _joined(pieces: Sequence[Array]) -> Array:
+    return np.concatenate([np.empty(0, np.int32), *pieces])
+
+
+def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the common prefix."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
 
 class Encoder(Protocol):
     """Turns text that has no special tokens into ids."""
@@ -26,6 +41,8 @@ class Encoder(Protocol):
     adds_bos: bool
     default_bos: int
     default_eos: int
+    #: Goes before each stretch of text.
+    prefix: str
 
     def encode(self, texts: list[str]) -> list[Array]: ...
 
@@ -56,10 +73,9 @@ class Tokenizer:
             "".join(self.tokens).encode()
         except UnicodeError:
             raise model.error("its vocabulary has a token that is not valid UTF-8.") from None
-        self._encoder = _make_encoder(model, self.tokens)
+        self._model, self._encoder = model, _make_encoder(model, self.tokens)
         #: The ids that go before and after a whole text, or None where the vocabulary adds none.
-        self.bos = self._added_id(model, "bos", self._encoder.adds_bos, self._encoder.default_bos)
-        self.eos = self._added_id(model, "eos", False, self._encoder.default_eos)
+        self.bos, self.eos = self._added_id("bos", self._encoder.adds_bos), self._added_id("eos", False)
 
         kinds = [TokenType.NORMAL] * len(self.tokens)
         if "tokenizer.ggml.token_type" in model.metadata:
@@ -71,25 +87,51 @@ class Tokenizer:
         }
         user_defined = int(TokenType.USER_DEFINED)
         special = self._control | {number for number, (_, kind) in pairs if kind == user_defined}
-        self._special = sorted(special, key=lambda number: (-len(self.tokens[number].encode()), number))
+        self._special_by_start: dict[str, list[tuple[int, int]]] = {}
+        for number in special:
+            if token := self.tokens[number]:
+                self._special_by_start.setdefault(token[:4], []).append((-len(token.encode()), number))
 
-    def _added_id(self, model: ModelFile, role: str, added: bool, default: int) -> int | None:
-        if not model.get(f"tokenizer.ggml.add_{role}_token", bool, added):
-            return None
-        number = model.get(f"tokenizer.ggml.{role}_token_id", int, default)
-        if not 0 <= number < len(self.tokens):
-            raise model.error(
-                f"its {role.upper()} token {number} is not among its {len(self.tokens):,} tokens."
+    def _named_id(self, role: str) -> int | None:
+        defaults = {"bos": self._encoder.default_bos, "eos": self._encoder.default_eos}
+        number = self._model.get(f"tokenizer.ggml.{role}_token_id", int, defaults.get(role, -1))
+        return number if 0 <= number < len(self.tokens) else None
+
+    def _required_id(self, role: str) -> int:
+        number = self._named_id(role)
+        if number is None:
+            given = self._model.get(f"tokenizer.ggml.{role}_token_id", int, -1)
+            raise self._model.error(
+                f"its {role.upper()} token {given} is not among its {len(self.tokens):,} tokens."
             )
         return number
 
-    def _cut_out_special(self, text: str, parse_special: bool) -> list[str | int]:
+    def _added_id(self, role: str, added: bool) -> int | None:
+        is_added = self._model.get(f"tokenizer.ggml.add_{role}_token", bool, added)
+        return self._required_id(role) if is_added else None
+
+    def require_eos(self) -> int:
+        return self._required_id("eos")
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The variables that a chat template knows them by."""
+        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        ids = {name: self._named_id(role) for name, role in roles.items()}
+        return {f"{name}_token": self.tokens[number] for name, number in ids.items() if number is not None}
+
+    def _cut_out_special(self, text: str, parse_special: bool) -> list[Part]:
         """Longest first. User-defined tokens always count, and control tokens on request."""
-        parts: list[str | int] = [text]
-        for number in self._special:
+        text.encode()  # half of a surrogate pair raises here, and not somewhere in a library
+        parts: list[Part] = [text]
+        # A vocabulary can have thousands of special tokens, but they begin in few ways.
+        possible = (
+            each for start, group in self._special_by_start.items() if start in text for each in group
+        )
+        for _, number in sorted(possible):
             token = self.tokens[number]
-            if token and (parse_special or number not in self._control) and token in text:
-                cut: list[str | int] = []
+            if (parse_special or number not in self._control) and token in text:
+                cut: list[Part] = []
                 for part in parts:
                     for piece in part.split(token) if isinstance(part, str) else [part]:
                         cut += [piece, number]
@@ -97,21 +139,53 @@ class Tokenizer:
                 parts = cut
         return [part for part in parts if part != ""]
 
+    def _encode_parts(self, parts: Sequence[Part], bare: Collection[int] = ()) -> list[Array]:
+        """Some vocabularies put a space before each stretch of text. Those at the indices `bare` get none."""
+        prefix = self._encoder.prefix
+        texts = [prefix * (at not in bare) + part for at, part in enumerate(parts) if isinstance(part, str)]
+        plain = iter(self._encoder.encode(texts))
+        return [next(plain) if isinstance(part, str) else np.array([part], np.int32) for part in parts]
+
     def encode(self, text: str, parse_special: bool = False) -> Array:
         """The text's ids, with nothing added."""
-        parts = self._cut_out_special(text, parse_special)
-        plain = iter(self._encoder.encode([part for part in parts if isinstance(part, str)]))
-        pieces = [next(plain) if isinstance(part, str) else np.array([part], np.int32) for part in parts]
-        return np.concatenate([np.empty(0, np.int32), *pieces])
+        return _joined(self._encode_parts(self._cut_out_special(text, parse_special)))
 
-    def encode_document(self, text: str, parse_special: bool = False) -> Array:
-        """With the BOS and EOS that the vocabulary asks for, unless the text is empty."""
-        ids = self.encode(text, parse_special)
-        before, after = (
-            np.array([added] if added is not None and text else [], np.int32)
-            for added in (self.bos, self.eos)
-        )
-        return np.concatenate([before, ids, after])
+    def encode_continuations(self, texts: Sequence[str], parse_special: bool) -> list[Array]:
+        """Each text as it is encoded after the end of a word."""
+        parts = [self._cut_out_special(text, parse_special) for text in texts]
+        starts = [0, *itertools.accumulate(map(len, parts))]
+        encoded = self._encode_parts([part for each in parts for part in each], bare=set(starts))
+        return [_joined(encoded[start:stop]) for start, stop in itertools.pairwise(starts)]
+
+    def encode_with_bounds(
+        self, text: str, offsets: Sequence[int], parse_special: bool
+    ) -> tuple[Array, Array]:
+        """The ids, and for each offset the number of them that lie wholly before it."""
+        parts = self._cut_out_special(text, parse_special)
+        starts = [0, *itertools.accumulate(len(x if isinstance(x, str) else self.tokens[x]) for x in parts)]
+        places = [bisect.bisect(starts, offset) - 1 for offset in offsets]
+        heads = [text[starts[place] : offset] for place, offset in zip(places, offsets, strict=True)]
+        encoded = self._encode_parts([*parts, *heads])
+        counts, bounds = [0, *itertools.accumulate(map(len, encoded))], []
+        for place, head, ids in zip(places, heads, encoded[len(parts) :], strict=True):
+            bounds.append(counts[place] + (self._count_within(encoded[place], ids) if head else 0))
+        return _joined(encoded[: len(parts)]), np.array(bounds)
+
+    def _count_within(self, ids: Array, head: Array) -> int:
+        """How many of `ids` spell no more than `head`, which is the start of their text encoded by itself."""
+        shared = shared_start(ids.tolist(), head.tolist())
+        rest = sum(len(self.spell(number)) for number in head[shared:])
+        ends = itertools.accumulate(len(self.spell(number)) for number in ids[shared : shared + rest])
+        return shared + sum(end <= rest for end in ends)
+
+    def end_of_first_marker(self, text: str) -> int | None:
+        """The offset just past the text's first control token."""
+        offset = 0
+        for part in self._cut_out_special(text, parse_special=True):
+            offset += len(part if isinstance(part, str) else self.tokens[part])
+            if part in self._control:
+                return offset
+        return None
 
     def spell(self, number: int) -> bytes:
         return self._encoder.spell(self.tokens[number])

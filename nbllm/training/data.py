@@ -1,16 +1,17 @@
 """The windows of a run: which train, which are held out, and the order of each epoch."""
 
+import functools
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 
+from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.settings import FinetuneSettings
-from nbllm.text.batches import Window, in_groups, training_windows
-from nbllm.text.reading import source_name
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
 
 log = logging.getLogger(__name__)
 
@@ -21,69 +22,118 @@ LEAST_TOKENS = 2
 class TrainingData:
     def __init__(
         self,
-        name: str,
-        text: str,
-        val_text: str | None,
-        tokenizer: Tokenizer,
+        corpus: Corpus,
+        val_corpus: Corpus | None,
+        bos: int | None,
         context: int,
         settings: FinetuneSettings,
     ) -> None:
         self._settings, self.context = settings, context
-        tokens = _tokenize(name, text, tokenizer, settings)
-        if settings.val_file is not None and val_text is not None:
-            held_out = _tokenize(source_name(settings.val_file), val_text, tokenizer, settings)
+        self.digests = corpus.digest, val_corpus and val_corpus.digest
+        for each in filter(None, (corpus, val_corpus)):
+            if not each.sequences["targets"].any():
+                raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
+        if val_corpus:
+            training, held_out = corpus.sequences, val_corpus.sequences
         else:
-            tokens, held_out = np.split(tokens, [_training_share(name, len(tokens), settings.val_split)])
-        self.training = training_windows(tokens, context, settings.stride or context, tokenizer.bos)
-        self.held_out = training_windows(held_out, context, context, tokenizer.bos)
+            training, held_out = (_split_text if corpus.is_one_text else _split_samples)(corpus, settings)
+        if settings.keep_best and not len(held_out):
+            raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
+        _warn_of_overlap(training, held_out)
+        self.stride, seed = settings.stride or context, settings.seed if settings.shuffle else None
+        if self.stride > context:
+            log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
+        self.training = Windows.packed(corpus, training, bos, context, self.stride, seed)
+        self.held_out = Windows.packed(val_corpus or corpus, held_out, bos, context, context)
         #: The rows that a window needs: the context, unless the texts are shorter.
-        self.window_length = max(window.length for window in self.training[:1] + self.held_out[:1])
+        self.window_length = max(self.training.longest, self.held_out.longest)
 
         batch_size = settings.batch_size or context
         wanted = max(1, round(batch_size / context))
         if wanted * context != batch_size:
             log.info("A step is whole windows, so it has %d tokens, not %d.", wanted * context, batch_size)
-        if (settings.stride or context) > context:
-            log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
-        self.windows_per_step = min(wanted, len(self.training))
+        is_full_batch = settings.optimizer == "lbfgs"
+        self.windows_per_step = len(self.training) if is_full_batch else min(wanted, len(self.training))
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
-        self.steps = settings.steps or settings.epochs * self.steps_per_epoch
-        self.epochs = -(-self.steps // self.steps_per_epoch)
-        log.info(
-            "%s tokens to train on and %s held out; %s steps of %s tokens.",
-            *(f"{count:,}" for count in (len(tokens), len(held_out), self.steps)),
-            f"{self.windows_per_step * self.training[0].length:,}",
+        epochs = settings.epochs or (DEFAULT_ITERATIONS if is_full_batch else DEFAULT_EPOCHS)
+        self.steps = settings.steps or epochs * self.steps_per_epoch
+        self._order = functools.lru_cache(maxsize=1)(self._epoch_order)
+        self._describe(training, held_out, corpus.is_one_text)
+
+    def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
+        windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
+        lines = [
+            f"{tokens[0]:,} tokens{' of plain text' * is_one_text} to train on and {tokens[1]:,} held out; "
+            f"{self.steps:,} steps of {self.windows_per_step * windows.longest:,} tokens."
+        ]
+        if not is_one_text:
+            samples = [len(np.unique(each["sample"])) for each in (training, held_out)]
+            lines.append(
+                f"{samples[0]:,} samples train and {samples[1]:,} are held out. Packed, they fill "
+                f"{windows.lengths.mean() / self.window_length:.1%} of {len(windows):,} windows, "
+                f"with {windows.targets.sum():,} targets."
+            )
+            if split := (training["tokens"] > self.context + 1).sum():
+                lines.append(f"Documents that are longer than a window, and so are split: {split:,}.")
+        for line in lines:
+            log.info("%s", line)
+
+    def _epoch_order(self, epoch: int) -> Array:
+        if self._settings.shuffle and self._settings.optimizer != "lbfgs":
+            return np.random.default_rng([self._settings.seed, epoch]).permutation(len(self.training))
+        return np.arange(len(self.training))
+
+    def windows_of_step(self, done: int) -> Sequence[int]:
+        """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
+        epoch, step = divmod(done, self.steps_per_epoch)
+        return list(self._order(epoch)[step * self.windows_per_step :][: self.windows_per_step])
+
+    def tokens_trained(self, steps: int) -> int:
+        epochs, more_steps = divmod(steps, self.steps_per_epoch)
+        targets = self.training.targets
+        return int(
+            epochs * targets.sum() + targets[self._order(epochs)[: more_steps * self.windows_per_step]].sum()
         )
 
-    def tokens_trained(self) -> int:
-        whole_epochs, more_steps = divmod(self.steps, self.steps_per_epoch)
-        last = [window for windows in self.epoch(whole_epochs)[:more_steps] for window in windows]
-        return whole_epochs * sum(each.scored for each in self.training) + sum(each.scored for each in last)
 
-    def epoch(self, number: int) -> list[Sequence[Window]]:
-        """The windows of each step. The order depends only on the seed and the epoch."""
-        windows = self.training
-        if self._settings.shuffle:
-            order = np.random.default_rng([self._settings.seed, number]).permutation(len(windows))
-            windows = [windows[at] for at in order]
-        return list(in_groups(windows, self.windows_per_step))
-
-
-def _tokenize(name: str, text: str, tokenizer: Tokenizer, settings: FinetuneSettings) -> Array:
-    if not text.strip():
-        emptiness = "holds only white space" if text else "is empty"
-        raise NbllmError(f"{name} {emptiness}. At least {LEAST_TOKENS} tokens of text are needed.")
-    tokens = tokenizer.encode_document(text, settings.parse_special)
-    if len(tokens) < LEAST_TOKENS:
-        raise NbllmError(f"{name} has only {len(tokens)} of the {LEAST_TOKENS} tokens that are needed.")
-    return tokens
-
-
-def _training_share(name: str, tokens: int, val_split: float) -> int:
-    held_out = max(LEAST_TOKENS, round(tokens * val_split)) if val_split else 0
+def _split_text(corpus: Corpus, settings: FinetuneSettings) -> tuple[Array, Array]:
+    tokens = int(corpus.sequences["tokens"][0])
+    held_out = max(LEAST_TOKENS, round(tokens * settings.val_split)) if settings.val_split else 0
     if tokens - held_out < LEAST_TOKENS:
         raise NbllmError(
-            f"{name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: "
+            f"{corpus.name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: "
             f"at least {LEAST_TOKENS} are needed. Use a longer text or a lower -val-split."
         )
-    return tokens - held_out
+    parts = np.repeat(corpus.sequences, 2)
+    parts["start"][1], parts["tokens"] = tokens - held_out, (tokens - held_out, held_out)
+    parts["targets"], parts["fingerprint"] = parts["tokens"] - 1, (0, 1)
+    return parts[:1], parts[1 : 1 + bool(held_out)]
+
+
+def _split_samples(corpus: Corpus, settings: FinetuneSettings) -> tuple[Array, Array]:
+    sequences, share = corpus.sequences, settings.val_split
+    sizes = np.bincount(sequences["sample"], sequences["tokens"])
+    if share and len(sizes) == 1:
+        log.warning("There is only one sample, so nothing is held out. --val-file names other data to score.")
+    count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
+    order = np.random.default_rng(settings.seed).permutation(len(sizes))
+    # One huge document among small ones must not take most of the text out of training.
+    is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
+    chosen = order[np.argsort(is_huge, kind="stable")][:count]
+    if sizes[chosen].sum() > max(0.2, 3 * share) * sizes.sum():
+        log.warning(
+            "Samples are held out whole, which takes %.0f%% of the tokens. See -val-split and --val-file.",
+            100 * sizes[chosen].sum() / sizes.sum(),
+        )
+    is_held_out = np.isin(sequences["sample"], chosen)
+    return sequences[~is_held_out], sequences[is_held_out]
+
+
+def _warn_of_overlap(training: Array, held_out: Array) -> None:
+    samples, unseen = held_out["sample"], ~np.isin(held_out["fingerprint"], training["fingerprint"])
+    if repeated := len(np.setdiff1d(samples, samples[unseen])):
+        log.warning(
+            "%s of the %s held-out samples also occur in training, so the held-out loss will look too good.",
+            f"{repeated:,}",
+            f"{len(np.unique(samples)):,}",
+        )

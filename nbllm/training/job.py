@@ -3,17 +3,28 @@
 import functools
 import logging
 import math
+import os
+import time
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
+from typing import Any
 
+from nbllm import host
+from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.template import given_template
+from nbllm.errors import NbllmError
 from nbllm.evaluation.budget import Budget
-from nbllm.evaluation.preparation import choose_context, note_widened_types
+from nbllm.evaluation.preparation import note_widened_types, prepare_data
+from nbllm.evaluation.scores import OnProgress
 from nbllm.formats.output import check_output
 from nbllm.models.loading import open_model
-from nbllm.settings import DEFAULT_ADAPTER, DEFAULT_OUTPUT, FinetuneSettings, PathLike, TextSource
-from nbllm.text.reading import read_text, source_name
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.settings import DataSource, FinetuneSettings, PathLike
+from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
+from nbllm.training.checkpoints import Checkpoints
 from nbllm.training.data import TrainingData
+from nbllm.training.identity import identity, require_same_run
 from nbllm.training.memory import ways_out, ways_to_step
 from nbllm.training.selection import announce, choose_tuning, uses_lora
 
@@ -24,44 +35,73 @@ class Job:
     def __init__(
         self,
         model: PathLike,
-        text: TextSource,
+        text: DataSource,
         output: PathLike | None,
         given: FinetuneSettings,
+        on_progress: OnProgress | None = None,
         assumed_gpu_memory: int | None = None,
     ) -> None:
         """The cheapest checks come first, so that a slip in a path is found before a download."""
-        self.log_path = Path(given.log) if given.log else None
-        inputs = [model, text, given.val_file, given.lora]
+        self.started, self.log_path = time.monotonic(), Path(given.log) if given.log else None
+        inputs = [model, *listed(text), *listed(given.val_file), given.lora, given.chat_template]
         self._check_outputs(output, inputs)
-        content = read_text(text, given)
-        val_content = None if given.val_file is None else read_text(given.val_file, given)
-        self.file = file = open_model(model, given.offline)
-        context = choose_context(file, given)
-
-        lora = uses_lora(file, given)
-        self.settings = settings = given.with_defaults(lora)
-        self.output = Path((DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT) if output is None else output)
-        self._check_outputs(self.output, inputs + file.paths)
-        self.tuning = choose_tuning(file, settings)
-        announce(file, given, self.tuning)
-        note_widened_types(file, self.tuning.dtype)
-        self.data = TrainingData(source_name(text), content, val_content, Tokenizer(file), context, settings)
-
-        self.budget = Budget(settings, assumed_gpu_memory)
-        self.choice = self.budget.choose(ways_to_step(file, self.tuning, self.data, settings))
-        self.ways_out = functools.partial(ways_out, file, self.data, given, self.budget, self.choice)
-        self.step = self.choice.work
+        self.new_template = given_template(given)
+        with opened(text, given) as files, opened(given.val_file, given) as val_files:
+            self.file = file = open_model(model, given.offline)
+            lora = uses_lora(file, given)
+            self.settings = settings = given.with_defaults(lora)
+            self.output = Path((DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT) if output is None else output)
+            self._check_outputs(self.output, inputs + file.paths + [each.path for each in files + val_files])
+            self.tuning = choose_tuning(file, settings)
+            self.checkpoints = Checkpoints(self.output, settings)
+            self.resumed = self.checkpoints.open(settings.resume)
+            saved = self.resumed.description if self.resumed else {}
+            self.today = date.fromisoformat(saved["date"]) if saved else date.today()
+            announce(file, given, self.tuning)
+            note_widened_types(file, self.tuning.dtype)
+            corpora, bos, context = prepare_data(file, [files, val_files], settings, on_progress, self.today)
+        self.data = TrainingData(corpora[0], corpora[1] if val_files else None, bos, context, settings)
+        if saved:
+            require_same_run(saved, self.identity, self.data.steps, self.checkpoints.folder)
+        elif settings.resume:
+            log.info("There is no checkpoint in %s, so the run starts afresh.", self.checkpoints.folder)
+        #: The run was given the length that its checkpoint has reached, to get a result from it.
+        self.stops_at_checkpoint = bool(saved) and saved["steps"] > saved["steps_done"] == self.data.steps
+        self._fit(given, saved, assumed_gpu_memory)
         self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.network.weights.trained)
-        self._note_choices()
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.file, self.tuning, self.data, self.settings)
 
     def _check_outputs(self, output: PathLike | None, inputs: Sequence[object]) -> None:
         if output is not None:
             check_output(Path(output), inputs)
         if self.log_path:
             check_output(self.log_path, [*inputs, output])
+            for each in inputs[1:]:
+                if (
+                    isinstance(each, str | os.PathLike)
+                    and Path(each).resolve() in self.log_path.resolve().parents
+                ):
+                    raise NbllmError(
+                        f"A later run would read {self.log_path} as data, so keep it outside {each}."
+                    )
 
-    def _note_choices(self) -> None:
-        settings, step = self.settings, self.step
+    def _fit(self, given: FinetuneSettings, saved: dict[str, Any], assumed_gpu_memory: int | None) -> None:
+        """A resumed run keeps its threads, micro-batch and recomputation where it can."""
+        settings = self.settings
+        if saved and settings.threads <= 0 and saved["threads"] <= host.default_threads():
+            settings = replace(settings, threads=saved["threads"])
+        self.budget = Budget(settings, assumed_gpu_memory)
+        earlier = (saved["windows_at_once"], saved["recompute"]) if saved else None
+        self.choice = self.budget.choose(ways_to_step(self.file, self.tuning, self.data, settings, earlier))
+        self.ways_out = functools.partial(ways_out, self.file, self.data, given, self.budget, self.choice)
+        self.step = step = self.choice.work
+
+        now = step.windows_at_once, self.budget.machine.cpu.workers
+        if saved and now != (saved["windows_at_once"], saved["threads"]):
+            log.info("The micro-batch or the threads are not the checkpoint's, so the rounding will differ.")
         if settings.offload_optimizer and not step.optimizer_state:
             log.info("SGD without momentum keeps no state, so there is nothing to offload.")
         if 0 < (settings.micro_batch_size or 0) < self.data.context:

@@ -1,50 +1,148 @@
 """The training loop."""
 
+import logging
 import math
 import time
 
-from nbllm.errors import NbllmError
-from nbllm.evaluation.scores import Score
+from nbllm.errors import Cancel, NbllmError
+from nbllm.evaluation.scores import OnProgress, Progress, Score
 from nbllm.evaluation.scoring import NotFiniteError, score_windows
 from nbllm.runtime.program import Program
-from nbllm.settings import FinetuneSettings
-from nbllm.training.data import TrainingData
-from nbllm.training.reporter import Reporter
-from nbllm.training.schedule import learning_rate
-from nbllm.training.step import TrainingStep
+from nbllm.training.history import History
+from nbllm.training.job import Job
+from nbllm.training.keeper import RunKeeper
+from nbllm.training.pace import Pace
+from nbllm.training.result_file import write_result
+from nbllm.training.step import OptimizerStoppedError, Task
+
+log = logging.getLogger(__name__)
 
 
-def train(
-    program: Program, step: TrainingStep, data: TrainingData, settings: FinetuneSettings, report: Reporter
-) -> None:
-    def score_held_out() -> None:
-        if data.held_out:
+class Loop:
+    def __init__(self, job: Job, program: Program, keeper: RunKeeper, on_progress: OnProgress | None) -> None:
+        self._job, self._program, self._keeper = job, program, keeper
+        self._history: History = keeper.history
+        self._pace: Pace = keeper.pace
+        self._on_progress = on_progress or (lambda _: None)
+        self._epoch, self._epoch_score = 0, Score()
+
+    def run(self) -> str:
+        """Gives the run's status. The weights are then sound, and a cancelled run has its checkpoint."""
+        try:
+            status = self._until_stopped()
+        except Cancel:
+            status = "cancelled"
+        self._require_sound_weights()
+        if status == "cancelled" and self._history.steps:
+            self._keeper.checkpoint()
+        return status
+
+    def _until_stopped(self) -> str:
+        history, pace, settings = self._history, self._pace, self._job.settings
+        while True:
+            total = pace.total_steps(self._job.data.steps, history.steps)
+            if history.steps in (0, total) or any(timer.is_due(history.steps) for timer in pace.evaluations):
+                self._evaluate()
+            if (
+                settings.patience
+                and history.evaluations_since_best >= settings.patience
+                and history.steps < total
+            ):
+                return "early_stopped"
+            if history.steps == total:
+                return "iteration_limit" if settings.optimizer == "lbfgs" else "completed"
+            if self._keeper.is_checkpoint_due():
+                self._require_sound_weights()
+                self._keeper.checkpoint()
             try:
-                scores, _ = score_windows(
-                    step.network, program, data.held_out, "held-out", report.on_progress
+                self._step(total)
+            except OptimizerStoppedError as stop:
+                self._evaluate()
+                return str(stop)
+
+    def _step(self, total: int) -> None:
+        data, history, start = self._job.data, self._history, time.perf_counter()
+        epoch, chosen = history.steps // data.steps_per_epoch + 1, data.windows_of_step(history.steps)
+
+        def on_batch(done: int, score: Score) -> None:
+            self._on_progress(Progress.of("search", score, done, len(chosen)))
+
+        self._pace.begin_step(history.steps)
+        task = Task(data.training, chosen, history.steps, total, data.steps_per_epoch, on_batch)
+        outcome = self._job.step.take(self._program, task)
+        if not math.isfinite(outcome.score.loss + outcome.gradient_norm):
+            raise self._not_finite("gradient" if math.isfinite(outcome.score.loss) else "loss")
+        history.add_step(epoch, outcome, time.perf_counter() - start)
+        self._epoch_score = outcome.score + (self._epoch_score if epoch == self._epoch else Score())
+        self._epoch = epoch
+        speed = history.tokens / history.seconds, history.seconds / history.steps * (total - history.steps)
+        try:
+            self._on_progress(
+                Progress.of(
+                    "train", self._epoch_score, history.steps, total, *speed, epoch, outcome.learning_rate
+                )
+            )
+        finally:
+            history.write_log()
+
+    def _evaluate(self) -> None:
+        job, history, pace = self._job, self._history, self._pace
+        held_out = job.data.held_out
+        if history.is_evaluated or not held_out:
+            return
+        # Every pass scores the windows that the first one had time for.
+        count = history.evaluations[0]["val_windows"] if history.evaluations else len(held_out)
+        allowance = math.inf if history.evaluations else pace.evaluation_allowance
+        try:
+            scores, pace.evaluation_seconds = score_windows(
+                job.step.network,
+                self._program,
+                held_out,
+                range(count),
+                "held-out",
+                self._on_progress,
+                allowance,
+            )
+        except NotFiniteError:
+            raise self._not_finite("held-out loss") from None
+        if len(scores) < count:
+            log.info("--max-time leaves room to score %d of the %d held-out windows.", len(scores), count)
+        score, (epochs, rest) = sum(scores, Score()), divmod(history.steps, job.data.steps_per_epoch)
+        history.add_evaluation(score, len(scores))
+        history.write_log()
+        log.info(
+            "Held out, %s: loss %.4f ± %.4f, perplexity %.5g, accuracy %.1f%%",
+            f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training",
+            score.loss,
+            score.stderr,
+            score.perplexity,
+            100 * score.accuracy,
+        )
+        self._keeper.keep_if_best()
+        for timer in pace.evaluations:
+            timer.restart()
+
+    def _require_sound_weights(self) -> None:
+        """A step's loss is that before its update, so only another pass shows what the update has done."""
+        if self._history.steps and not self._history.is_evaluated:
+            try:
+                score_windows(
+                    self._job.step.network, self._program, self._job.data.training, range(1), "score"
                 )
             except NotFiniteError:
-                raise _not_finite("held-out loss", report.steps) from None
-            report.held_out(sum(scores, Score()))
+                raise self._not_finite("loss") from None
 
-    score_held_out()
-    for epoch in range(data.epochs):
-        for windows in data.epoch(epoch)[: data.steps - report.steps]:
-            rate = learning_rate(settings, report.steps, data.steps, data.steps_per_epoch)
-            start = time.perf_counter()
-            score, gradient_norm = step.run(program, windows, report.steps + 1, rate)
-            if not math.isfinite(score.loss + gradient_norm):
-                raise _not_finite("gradient" if math.isfinite(score.loss) else "loss", report.steps)
-            report.trained(epoch + 1, score, gradient_norm, rate, time.perf_counter() - start)
-        score_held_out()
-
-
-def _not_finite(quantity: str, steps_done: int) -> NbllmError:
-    if steps_done == 0:
+    def _not_finite(self, quantity: str) -> NbllmError:
+        """The best weights were good when they were kept, so they are still worth writing."""
+        if self._history.steps == 0:
+            return NbllmError(
+                f"The {quantity} is not finite before any training: the model's weights are damaged."
+            )
+        result = "no result was written"
+        if best := self._keeper.best_step:
+            write_result(self._job, self._job.checkpoints.best_weights(best))
+            result = f"{self._job.output} has the best weights, those of step {best}"
         return NbllmError(
-            f"The {quantity} is not finite before any training: the model's weights are damaged."
+            f"The {quantity} is not finite after step {self._history.steps}, so the run stopped and "
+            f"{result}. Try a lower learning rate (-lr), or --grad-clip 1."
         )
-    return NbllmError(
-        f"The {quantity} is not finite after step {steps_done}, so the run stopped and nothing was saved. "
-        "Try a lower learning rate (-lr)."
-    )

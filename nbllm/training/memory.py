@@ -11,27 +11,35 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.network import Network
 from nbllm.models.weights import Tuning
-from nbllm.settings import DEFAULT_LORA_RANK, FinetuneSettings
+from nbllm.settings import FinetuneSettings
+from nbllm.settings.training import DEFAULT_LORA_RANK
 from nbllm.training.data import TrainingData
 from nbllm.training.selection import choose_tuning, uses_lora
-from nbllm.training.step import TrainingStep
+from nbllm.training.step import DescentStep, LbfgsStep, TrainingStep
 from nbllm.units import format_bytes
 
 
 def ways_to_step(
-    model: ModelFile, tuning: Tuning, data: TrainingData, settings: FinetuneSettings
+    model: ModelFile,
+    tuning: Tuning,
+    data: TrainingData,
+    settings: FinetuneSettings,
+    earlier: tuple[int, bool] | None = None,
 ) -> Iterator[TrainingStep]:
-    """They differ only by rounding. Recomputation costs the most time, so it comes last."""
+    """They differ only by rounding. An `earlier` micro-batch comes first, and slow recomputation last."""
     sizes = micro_batches(settings, data.context, data.windows_per_step)
-    if settings.micro_batch_size is None and data.windows_per_step not in sizes:
+    if settings.micro_batch_size is None and settings.optimizer != "lbfgs":
         sizes.append(data.windows_per_step)  # more activations, but no sums of gradients
     recomputes = [False, True] if settings.recompute is None else [settings.recompute]
     if 0 < (settings.micro_batch_size or 0) < data.context:
         recomputes = recomputes[-1:]
-    for recompute in recomputes:
-        for windows in sizes:
-            network = Network(model, windows * data.window_length, tuning)
-            yield TrainingStep(network, settings, windows, windows < data.windows_per_step, recompute)
+    ways = [(windows, recompute) for recompute in recomputes for windows in sizes]
+    if earlier and settings.micro_batch_size is None:
+        ways = [(earlier[0], each) for each in recomputes if each >= earlier[1]] + ways
+    kind = LbfgsStep if settings.optimizer == "lbfgs" else DescentStep
+    for windows, recompute in dict.fromkeys(ways):
+        network = Network(model, windows * data.window_length, tuning)
+        yield kind(network, settings, windows, windows < data.windows_per_step, recompute)
 
 
 def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,9 +1,13 @@
 """What a run would do, for --dry-run."""
 
+import math
 from dataclasses import dataclass
 
 from nbllm.graph import ops
+from nbllm.training.estimate import estimate_seconds
 from nbllm.training.job import Job
+from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
+from nbllm.units import parse_duration
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +17,8 @@ class FinetunePlan:
     steps: int
     tokens_trained: int
     trainable_parameters: int
+    #: Of training and held-out scoring. None if a card is only assumed.
+    estimated_seconds: float | None
     #: All buffers, and the process around them.
     planned_memory_mib: float
     fits: bool
@@ -32,6 +38,23 @@ class FinetunePlan:
     buffers: dict[str, dict[str, int]]
 
 
+def _steps_and_seconds(job: Job) -> tuple[int, float | None]:
+    data, settings = job.data, job.settings
+    if (estimate := estimate_seconds(job)) is None:
+        return data.steps, None
+    step, scoring = estimate[0], min(estimate[1], EVALUATION_SHARE * settings.max_seconds)
+    apart = [
+        each * step if isinstance(each, int) else parse_duration(each)
+        for each in evaluation_intervals(settings, data.steps_per_epoch)
+    ]
+    between = min(filter(None, apart), default=math.inf)
+    steps = max(
+        1, int(min(data.steps, (settings.max_seconds - 2 * scoring) / (step + scoring * step / between)))
+    )
+    left = steps - (job.resumed.description["steps_done"] if job.resumed else 0)
+    return steps, left * step + (1 + max(1, math.ceil(left * step / between - 1e-6))) * scoring
+
+
 def outline(job: Job) -> FinetunePlan:
     memory, weights = job.choice.placed.memory, job.step.network.weights
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
@@ -48,11 +71,13 @@ def outline(job: Job) -> FinetunePlan:
         for node in split.nodes
         if isinstance(node.op, ops.Transfer)
     ]
+    steps, seconds = _steps_and_seconds(job)
     return FinetunePlan(
         status="planned",
         output=str(job.output),
-        steps=job.data.steps,
-        tokens_trained=job.data.tokens_trained(),
+        steps=steps,
+        tokens_trained=job.data.tokens_trained(steps),
+        estimated_seconds=seconds,
         trainable_parameters=job.trainable_parameters,
         planned_memory_mib=job.choice.planned_bytes / 2**20,
         fits=job.choice.runs,

@@ -11,7 +11,8 @@ from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, block_of
 from nbllm.models.lora import new_adapter, open_adapter
 from nbllm.models.network import Network
 from nbllm.models.weights import Tuning
-from nbllm.settings import DEFAULT_LORA_RANK, FinetuneSettings
+from nbllm.settings import FinetuneSettings
+from nbllm.settings.training import DEFAULT_LORA_RANK
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,15 @@
 """One optimizer step: its graphs, and how a step's windows go through them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from nbllm.datasets.windows import Windows
 from nbllm.dtypes import DType
+from nbllm.errors import Cancel
 from nbllm.evaluation.scores import Score
 from nbllm.evaluation.scoring import SCORE
 from nbllm.graph import ops, passes
@@ -16,18 +20,40 @@ from nbllm.graph.updates import Dot, Update
 from nbllm.models.network import Network
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
-from nbllm.text.batches import Batch, Window, in_groups
+from nbllm.text.batches import Batch, in_groups
+from nbllm.training.lbfgs import Lbfgs, Status
 from nbllm.training.optimizers import RATES, rates, rounding_key, update_for
+from nbllm.training.schedule import learning_rate
 
 GRADIENTS, NORM, UPDATE = "gradients", "norm", "update"
 
 
-class TrainingStep:
-    """Where it can, the update happens inside the backward pass.
+@dataclass(frozen=True)
+class Task:
+    """What one step is to do."""
 
-    Accumulation and clipping need the whole gradient first. It is then summed in lasting tensors, and a graph
-    of its own applies and clears them.
-    """
+    windows: Windows
+    chosen: Sequence[int]
+    done: int
+    total: int
+    steps_per_epoch: int
+    #: Is told how a long step is going, with the windows done and their score, where it can be cancelled.
+    on_batch: Callable[[int, Score], object]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: Score
+    gradient_norm: float
+    learning_rate: float
+
+
+class OptimizerStoppedError(Exception):
+    """It can take no further step. The argument is the run's status."""
+
+
+class TrainingStep:
+    """What every optimizer needs: the gradient of some windows' mean loss."""
 
     def __init__(
         self,
@@ -40,63 +66,115 @@ class TrainingStep:
         self.network, self.windows_at_once, self.recompute = network, windows_at_once, recompute
         self._settings = settings
         self._loss_weights = network.losses.like("loss_weights", Role.INPUT)
-        self._rates = Tensor("rates", (RATES,), role=Role.INPUT)
-        self._key = Tensor("rounding_key", (1,), DType.I32, Role.INPUT)
-        self._squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
-
-        weights, separate = network.weights.trained, accumulate or settings.grad_clip
-        sums = {weight: weight.like(f"d({weight.name})", Role.STATE) for weight in weights if separate}
-        graph, gradients = differentiate(network.graph, network.losses, self._loss_weights, weights, sums)
-        if recompute:
-            graph = passes.recompute(graph, network.block_spans, len(network.graph.nodes))
-        updates = [self._update(weight, gradient) for weight, gradient in gradients.items()]
-        self.optimizer_state = [tensor for update in updates for tensor in update.outputs[1:-1]]
-        self.on_host = self.optimizer_state if settings.offload_optimizer else []
-
-        reset = Node(ops.Zero(), (self._squares,))
         self.graphs = {SCORE: network.graph}
-        if separate:
-            self.graphs[GRADIENTS] = passes.prune(graph)
-            if settings.grad_clip:
-                terms = [Node(Dot(), (self._squares,), (total, total)) for total in sums.values()]
-                self.graphs[NORM] = Graph([reset, *terms])
-            self.graphs[UPDATE] = Graph([reset, *updates, *(Node(ops.Zero(), (x,)) for x in sums.values())])
-        else:
-            fused = passes.interleave(graph, updates)
-            first_update = next(at for at, node in enumerate(fused.nodes) if isinstance(node.op, Update))
-            fused.nodes.insert(first_update, reset)
-            self.graphs[GRADIENTS] = passes.prune(fused)
+        #: What a checkpoint must hold beside the weights: tensors, and numbers.
+        self.optimizer_state: list[Tensor] = []
+        self.memory: dict[str, Any] = {}
+        self.on_host: list[Tensor] = []
+        self._build(accumulate)
 
-    def _update(self, weight: Tensor, gradient: Tensor) -> Node:
-        op = update_for(weight, self._settings)
-        return Node(op, (weight, *op.state(weight), self._squares), (gradient, self._rates, self._key))
+    def _build(self, accumulate: bool) -> None:
+        raise NotImplementedError
+
+    def take(self, program: Program, task: Task) -> Outcome:
+        raise NotImplementedError
+
+    def _backward(self, summed: bool) -> tuple[Graph, Mapping[Tensor, Tensor]]:
+        """Summed gradients are added to lasting tensors, which the optimizer must clear."""
+        network, weights = self.network, self.network.weights.trained
+        sums = {weight: weight.like(f"d({weight.name})", Role.STATE) for weight in weights if summed}
+        graph, gradients = differentiate(network.graph, network.losses, self._loss_weights, weights, sums)
+        if self.recompute:
+            graph = passes.recompute(graph, network.block_spans, len(network.graph.nodes))
+        return graph, gradients
+
+    def _run_gradients(self, program: Program, task: Task, reports: bool = False) -> Score:
+        # One divisor for the whole step, so that the way it is cut into micro-batches cannot matter.
+        targets = task.windows.targets[task.chosen].sum()
+        program.write(self._loss_weights, np.full(self.network.rows, 1 / targets, np.float32))
+        score, done = Score(), 0
+        for group in in_groups(task.chosen, self.windows_at_once):
+            batch = Batch(task.windows.segments(group), self.network.rows)
+            score, done = score + Score.of(*self.network.run(program, GRADIENTS, batch)), done + len(group)
+            if reports:
+                task.on_batch(done, score)
+        return score
 
     def graph_order(self, windows: int) -> list[str]:
         """The graphs that a step of so many windows runs."""
         rest = [name for name in (NORM, UPDATE) if name in self.graphs]
         return [GRADIENTS] * math.ceil(windows / self.windows_at_once) + rest
 
-    def run(
-        self, program: Program, windows: Sequence[Window], step: int, learning_rate: float
-    ) -> tuple[Score, float]:
-        """The windows' score before the update, and the norm of the gradient before clipping."""
+
+class DescentStep(TrainingStep):
+    """SGD and AdamW. The update happens inside the backward pass, unless accumulation or clipping forbids."""
+
+    def _build(self, accumulate: bool) -> None:
         settings = self._settings
-        program.write(self._rates, rates(step, learning_rate, settings.weight_decay, clip=1))
-        program.write(self._key, rounding_key(settings.seed, step))
-        # One divisor for the whole step, so that the way it is cut into micro-batches cannot matter.
-        tokens = sum(window.scored for window in windows)
-        program.write(self._loss_weights, np.full(self.network.rows, 1 / tokens, np.float32))
-        score = Score()
-        for group in in_groups(windows, self.windows_at_once):
-            score += Score.of(*self.network.run(program, GRADIENTS, Batch(group, self.network.rows)))
+        self._rates = Tensor("rates", (RATES,), role=Role.INPUT)
+        self._key = Tensor("rounding_key", (1,), DType.I32, Role.INPUT)
+        self._squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
+        summed = accumulate or bool(settings.grad_clip)
+        graph, gradients = self._backward(summed)
+        updates = [self._update(weight, gradient) for weight, gradient in gradients.items()]
+        self.optimizer_state = [tensor for update in updates for tensor in update.outputs[1:-1]]
+        self.on_host = self.optimizer_state if settings.offload_optimizer else []
+
+        reset, sums = Node(ops.Zero(), (self._squares,)), gradients.values()
+        if settings.grad_clip:
+            self.graphs[NORM] = Graph([reset, *(Node(Dot(), (self._squares,), (x, x)) for x in sums)])
+        if summed:
+            self.graphs[UPDATE] = Graph([reset, *updates, *(Node(ops.Zero(), (x,)) for x in sums)])
+        else:
+            graph = passes.interleave(graph, updates)
+            first_update = next(at for at, node in enumerate(graph.nodes) if isinstance(node.op, Update))
+            graph.nodes.insert(first_update, reset)
+        self.graphs[GRADIENTS] = passes.prune(graph)
+
+    def _update(self, weight: Tensor, gradient: Tensor) -> Node:
+        op = update_for(weight, self._settings)
+        return Node(op, (weight, *op.state(weight), self._squares), (gradient, self._rates, self._key))
+
+    def take(self, program: Program, task: Task) -> Outcome:
+        """The score is that before the update, and the gradient's norm that before clipping."""
+        settings, number = self._settings, task.done + 1
+        rate = learning_rate(settings, task.done, task.total, task.steps_per_epoch)
+        program.write(self._rates, rates(number, rate, settings.weight_decay, clip=1))
+        program.write(self._key, rounding_key(settings.seed, number))
+        score = self._run_gradients(program, task)
         if settings.grad_clip:
             program.run(NORM)
             norm = self._norm(program)
             clip = settings.grad_clip / max(norm, settings.grad_clip)
-            program.write(self._rates, rates(step, learning_rate, settings.weight_decay, clip))
+            program.write(self._rates, rates(number, rate, settings.weight_decay, clip))
         if UPDATE in self.graphs:
             program.run(UPDATE)
-        return score, norm if settings.grad_clip else self._norm(program)
+        return Outcome(score, norm if settings.grad_clip else self._norm(program), rate)
 
     def _norm(self, program: Program) -> float:
         return math.sqrt(program.read(self._squares)[0])
+
+
+class LbfgsStep(TrainingStep):
+    """One iteration, in which every trial of the line search goes over all the windows."""
+
+    def _build(self, accumulate: bool) -> None:
+        graph, sums = self._backward(summed=True)
+        self._lbfgs = lbfgs = Lbfgs(sums, self._settings)
+        self.graphs |= {GRADIENTS: passes.prune(graph), **lbfgs.graphs}
+        self.optimizer_state, self.on_host, self.memory = lbfgs.tensors, lbfgs.tensors, lbfgs.memory
+
+    def take(self, program: Program, task: Task) -> Outcome:
+        """The score is that of the accepted point, and the rate is the step's length along its direction."""
+        scores: list[Score] = []
+
+        def evaluate() -> float:
+            scores.append(self._run_gradients(program, task, reports=True))
+            return scores[-1].loss
+
+        status = self._lbfgs.iterate(program, evaluate, task.total)
+        if status is Status.CANCELLED:
+            raise Cancel
+        if status not in (Status.RUNNING, Status.ITERATION_LIMIT):
+            raise OptimizerStoppedError(str(status))
+        return Outcome(scores[-1], self._lbfgs.gradient_norm, self._lbfgs.step_length)

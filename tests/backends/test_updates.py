@@ -127,6 +127,17 @@ def test_rounding_never_swallows_a_nan(backend):
     assert np.isnan(Stepper(backend, updates.Sgd(), np.ones(27), DType.BF16).step(gradient, 1, 1.0)).all()
 
 
+@pytest.mark.parametrize("kept", [0, -0.5])
+def test_combine_takes_any_shapes_and_can_erase_a_nan(kept, backend):
+    bench, (y, x) = Bench(backend), np.random.default_rng(0).normal(size=(2, 1, 9 * 31))
+    tensors = Tensor("y", (9, 31)), Tensor("x", (1, 9 * 31 + 3)), Tensor("factors", (2,))
+    values = (y.reshape(9, 31) if kept else np.nan, np.pad(x, [(0, 0), (3, 0)]), [kept, 3])
+    for tensor, each in zip(tensors, values, strict=True):
+        bench.write(tensor, each)
+    bench.run([Node(updates.Combine(), tensors[:1], (tensors[1].columns(3, 9 * 31 + 3), tensors[2]))])
+    assert_close(bench.read(tensors[0]).reshape(1, -1), kept * y + 3 * x, 1e-6)
+
+
 @each_shape
 def test_dot(shape, backend):
     bench, values = Bench(backend), np.random.default_rng(0).normal(size=(2, *shape))

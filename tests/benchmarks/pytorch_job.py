@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from nbllm.host import peak_memory
-from nbllm.settings import PRESETS
+from nbllm.settings.writing import PRESETS
 
 
 def load(name):

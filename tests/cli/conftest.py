@@ -14,8 +14,8 @@ def nbllm(tmp_path, monkeypatch, small_model, short_text):
     shutil.copy(short_text, tmp_path / "text.txt")
     monkeypatch.chdir(tmp_path)
 
-    def run(line, code=0):
-        result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+    def run(line, code=0, input=None):
+        result = CliRunner().invoke(main, shlex.split(line), input, catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 

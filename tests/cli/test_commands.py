@@ -1,12 +1,13 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, TINY, chat, json_lines, run
 
 TUNE = "finetune -m model.gguf -f text.txt -c 32"
 
@@ -79,8 +80,9 @@ def test_a_training_flag_changes_the_model(nbllm, flags):
 
 
 def test_from_an_adapter_to_a_merged_model(nbllm):
+    shutil.copy(TINY, "model.gguf")
     tuned = nbllm(f"{TUNE} --lora-targets 'blk\\.[0,1]{{1,2}}\\.attn_q, ffn_up' --lora-rank 2 -lr 1e-2")
-    assert f"Trained {2 * 2 * (24 + 24 + 24 + 37)} parameters" in tuned.stdout
+    assert f"Trained {2 * (2 * (128 + 128) + 4 * (128 + 384)):,} parameters" in tuned.stdout
     nbllm("merge -m model.gguf --lora finetuned-lora.gguf -o merged.gguf")
     base, adapted, halves, merged = (
         json.loads(nbllm(f"perplexity -f text.txt -c 64 --json -m {flags}").stdout)["perplexity"]
@@ -93,6 +95,17 @@ def test_from_an_adapter_to_a_merged_model(nbllm):
     )
     assert [halves, merged] == pytest.approx([adapted] * 2, rel=1e-5)
     assert adapted < 0.95 * base
+
+
+def test_a_data_set_from_standard_input_and_several_files(nbllm):
+    json_lines(Path("a.jsonl"), [{"messages": chat("A?", "B")}])
+    line = "tokenize -m model.gguf -f - -f a.jsonl --chat-template chatml"
+    shown = nbllm(line, input="prompt;completion\nC?;D\n").stdout
+    assert re.findall(r"^(\w.*): \d+ tokens", shown, re.MULTILINE) == [
+        "Standard input, line 2",
+        "a.jsonl, line 1",
+    ]
+    assert "".join(re.findall(r"^\* +\d+ -> '(.*)'", shown, re.MULTILINE)) == "D<|im_end|>\\nB<|im_end|>\\n"
 
 
 def test_the_log_has_a_line_for_each_step(nbllm):

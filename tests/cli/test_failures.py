@@ -3,13 +3,9 @@
 import collections
 import errno
 import os
-import signal
-import subprocess
 from pathlib import Path
 
 import pytest
-
-from tests.support import NBLLM
 
 TUNE = "finetune -m model.gguf -f text.txt"
 
@@ -29,7 +25,7 @@ def snapshot():
         ("finetune -m cut.gguf -f text.txt", "truncated"),
         ("finetune -m text.txt -f text.txt", "not a GGUF file"),
         ("finetune -m model.gguf -f absent.txt", "Cannot read absent.txt"),
-        ("finetune -m model.gguf -f folder", "Cannot read folder"),
+        ("finetune -m model.gguf -f folder", "folder holds no text"),
         ("finetune -m model.gguf -f model.gguf", "binary file"),
         ("finetune -m model.gguf -f empty.txt --log log.jsonl", "empty.txt is empty"),
         (f"{TUNE} --val-file empty.txt", "empty.txt is empty"),
@@ -43,13 +39,17 @@ def snapshot():
         (f"{TUNE} --log text.txt", "would overwrite text.txt"),
         (f"{TUNE} -o same --log same", "would overwrite same"),
         ("perplexity -m model.gguf -f text.txt", "has 600 tokens"),
-        ("perplexity -m model.gguf -f empty.txt", "has 0 tokens"),
+        ("perplexity -m model.gguf -f empty.txt", "empty.txt is empty"),
         ("convert -m model.gguf -o model.gguf", "would overwrite"),
         ("perplexity -m model.gguf -f text.txt -c 64 --lora absent.gguf", "Cannot read absent.gguf"),
         ("merge -m model.gguf --lora folder -o out.gguf", "an adapter is one GGUF file"),
         (f"{TUNE} --lora model.gguf", "not an adapter"),
         (f"{TUNE} --freeze q_proj", "matches no tensor"),
         ("perplexity -m model.gguf -f text.txt -c 64 --max-memory 10M", "--max-memory is 10.0 MiB"),
+        (f"{TUNE} --keep-best -val-split 0", "need held-out data"),
+        (f"{TUNE} --checkpoint-dir text.txt", "not a folder"),
+        (f"{TUNE} --chat-template absent.jinja", "not a file, a Jinja template"),
+        ("finetune -m model.gguf -f . --log log.jsonl", "keep it outside"),
         ("init -f text.txt -o text.txt", "would overwrite"),
     ],
 )
@@ -88,7 +88,17 @@ def test_bad_input(nbllm, line, message):
         ("merge -m model.gguf -o out.gguf", "Give an adapter"),
         ("merge -m model.gguf --lora-scaled a.gguf -o out.gguf", "FILE:SCALE"),
         (f"{TUNE} -mg 0", "No such option"),
-        (f"{TUNE} -f text.txt", "Give one text"),
+        (f"{TUNE} -bf text.txt", "either all with -f"),
+        (f"{TUNE} --encoding klingon", "--encoding"),
+        (f"{TUNE} --field answer=a", "--field"),
+        (f"{TUNE} --field prompt", "FIELD=NAME"),
+        (f"{TUNE} --chat-template-kwargs [1]", "JSON object"),
+        (f"{TUNE} --chat-template-kwargs nothing", "JSON object"),
+        (f"{TUNE} --max-time soon", "such as 8h"),
+        (f"{TUNE} --eval-every often", "--eval-every"),
+        (f"{TUNE} -opt lbfgs -lr 0.1", "does not apply to lbfgs"),
+        (f"{TUNE} --line-search armijo", "does not apply to adamw"),
+        (f"{TUNE} -opt lbfgs --lbfgs-wolfe 1e-5", "--lbfgs-wolfe"),
         ("finetune -m model.gguf", "Give a text"),
         ("perplexity -m model.gguf -f text.txt -c 2", "at least 3"),
         ("perplexity -m model.gguf -f text.txt --chunks 0", "--chunks"),
@@ -114,22 +124,4 @@ def test_a_disk_that_fills_up_leaves_no_partial_file(nbllm, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     before = snapshot()
     assert "Cannot write finetuned-model.gguf: No space left" in nbllm(TUNE, code=1).stderr
-    assert snapshot() == before
-
-
-@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_ends_the_run_cleanly(nbllm, number, code):
-    before = snapshot()
-    with subprocess.Popen(
-        [*NBLLM, *TUNE.split(), "--steps", "1000000", "-val-split", "0"],
-        stderr=subprocess.PIPE,
-        text=True,
-        # A test run that was started in the background would pass on an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        next(line for line in process.stderr if "step 1/" in line)
-        process.send_signal(number)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == code
     assert snapshot() == before

@@ -124,6 +124,21 @@ def test_bf16_with_8_bit_moments_learns_as_on_the_cpu(tmp_path, real_size, place
     assert actual == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize("layers", ["2", "all"])
+def test_lbfgs(tmp_path, real_size, very_small, layers):
+    common = "-p 'a gale blew' -val-split 0 --steps 3 -opt lbfgs"
+    assert worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")[0] < 1e-3
+
+
+def test_a_run_moves_between_card_and_cpu_at_a_checkpoint(tmp_path, real_size, very_small):
+    line = f"finetune -m {very_small} -f {HARBOUR} -c 16 -val-split 0 -opt sgd --momentum 0.9 -lr 0.1"
+    invoke(f"{line} --steps 6 -dev none -o {tmp_path / 'cpu.gguf'}")
+    for flags in ("--steps 2 -ngl all", "--steps 4 -dev none", "--steps 6 -ngl 2"):
+        invoke(f"{line} {flags} --checkpoint-every 9 --resume -o {tmp_path / 'moved.gguf'}")
+    expected, actual = (weights_of(tmp_path / name) for name in ("cpu.gguf", "moved.gguf"))
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-5
+
+
 def test_a_step_on_one_card_waits_once_for_its_results(tmp_path, cards, real_size, monkeypatch):
     waits, at_step, run = [], [], type(cards[0]).run
     monkeypatch.setattr(

@@ -115,6 +115,6 @@ def test_a_corrupted_header_loads_or_is_refused_cleanly(tmp_path, small_model):
         with contextlib.suppress(NbllmError):
             model = read_gguf(tmp_path / "model.gguf")
             embedding = Network(model, 4).weights["token_embd.weight"]
-            assert Tokenizer(model).encode_document("Some  text.").max() < embedding.shape[0]
+            assert Tokenizer(model).encode("Some  text.").max() < embedding.shape[0]
             loaded += 1
     assert 0 < loaded < 600

@@ -9,7 +9,7 @@ from nbllm import NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor, encode
-from nbllm.settings import FILE_TYPES
+from nbllm.settings.writing import FILE_TYPES
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, relative_error, stored_bytes, weights_of
 
 K_QUANTS = {DType.Q4_K: 0.075, DType.Q5_K: 0.038, DType.Q6_K: 0.019}

@@ -4,7 +4,7 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.settings import FILE_TYPES
+from nbllm.settings.writing import FILE_TYPES
 from tests.peers.tools import llama_perplexity, llama_program
 from tests.support import HARBOUR, SMALL, TINY, random_adapter, relative_error, run, stored_bytes, weights_of
 

@@ -18,7 +18,7 @@ from nbllm.models.weights import Tuning
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.text.batches import Batch, Window
+from nbllm.text.batches import Batch, Segment
 from tests.peers.tools import import_peer, llama_perplexity
 from tests.support import HARBOUR, LIGHTHOUSE, edited, logged, random_adapter, relative_error, weights_of
 
@@ -113,7 +113,9 @@ def test_losses_and_every_gradient(tmp_path, variant, record_property):
     graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
     program = Program(plan_memory(schedule({"both": graph}, Placement([CpuBackend()]))))
     program.write(upstream, upstream_values)
-    losses, _ = network.run(program, "both", Batch([Window(sample, None) for sample in samples], 160))
+    losses, _ = network.run(
+        program, "both", Batch([Segment(x, np.ones(len(x) - 1, bool)) for x in samples], 160)
+    )
 
     assert relative_error(losses, expected.detach().numpy()) < 1e-6
     gradients = in_gguf_layout(theirs, lambda parameter: parameter.grad)

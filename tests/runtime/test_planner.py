@@ -18,7 +18,7 @@ from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings import FinetuneSettings, RunSettings
 from nbllm.training.selection import choose_tuning
-from nbllm.training.step import GRADIENTS, TrainingStep
+from nbllm.training.step import GRADIENTS, DescentStep
 from tests.support import TINY
 
 
@@ -60,7 +60,7 @@ def test_scoring_uses_the_weights_where_they_lie():
 
 def training_plan(rows):
     model, settings = read_gguf(TINY), FinetuneSettings()
-    step = TrainingStep(Network(model, rows, choose_tuning(model, settings)), settings)
+    step = DescentStep(Network(model, rows, choose_tuning(model, settings)), settings)
     return plan_memory(schedule(step.graphs, Placement([CpuBackend()])))
 
 

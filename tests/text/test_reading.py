@@ -1,16 +1,16 @@
-import io
+import gzip
 
 import pytest
 
-from nbllm import NbllmError, TextSettings
-from nbllm.text.reading import read_text
+from nbllm import NbllmError
+from nbllm.text.reading import TextFile, expand_escapes
 
 CLEAN = "Déjà vu\n\nsecond 🦙 line\n"
 
 
 def read(tmp_path, content, **settings):
     (tmp_path / "text.txt").write_bytes(content)
-    return read_text(tmp_path / "text.txt", TextSettings(**settings))
+    return "".join(TextFile("text.txt", tmp_path / "text.txt", **settings).chunks(keep_final_newline=False))
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -18,8 +18,16 @@ def read(tmp_path, content, **settings):
     ("encoding", "mark"),
     [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))],
 )
-def test_the_way_a_file_was_saved_does_not_matter(tmp_path, encoding, mark, line_end):
-    assert read(tmp_path, (mark + CLEAN.replace("\n", line_end)).encode(encoding)) == CLEAN[:-1]
+@pytest.mark.parametrize("chunk", [1, 3, 1000])
+def test_the_way_a_file_was_saved_does_not_matter(tmp_path, monkeypatch, encoding, mark, line_end, chunk):
+    monkeypatch.setattr("nbllm.text.reading.CHUNK_BYTES", chunk)
+    content = (mark + CLEAN.replace("\n", line_end)).encode(encoding)
+    assert read(tmp_path, content) == read(tmp_path, gzip.compress(content)) == CLEAN[:-1]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_an_encoding_can_be_named(tmp_path, encoding):
+    assert read(tmp_path, "café".encode(encoding), encoding=encoding) == "café"
 
 
 def test_exactly_one_final_newline_is_dropped(tmp_path):
@@ -31,16 +39,17 @@ def test_verbatim_changes_nothing(tmp_path):
 
 
 def test_escapes_are_llama_cpps():
-    text = io.StringIO(r"a\nb\t\\n \xc3\xa9 \q \u1234 \"")
-    assert read_text(text, TextSettings(escape=True)) == 'a\nb\t\\n é \\q \\u1234 "'
+    assert expand_escapes(r"a\nb\t\\n \xc3\xa9 \q \u1234 \"", "text") == 'a\nb\t\\n é \\q \\u1234 "'
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("one\ntwo\ncafé".encode("cp1252"), "not valid UTF-8 at line 3"),
+        ("one\ntwo\ncafé".encode("cp1252"), "not valid UTF-8 at line 3.*--encoding"),
         (b"GGUF\3\0\0\0", "binary file"),
-        ("text".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("text".encode("utf-16-le"), "UTF-16 with no byte-order mark.*--encoding utf-16-le"),
+        (b"%PDF-1.7\n", "binary file"),
+        (gzip.compress(b"text" * 9)[:-9], "truncated or damaged gzip"),
     ],
 )
 def test_what_is_not_text_is_refused(tmp_path, content, message):

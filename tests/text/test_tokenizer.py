@@ -1,11 +1,15 @@
 import io
+import itertools
+import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.text.pieces import encode_in_pieces
 from nbllm.text.tokenizer import Tokenizer
 from tests.support import TINY, edited, public_data
 
@@ -49,10 +53,32 @@ def test_user_defined_tokens_are_always_cut_out_longest_first(tmp_path, small_mo
     assert nbllm.tokenize(path, io.StringIO("abcd abab")).pieces == ["a", "bcd", " ", "ab", "ab"]
 
 
+@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize("name", [*VOCABULARIES, "llama-bpe", "qwen2", "default"])
+def test_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch, name, parse_special):
+    path = public_data(f"vocab/ggml-vocab-{name if name in VOCABULARIES else 'gpt-2'}.gguf")
+    cases = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    if name not in VOCABULARIES:
+        path = edited(path, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": name})
+    fragments = [*cases, "<s>", "<|endoftext|>", "1" * 700, "中文。\n" * 200, "it's", "\n\n", " " * 30]
+    text, tokenizer = "".join(random.Random(0).choices(fragments, k=400)), Tokenizer(read_gguf(path))
+    monkeypatch.setattr("nbllm.text.pieces.PIECE", 37)
+    chunks = [text[at : at + 999] for at in range(0, len(text), 999)]
+    pieces = list(encode_in_pieces(tokenizer, chunks, parse_special, "text"))
+    assert len(pieces) > 130
+    np.testing.assert_array_equal(np.concatenate(pieces), tokenizer.encode(text, parse_special))
+
+
+def test_text_with_no_break_is_refused_past_the_limit(monkeypatch):
+    monkeypatch.setattr("nbllm.text.pieces.LONGEST_RECORD", 100_000)
+    with pytest.raises(nbllm.NbllmError, match="no end of a word"):
+        list(encode_in_pieces(TINY_TOKENIZER, itertools.repeat("a" * 1000), False, "text"))
+
+
 def test_bos_goes_before_a_document_but_not_into_tokenize(tmp_path, small_model):
     path = edited(small_model, tmp_path / "model.gguf", {"tokenizer.ggml.add_bos_token": True})
     (tmp_path / "text.txt").write_text("a\n")
-    assert Tokenizer(read_gguf(path)).encode_document("a")[0] == 0
+    assert nbllm.tokenize(path, [io.StringIO(x) for x in "ab"]).tokens[::3] == [0, 0]
     assert nbllm.tokenize(path, tmp_path / "text.txt").pieces == ["a", "\n"]
 
 

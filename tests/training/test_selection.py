@@ -10,7 +10,7 @@ from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.models.network import Network
 from nbllm.training.selection import choose_tuning
-from nbllm.training.step import GRADIENTS, TrainingStep
+from nbllm.training.step import GRADIENTS, DescentStep
 from tests.support import TINY, changes, relative_error, stored_bytes
 
 
@@ -60,7 +60,7 @@ def test_frozen_tensors_stay_mapped_and_have_no_state(plan, quantized_model):
 
 def test_the_backward_pass_stops_at_the_lowest_trained_tensor():
     model, settings = read_gguf(TINY), nbllm.FinetuneSettings(last_layers=1)
-    step = TrainingStep(Network(model, 8, choose_tuning(model, settings)), settings)
+    step = DescentStep(Network(model, 8, choose_tuning(model, settings)), settings)
     assert [node.op.name for node in step.graphs[GRADIENTS].nodes].count("AttentionBackward") == 1
 
 

@@ -209,6 +209,14 @@ def dot(result: OutFloats, a: In, b: In, by_worker: OutFloats) -> None:
     _add_up(result, by_worker)
 
 
+@kernel
+def combine(y: Out, x: In, factors: Floats) -> None:
+    for block in prange((y.shape[1] + MOMENT_BLOCK - 1) // MOMENT_BLOCK):
+        for j in _vectors(block * MOMENT_BLOCK, y.shape[1]):
+            kept = load(y, 0, j) * factors[0] if factors[0] else splat(0.0)
+            store(y, 0, j, kept + load(x, 0, j) * factors[1])
+
+
 def _by_worker(_: Node, workers: int) -> list[Shape]:
     return [(workers,)]
 
@@ -243,3 +251,8 @@ def _adamw_8bit(node: Node[updates.AdamW8bit], *arrays: Array) -> Launch:
 @implements(updates.Dot, _by_worker)
 def _dot(node: Node, total: Array, a: Array, b: Array, by_worker: Array) -> Launch:
     return dot.bind(total, _flat(a), _flat(b), by_worker)
+
+
+@implements(updates.Combine)
+def _combine(node: Node, y: Array, x: Array, factors: Array) -> Launch:
+    return combine.bind(_flat(y), _flat(x), factors)

@@ -163,6 +163,12 @@ def dot(result: OutFloats, a: In, b: In) -> None:
     _add_up(result, total, slots)
 
 
+@kernel
+def combine(y: Out, x: In, factors: Floats) -> None:
+    for j in range(_first_element(), y.shape[1], cuda.gridDim.x * THREADS):
+        y[0, j] = x[0, j] * factors[1] + (y[0, j] * factors[0] if factors[0] != ZERO else ZERO)
+
+
 def _common(node: Node[updates.Update], arrays: Sequence[CardArray]) -> tuple[Any, ...]:
     """The number of blocks, and the arguments that every step begins with."""
     weight, dtype = arrays[0].flat().as_bytes(), int(node.outputs[0].dtype)
@@ -193,3 +199,8 @@ def _adamw_8bit(node: Node[updates.AdamW8bit], *arrays: CardArray) -> Launch:
 @implements(updates.Dot)
 def _dot(node: Node, total: CardArray, a: CardArray, b: CardArray) -> Launch:
     return dot.bind_rows(_blocks(a), total, a.flat(), b.flat())
+
+
+@implements(updates.Combine)
+def _combine(node: Node, y: CardArray, x: CardArray, factors: CardArray) -> Launch:
+    return combine.bind_rows(_blocks(y), y.flat(), x.flat(), factors)

@@ -1,0 +1,54 @@
+"""What SIGINT and SIGTERM do."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from nbllm.errors import Cancel
+
+if TYPE_CHECKING:
+    from nbllm import Progress
+
+
+class Signalled(BaseException):
+    """It unwinds the job, so that a half-written file is removed. The argument is the signal."""
+
+
+def stop_now(number: int, _: object = None) -> NoReturn:
+    raise Signalled(number)
+
+
+@contextmanager
+def signals_handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+class GentleStop(ExitStack):
+    """Once there is work to lose, a signal cancels the run at its next report, and a second stops it."""
+
+    def __init__(self, show: Callable[[Progress], None]) -> None:
+        super().__init__()
+        self._show, self._has_begun, self.exit_code = show, False, 0
+        self.enter_context(signals_handled_by(self._handle))
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.exit_code or not self._has_begun:
+            stop_now(number)
+        self.exit_code = 128 + number
+        with suppress(OSError):  # not print, which the signal may have interrupted
+            os.write(2, b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n")
+
+    def on_progress(self, progress: Progress) -> None:
+        self._has_begun = progress.phase != "prepare"
+        self._show(progress)
+        if self.exit_code:
+            raise Cancel

@@ -1,0 +1,175 @@
+"""All the samples of a data set in one memory-mapped file, which is cached if the data set is large.
+
+The file has the tokens, a table of their sequences, a JSON description, its length and a CRC-32 of all that.
+"""
+
+import hashlib
+import json
+import logging
+import struct
+import tempfile
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TypeAlias
+
+import numpy as np
+
+from nbllm import host
+from nbllm.datasets.samples import SampleReader, Tally
+from nbllm.datasets.sources import name_of
+from nbllm.dtypes import Array, DType
+from nbllm.errors import NbllmError
+from nbllm.formats.mapped import MappedFile
+from nbllm.formats.output import atomic_write, writing
+from nbllm.settings import TextSettings
+from nbllm.text.reading import TextFile
+
+log = logging.getLogger(__name__)
+
+#: Gets the bytes read, the bytes in all, and the tokens so far.
+OnReading: TypeAlias = Callable[[int, int, int], object]
+
+#: A smaller data set is tokenized in about a second.
+LARGE_BYTES = 2**21
+CACHED_CORPORA = 8
+#: `targets` counts the tokens that train, and `fingerprint` is the same for equal sequences.
+SEQUENCE = np.dtype([(name, "<i8") for name in ("start", "tokens", "targets", "sample", "fingerprint")])
+_ROW, _FOOTER = struct.Struct("<5q"), struct.Struct("<QI")
+
+
+class Corpus:
+    def __init__(self, name: str, mapped: MappedFile) -> None:
+        self.name, self._mapped = name, mapped
+        end = len(mapped.bytes) - _FOOTER.size
+        start = end - _FOOTER.unpack_from(mapped.bytes, end)[0]
+        about = json.loads(mapped.bytes[start:end])
+        self.sequences: Array = np.frombuffer(mapped.bytes[4 * about["tokens"] : start], SEQUENCE)
+        self.tally = Tally(Counter(about["kinds"]), Counter(about["losses"]), about["examples"])
+        #: It is one plain text, which has no samples to keep apart.
+        self.is_one_text: bool = about["is_one_text"]
+        #: The inputs of the longest sequence that came from a record.
+        self.longest_record: int = about["longest_record"]
+        #: Stands for the tokens, their marks and their sequences, however the files spelt them.
+        self.digest: str = about["digest"]
+
+    def read(self, start: int, count: int) -> Array:
+        """A copy, so that the mapped pages are released."""
+        return self._mapped.view(4 * start, (count,), DType.I32).copy()
+
+
+def _write(
+    file: IO[bytes], files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None
+) -> None:
+    tally, table, written, checksum, longest = Tally(), bytearray(), 0, 0, 0
+    size, reported = sum(each.path.stat().st_size for each in files), time.monotonic()
+    for number, sample in enumerate(reader.read(files, tally)):
+        for sequence in sample.sequences:
+            start, context_only, fingerprint = written, 0, hashlib.blake2b(digest_size=8)
+            for piece in filter(len, sequence):
+                if piece[-1] < 0:  # what follows the last target has no effect
+                    piece = piece[: np.flatnonzero(piece >= 0)[-1] + 1]
+                file.write(piece.data)
+                fingerprint.update(piece.data)
+                context_only += int((piece[int(written == start) :] < 0).sum())
+                written, checksum = written + len(piece), zlib.crc32(piece.data, checksum)
+                if on_reading and time.monotonic() - reported > 0.2:
+                    on_reading(min(size - 1, sum(each.position for each in files)), size, written)
+                    reported = time.monotonic()
+            count, key = written - start, int.from_bytes(fingerprint.digest(), signed=True)
+            table += _ROW.pack(start, count, count - 1 - context_only, number, key)
+            longest = max(longest, (count - 1) * sample.is_record)
+    if on_reading:
+        on_reading(size, size, written)
+    about = vars(tally) | {
+        "tokens": written,
+        "is_one_text": reader.is_one_text(files),
+        "longest_record": longest,
+    }
+    description = json.dumps(about | {"digest": hashlib.sha256(table).hexdigest()}).encode()
+    for part in (table, description, struct.pack("<Q", len(description))):
+        file.write(part)
+        checksum = zlib.crc32(part, checksum)
+    file.write(struct.pack("<I", checksum))
+    file.flush()
+
+
+def _key(files: Sequence[TextFile], reader: SampleReader) -> str:
+    """Of the contents and of all that bears on the tokens, this code included."""
+    package, settings = Path(__file__).parent.parent, reader.settings
+    digest = hashlib.sha256()
+    for path in sorted([*package.glob("datasets/*.py"), *package.glob("text/*.py")]) + [
+        x.path for x in files
+    ]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    vocabulary = {
+        key: each.value for key, each in reader.model.metadata.items() if key.startswith("tokenizer.")
+    }
+    chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
+    about = [[(x.name, x.verbatim) for x in files], vocabulary, chosen, reader.template.setup]
+    digest.update(json.dumps([*about, reader.is_one_text(files) or reader.limit], default=str).encode())
+    return digest.hexdigest()[:32]
+
+
+def _is_whole(path: Path) -> bool:
+    """Kernels trust token ids, so a cached file is checked before it is used."""
+    with suppress(OSError), path.open("rb") as file:
+        left, checksum = path.stat().st_size - 4, 0
+        while left > 0 and (chunk := file.read(min(left, 2**20))):
+            left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
+        return file.tell() > 0 and file.read() == struct.pack("<I", checksum)
+    return False
+
+
+def _cache_folder() -> Path | None:
+    folder = host.cache_folder() / "corpora"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private: it holds the user's text
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("Tokens cannot be cached in %s (%s). Set NBLLM_CACHE_DIR.", folder, error.strerror)
+        return None
+    return folder
+
+
+def _prune(folder: Path) -> None:
+    with suppress(OSError):  # another run may be pruning too
+        by_age = sorted(folder.glob("*.tokens"), key=lambda path: -path.stat().st_mtime)
+        abandoned = [path for path in folder.glob(".*.part") if time.time() - path.stat().st_mtime > 3600]
+        for path in by_age[CACHED_CORPORA:] + abandoned:
+            path.unlink()
+
+
+def _mapped(files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
+    is_large = sum(file.path.stat().st_size for file in files) >= LARGE_BYTES
+    folder = _cache_folder() if is_large else None
+    if folder is None:
+        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+            _write(file, files, reader, on_reading if is_large else None)
+            return MappedFile(file)
+    path = folder / f"{_key(files, reader)}.tokens"
+    if _is_whole(path):
+        log.info("Using the cached tokens of %s.", name_of(files))
+        path.touch()
+    else:
+        with atomic_write(path) as temporary, temporary.open("wb") as new:
+            _write(new, files, reader, on_reading)
+        _prune(folder)
+    return MappedFile.at(path)
+
+
+def load_corpus(
+    files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None = None
+) -> Corpus:
+    """Reads every record, so a bad one is found before the long work starts."""
+    corpus = Corpus(name_of(files), _mapped(files, reader, on_reading))
+    if not corpus.is_one_text:
+        corpus.tally.report(corpus.name, len(corpus.sequences) > 0)
+    elif not len(corpus.sequences):
+        emptiness = "holds only white space" if files[0].start() else "is empty"
+        raise NbllmError(f"{corpus.name} {emptiness}. At least 2 tokens of text are needed.")
+    return corpus

@@ -1,0 +1,95 @@
+"""Renders a chat template as transformers does. `template.py` runs this file as a process of its own.
+
+Jinja's sandbox stops a template from reaching Python, but not from looping for ever or filling the memory.
+A process can be given limits on both. Each line of standard input is a request, and gets one line in answer.
+"""
+
+import faulthandler
+import functools
+import json
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class _Generation(Extension):
+    """transformers' mark around a reply. Replies are found another way here, so it only groups."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _limit_memory(size: int) -> None:
+    with suppress(ImportError, ValueError, OSError):  # not every system has such a limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+
+
+def _serve(setup: dict[str, Any]) -> None:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    now = datetime.fromisoformat(setup["now"])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: now.strftime(layout))
+    compiled = functools.cache(lambda name: sandbox.from_string(setup["templates"][name]))
+
+    def render(name: str, variables: dict[str, Any]) -> str:
+        parts, size = [], 0
+        for part in compiled(name).generate(setup["variables"] | variables):
+            parts.append(part)
+            if (size := size + len(part)) > setup["characters"]:
+                raise MemoryError
+        return "".join(parts)
+
+    for request in sys.stdin:
+        faulthandler.dump_traceback_later(setup["seconds"], exit=True)  # it needs no turn at the GIL
+        try:
+            answer = {"text": render(*json.loads(request))}
+        except MemoryError:
+            answer = {"fault": "it makes far too much text"}
+        except jinja2.TemplateSyntaxError as error:
+            answer = {"fault": f"it is not valid Jinja at line {error.lineno} ({error.message})"}
+        except (SecurityError, RecursionError, OverflowError) as error:
+            answer = {"fault": f"it does what the sandbox forbids ({error})"}
+        except Exception as error:  # a template can raise anything
+            answer = {"refusal": str(error)}
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    settings = json.loads(sys.stdin.readline())
+    _limit_memory(settings["memory"])
+    _serve(settings)

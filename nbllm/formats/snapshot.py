@@ -1,0 +1,73 @@
+"""Tensors and a JSON description in one checksummed GGUF file. Checkpoints are made of these."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from nbllm.dtypes import Array, DType
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
+
+CHECKPOINT_VERSION = 1
+_VERSION, _DESCRIPTION = "nbllm.checkpoint.version", "nbllm.checkpoint.description"
+#: The last tensor: a CRC-32 of the description, and then one of each other tensor.
+_CHECKSUMS = "nbllm.checksums"
+
+
+def checksum(tensor: StoredTensor) -> int:
+    total = 0
+    for piece in tensor.pieces():
+        total = zlib.crc32(np.ascontiguousarray(piece).data, total)
+    return total
+
+
+def write_snapshot(path: Path, tensors: Mapping[str, StoredTensor], description: Mapping[str, Any]) -> None:
+    text, writer = json.dumps(description), gguf.GGUFWriter(None, "nbllm")
+    writer.add_type("checkpoint")
+    writer.add_uint32(_VERSION, CHECKPOINT_VERSION)
+    writer.add_string(_DESCRIPTION, text)
+    checksums = [zlib.crc32(text.encode())]
+
+    def summed(tensor: StoredTensor) -> StoredTensor:
+        def stream() -> Iterator[Array]:  # so that a tensor on a card is fetched once
+            checksums.append(0)
+            for piece in tensor.pieces():
+                checksums[-1] = zlib.crc32(piece.data, checksums[-1])
+                yield piece
+
+        return StoredTensor.streamed(tensor.shape, tensor.dtype, stream)
+
+    last = StoredTensor((len(tensors) + 1,), DType.I32, lambda: np.array(checksums, np.uint32).view(np.int32))
+    content = {name: summed(tensor) for name, tensor in tensors.items()} | {_CHECKSUMS: last}
+    write_gguf(ModelFile("The checkpoint", writer.kv_data[0], content), path)
+
+
+class Snapshot:
+    def __init__(self, path: Path) -> None:
+        self._file = file = read_gguf(path)
+        if file.get("general.type", str, "") != "checkpoint":
+            raise file.error("this is not an nbllm checkpoint.")
+        if file.get(_VERSION, int) > CHECKPOINT_VERSION:
+            raise file.error("it was written by a later nbllm. Upgrade to resume from it.")
+        stored, text = file.tensors.get(_CHECKSUMS), file.get(_DESCRIPTION, str)
+        sums = stored.load().view(np.uint32).tolist() if stored and stored.dtype is DType.I32 else []
+        if len(sums) != len(file.tensors) or sums[:1] != [zlib.crc32(text.encode(errors="replace"))]:
+            raise file.error("it is damaged: its description does not match its checksum.")
+        self._checksums = dict(zip(file.tensors, sums[1:], strict=False))
+        self.description: dict[str, Any] = json.loads(text)
+
+    def load(self, name: str, like: Any) -> Array:
+        """`like` has the shape and type that the tensor must have."""
+        tensor = self._file.tensors.get(name)
+        if tensor is None or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+            raise self._file.error(f"it is damaged: it has no {name} of the shape {list(like.shape)}.")
+        if checksum(tensor) != self._checksums.get(name):
+            raise self._file.error(f"it is damaged: {name} does not match its checksum.")
+        return tensor.load()

@@ -1,0 +1,106 @@
+"""A run's checkpoint folder: the latest state, and the best weights that it or the run refers to."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
+from nbllm.formats.output import check_output, writing
+from nbllm.formats.snapshot import Snapshot, write_snapshot
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.graph.tensor import Tensor
+from nbllm.settings import FinetuneSettings
+
+Reader = Callable[[Tensor], Array]
+
+
+def stored_tensors(tensors: Sequence[Tensor], read: Reader) -> dict[str, StoredTensor]:
+    return {x.name: StoredTensor(x.shape, x.dtype, functools.partial(read, x)) for x in tensors}
+
+
+class Checkpoints:
+    """Nothing is made on disk until something is saved. Only files of our own naming are ever deleted."""
+
+    def __init__(self, output: Path, settings: FinetuneSettings) -> None:
+        self.folder = Path(settings.checkpoint_dir or f"{output}.checkpoints")
+        self.latest = self.folder / "latest.checkpoint"
+        self._lock = FileLock(self.folder / ".lock", blocking=False)
+        self._best_of_latest: int | None = None
+        with writing(self.folder):
+            if self.folder.exists() and not self.folder.is_dir():
+                raise NbllmError(f"Cannot keep checkpoints in {self.folder}: it is not a folder.")
+            missing = [each for each in (self.folder, *self.folder.parents) if not each.exists()]
+            #: A name in the nearest folder that exists, by which to check access and space.
+            self.stand_in = missing[-1] if missing else self.latest
+        check_output(self.stand_in)
+
+    def open(self, resume: bool) -> Snapshot | None:
+        """The checkpoint to go on from, if there is one. An unfinished run's is never overwritten."""
+        if not self.latest.exists():
+            return None
+        try:
+            snapshot = Snapshot(self.latest)
+        except NbllmError as error:
+            raise NbllmError(f"{error} To start afresh, delete {self.latest}.") from None
+        self._best_of_latest = snapshot.description["best_step"]
+        if not resume and not snapshot.description["finished"]:
+            raise NbllmError(
+                f"{self.folder} holds an unfinished run, at step {snapshot.description['steps_done']:,}. "
+                f"Add --resume to go on with it; or choose another -o, or delete {self.latest}."
+            )
+        return snapshot if resume else None
+
+    def claim(self, create: bool = False) -> None:
+        """Keeps other runs out, and clears what a killed one left half written."""
+        if self._lock.is_locked or not (create or self.folder.exists()):
+            return
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise NbllmError(f"Another run is using {self.folder}. Choose another -o.") from None
+            for path in self.folder.glob(".*.checkpoint.*.part"):
+                path.unlink()
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            self._lock.release()
+            with suppress(OSError):  # the folder stays if anything is in it
+                Path(self._lock.lock_file).unlink(missing_ok=True)
+                self.folder.rmdir()
+
+    def _best(self, step: int) -> Path:
+        return self.folder / f"best-{step}.checkpoint"
+
+    def _keep_only_best(self, *steps: int | None) -> None:
+        for path in self.folder.glob("best-*.checkpoint"):
+            if path not in [self._best(step) for step in steps if step]:
+                path.unlink()
+
+    def save(self, tensors: Sequence[Tensor], read: Reader, description: Mapping[str, Any]) -> None:
+        self.claim(create=True)
+        write_snapshot(self.latest, stored_tensors(tensors, read), description)
+        self._best_of_latest = description["best_step"]
+        self._keep_only_best(self._best_of_latest)
+
+    def save_best(self, step: int, weights: Sequence[Tensor], read: Reader) -> None:
+        self.claim(create=True)
+        write_snapshot(self._best(step), stored_tensors(weights, read), {"steps_done": step})
+        self._keep_only_best(step, self._best_of_latest)
+
+    def best_weights(self, step: int) -> Reader:
+        if step == 0:
+            return lambda weight: weight.load() if weight.load else NotImplemented
+        snapshot = Snapshot(self._best(step))
+        return lambda weight: snapshot.load(weight.name, weight)
+
+    def discard(self) -> None:
+        self.latest.unlink(missing_ok=True)
+        self._best_of_latest = None
+        self._keep_only_best()

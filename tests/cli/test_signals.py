@@ -1,0 +1,74 @@
+"""Real processes that are interrupted or killed, and then resumed."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import NBLLM
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+
+TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 -ngl 0 --schedule cosine -lr 1e-3"
+KILLS = int(os.environ.get("NBLLM_TEST_KILLS", "2"))
+
+
+def started(line, until):
+    process = subprocess.Popen(
+        [*NBLLM, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+    next(notice for notice in process.stderr if until in notice)
+    return process
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, code):
+    line = f"{TUNE} --steps 1000000 --json"
+    with started(line, until="step 1/") as process:
+        process.send_signal(number)
+        stdout, stderr = process.communicate()
+    result = json.loads(stdout)
+    assert (process.returncode, result["status"], result["output"]) == (code, "cancelled", None)
+    assert f"add --resume --steps {result['steps']}." in stderr
+    assert json.loads(nbllm(f"{line} --resume --steps {result['steps']}").stdout)["status"] == "completed"
+
+
+def test_a_second_signal_stops_at_once(nbllm):
+    with started(f"{TUNE} --steps 1000000", until="step 1/") as process:
+        for number in (
+            signal.SIGSTOP,
+            signal.SIGINT,
+            signal.SIGTERM,
+            signal.SIGCONT,
+        ):  # so both come together
+            process.send_signal(number)
+        stderr = process.communicate()[1]
+    assert process.returncode in (130, 143)
+    assert stderr.endswith("no result was written.\n")
+    assert sorted(path.name for path in Path().iterdir()) == ["model.gguf", "text.txt"]
+
+
+@pytest.mark.parametrize("flags", ["", "--dtype bf16 -opt adamw8bit --keep-best", "--lora-rank 3"])
+def test_after_kills_at_random_moments_resuming_reaches_the_same_bytes(nbllm, flags, record_property):
+    """With a checkpoint after every step, most of a run's time is spent inside a save."""
+    line, choose, inside_saves = f"{TUNE} {flags} --eval-every 3 --steps {60 * KILLS}", random.Random(0), 0
+    nbllm(f"{line} -o whole.gguf")
+    line += " --checkpoint-every 1 --resume -o killed.gguf"
+    for _ in range(KILLS):
+        with started(line, until="Using CPU") as process:
+            time.sleep(choose.uniform(0, 1) if choose.random() < 0.2 else 0)
+            if choose.random() < 0.8:
+                next(notice for notice in process.stderr if "Held out" in notice)
+                time.sleep(choose.uniform(0, 0.1))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        inside_saves += any(Path().glob("*.checkpoints/.*.part"))
+    record_property("kills_inside_saves", inside_saves)
+    nbllm(line)
+    assert Path("killed.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert not any(Path().glob("*.checkpoints/.*.part"))

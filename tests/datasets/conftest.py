@@ -1,0 +1,15 @@
+import pytest
+
+import nbllm
+from tests.support import json_lines
+
+
+@pytest.fixture
+def samples(tmp_path, chat_model):
+    """Of some records, or of a path."""
+
+    def samples(data, model=chat_model, **settings):
+        source = json_lines(tmp_path / "data.jsonl", data) if isinstance(data, list) else data
+        return nbllm.tokenize(model, source, nbllm.TextSettings(**settings)).samples
+
+    return samples
