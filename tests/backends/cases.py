@@ -101,7 +101,7 @@ CASES = [
     linear(45, 603, 1211, DType.BF16, large=True),
     linear(40, 512, 1024, large=True),
     linear(3, 32, 5, DType.Q5_0),
-    *(linear(7, 1280, 43, dtype, large=True) for dtype in BLOCK_TYPES),
+    *(linear(7, 768, 43, dtype, large=True) for dtype in BLOCK_TYPES),
     linear(133, 608, 1211, DType.Q4_0, residual=True, large=True),
     Case("1x3", ops.RmsNorm(1e-5), [Values((1, 3)), Values((3,))]),
     Case("7x67", ops.RmsNorm(1e-5), [Values((7, 67)), Values((67,))]),

@@ -67,11 +67,10 @@ def assert_close(actual, expected, tolerance):
 def random_blocks(random, shape, dtype, limit=np.inf):
     """Any bytes at all, so long as they decode to values below the limit."""
     elements, size = gguf.GGML_QUANT_SIZES[dtype]
-    count = np.prod(shape) // elements
-    blocks = random.integers(256, size=(30 * count + 100, size), dtype=np.uint8)
+    blocks = random.integers(256, size=(1000, size), dtype=np.uint8)
     with np.errstate(invalid="ignore"):
         usable = abs(gguf.dequantize(blocks, dtype)).max(axis=1) < limit
-    return blocks[usable][:count].reshape(shape[0], -1)
+    return random.choice(blocks[usable], np.prod(shape) // elements).reshape(shape[0], -1)
 
 
 class Problem:

@@ -15,7 +15,7 @@ needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, 
 
 
 @functools.cache
-def ptx_of(name, capability=(8, 0)):
+def ptx_of(name, capability):
     return kernel.by_name[name].ptx(capability)
 
 
@@ -48,7 +48,7 @@ def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
     for kind in kernel.by_name[name].signature:
         scalar = {"int64": "u64", "float32": "f32", "bool": "u8"}.get(kind.name)
         expected += [scalar] if scalar else ["u64"] * (5 + 2 * kind.ndim)
-    assert re.findall(r"\.param \.(\w+) \w+", ptx_of(name)) == expected
+    assert re.findall(r"\.param \.(\w+) \w+", ptx_of(name, (8, 0))) == expected
 
 
 @needs_compiler
@@ -56,8 +56,8 @@ def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
     "name", [name for name in kernel.by_name if re.match("matmul|attention(?!_delta)", name)]
 )
 def test_the_tiled_kernels_use_vector_loads(name):
-    assert "ld.global.v4.f32" in ptx_of(name)
-    assert "ld.shared.v4.f32" in ptx_of(name)
+    assert "ld.global.v4.f32" in ptx_of(name, (8, 0))
+    assert "ld.shared.v4.f32" in ptx_of(name, (8, 0))
 
 
 @needs_compiler
