@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -182,10 +183,13 @@ def _conversation(kind: str, fields: Mapping[str, Any]) -> Conversation:
     system = _text(fields["system"], "system")
     if system.strip() and all(message["role"] != "system" for message in prompt + rest):
         prompt.insert(0, {"role": "system", "content": system})
+    # A reply with nothing before it is a greeting, or a sign that a column is empty.
+    first = next((at for at, message in enumerate(prompt + rest) if message["content"].strip()), math.inf)
     replies = [
         at
         for at, message in enumerate(rest, len(prompt))
-        if message["role"] == "assistant"
+        if at > first
+        and message["role"] == "assistant"
         and message.get("weight") != 0
         and (message["content"].strip() or "tool_calls" in message)
     ]

@@ -72,7 +72,7 @@ class ReplyFinder:
     def _replies(self, conversation: Conversation, limit: int) -> Iterator[Transcript | None]:
         """Stops once the text is past `limit` tokens, as rendering every reply takes quadratic time."""
         next_count = limit
-        for at in filter(None, conversation.replies):  # an opening greeting answers nothing
+        for at in conversation.replies:
             yield (reply := self._reply(conversation, at))
             if reply and len(reply.text) > next_count:
                 if len(self._tokenizer.encode(reply.text[: reply.spans[-1][0]], parse_special=True)) > limit:

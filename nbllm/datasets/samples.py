@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _KIND_NAMES = {"completion": "prompt/completion", "sharegpt": "ShareGPT", "alpaca": "Alpaca"}
 _LOSSES = {
     "invalid": "invalid and skipped",
-    "empty": "left out for having no text or no reply",
+    "empty": "left out for having no text, no prompt or no reply",
     "cut": "cut at a turn to fit a window; a larger -c keeps more",
     "long": "left out because the first reply does not fit a window; a larger -c keeps more",
     "unreachable": "left out because the chat template's prompt does not lead to the reply",
@@ -150,7 +150,7 @@ class SampleReader:
             pieces = list(encode_in_pieces(self.tokenizer, [content], self.settings.parse_special, origin))
             return name, [self._framed(pieces, self._eos)], None
         name += " (through the chat template)" if self.template.exists else " (with no chat template)"
-        if not any(content.replies):
+        if not content.replies:
             return name, [], "empty"
         if self.template.exists:
             transcripts = self._finder.transcripts(content, self.limit)
@@ -160,7 +160,7 @@ class SampleReader:
             return name, [], "unreachable"
         marked = [self._marked(each, is_last=each is transcripts[-1]) for each in transcripts]
         kept = sum(replies for _, replies in marked)
-        loss = None if kept == sum(map(bool, content.replies)) else "cut" if kept else "long"
+        loss = None if kept == len(content.replies) else "cut" if kept else "long"
         return name, [[tokens] for tokens, replies in marked if replies], loss
 
     def _untemplated(self, kind: str, conversation: Conversation, origin: str) -> Transcript:

@@ -109,11 +109,11 @@ class TextFile:
         held, line_end = "", ""
         for chunk in self._decoded():
             text = held + chunk
-            if not line_end and ("\n" in text or "\r" in text[:-1]):
-                # A lone carriage return ends a line only in a file that has no other line ends.
-                line_end = "\r\n" if "\n" in text else "\r"
+            if not line_end and (first := re.search(r"\r?\n|\r(?=.)", text)):
+                # A lone carriage return ends a line only in a file whose first line ends so.
+                line_end = "\r" if first[0] == "\r" else "\r\n"
             end = len(text.removesuffix("\n").removesuffix("\r"))
-            yield text[:end].replace(line_end or "\r\n", "\n")
+            yield text[:end].replace("\r\n", "\n").replace(line_end or "\r\n", "\n")
             held = text[end:]
         held = held.replace(line_end or "\r", "\n")
         yield held if keep_final_newline else held.removesuffix("\n")

@@ -42,7 +42,7 @@ class FinetuneResult:
     val_loss_after: float | None
     #: With `keep_best`, the step whose weights were written. `val_loss_after` is then its loss.
     best_step: int | None
-    #: Over the training steps alone.
+    #: Tokens read, targets or not, over the time in training steps.
     tokens_per_s: float
     planned_memory_mib: float
     peak_memory_mib: float
@@ -106,7 +106,7 @@ def finetune(
         val_loss_before=losses[0] if losses else None,
         val_loss_after=last_loss if keeper.best_step is None else min(losses),
         best_step=keeper.best_step,
-        tokens_per_s=history.tokens / history.seconds if history.steps else 0.0,
+        tokens_per_s=history.tokens_per_s,
         planned_memory_mib=job.choice.planned_bytes / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
     )

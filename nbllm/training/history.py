@@ -17,7 +17,7 @@ class History:
     def __init__(self, log_path: Path | None, earlier: Iterable[Line] = ()) -> None:
         self.lines: list[Line] = []
         self.evaluations: list[Line] = []
-        self.steps = self.tokens = 0
+        self.steps = self.tokens = self.tokens_read = 0
         #: In training steps alone.
         self.seconds = 0.0
         self._log_path, self._logged = log_path, 0
@@ -28,11 +28,14 @@ class History:
         self.lines.append(line)
         if "step" in line:
             self.steps, self.tokens = line["step"], self.tokens + line["tokens"]
-            self.seconds += line["seconds"]
+            self.seconds, self.tokens_read = (
+                self.seconds + line["seconds"],
+                self.tokens_read + line["tokens_read"],
+            )
         else:
             self.evaluations.append(line)
 
-    def add_step(self, epoch: int, outcome: Outcome, seconds: float) -> None:
+    def add_step(self, epoch: int, outcome: Outcome, tokens_read: int, seconds: float) -> None:
         score = outcome.score
         self._add(
             {
@@ -41,6 +44,7 @@ class History:
                 "loss": score.loss,
                 "lr": outcome.learning_rate,
                 "tokens": score.tokens,
+                "tokens_read": tokens_read,
                 "accuracy": score.accuracy,
                 "grad_norm": outcome.gradient_norm,
                 "seconds": seconds,
@@ -57,6 +61,10 @@ class History:
                 "val_windows": windows,
             }
         )
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens_read / self.seconds if self.steps else 0.0
 
     @property
     def is_evaluated(self) -> bool:

@@ -72,10 +72,12 @@ class Loop:
         outcome = self._job.step.take(self._program, task)
         if not math.isfinite(outcome.score.loss + outcome.gradient_norm):
             raise self._not_finite("gradient" if math.isfinite(outcome.score.loss) else "loss")
-        history.add_step(epoch, outcome, time.perf_counter() - start)
+        history.add_step(
+            epoch, outcome, int(data.training.lengths[chosen].sum()), time.perf_counter() - start
+        )
         self._epoch_score = outcome.score + (self._epoch_score if epoch == self._epoch else Score())
         self._epoch = epoch
-        speed = history.tokens / history.seconds, history.seconds / history.steps * (total - history.steps)
+        speed = history.tokens_per_s, history.seconds / history.steps * (total - history.steps)
         try:
             self._on_progress(
                 Progress.of(

@@ -121,12 +121,13 @@ def test_without_a_template_a_completion_follows_its_prompt_and_ends_with_eos(sa
 
 def test_what_is_cut_or_empty_is_counted(samples, caplog):
     conversations = [chat("A?", "A.", "B?", "B" * 50), chat("A" * 70, "A."), chat("A?", " "), chat("A?"), []]
+    conversations.append(chat("", "A."))
     found = samples([{"messages": each} for each in [*conversations, chat(*"AB" * 3000)]], context=60)
     assert list(map(replies_of, found)) == [["A.<|im_end|>"], ["B<|im_end|>"] * 2]
     assert [message.partition(" (first")[0].partition(";")[0] for message in caplog.messages] == [
         "2 samples are cut at a turn to fit a window",
         "1 sample is left out because the first reply does not fit a window",
-        "3 samples are left out for having no text or no reply",
+        "4 samples are left out for having no text, no prompt or no reply",
     ]
     assert caplog.messages[1].endswith("data.jsonl, line 2).")
 

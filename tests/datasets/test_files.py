@@ -50,6 +50,7 @@ FILES = {
     "sharegpt.jsonl": as_lines(sharegpt),
     "alpaca.jsonl": as_lines(lambda a, b: {"instruction": a, "input": "", "output": b, "text": "unused"}),
     "plain.csv": table(),
+    "mac.csv": table().replace("\n", "\r").replace(";\r", ";\n"),
     "table.txt": table(),
     "semicolons.CSV": table(delimiter=";"),
     "bars.csv": table(delimiter="|", quoting=csv.QUOTE_ALL),

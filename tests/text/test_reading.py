@@ -30,6 +30,10 @@ def test_an_encoding_can_be_named(tmp_path, encoding):
     assert read(tmp_path, "café".encode(encoding), encoding=encoding) == "café"
 
 
+def test_a_stray_carriage_return_is_text(tmp_path):
+    assert read(tmp_path, b"one\r\n10%\r20%\n") == "one\n10%\r20%"
+
+
 def test_exactly_one_final_newline_is_dropped(tmp_path):
     assert read(tmp_path, b"text\n\n") == "text\n"
 
