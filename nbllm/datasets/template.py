@@ -38,7 +38,7 @@ def given_template(settings: TextSettings) -> str | None:
         return CHATML * (given.lower() == "chatml")
     if not os.path.lexists(given):
         raise NbllmError(f"--chat-template {given!r} is not a file, a Jinja template, chatml or none.")
-    source = "".join(TextFile(given, Path(given)).chunks())
+    source = "".join(TextFile(given, Path(given)).chunks()).strip()  # blank lines would be rendered
     with suppress(ValueError, TypeError, KeyError):
         source = json.loads(source)["chat_template"]  # as in tokenizer_config.json
     if not isinstance(source, str) or "messages" not in source:

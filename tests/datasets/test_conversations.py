@@ -153,7 +153,7 @@ def test_a_template_without_a_stop_token_gives_a_warning(samples, caplog):
 
 
 def test_a_template_can_come_from_a_file_saved_on_windows(samples, tmp_path):
-    (tmp_path / "chat.jinja").write_text(TEMPLATES["gemma"], "utf-8-sig", newline="\r\n")
+    (tmp_path / "chat.jinja").write_text(TEMPLATES["gemma"] + "\n \n\n", "utf-8-sig", newline="\r\n")
     records = [{"messages": chat("A?", "A.")}]
     assert samples(records, chat_template=tmp_path / "chat.jinja") == samples(
         records, chat_template=TEMPLATES["gemma"]

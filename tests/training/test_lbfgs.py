@@ -117,7 +117,7 @@ def test_a_search_that_ends_badly_restores_the_accepted_weights(function, status
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 8, "model": TINY}], ids=["full", "lora"])
 def test_it_fits_a_tiny_model(tune, tmp_path, settings):
     text = io.StringIO("The keeper lit the lamp at dusk and wound the clock.")
-    result = tune(text=text, optimizer="lbfgs", val_split=0, **settings)
+    result = tune(text=text, optimizer="lbfgs", val_split=0, context=64, **settings)
     losses = logged(tmp_path / "log.jsonl", "loss")
     assert losses == sorted(losses, reverse=True)
     assert logged(tmp_path / "log.jsonl", "accuracy")[-1] == 1
