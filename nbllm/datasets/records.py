@@ -109,6 +109,10 @@ def _message(turn: Any, number: int) -> Message:
         content, message["tool_calls"] = "", calls if isinstance(calls, list) else [calls]
     if _ROLES[role] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
+    if thoughts := [
+        message[name] for name in ("reasoning_content", "thinking", "reasoning") if name in message
+    ]:
+        message |= {"reasoning_content": thoughts[0], "thinking": thoughts[0]}  # templates read either
     if calls := _list(message.pop("tool_calls", None), "tool_calls"):
         message["tool_calls"] = list(map(_tool_call, calls))
     return message | {"role": _ROLES[role], "content": _text(content, f"message {number}")}

@@ -101,6 +101,7 @@ class Checkpoints:
         return lambda weight: snapshot.load(weight.name, weight)
 
     def discard(self) -> None:
-        self.latest.unlink(missing_ok=True)
-        self._best_of_latest = None
-        self._keep_only_best()
+        if self._lock.is_locked:  # or else the files are those of a run that began after this one
+            self.latest.unlink(missing_ok=True)
+            self._best_of_latest = None
+            self._keep_only_best()

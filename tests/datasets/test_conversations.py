@@ -34,7 +34,7 @@ def test_every_reply_trains_with_its_end_marker_and_nothing_else_does(samples, n
 
 def test_a_thinking_models_replies_each_follow_the_prefix_that_is_served(samples):
     messages = chat("A?", "<think>a</think>A.", "B?", "B.")
-    messages[3]["reasoning_content"] = "b"
+    messages[3]["reasoning"] = "b"
     first, second = samples([{"messages": messages}], chat_template=TEMPLATES["qwen3"])
     assert replies_of(first) == ["<think>\na\n</think>\n\nA.<|im_end|>"]
     assert replies_of(second) == ["<think>\nb\n</think>\n\nB.<|im_end|>"]

@@ -47,7 +47,7 @@ def test_llama_quantizes_files_score_alike(tmp_path, wide_model, file_type):
     model = llama_quantize(wide_model, tmp_path / "model.gguf", "--pure", file_type)
     assert read_gguf(model).tensors["blk.1.attn_q.weight"].dtype.name == file_type
     ours, theirs = both_scores(model)
-    assert ours == pytest.approx(theirs, rel=3e-3)  # llama.cpp also rounds the activations to 8 bits
+    assert ours == pytest.approx(theirs, rel=3e-3)  # without BLAS, llama.cpp rounds the activations to 8 bits
 
 
 @pytest.mark.parametrize("out_type", ["f32", "f16", "bf16"])

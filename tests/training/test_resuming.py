@@ -215,6 +215,17 @@ def test_two_runs_cannot_share_a_folder(tune, tmp_path):
     other.release()
 
 
+def test_a_run_never_deletes_a_checkpoint_that_is_not_its_own(tune, tmp_path):
+    theirs = tmp_path / "out.gguf.checkpoints" / "latest.checkpoint"
+
+    def another_run_saves(_):
+        theirs.parent.mkdir(exist_ok=True)
+        theirs.write_text("theirs")
+
+    tune(steps=2, on_progress=another_run_saves)
+    assert theirs.read_text() == "theirs"
+
+
 def test_divergence_leaves_the_last_good_checkpoint(tune, tmp_path):
     settings = {
         "learning_rate_min": 1e30,
