@@ -6,7 +6,7 @@ import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, byte_size, from_float32, to_float32
-from nbllm.graph import ops, updates
+from nbllm.graph import experts, ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Role, Tensor
@@ -49,16 +49,21 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(
             ops.Linear(), normal(2, 256), Tensor("given", (3, 256), dtype, Role.WEIGHT, blocks.copy)
         )
-    yield applied(ops.RmsNorm(1e-5), normal(2, 300), normal(300), trained=2)
-    yield applied(ops.RopeTable(), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
+    yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
+    yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)
+    yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
     table = _given(np.array([[0.6, 0.6, -0.8, 0.8]]))
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)
-    starts = whole(*[0] * 5, *[5] * 30)
-    yield applied(ops.Attention(8, 0.35), normal(35, 16), normal(35, 8), normal(35, 8), starts, trained=3)
-    yield applied(ops.SwiGlu(), normal(2, 70), normal(2, 70), trained=2)
+    q, k, v, starts = normal(35, 16), normal(35, 8), normal(35, 8), whole(*[0] * 5, *[5] * 30)
+    yield applied(ops.Attention(8, 0.35), q, k, v, starts, _given(np.array([0.1, 0.2])), trained=3)
+    for curve in ops.Curve:
+        yield applied(ops.Activation(curve, 0.5), normal(2, 70), normal(2, 70), trained=2)
+    yield applied(experts.Route(2), normal(40, 3), trained=1)
+    yield applied(experts.ExpertLinear(3), normal(5, 9), normal(14, 9), whole(0, 2, 5), trained=2)
+    yield applied(experts.MixExperts(), normal(4, 70), normal(2, 2), whole(2, 0, 1, 3), trained=2)
     for trained in (1, 2):
         yield applied(
-            ops.OutputLoss(), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
+            ops.OutputLoss(5.0), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
         )
     # Rounding would magnify the last bit in which two devices differ, so here the arithmetic is exact.
     inputs = _given(generator.integers(-9, 9, (2, 300))), _given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from nbllm.dtypes import DType
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.ops import Copy, Zero
 from nbllm.graph.tensor import Role, Tensor
@@ -17,7 +18,7 @@ class Tape:
         self._needed = set(parameters)
         for node in forward.nodes:
             if any(map(self.needs, node.inputs)):
-                self._needed.update(output.root for output in node.outputs)
+                self._needed.update(x.root for x in node.outputs if x.dtype is not DType.I32)
 
     def needs(self, tensor: Tensor) -> bool:
         return tensor.root in self._needed

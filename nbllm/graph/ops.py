@@ -1,4 +1,4 @@
-"""Every op of a model, each forward op beside its gradient ops.
+"""Every op of a dense model, each forward op beside its gradient ops.
 
 Activations are matrices with one row per token. In the shapes, T counts tokens, C channels, V the
 vocabulary, H heads and D the size of a head. Kernels check nothing, so the shape rules check everything.
@@ -6,20 +6,17 @@ vocabulary, H heads and D the size of a head. Kernels check nothing, so the shap
 
 from __future__ import annotations
 
+import enum
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nbllm.dtypes import DType, Shape
+from nbllm.dtypes import DType
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from nbllm.graph.autodiff import Tape
-
-
-def _expect(tensor: Tensor, shape: Shape, dtype: DType = DType.F32) -> None:
-    if (tensor.shape, tensor.dtype) != (shape, dtype):
-        raise ValueError(f"{tensor} of {tensor.dtype.name} should be {list(shape)} of {dtype.name}")
 
 
 class Zero(Op):
@@ -40,6 +37,26 @@ class Copy(Op):
         tape.send(self, dy, to=node.inputs)
 
 
+class Add(Op):
+    """y (T, C) = x + addend, which is a matrix or a bias (C)."""
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, addend = inputs
+        addend.expect(x.shape[-len(addend.shape) :])
+        return (Tensor(name, x.shape),)
+
+    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
+        x, addend = node.inputs
+        tape.send(BiasBackward() if len(addend.shape) == 1 else Copy(), dy, to=[addend])
+        tape.hand_over(dy, to=x)
+
+
+class BiasBackward(Op):
+    """dbias (D) = dy (T, H·D), summed over tokens and heads."""
+
+    can_accumulate = True
+
+
 class Transfer(Op):
     """y = x, byte for byte, between two buffers. Only the scheduler makes these."""
 
@@ -49,7 +66,7 @@ class GetRows(Op):
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         table, rows = inputs
-        _expect(rows, rows.shape[:1], DType.I32)
+        rows.expect(rows.shape[:1], DType.I32)
         return (Tensor(name, (rows.shape[0], table.shape[1])),)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
@@ -64,22 +81,25 @@ class GetRowsBackward(Op):
 
 
 class Linear(Op):
-    """y (T, N) = x (T, C) · weight (N, C)ᵀ, plus residual (T, N) if there is a third input."""
+    """y (T, N) = x (T, C) · weight (N, C)ᵀ, plus any third input: a residual (T, N) or a bias (N)."""
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, weight, *residual = inputs
-        _expect(x, (x.shape[0], weight.shape[1]))
+        x, weight, *addends = inputs
+        x.expect((x.shape[0], weight.shape[1]))
         y = Tensor(name, (x.shape[0], weight.shape[0]))
-        for tensor in residual:
-            _expect(tensor, y.shape)
+        for addend in addends:
+            addend.expect(y.shape[-len(addend.shape) :])
         return (y,)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        x, weight, *residual = node.inputs
+        x, weight, *addends = node.inputs
         tape.send(LinearBackwardInput(), dy, weight, to=[x])
         tape.send(LinearBackwardWeight(), dy, x, to=[weight])
-        for tensor in residual:
-            tape.hand_over(dy, to=tensor)
+        for addend in addends:
+            if len(addend.shape) == 1:
+                tape.send(BiasBackward(), dy, to=[addend])
+            else:
+                tape.hand_over(dy, to=addend)
 
 
 class LinearBackwardInput(Op):
@@ -95,63 +115,84 @@ class LinearBackwardWeight(Op):
 
 
 @dataclass(frozen=True)
-class RmsNorm(Op):
-    """y (T, C) = x · scale · weight (C), and scale (T) = 1 / sqrt(mean(x²) + epsilon)."""
+class Norm(Op):
+    """y (T, H·D) = (x − mean) · scale · weight (D), plus any bias (D); stats (T, 2H) = means and scales.
+
+    Every run of D columns is normalized by itself, with scale = 1 / sqrt(mean((x − mean)²) + epsilon).
+    This is LayerNorm if `centered`, and otherwise RMSNorm, whose mean is zero.
+    """
 
     epsilon: float
+    centered: bool = False
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, weight = inputs
-        _expect(x, (x.shape[0], *weight.shape))
-        _expect(weight, x.shape[1:])
-        return x.like(name), Tensor(f"{name}.scale", x.shape[:1])
+        x, *vectors = inputs
+        size = vectors[0].shape[0]
+        x.expect((x.shape[0], x.shape[1] // size * size))
+        for vector in vectors:
+            vector.expect((size,))
+        return x.like(name), Tensor(f"{name}.stats", (x.shape[0], 2 * x.shape[1] // size))
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        (x, weight), scale = node.inputs, node.outputs[1]
-        tape.send(RmsNormBackwardInput(), dy, x, scale, weight, to=[x])
-        tape.send(RmsNormBackwardWeight(), dy, x, scale, to=[weight])
+        (x, weight, *bias), stats = node.inputs, node.outputs[1]
+        tape.send(NormBackwardInput(self.centered), dy, x, stats, weight, to=[x])
+        tape.send(NormBackwardWeight(), dy, x, stats, to=[weight])
+        tape.send(BiasBackward(), dy, to=bias)
 
 
-class RmsNormBackwardInput(Op):
-    """dx = scale · (g − x · scale² · mean(g · x)), where g = dy · weight."""
+@dataclass(frozen=True)
+class NormBackwardInput(Op):
+    """dx = scale · (g − n · mean(g · n)), less mean(g) if centered. g = dy · weight; n is x, normalized."""
+
+    can_accumulate = True
+    centered: bool
+
+
+class NormBackwardWeight(Op):
+    """dweight = the sum over tokens and heads of dy · (x − mean) · scale."""
 
     can_accumulate = True
 
 
-class RmsNormBackwardWeight(Op):
-    """dweight = the sum over tokens of dy · x · scale."""
-
-    can_accumulate = True
-
-
+@dataclass(frozen=True)
 class RopeTable(Op):
-    """table (T, 2D) from positions (T) and frequencies (D/2), once for all layers.
+    """table (T, 2D) from positions (T) and the frequencies of the pairs that turn, once for all layers.
 
-    For each pair's angle a, a row holds (cos a, cos a) in its first half and (−sin a, sin a) in its second.
+    A row holds each column's cosine, and then the sine by which its partner is multiplied: −sin a for the
+    first of a pair and sin a for the second. Both are times `magnitude`, except in pairs that do not turn.
     """
+
+    head_size: int
+    distance: int = 1
+    magnitude: float = 1.0
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         positions, frequencies = inputs
-        _expect(positions, positions.shape[:1], DType.I32)
-        _expect(frequencies, frequencies.shape[:1])
-        return (Tensor(name, (positions.shape[0], 4 * frequencies.shape[0])),)
+        positions.expect(positions.shape[:1], DType.I32)
+        frequencies.expect((max(self.distance, min(frequencies.shape[0], self.head_size // 2)),))
+        return (Tensor(name, (positions.shape[0], 2 * self.head_size)),)
 
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """y (T, H·D) = x with the neighbouring pairs of each head rotated by the table's angles."""
+    """y (T, H·D) = x with the pairs of each head rotated by the table's angles.
 
+    Pair i is the columns i and i + distance while i < distance, and after that the neighbours 2i and 2i + 1.
+    So a distance of 1 is ggml's "norm" layout, and half the number of turning columns is its "neox".
+    """
+
+    distance: int = 1
     inverse: bool = False
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, table = inputs
         head_size = table.shape[1] // 2
-        _expect(x, (table.shape[0], x.shape[1] // head_size * head_size))
+        x.expect((table.shape[0], x.shape[1] // head_size * head_size))
         return (x.like(name),)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
         x, table = node.inputs
-        tape.send(Rope(not self.inverse), dy, table, to=[x])
+        tape.send(Rope(self.distance, not self.inverse), dy, table, to=[x])
 
 
 @dataclass(frozen=True)
@@ -159,20 +200,23 @@ class Attention(Op):
     """y (T, H·D) = softmax(scale · q·kᵀ) · v per head, and each softmax's logsumexp (H, T).
 
     Row t sees the rows starts[t] … t, and starts never decreases. k and v (T, KV·D) may have fewer
-    heads, each serving a group.
+    heads, each serving a group. With a fifth input, ALiBi's slopes (H), a score is lowered by its head's
+    slope times the distance between its two rows.
     """
 
     head_size: int
     scale: float
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, starts = inputs
+        q, k, v, starts, *slopes = inputs
         tokens, kv_heads = q.shape[0], k.shape[1] // self.head_size
         heads = q.shape[1] // k.shape[1] * kv_heads
-        _expect(q, (tokens, heads * self.head_size))
-        _expect(k, (tokens, kv_heads * self.head_size))
-        _expect(v, k.shape)
-        _expect(starts, (tokens,), DType.I32)
+        q.expect((tokens, heads * self.head_size))
+        k.expect((tokens, kv_heads * self.head_size))
+        v.expect(k.shape)
+        starts.expect((tokens,), DType.I32)
+        for tensor in slopes:
+            tensor.expect((heads,))
         return q.like(name), Tensor(f"{name}.logsumexp", (heads, tokens))
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
@@ -182,51 +226,72 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class AttentionBackward(Op):
-    """dq, dk, dv from dy, y, logsumexp, q, k, v and starts. The probabilities are computed again."""
+    """dq, dk, dv from dy, y, logsumexp and Attention's inputs. The probabilities are computed again."""
 
     head_size: int
     scale: float
 
 
-class SwiGlu(Op):
-    """y = silu(gate) · up."""
+#: As (1 + tanh u) / 2 = sigmoid(2u), GELU's tanh form is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+class Curve(enum.IntEnum):
+    SILU = 0
+    GELU = 1  # the tanh form, as in ggml
+    SQUARED_RELU = 2
+    CLAMP = 3  # to ±limit
+
+
+@dataclass(frozen=True)
+class Activation(Op):
+    """y = curve(x), times any second input. That makes SwiGLU of SiLU, and GeGLU of GELU."""
+
+    curve: Curve
+    limit: float = 0.0
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        gate, up = inputs
-        _expect(gate, up.shape)
-        _expect(up, gate.shape)
-        return (gate.like(name),)
+        for tensor in inputs:
+            tensor.expect(inputs[0].shape)
+        return (inputs[0].like(name),)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        tape.send(SwiGluBackward(), dy, *node.inputs, to=node.inputs)
+        tape.send(ActivationBackward(self.curve, self.limit), dy, *node.inputs, to=node.inputs)
 
 
-class SwiGluBackward(Op):
-    """dgate, dup from dy, gate and up."""
+@dataclass(frozen=True)
+class ActivationBackward(Op):
+    """The gradient of each of Activation's inputs, from dy and those inputs."""
+
+    curve: Curve
+    limit: float
 
 
+@dataclass(frozen=True)
 class OutputLoss(Op):
     """losses (T) and top choices (T) of the logits x (T, C) · weight (V, C)ᵀ against targets (T).
 
     Only the first count[0] rows are scored, and the other rows' outputs are zero. The logits exist for
-    one chunk of rows at a time.
+    one chunk of rows at a time. A `cap` softly bounds them, as cap · tanh(logit / cap).
     """
+
+    cap: float = 0.0
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, weight, targets, count = inputs
-        _expect(x, (x.shape[0], weight.shape[1]))
-        _expect(targets, x.shape[:1], DType.I32)
-        _expect(count, (1,), DType.I32)
+        x.expect((x.shape[0], weight.shape[1]))
+        targets.expect(x.shape[:1], DType.I32)
+        count.expect((1,), DType.I32)
         return Tensor(name, targets.shape), Tensor(f"{name}.top", targets.shape, DType.I32)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
         x, weight = node.inputs[:2]
-        op, to = (
-            (OutputLossBackward(), [x, weight]) if tape.needs(weight) else (OutputLossBackwardInput(), [x])
-        )
-        tape.send(op, *node.inputs, dy, to=to, also=node.outputs)
+        op, to = (OutputLossBackward, [x, weight]) if tape.needs(weight) else (OutputLossBackwardInput, [x])
+        tape.send(op(self.cap), *node.inputs, dy, to=to, also=node.outputs)
 
 
+@dataclass(frozen=True)
 class OutputLossBackward(Op):
     """losses, top, dx and dweight from OutputLoss's inputs and dlosses.
 
@@ -234,7 +299,11 @@ class OutputLossBackward(Op):
     """
 
     can_accumulate = True
+    cap: float
 
 
+@dataclass(frozen=True)
 class OutputLossBackwardInput(Op):
     """The same without dweight, for a frozen head."""
+
+    cap: float

@@ -42,6 +42,10 @@ class Tensor:
     def nbytes(self) -> int:
         return byte_size(self.shape, self.dtype)
 
+    def expect(self, shape: Shape, dtype: DType = DType.F32) -> None:
+        if (self.shape, self.dtype) != (shape, dtype):
+            raise ValueError(f"{self} of {self.dtype.name} should be {list(shape)} of {dtype.name}")
+
     def like(self, name: str, role: Role = Role.TEMPORARY) -> Tensor:
         """A new float32 tensor of the same shape."""
         return Tensor(name, self.shape, role=role, beside=self.root if self.role is Role.WEIGHT else None)

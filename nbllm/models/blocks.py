@@ -79,7 +79,7 @@ class Blocks:
 
     def rms_norm(self, name: str, x: Tensor) -> Tensor:
         weight = self.weights.take(f"{name}.weight", x.shape[1])
-        return self.graph.apply(ops.RmsNorm(self.size.norm_epsilon), x, weight, name=name)
+        return self.graph.apply(ops.Norm(self.size.norm_epsilon), x, weight, name=name)
 
     @functools.cached_property
     def _rope_table(self) -> Tensor:
@@ -94,7 +94,9 @@ class Blocks:
         constant = Tensor(
             "rope_freqs", frequencies.shape, role=Role.WEIGHT, load=StoredTensor.of(frequencies).load
         )
-        return self.graph.apply(ops.RopeTable(), self.inputs.positions, constant, name="rope_table")
+        return self.graph.apply(
+            ops.RopeTable(size.head_size), self.inputs.positions, constant, name="rope_table"
+        )
 
     def rope(self, x: Tensor) -> Tensor:
         return self.graph.apply(ops.Rope(), x, self._rope_table, name=f"{x.name}.rope")
@@ -118,7 +120,7 @@ class Blocks:
     def gated_feed_forward(self, layer: str, x: Tensor, residual: Tensor) -> Tensor:
         gate = self.linear(f"{layer}.ffn_gate", x, self.size.feed_forward)
         up = self.linear(f"{layer}.ffn_up", x, self.size.feed_forward)
-        hidden = self.graph.apply(ops.SwiGlu(), gate, up, name=f"{layer}.ffn")
+        hidden = self.graph.apply(ops.Activation(ops.Curve.SILU), gate, up, name=f"{layer}.ffn")
         return self.linear(f"{layer}.ffn_down", hidden, self.size.width, residual)
 
     def output_loss(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -56,3 +56,11 @@ class Backend(Protocol):
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Runs one split, and returns when its results are in memory."""
+
+
+def in_turn(launches: Sequence[Launch]) -> Launch:
+    def run() -> None:
+        for launch in launches:
+            launch()
+
+    return run

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.graph import ops
+from nbllm.graph import experts, ops
 from nbllm.graph.graph import Op
 from tests.backends import reference
 
@@ -37,12 +37,16 @@ REFERENCES = {
     ops.Copy: reference.copy,
     ops.GetRows: reference.get_rows,
     ops.Linear: reference.linear,
-    ops.RmsNorm: reference.rms_norm,
+    ops.Add: reference.add,
+    ops.Norm: reference.norm,
     ops.RopeTable: reference.rope_table,
     ops.Rope: reference.rope,
     ops.Attention: reference.attention,
-    ops.SwiGlu: reference.swiglu,
+    ops.Activation: reference.activation,
     ops.OutputLoss: reference.output_loss,
+    experts.Route: reference.route,
+    experts.ExpertLinear: reference.expert_linear,
+    experts.MixExperts: reference.mix_experts,
 }
 
 
@@ -60,30 +64,40 @@ def linear(tokens, inputs, outputs, dtype=DType.F32, residual=False, **flags):
     return Case(label, ops.Linear(), values + [Values((tokens, outputs), 5.0)] * residual, **flags)
 
 
-def rope(tokens, heads, head_size):
-    (table,) = reference.rope_table(ids(tokens, 500), frequencies(head_size))
+def rope(tokens, heads, head_size, distance=1):
+    (table,) = reference.rope_table(ids(tokens, 500), frequencies(head_size), head_size, distance, 1.0)
     inputs = [Values((tokens, heads * head_size)), table.astype(np.float32)]
-    return Case(f"{tokens}x{heads}x{head_size}", ops.Rope(), inputs)
+    return Case(f"{tokens}x{heads}x{head_size}-{distance}", ops.Rope(distance), inputs)
 
 
-def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, **flags):
+def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, alibi=False, **flags):
     starts = np.repeat(np.cumsum([0, *segments[:-1]]), segments)
     starts = np.maximum(starts, np.arange(len(starts)) - window + 1).astype(np.int32)
     q, kv = (Values((len(starts), count * head_size), spread) for count in (heads, kv_heads))
-    label = f"{'+'.join(map(str, segments))}x{heads}x{kv_heads}x{head_size}"
-    return Case(label, ops.Attention(head_size, head_size**-0.5), [q, kv, kv, starts], **flags)
+    label = f"{'+'.join(map(str, segments))}x{heads}x{kv_heads}x{head_size}" + "-alibi" * alibi
+    slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] * alibi
+    return Case(label, ops.Attention(head_size, head_size**-0.5), [q, kv, kv, starts, *slopes], **flags)
 
 
-def loss(tokens, scored, channels, vocabulary, spread=0.3, dtype=DType.F32, frozen=False, **flags):
+def expert_linear(counts, inputs, outputs, dtype=DType.F32, addend=False, **flags):
+    values = [Values((sum(counts), inputs)), Values((len(counts) * outputs, inputs), dtype=dtype)]
+    values += [np.cumsum([0, *counts], dtype=np.int32), *[Values((sum(counts), outputs))] * addend]
+    label = f"{'+'.join(map(str, counts))}x{inputs}x{outputs}-{dtype.name}"
+    return Case(label, experts.ExpertLinear(max(counts)), values, **flags)
+
+
+def loss(tokens, scored, channels, vocabulary, spread=0.3, dtype=DType.F32, frozen=False, cap=0.0, **flags):
     weight = Values((vocabulary, channels), spread, dtype, frozen)
     inputs = [Values((tokens, channels)), weight, ids(tokens, vocabulary), np.int32([scored])]
     label = f"{scored}of{tokens}x{channels}x{vocabulary}-{dtype.name}" + "-frozen" * frozen
-    return Case(label, ops.OutputLoss(), inputs, **flags)
+    return Case(label + "-capped" * bool(cap), ops.OutputLoss(cap), inputs, **flags)
 
 
 CASES = [
     Case("matrix", ops.Copy(), [Values((5, 67))]),
     Case("vector", ops.Copy(-0.3), [Values((19,))]),
+    Case("matrix", ops.Add(), [Values((5, 67)), Values((5, 67))]),
+    Case("bias", ops.Add(), [Values((70, 19)), Values((19,))]),
     Case("repeats", ops.GetRows(), [Values((7, 67)), ids(23, 7)]),
     Case("one", ops.GetRows(), [Values((1, 1)), ids(1, 1)]),
     Case("F16", ops.GetRows(), [Values((9, 35), dtype=DType.F16), ids(5, 9)]),
@@ -92,6 +106,7 @@ CASES = [
     linear(7, 13, 17),
     linear(12, 32, 64),
     linear(13, 37, 21, residual=True),
+    Case("bias", ops.Linear(), [Values((9, 13)), Values((24, 13)), Values((24,), 5.0)]),
     linear(11, 43, 19, DType.F16),
     linear(12, 40, 20, DType.BF16),
     linear(131, 20, 67),
@@ -103,26 +118,47 @@ CASES = [
     linear(3, 32, 5, DType.Q5_0),
     *(linear(7, 768, 43, dtype, large=True) for dtype in BLOCK_TYPES),
     linear(133, 608, 1211, DType.Q4_0, residual=True, large=True),
-    Case("1x3", ops.RmsNorm(1e-5), [Values((1, 3)), Values((3,))]),
-    Case("7x67", ops.RmsNorm(1e-5), [Values((7, 67)), Values((67,))]),
-    Case("epsilon-matters", ops.RmsNorm(1e-2), [Values((37, 16), 0.05), Values((16,))]),
-    Case("beyond-f16", ops.RmsNorm(1e-5), [Values((3, 300), 1e6), Values((300,))]),
-    Case("9x10", ops.RopeTable(), [ids(9, 100_000), frequencies(10)]),
+    Case("1x3", ops.Norm(1e-5), [Values((1, 3)), Values((3,))]),
+    Case("7x67", ops.Norm(1e-5), [Values((7, 67)), Values((67,))]),
+    Case("epsilon-matters", ops.Norm(1e-2), [Values((37, 16), 0.05), Values((16,))]),
+    Case("beyond-f16", ops.Norm(1e-5), [Values((3, 300), 1e6), Values((300,))]),
+    Case("heads", ops.Norm(1e-5), [Values((5, 3 * 18)), Values((18,))]),
+    Case("centered", ops.Norm(1e-2, True), [Values((9, 67)), Values((67,))]),
+    Case("centered-heads-bias", ops.Norm(1e-5, True), [Values((3, 2 * 37)), Values((37,)), Values((37,))]),
+    Case("many", ops.Norm(1e-5, True), [Values((150, 6 * 40)), Values((40,)), Values((40,))], large=True),
+    Case("9x10", ops.RopeTable(10), [ids(9, 100_000), frequencies(10)]),
+    Case("partial", ops.RopeTable(10, 1, 1.3), [ids(3, 900), frequencies(6)]),
+    Case("partial-halves", ops.RopeTable(10, 3, 1.3), [ids(3, 900), frequencies(6)]),
     rope(1, 1, 2),
     rope(7, 3, 10),
     rope(5, 2, 80),
+    rope(3, 2, 74, distance=37),
+    rope(3, 3, 44, distance=5),
     attention([2], 1, 1, 2),
     attention([7], 4, 2, 6),
     attention([20, 1, 17], 2, 1, 18),
     attention([70], 1, 1, 8, window=9),
     attention([11], 1, 1, 136),
+    attention([3, 33], 2, 1, 6, alibi=True),
+    attention([210, 40], 6, 2, 16, alibi=True, window=150, large=True),
     attention([229], 6, 2, 64, large=True),
     attention([130, 3, 150], 3, 3, 80, large=True),
     attention([200], 2, 1, 16, spread=3.0, large=True),
-    Case("1x1", ops.SwiGlu(), [Values((1, 1)), Values((1, 1))]),
-    Case("7x67", ops.SwiGlu(), [Values((7, 67), 3.0), Values((7, 67))]),
-    Case("saturated", ops.SwiGlu(), [Values((4, 40), 80.0), Values((4, 40))]),
+    Case("1x1", ops.Activation(ops.Curve.SILU), [Values((1, 1)), Values((1, 1))]),
+    Case("7x67", ops.Activation(ops.Curve.SILU), [Values((7, 67), 3.0), Values((7, 67))]),
+    Case("saturated", ops.Activation(ops.Curve.SILU), [Values((4, 40), 80.0), Values((4, 40))]),
+    Case("GeGLU", ops.Activation(ops.Curve.GELU), [Values((3, 67), 30.0), Values((3, 67))]),
+    *(Case(curve.name, ops.Activation(curve, 1.5), [Values((3, 67), 2.0)]) for curve in ops.Curve),
+    Case("2of5", experts.Route(2), [Values((37, 5))]),
+    Case("all", experts.Route(3), [Values((2, 3))]),
+    Case("8of128", experts.Route(8), [Values((150, 128))], large=True),
+    expert_linear([3, 0, 7], 13, 17, addend=True),
+    expert_linear([0, 2], 32, 5, DType.Q4_0),
+    expert_linear([130, 1, 0, 67], 96, 131, large=True),
+    expert_linear([70, 9], 256, 70, DType.Q4_K, large=True),
+    Case("3x2x67", experts.MixExperts(), [Values((6, 67)), Values((3, 2)), np.int32([4, 0, 1, 5, 3, 2])]),
     loss(1, 1, 3, 2),
+    loss(5, 4, 13, 67, spread=1.0, cap=3.0),
     loss(9, 6, 13, 67),
     loss(4, 0, 8, 16),
     loss(5, 5, 16, 300, spread=8.0),

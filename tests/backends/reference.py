@@ -15,23 +15,45 @@ def linear(x, weight, residual=0):
     return (x @ weight.T + residual,)
 
 
-def rms_norm(x, weight, epsilon):
-    scale = (np.mean(x * x, axis=1) + epsilon) ** -0.5
-    return x * scale[:, None] * weight, scale
+def add(x, addend):
+    return (x + addend,)
 
 
-def rope_table(positions, frequencies):
+def norm(x, weight, bias=0, *, epsilon, centered):
+    heads = x.reshape(len(x), -1, len(weight))
+    mean = heads.mean(axis=2, keepdims=True) * centered
+    scale = (((heads - mean) ** 2).mean(axis=2, keepdims=True) + epsilon) ** -0.5
+    y = (heads - mean) * scale * weight + bias
+    return y.reshape(x.shape), np.concatenate([mean, scale], axis=2).reshape(len(x), -1)
+
+
+def rope_pairs(head_size, distance):
+    firsts = np.r_[:distance, 2 * distance : head_size : 2]
+    return firsts, firsts + np.where(firsts < distance, distance, 1)
+
+
+def rope_table(positions, frequencies, head_size, distance, magnitude):
     angles = (positions.astype(np.float32)[:, None] * frequencies.astype(np.float32)).astype(np.float64)
-    sines = np.stack([-np.sin(angles), np.sin(angles)], axis=2).reshape(len(angles), -1)
-    return (np.hstack([np.cos(angles).repeat(2, axis=1), sines]),)
+    turns = np.ones((len(positions), head_size // 2), complex)
+    turns[:, : len(frequencies)] = magnitude * np.exp(1j * angles)
+    (firsts, seconds), (cos, sin) = rope_pairs(head_size, distance), np.zeros((2, len(turns), head_size))
+    cos[:, firsts], cos[:, seconds], sin[:, firsts], sin[:, seconds] = (
+        turns.real,
+        turns.real,
+        -turns.imag,
+        turns.imag,
+    )
+    return (np.hstack([cos, sin]),)
 
 
-def rope(x, table, inverse):
-    cos, sin = (half[:, None, 1::2] for half in np.hsplit(table, 2))
+def rope(x, table, distance, inverse):
+    firsts, seconds = rope_pairs(table.shape[1] // 2, distance)
+    cos, sin = (half[:, None, seconds] for half in np.hsplit(table, 2))
     sin = -sin if inverse else sin
-    heads = x.reshape(len(x), -1, table.shape[1] // 2)
-    even, odd = heads[..., 0::2], heads[..., 1::2]
-    return (np.stack([even * cos - odd * sin, even * sin + odd * cos], axis=3).reshape(x.shape),)
+    heads = x.reshape(len(x), -1, table.shape[1] // 2).copy()
+    a, b = heads[..., firsts], heads[..., seconds]
+    heads[..., firsts], heads[..., seconds] = a * cos - b * sin, a * sin + b * cos
+    return (heads.reshape(x.shape),)
 
 
 def logsumexp(x):
@@ -39,23 +61,54 @@ def logsumexp(x):
     return np.log(np.exp(x - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def attention(q, k, v, starts, head_size, scale):
+def attention(q, k, v, starts, slopes=0, *, head_size, scale):
     tokens, group = len(q), q.shape[1] // k.shape[1]
     q, k, v = (x.reshape(tokens, -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
     k, v = k.repeat(group, axis=0), v.repeat(group, axis=0)
     rows = np.arange(tokens)
     visible = (rows >= starts[:, None]) & (rows <= rows[:, None])
-    scores = np.where(visible, q @ k.transpose(0, 2, 1) * scale, -1e300)
+    alibi = np.reshape(slopes, (-1, 1, 1)) * (rows - rows[:, None])
+    scores = np.where(visible, q @ k.transpose(0, 2, 1) * scale + alibi, -1e300)
     total = logsumexp(scores)
     return (np.exp(scores - total[..., None]) @ v).transpose(1, 0, 2).reshape(tokens, -1), total
 
 
-def swiglu(gate, up):
-    return (gate / (1 + np.exp(-gate)) * up,)
+def activation(x, up=1, *, curve, limit):
+    curves = {
+        "SILU": x / (1 + np.exp(-x)),
+        "GELU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+        "SQUARED_RELU": np.where(x.real < 0, 0, x) ** 2,
+        "CLAMP": np.where(abs(x.real) > limit, np.sign(x.real) * limit, x),
+    }
+    return (curves[curve.name] * up,)
 
 
-def output_loss(x, weight, targets, count):
+def route(logits, used):
+    experts = np.argsort(-logits.real, axis=1, kind="stable")[:, :used]
+    chosen = np.take_along_axis(logits, experts, axis=1)
+    order = np.argsort(experts.ravel(), kind="stable")
+    bounds = np.searchsorted(experts.ravel()[order], np.arange(logits.shape[1] + 1))
+    return (
+        np.exp(chosen - logsumexp(chosen)[:, None]),
+        experts.ravel(),
+        order.argsort(),
+        order // used,
+        bounds,
+    )
+
+
+def expert_linear(x, weight, bounds, addend=0, *, longest):
+    pairs = zip(np.split(x, bounds[1:-1]), np.split(weight, len(bounds) - 1), strict=True)
+    return (np.vstack([rows @ matrix.T for rows, matrix in pairs]) + addend,)
+
+
+def mix_experts(rows, shares, places):
+    return ((rows[places.reshape(shares.shape)] * shares[..., None]).sum(axis=1),)
+
+
+def output_loss(x, weight, targets, count, cap):
     logits, scored = x @ weight.T, np.arange(len(x)) < count[0]
+    logits = cap * np.tanh(logits / cap) if cap else logits
     losses = logsumexp(logits) - logits[np.arange(len(x)), targets]
     return losses * scored, logits.real.argmax(axis=1) * scored
 

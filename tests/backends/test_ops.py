@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.graph import ops, updates
+from nbllm.graph import experts, ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
@@ -107,7 +107,18 @@ def test_the_top_choice_is_the_first_of_equals(backend):
     assert bench.read(top)[0] == 47
 
 
+def test_equal_experts_are_chosen_in_order(backend):
+    bench, graph, logits = Bench(backend), Graph(), Tensor("logits", (2, 5))
+    bench.write(logits, [[1, 2, 1, 2, 1], [0, np.nan, 0, 0, 0]])
+    shares, chosen, *_ = graph.apply_all(experts.Route(3), logits, name="y")
+    bench.run(graph.nodes)
+    assert bench.read(chosen)[:3].tolist() == [1, 3, 0]
+    assert np.isnan(bench.read(shares)[1]).all()
+
+
 def test_every_op_has_a_kernel(backend):
-    for _, op in inspect.getmembers(ops, inspect.isclass) + inspect.getmembers(updates, inspect.isclass):
+    for _, op in (
+        x for module in (ops, experts, updates) for x in inspect.getmembers(module, inspect.isclass)
+    ):
         if issubclass(op, Op) and op not in (Op, ops.Transfer, updates.Update):
             assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__

@@ -23,8 +23,8 @@ CASES = [
     cases.attention([4 * TOKENS], 9, 3, 64),
     cases.rope(TOKENS, 9, 64),
     cases.loss(TOKENS, TOKENS, 576, 49152, spread=0.05),
-    Case("576", ops.RmsNorm(1e-5), [Values((TOKENS, 576)), Values((576,))]),
-    Case("1536", ops.SwiGlu(), [Values((TOKENS, 1536)), Values((TOKENS, 1536))]),
+    Case("576", ops.Norm(1e-5), [Values((TOKENS, 576)), Values((576,))]),
+    Case("1536", ops.Activation(ops.Curve.SILU), [Values((TOKENS, 1536)), Values((TOKENS, 1536))]),
     Case("49152", ops.GetRows(), [Values((49152, 576)), cases.ids(TOKENS, 49152)]),
 ]
 both_tools = pytest.mark.parametrize("tool", ["nbllm", "pytorch"])
@@ -47,8 +47,8 @@ def pytorch_equivalent(torch, op):
         ops.Attention: attention,
         ops.Rope: rope,
         ops.OutputLoss: lambda x, weight, targets, _: functional.cross_entropy(x @ weight.T, targets.long()),
-        ops.RmsNorm: lambda x, weight: functional.rms_norm(x, weight.shape, weight, op.epsilon),
-        ops.SwiGlu: lambda gate, up: functional.silu(gate) * up,
+        ops.Norm: lambda x, weight: functional.rms_norm(x, weight.shape, weight, op.epsilon),
+        ops.Activation: lambda gate, up: functional.silu(gate) * up,
         ops.GetRows: lambda table, rows: functional.embedding(rows, table),
     }[type(op)]
 

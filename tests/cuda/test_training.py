@@ -160,11 +160,11 @@ def test_a_diverging_run_stops(tmp_path, real_size):
 def test_the_check_notices_a_wrong_kernel(cards, real_size, monkeypatch):
     from nbllm.backends.cuda.backend import KERNELS, CudaBackend
 
-    right = KERNELS.implementations[ops.SwiGlu]
+    right = KERNELS.implementations[ops.Activation]
     swapped = type(right)(lambda node, y, gate, up: right.bind(node, y, up, gate), None, None)
-    monkeypatch.setitem(KERNELS.implementations, ops.SwiGlu, swapped)
+    monkeypatch.setitem(KERNELS.implementations, ops.Activation, swapped)
     agrees = check_kernels(CudaBackend(cards[0]), cards[0].multiprocessors)
-    assert [op for op in agrees if not agrees[op]] == ["SwiGlu"]
+    assert [op for op in agrees if not agrees[op]] == ["Activation"]
 
 
 def test_the_check_reaches_every_kernel(cards, real_size, monkeypatch):

@@ -24,14 +24,14 @@ class OnGraph:
         return self.graph.apply(ops.Linear(), *inputs, name="linear")
 
     def swiglu(self, *inputs):
-        return self.graph.apply(ops.SwiGlu(), *inputs, name="swiglu")
+        return self.graph.apply(ops.Activation(ops.Curve.SILU), *inputs, name="swiglu")
 
     rows, columns = staticmethod(Tensor.rows), staticmethod(Tensor.columns)
 
 
 class OnArrays:
     linear = staticmethod(lambda *inputs: reference.linear(*inputs)[0])
-    swiglu = staticmethod(lambda *inputs: reference.swiglu(*inputs)[0])
+    swiglu = staticmethod(lambda *inputs: reference.activation(*inputs, curve=ops.Curve.SILU, limit=0)[0])
     rows = staticmethod(lambda x, start, stop: x[start:stop])
     columns = staticmethod(lambda x, start, stop: x[:, start:stop])
 

@@ -71,9 +71,9 @@ def training_problems(draw):
             case 1:
                 y = forward.apply(ops.Linear(), x, matrix, name="x").columns(2, 2 + WIDTH)
             case 2:
-                y = forward.apply(ops.RmsNorm(1e-2), x, draw(st.sampled_from(vectors)), name="x")
+                y = forward.apply(ops.Norm(1e-2), x, draw(st.sampled_from(vectors)), name="x")
             case 3:
-                y = forward.apply(ops.SwiGlu(), x, other, name="x")
+                y = forward.apply(ops.Activation(ops.Curve.SILU), x, other, name="x")
         values.append(y)
     output = forward.apply(ops.Copy(), values[-1], name="output")
     output.role = Role.RESULT

@@ -1,15 +1,18 @@
-"""The gated activation. Every matrix is (T, C)."""
+"""Activations, gated or not. Every matrix is (T, C), except that `up` is empty where there is no gate."""
 
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.vector import Vector, exp, load, store
+from nbllm.backends.cpu.vector import Vector, absolute, exp, load, splat, store, where
 from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
+from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR
 from nbllm.runtime.backend import Launch
+
+SILU, GELU, SQUARED_RELU, CLAMP = map(int, ops.Curve)
 
 
 @inline
@@ -17,29 +20,49 @@ def sigmoid(x: Vector) -> Vector:
     return 1.0 / (1.0 + exp(0.0 - x))
 
 
+@inline
+def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vector]:
+    if curve == SQUARED_RELU:
+        positive = where(x < 0.0, 0.0, x)
+        return positive * positive, positive * 2.0
+    if curve == CLAMP:
+        beyond = splat(limit) < absolute(x)
+        return where(beyond, where(x < 0.0, -limit, limit), x), where(beyond, 0.0, 1.0)
+    inner, inner_slope = x, splat(1.0)
+    if curve == GELU:
+        cubic = x * x * GELU_CUBIC
+        inner, inner_slope = x * (cubic + GELU_LINEAR), cubic * 3.0 + GELU_LINEAR
+    s = sigmoid(inner)
+    return x * s, s * (1.0 + x * (1.0 - s) * inner_slope)
+
+
 @kernel
-def swiglu(y: Out, gate: In, up: In) -> None:
+def activation(y: Out, x: In, up: In, curve: int, limit: float) -> None:
     for t in prange(y.shape[0]):
         for j in range(0, y.shape[1], WIDTH):
-            g = load(gate, t, j)
-            store(y, t, j, g * sigmoid(g) * load(up, t, j))
+            value, _ = _value_and_slope(load(x, t, j), curve, limit)
+            store(y, t, j, value * load(up, t, j) if len(up) else value)
 
 
 @kernel
-def swiglu_backward(dgate: Out, dup: Out, dy: In, gate: In, up: In) -> None:
+def activation_backward(dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, limit: float) -> None:
     for t in prange(dy.shape[0]):
         for j in range(0, dy.shape[1], WIDTH):
-            g, d = load(gate, t, j), load(dy, t, j)
-            s = sigmoid(g)
-            store(dgate, t, j, d * load(up, t, j) * s * (1.0 + g * (1.0 - s)))
-            store(dup, t, j, d * g * s)
+            value, slope = _value_and_slope(load(x, t, j), curve, limit)
+            d = load(dy, t, j)
+            store(dx, t, j, d * slope * load(up, t, j) if len(up) else d * slope)
+            if len(up):
+                store(dup, t, j, d * value)
 
 
-@implements(ops.SwiGlu)
-def _swiglu(node: Node, *arrays: Array) -> Launch:
-    return swiglu.bind(*arrays)
+@implements(ops.Activation)
+def _activation(node: Node[ops.Activation], y: Array, x: Array, *up: Array) -> Launch:
+    return activation.bind(y, x, *(up or [x[:0]]), int(node.op.curve), node.op.limit)
 
 
-@implements(ops.SwiGluBackward)
-def _swiglu_backward(node: Node, *arrays: Array) -> Launch:
-    return swiglu_backward.bind(*arrays)
+@implements(ops.ActivationBackward)
+def _activation_backward(node: Node[ops.ActivationBackward], *arrays: Array) -> Launch:
+    if len(node.outputs) == 1:
+        dx, dy, x = arrays
+        arrays = dx, dx[:0], dy, x, x[:0]
+    return activation_backward.bind(*arrays, int(node.op.curve), node.op.limit)

@@ -9,12 +9,12 @@ import math
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
 from nbllm.backends.cpu.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
-from nbllm.backends.signatures import In, Ints, Out, Scratch
+from nbllm.backends.signatures import Floats, In, Ints, Out, Scratch
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -23,6 +23,7 @@ from nbllm.runtime.backend import Launch
 QUERIES = padded(32)
 KEYS = 16 * TILE_ROWS
 LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
+NO_SLOPES = np.zeros(0, np.float32)
 
 # The rows of a worker's (3, QUERIES) statistics.
 START, PEAK, TOTAL = 0, 1, 2
@@ -36,16 +37,23 @@ def _note_starts(stats: Out, starts: Ints) -> None:
 
 
 @subroutine
-def _masked_scores(scores: Out, keys: In, q_t: In, stats: In, first_key: int, first_query: int) -> None:
-    """scores (keys, queries) = keys · q_t, and −∞ where a query may not see a key."""
+def _masked_scores(
+    scores: Out, keys: In, q_t: In, stats: In, first_key: int, first_query: int, slope: float
+) -> None:
+    """scores (keys, queries) = keys · q_t − slope · distance, and −∞ where a query may not see a key."""
     multiply(scores, keys, q_t, scores, False)
     for j in range(0, scores.shape[1], WIDTH):
         start, query = load(stats, START, j), lane_numbers() + float(first_query + j)
         for i in range(scores.shape[0]):
             key = splat(float(first_key + i))
-            store(
-                scores, i, j, where(key < start, -math.inf, where(query < key, -math.inf, load(scores, i, j)))
-            )
+            score = load(scores, i, j) + (key - query) * slope
+            store(scores, i, j, where(key < start, -math.inf, where(query < key, -math.inf, score)))
+
+
+@inline
+def _slope(slopes: Floats, head: int, scale: float) -> float:
+    """In the units of a score that is not scaled yet."""
+    return slopes[head] / scale if len(slopes) else 0.0
 
 
 @subroutine
@@ -69,7 +77,16 @@ def _online_softmax(scores: Out, y_t: Out, stats: Out, scale: float) -> None:
 
 @subroutine
 def _attend(
-    y: Out, logsumexp: Out, q: In, k: In, v: In, starts: Ints, first: int, scale: float, work: Out
+    y: Out,
+    logsumexp: Out,
+    q: In,
+    k: In,
+    v: In,
+    starts: Ints,
+    first: int,
+    scale: float,
+    slope: float,
+    work: Out,
 ) -> None:
     """One head, for the queries from `first` on. y and q are (queries, D); k and v are (T, D)."""
     queries, size = q.shape
@@ -84,7 +101,7 @@ def _attend(
     for key in range(starts[first], end, KEYS):
         key_end = min(key + KEYS, end)
         scores = work[3 + 2 * size :][: key_end - key]
-        _masked_scores(scores, k[key:key_end], q_t, stats, key, first)
+        _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
         _online_softmax(scores, y_t, stats, scale)
         multiply(y_t, v[key:key_end].T, scores, y_t, True)
     for j in range(0, queries, WIDTH):
@@ -98,7 +115,16 @@ def _attend(
 
 @kernel
 def attention(
-    y: Out, logsumexp: Out, q: In, k: In, v: In, starts: Ints, work: Scratch, size: int, scale: float
+    y: Out,
+    logsumexp: Out,
+    q: In,
+    k: In,
+    v: In,
+    starts: Ints,
+    slopes: Floats,
+    work: Scratch,
+    size: int,
+    scale: float,
 ) -> None:
     """y, q (T, H·D); k, v (T, KV·D); logsumexp (H, T)."""
     heads, tokens = logsumexp.shape
@@ -109,9 +135,18 @@ def attention(
             first, head = task // heads * QUERIES, task % heads
             rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
             shared = slice(head // group * size, (head // group + 1) * size)
-            keys, values = k[:, shared], v[:, shared]
+            keys, values, slope = k[:, shared], v[:, shared], _slope(slopes, head, scale)
             _attend(
-                y[rows, own], logsumexp[head:], q[rows, own], keys, values, starts, first, scale, work[worker]
+                y[rows, own],
+                logsumexp[head:],
+                q[rows, own],
+                keys,
+                values,
+                starts,
+                first,
+                scale,
+                slope,
+                work[worker],
             )
 
 
@@ -139,6 +174,7 @@ def _attend_backward(
     starts: Ints,
     first: int,
     scale: float,
+    slope: float,
     work: Out,
     copies: Out,
 ) -> None:
@@ -164,7 +200,7 @@ def _attend_backward(
         key_end = min(key + KEYS, end)
         scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
         dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]
-        _masked_scores(scores, k[key:key_end], q_t, stats, key, first)
+        _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
         multiply(dscores, v[key:key_end], dy_t, dscores, False)
         _softmax_backward(scores, dscores, stats, scale)
         multiply(dv, scores, dy_padded, dv, True)
@@ -194,6 +230,7 @@ def attention_backward(
     k: In,
     v: In,
     starts: Ints,
+    slopes: Floats,
     work: Scratch,
     copies: Scratch,
     sums: Scratch,
@@ -221,6 +258,7 @@ def attention_backward(
                     starts,
                     first,
                     scale,
+                    _slope(slopes, head, scale),
                     work[worker],
                     copies[worker],
                 )
@@ -241,9 +279,11 @@ def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[S
 
 @implements(ops.Attention, _forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
-    return attention.bind(*arrays, node.op.head_size, node.op.scale)
+    no_slopes = [NO_SLOPES] * (len(node.inputs) == 4)
+    return attention.bind(*arrays[:-1], *no_slopes, arrays[-1], node.op.head_size, node.op.scale)
 
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
-    return attention_backward.bind(*arrays, node.op.head_size, node.op.scale)
+    no_slopes = [NO_SLOPES] * (len(node.inputs) == 7)
+    return attention_backward.bind(*arrays[:-3], *no_slopes, *arrays[-3:], node.op.head_size, node.op.scale)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange
 
+from nbllm.backends.cpu.activation import sigmoid
 from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.partition import padded
@@ -41,11 +42,14 @@ def cross_entropy(
     targets: Ints,
     dlosses: Floats,
     vocabulary: int,
+    cap: float,
     backward: bool,
 ) -> None:
-    """logits (rows, V padded to whole vectors) are overwritten: with their gradient, if `backward`."""
+    """logits (rows, V padded to whole vectors) are replaced by their gradient, if `backward`."""
     columns = logits.shape[1]
     for t in prange(logits.shape[0]):
+        for j in range(0, columns if cap else 0, WIDTH):  # tanh u = 2 · sigmoid(2u) − 1
+            store(logits, t, j, (sigmoid(load(logits, t, j) * (2 / cap)) * 2.0 - 1.0) * cap)
         for j in range(vocabulary, columns):
             logits[t, j] = -math.inf
         peaks, places = splat(-math.inf), splat(0.0)
@@ -59,16 +63,16 @@ def cross_entropy(
         shortfall = peak - logits[t, targets[t]]
         totals = splat(0.0)
         for j in range(0, columns, WIDTH):
-            weight = exp(load(logits, t, j) - peak)
-            store(logits, t, j, weight)
-            totals = totals + weight
+            totals = totals + exp(load(logits, t, j) - peak)
         total = sum_lanes(totals)
         losses[t] = math.log(total) + shortfall
         if backward:
-            factor = dlosses[t] / total
-            for j in range(0, columns, WIDTH):
-                store(logits, t, j, load(logits, t, j) * factor)
-            logits[t, targets[t]] -= dlosses[t]
+            factor, bend = dlosses[t] / total, 1 / (cap * cap) if cap else 0.0
+            at_target = dlosses[t] * (1 - logits[t, targets[t]] * bend * logits[t, targets[t]])
+            for j in range(0, vocabulary, WIDTH):
+                logit = load(logits, t, j)
+                store(logits, t, j, exp(logit - peak) * factor * (1.0 - logit * bend * logit))
+            logits[t, targets[t]] -= at_target
 
 
 def _scratch(node: Node, workers: int) -> list[Shape]:
@@ -80,7 +84,7 @@ def _scratch(node: Node, workers: int) -> list[Shape]:
 @implements(ops.OutputLoss, _scratch, weight=1)
 @implements(ops.OutputLossBackward, _scratch, weight=1)
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
-def _output_loss(node: Node, *arrays: Array) -> Launch:
+def _output_loss(node: Node[ops.OutputLoss], *arrays: Array) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *upstream = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
@@ -99,6 +103,7 @@ def _output_loss(node: Node, *arrays: Array) -> Launch:
                 targets[rows],
                 dlosses[rows],
                 vocabulary,
+                node.op.cap,
                 bool(gradients),
             ),
         ]

@@ -129,8 +129,8 @@ def bind_matmul(
 
 @implements(ops.Linear, matmul_scratch, weight=1)
 def _linear(node: Node, y: Array, x: Array, weight: Array, *rest: Array) -> Launch:
-    residual, scratch = (rest[0], rest[1:]) if len(node.inputs) == 3 else (None, rest)
-    return bind_matmul(y, x, weight, scratch, node.inputs[1].dtype, transpose_b=True, addend=residual)
+    addend, scratch = (np.broadcast_to(rest[0], y.shape), rest[1:]) if node.inputs[2:] else (None, rest)
+    return bind_matmul(y, x, weight, scratch, node.inputs[1].dtype, transpose_b=True, addend=addend)
 
 
 @implements(ops.LinearBackwardInput, matmul_scratch, weight=1)

@@ -1,69 +1,108 @@
-"""RMSNorm. x, y and their gradients are (T, C); weight is (1, C) and scale is (T)."""
+"""RMSNorm and LayerNorm. x, y and their gradients are (T, H·D), weight and bias (1, D), stats (T, 2H)."""
 
 import math
 
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, kernel
+from nbllm.backends.cpu.compiler import implements, kernel, subroutine
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.vector import load, splat, store, sum_lanes
-from nbllm.backends.signatures import Floats, In, Out, OutFloats
+from nbllm.backends.cpu.vector import lane_numbers, load, splat, store, sum_lanes, where
+from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
 
-@kernel
-def rms_norm(y: Out, scale: OutFloats, x: In, weight: In, epsilon: float) -> None:
-    tokens, channels = x.shape
-    for t in prange(tokens):
-        squares = splat(0.0)
-        for j in range(0, channels, WIDTH):
-            squares = squares + load(x, t, j) * load(x, t, j)
+@subroutine
+def _normalize(
+    y: Out, stats: Out, x: In, weight: In, bias: In, t: int, epsilon: float, centered: bool
+) -> None:
+    size = weight.shape[1]
+    for head in range(x.shape[1] // size):
+        own = slice(head * size, (head + 1) * size)
+        source, sums, squares = x[:, own], splat(0.0), splat(0.0)
+        for j in range(0, size if centered else 0, WIDTH):
+            sums = sums + load(source, t, j)
+        mean = sum_lanes(sums) / size
+        for j in range(0, size, WIDTH):
+            deviation = where(lane_numbers() < float(size - j), load(source, t, j) - mean, 0.0)
+            squares = squares + deviation * deviation
         total = sum_lanes(squares)
         # An overflow must surface as NaN. Its inverse is zero, which would pass for a result.
-        inverse = 1.0 / math.sqrt(total / channels + epsilon) if total < math.inf else math.nan
-        scale[t] = inverse
-        for j in range(0, channels, WIDTH):
-            store(y, t, j, load(x, t, j) * inverse * load(weight, 0, j))
+        scale = 1.0 / math.sqrt(total / size + epsilon) if total < math.inf else math.nan
+        stats[t, 2 * head], stats[t, 2 * head + 1] = mean, scale
+        for j in range(0, size, WIDTH):
+            scaled = (load(source, t, j) - mean) * scale * load(weight, 0, j)
+            store(y[:, own], t, j, scaled + load(bias, 0, j) if len(bias) else scaled)
 
 
 @kernel
-def rms_norm_backward_input(dx: Out, dy: In, x: In, scale: Floats, weight: In, accumulate: bool) -> None:
-    tokens, channels = x.shape
-    for t in prange(tokens):
-        inverse, products = scale[t], splat(0.0)
-        for j in range(0, channels, WIDTH):
-            products = products + load(dy, t, j) * load(weight, 0, j) * load(x, t, j)
-        along_x = sum_lanes(products) / channels * inverse * inverse
-        for j in range(0, channels, WIDTH):
-            term = (load(dy, t, j) * load(weight, 0, j) - load(x, t, j) * along_x) * inverse
-            store(dx, t, j, load(dx, t, j) + term if accumulate else term)
+def norm(y: Out, stats: Out, x: In, weight: In, bias: In, epsilon: float, centered: bool) -> None:
+    for t in prange(len(x)):
+        _normalize(y, stats, x, weight, bias, t, epsilon, centered)
+
+
+@subroutine
+def _normalize_backward(
+    dx: Out, dy: In, x: In, stats: In, weight: In, t: int, centered: bool, add: bool
+) -> None:
+    size = weight.shape[1]
+    for head in range(x.shape[1] // size):
+        own = slice(head * size, (head + 1) * size)
+        target, upstream, source = dx[:, own], dy[:, own], x[:, own]
+        mean, scale, sums, products = stats[t, 2 * head], stats[t, 2 * head + 1], splat(0.0), splat(0.0)
+        for j in range(0, size, WIDTH):
+            g = load(upstream, t, j) * load(weight, 0, j)
+            sums, products = sums + g, products + g * (load(source, t, j) - mean)
+        shift = sum_lanes(sums) / size if centered else 0.0
+        along_x = sum_lanes(products) / size * scale * scale
+        for j in range(0, size, WIDTH):
+            g = load(upstream, t, j) * load(weight, 0, j)
+            term = (g - shift - (load(source, t, j) - mean) * along_x) * scale
+            store(target, t, j, load(target, t, j) + term if add else term)
 
 
 @kernel
-def rms_norm_backward_weight(dweight: Out, dy: In, x: In, scale: Floats, accumulate: bool) -> None:
-    tokens, channels = x.shape
-    for vector in prange((channels + WIDTH - 1) // WIDTH):
-        j = np.int64(vector) * WIDTH
-        total = splat(0.0)
-        for t in range(tokens):
-            total = total + load(dy, t, j) * load(x, t, j) * scale[t]
-        store(dweight, 0, j, load(dweight, 0, j) + total if accumulate else total)
+def norm_backward_input(
+    dx: Out, dy: In, x: In, stats: In, weight: In, centered: bool, accumulate: bool
+) -> None:
+    for t in prange(len(x)):
+        _normalize_backward(dx, dy, x, stats, weight, t, centered, accumulate)
 
 
-@implements(ops.RmsNorm)
-def _rms_norm(node: Node[ops.RmsNorm], y: Array, scale: Array, x: Array, weight: Array) -> Launch:
-    return rms_norm.bind(y, scale, x, weight[None], node.op.epsilon)
+@kernel
+def sum_tokens(total: Out, dy: In, x: In, stats: In, accumulate: bool) -> None:
+    """total (1, D) sums dy over tokens and heads: times the normalized x, unless `stats` is empty."""
+    size = total.shape[1]
+    for vector in prange((size + WIDTH - 1) // WIDTH):
+        j, sums = np.int64(vector) * WIDTH, splat(0.0)
+        for head in range(dy.shape[1] // size):
+            for t in range(len(dy)):
+                term = load(dy, t, head * size + j)
+                if len(stats):
+                    term = term * (load(x, t, head * size + j) - stats[t, 2 * head]) * stats[t, 2 * head + 1]
+                sums = sums + term
+        store(total, 0, j, load(total, 0, j) + sums if accumulate else sums)
 
 
-@implements(ops.RmsNormBackwardInput)
-def _backward_input(node: Node, dx: Array, dy: Array, x: Array, scale: Array, weight: Array) -> Launch:
-    return rms_norm_backward_input.bind(dx, dy, x, scale, weight[None], node.accumulate)
+@implements(ops.Norm)
+def _norm(node: Node[ops.Norm], y: Array, stats: Array, x: Array, weight: Array, *bias: Array) -> Launch:
+    shift = bias[0][None] if bias else x[:0]
+    return norm.bind(y, stats, x, weight[None], shift, node.op.epsilon, node.op.centered)
 
 
-@implements(ops.RmsNormBackwardWeight)
-def _backward_weight(node: Node, dweight: Array, dy: Array, x: Array, scale: Array) -> Launch:
-    return rms_norm_backward_weight.bind(dweight[None], dy, x, scale, node.accumulate)
+@implements(ops.NormBackwardInput)
+def _backward_input(node: Node[ops.NormBackwardInput], *arrays: Array) -> Launch:
+    return norm_backward_input.bind(*arrays[:4], arrays[4][None], node.op.centered, node.accumulate)
+
+
+@implements(ops.NormBackwardWeight)
+def _backward_weight(node: Node, dweight: Array, dy: Array, x: Array, stats: Array) -> Launch:
+    return sum_tokens.bind(dweight[None], dy, x, stats, node.accumulate)
+
+
+@implements(ops.BiasBackward)
+def _bias_backward(node: Node, dbias: Array, dy: Array) -> Launch:
+    return sum_tokens.bind(dbias[None], dy, dy, dy[:0], node.accumulate)

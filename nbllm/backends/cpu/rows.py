@@ -23,11 +23,11 @@ def zero(y: Out) -> None:
 
 
 @kernel
-def copy(y: Out, x: In, factor: float, accumulate: bool) -> None:
+def copy(y: Out, x: In, addend: In, factor: float, add: bool) -> None:
     for i in prange(y.shape[0]):
         for j in range(0, y.shape[1], WIDTH):
             scaled = load(x, i, j) * factor
-            store(y, i, j, load(y, i, j) + scaled if accumulate else scaled)
+            store(y, i, j, load(addend, i, j) + scaled if add else scaled)
 
 
 @kernel
@@ -54,7 +54,13 @@ def _zero(node: Node, y: Array) -> Launch:
 
 @implements(ops.Copy)
 def _copy(node: Node[ops.Copy], y: Array, x: Array) -> Launch:
-    return copy.bind(np.atleast_2d(y), np.atleast_2d(x), node.op.factor, node.accumulate)
+    y, x = np.atleast_2d(y, x)
+    return copy.bind(y, x, y, node.op.factor, node.accumulate)
+
+
+@implements(ops.Add)
+def _add(node: Node, y: Array, x: Array, addend: Array) -> Launch:
+    return copy.bind(y, x, np.broadcast_to(addend, y.shape), 1.0, True)
 
 
 @implements(ops.GetRows, weight=0)

@@ -10,18 +10,18 @@ The backward pass is two kernels of the same form, one owning queries and one ke
 import math
 from typing import Any
 
-from numpy import float32
+from numpy import float32, int32
 
-from nbllm.backends.cuda.compiler import device, hardware, implements, in_turn, kernel
+from nbllm.backends.cuda.compiler import device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.cuda.weights import F32, read_float_quad
-from nbllm.backends.signatures import Bytes, In, Ints, Out
+from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
 from nbllm.dtypes import Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch
+from nbllm.runtime.backend import Launch, in_turn
 
 ROWS, COLUMNS, TILE_THREADS = 32, 64, 128
 # The block's own rows, the other rows, and their weights. The padding spreads rows over the banks.
@@ -127,7 +127,16 @@ def _first_query() -> int:
 
 @tile_kernel
 def attention(
-    y: Out, logsumexp: Out, q: Bytes, k: Bytes, v: Bytes, starts: Ints, group: int, size: int, scale: float
+    y: Out,
+    logsumexp: Out,
+    q: Bytes,
+    k: Bytes,
+    v: Bytes,
+    starts: Ints,
+    slopes: Floats,
+    group: int,
+    size: int,
+    scale: float,
 ) -> None:
     """y, q (T, H·D); k, v (T, KV·D); logsumexp (H, T). The grid is (heads, row tiles, column tiles)."""
     shared = cuda.shared.array(SHARED_SHAPE, float32, alignment=QUAD_ALIGNED)
@@ -136,6 +145,7 @@ def attention(
     peaks = cuda.local.array(4, float32)
     totals = cuda.local.array(4, float32)
     head, first, (row, x) = int(cuda.blockIdx.x), _first_query(), _place()
+    slope = slopes[head] / scale if len(slopes) else ZERO  # for a score that is not scaled yet
     _clear(sums)
     for i in range(4):
         peaks[i], totals[i] = LOWEST, ZERO
@@ -143,6 +153,7 @@ def attention(
         _dots(scores, shared, (q, first, head), (k, key, head // group), size)
         for i in range(4):
             for j in range(2):
+                scores[i, j] -= slope * float32(int32(first + row + i - key - x - 16 * j))
                 if not _sees(first + row + i, key + x + 16 * j, starts):
                     scores[i, j] = -INFINITY
             peak = larger(lanes_max(larger(scores[i, 0], scores[i, 1]), 16), peaks[i])
@@ -183,16 +194,17 @@ def _softmax_backward(
     scores: Out,
     dscores: Out,
     at: tuple[int, int],
-    stats: tuple[In, In, Ints],
+    stats: tuple[In, In, Ints, Floats],
     head: int,
     query: int,
     key: int,
     scale: float,
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score."""
-    logsumexp, delta, starts = stats
+    logsumexp, delta, starts, slopes = stats
     if _sees(query, key, starts):
-        scores[at] = math.exp(scores[at] * scale - logsumexp[head, query])
+        bias = slopes[head] * float32(int32(key - query)) if len(slopes) else ZERO
+        scores[at] = math.exp(scores[at] * scale + bias - logsumexp[head, query])
         dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * scale
     else:
         scores[at] = dscores[at] = ZERO
@@ -208,6 +220,7 @@ def attention_backward_queries(
     logsumexp: In,
     delta: In,
     starts: Ints,
+    slopes: Floats,
     group: int,
     size: int,
     scale: float,
@@ -220,7 +233,7 @@ def attention_backward_queries(
         int(cuda.blockIdx.x),
         _first_query(),
         _place(),
-        (logsumexp, delta, starts),
+        (logsumexp, delta, starts, slopes),
     )
     _clear(sums)
     for key in range(int(starts[first]), min(first + ROWS, len(starts)), ROWS):
@@ -246,6 +259,7 @@ def attention_backward_keys(
     logsumexp: In,
     delta: In,
     starts: Ints,
+    slopes: Floats,
     group: int,
     size: int,
     scale: float,
@@ -257,7 +271,7 @@ def attention_backward_keys(
     dk_sums = cuda.local.array((4, 4), float32)
     dv_sums = cuda.local.array((4, 4), float32)
     kv_head, first, (row, x) = int(cuda.blockIdx.x), cuda.blockIdx.y * ROWS, _place()
-    stats = (logsumexp, delta, starts)
+    stats = (logsumexp, delta, starts, slopes)
     _clear(dk_sums)
     _clear(dv_sums)
     for query in range(first, len(starts), ROWS):
@@ -283,11 +297,10 @@ def _grid(owned: CardArray, size: int) -> tuple[int, ...]:
 
 @implements(ops.Attention)
 def _attention(node: Node[ops.Attention], *arrays: CardArray) -> Launch:
-    y, logsumexp, q, k, v, starts = arrays
+    y, logsumexp, q, k, v, starts, *slopes = arrays
     size, matrices = node.op.head_size, [each.as_bytes() for each in (q, k, v)]
-    return attention.bind(
-        _grid(y, size), y, logsumexp, *matrices, starts, q.shape[1] // k.shape[1], size, node.op.scale
-    )
+    constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
+    return attention.bind(_grid(y, size), y, logsumexp, *matrices, starts, *constants)
 
 
 def _delta(node: Node, _: int) -> list[Shape]:
@@ -296,9 +309,10 @@ def _delta(node: Node, _: int) -> list[Shape]:
 
 @implements(ops.AttentionBackward, _delta)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray) -> Launch:
-    dq, dk, dv, dy, y, logsumexp, q, k, v, starts, delta = arrays
+    dq, dk, dv, dy, y, logsumexp, q, k, v, starts, *slopes, delta = arrays
     size, matrices = node.op.head_size, [each.as_bytes() for each in (dy, q, k, v)]
-    common = (*matrices, logsumexp, delta, starts, q.shape[1] // k.shape[1], size, node.op.scale)
+    constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
+    common = (*matrices, logsumexp, delta, starts, *constants)
     return in_turn(
         [
             attention_delta.bind_rows(y.rows, delta, dy, y, size),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
+    experts,
     loss,
     matmul,
     norm,

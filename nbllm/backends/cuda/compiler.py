@@ -24,7 +24,6 @@ __all__ = [
     "device",
     "hardware",
     "implements",
-    "in_turn",
     "kernel",
 ]
 
@@ -79,14 +78,6 @@ class kernel:
         except Exception as error:  # three libraries are at work, each with errors of its own
             cause = str(error).strip().partition("\n")[0]
             raise CardError(f"The CUDA packages could not compile {self.name} ({cause})") from error
-
-
-def in_turn(launches: list[Launch]) -> Launch:
-    def run() -> None:
-        for launch in launches:
-            launch()
-
-    return run
 
 
 def assemble(ptx: str, capability: tuple[int, int], *options: str) -> tuple[bytes, str]:

@@ -5,22 +5,31 @@ Every chunk is launched. The kernels read the count of scored rows on the card a
 
 import functools
 import math
+from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.compiler import THREADS, implements, in_turn, kernel
+from nbllm.backends.cuda.activation import sigmoid
+from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
 from nbllm.backends.cuda.matmul import bind_matmul
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import INFINITY, WARPS, ZERO, block_max, block_sum
+from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
 from nbllm.dtypes import Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch
+from nbllm.runtime.backend import Launch, in_turn
 
 #: Enough rows for dx's product, whose result is only rows × width, to give every multiprocessor a tile.
 CHUNK_ROWS = 512
+TWO = float32(2)
+
+
+@device
+def _capped(logit: Any, cap: float) -> Any:
+    """tanh u = 2 · sigmoid(2u) − 1."""
+    return (TWO * sigmoid(TWO * logit / cap) - ONE) * cap if cap > ZERO else logit
 
 
 @kernel
@@ -32,6 +41,7 @@ def cross_entropy(
     dlosses: Floats,
     count: Ints,
     skipped: int,
+    cap: float,
     backward: bool,
 ) -> None:
     """A block takes a row of logits (rows, V) at a time. If `backward`, their gradient replaces them."""
@@ -41,23 +51,25 @@ def cross_entropy(
         if skipped + t >= count[0]:
             losses[t], top[t] = ZERO, 0
             continue
-        target_logit, own_peak, place = logits[t, targets[t]], -INFINITY, vocabulary
+        target_logit, own_peak, place = _capped(logits[t, targets[t]], cap), -INFINITY, vocabulary
         for j in range(thread, vocabulary, THREADS):
             if logits[t, j] > own_peak:
                 own_peak, place = logits[t, j], j
         peak = block_max(own_peak, slots)
         first_peak = -block_max(-float32(place if own_peak == peak else vocabulary), slots)
-        total = ZERO
+        peak, total = _capped(peak, cap), ZERO
         for j in range(thread, vocabulary, THREADS):
-            total += math.exp(logits[t, j] - peak)
+            total += math.exp(_capped(logits[t, j], cap) - peak)
         total = block_sum(total, slots)
         if thread == 0:
             losses[t], top[t] = math.log(total) + (peak - target_logit), first_peak
         if backward:
             upstream, target = dlosses[t], targets[t]
-            factor = upstream / total
+            factor, bend = upstream / total, ONE / (cap * cap) if cap > ZERO else ZERO
             for j in range(thread, vocabulary, THREADS):
-                logits[t, j] = math.exp(logits[t, j] - peak) * factor - (upstream if j == target else ZERO)
+                logit = _capped(logits[t, j], cap)
+                gradient = math.exp(logit - peak) * factor - (upstream if j == target else ZERO)
+                logits[t, j] = gradient * (ONE - logit * bend * logit)
 
 
 def _scratch(node: Node, _: int) -> list[Shape]:
@@ -68,7 +80,7 @@ def _scratch(node: Node, _: int) -> list[Shape]:
 @implements(ops.OutputLoss, _scratch, weight=1)
 @implements(ops.OutputLossBackward, _scratch, weight=1)
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
-def _output_loss(node: Node, *arrays: CardArray) -> Launch:
+def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *upstream, chunk = arrays[len(node.outputs) :]
     dtype, dlosses, launches = node.inputs[1].dtype, upstream[0] if upstream else losses, []
@@ -79,7 +91,7 @@ def _output_loss(node: Node, *arrays: CardArray) -> Launch:
         by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
         launches += [
             product(logits, x[rows], weight, dtype, transpose_b=True),
-            cross_entropy.bind_rows(logits.rows, *by_row, count, start, bool(gradients)),
+            cross_entropy.bind_rows(logits.rows, *by_row, count, start, node.op.cap, bool(gradients)),
         ]
         for dx in gradients[:1]:
             launches.append(product(dx[rows], logits, weight, dtype))

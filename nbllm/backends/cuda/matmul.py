@@ -5,11 +5,11 @@ every panel in registers. Slices of A and B pass through two shared buffers, tra
 in, so that the next slice is on its way from memory while this one is multiplied.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from numpy import float32
 
-from nbllm.backends.cuda.compiler import device, hardware, implements, kernel
+from nbllm.backends.cuda.compiler import cooperative, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
@@ -90,19 +90,19 @@ def _write_panel(
     _write(c, addend, add, row + 3, column, _quad_of(sums, i + 3, j))
 
 
-def _make_kernel(down: int, across: int) -> kernel:
-    """For tiles of `down` × `across` panels."""
+def make_product(down: int, across: int) -> Callable[..., None]:
+    """A block's work on its tile of `down` × `across` panels."""
     # Four more columns keep the transposing stores out of each other's banks.
     a_shape, b_shape = (2 * DEPTH, down * PANEL + 4), (2 * DEPTH, across * PANEL + 4)
     sums_shape = (4 * down, 4 * across)
 
-    def matmul(
+    @cooperative
+    def product(
         c: Out,
         addend: In,
         a: Bytes,
         b: Bytes,
-        live: Ints,
-        skipped: int,
+        rows: int,
         dtype: int,
         transpose_a: bool,
         transpose_b: bool,
@@ -110,7 +110,7 @@ def _make_kernel(down: int, across: int) -> kernel:
     ) -> None:
         """c (m, n) = a (m, k) · b (k, n), plus addend if `add`. A transposed operand is stored the other way.
 
-        If `live` has an element, only the first live[0] − skipped stored rows of `a` count.
+        Only the first `rows` stored rows of `a` count.
         """
         a_shared = cuda.shared.array(a_shape, float32, alignment=QUAD_ALIGNED)
         b_shared = cuda.shared.array(b_shape, float32, alignment=QUAD_ALIGNED)
@@ -120,7 +120,6 @@ def _make_kernel(down: int, across: int) -> kernel:
                 sums[i, j] = ZERO
         top, left = cuda.blockIdx.y * down * PANEL, cuda.blockIdx.x * across * PANEL
         y, x = cuda.threadIdx.x // 16 * 4, cuda.threadIdx.x % 16 * 4
-        rows = min(a.shape[0], live[0] - skipped) if len(live) else a.shape[0]
         m, k = (c.shape[0], rows) if transpose_a else (rows, a.shape[1] // 4 if top < rows else 0)
         n = c.shape[1]
         has_work = top + y < m and left + x < n
@@ -155,6 +154,28 @@ def _make_kernel(down: int, across: int) -> kernel:
             _write_panel(c, addend, add, top + y, left + x, sums, 0, 1)
             _write_panel(c, addend, add, top + y, left + x, sums, 1, 1)
 
+    return product
+
+
+def _make_kernel(down: int, across: int) -> kernel:
+    product = make_product(down, across)
+
+    def matmul(
+        c: Out,
+        addend: In,
+        a: Bytes,
+        b: Bytes,
+        live: Ints,
+        skipped: int,
+        dtype: int,
+        transpose_a: bool,
+        transpose_b: bool,
+        add: bool,
+    ) -> None:
+        """If `live` has an element, only the first live[0] − skipped stored rows of `a` count."""
+        rows = min(a.shape[0], live[0] - skipped) if len(live) else a.shape[0]
+        product(c, addend, a, b, rows, dtype, transpose_a, transpose_b, add)
+
     return kernel(matmul, blocks=1 if across == 2 else 2, variant=f"_{down}x{across}")
 
 
@@ -184,8 +205,9 @@ def bind_matmul(
 
 
 @implements(ops.Linear, weight=1)
-def _linear(node: Node, y: CardArray, x: CardArray, weight: CardArray, residual: Any = None) -> Launch:
-    return bind_matmul(y, x, weight, node.inputs[1].dtype, transpose_b=True, addend=residual)
+def _linear(node: Node, y: CardArray, x: CardArray, weight: CardArray, *rest: CardArray) -> Launch:
+    addend = rest[0].broadcast(y.rows) if rest else None
+    return bind_matmul(y, x, weight, node.inputs[1].dtype, transpose_b=True, addend=addend)
 
 
 @implements(ops.LinearBackwardInput, weight=1)

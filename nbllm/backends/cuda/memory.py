@@ -54,9 +54,13 @@ class CardArray:
             self, shape=(self.rows, self.shape[-1] * self.element.itemsize), element=np.dtype(np.uint8)
         )
 
-    def nothing(self) -> CardArray:
-        """An empty vector of integers, for an argument that is optional."""
-        return replace(self, shape=(0,), element=np.dtype(np.int32))
+    def broadcast(self, rows: int) -> CardArray:
+        """A matrix as it is, or a vector as each of so many rows."""
+        return self if len(self.shape) == 2 else replace(self, shape=(rows, *self.shape), stride=0)
+
+    def nothing(self, element: type = np.int32) -> CardArray:
+        """An empty vector, for an argument that is optional."""
+        return replace(self, shape=(0,), element=np.dtype(element))
 
 
 def address_of(array: CardArray | Array) -> int:

@@ -19,10 +19,10 @@ def zero(y: Out) -> None:
 
 
 @kernel
-def copy(y: Out, x: In, factor: float, accumulate: bool) -> None:
+def copy(y: Out, x: In, addend: In, factor: float, add: bool) -> None:
     for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
         for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[i, j] = x[i, j] * factor + (y[i, j] if accumulate else ZERO)
+            y[i, j] = x[i, j] * factor + (addend[i, j] if add else ZERO)
 
 
 @kernel
@@ -48,7 +48,14 @@ def _zero(node: Node, y: CardArray) -> Launch:
 
 @implements(ops.Copy)
 def _copy(node: Node[ops.Copy], y: CardArray, x: CardArray) -> Launch:
-    return copy.bind_rows(y.rows, y.as_matrix(), x.as_matrix(), node.op.factor, node.accumulate)
+    return copy.bind_rows(
+        y.rows, y.as_matrix(), x.as_matrix(), y.as_matrix(), node.op.factor, node.accumulate
+    )
+
+
+@implements(ops.Add)
+def _add(node: Node, y: CardArray, x: CardArray, addend: CardArray) -> Launch:
+    return copy.bind_rows(y.rows, y, x, addend.broadcast(y.rows), 1.0, True)
 
 
 @implements(ops.GetRows, weight=0)

@@ -23,7 +23,7 @@ from nbllm.runtime.buffers import CPU
 def _as_argument(kind: Any, value: Any) -> Any:
     if not isinstance(value, CardArray):
         return np.float32(value) if kind.name == "float32" else value
-    span = (value.rows - 1) * value.stride + value.shape[-1] * value.element.itemsize
+    span = max(0, value.rows - 1) * value.stride + value.shape[-1] * value.element.itemsize
     array: Array = np.ndarray(
         value.shape, value.element, host_bytes(value.address, span), strides=value.strides
     )

@@ -1,0 +1,37 @@
+"""One token's choice of experts, in plain Python that each back end compiles."""
+
+import math
+
+from numpy import float32
+
+from nbllm.backends.signatures import In, Ints, Out, OutInts
+
+_ZERO, _LOWEST = float32(0), float32("-inf")
+
+
+def choose(shares: Out, experts: OutInts, logits: In, t: int) -> None:
+    """From the largest logit down, and the first of equals first. Any NaN reaches all the shares."""
+    used = shares.shape[1]
+    ceiling, last, peak, total = -_LOWEST, -1, _ZERO, _ZERO
+    for route in range(used):
+        best, chosen = _LOWEST, route
+        for expert in range(logits.shape[1]):
+            logit = logits[t, expert]
+            total += logit * _ZERO
+            if logit > best and (logit < ceiling or (logit == ceiling and expert > last)):
+                best, chosen = logit, expert
+        ceiling, last, peak = best, chosen, peak if route else best
+        experts[t * used + route], shares[t, route] = chosen, math.exp(best - peak)
+        total += shares[t, route]
+    for route in range(used):
+        shares[t, route] /= total
+
+
+def choose_backward(dlogits: Out, dshares: In, shares: In, experts: Ints, t: int) -> None:
+    used, mean = shares.shape[1], _ZERO
+    for expert in range(dlogits.shape[1]):
+        dlogits[t, expert] = _ZERO
+    for route in range(used):
+        mean += shares[t, route] * dshares[t, route]
+    for route in range(used):
+        dlogits[t, experts[t * used + route]] = shares[t, route] * (dshares[t, route] - mean)
