@@ -128,19 +128,41 @@ def take_adapters(flags: dict[str, Any]) -> Adapters:
 
 
 adapters = together(
-    click.option("--lora", multiple=True, metavar="FILE", help="A LoRA adapter. Several add up."),
+    click.option("--lora", multiple=True, metavar="FILE", help="An adapter: GGUF or PEFT. Several add up."),
     click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", help="The same, at another strength."),
 )
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
+
+def _note_repository(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    context.meta["repository"] = value
+
+
+def _model(context: click.Context, parameter: click.Parameter, value: str | None) -> str:
+    repository = context.meta.get("repository")
+    if repository is None and value is None:
+        raise click.MissingParameter(ctx=context, param=parameter)
+    if repository is not None and value is not None:
+        raise click.UsageError("Give the model either with -m or with -hf.", context)
+    return f"hf:{repository}" if value is None else value
+
+
 model = together(
     click.option(
         "-m",
         "--model",
-        required=True,
+        callback=_model,
         metavar="MODEL",
         help="A GGUF file, a Hugging Face folder or a hub id.",
+    ),
+    click.option(
+        *("-hf", "-hfr", "--hf-repo"),
+        callback=_note_repository,
+        is_eager=True,
+        expose_value=False,
+        metavar="REPO[:QUANT]",
+        help="Instead of -m, a GGUF on the hub; Q4_K_M by default.",
     ),
     setting(TextSettings, "offline", "--offline", "Use only what is on disk."),
 )

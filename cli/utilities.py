@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 import nbllm
-from nbllm.settings.writing import FILE_TYPES, PRESETS
+from nbllm.settings.writing import FILE_TYPES, FORMATS, PRESETS
 
 from . import options
 from .command import Command
 from .output import show_result
 
 output_file = click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF to write.")
+convert_setting = functools.partial(options.setting, nbllm.ConvertSettings)
 init_setting = functools.partial(options.setting, nbllm.InitSettings)
 
 
@@ -28,11 +29,13 @@ def _show_written(result: Any, as_json: bool) -> None:
 
 @click.command(cls=Command, epilog="Example: nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
 @options.model
-@output_file
+@click.option("-o", "--output", required=True, metavar="PATH", help="The GGUF or the new folder to write.")
 @_file_type(nbllm.ConvertSettings)
+@convert_setting("to", "--to", "A GGUF, or a transformers or PEFT folder.", type=options.choice(FORMATS))
+@convert_setting("lora", "--lora", "Convert this adapter of the model instead.", type=str, metavar="ADAPTER")
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
-    """Import a Hugging Face model, or quantize or widen a GGUF."""
+    """Convert between GGUF and Hugging Face folders, or quantize or widen a GGUF."""
     _show_written(nbllm.convert(model, output, nbllm.ConvertSettings(**flags)), as_json)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,14 @@ import psutil
 
 def cache_folder() -> Path:
     return Path(os.environ.get("NBLLM_CACHE_DIR") or platformdirs.user_cache_dir("nbllm")).expanduser()
+
+
+def private_cache(kind: str) -> Path:
+    """A folder that only this user can read, as it holds their text or pickles. It must be writable."""
+    folder = cache_folder() / kind
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder
 
 
 def default_threads() -> int:

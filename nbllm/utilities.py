@@ -2,21 +2,28 @@
 
 import logging
 import math
+import os
 import statistics
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm.datasets.sources import opened
-from nbllm.dtypes import FLOAT_TYPES
-from nbllm.errors import NbllmError
+from nbllm.dtypes import FLOAT_TYPES, dtype_named
+from nbllm.errors import NbllmError, SettingError
+from nbllm.formats.adapter import Adapter, as_adapter
 from nbllm.formats.file_types import as_file_type, note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
-from nbllm.formats.model_file import ModelFile
-from nbllm.formats.output import check_output, check_space
+from nbllm.formats.huggingface import write_folder
+from nbllm.formats.model_file import ROPE_FACTORS, ModelFile
+from nbllm.formats.output import check_new_folder, check_output, check_space
 from nbllm.formats.rounding_loss import RoundingLoss
-from nbllm.models.loading import open_model
-from nbllm.models.lora import merged, open_adapters
-from nbllm.models.network import Network
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.models.hf.exporting import export_model
+from nbllm.models.hf.peft_exporting import export_adapter
+from nbllm.models.hf.peft_importing import import_adapter, named_base
+from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_adapters, open_model
+from nbllm.models.lora import merged
 from nbllm.models.random_model import random_model
 from nbllm.settings import (
     Adapters,
@@ -26,6 +33,7 @@ from nbllm.settings import (
     PathLike,
     TextSettings,
 )
+from nbllm.settings.writing import ADAPTER_TYPES
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +54,48 @@ class MergedModel(WrittenModel):
     rounding_error: float
 
 
+def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[ModelFile, Adapter | None]:
+    """An adapter that is given by itself comes with what it knows of its base: settings, but no tensors."""
+    is_folder = os.path.isdir(model) and settings.lora is None  # noqa: PTH112
+    if is_folder and (name := named_base(Path(model))) is not None:
+        try:
+            base = open_model(name or "Its base", settings.offline, weights=False)
+        except NbllmError as error:
+            raise NbllmError(f"{model} is an adapter, so give -m BASE --lora {model}. {error}") from None
+        return base, as_adapter(import_adapter(Path(model), base))
+    file = find_file(model, settings.offline)
+    if is_adapter(file) and settings.lora is None:
+        if settings.to == "hf" and f"{file.architecture}.block_count" not in file.metadata:
+            raise file.error(f"this adapter does not describe its base. Give -m BASE --lora {file.name}.")
+        return replace(file, tensors={}), as_adapter(file)
+    return checked_model(file), None if settings.lora is None else open_adapter(file, settings.lora)
+
+
 def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
-    """Writes a Hugging Face model as a GGUF, or a GGUF with matrices of another type."""
-    settings = settings or ConvertSettings()
-    check_output(Path(output), [model])
-    file = open_model(model, settings.offline)
-    check_output(Path(output), file.paths)
-    Network(file, rows=1)  # an adapter, or a type that cannot be read, is refused before anything is said
+    """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
+    settings, path = settings or ConvertSettings(), Path(output)
+    if settings.to == "hf":
+        check_new_folder(path)
+    else:
+        check_output(path, [model, settings.lora])
+    file, adapter = _base_and_adapter(model, settings)
+    if adapter and settings.type not in ADAPTER_TYPES:
+        raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")
+    if settings.to == "hf":
+        dtype = dtype_named(settings.type)
+        folder = export_adapter(adapter, file, dtype) if adapter else export_model(file, dtype)
+        check_space(path, folder.nbytes)
+        write_folder(folder, path)
+        return _written(path, settings.type, folder.tensors)
+    check_output(path, file.paths + (adapter.file.paths if adapter else []))
+    if adapter:
+        halves = {name: x.as_type(dtype_named(settings.type)) for name, x in adapter.file.tensors.items()}
+        return _write(replace(adapter.file, tensors=halves), path, settings.type)
     converted = as_file_type(file, settings.type)
     changes = ((file.tensors[name].dtype, tensor.dtype) for name, tensor in converted.tensors.items())
     if any(old is not new and old not in FLOAT_TYPES and new not in FLOAT_TYPES for old, new in changes):
         log.warning("%s is quantized already. Quantizing the original would lose less.", file.name)
-    return _write(converted, Path(output), settings.type)
+    return _write(converted, path, settings.type)
 
 
 def merge(
@@ -67,7 +105,6 @@ def merge(
     settings = settings or MergeSettings()
     check_output(Path(output), [model])
     file = open_model(model, settings.offline)
-    Network(file, rows=1)  # an adapter needs a sound base to be checked against
     adapters = open_adapters(file, lora)
     if not adapters:
         raise NbllmError("There is no adapter to merge. Give one with --lora.")
@@ -90,14 +127,18 @@ def init(output: PathLike, settings: InitSettings | None = None) -> WrittenModel
     with opened(source, TextSettings()) as files:
         check_output(Path(output), [file.path for file in files])
         text = "\n".join("".join(file.chunks(keep_final_newline=False)) for file in files) if files else None
-    return _write(as_file_type(random_model(settings, text), settings.type), Path(output), settings.type)
+    return _write(
+        as_file_type(checked_model(random_model(settings, text)), settings.type), Path(output), settings.type
+    )
+
+
+def _written(output: Path, file_type: str, tensors: Mapping[str, StoredTensor]) -> WrittenModel:
+    parameters = sum(math.prod(x.shape) for name, x in tensors.items() if not name.startswith(ROPE_FACTORS))
+    size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
+    return WrittenModel(output=str(output), type=file_type, parameters=parameters, size_bytes=size)
 
 
 def _write(model: ModelFile, output: Path, file_type: str) -> WrittenModel:
-    weights = Network(model, rows=1).weights  # only a model that can run is worth writing
     check_space(output, model.nbytes)
     write_gguf(model, output)
-    parameters = sum(math.prod(weight.shape) for weight in weights.values())
-    return WrittenModel(
-        output=str(output), type=file_type, parameters=parameters, size_bytes=output.stat().st_size
-    )
+    return _written(output, file_type, model.tensors)

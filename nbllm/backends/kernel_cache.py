@@ -8,7 +8,6 @@ import functools
 import hashlib
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,19 +35,16 @@ def sources_digest() -> str:
 @functools.cache
 def kernel_folder(target: str) -> Path | None:
     """Where a target's kernels are kept, or None if that place cannot be written."""
-    folder = host.cache_folder() / "kernels" / f"{target}-{sources_digest()}"
     try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # private: the files are pickles
-        tempfile.TemporaryFile(dir=folder.parent).close()
+        return host.private_cache("kernels") / f"{target}-{sources_digest()}"
     except OSError as error:
         log.warning(
             "Kernels cannot be cached in %s (%s), so every run compiles them. "
             "Set NBLLM_CACHE_DIR to a writable folder.",
-            folder.parent,
+            host.cache_folder(),
             error.strerror,
         )
         return None
-    return folder
 
 
 def is_cached(target: str) -> bool:

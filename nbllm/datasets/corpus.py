@@ -126,14 +126,13 @@ def _is_whole(path: Path) -> bool:
 
 
 def _cache_folder() -> Path | None:
-    folder = host.cache_folder() / "corpora"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private: it holds the user's text
-        tempfile.TemporaryFile(dir=folder).close()
+        return host.private_cache("corpora")
     except OSError as error:
-        log.warning("Tokens cannot be cached in %s (%s). Set NBLLM_CACHE_DIR.", folder, error.strerror)
+        log.warning(
+            "Tokens cannot be cached in %s (%s). Set NBLLM_CACHE_DIR.", host.cache_folder(), error.strerror
+        )
         return None
-    return folder
 
 
 def _prune(folder: Path) -> None:

@@ -12,8 +12,7 @@ from nbllm.evaluation.budget import Budget, start
 from nbllm.evaluation.preparation import micro_batches, note_widened_types, prepare_data
 from nbllm.evaluation.scores import OnProgress
 from nbllm.evaluation.scoring import Scoring, score_windows
-from nbllm.models.loading import open_model
-from nbllm.models.lora import open_adapters
+from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.network import Network
 from nbllm.models.weights import Tuning
 from nbllm.settings import DataSource, PathLike, PerplexitySettings
@@ -58,14 +57,13 @@ def perplexity(
     settings = settings or PerplexitySettings()
     with opened(text, settings) as files:
         file = open_model(model, settings.offline)
-        Network(file, rows=1)  # an adapter needs a sound base to be checked against
         tuning = Tuning(open_adapters(file, settings.lora))
         (corpus,), bos, context = prepare_data(file, [files], settings, on_progress)
     windows = _windows(corpus, bos, context)
     chosen = range(len(windows))[: None if settings.chunks == -1 else settings.chunks]
 
     budget, sizes = Budget(settings), micro_batches(settings, context, len(chosen))
-    choice = budget.choose(Scoring(Network(file, size * windows.longest, tuning)) for size in sizes)
+    choice = budget.choose(Scoring(Network(file, size * windows.longest, tuning, context)) for size in sizes)
     note_widened_types(file)
     choice = budget.checked(choice, lambda: "Lower -c or -b, or use a smaller quantization.")
     scores, seconds = score_windows(choice.work.network, start(choice), windows, chosen, "score", on_progress)

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from nbllm.dtypes import Array, Shape
-from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,18 @@ _LEAST_LIKENESS = 0.5
 
 @dataclass(frozen=True)
 class Pair:
-    """A weight becomes weight + scale · b · a. For the embedding, it becomes weight + scale · a · bᵀ."""
+    """A weight becomes weight + scale · b · a. For the embedding, it becomes weight + scale · a · bᵀ.
+
+    The halves for a mixture's weight have a matrix for each expert.
+    """
 
     a: StoredTensor
     b: StoredTensor
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,10 @@ class Adapter:
 
 
 def pair_shapes(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
-    rows, columns = shape
-    return ((rows, rank), (columns, rank)) if name == EMBEDDING else ((rank, columns), (rows, rank))
+    *experts, rows, columns = shape
+    if name == EMBEDDING:
+        return (rows, rank), (columns, rank)
+    return (*experts, rank, columns), (*experts, rows, rank)
 
 
 def _sample(base: ModelFile, names: Iterable[str]) -> Array:
@@ -67,12 +76,15 @@ def new_adapter_file(
         writer.add_base_model_count(1)
         writer.add_base_model_name(0, name)
     writer.add_uint32(_VERSION, ADAPTER_VERSION)
-    writer.add_array(_SAMPLE, _sample(base, halves).tolist())
-    writer.add_uint32(_CHECKSUM, _checksum(base))
+    if base.tensors:
+        writer.add_array(_SAMPLE, _sample(base, halves).tolist())
+        writer.add_uint32(_CHECKSUM, _checksum(base))
+    # With the base's settings, the adapter can be rearranged for PEFT by itself.
+    settings = {key: value for key, value in base.metadata.items() if key.startswith(f"{base.architecture}.")}
     tensors = {
         name + end: half for name, pair in halves.items() for end, half in zip(HALVES, pair, strict=True)
     }
-    return ModelFile("The new adapter", writer.kv_data[0], tensors)
+    return ModelFile("The new adapter", writer.kv_data[0] | settings, tensors)
 
 
 def _check_kind(file: ModelFile) -> None:
@@ -93,7 +105,7 @@ def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
     if file.architecture != base.architecture:
         return f"its architecture is {file.architecture}, not {base.architecture}"
     for name in names:
-        if name not in base.tensors or len(base.tensors[name].shape) != 2:
+        if name not in base.tensors or len(base.tensors[name].shape) < 2:
             return f"it changes {name}, and the model has no such matrix"
         shapes, shape = tuple(file.tensors[name + end].shape for end in HALVES), base.tensors[name].shape
         if shapes != pair_shapes(name, shape, rank=shapes[1][-1]):
@@ -107,10 +119,9 @@ def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
     return None
 
 
-def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adapter:
-    """Checks that the file is an adapter, and that it belongs to this base."""
+def as_adapter(file: ModelFile, strength: float = 1.0) -> Adapter:
     _check_kind(file)
-    names = []
+    alpha, pairs = file.get(_ALPHA, float, 0.0), {}
     for tensor in file.tensors:
         name = tensor[: -len(HALVES[0])]
         if tensor.endswith("_norm.weight"):
@@ -118,13 +129,27 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
         elif not tensor.endswith(HALVES) or any(name + end not in file.tensors for end in HALVES):
             raise file.error(f"{tensor} is not one half of a lora_a and lora_b pair.")
         elif tensor.endswith(HALVES[0]):
-            names.append(name)
-    if not names:
+            a, b = (file.tensors[name + end] for end in HALVES)
+            if min(len(a.shape), len(b.shape)) < 2 or b.shape[-1] != a.shape[-1 if name == EMBEDDING else -2]:
+                raise file.error(
+                    f"the halves {list(a.shape)} and {list(b.shape)} do not fit each other, for {name}."
+                )
+            pairs[name] = Pair(a, b, strength * (alpha / b.shape[-1] if alpha else 1.0))
+    if not pairs:
         raise file.error("this adapter changes no tensor.")
+    return Adapter(file, pairs)
+
+
+def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adapter:
+    """Checks that the file is an adapter, and that it belongs to this base."""
+    adapter = as_adapter(file, strength)
+    names = list(adapter.pairs)
     made_for = file.get("general.base_model.0.name", str, "")
     hint = f" It names its base as {made_for!r}." if made_for else ""
     if problem := _mismatch(file, base, names):
         raise file.error(f"this adapter is for another model than {base.name}: {problem}.{hint}")
+    if POSITIONS in names:
+        raise file.error(f"it changes {POSITIONS}, to which llama.cpp applies no adapter.")
     if EMBEDDING in names and HEAD not in base.tensors:
         raise file.error(
             f"it changes {EMBEDDING}, which is also this model's head. llama.cpp cannot run that."
@@ -133,9 +158,4 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
         log.warning(
             "%s was trained on a relative of %s, not on that very model.%s", file.name, base.name, hint
         )
-
-    alpha, pairs = file.get(_ALPHA, float, 0.0), {}
-    for name in names:
-        a, b = (file.tensors[name + end] for end in HALVES)
-        pairs[name] = Pair(a, b, strength * (alpha / b.shape[1] if alpha else 1.0))
-    return Adapter(file, pairs)
+    return adapter

@@ -9,7 +9,7 @@ import gguf
 from gguf import GGUFValue, GGUFValueType
 
 from nbllm.dtypes import FLOAT_TYPES, DType, dtype_named
-from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ROUTER, ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.units import format_bytes
 
@@ -20,24 +20,33 @@ _FILE_TYPE = "general.file_type"
 _FALLBACKS = {DType.Q4_K: DType.Q5_0, DType.Q5_K: DType.Q5_1, DType.Q6_K: DType.Q8_0}
 
 
-def _is_sensitive(model: ModelFile, name: str) -> bool:
-    """The _m mixes spend more bits on some tensors in the first and last eighth, and every third between."""
-    block = block_of(name)
-    if block is None or not name.endswith(("attn_v.weight", "attn_qkv.weight", "ffn_down.weight")):
-        return False
-    blocks = model.get(f"{model.architecture}.block_count", int)
-    return not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
+def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DType:
+    """The head gets more bits. So do some tensors in the first and last eighth, and every third between."""
+    is_falcon, block = model.architecture == "falcon", block_of(name)
+    if name == (HEAD if HEAD in model.tensors else EMBEDDING):
+        return DType.Q8_0 if is_falcon or usual is DType.Q8_0 else DType.Q6_K
+    if block is None:
+        return usual
+    kind, blocks = name.split(".")[2], model.get(f"{model.architecture}.block_count", int)
+    if model.get(f"{model.architecture}.expert_count", int, 0) == 8:  # attention is a small part of Mixtral
+        if kind in ("attn_k", "attn_v", "attn_qkv"):
+            return DType.Q8_0
+        if kind == "attn_output" and usual is DType.Q4_K:
+            return DType.Q5_K
+    is_sensitive = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
+    if is_falcon and kind == "ffn_down" and usual is DType.Q4_K and block >= blocks // 16:
+        return DType.Q5_K if is_sensitive else usual
+    is_mixed = file_type.endswith("_m") and kind in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
+    return DType.Q6_K if is_mixed and is_sensitive else usual
 
 
 def _tensor_type(model: ModelFile, name: str, file_type: str) -> DType:
     shape, dtype = model.tensors[name].shape, dtype_named(file_type.removesuffix("_m"))
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith((POSITIONS, ROUTER)):
         return DType.F32
     if dtype in FLOAT_TYPES:
         return dtype
-    is_head = name == (HEAD if HEAD in model.tensors else EMBEDDING)
-    if (is_head and dtype is not DType.Q8_0) or (file_type.endswith("_m") and _is_sensitive(model, name)):
-        dtype = DType.Q6_K
+    dtype = _mixed_type(model, name, file_type, dtype)
     if shape[-1] % 256:
         dtype = _FALLBACKS.get(dtype, dtype)
     return DType.F16 if shape[-1] % 32 else dtype

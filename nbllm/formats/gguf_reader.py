@@ -3,6 +3,7 @@
 `gguf.GGUFReader` builds an array for every string, which takes seconds on a vocabulary.
 """
 
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from nbllm.dtypes import DType, Shape, byte_size
 from nbllm.errors import NbllmError
 from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
 
 _SCALAR_FORMATS = {
     GGUFValueType.UINT8: "B",
@@ -28,6 +30,8 @@ _SCALAR_FORMATS = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
+#: How the name of each file of a split model ends.
+PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _LENGTH = struct.Struct("<Q")
 _OTHER_FILES = {
     b"version https://git-lfs": "It is a Git LFS pointer; fetch the file itself with `git lfs pull`.",
@@ -122,7 +126,7 @@ def _check_kind(header: _Header) -> None:
         raise NbllmError(f"{path} is GGUF version {version}; nbllm reads versions 2 and 3.")
 
 
-def read_gguf(path: Path) -> ModelFile:
+def _read_file(path: Path) -> ModelFile:
     mapped = MappedFile.at(path)
     header = _Header(path, mapped.bytes)
     _check_kind(header)
@@ -133,8 +137,6 @@ def read_gguf(path: Path) -> ModelFile:
     alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
     if not 0 < alignment <= 2**20 or alignment & (alignment - 1):
         raise header.damaged(f"its alignment is {alignment}")
-    if model.get("split.count", int, 1) > 1:
-        raise model.error("this is one part of a split model. Join the parts with llama-gguf-split --merge.")
     data_start = header.at + -header.at % alignment
     ends = [data_start + offset + byte_size(shape, dtype) for offset, shape, dtype in places.values()]
     header.require(max(ends, default=0))
@@ -143,3 +145,37 @@ def read_gguf(path: Path) -> ModelFile:
             raise header.damaged(f"{name} is not aligned")
         model.tensors[name] = mapped.tensor(data_start + offset, shape, dtype)
     return model
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The files of the model that this one belongs to, as their names tell."""
+    if not (part := PART.search(path.name)):
+        return [path]
+    stem, count = path.name[: part.start()], int(part[1])
+    return [path.with_name(f"{stem}-{number + 1:05}-of-{count:05}.gguf") for number in range(count)]
+
+
+def read_gguf(path: Path) -> ModelFile:
+    """Any part of a split model stands for the whole."""
+    given = _read_file(path)
+    count, paths = given.get("split.count", int, 1), parts_of(path)
+    if count <= 1:
+        return given
+    if len(paths) != count:
+        raise given.error(
+            f"this is one of {count} parts, which must be named as in NAME-00001-of-{count:05}.gguf."
+        )
+    if missing := [each for each in paths if not each.exists()]:
+        raise given.error(f"this is a split model, and its part {missing[0]} is missing.")
+    parts = [given if each == path else _read_file(each) for each in paths]
+    tensors: dict[str, StoredTensor] = {}
+    total = given.get("split.tensors.count", int)
+    for number, part in enumerate(parts):
+        place = [part.get(f"split.{key}", int, -1) for key in ("no", "count", "tensors.count")]
+        if place != [number, count, total] or not tensors.keys().isdisjoint(part.tensors):
+            raise part.error(f"this is not part {number + 1} of the same split as {path}.")
+        tensors |= part.tensors
+    if len(tensors) != total:
+        raise given.error(f"its parts hold {len(tensors)} tensors, where {total} were expected.")
+    metadata = {key: value for key, value in parts[0].metadata.items() if not key.startswith("split.")}
+    return ModelFile(given.name, metadata, tensors, paths)

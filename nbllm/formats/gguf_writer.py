@@ -2,17 +2,14 @@
 
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from nbllm.dtypes import DType
-from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.output import atomic_write
-from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
+from nbllm.formats.output import atomic_write, write_tensor
 
 
 class _Writer(gguf.GGUFWriter):
@@ -26,19 +23,6 @@ class _Writer(gguf.GGUFWriter):
         if isinstance(val, str):
             val = val.encode(errors="surrogateescape")
         return super()._pack_val(val, vtype, add_vtype, sub_type)
-
-
-def _write_tensor(file: BinaryIO, name: str, tensor: StoredTensor, path: Path) -> None:
-    try:
-        for piece in tensor.pieces():
-            require_finite(piece, tensor.dtype)
-            file.write(np.ascontiguousarray(piece).data)
-    except NotFiniteTensorError:
-        is_narrow = tensor.dtype not in (DType.F32, DType.BF16)
-        hint = f" {tensor.dtype.name} ends at 65,504; try bf16 or f32." if is_narrow else ""
-        raise NbllmError(
-            f"{name} holds a value that is not finite, so {path} was not written.{hint}"
-        ) from None
 
 
 def write_gguf(model: ModelFile, path: Path) -> None:
@@ -57,5 +41,5 @@ def write_gguf(model: ModelFile, path: Path) -> None:
         with temporary.open("ab") as file:  # the package would want each tensor whole
             for name, tensor in model.tensors.items():
                 file.write(bytes(-file.tell() % alignment))
-                _write_tensor(file, name, tensor, path)
+                write_tensor(file, name, tensor, path)
             file.write(bytes(-file.tell() % alignment))

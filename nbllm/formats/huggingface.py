@@ -1,53 +1,18 @@
-"""The files of a Hugging Face model: fetching them, and reading their JSON and safetensors."""
+"""The files of a Hugging Face folder: JSON and safetensors."""
 
 import json
-import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from nbllm.dtypes import FLOAT_TYPES, dtype_named
+from nbllm.dtypes import FLOAT_TYPES, DType, dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.mapped import MappedFile
+from nbllm.formats.output import atomic_folder, write_tensor
 from nbllm.formats.stored_tensor import StoredTensor
-
-log = logging.getLogger(__name__)
-
-# Never code and never pickles.
-_DESCRIPTIONS = ["config.json", "tokenizer*.json", "tokenizer.model", "added_tokens.json", "chat_template.*"]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-
-
-def download(repository: str, offline: bool, weights: bool) -> Path:
-    """The folder of a model on the hub. A complete copy on disk is used without asking the network."""
-    from huggingface_hub import snapshot_download  # slow to import, and most runs have no need of it
-
-    patterns = _DESCRIPTIONS + _WEIGHTS * weights
-    try:
-        folder = Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=True))
-        has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-        needed = [
-            folder / "config.json",
-            folder / "tokenizer_config.json",
-            *(_shards(folder) if weights else []),
-        ]
-        if offline or (has_tokenizer and all(path.exists() for path in needed)):
-            return folder
-    except (OSError, ValueError, NbllmError):
-        if offline:
-            raise NbllmError(
-                f"{repository} is not a file here and is not downloaded, and --offline is set."
-            ) from None
-    log.info("Fetching %s from the Hugging Face hub.", repository)
-    try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise NbllmError(
-            f"{repository} is not a file or folder here, and the hub did not provide it ({reason}). "
-            "Check the name; a gated model needs `hf auth login`."
-        ) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,7 +27,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards_of(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
@@ -76,9 +41,9 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names.values()))]
 
 
-def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
+def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     tensors = {}
-    for path in _shards(folder):
+    for path in paths:
         mapped = MappedFile.at(path)
         try:
             with safe_open(path, "numpy"):
@@ -99,3 +64,40 @@ def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
             offset = start + entry["data_offsets"][0]
             tensors[name] = mapped.tensor(offset, tuple(entry["shape"]), dtype_named(entry["dtype"]))
     return tensors
+
+
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """What is to be written: some small files by name, and one of tensors."""
+
+    files: dict[str, bytes]
+    weights_file: str
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.files.values())) + sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def write_folder(folder: Folder, path: Path) -> None:
+    """The safetensors library would want every tensor in memory at once, so the header is made here."""
+    # Wider types go first, which keeps every tensor aligned.
+    tensors = dict(sorted(folder.tensors.items(), key=lambda item: item[1].dtype is not DType.F32))
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with atomic_folder(path) as temporary:
+        for name, content in folder.files.items():
+            (temporary / name).write_bytes(content)
+        with (temporary / folder.weights_file).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for name, tensor in tensors.items():
+                write_tensor(file, name, tensor, path)

@@ -17,7 +17,11 @@ from nbllm.formats.stored_tensor import StoredTensor
 
 Value = TypeVar("Value")
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+EMBEDDING, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
+#: How the name of a mixture's router ends.
+ROUTER = "ffn_gate_inp.weight"
+#: How the names begin of the tensors that are constants, not parameters.
+ROPE_FACTORS = "rope_"
 
 
 def block_of(name: str) -> int | None:

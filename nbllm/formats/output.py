@@ -7,8 +7,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
+
+from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
+from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 from nbllm.units import format_bytes
 
 
@@ -49,6 +54,17 @@ def check_space(path: Path, size: int, what: str = "") -> None:
         )
 
 
+def check_new_folder(path: Path) -> None:
+    with writing(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise NbllmError(
+                f"Cannot write the folder {path}: something is there already. Choose another name."
+            )
+        if not path.resolve().parent.is_dir():
+            raise NbllmError(f"Cannot write {path}: the folder {path.resolve().parent} does not exist.")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
 def _sync_folder(folder: Path) -> None:
     """So that the new name survives a loss of power. Not every system can."""
     with suppress(OSError):
@@ -59,17 +75,57 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def _sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _temporary_beside(target: Path) -> Path:
+    return target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary name to write under. The file takes the name `path` only once it is whole and synced."""
     target = path.resolve()
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+    temporary = _temporary_beside(target)
     with writing(path):
         try:
             yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
+            _sync_file(temporary)
             temporary.replace(target)
             _sync_folder(target.parent)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder of files. It replaces nothing but an empty folder."""
+    target = path.resolve()
+    temporary = _temporary_beside(target)
+    with writing(path):
+        try:
+            temporary.mkdir()
+            yield temporary
+            for file in temporary.iterdir():
+                _sync_file(file)
+            if target.exists():
+                target.rmdir()
+            temporary.rename(target)
+            _sync_folder(target.parent)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def write_tensor(file: BinaryIO, name: str, tensor: StoredTensor, path: Path) -> None:
+    try:
+        for piece in tensor.pieces():
+            require_finite(piece, tensor.dtype)
+            file.write(np.ascontiguousarray(piece).data)
+    except NotFiniteTensorError:
+        is_narrow = tensor.dtype not in (DType.F32, DType.BF16)
+        hint = f" {tensor.dtype.name} ends at 65,504; try bf16 or f32." if is_narrow else ""
+        raise NbllmError(
+            f"{name} holds a value that is not finite, so {path} was not written.{hint}"
+        ) from None

@@ -85,6 +85,10 @@ class StoredTensor:
     def floats(self) -> Array:
         return self.as_type(DType.F32).load()
 
+    def reshaped(self, shape: Shape) -> StoredTensor:
+        """The same rows, grouped in another way."""
+        return StoredTensor(shape, self.dtype, lambda: self.load().reshape(*shape[:-1], -1), self.stream)
+
     def as_type(self, dtype: DType) -> StoredTensor:
         if dtype is self.dtype:
             return self

@@ -57,6 +57,28 @@ class BiasBackward(Op):
     can_accumulate = True
 
 
+@dataclass(frozen=True)
+class Reshape(Op):
+    """y = the elements of x in their order, in rows of `columns`."""
+
+    columns: int
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        rows, rest = divmod(math.prod(inputs[0].shape), self.columns)
+        if rest:
+            raise ValueError(f"{inputs[0]} does not fill rows of {self.columns}")
+        return (Tensor(name, (rows, self.columns)),)
+
+    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
+        tape.send(ReshapeBackward(), dy, to=node.inputs)
+
+
+class ReshapeBackward(Op):
+    """dx = the elements of dy in their order."""
+
+    can_accumulate = True
+
+
 class Transfer(Op):
     """y = x, byte for byte, between two buffers. Only the scheduler makes these."""
 

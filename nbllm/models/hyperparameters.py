@@ -1,98 +1,85 @@
-"""The dimensions and constants of a transformer, as GGUF stores them."""
+"""The dimensions and constants of a model, as GGUF stores them under its architecture's name."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import gguf
 
-from nbllm.formats.model_file import ModelFile
+from nbllm.formats.model_file import ModelFile, Value
+
+WINDOW = "attention.sliding_window"
+RMS_EPSILON, EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+#: Converters write these whether or not the architecture has a use for them.
+_HARMLESS = {"vocab_size", "tensor_data_layout", "feed_forward_length", "rope.scaling.finetuned"}
+_HARMLESS |= {"rope.dimension_count", "rope.freq_base", "rope.scaling.original_context_length"}
+_HARMLESS |= {RMS_EPSILON, EPSILON, "pooling_type"}
 
 
-@dataclass(frozen=True, kw_only=True)
+def new_metadata(architecture: str, name: str, settings: Mapping[str, Any]) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_type("model")
+    writer.add_name(name)
+    adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in settings.items():
+        adders[type(value)](f"{architecture}.{key}", value)
+    return writer
+
+
 class Hyperparameters:
-    vocabulary: int
-    context: int
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_epsilon: float
-    rope_base: float
-    #: How many of a head's dimensions rotate.
-    rope_size: int
-    #: Positions are divided by this.
-    rope_stretch: float = 1.0
+    """It notes what has been asked for, so that no setting of the file can go unheeded."""
 
-    @classmethod
-    def read(cls, model: ModelFile) -> Hyperparameters:
-        prefix = model.architecture
+    def __init__(self, model: ModelFile) -> None:
+        self.model, self._prefix, self._asked = model, f"{model.architecture}.", set(_HARMLESS)
+        self.context, self.layers = self.count("context_length"), self.count("block_count")
+        self.width, self.heads = self.count("embedding_length"), self.count("attention.head_count")
+        self.kv_heads = self.count("attention.head_count_kv", self.heads)
+        self.head_size = self.count("attention.key_length", self.width // self.heads)
+        if self.heads % self.kv_heads:
+            raise model.error(f"its {self.heads} heads cannot be grouped under {self.kv_heads} KV heads.")
+        if self.head_size > 1024:
+            raise model.error(f"heads of size {self.head_size} cannot be right.")
+        self.require("attention.value_length", self.head_size)
+        self.require("attention.causal", True)
 
-        def count(key: str, default: int | None = None) -> int:
-            value = model.get(f"{prefix}.{key}", int, default)
-            if value <= 0:
-                raise model.error(f"{prefix}.{key} is {value}, and must be positive.")
-            return value
+    @property
+    def vocabulary(self) -> int:
+        return len(self.model.get_list("tokenizer.ggml.tokens", str))
 
-        def number(key: str, default: float | None = None) -> float:
-            value = model.get(f"{prefix}.{key}", float, default)
-            if value < 0:
-                raise model.error(f"{prefix}.{key} is {value}, and cannot be negative.")
-            return value
+    @property
+    def feed_forward(self) -> int:
+        return self.count("feed_forward_length")
 
-        def require(key: str, supported: float | str) -> None:
-            value = model.get(f"{prefix}.{key}", type(supported), supported)
-            if value != supported:
-                raise model.error(f"{prefix}.{key} is {value!r}, and nbllm supports only {supported!r}.")
+    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+        self._asked.add(key)
+        return self.model.get(self._prefix + key, kind, default)
 
-        width, heads = count("embedding_length"), count("attention.head_count")
-        head_size = count("attention.key_length", width // heads)
-        kv_heads, rope_size = (
-            count("attention.head_count_kv", heads),
-            count("rope.dimension_count", head_size),
-        )
-        if heads % kv_heads:
-            raise model.error(f"its {heads} heads cannot be grouped under {kv_heads} KV heads.")
-        if head_size % 2 or rope_size % 2 or rope_size > head_size or head_size > 1024:
-            raise model.error(f"RoPE cannot rotate {rope_size} dimensions of heads of size {head_size}.")
-        require("attention.value_length", head_size)
-        require("expert_count", 0)
-        require("attention.causal", True)
-        require("rope.scaling.attn_factor", 1.0)
-        stretch = 1.0
-        if model.get(f"{prefix}.rope.scaling.type", str, "linear") != "none":
-            require("rope.scaling.type", "linear")
-            stretch = number("rope.scaling.factor", number("rope.scale_linear", 1.0)) or 1.0
-        return cls(
-            vocabulary=len(model.get_list("tokenizer.ggml.tokens", str)),
-            context=count("context_length"),
-            layers=count("block_count"),
-            width=width,
-            feed_forward=count("feed_forward_length"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            norm_epsilon=number("attention.layer_norm_rms_epsilon"),
-            rope_base=number("rope.freq_base", 10_000.0) or 10_000.0,
-            rope_size=rope_size,
-            rope_stretch=stretch,
+    def refuse(self, key: str, problem: str) -> Exception:
+        given = self.model.metadata.get(self._prefix + key)
+        return self.model.error(
+            f"{self._prefix}{key} is {repr(given.value) if given else 'not set'}, {problem}."
         )
 
-    def write(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_vocab_size(self.vocabulary)
-        writer.add_context_length(self.context)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(self.norm_epsilon)
-        writer.add_rope_freq_base(self.rope_base)
-        writer.add_rope_dimension_count(self.rope_size)
-        if self.rope_stretch != 1:
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(self.rope_stretch)
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        if (value := self.get(key, int, default)) < least:
+            raise self.refuse(key, "and must be positive")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if (value := self.get(key, float, default)) < 0:
+            raise self.refuse(key, "and cannot be negative")
+        return value
+
+    def require(self, key: str, supported: float) -> None:
+        if self.get(key, type(supported), supported) != supported:
+            raise self.refuse(key, f"and nbllm supports only {supported!r}")
+
+    def unheeded(self) -> list[str]:
+        """The settings that nothing has asked for, apart from those that are off."""
+        keys = {
+            key.removeprefix(self._prefix): key for key in self.model.metadata if key.startswith(self._prefix)
+        }
+        return [
+            key
+            for key in keys
+            if key not in self._asked and self.model.metadata[keys[key]].value not in (0, "none")
+        ]

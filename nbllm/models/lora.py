@@ -1,35 +1,16 @@
-"""Opening, starting and merging adapters. `Blocks.linear` applies them."""
+"""Starting and merging adapters. `Blocks.linear` applies them."""
 
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
-from nbllm.errors import NbllmError
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
-from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.model_file import EMBEDDING, ModelFile
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
-from nbllm.settings import Adapters, PathLike
-
-
-def open_adapter(base: ModelFile, path: PathLike, strength: float = 1.0) -> Adapter:
-    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
-        raise NbllmError(
-            f"{os.fspath(path)} is a folder, and an adapter is one GGUF file. "
-            "llama.cpp's convert_lora_to_gguf.py makes one from a PEFT folder."
-        )
-    return adapter_for(base, read_gguf(Path(path)), strength)
-
-
-def open_adapters(base: ModelFile, adapters: Adapters) -> list[Adapter]:
-    listed = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
-    return [open_adapter(base, *(each if isinstance(each, tuple) else (each,))) for each in listed]
 
 
 def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
@@ -39,7 +20,7 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
         a, b = pair_shapes(name, base.tensors[name].shape, rank)
 
         def draw() -> Array:
-            generator, limit = np.random.default_rng([seed, zlib.crc32(name.encode())]), a[1] ** -0.5
+            generator, limit = np.random.default_rng([seed, zlib.crc32(name.encode())]), a[-1] ** -0.5
             return generator.uniform(-limit, limit, a).astype(np.float32)
 
         return StoredTensor(a, DType.F32, draw), StoredTensor(b, DType.F32, lambda: np.zeros(b, np.float32))
@@ -56,11 +37,19 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
         scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
         # The products of all the pairs are one product of their halves, laid side by side.
         halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
-        left = np.hstack([a if name == EMBEDDING else b for a, b in halves])
-        right = np.ascontiguousarray(np.vstack([b.T if name == EMBEDDING else a for a, b in halves]))
+        left = np.concatenate([a if name == EMBEDDING else b for a, b in halves], axis=-1)
+        right = np.concatenate([b.T if name == EMBEDDING else a for a, b in halves], axis=-2)
+        height, rank = left.shape[-2:]
+        left, by_expert = (
+            left.reshape(-1, rank),
+            np.ascontiguousarray(right).reshape(-1, rank, weight.shape[-1]),
+        )
         for rows, piece in zip(piece_rows(weight.shape), weight.float_pieces(), strict=True):
-            result = np.empty_like(piece)
-            cpu.run([bind_matmul(result, left[rows.start : rows.stop], right, scratch, addend=piece)])
+            result = np.array(piece)
+            for expert in range(rows.start // height, rows[-1] // height + 1):
+                own = slice(max(0, expert * height - rows.start), (expert + 1) * height - rows.start)
+                factor = left[rows.start : rows.stop][own]
+                cpu.run([bind_matmul(result[own], factor, by_expert[expert], scratch, addend=result[own])])
             yield result
 
     return StoredTensor.streamed(weight.shape, DType.F32, stream)

@@ -7,32 +7,39 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.graph.tensor import Role
 from nbllm.models.architectures import architecture_of
 from nbllm.models.blocks import Blocks
+from nbllm.models.hyperparameters import WINDOW
 from nbllm.models.weights import Tuning
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
 
 
 class Network:
-    def __init__(self, model: ModelFile, rows: int, tuning: Tuning | None = None) -> None:
-        """Checks every tensor of the file against its metadata, and loads none."""
+    def __init__(self, model: ModelFile, rows: int, tuning: Tuning | None = None, context: int = 1) -> None:
+        """Checks every tensor and setting of the file, and loads none. `context` is the window's length."""
         architecture = architecture_of(model)
         model.require_readable_tensors()
-        blocks = Blocks(model, rows, tuning or Tuning())
+        blocks = Blocks(model, rows, context, tuning or Tuning(), architecture.BIASED)
         self.losses, self.top = blocks.output_loss(architecture.forward(blocks))
         self.losses.role = self.top.role = Role.RESULT
-        if blocks.weights.unused:
+        unheeded = blocks.size.unheeded()
+        #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.
+        self.ignored_window = blocks.size.count(WINDOW) if WINDOW in unheeded else 0
+        unused = [f"tensor {name}" for name in sorted(blocks.weights.unused)]
+        unused += [f"setting {model.architecture}.{key}" for key in unheeded if key != WINDOW]
+        if unused:
             raise model.error(
-                f"nbllm's {model.architecture} has no use for the tensor {min(blocks.weights.unused)}, "
-                "and ignoring it would give wrong results."
+                f"nbllm's {model.architecture} has no use for the {unused[0]}, "
+                "and ignoring it could give wrong results."
             )
         self.rows, self.graph, self.weights = rows, blocks.graph, blocks.weights
-        self.blocks, self._inputs = blocks.size.layers, blocks.inputs
+        self.size, self.blocks, self.inputs = blocks.size, blocks.size.layers, blocks.inputs
         self.block_spans, self.linear_weights = blocks.spans, blocks.linear_weights
 
     def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:
         """Runs a graph that contains this one. Gives each target's loss, and if it was the top choice."""
-        for name, tensor in vars(self._inputs).items():
-            program.write(tensor, np.array(getattr(batch, name), np.int32, ndmin=1))
+        for (name, window), tensor in self.inputs.items():
+            values = batch.starts_within(window) if window else getattr(batch, name)
+            program.write(tensor, np.array(values, np.int32, ndmin=1))
         program.run(graph)
         losses, top = (program.read(result)[: batch.count] for result in (self.losses, self.top))
         return losses.astype(np.float64), top == batch.targets[: batch.count]

@@ -3,21 +3,21 @@
 import zlib
 from collections.abc import Iterator
 
-import gguf
 import numpy as np
 
 from nbllm.dtypes import Array, DType, Shape
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
-from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.hyperparameters import RMS_EPSILON, new_metadata
 from nbllm.settings import InitSettings
 from nbllm.text.vocabulary import new_vocabulary
 
 STANDARD_DEVIATION = 0.02
 
 
-def _shapes(size: Hyperparameters, tied: bool) -> dict[str, Shape]:
-    width, kv_width = size.width, size.kv_heads * size.head_size
+def _shapes(settings: InitSettings) -> dict[str, Shape]:
+    width, feed_forward, vocabulary = map(settings.dimension, ("width", "feed_forward", "vocabulary"))
+    kv_width = width // settings.dimension("heads") * settings.dimension("kv_heads")
     block = {
         "attn_norm": (width,),
         "attn_q": (width, width),
@@ -25,15 +25,19 @@ def _shapes(size: Hyperparameters, tied: bool) -> dict[str, Shape]:
         "attn_v": (kv_width, width),
         "attn_output": (width, width),
         "ffn_norm": (width,),
-        "ffn_gate": (size.feed_forward, width),
-        "ffn_up": (size.feed_forward, width),
-        "ffn_down": (width, size.feed_forward),
+        "ffn_gate": (feed_forward, width),
+        "ffn_up": (feed_forward, width),
+        "ffn_down": (width, feed_forward),
     }
     return {
-        "token_embd": (size.vocabulary, width),
-        **{f"blk.{layer}.{name}": shape for layer in range(size.layers) for name, shape in block.items()},
+        "token_embd": (vocabulary, width),
+        **{
+            f"blk.{layer}.{name}": shape
+            for layer in range(settings.dimension("layers"))
+            for name, shape in block.items()
+        },
         "output_norm": (width,),
-        **({} if tied else {"output": (size.vocabulary, width)}),
+        **({} if settings.dimension("tied") else {"output": (vocabulary, width)}),
     }
 
 
@@ -51,17 +55,21 @@ def _random_tensor(name: str, shape: Shape, seed: int) -> StoredTensor:
 
 
 def random_model(settings: InitSettings, vocabulary_text: str | None = None) -> ModelFile:
-    names = ("vocabulary", "context", "layers", "width", "feed_forward", "heads", "kv_heads")
-    chosen = {name: settings.dimension(name) for name in names}
-    head_size = chosen["width"] // chosen["heads"]
-    size = Hyperparameters(
-        **chosen, head_size=head_size, rope_size=head_size, norm_epsilon=1e-5, rope_base=10_000.0
-    )
-    writer = gguf.GGUFWriter(None, "llama")
-    writer.add_type("model")
-    writer.add_name(f"nbllm {settings.preset}")
-    size.write(writer)
-    new_vocabulary(writer, size.vocabulary, vocabulary_text)
-    shapes = _shapes(size, tied=bool(settings.dimension("tied")))
+    size, shapes = settings.dimension, _shapes(settings)
+    head_size = size("width") // size("heads")
+    dimensions = {
+        "vocab_size": size("vocabulary"),
+        "context_length": size("context"),
+        "block_count": size("layers"),
+        "embedding_length": size("width"),
+        "feed_forward_length": size("feed_forward"),
+        "attention.head_count": size("heads"),
+        "attention.head_count_kv": size("kv_heads"),
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+    }
+    constants = {RMS_EPSILON: 1e-5, "rope.freq_base": 10_000.0, "rope.dimension_count": head_size}
+    writer = new_metadata("llama", f"nbllm {settings.preset}", dimensions | constants)
+    new_vocabulary(writer, size("vocabulary"), vocabulary_text)
     tensors = {f"{name}.weight": _random_tensor(name, shape, settings.seed) for name, shape in shapes.items()}
     return ModelFile("The new model", writer.kv_data[0], tensors)

@@ -83,6 +83,8 @@ class Weights(Mapping[str, Tensor]):
             stored = stored.as_type(DType.F32)
         elif name in self._tuning.trained or stored.dtype not in DECODED_TYPES:
             stored = stored.as_type(self._tuning.dtype)
+        if len(stored.shape) == 3:  # the graph has the experts' matrices one below the other
+            stored = stored.reshaped((stored.shape[0] * stored.shape[1], stored.shape[2]))
         return self._tensors.setdefault(
             name, Tensor(name, stored.shape, stored.dtype, Role.WEIGHT, stored.load)
         )

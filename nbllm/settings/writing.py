@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import DataSource, Settings
+from nbllm.settings.base import DataSource, PathLike, Settings
 
+FORMATS = ("gguf", "hf")
 ADAPTER_TYPES = ("f32", "f16", "bf16")
 FILE_TYPES = (*ADAPTER_TYPES, "q8_0", "q6_k", "q5_k_m", "q5_1", "q5_0", "q4_k_m", "q4_1", "q4_0")
 
@@ -29,10 +30,15 @@ PRESETS = {
 class ConvertSettings(Settings):
     #: The type of the matrices. Vectors stay float32, as llama.cpp expects.
     type: str = "f32"
+    #: "gguf" for a file, or "hf" for a transformers or PEFT folder.
+    to: str = "gguf"
+    #: An adapter of the model, as a GGUF or a PEFT folder, to convert in the model's place.
+    lora: PathLike | None = None
     offline: bool = False
 
     def __post_init__(self) -> None:
-        self._require_one_of("type", FILE_TYPES)
+        self._require_one_of("to", FORMATS)
+        self._require_one_of("type", ADAPTER_TYPES if self.to == "hf" else FILE_TYPES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,4 +83,4 @@ class InitSettings(Settings):
 
     def dimension(self, name: str) -> int:
         chosen: int | None = getattr(self, name)
-        return PRESETS[self.preset][name] if chosen is None else chosen
+        return PRESETS[self.preset][name] if chosen is None else int(chosen)

@@ -41,3 +41,7 @@ class Batch:
             self.scored_rows[scored] = start + chosen
             self.targets[scored] = segment.tokens[chosen + 1]
             start, self.count = rows.stop, scored.stop
+
+    def starts_within(self, window: int) -> Array:
+        """`starts`, where each row sees no more than the last `window` rows."""
+        return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)

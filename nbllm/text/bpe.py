@@ -17,6 +17,11 @@ BYTE_LETTERS: dict[int, str] = bytes_to_unicode()
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 
 
+def merges_of(model: ModelFile) -> list[tuple[str, str]]:
+    merges = model.get_list("tokenizer.ggml.merges", str)
+    return [(merge[: (space := merge.find(" ", 1))], merge[space + 1 :]) for merge in merges]
+
+
 class BytePairEncoder:
     default_bos = default_eos = 11
     prefix = ""
@@ -39,14 +44,12 @@ class BytePairEncoder:
         # Bytes that the vocabulary lacks get ids past its end, so that nothing merges across them.
         ids = {letter: self._size + byte for byte, letter in BYTE_LETTERS.items()}
         ids.update(zip(tokens, range(self._size), strict=True))
-        merges = [
-            (merge[: (space := merge.find(" ", 1))], merge[space + 1 :])
-            for merge in model.get_list("tokenizer.ggml.merges", str)
-        ]
+        merges = merges_of(model)
         # The library crashes on some merges that it should refuse.
         for left, right in merges:
             if left not in ids or right not in ids or left + right not in ids:
                 raise model.error(f"its merge of {left!r} and {right!r} does not fit its vocabulary.")
+        self.family = family
         self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_words))
         self._tokenizer.pre_tokenizer = family.build()
 

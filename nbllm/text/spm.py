@@ -13,22 +13,29 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _Piece = ModelProto.SentencePiece
 
 
+def scores_of(model: ModelFile, count: int) -> list[float]:
+    if "tokenizer.ggml.scores" not in model.metadata:
+        return [0.0] * count
+    return model.get_list("tokenizer.ggml.scores", float, int, length=count)
+
+
+def empty_description(adds_space: bool) -> ModelProto:
+    description = ModelProto()
+    description.trainer_spec.model_type = TrainerSpec.BPE
+    description.trainer_spec.byte_fallback = True
+    description.normalizer_spec.add_dummy_prefix = adds_space
+    description.normalizer_spec.remove_extra_whitespaces = False
+    return description
+
+
 class SentencePieceEncoder:
     default_bos, default_eos, adds_bos = 1, 2, True
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         self._model = model
         self.prefix = " " * model.get("tokenizer.ggml.add_space_prefix", bool, True)
-        scores = [0.0] * len(tokens)
-        if "tokenizer.ggml.scores" in model.metadata:
-            scores = model.get_list("tokenizer.ggml.scores", float, int, length=len(tokens))
-        ids = dict(zip(tokens, range(len(tokens)), strict=True))
-
-        description = ModelProto()
-        description.trainer_spec.model_type = TrainerSpec.BPE
-        description.trainer_spec.byte_fallback = True
-        description.normalizer_spec.add_dummy_prefix = False
-        description.normalizer_spec.remove_extra_whitespaces = False
+        scores, ids = scores_of(model, len(tokens)), dict(zip(tokens, range(len(tokens)), strict=True))
+        description = empty_description(adds_space=False)
         # The library insists on one unknown piece and all 256 bytes, so it gets a numbering of its own.
         description.pieces.add(piece=" unknown", type=_Piece.UNKNOWN)
         our_ids = [-1]

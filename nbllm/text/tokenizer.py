@@ -3,27 +3,13 @@
 import bisect
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
-from gguf import TokenType
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
-
-# llama.cpp treats these as control tokens, whatever type the file gives them.
-_END_MARKERS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<end_of_turn>",
-}
-
-#: A stretch of text, or a special token.
-Part: TypeAlias = str | int
+from nbllm.text.special import Part, SpecialTokens
 
 
 def _joined(pieces: Sequence[Array]) -> Array:
@@ -73,32 +59,18 @@ class Tokenizer:
             "".join(self.tokens).encode()
         except UnicodeError:
             raise model.error("its vocabulary has a token that is not valid UTF-8.") from None
-        self._model, self._encoder = model, _make_encoder(model, self.tokens)
+        self._model, self.encoder = model, _make_encoder(model, self.tokens)
         #: The ids that go before and after a whole text, or None where the vocabulary adds none.
-        self.bos, self.eos = self._added_id("bos", self._encoder.adds_bos), self._added_id("eos", False)
+        self.bos, self.eos = self._added_id("bos", self.encoder.adds_bos), self._added_id("eos", False)
+        self.special = SpecialTokens(model, self.tokens)
 
-        kinds = [TokenType.NORMAL] * len(self.tokens)
-        if "tokenizer.ggml.token_type" in model.metadata:
-            kinds = model.get_list("tokenizer.ggml.token_type", int, length=len(self.tokens))
-        controls = {int(TokenType.CONTROL), int(TokenType.UNKNOWN)}
-        pairs = list(enumerate(zip(self.tokens, kinds, strict=True)))
-        self._control = {
-            number for number, (token, kind) in pairs if kind in controls or token in _END_MARKERS
-        }
-        user_defined = int(TokenType.USER_DEFINED)
-        special = self._control | {number for number, (_, kind) in pairs if kind == user_defined}
-        self._special_by_start: dict[str, list[tuple[int, int]]] = {}
-        for number in special:
-            if token := self.tokens[number]:
-                self._special_by_start.setdefault(token[:4], []).append((-len(token.encode()), number))
-
-    def _named_id(self, role: str) -> int | None:
-        defaults = {"bos": self._encoder.default_bos, "eos": self._encoder.default_eos}
+    def named_id(self, role: str) -> int | None:
+        defaults = {"bos": self.encoder.default_bos, "eos": self.encoder.default_eos}
         number = self._model.get(f"tokenizer.ggml.{role}_token_id", int, defaults.get(role, -1))
         return number if 0 <= number < len(self.tokens) else None
 
     def _required_id(self, role: str) -> int:
-        number = self._named_id(role)
+        number = self.named_id(role)
         if number is None:
             given = self._model.get(f"tokenizer.ggml.{role}_token_id", int, -1)
             raise self._model.error(
@@ -117,42 +89,26 @@ class Tokenizer:
     def named_tokens(self) -> dict[str, str]:
         """The variables that a chat template knows them by."""
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        ids = {name: self._named_id(role) for name, role in roles.items()}
+        ids = {name: self.named_id(role) for name, role in roles.items()}
         return {f"{name}_token": self.tokens[number] for name, number in ids.items() if number is not None}
-
-    def _cut_out_special(self, text: str, parse_special: bool) -> list[Part]:
-        """Longest first. User-defined tokens always count, and control tokens on request."""
-        text.encode()  # half of a surrogate pair raises here, and not somewhere in a library
-        parts: list[Part] = [text]
-        # A vocabulary can have thousands of special tokens, but they begin in few ways.
-        possible = (
-            each for start, group in self._special_by_start.items() if start in text for each in group
-        )
-        for _, number in sorted(possible):
-            token = self.tokens[number]
-            if (parse_special or number not in self._control) and token in text:
-                cut: list[Part] = []
-                for part in parts:
-                    for piece in part.split(token) if isinstance(part, str) else [part]:
-                        cut += [piece, number]
-                    cut.pop()
-                parts = cut
-        return [part for part in parts if part != ""]
 
     def _encode_parts(self, parts: Sequence[Part], bare: Collection[int] = ()) -> list[Array]:
         """Some vocabularies put a space before each stretch of text. Those at the indices `bare` get none."""
-        prefix = self._encoder.prefix
-        texts = [prefix * (at not in bare) + part for at, part in enumerate(parts) if isinstance(part, str)]
-        plain = iter(self._encoder.encode(texts))
+        prefix = self.encoder.prefix
+        texts = [x and prefix * (at not in bare) + x for at, x in enumerate(parts) if isinstance(x, str)]
+        plain = iter(self.encoder.encode(texts))
         return [next(plain) if isinstance(part, str) else np.array([part], np.int32) for part in parts]
+
+    def _parts(self, text: str, parse_special: bool) -> list[Part]:
+        return self.special.after_swallowing(self.special.cut(text, parse_special))
 
     def encode(self, text: str, parse_special: bool = False) -> Array:
         """The text's ids, with nothing added."""
-        return _joined(self._encode_parts(self._cut_out_special(text, parse_special)))
+        return _joined(self._encode_parts(self._parts(text, parse_special)))
 
     def encode_continuations(self, texts: Sequence[str], parse_special: bool) -> list[Array]:
         """Each text as it is encoded after the end of a word."""
-        parts = [self._cut_out_special(text, parse_special) for text in texts]
+        parts = [self._parts(text, parse_special) for text in texts]
         starts = [0, *itertools.accumulate(map(len, parts))]
         encoded = self._encode_parts([part for each in parts for part in each], bare=set(starts))
         return [_joined(encoded[start:stop]) for start, stop in itertools.pairwise(starts)]
@@ -161,11 +117,15 @@ class Tokenizer:
         self, text: str, offsets: Sequence[int], parse_special: bool
     ) -> tuple[Array, Array]:
         """The ids, and for each offset the number of them that lie wholly before it."""
-        parts = self._cut_out_special(text, parse_special)
+        parts = self.special.cut(text, parse_special)
         starts = [0, *itertools.accumulate(len(x if isinstance(x, str) else self.tokens[x]) for x in parts)]
         places = [bisect.bisect(starts, offset) - 1 for offset in offsets]
         heads = [text[starts[place] : offset] for place, offset in zip(places, offsets, strict=True)]
-        encoded = self._encode_parts([*parts, *heads])
+        swallow = self.special.after_swallowing
+        cut_short = [
+            swallow([*parts[place - 1 : place], head])[-1] for place, head in zip(places, heads, strict=True)
+        ]
+        encoded = self._encode_parts([*swallow(parts), *cut_short])
         counts, bounds = [0, *itertools.accumulate(map(len, encoded))], []
         for place, head, ids in zip(places, heads, encoded[len(parts) :], strict=True):
             bounds.append(counts[place] + (self._count_within(encoded[place], ids) if head else 0))
@@ -181,11 +141,11 @@ class Tokenizer:
     def end_of_first_marker(self, text: str) -> int | None:
         """The offset just past the text's first control token."""
         offset = 0
-        for part in self._cut_out_special(text, parse_special=True):
+        for part in self.special.cut(text, parse_control=True):
             offset += len(part if isinstance(part, str) else self.tokens[part])
-            if part in self._control:
+            if part in self.special.control:
                 return offset
         return None
 
     def spell(self, number: int) -> bytes:
-        return self._encoder.spell(self.tokens[number])
+        return self.encoder.spell(self.tokens[number])

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,18 @@ from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import read_json
 from nbllm.text.bpe import BYTE_LETTERS
 from nbllm.text.pretokenizers import PRE_TOKENIZERS
+from nbllm.text.special import PHI3_PLAIN, is_named_phi3
 
 log = logging.getLogger(__name__)
 
-#: By id: the token, its type and its SentencePiece score.
-Entries = dict[int, tuple[str, TokenType, float]]
+#: The token, its type and its SentencePiece score.
+Entry = tuple[str, TokenType, float]
+Entries = dict[int, Entry]
 
 END_OF_TEXT = "<|endoftext|>"
 # Tells the known pre-tokenizers apart, from each other and from others in use.
 _PROBE = (
-    "It's HE'LL we've 1 12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/"
+    "It's HE'LL we've 1 12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/ éÉé"
     + "\n\n \n\t  é é 中文かな 🦙!\r\n  end  "
 )
 
@@ -53,7 +56,10 @@ def _identify_pre_tokenizer(path: Path, description: dict[str, Any]) -> str:
         return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
     expected = pieces(theirs.pre_tokenizer)
-    families = {family for family in set(PRE_TOKENIZERS.values()) if pieces(family.build()) == expected}
+    known = set(PRE_TOKENIZERS.values())
+    families = {
+        each for each in known if expected in (pieces(each.build()), pieces(each.build(original=True)))
+    }
     alike = [name for name, family in PRE_TOKENIZERS.items() if family in families]
     if not alike:
         raise NbllmError(f"{path} splits text in an unknown way. Known: {', '.join(sorted(PRE_TOKENIZERS))}.")
@@ -70,7 +76,9 @@ def _from_sentencepiece_model(path: Path) -> tuple[Entries, bool]:
     except DecodeError:
         raise NbllmError(f"{path} is not a SentencePiece model.") from None
     if model.trainer_spec.model_type != TrainerSpec.BPE:
-        raise NbllmError(f"{path} is not a SentencePiece model of the BPE kind, the only one nbllm knows.")
+        log.warning(
+            "%s is not of the BPE kind. A GGUF merges as if it were, so some tokens will differ.", path
+        )
     # GGUF numbers its token types as SentencePiece does.
     entries = {at: (piece.piece, TokenType(piece.type), piece.score) for at, piece in enumerate(model.pieces)}
     return entries, model.normalizer_spec.add_dummy_prefix
@@ -87,24 +95,37 @@ def _from_sentencepiece_json(description: dict[str, Any]) -> tuple[Entries, bool
     return entries, bool(re.search('"Prepend"|"prepend_scheme": "(first|always)"', steps))
 
 
-def _added_tokens(folder: Path, description: dict[str, Any]) -> Entries:
+def _added_tokens(folder: Path, description: dict[str, Any]) -> dict[int, dict[str, Any]]:
     config, listed = (
         read_json(path) if path.exists() else {}
         for path in (folder / "tokenizer_config.json", folder / "added_tokens.json")
     )
     added = {number: {"content": token} for token, number in listed.items()}
     added |= {int(number): entry for number, entry in config.get("added_tokens_decoder", {}).items()}
-    added |= {entry["id"]: entry for entry in description.get("added_tokens", [])}
-    entries = {}
-    for number, entry in added.items():
-        # Models often forget to flag a marker as special, and llama.cpp's converter mends that too.
-        is_control = entry.get("special") or re.fullmatch(r"<[|｜].*[|｜]>", entry["content"])
-        entries[number] = (
-            entry["content"],
-            TokenType.CONTROL if is_control else TokenType.USER_DEFINED,
-            -1e3,
+    return added | {entry["id"]: entry for entry in description.get("added_tokens", [])}
+
+
+def _added_entry(token: dict[str, Any], known: Entry | None) -> Entry:
+    content, (_, kind, score) = token["content"], known or ("", TokenType.NORMAL, -1e3)
+    # Models often forget to flag a marker as special, and llama.cpp's converter mends that too.
+    if token.get("special") or re.fullmatch(r"<[|｜].*[|｜]>|<(pad|mask|unused\d+)>", content):
+        return content, kind if kind is TokenType.UNKNOWN else TokenType.CONTROL, score
+    return content.replace("▁", " "), TokenType.USER_DEFINED, score  # it is sought in the text as it is
+
+
+def _heed_stripping(
+    writer: gguf.GGUFWriter, folder: Path, added: Collection[dict[str, Any]], tokens: set[str]
+) -> None:
+    """GGUF has no flag for a token that swallows white space. llama.cpp goes by the model's name."""
+    name = writer.kv_data[0]["general.name"]
+    if not any(token.get("rstrip") or token.get("lstrip") for token in added) or is_named_phi3(name.value):
+        return
+    if tokens >= {*PHI3_PLAIN, "</s>"} and any(token.get("rstrip") for token in added):
+        name.value += " (phi3)"
+    else:
+        log.warning(
+            "%s has tokens that swallow white space. In a GGUF they do not, here or in llama.cpp.", folder
         )
-    return entries
 
 
 def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> gguf.SpecialVocab:
@@ -126,10 +147,11 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     if not json_path.exists() and not model_path.exists():
         raise NbllmError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
     description = read_json(json_path) if json_path.exists() else {}
-    if description and description["model"].get("type", "BPE") != "BPE":
-        raise NbllmError(f"{json_path} is a {description['model']['type']} tokenizer; nbllm knows BPE.")
+    kind = description["model"].get("type", "BPE") if description else None
+    if kind != "BPE" and not model_path.exists():
+        raise NbllmError(f"{json_path} is a {kind} tokenizer; nbllm knows BPE.")
 
-    byte_level = bool(description) and not description["model"].get("byte_fallback")
+    byte_level = kind == "BPE" and not description["model"].get("byte_fallback")
     if byte_level:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_identify_pre_tokenizer(json_path, description))
@@ -145,9 +167,11 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_add_space_prefix(adds_space)
-    entries |= _added_tokens(folder, description)
+    added = _added_tokens(folder, description)
+    entries |= {number: _added_entry(token, entries.get(number)) for number, token in added.items()}
+    _heed_stripping(writer, folder, added.values(), {token for token, _, _ in entries.values()})
     if beyond := [entries[number] for number in entries if number >= size]:
-        if any(kind is TokenType.NORMAL for _, kind, _ in beyond):
+        if any(entry[1] is TokenType.NORMAL for entry in beyond):
             raise NbllmError(
                 f"{folder}: the tokenizer has {len(entries):,} tokens, and the model only {size:,}."
             )

@@ -5,7 +5,7 @@ import math
 import timeit
 
 from nbllm.evaluation.scoring import SCORE
-from nbllm.graph import ops
+from nbllm.graph import experts, ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import Backend
@@ -27,6 +27,10 @@ def _operations(node: Node, seen: float, scored: float) -> float:
             return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
         case ops.LinearBackwardWeight():
             return 2 * node.inputs[0].shape[0] * math.prod(node.outputs[0].shape)
+        case experts.ExpertLinear() | experts.ExpertLinearBackwardInput():
+            return 2 * math.prod(node.inputs[0].shape) * node.outputs[0].shape[1]
+        case experts.ExpertLinearBackwardWeight():
+            return 2 * math.prod(node.inputs[0].shape) * node.inputs[1].shape[1]
         case ops.OutputLoss() | ops.OutputLossBackward() | ops.OutputLossBackwardInput():
             products = len(node.outputs) - 1
             return 2 * products * scored * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)

@@ -51,7 +51,7 @@ def identity(
 ) -> dict[str, Any]:
     """It reads the whole model. The keys are the words of the message that names a difference."""
     pair = next((pair for adapter in tuning.adapters for pair in adapter.pairs.values()), None)
-    rank = pair and pair.b.shape[1]
+    rank = pair and pair.rank
     return {
         "settings": {flag: getattr(settings, name) for flag, name in _FLAGS.items()}
         | {

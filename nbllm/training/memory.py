@@ -38,7 +38,7 @@ def ways_to_step(
         ways = [(earlier[0], each) for each in recomputes if each >= earlier[1]] + ways
     kind = LbfgsStep if settings.optimizer == "lbfgs" else DescentStep
     for windows, recompute in dict.fromkeys(ways):
-        network = Network(model, windows * data.window_length, tuning)
+        network = Network(model, windows * data.window_length, tuning, data.context)
         yield kind(network, settings, windows, windows < data.windows_per_step, recompute)
 
 
@@ -55,7 +55,7 @@ def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[t
         yield "-opt adamw8bit", {"optimizer": "adamw8bit"}
         yield "--dtype bf16 -opt adamw8bit", {"dtype": "bf16", "optimizer": "adamw8bit"}
     yield "--dtype bf16 -opt sgd", {"dtype": "bf16", "optimizer": "sgd", "momentum": 0}
-    quarter = max(1, (settings.last_layers or Hyperparameters.read(model).layers) // 4)
+    quarter = max(1, (settings.last_layers or Hyperparameters(model).layers) // 4)
     yield f"--last-layers {quarter}", {"last_layers": quarter}
     rank = (settings.lora_rank or DEFAULT_LORA_RANK) // 4 if uses_lora(model, settings) else DEFAULT_LORA_RANK
     flags = f"--lora-rank {rank}" + " without --full" * settings.full

@@ -19,11 +19,14 @@ log = logging.getLogger(__name__)
 
 def _result(job: Job, read: Reader, loss: RoundingLoss) -> ModelFile:
     file_type = job.settings.out_type or job.settings.dtype
-    trained = stored_tensors(job.step.network.weights.trained, read)
+    source = job.tuning.adapters[0].file if job.tuning.adapters else job.file
+    trained = {
+        name: tensor.reshaped(source.tensors[name].shape)
+        for name, tensor in stored_tensors(job.step.network.weights.trained, read).items()
+    }
     if job.tuning.adapters:
-        adapter = job.tuning.adapters[0].file
         typed = {name: tensor.as_type(dtype_named(file_type)) for name, tensor in trained.items()}
-        return replace(adapter, tensors=adapter.tensors | typed)
+        return replace(source, tensors=source.tensors | typed)
     model = with_tensors(job.file, trained, file_type)
     if job.new_template:  # served with any other, the model would not see what it was trained on
         kept = {key: value for key, value in model.metadata.items() if not key.startswith(TEMPLATE_KEY)}

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import HALVES, Adapter
-from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, block_of
-from nbllm.models.lora import new_adapter, open_adapter
+from nbllm.formats.model_file import EMBEDDING, HEAD, ROUTER, ModelFile, block_of
+from nbllm.models.loading import open_adapter
+from nbllm.models.lora import new_adapter
 from nbllm.models.network import Network
 from nbllm.models.weights import Tuning
 from nbllm.settings import FinetuneSettings
@@ -46,7 +47,7 @@ def _narrowed(names: list[str], blocks: int, settings: FinetuneSettings, among: 
 
 def _lora_targets(network: Network, settings: FinetuneSettings) -> list[str]:
     if not settings.lora_targets:
-        return network.linear_weights
+        return [name for name in network.linear_weights if not name.endswith(ROUTER)]
     # llama.cpp cannot run an adapter on an embedding that is also the head.
     possible = [EMBEDDING] * (HEAD in network.weights) + network.linear_weights
     return _matching("--lora-targets", settings.lora_targets, possible, "that can take an adapter")
@@ -56,7 +57,7 @@ def _continued(model: ModelFile, settings: FinetuneSettings) -> Adapter:
     assert settings.lora is not None
     adapter = open_adapter(model, settings.lora)
     for name, pair in adapter.pairs.items():
-        rank = pair.b.shape[1]
+        rank = pair.rank
         if settings.lora_rank not in (None, rank):
             raise adapter.file.error(f"{name} has rank {rank}, which --lora-rank cannot change.")
         if settings.lora_alpha and abs(settings.lora_alpha / rank - pair.scale) > 1e-6 * pair.scale:

@@ -15,6 +15,10 @@ def linear(x, weight, residual=0):
     return (x @ weight.T + residual,)
 
 
+def reshape(x, columns):
+    return (x.reshape(-1, columns),)
+
+
 def add(x, addend):
     return (x + addend,)
 

@@ -11,6 +11,7 @@ import nbllm
 from nbllm.backends.check import check_kernels
 from nbllm.graph import ops
 from nbllm_cli.main import main
+from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, relative_error, require_cards, weights_of
 
 pytestmark = pytest.mark.cuda
@@ -64,7 +65,7 @@ def error_but_for_one_element(actual, expected):
 def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, layers, record_property):
     common = "-p 'a gale' -val-split 0 --steps 1 -opt sgd -lr 0.1"
     worst, notices = worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")
-    record_property("worst_disagreement", worst)
+    record_property("worst_disagreement", float(worst))
     assert worst < 1e-3
     using = next(line for line in notices.splitlines() if line.startswith("Using"))
     assert ("CUDA0 (" in using, "CPU (" in using) == (layers != "0", layers != "all")
@@ -194,3 +195,18 @@ def test_indices_past_two_to_the_31(cards):
     bench.write(rows, [2**21])
     bench.backend.run([bench.bind(Node(ops.GetRows(), (y,), (table, rows)))])
     assert (bench.read(y) == 1).all()
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_architecture_trains_as_on_the_cpu(tmp_path, real_size, name):
+    """In full on the card, and with LoRA on a quantized copy that lies partly there."""
+    model, quantized = random_gguf(tmp_path / "model.gguf", name, width=32), tmp_path / "q8_0.gguf"
+    nbllm.convert(model, quantized, nbllm.ConvertSettings(type="q8_0"))
+    common = f"-f {HARBOUR} -c 20 -val-split 0 --steps 1 -opt sgd -lr 0.5 -o {tmp_path / 'out.gguf'}"
+    for base, placement in ((model, "-ngl all"), (quantized, "-ngl 2 --recompute")):
+        results = []
+        for flags in ("-dev none", placement):
+            invoke(f"finetune -m {base} {common} {flags}")
+            results.append(weights_of(tmp_path / "out.gguf"))
+        expected, actual = results
+        assert max(relative_error(actual[x], expected[x]) for x in expected) < 1e-5

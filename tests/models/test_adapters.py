@@ -138,7 +138,6 @@ def test_an_adapter_is_neither_a_model_nor_an_output(tmp_path):
     for job in (
         lambda: score(adapter),
         lambda: merge(adapter, TINY, output),
-        lambda: nbllm.convert(adapter, output),
         lambda: nbllm.finetune(adapter, HARBOUR, output),
         lambda: nbllm.tokenize(adapter, HARBOUR),
     ):

@@ -18,7 +18,7 @@ QUANTIZED = StoredTensor((2, 32), DType.Q8_1, lambda: np.zeros((2, 40), np.uint8
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is unknown. Known: llama"),
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is unknown. Known: .*llama"),
         ({"general.type": "adapter"}, {}, "an adapter"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer 'rwkv' is unknown"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel' is unknown. Known: .*smollm"),
@@ -30,10 +30,9 @@ QUANTIZED = StoredTensor((2, 32), DType.Q8_1, lambda: np.zeros((2, 40), np.uint8
         ({"llama.attention.head_count": 0}, {}, "must be positive"),
         ({"llama.attention.head_count_kv": 3}, {}, "cannot be grouped"),
         ({"llama.feed_forward_length": 38}, {}, r"ffn_gate.weight has the shape \[37, 24\]"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
-        ({"llama.expert_count": 8}, {}, "expert_count is 8"),
-        ({"split.count": 2}, {}, "split model"),
-        ({}, {"blk.0.attn_q.bias": StoredTensor.of(np.ones(24))}, "no use for the tensor blk.0.attn_q.bias"),
+        ({"llama.expert_count": 8}, {}, "no llama.expert_used_count"),
+        ({"split.count": 2}, {}, "one of 2 parts"),
+        ({}, {"output_norm.bias": StoredTensor.of(np.ones(24))}, "no use for the tensor output_norm.bias"),
         ({}, {"blk.0.attn_q.weight": QUANTIZED}, "stored as Q8_1"),
     ],
 )

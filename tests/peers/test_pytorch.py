@@ -1,6 +1,5 @@
 """Small random llamas, saved by transformers and imported by nbllm."""
 
-import json
 import re
 
 import gguf
@@ -8,71 +7,11 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.graph.autodiff import differentiate
-from nbllm.graph.tensor import Role
 from nbllm.models.loading import open_model
-from nbllm.models.network import Network
-from nbllm.models.weights import Tuning
-from nbllm.runtime.planner import plan_memory
-from nbllm.runtime.program import Program
-from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.text.batches import Batch, Segment
+from tests.peers.families import edit_json, save_model, token_losses, tokenizers, torch
 from tests.peers.tools import import_peer, llama_perplexity
 from tests.support import HARBOUR, LIGHTHOUSE, edited, logged, random_adapter, relative_error, weights_of
-
-torch, transformers, tokenizers = map(import_peer, ["torch", "transformers", "tokenizers"])
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIANTS = {
-    "tied": {"tie_word_embeddings": True},
-    "untied": {"num_key_value_heads": 6},
-    "llama3": {"rope_parameters": LLAMA3_ROPE, "head_dim": 20},
-    "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
-}
-
-
-def train_tokenizer(sentencepiece):
-    pre_tokenizers = tokenizers.pre_tokenizers
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.pre_tokenizer = (
-        pre_tokenizers.Metaspace(prepend_scheme="first") if sentencepiece else byte_level
-    )
-    alphabet = [] if sentencepiece else byte_level.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=150 + len(alphabet), special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
-    )
-    tokenizer.train_from_iterator(LIGHTHOUSE.read_text().splitlines(), trainer)
-    if sentencepiece:
-        description = json.loads(tokenizer.to_str())
-        description["model"]["vocab"] |= {f"<0x{byte:02X}>": 150 + byte for byte in range(256)}
-        description["model"]["byte_fallback"], description["pre_tokenizer"]["split"] = True, False
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-
-
-def save_model(folder, dtype=torch.float32, sentencepiece=False, shard_size="1GB", **changes):
-    """No weight is left at a trivial default."""
-    torch.manual_seed(0)
-    size = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=411, num_hidden_layers=3, rms_norm_eps=1e-3, **size | changes
-    )
-    model = transformers.LlamaForCausalLM(config)
-    for parameter in model.parameters():
-        parameter.data = torch.randn_like(parameter) * 0.15 + (parameter.ndim == 1)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    train_tokenizer(sentencepiece).save_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def in_gguf_layout(model, values_of):
@@ -91,38 +30,6 @@ def in_gguf_layout(model, values_of):
             ]
         arrays[f"{names.get_name(name)}.weight{half.lower()}"] = values
     return arrays
-
-
-def token_losses(model, tokens):
-    tokens = torch.tensor(tokens, dtype=torch.long)
-    return torch.nn.functional.cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:], reduction="none")
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_losses_and_every_gradient(tmp_path, variant, record_property):
-    theirs, random = save_model(tmp_path, **VARIANTS[variant]), np.random.default_rng(0)
-    samples = [random.integers(411, size=length) for length in (12, 102, 45)]
-    upstream_values = random.normal(size=160).astype(np.float32)
-    expected = torch.cat([token_losses(theirs, sample) for sample in samples])
-    (expected * torch.tensor(upstream_values[:156])).sum().backward()
-
-    model = open_model(tmp_path)
-    network = Network(model, 160, Tuning(trained=frozenset(model.tensors)))
-    upstream = network.losses.like("upstream", Role.INPUT)
-    sums = {weight: weight.like("gradient", Role.STATE) for weight in network.weights.values()}
-    graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
-    program = Program(plan_memory(schedule({"both": graph}, Placement([CpuBackend()]))))
-    program.write(upstream, upstream_values)
-    losses, _ = network.run(
-        program, "both", Batch([Segment(x, np.ones(len(x) - 1, bool)) for x in samples], 160)
-    )
-
-    assert relative_error(losses, expected.detach().numpy()) < 1e-6
-    gradients = in_gguf_layout(theirs, lambda parameter: parameter.grad)
-    assert set(gradients) == set(network.weights)
-    worst = max(relative_error(program.read(total), gradients[weight.name]) for weight, total in sums.items())
-    record_property("worst_gradient_error", worst)
-    assert worst < 1e-4
 
 
 @pytest.mark.parametrize("micro_batch_size", [32, 96])
@@ -185,7 +92,7 @@ def test_lora_gradients_match_pefts(tmp_path, recompute, record_property):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_sharded_safetensors_import_exactly(tmp_path, dtype):
-    theirs = save_model(tmp_path, dtype, shard_size="100kB")
+    theirs = save_model(tmp_path, dtype=dtype, shard_size="100kB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     nbllm.convert(tmp_path, tmp_path / "out.gguf")
     np.testing.assert_equal(
@@ -203,9 +110,9 @@ def test_the_imported_tokenizer_is_the_models_own(tmp_path, sentencepiece):
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True], ids=["without-bos", "with-bos"])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["llama-tied", "llama-3"])
 def test_llama_cpp_scores_an_import_alike_chunk_by_chunk(tmp_path, variant, sentencepiece):
-    save_model(tmp_path, sentencepiece=sentencepiece, **VARIANTS[variant])
+    save_model(tmp_path, variant, sentencepiece=sentencepiece)
     nbllm.convert(tmp_path, tmp_path / "out.gguf")
     ours = nbllm.perplexity(tmp_path, HARBOUR, nbllm.PerplexitySettings(context=101))
     running, stderr = llama_perplexity(tmp_path / "out.gguf", HARBOUR, 101)
@@ -232,17 +139,17 @@ def test_a_folder_that_was_edited_on_windows_imports_the_same(tmp_path):
     assert open_model(tmp_path).metadata == clean
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda at: edit_json(at / "config.json", model_type="bert"), "architecture 'bert' is unknown"),
         (lambda at: edit_json(at / "config.json", hidden_act="gelu"), "hidden_act is 'gelu'"),
-        (lambda at: edit_json(at / "config.json", rope_scaling={"type": "yarn"}), "rope_type is 'yarn'"),
-        (lambda at: edit_json(at / "config.json", hidden_size=None), "malformed"),
+        (
+            lambda at: edit_json(at / "config.json", rope_scaling={"type": "dynamic"}),
+            "rope_type is 'dynamic'",
+        ),
+        (lambda at: edit_json(at / "config.json", hidden_size=None), "gives no hidden_size"),
+        (lambda at: edit_json(at / "config.json", hidden_size="wide"), "malformed"),
         (lambda at: edit_json(at / "config.json", vocab_size=300), "the model only 300"),
         (lambda at: edit_json(at / "config.json", num_hidden_layers=2), "no use for the tensor"),
         (lambda at: edit_json(at / "tokenizer.json", pre_tokenizer={"type": "Whitespace"}), "unknown way"),

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.support import run
+import nbllm
+from tests.support import HARBOUR, run
 
 
 def import_peer(name):
@@ -22,8 +23,11 @@ def llama_perplexity(model, text, context, *flags):
     """The running perplexity after each chunk, and the final standard error."""
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     command = [llama_program("llama-perplexity"), "-m", model, "-f", text, "-c", context, *exact, *flags]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    final = re.search(r"Final estimate: PPL = [\d.]+ \+/- ([\d.]+)", done.stdout + done.stderr)
+    for _ in range(3):  # its log is written by a thread, and can lose its last lines as the program ends
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        final = re.search(r"Final estimate: PPL = [\d.]+ \+/- ([\d.]+)", done.stdout + done.stderr)
+        if final or done.returncode:
+            break
     assert final, done.stderr[-3000:]
     return [float(value) for value in re.findall(r"\[\d+\]([\d.]+),", done.stdout)], float(final[1])
 
@@ -31,3 +35,25 @@ def llama_perplexity(model, text, context, *flags):
 def llama_tokenize(model, text, *flags):
     flags = ["--ids", "--no-bos", "--no-escape", "--log-disable", *flags]
     return json.loads(run(llama_program("llama-tokenize"), "-m", model, "-f", text, *flags))
+
+
+def llama_agrees(base, context):
+    """On the model, a fully tuned copy and an adapter. Gives the worst relative difference in perplexity."""
+    common = {"context": 32, "steps": 5, "val_split": 0, "shuffle": False}
+    tuned, adapter = base.with_name("tuned.gguf"), base.with_name("adapter.gguf")
+    nbllm.finetune(base, HARBOUR, tuned, nbllm.FinetuneSettings(**common, learning_rate=1e-3))
+    nbllm.finetune(base, HARBOUR, adapter, nbllm.FinetuneSettings(**common, learning_rate=1e-2, lora_rank=4))
+    ours, differences = [], []
+    for model, lora in ((base, []), (tuned, []), (base, [adapter])):
+        ours.append(
+            nbllm.perplexity(
+                model, HARBOUR, nbllm.PerplexitySettings(context=context, chunks=4, lora=lora)
+            ).perplexity
+        )
+        theirs = llama_perplexity(
+            model, HARBOUR, context, "--chunks", 4, *(["--lora", *lora] if lora else [])
+        )
+        differences.append(abs(theirs[0][-1] / ours[-1] - 1))
+    assert max(differences) < 1e-3, differences
+    assert all(abs(each / ours[0] - 1) > 0.01 for each in ours[1:]), "the tuning is too slight to be seen"
+    return max(differences)

@@ -63,6 +63,16 @@ def _add(node: Node, y: Array, x: Array, addend: Array) -> Launch:
     return copy.bind(y, x, np.broadcast_to(addend, y.shape), 1.0, True)
 
 
+@implements(ops.Reshape)
+def _reshape(node: Node, y: Array, x: Array) -> Launch:
+    return copy.bind(y.reshape(x.shape), x, x, 1.0, False)
+
+
+@implements(ops.ReshapeBackward)
+def _reshape_backward(node: Node, dx: Array, dy: Array) -> Launch:
+    return copy.bind(dx, dy.reshape(dx.shape), dx, 1.0, node.accumulate)
+
+
 @implements(ops.GetRows, weight=0)
 def _get_rows(node: Node, y: Array, table: Array, rows: Array) -> Launch:
     return get_rows.bind(y, table.view(np.uint8), int(node.inputs[0].dtype), rows)

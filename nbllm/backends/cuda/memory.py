@@ -45,9 +45,12 @@ class CardArray:
     def as_matrix(self) -> CardArray:
         return replace(self, shape=(self.rows, self.shape[-1]))
 
+    def reshape(self, shape: Shape) -> CardArray:
+        """For a whole tensor, whose rows have no gaps."""
+        return replace(self, shape=shape, stride=shape[-1] * self.element.itemsize)
+
     def flat(self) -> CardArray:
-        """A whole tensor as a matrix of one row."""
-        return replace(self, shape=(1, self.rows * self.shape[-1]), stride=self.nbytes)
+        return self.reshape((1, self.rows * self.shape[-1]))
 
     def as_bytes(self) -> CardArray:
         return replace(

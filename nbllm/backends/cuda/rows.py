@@ -58,6 +58,16 @@ def _add(node: Node, y: CardArray, x: CardArray, addend: CardArray) -> Launch:
     return copy.bind_rows(y.rows, y, x, addend.broadcast(y.rows), 1.0, True)
 
 
+@implements(ops.Reshape)
+def _reshape(node: Node, y: CardArray, x: CardArray) -> Launch:
+    return copy.bind_rows(x.rows, y.reshape(x.shape), x, x, 1.0, False)
+
+
+@implements(ops.ReshapeBackward)
+def _reshape_backward(node: Node, dx: CardArray, dy: CardArray) -> Launch:
+    return copy.bind_rows(dx.rows, dx, dy.reshape(dx.shape), dx, 1.0, node.accumulate)
+
+
 @implements(ops.GetRows, weight=0)
 def _get_rows(node: Node, y: CardArray, table: CardArray, rows: CardArray) -> Launch:
     return get_rows.bind_rows(y.rows, y, table.as_bytes(), int(node.inputs[0].dtype), rows)

@@ -5,23 +5,21 @@ import pkgutil
 from typing import Protocol, cast
 
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks
-from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.hf.counterpart import Counterpart
 
 
 class Architecture(Protocol):
     """What each file here defines."""
 
-    #: The values of `model_type` in a transformers config.json that import as this architecture.
-    TRANSFORMERS_TYPES: tuple[str, ...]
+    #: The linear layers that may have a bias.
+    BIASED: tuple[str, ...]
+    #: Its forms in transformers. An import or an export takes the first that suits the model.
+    COUNTERPARTS: tuple[Counterpart, ...]
 
     def forward(self, blocks: Blocks) -> Tensor:
         """The hidden state that goes to the output head."""
-
-    def from_transformers(self, name: str, tensor: StoredTensor, size: Hyperparameters) -> StoredTensor:
-        """A tensor in GGUF's layout, given its GGUF name and its values in transformers' layout."""
 
 
 def architectures() -> dict[str, Architecture]:

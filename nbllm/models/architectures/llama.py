@@ -1,26 +1,66 @@
-"""Llama 1 to 3, and the models that share their shape: Mistral, SmolLM and TinyLlama."""
+"""Llama 1 to 3, and the models that share their shape: Mistral, Mixtral, SmolLM and TinyLlama."""
 
-from nbllm.formats.stored_tensor import StoredTensor
+from dataclasses import replace
+
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import Blocks
+from nbllm.models.blocks import (
+    FEED_FORWARD,
+    QKV,
+    Blocks,
+    Rope,
+    gated_feed_forward,
+    mixture_of_experts,
+    self_attention,
+)
+from nbllm.models.hf.config import Entries
+from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart
+from nbllm.models.hf.layouts import Layout, neighbours_from_halves
 from nbllm.models.hyperparameters import Hyperparameters
 
-TRANSFORMERS_TYPES = ("llama", "mistral")
+BIASED = (*QKV, "attn_output", *FEED_FORWARD)
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x = blocks.embedding()
+    x, rope = blocks.embedding(), Rope(blocks, halves=False, factors=True)
     for layer in blocks.layers():
-        x = blocks.self_attention(layer, blocks.rms_norm(f"{layer}.attn_norm", x), residual=x)
-        x = blocks.gated_feed_forward(layer, blocks.rms_norm(f"{layer}.ffn_norm", x), residual=x)
+        x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope)
+        normed = blocks.rms_norm(f"{layer}.ffn_norm", x)
+        if blocks.size.count("expert_count", 0, least=0):
+            x = mixture_of_experts(blocks, layer, normed, x, blocks.size.feed_forward)
+        else:
+            x = gated_feed_forward(blocks, layer, normed, x)
     return blocks.rms_norm("output_norm", x)
 
 
-def from_transformers(name: str, tensor: StoredTensor, size: Hyperparameters) -> StoredTensor:
-    """transformers rotates dimension i of a head with i + D/2. A llama GGUF makes the two neighbours."""
-    if not name.endswith(("attn_q.weight", "attn_k.weight")):
-        return tensor
-    halves = (-1, 2, size.head_size // 2, size.width)
-    return StoredTensor(
-        tensor.shape, tensor.dtype, lambda: tensor.load().reshape(halves).swapaxes(1, 2).reshape(tensor.shape)
-    )
+def _layouts(size: Hyperparameters) -> dict[str, Layout]:
+    return {
+        "attn_q": Layout(neighbours_from_halves(size.heads, size.head_size)),
+        "attn_k": Layout(neighbours_from_halves(size.kv_heads, size.head_size)),
+    }
+
+
+def _write(size: Hyperparameters) -> Entries:
+    tensors = size.model.tensors
+    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
+
+
+_LLAMA = Counterpart(
+    "llama", "LlamaForCausalLM", layouts=_layouts, write=_write, scalings=("llama3", "longrope")
+)
+_MISTRAL = replace(_LLAMA, model_type="mistral", model_class="MistralForCausalLM")
+_MIXTRAL = replace(
+    _LLAMA,
+    model_type="mixtral",
+    model_class="MixtralForCausalLM",
+    suits=lambda config: bool(config.get("num_local_experts")),
+    settings=SETTINGS | {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"},
+    defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    block_modules=ATTENTION_MODULES
+    | {
+        "ffn_gate_inp": "block_sparse_moe.gate",
+        "ffn_gate_exps": "block_sparse_moe.experts.{expert}.w1",
+        "ffn_down_exps": "block_sparse_moe.experts.{expert}.w2",
+        "ffn_up_exps": "block_sparse_moe.experts.{expert}.w3",
+    },
+)
+COUNTERPARTS = (_MIXTRAL, _LLAMA, _MISTRAL)

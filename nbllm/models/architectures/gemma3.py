@@ -1,0 +1,107 @@
+"""Gemma 3's text model. Most blocks see a sliding window, and have RoPE of their own."""
+
+from dataclasses import replace
+
+from nbllm.graph import ops
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.hf.config import Config, Entries
+from nbllm.models.hf.counterpart import BLOCK_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
+from nbllm.models.hf.layouts import Layout
+from nbllm.models.hyperparameters import WINDOW, Hyperparameters
+
+BIASED = QKV
+_PERIOD, _LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
+
+
+def _sliding(layers: int, period: int) -> list[bool]:
+    """The last block of each period sees everything."""
+    return [not period or number % period < period - 1 for number in range(layers)]
+
+
+def _windows(size: Hyperparameters) -> list[int]:
+    window, period = size.count(WINDOW, 0, least=0), size.count(_PERIOD, 6, least=0)
+    return [window * slides for slides in _sliding(size.layers, period)]
+
+
+def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
+    """The file does not say, so llama.cpp knows the 27B model by its depth."""
+    return width // heads if layers == 62 else head_size
+
+
+def forward(blocks: Blocks) -> Tensor:
+    size, wide = blocks.size, Rope(blocks, halves=True)
+    unscaled = replace(wide.settings, base=size.number(_LOCAL_BASE, 10_000.0), stretch=1.0)
+    local = Rope(blocks, halves=True, settings=unscaled)
+    scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
+    blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
+    x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
+    for layer, window in zip(blocks.layers(), _windows(size), strict=True):
+        rope = local if window else wide
+        q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
+        q = blocks.rms_norm(f"{layer}.attn_q_norm", q, size.head_size)
+        k = blocks.rms_norm(f"{layer}.attn_k_norm", k, size.head_size)
+        y = attend(blocks, layer, rope(q), rope(k), v, window=window, scale=scale)
+        x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
+        y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
+        x = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+    return blocks.rms_norm("output_norm", x)
+
+
+def _read(config: Config) -> Entries:
+    layers, *rest = (
+        config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")
+    )
+    config.require("query_pre_attn_scalar", _score_divisor(layers, *rest))
+    period, kinds = (
+        config.get("sliding_window_pattern _sliding_window_pattern") or 6,
+        config.get("layer_types"),
+    )
+    if kinds:
+        sliding = [kind == "sliding_attention" for kind in kinds]
+        period = next(
+            (each for each in (period, *range(layers + 1)) if _sliding(layers, each) == sliding), None
+        )
+        if period is None:
+            raise config.error("layer_types does not repeat regularly, which a gemma3 GGUF cannot express.")
+    local = config.rope("sliding_attention")
+    local.require("rope_type", "default")
+    return {_PERIOD: period, _LOCAL_BASE: float(local.get("rope_theta") or config["rope_local_base_freq"])}
+
+
+def _write(size: Hyperparameters) -> Entries:
+    return {
+        "query_pre_attn_scalar": _score_divisor(size.layers, size.width, size.heads, size.head_size),
+        "layer_types": [("full_attention", "sliding_attention")[window > 0] for window in _windows(size)],
+        "rope_local_base_freq": size.number(_LOCAL_BASE, 10_000.0),
+    }
+
+
+_BLOCK_MODULES = BLOCK_MODULES | {
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_TEXT = Counterpart(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    settings=SETTINGS | {WINDOW: "sliding_window", "final_logit_softcapping": "final_logit_softcapping"},
+    defaults={"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    | {"query_pre_attn_scalar": 256, "max_position_embeddings": 131_072, "sliding_window": 4096}
+    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "tie_word_embeddings": True},
+    fixed={"hidden_activation": TANH_GELU, "attn_logit_softcapping": (None,)}
+    | {"attention_bias": (False,), "use_bidirectional_attention": (False,)},
+    block_modules=_BLOCK_MODULES,
+    layouts=lambda _: {
+        name: Layout(offset=1) for name in (*_BLOCK_MODULES, *MODULES) if name.endswith("norm")
+    },
+    read=_read,
+    write=_write,
+)
+COUNTERPARTS = (
+    _TEXT,
+    replace(_TEXT, model_type="gemma3", other_parts=("vision_tower.", "multi_modal_projector.")),
+)

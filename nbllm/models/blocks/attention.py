@@ -1,0 +1,56 @@
+"""Self-attention, whole or in its two halves, between which an architecture can do what it likes."""
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.graph import ops
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks.core import Blocks
+from nbllm.models.blocks.rotary import Rope
+
+QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+
+
+def alibi_slopes(heads: int, largest_bias: float) -> Array:
+    """A geometric series over a power of two of the heads. Any others fall between its terms."""
+    whole = 1 << heads.bit_length() - 1
+    steps = np.concatenate([np.arange(whole) + 1.0, np.arange(heads - whole) + 0.5])
+    return np.exp2(-largest_bias * steps / whole)
+
+
+def project(blocks: Blocks, layer: str, x: Tensor) -> list[Tensor]:
+    """The queries, keys and values, from three matrices or from one that stacks them."""
+    size = blocks.size
+    widths = [heads * size.head_size for heads in (size.heads, size.kv_heads, size.kv_heads)]
+    if blocks.has(f"{layer}.attn_qkv"):
+        return blocks.split(blocks.linear(f"{layer}.attn_qkv", x, sum(widths)), *widths)
+    return [blocks.linear(f"{layer}.{name}", x, width) for name, width in zip(QKV, widths, strict=False)]
+
+
+def attend(
+    blocks: Blocks,
+    layer: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    residual: Tensor | None = None,
+    *,
+    alibi: float = 0,
+    window: int = 0,
+    scale: float | None = None,
+) -> Tensor:
+    """`alibi` is ALiBi's largest bias, and a token sees the last `window` tokens. Zero turns either off."""
+    size, starts = blocks.size, blocks.input("starts", window)
+    slopes = blocks.constant("alibi_slopes", alibi_slopes(size.heads, alibi)) if alibi else None
+    op = ops.Attention(size.head_size, scale or size.head_size**-0.5)
+    mixed = blocks.apply(op, q, k, v, starts, slopes, name=f"{layer}.attn")
+    return blocks.linear(f"{layer}.attn_output", mixed, size.width, residual)
+
+
+def self_attention(
+    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Rope | None = None, alibi: float = 0
+) -> Tensor:
+    q, k, v = project(blocks, layer, x)
+    if rope:
+        q, k = rope(q), rope(k)
+    return attend(blocks, layer, q, k, v, residual, alibi=alibi)

@@ -1,0 +1,120 @@
+"""A forward graph as it is being built, and the layers that hold weights."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+from nbllm.dtypes import Array, DType
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.graph import experts, ops
+from nbllm.graph.graph import Graph, Op
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
+from nbllm.models.weights import Tuning, Weights
+
+
+class Blocks:
+    def __init__(
+        self, model: ModelFile, rows: int, context: int, tuning: Tuning, biased: Collection[str]
+    ) -> None:
+        """A batch has `rows` tokens, in sequences of up to `context`. Only `biased` layers take a bias."""
+        self.model, self.rows, self.context, self._biased = model, rows, context, biased
+        self.size = Hyperparameters(model)
+        self.graph = Graph()
+        self.weights = Weights(model, tuning)
+        #: By the `Batch` attribute that fills each, and the sliding window that limits it, if any.
+        self.inputs: dict[tuple[str, int], Tensor] = {}
+        self.linear_weights: list[str] = []
+        #: The nodes of each transformer block.
+        self.spans: list[range] = []
+        self.logit_cap = 0.0
+        self._constants: dict[bytes, Tensor] = {}
+
+    def layers(self) -> Iterator[str]:
+        """Yields each transformer block's name, and notes the nodes that the caller adds for it."""
+        for number in range(self.size.layers):
+            start = len(self.graph.nodes)
+            yield f"blk.{number}"
+            self.spans.append(range(start, len(self.graph.nodes)))
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.model.tensors
+
+    def input(self, name: str, window: int = 0) -> Tensor:
+        shape = (1 if name == "count" else self.rows,)
+        return self.inputs.setdefault((name, window), Tensor(name, shape, DType.I32, Role.INPUT))
+
+    def constant(self, name: str, values: Array) -> Tensor:
+        tensor = Tensor(name, values.shape, role=Role.WEIGHT, load=StoredTensor.of(values).load)
+        return self._constants.setdefault(values.tobytes(), tensor)
+
+    def apply(self, op: Op, x: Tensor, *rest: Tensor | None, name: str = "") -> Tensor:
+        """Inputs that are None are left out."""
+        return self.graph.apply(op, x, *filter(None, rest), name=name or f"{x.name}.{op.name}")
+
+    def add(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        return self.apply(ops.Add(), x, addend) if addend else x
+
+    def split(self, x: Tensor, *widths: int) -> list[Tensor]:
+        return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
+
+    def _bias(self, name: str, size: int) -> Tensor | None:
+        return self.weights.take(f"{name}.bias", size) if f"{name}.bias" in self.model.tensors else None
+
+    def embedding(self) -> Tensor:
+        table, tokens = (
+            self.weights.take(EMBEDDING, self.size.vocabulary, self.size.width),
+            self.input("tokens"),
+        )
+        y = self.apply(ops.GetRows(), table, tokens, name="token_embd")
+        for a, b, scale in self.weights.pairs(EMBEDDING):
+            narrow = self.apply(ops.Copy(scale), self.apply(ops.GetRows(), a, tokens))
+            y = self.apply(ops.Linear(), narrow, b, y, name=y.name)
+        return y
+
+    def plus_positions(self, x: Tensor) -> Tensor:
+        learnt = self.size.context
+        if self.context > learnt:
+            raise self.model.error(
+                f"it has learnt {learnt:,} positions and can read no more. Use -c {learnt}."
+            )
+        table = self.weights.take(POSITIONS, learnt, self.size.width)
+        return self.add(x, self.apply(ops.GetRows(), table, self.input("positions")))
+
+    def _product(
+        self, op: Op, x: Tensor, weight: Tensor, addend: Tensor | None, bounds: Tensor | None = None
+    ) -> Tensor:
+        """An adapter works on the activations, so that no matrix of the weight's size is ever formed."""
+        self.linear_weights.append(weight.name)
+        y = self.apply(op, x, weight, bounds, addend, name=weight.name.removesuffix(".weight"))
+        for a, b, scale in self.weights.pairs(weight.name):
+            narrow = self.apply(ops.Copy(scale), self.apply(op, x, a, bounds, name=f"{y.name}.lora"))
+            y = self.apply(op, narrow, b, bounds, y, name=y.name)
+        return y
+
+    def linear(self, name: str, x: Tensor, outputs: int, residual: Tensor | None = None) -> Tensor:
+        weight = self.weights.take(f"{name}.weight", outputs, x.shape[1])
+        bias = self._bias(name, outputs) if name.rpartition(".")[2] in self._biased else None
+        return self._product(ops.Linear(), x, weight, self.add(residual, bias) if residual else bias)
+
+    def expert_linear(self, name: str, x: Tensor, outputs: int, bounds: Tensor) -> Tensor:
+        weight = self.weights.take(f"{name}.weight", bounds.shape[0] - 1, outputs, x.shape[1])
+        return self._product(experts.ExpertLinear(self.rows), x, weight, None, bounds)
+
+    def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
+        """Over each run of `size` columns; by default, over all."""
+        weight = self.weights.take(f"{name}.weight", size or x.shape[1])
+        return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, weight, name=name)
+
+    def layer_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
+        weight = self.weights.take(f"{name}.weight", size or x.shape[1])
+        op = ops.Norm(self.size.number(EPSILON), centered=True)
+        return self.apply(op, x, weight, self._bias(name, weight.shape[0]), name=name)
+
+    def output_loss(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The loss and the top choice of each scored row. A model with no head uses its embedding."""
+        name = HEAD if HEAD in self.model.tensors else EMBEDDING
+        head = self.weights.take(name, self.size.vocabulary, self.size.width)
+        scored = self.apply(ops.GetRows(), x, self.input("scored_rows"), name="output.scored")
+        inputs = scored, head, self.input("targets"), self.input("count")
+        return self.graph.apply_all(ops.OutputLoss(self.logit_cap), *inputs, name="loss")

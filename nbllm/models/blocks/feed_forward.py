@@ -1,0 +1,53 @@
+"""The feed-forward half of a transformer block: plain, gated, or a mixture of gated experts."""
+
+from nbllm.graph import experts, ops
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks.core import Blocks
+
+FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+
+
+def feed_forward(
+    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, curve: Curve = Curve.GELU
+) -> Tensor:
+    hidden = blocks.apply(
+        ops.Activation(curve), blocks.linear(f"{layer}.ffn_up", x, blocks.size.feed_forward)
+    )
+    return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
+
+
+def gated_feed_forward(
+    blocks: Blocks,
+    layer: str,
+    x: Tensor,
+    residual: Tensor | None,
+    curve: Curve = Curve.SILU,
+    fused: bool = False,
+) -> Tensor:
+    """If `fused`, the gate's matrix is the first half of ffn_up."""
+    width = blocks.size.feed_forward
+    if fused:
+        gate, up = blocks.split(blocks.linear(f"{layer}.ffn_up", x, 2 * width), width, width)
+    else:
+        gate, up = (blocks.linear(f"{layer}.ffn_{part}", x, width) for part in ("gate", "up"))
+    hidden = blocks.apply(ops.Activation(curve), gate, up, name=f"{layer}.ffn")
+    return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
+
+
+def mixture_of_experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int) -> Tensor:
+    """Each token goes to the experts that the router ranks highest, and their shares sum to one."""
+    count, used = blocks.size.count("expert_count"), blocks.size.count("expert_used_count")
+    if used > count:
+        raise blocks.size.refuse("expert_used_count", f"and there are only {count} experts")
+    logits = blocks.linear(f"{layer}.ffn_gate_inp", x, count)
+    shares, _, places, tokens, bounds = blocks.graph.apply_all(
+        experts.Route(used), logits, name=f"{layer}.route"
+    )
+    rows = blocks.apply(ops.GetRows(), x, tokens)
+    gate, up = (
+        blocks.expert_linear(f"{layer}.ffn_{part}_exps", rows, width, bounds) for part in ("gate", "up")
+    )
+    hidden = blocks.apply(ops.Activation(Curve.SILU), gate, up, name=f"{layer}.ffn")
+    rows = blocks.expert_linear(f"{layer}.ffn_down_exps", hidden, blocks.size.width, bounds)
+    return blocks.add(blocks.apply(experts.MixExperts(), rows, shares, places), residual)

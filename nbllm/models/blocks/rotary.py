@@ -1,0 +1,119 @@
+"""Rotary positions: how fast each pair of a head's columns turns, under each kind of scaling."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.graph import ops
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks.core import Blocks
+from nbllm.models.hyperparameters import Hyperparameters
+
+SCALINGS = ("none", "linear", "yarn", "longrope")
+#: YaRN leaves alone the pairs that turn more than the first so many times in the original context, and fully
+#: slows those that turn less than the second.
+YARN_FAST, YARN_SLOW = 32.0, 1.0
+#: llama.cpp rounds a context up to a multiple of this before it chooses LongRoPE's factors.
+CONTEXT_UNIT = 256
+
+
+@dataclass(frozen=True)
+class RopeSettings:
+    #: How many of a head's columns turn.
+    columns: int
+    base: float
+    scaling: str
+    #: Positions are divided by this.
+    stretch: float
+    magnitude: float
+    original_context: int
+
+    @classmethod
+    def read(cls, size: Hyperparameters) -> "RopeSettings":
+        columns, scaling = (
+            size.count("rope.dimension_count", size.head_size),
+            size.get("rope.scaling.type", str, "linear"),
+        )
+        if size.head_size % 2 or columns % 2 or columns > size.head_size:
+            raise size.model.error(
+                f"RoPE cannot rotate {columns} dimensions of heads of size {size.head_size}."
+            )
+        if scaling not in SCALINGS:
+            raise size.refuse("rope.scaling.type", f"and nbllm knows {', '.join(SCALINGS)}")
+        size.require("rope.scaling.yarn_beta_fast", YARN_FAST)
+        size.require("rope.scaling.yarn_beta_slow", YARN_SLOW)
+        stretch = size.number("rope.scaling.factor", size.number("rope.scale_linear", 1.0)) or 1.0
+        if (base := size.number("rope.freq_base", 0.0) or 10_000.0) <= 1:
+            raise size.refuse("rope.freq_base", "and must be above 1")
+        return cls(
+            columns,
+            base,
+            scaling,
+            1.0 if scaling == "none" else stretch,
+            size.number("rope.scaling.attn_factor", 1.0),
+            size.count("rope.scaling.original_context_length", 0, least=0) or size.context,
+        )
+
+    @property
+    def frequencies(self) -> Array:
+        """Before any scaling."""
+        return np.asarray(self.base ** -(np.arange(0, self.columns, 2) / self.columns))
+
+    @property
+    def scaled_magnitude(self) -> float:
+        return self.magnitude * (1 + 0.1 * math.log(max(1, self.stretch)) * (self.scaling == "yarn"))
+
+    @property
+    def scaled_frequencies(self) -> Array:
+        if self.scaling != "yarn":
+            return self.frequencies / self.stretch
+        fast, slow = (
+            self.columns / 2 * math.log(self.original_context / (turns * math.tau), self.base)
+            for turns in (YARN_FAST, YARN_SLOW)
+        )
+        first, last = max(0, math.floor(fast)), min(self.columns - 1, math.ceil(slow))
+        slowed = np.clip((np.arange(self.columns // 2) - first) / max(1e-3, last - first), 0, 1)
+        return np.asarray(self.frequencies * (1 - slowed + slowed / self.stretch))
+
+
+class Rope:
+    """Call it on queries or keys. All its calls share one table of angles."""
+
+    def __init__(
+        self, blocks: Blocks, halves: bool, factors: bool = False, settings: RopeSettings | None = None
+    ) -> None:
+        """A pair is a column from each of two `halves`, or else two neighbours.
+
+        With `factors`, the file may hold a divisor for each pair, as Llama 3's and LongRoPE's do.
+        """
+        self._blocks, self.settings = blocks, settings or RopeSettings.read(blocks.size)
+        self._distance = self.settings.columns // 2 if halves else 1
+        self._frequencies = self.settings.scaled_frequencies / (self._factors() if factors else 1)
+
+    def _factors(self) -> Array | float:
+        blocks = self._blocks
+        if blocks.has("rope_factors_long"):
+            short, long = map(self._read_factors, ("rope_factors_short.weight", "rope_factors_long.weight"))
+            allocated = -(-blocks.context // CONTEXT_UNIT) * CONTEXT_UNIT
+            return long if allocated > self.settings.original_context else short
+        return self._read_factors("rope_freqs.weight") if blocks.has("rope_freqs") else 1.0
+
+    def _read_factors(self, name: str) -> Array:
+        factors = self._blocks.weights.stored(name, (self.settings.columns // 2,)).floats()
+        if not (factors > 0).all():
+            raise self._blocks.model.error(f"{name} has a factor that is not positive.")
+        return factors
+
+    @functools.cached_property
+    def _table(self) -> Tensor:
+        blocks = self._blocks
+        op = ops.RopeTable(blocks.size.head_size, self._distance, self.settings.scaled_magnitude)
+        return blocks.apply(
+            op, blocks.input("positions"), blocks.constant("rope_freqs", self._frequencies), name="rope_table"
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._blocks.apply(ops.Rope(self._distance), x, self._table)

@@ -1,0 +1,99 @@
+"""An architecture's form in transformers, as tables that serve import and export alike."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbllm.models.hf.config import Config, Entries
+from nbllm.models.hf.layouts import Layout
+from nbllm.models.hyperparameters import RMS_EPSILON, Hyperparameters
+
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+# Most models name things as Llama does.
+SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    RMS_EPSILON: "rms_norm_eps",
+}
+MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+#: All of a block but its feed-forward layers.
+ATTENTION_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+}
+BLOCK_MODULES = ATTENTION_MODULES | {
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+def bare(name: str) -> str:
+    """Without what depends on the class, or the version of transformers, that saved the model."""
+    return re.sub(r"^((base_model|model|transformer|language_model)\.)+", "", name).replace(
+        ".block_sparse_moe.", ".mlp."
+    )
+
+
+@dataclass(frozen=True)
+class Link:
+    """A GGUF module, such as blk.0.attn_q, and where transformers has it."""
+
+    module: str
+    #: One name, or one for each expert.
+    sources: list[str]
+    layout: Layout
+    has_experts: bool = False
+
+
+def _nothing(_: Any) -> Entries:
+    return {}
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    model_type: str
+    model_class: str
+    #: For each GGUF setting, its key in config.json and any synonyms.
+    settings: dict[str, str] = field(default_factory=lambda: SETTINGS)
+    #: What transformers assumes where config.json is silent, if it is not what it assumes for Llama.
+    defaults: Entries = field(default_factory=dict)
+    #: The values that a GGUF can express, for keys that change the arithmetic. An export writes the first.
+    fixed: dict[str, tuple[Any, ...]] = field(default_factory=lambda: {"hidden_act": ("silu", "swish")})
+    #: GGUF's settings from config.json, and the reverse, where renaming is not enough.
+    read: Callable[[Config], Entries] = _nothing
+    write: Callable[[Hyperparameters], Entries] = _nothing
+    #: What it has of "partial", "llama3" and "longrope" RoPE, beside linear and YaRN. None if it has no RoPE.
+    scalings: tuple[str, ...] | None = ()
+    #: transformers' name for each module outside the blocks, for the list of blocks, and within each block.
+    modules: dict[str, str] = field(default_factory=lambda: MODULES)
+    block: str = "model.layers"
+    block_modules: dict[str, str] = field(default_factory=lambda: BLOCK_MODULES)
+    layouts: Callable[[Hyperparameters], dict[str, Layout]] = _nothing
+    #: Chooses between the counterparts of one architecture.
+    suits: Callable[[Config], bool] = lambda _: True
+    #: How the names begin of the tensors that are not the text model's.
+    other_parts: tuple[str, ...] = ()
+    #: transformers has no class for it.
+    has_own_code: bool = False
+
+    def links(self, size: Hyperparameters) -> Iterator[Link]:
+        """Of every module that the model may have."""
+        layouts, experts = self.layouts(size), range(size.count("expert_count", 0, least=0))
+        for module, source in self.modules.items():
+            yield Link(module, [source], layouts.get(module, Layout()))
+        for number in range(size.layers):
+            for module, source in self.block_modules.items():
+                name, has_experts = f"{self.block}.{number}.{source}", "{expert}" in source
+                sources = [name.format(expert=each) for each in experts] if has_experts else [name]
+                yield Link(f"blk.{number}.{module}", sources, layouts.get(module, Layout()), has_experts)

@@ -1,0 +1,131 @@
+"""Presents a transformers folder as a GGUF, laid out as llama.cpp's converter would lay it out."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from nbllm.dtypes import DType
+from nbllm.errors import NbllmError
+from nbllm.formats.huggingface import read_json, read_safetensors, shards_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.models.hf.counterpart import Counterpart, Link, bare
+from nbllm.models.hf.settings import counterpart_for, read_settings
+from nbllm.models.hyperparameters import Hyperparameters, new_metadata
+from nbllm.text.vocabulary import import_vocabulary
+
+log = logging.getLogger(__name__)
+
+#: Cached values that older models saved beside their weights.
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+@contextmanager
+def reading_folder(name: str) -> Iterator[None]:
+    """Its JSON can hold anything, anywhere."""
+    try:
+        yield
+    except KeyError as error:
+        raise NbllmError(f"{name}: its configuration or tokenizer lacks the entry {error}.") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError, OSError) as error:
+        raise NbllmError(f"{name}: its configuration or tokenizer is malformed ({error}).") from None
+
+
+class Sources:
+    """A folder's tensors, of which none may be left over."""
+
+    def __init__(self, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+        self._name, self._tensors = name, {bare(key): tensor for key, tensor in tensors.items()}
+        self._left = {bare(key): key for key in tensors}
+
+    def take(self, link: Link, ending: str, arrange: bool = True) -> StoredTensor | None:
+        """The link's tensor in GGUF's layout, if the folder has it."""
+        names = [bare(source) + ending for source in link.sources]
+        if not any(name in self._tensors for name in names):
+            return None
+        for name in names:
+            if name not in self._tensors:
+                raise NbllmError(f"{self._name}: the tensor {name} is missing.")
+            self._left.pop(name, None)
+        parts = [self._tensors[name] for name in names]
+        height = link.layout.height if arrange else None
+        if not parts[0].shape or height not in (None, parts[0].shape[0]) or len({x.shape for x in parts}) > 1:
+            raise NbllmError(f"{self._name}: the shape of {names[0]} does not fit the model's settings.")
+        parts = [link.layout.to_gguf(part) for part in parts] if arrange else parts
+        if not link.has_experts:
+            return parts[0]
+        dtype = parts[0].dtype
+        return StoredTensor(
+            (len(parts), *parts[0].shape), dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts])
+        )
+
+    def drop(self, unwanted: Callable[[str], bool]) -> int:
+        dropped = list(filter(unwanted, self._left))
+        for name in dropped:
+            del self._left[name]
+        return len(dropped)
+
+    def require_none_left(self) -> None:
+        if self._left:
+            raise NbllmError(
+                f"{self._name}: a GGUF has no use for the tensor {min(self._left.values())}, "
+                "and ignoring it would give wrong results."
+            )
+
+
+def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -> None:
+    for link in counterpart.links(Hyperparameters(model)):
+        for ending in (".weight", ".bias"):
+            if tensor := sources.take(link, ending):
+                # llama.cpp takes vectors only as float32.
+                model.tensors[link.module + ending] = (
+                    tensor.as_type(DType.F32) if len(tensor.shape) == 1 else tensor
+                )
+    sources.drop(lambda name: name.endswith(_BUFFERS))
+    if others := sources.drop(lambda name: name.startswith(counterpart.other_parts)):
+        log.warning(
+            "%s: this takes the text model alone, and leaves out %d other tensors.", model.name, others
+        )
+    sources.require_none_left()
+
+
+def _drop_copied_head(model: ModelFile) -> None:
+    """Some tied models store their embedding twice. A head that differs is kept, as transformers keeps it."""
+    head, embedding = model.tensors.get(HEAD), model.tensors.get(EMBEDDING)
+    if head and (embedding is None or np.array_equal(head.load(), embedding.load())):
+        model.tensors[EMBEDDING] = model.tensors.pop(HEAD)
+
+
+def _import(folder: Path, name: str, weights: bool) -> ModelFile:
+    architecture, counterpart, config = counterpart_for(name, read_json(folder / "config.json"))
+    settings, factors = read_settings(counterpart, config)
+    writer = new_metadata(architecture, Path(name).absolute().name, settings)
+    import_vocabulary(writer, folder, settings["vocab_size"])
+    inputs = [
+        path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".model", ".jinja")
+    ]
+    model = ModelFile(name, writer.kv_data[0], {}, inputs)
+    if not weights:
+        return model
+
+    model.tensors.update((key, StoredTensor.of(values)) for key, values in factors.items())
+    _add_tensors(model, counterpart, Sources(name, read_safetensors(shards_of(folder))))
+    if config.get("tie_word_embeddings"):
+        _drop_copied_head(model)
+    elif HEAD not in model.tensors:
+        raise model.error("lm_head.weight is missing, and config.json does not tie it to the embedding.")
+    return model
+
+
+def import_folder(folder: Path, name: str, weights: bool) -> ModelFile:
+    if not (folder / "config.json").exists():
+        inside = next(folder.glob("*.gguf"), None)
+        hint = f" To use a GGUF in it, name the file, as in {inside}." if inside else ""
+        if (folder / "adapter_config.json").exists():
+            hint = " It is an adapter: give it as --lora, and its base as -m."
+        raise NbllmError(f"{name} has no config.json, so it is not a transformers model.{hint}")
+    with reading_folder(name):
+        return _import(folder, name, weights)

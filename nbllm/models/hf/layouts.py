@@ -1,0 +1,91 @@
+"""How a module's weight and bias are arranged in transformers, where that differs from GGUF."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbllm.dtypes import Array, DType, Shape
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.models.hyperparameters import Hyperparameters
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    #: For each row in GGUF, the row in transformers.
+    rows: Array | None = None
+    #: The rows of transformers' tensor, if it holds other modules too.
+    of: int = 0
+    transposed: bool = False
+    #: GGUF's values are larger by this.
+    offset: float = 0
+    #: transformers scales each row to length one as it runs, and GGUF stores the result.
+    unit_rows: bool = False
+
+    @property
+    def height(self) -> int | None:
+        return None if self.rows is None else self.of or len(self.rows)
+
+    def _turned(self, tensor: StoredTensor) -> StoredTensor:
+        if not self.transposed:
+            return tensor
+        return StoredTensor(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.load().T))
+
+    def to_gguf(self, tensor: StoredTensor) -> StoredTensor:
+        turned, rows = self._turned(tensor), self.rows
+        if rows is not None:
+            return StoredTensor((len(rows), *turned.shape[1:]), turned.dtype, lambda: turned.load()[rows])
+        if self.offset:
+            return StoredTensor(turned.shape, DType.F32, lambda: turned.floats() + np.float32(self.offset))
+        if self.unit_rows:
+            return StoredTensor.streamed(
+                turned.shape, DType.F32, lambda: map(_unit_rows, turned.float_pieces())
+            )
+        return turned
+
+
+def _unit_rows(piece: Array) -> Array:
+    """Rows that have that length already keep their bits."""
+    lengths = np.linalg.norm(piece, axis=1, keepdims=True)
+    return np.asarray(piece / np.where(abs(lengths - 1) < 1e-6, 1, np.maximum(lengths, 1e-12)), np.float32)
+
+
+def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
+    """One of transformers' tensors, from the GGUF tensors that it holds. They have one float type."""
+    layout, first = parts[0]
+    if layout.offset:
+        return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
+    if layout.height is None:
+        return layout._turned(first)
+    shape: Shape = (layout.height, *first.shape[1:])
+
+    def load() -> Array:
+        loaded = [tensor.load() for _, tensor in parts]
+        whole = np.zeros(shape, loaded[0].dtype)
+        for (each, _), values in zip(parts, loaded, strict=True):
+            whole[each.rows] = values
+        return whole
+
+    return layout._turned(StoredTensor(shape, first.dtype, load))
+
+
+def neighbours_from_halves(heads: int, head_size: int) -> Array:
+    """transformers rotates row i of a head with i + D/2. Some GGUFs make the two neighbours."""
+    return np.arange(heads * head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def parts_from_groups(size: Hyperparameters) -> Array:
+    """transformers has each KV head's queries, key and value together. GGUF has all queries first."""
+    groups = np.arange((size.heads + 2 * size.kv_heads) * size.head_size).reshape(
+        size.kv_heads, -1, size.head_size
+    )
+    return np.concatenate([groups[:, :-2], groups[:, -2], groups[:, -1]], axis=None)
+
+
+def stacked(height: int, *modules: str) -> dict[str, Layout]:
+    """For modules that transformers has one below the other."""
+    whole = np.arange(len(modules) * height)
+    return {
+        name: Layout(rows, len(whole))
+        for name, rows in zip(modules, np.split(whole, len(modules)), strict=True)
+    }

@@ -1,0 +1,143 @@
+"""RoPE's settings, between config.json and a GGUF's metadata and factor tensors."""
+
+import math
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.models.blocks.rotary import YARN_FAST, YARN_SLOW, RopeSettings
+from nbllm.models.hf.config import ORIGINAL, Config, Entries
+from nbllm.models.hyperparameters import Hyperparameters
+
+_ORIGINAL_KEY = "rope.scaling.original_context_length"
+_PLAIN, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+
+
+def _llama3_factors(
+    frequencies: Array, factor: float, original: int, low: float = 1, high: float = 4
+) -> Array:
+    """1 for short wavelengths and `factor` for long ones; between them, the frequency is blended."""
+    unchanged = np.interp(original * frequencies / math.tau, [low, high], [0, 1])
+    return np.asarray(1 / ((1 - unchanged) / factor + unchanged))
+
+
+def _read_yarn(rope: Config, settings: RopeSettings) -> Entries:
+    for key, supported in {
+        "beta_fast": YARN_FAST,
+        "beta_slow": YARN_SLOW,
+        "truncate": True,
+        "mscale_all_dim": 0,
+    }.items():
+        rope.require(key, supported)
+    entries = {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": settings.stretch,
+        _ORIGINAL_KEY: settings.original_context,
+    }
+    if magnitude := rope.get("attention_factor"):
+        entries["rope.scaling.attn_factor"] = magnitude / settings.scaled_magnitude
+    return entries
+
+
+def _read_longrope(rope: Config, settings: RopeSettings) -> tuple[Entries, dict[str, Array]]:
+    short, long = (np.array(rope[key], np.float32) for key in ("short_factor", "long_factor"))
+    usual = math.sqrt(1 + math.log(max(1, settings.stretch)) / math.log(settings.original_context))
+    entries = {"rope.scaling.attn_factor": float(rope.get("attention_factor") or usual)}
+    if np.array_equal(short, long):
+        return entries, {_PLAIN: short}
+    rope.note(
+        f"transformers takes LongRoPE's long factors in texts over {settings.original_context:,} tokens. "
+        "A GGUF takes them for the whole run if its context does."
+    )
+    return entries | {"rope.scaling.type": "longrope", _ORIGINAL_KEY: settings.original_context}, {
+        _SHORT: short,
+        _LONG: long,
+    }
+
+
+def read_rope(
+    config: Config, scalings: tuple[str, ...], head_size: int, context: int
+) -> tuple[Entries, dict[str, Array]]:
+    """GGUF's settings, and its tensors of factors."""
+    rope = config.rope()
+    kind = "longrope" if rope.get("long_factor") else rope["rope_type"]  # it has had three names
+    if kind not in (
+        known := ["default", "linear", "yarn", *(each for each in scalings if each != "partial")]
+    ):
+        raise config.error(f"rope_type is {kind!r}, and its GGUF can express only {', '.join(known)}.")
+    if "partial" not in scalings:
+        rope.require("partial_rotary_factor", 1)
+    columns, original = (
+        int(head_size * (rope.get("partial_rotary_factor") or 1)),
+        int(rope.get(ORIGINAL) or context),
+    )
+    stretch = float(rope.get("factor") or context / original)
+    settings = RopeSettings(columns, float(rope["rope_theta"]), kind, stretch, 1.0, original)
+    entries: Entries = {"rope.freq_base": settings.base, "rope.dimension_count": columns}
+    match kind:
+        case "linear":
+            return entries | {"rope.scaling.type": "linear", "rope.scaling.factor": stretch}, {}
+        case "yarn":
+            return entries | _read_yarn(rope, settings), {}
+        case "llama3":
+            bounds = rope.get("low_freq_factor") or 1, rope.get("high_freq_factor") or 4
+            return entries, {_PLAIN: _llama3_factors(settings.frequencies, stretch, original, *bounds)}
+        case "longrope":
+            more, factors = _read_longrope(rope, settings)
+            return entries | more, factors
+    return entries, {}
+
+
+def _as_llama3(factors: Array, settings: RopeSettings) -> Entries | None:
+    """A GGUF keeps only the factors, so the usual settings are tried against them."""
+    factor = float(factors.max())
+    for original in (8192, *(2**power for power in range(4, 21))):
+        if np.allclose(_llama3_factors(settings.frequencies, factor, original), factors, rtol=1e-5):
+            return {
+                "rope_type": "llama3",
+                "factor": factor,
+                ORIGINAL: original,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            }
+    return None
+
+
+def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str, ...]) -> Entries | None:
+    tensors = size.model.tensors
+    factors = [tensors[name].floats() for name in (_PLAIN, _SHORT, _LONG) if name in tensors]
+    stretched = {"factor": settings.stretch, ORIGINAL: settings.original_context}
+    if factors:
+        is_plain = len(factors) == settings.magnitude == settings.stretch == 1
+        if "llama3" in scalings and is_plain and (found := _as_llama3(factors[0], settings)):
+            return found
+        slowing = settings.frequencies / settings.scaled_frequencies
+        short, long = ((each * slowing).tolist() for each in (factors[0], factors[-1]))
+        lists = {"short_factor": short, "long_factor": long, "attention_factor": settings.scaled_magnitude}
+        return (
+            {"rope_type": "longrope"}
+            | stretched
+            | lists
+            | {"factor": size.context / settings.original_context}
+        )
+    if settings.scaling == "yarn":
+        return (
+            {"rope_type": "yarn"}
+            | stretched
+            | ({"attention_factor": settings.scaled_magnitude} if settings.magnitude != 1 else {})
+        )
+    if settings.magnitude != 1:
+        raise size.refuse("rope.scaling.attn_factor", "which transformers has only with YaRN or LongRoPE")
+    return {"rope_type": "linear", "factor": settings.stretch} if settings.stretch != 1 else None
+
+
+def write_rope(size: Hyperparameters, scalings: tuple[str, ...]) -> Entries:
+    """In the spelling of transformers 4, which later versions read too."""
+    settings = RopeSettings.read(size)
+    scaling = _scaling(size, settings, scalings)
+    entries = {"rope_theta": settings.base, "rope_scaling": scaling}
+    if scaling and scaling["rope_type"] == "longrope":
+        entries[ORIGINAL] = settings.original_context
+    if settings.columns != size.head_size:
+        entries["partial_rotary_factor"] = settings.columns / size.head_size
+    return entries

@@ -1,0 +1,119 @@
+"""A whole config.json as a GGUF's settings, and the reverse."""
+
+import math
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.formats.model_file import HEAD
+from nbllm.models.architectures import architecture_of, architectures
+from nbllm.models.hf.config import Config, Entries
+from nbllm.models.hf.counterpart import TANH_GELU, Counterpart
+from nbllm.models.hf.rope import read_rope, write_rope
+from nbllm.models.hyperparameters import WINDOW, Hyperparameters
+
+_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+_LIMITS = {"vocab_size": 2**22, "block_count": 2**14, "attention.key_length": 1024, "expert_count": 2**14}
+_LIMITS |= dict.fromkeys(("embedding_length", "feed_forward_length", "attention.head_count"), 2**20)
+_OPTIONAL = (
+    "feed_forward_length",
+    "attention.head_count_kv",
+    "attention.key_length",
+    WINDOW,
+    "final_logit_softcapping",
+)
+
+
+def _is_fraction(key: str) -> bool:
+    return key.endswith(("epsilon", "softcapping"))
+
+
+def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config]:
+    """The GGUF architecture of a config.json, its counterpart, and the text model's entries."""
+    known = [
+        (each, counterpart) for each, module in architectures().items() for counterpart in module.COUNTERPARTS
+    ]
+    for architecture, counterpart in known:
+        text = given.get("text_config") or {} if counterpart.other_parts else {}
+        config = Config(name, _DEFAULTS | counterpart.defaults | given | text)
+        if counterpart.model_type == given.get("model_type") and counterpart.suits(config):
+            return architecture, counterpart, config
+    types = ", ".join(sorted({counterpart.model_type for _, counterpart in known}))
+    raise Config(name, given).error(
+        f"its architecture {given.get('model_type')!r} is unknown. Known: {types}."
+    )
+
+
+def _check_fixed(counterpart: Counterpart, config: Config) -> None:
+    if config.get("quantization_config"):
+        raise config.error("its weights are quantized for transformers. Give the original, or a GGUF.")
+    for key, supported in counterpart.fixed.items():
+        if supported is TANH_GELU and config.get(key) == "gelu":
+            config.note_exact_gelu()
+        else:
+            config.require(key, *supported)
+
+
+def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, dict[str, Array]]:
+    """GGUF's settings, and any tensors that it holds in place of settings."""
+    _check_fixed(counterpart, config)
+    settings: Entries = {"vocab_size": int(config["vocab_size"])}
+    for key, names in counterpart.settings.items():
+        if (value := config.get(names) if key in _OPTIONAL else config[names]) is not None:
+            settings[key] = float(value) if _is_fraction(key) else int(value)
+    settings |= {key: value for key, value in counterpart.read(config).items() if value is not None}
+    width, heads, context = (
+        settings[key] for key in ("embedding_length", "attention.head_count", "context_length")
+    )
+    settings.setdefault("feed_forward_length", 4 * width)
+    settings.setdefault("attention.head_count_kv", heads)
+    head_size = int(settings.get("attention.key_length") or width // heads)
+    settings["attention.key_length"] = settings["attention.value_length"] = head_size
+    rope, factors = (
+        ({}, {})
+        if counterpart.scalings is None
+        else read_rope(config, counterpart.scalings, head_size, context)
+    )
+    for key, value in (settings | rope).items():
+        if not isinstance(value, str) and not 0 <= value < _LIMITS.get(key, 2**32):
+            raise config.error(f"its configuration makes {key} {value}, which cannot be right.")
+    window = config.get("sliding_window") if config.get("use_sliding_window") is not False else None
+    if WINDOW not in settings and (window or math.inf) < context:
+        config.note(
+            f"transformers attends to a window of {window:,} tokens. "
+            "A GGUF attends to all, here and in llama.cpp."
+        )
+    return settings | rope, factors
+
+
+def _written(counterpart: Counterpart, size: Hyperparameters) -> Entries:
+    implied = {"attention.head_count_kv": size.kv_heads, "attention.key_length": size.head_size}
+    config: Entries = {"architectures": [counterpart.model_class], "model_type": counterpart.model_type}
+    config["tie_word_embeddings"] = HEAD not in size.model.tensors
+    for key, names in counterpart.settings.items():
+        # The shortest decimal that gives the same float32.
+        value = (
+            float(str(np.float32(size.number(key, 0.0))))
+            if _is_fraction(key)
+            else size.get(key, int, implied.get(key, 0))
+        )
+        config |= {names.split()[0]: value} if value or key not in _OPTIONAL else {}
+    config |= {key: supported[0] for key, supported in counterpart.fixed.items()}
+    return config | counterpart.write(size)
+
+
+def counterpart_of(size: Hyperparameters) -> Counterpart:
+    candidates = architecture_of(size.model).COUNTERPARTS
+    return next(each for each in candidates if each.suits(Config(size.model.name, _written(each, size))))
+
+
+def write_settings(counterpart: Counterpart, size: Hyperparameters) -> Entries:
+    rope = {} if counterpart.scalings is None else write_rope(size, counterpart.scalings)
+    written = {"vocab_size": size.vocabulary} | rope | _written(counterpart, size)
+    # Reading it back finds what it cannot say, and reports where transformers will differ.
+    *_, config = counterpart_for(size.model.name, written)
+    for key, value in read_settings(counterpart, config)[0].items():
+        ours = size.get(key, type(value), value)
+        if not key.startswith(("rope.", WINDOW)) and not math.isclose(ours, value, rel_tol=1e-6):
+            raise size.refuse(key, f"and transformers' {counterpart.model_type} can have only {value} here")
+    return written

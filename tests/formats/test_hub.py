@@ -1,0 +1,167 @@
+"""Split files, and -hf against a stand-in for the hub on this machine."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import threading
+from urllib.parse import unquote, urlparse
+
+import pytest
+
+import nbllm
+from nbllm.formats.gguf_reader import read_gguf
+from tests.support import NBLLM, TINY, edited, stored_bytes
+
+COMMIT = "c" * 40
+
+
+def write_part(path, number, count, tensors):
+    model = read_gguf(TINY)
+    place = {"split.no": number, "split.count": count, "split.tensors.count": len(model.tensors)}
+    return edited(TINY, path, place, dict.fromkeys(model.tensors) | tensors)
+
+
+def split(folder, stem):
+    tensors = list(read_gguf(TINY).tensors.items())
+    return [
+        write_part(folder / f"{stem}-0000{at + 1}-of-00003.gguf", at, 3, dict(tensors[at::3]))
+        for at in range(3)
+    ]
+
+
+def test_any_part_stands_for_the_whole(tmp_path):
+    for path in split(tmp_path, "tiny"):
+        assert stored_bytes(path) == stored_bytes(TINY)
+        assert read_gguf(path).metadata == read_gguf(TINY).metadata
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda parts: parts[1].unlink(), "00002-of-00003.gguf is missing"),
+        (lambda parts: parts[2].write_bytes(parts[2].read_bytes()[:-99]), "00003.gguf is truncated"),
+        (lambda parts: parts[2].write_bytes(parts[1].read_bytes()), "not part 3 of the same split"),
+        (lambda parts: write_part(parts[1], 1, 3, {}), "parts hold 25 tensors, where 38"),
+    ],
+)
+def test_a_broken_split_is_refused(tmp_path, damage, message):
+    damage(parts := split(tmp_path, "tiny"))
+    with pytest.raises(nbllm.NbllmError, match=message):
+        read_gguf(parts[0])
+
+
+def test_no_part_is_overwritten(tmp_path):
+    parts = split(tmp_path, "tiny")
+    with pytest.raises(nbllm.NbllmError, match="would overwrite"):
+        nbllm.convert(parts[0], parts[2])
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves a folder's OWNER/NAME subfolders through the three routes that the client takes."""
+
+    def do_GET(self):
+        route = unquote(urlparse(self.path).path).strip("/").split("/")
+        self.server.requests.append("/".join(route))
+        is_api = route[0] == "api"
+        repository, body = self.server.root.joinpath(*route[2 * is_api :][:2]), None
+        if is_api and repository.is_dir() and route[2:]:
+            files = [str(x.relative_to(repository)) for x in repository.rglob("*") if x.is_file()]
+            tree = [{"type": "file", "path": x, "size": 1, "oid": COMMIT} for x in files]
+            about = {"id": "/".join(route[2:4]), "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}
+            body = json.dumps(tree if "tree" in route else about).encode()
+        elif route[2:3] == ["resolve"] and (file := repository.joinpath(*route[4:])).is_file():
+            body = file.read_bytes()
+        self.send_response(404 if body is None else 200)
+        body = body or b""
+        headers = {
+            "Content-Length": len(body),
+            "ETag": hashlib.sha1(body).hexdigest(),
+            "X-Repo-Commit": COMMIT,
+        }
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.root, server.requests = tmp_path_factory.mktemp("hub"), []
+    several, one = server.root / "owner" / "tiny-GGUF", server.root / "owner" / "one"
+    for folder in (several / "F32", one):
+        folder.mkdir(parents=True)
+    for file_type in ("q4_k_m", "q8_0", "bf16", "f16"):
+        nbllm.convert(TINY, several / f"tiny-{file_type.upper()}.gguf", nbllm.ConvertSettings(type=file_type))
+    (several / "mmproj-tiny-F16.gguf").write_text("not a language model")
+    split(several / "F32", "tiny-F32")
+    (one / "model.gguf").write_bytes(TINY.read_bytes())
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+@pytest.fixture
+def convert(hub, tmp_path):
+    """The client reads its settings as it is imported, so each call is a process."""
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith("HF_") and "proxy" not in key.lower()
+    }
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
+
+    def call(*flags):
+        hub.requests.clear()
+        command = [*NBLLM, "convert", *flags, "-o", "out.gguf"]
+        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("tiny-GGUF", "tiny-Q4_K_M.gguf"),
+        ("tiny-GGUF:f16", "tiny-F16.gguf"),
+        ("tiny-GGUF:F32", "F32/tiny-F32-00001-of-00003.gguf"),
+        ("one", "model.gguf"),
+    ],
+)
+def test_hf_fetches_one_model_and_then_works_offline(tmp_path, hub, convert, name, file):
+    source = hub.root / "owner" / name.partition(":")[0] / file
+    nbllm.convert(source, tmp_path / "expected.gguf")
+    for flags in ([], ["--offline"]):
+        done = convert("-hf", f"owner/{name}", *flags)
+        assert done.returncode == 0, done.stderr
+        assert stored_bytes(tmp_path / "out.gguf") == stored_bytes(tmp_path / "expected.gguf")
+        fetched = {route.rpartition("/")[2] for route in hub.requests if "/resolve/" in route}
+        assert fetched == {path.name for path in read_gguf(source).paths if not flags}
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (
+            "-hf owner/tiny-GGUF:Q2_K",
+            1,
+            "no Q2_K models. Choose one with -hf owner/tiny-GGUF:QUANT, from F32/",
+        ),
+        ("-hf owner/absent", 1, "the hub did not provide it"),
+        ("-hf owner/one --offline", 1, "--offline is set"),
+        ("-hf tiny", 1, "-hf takes OWNER/NAME"),
+        ("-m owner/tiny-GGUF", 1, "use -hf owner/tiny-GGUF"),
+        ("-hf owner/one -m model.gguf", 2, "either with -m or with -hf"),
+    ],
+)
+def test_a_bad_choice_says_what_there_is(convert, flags, code, message):
+    done = convert(*flags.split())
+    assert (done.returncode, message in done.stderr) == (code, True), done.stderr

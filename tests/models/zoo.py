@@ -1,0 +1,87 @@
+"""A random GGUF of each architecture, with every optional part, made without transformers."""
+
+import zlib
+from unittest import mock
+
+import numpy as np
+
+from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.models.blocks import Blocks
+from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, new_metadata
+from nbllm.models.network import Network
+from nbllm.models.weights import Weights
+from nbllm.text.vocabulary import new_vocabulary
+
+EXPERTS = {"expert_count": 8, "expert_used_count": 3}
+UNGROUPED, ONE_KV_HEAD = {"attention.head_count_kv": 4}, {"attention.head_count_kv": 1}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
+GEMMA = {"attention.sliding_window": 7, "attention.sliding_window_pattern": 2, "rope.freq_base_swa": 50.0}
+MPT = {"attention.max_alibi_bias": 5.0, "attention.clamp_kqv": 1.5}
+#: By a name that begins with the architecture's: its settings, and the optional modules that it has.
+ZOO = {
+    "llama": ({}, "output rope_freqs"),
+    "llama-experts": (EXPERTS, "output"),
+    "qwen2": (YARN, ""),
+    "qwen3": ({"attention.key_length": 32, "attention.value_length": 32}, ""),
+    "qwen3moe": (EXPERTS | {"expert_count": 5, "expert_feed_forward_length": 32}, "output"),
+    "gemma3": (GEMMA | YARN | {"final_logit_softcapping": 4.0}, ""),
+    "phi3": (
+        {
+            "rope.dimension_count": 8,
+            "rope.scaling.original_context_length": 256,
+            "rope.scaling.attn_factor": 1.2,
+        },
+        "output attn_qkv rope_factors_long",
+    ),
+    "gpt2": (UNGROUPED, "attn_qkv"),
+    "starcoder": (ONE_KV_HEAD, "attn_qkv"),
+    "bloom": (UNGROUPED, "attn_qkv"),
+    "falcon": ({}, "attn_qkv attn_norm_2"),
+    "mpt": (UNGROUPED | MPT, "attn_qkv position_embd"),
+    "mpt-norms": (UNGROUPED | MPT, "attn_qkv attn_q_norm"),
+    "persimmon": (UNGROUPED | {"rope.dimension_count": 8}, "output attn_q_norm"),
+    "refact": (ONE_KV_HEAD, "output"),
+    "baichuan-rope": (UNGROUPED | {"block_count": 32}, "output"),
+    "baichuan-alibi": (UNGROUPED | {"block_count": 40}, "output"),
+}
+
+
+def _random(name, shape):
+    values = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
+    if name.startswith("rope"):
+        return 1 + abs(values)
+    return values * 0.2 + name.endswith(".weight") if len(shape) == 1 else values * 0.8 / shape[-1] ** 0.5
+
+
+def random_gguf(path, name, width=64, **changes):
+    """Each tensor is made up when the architecture asks for it."""
+    (own, optional), vocabulary = ZOO[name], 261
+    sizes = {
+        "context_length": 512,
+        "block_count": 2,
+        "embedding_length": width,
+        "feed_forward_length": width + 32,
+    }
+    sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, EPSILON: 1e-3, RMS_EPSILON: 1e-3}
+    writer = new_metadata(name.partition("-")[0], "random", sizes | own | changes)
+    new_vocabulary(writer, vocabulary, None)
+    model = ModelFile(name, writer.kv_data[0], {})
+    if "output" in optional.split():
+        model.tensors["output.weight"] = StoredTensor.of(_random("output.weight", (vocabulary, width)))
+
+    def stored(weights, name, shape):
+        weights.unused.discard(name)
+        return model.tensors.setdefault(name, StoredTensor.of(_random(name, shape)))
+
+    with (
+        mock.patch.object(Weights, "stored", stored),
+        mock.patch.object(Blocks, "has", lambda _, name: name.rpartition(".")[2] in optional.split()),
+        mock.patch.object(
+            Blocks, "_bias", lambda blocks, name, size: blocks.weights.take(f"{name}.bias", size)
+        ),
+    ):
+        Network(model, rows=1)
+    write_gguf(model, path)
+    return path

@@ -1,0 +1,141 @@
+"""Small random models, saved by transformers, in which no weight or setting is left trivial."""
+
+import functools
+import json
+
+from tests.peers.tools import import_peer
+from tests.support import LIGHTHOUSE
+
+torch, transformers, tokenizers = map(import_peer, ["torch", "transformers", "tokenizers"])
+
+VOCABULARY = 411
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 300.0}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}
+GROUPED = {
+    "intermediate_size": 100,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-3,
+    "max_position_embeddings": 256,
+}
+GPT = {"n_inner": 100, "layer_norm_epsilon": 1e-3, "n_positions": 128}
+FALCON = {"ffn_hidden_size": 100, "layer_norm_epsilon": 1e-3, "activation": "gelu_pytorch_tanh"}
+GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 16,
+    "sliding_window": 9,
+    "rope_parameters": {
+        "full_attention": LINEAR,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+    },
+}
+
+
+def longrope(original):
+    factors = {"short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.2, 3.0, 5.0, 9.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 200.0, "partial_rotary_factor": 0.67} | factors
+    return {
+        "rope_parameters": rope,
+        "original_max_position_embeddings": original,
+        "max_position_embeddings": 1024,
+    }
+
+
+#: By a name that begins with the model type. Six heads are no power of two, which matters to ALiBi.
+FAMILIES = {
+    "llama": GROUPED,
+    "llama-tied": GROUPED | {"tie_word_embeddings": True, "rope_parameters": LINEAR},
+    "llama-3": GROUPED | {"rope_parameters": LLAMA3_ROPE, "head_dim": 20},
+    "llama-biased": GROUPED | {"num_key_value_heads": 6, "attention_bias": True, "mlp_bias": True},
+    "mistral": GROUPED | {"sliding_window": None, "rope_parameters": YARN | {"attention_factor": 1.4}},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "qwen2": GROUPED | {"rope_parameters": YARN},
+    "qwen3": GROUPED | {"head_dim": 20, "tie_word_embeddings": True},
+    "qwen3_moe": GROUPED
+    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 36, "norm_topk_prob": True},
+    "gemma3_text": GROUPED | GEMMA | {"num_hidden_layers": 7, "final_logit_softcapping": 3.0},
+    "gemma3_text-alternating": GROUPED
+    | GEMMA
+    | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "phi3": GROUPED | longrope(256),
+    "phi3-long": GROUPED | longrope(8),
+    "gpt2": GPT,
+    "gpt_bigcode": GPT,
+    "gpt_bigcode-ungrouped": GPT | {"multi_query": False},
+    "bloom": {"layer_norm_epsilon": 1e-3},
+    "falcon": FALCON,
+    "falcon-ungrouped": FALCON | {"multi_query": False},
+    "falcon-40b": FALCON
+    | {"new_decoder_architecture": True, "num_kv_heads": 2, "tie_word_embeddings": False},
+    "mpt": {"layer_norm_epsilon": 1e-3, "attn_config": {"clip_qkv": 2.0}},
+    "persimmon": {"intermediate_size": 100, "layer_norm_eps": 1e-3},
+}
+
+
+@functools.cache
+def train_tokenizer(sentencepiece):
+    pre_tokenizers = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = (
+        pre_tokenizers.Metaspace(prepend_scheme="first") if sentencepiece else byte_level
+    )
+    alphabet = [] if sentencepiece else byte_level.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=150 + len(alphabet), special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
+    )
+    tokenizer.train_from_iterator(LIGHTHOUSE.read_text().splitlines(), trainer)
+    if sentencepiece:
+        description = json.loads(tokenizer.to_str())
+        description["model"]["vocab"] |= {f"<0x{byte:02X}>": 150 + byte for byte in range(256)}
+        description["model"]["byte_fallback"], description["pre_tokenizer"]["split"] = True, False
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def load_model(folder):
+    """transformers' MPT has no setting for GELU's tanh form, which is what a GGUF means."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    for module in model.modules():
+        if isinstance(module, torch.nn.GELU):
+            module.approximate = "tanh"
+    return model
+
+
+def save_model(folder, family="llama", dtype=torch.float32, sentencepiece=False, shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    size = {"vocab_size": VOCABULARY, "hidden_size": 72, "num_hidden_layers": 3, "num_attention_heads": 6}
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    settings = json.loads(json.dumps(size | ids | FAMILIES[family] | changes))  # a config changes its dicts
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family.partition("-")[0], **settings)
+    )
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
+        parameter.data = torch.randn_like(parameter) * 0.15 + is_scale
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    train_tokenizer(sentencepiece).save_pretrained(folder)
+    return load_model(folder)
+
+
+def logits_of(model, tokens):
+    return model(torch.tensor(tokens, dtype=torch.long)[None, :-1]).logits[0]
+
+
+def token_losses(model, tokens):
+    targets = torch.tensor(tokens[1:], dtype=torch.long)
+    return torch.nn.functional.cross_entropy(logits_of(model, tokens), targets, reduction="none")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

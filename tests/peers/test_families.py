@@ -1,0 +1,277 @@
+"""Every architecture that transformers has, against PyTorch, PEFT and llama.cpp."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import nbllm
+from nbllm.models.loading import open_model
+from tests.models.running import Passes
+from tests.peers.families import (
+    FAMILIES,
+    VOCABULARY,
+    YARN,
+    edit_json,
+    load_model,
+    logits_of,
+    save_model,
+    token_losses,
+    torch,
+    transformers,
+)
+from tests.peers.tools import import_peer, llama_agrees
+from tests.support import HARBOUR, relative_error, stored_bytes, weights_of
+
+SAMPLES = [np.random.default_rng(length).integers(VOCABULARY, size=length) for length in (12, 102, 45)]
+TO_HF = nbllm.ConvertSettings(to="hf")
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folders = {}
+
+    def folder_of(family):
+        if family not in folders:
+            folders[family] = tmp_path_factory.mktemp("model")
+            save_model(folders[family], family)
+        return folders[family]
+
+    return folder_of
+
+
+def their_logits(model):
+    return torch.cat([logits_of(model, sample) for sample in SAMPLES]).detach().numpy()
+
+
+def with_values(model, values_of, like, folder):
+    """Other values for the parameters, in GGUF's layout. Equal logits have shown that layout to be right."""
+    for parameter in model.parameters():
+        parameter.data = values_of(parameter)
+    model.save_pretrained(folder)
+    (folder / "tokenizer.json").write_bytes((like / "tokenizer.json").read_bytes())
+    return {name: tensor.floats().astype(np.float64) for name, tensor in open_model(folder).tensors.items()}
+
+
+@each_family
+def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
+    theirs, ours = load_model(saved(family)), Passes(open_model(saved(family)), SAMPLES, context=101)
+    losses = torch.cat([token_losses(theirs, sample) for sample in SAMPLES])
+    (losses * torch.tensor(ours.upstream)).sum().backward()
+    logits_error = relative_error(ours.logits, their_logits(theirs))
+    assert logits_error < 1e-4
+    assert relative_error(ours.losses, losses.detach().numpy()) < 1e-6
+
+    count = sum(parameter.numel() for parameter in theirs.parameters())
+    assert sum(gradient.size for gradient in ours.gradients.values()) == count
+    expected = with_values(theirs, lambda parameter: parameter.grad, saved(family), tmp_path / "gradients")
+    offsets = with_values(theirs, torch.zeros_like, saved(family), tmp_path / "zeros")  # Gemma's norms
+    worst = max(relative_error(each, expected[name] - offsets[name]) for name, each in ours.gradients.items())
+    record_property("errors", f"{logits_error:.1e} {worst:.1e}")
+    assert worst < 1e-4
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "persimmon"])
+def test_llama_cpp_scores_the_import_the_tuned_file_and_the_adapter_alike(
+    tmp_path, saved, family, record_property
+):
+    nbllm.convert(saved(family), tmp_path / "base.gguf")
+    record_property("worst", llama_agrees(tmp_path / "base.gguf", 101))
+
+
+@each_family
+def test_an_export_computes_the_same_and_imports_the_same(tmp_path, saved, family):
+    nbllm.convert(saved(family), tmp_path / "first.gguf")
+    nbllm.convert(tmp_path / "first.gguf", tmp_path / "hf", TO_HF)
+    assert (
+        relative_error(their_logits(load_model(tmp_path / "hf")), their_logits(load_model(saved(family))))
+        < 1e-5
+    )
+    nbllm.convert(tmp_path / "hf", tmp_path / "second.gguf")
+    assert stored_bytes(tmp_path / "second.gguf") == stored_bytes(tmp_path / "first.gguf")
+    settings = nbllm.PerplexitySettings(context=64, chunks=2)
+    first, second = (nbllm.perplexity(tmp_path / f"{x}.gguf", HARBOUR, settings) for x in ("first", "second"))
+    assert first.perplexity == pytest.approx(second.perplexity, rel=1e-6)
+
+
+def merged_logits(tmp_path, base, adapter):
+    nbllm.merge(base, adapter, tmp_path / "merged.gguf")
+    return Passes(open_model(tmp_path / "merged.gguf"), SAMPLES, context=101).logits
+
+
+@pytest.mark.parametrize(
+    ("family", "choice"),
+    [
+        *((name, {}) for name in FAMILIES if "-" not in name or name == "falcon-40b"),
+        *((name, {"last_layers": 2}) for name in ("qwen3_moe", "mixtral", "gpt2")),
+        ("llama", {"lora_targets": ("token_embd", "0.attn_q", "1.ffn_up")}),
+    ],
+)
+def test_peft_loads_our_adapter_and_it_comes_back_the_same(tmp_path, saved, family, choice):
+    settings = nbllm.FinetuneSettings(
+        context=32, steps=2, val_split=0, lora_rank=3, learning_rate=0.02, **choice
+    )
+    adapter = nbllm.finetune(saved(family), HARBOUR, tmp_path / "adapter.gguf", settings).output
+    nbllm.convert(adapter, tmp_path / "peft", TO_HF)
+    base = load_model(saved(family))
+    untuned = their_logits(base)
+    expected = their_logits(import_peer("peft").PeftModel.from_pretrained(base, tmp_path / "peft"))
+    assert relative_error(expected, untuned) > 0.05
+    assert relative_error(merged_logits(tmp_path, saved(family), adapter), expected) < 1e-4
+    nbllm.convert(saved(family), tmp_path / "back.gguf", nbllm.ConvertSettings(lora=tmp_path / "peft"))
+    assert stored_bytes(tmp_path / "back.gguf") == stored_bytes(adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (
+            "llama",
+            {
+                "use_rslora": True,
+                "rank_pattern": {"q_proj": 2},
+                "alpha_pattern": {"layers.1.mlp.up_proj": 20},
+            },
+        ),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("falcon-40b", {}),
+        ("mixtral", {}),
+        ("qwen3_moe", {}),
+        ("gemma3_text", {}),
+    ],
+)
+def test_pefts_adapter_gives_its_logits(tmp_path, saved, family, options):
+    peft = import_peer("peft")
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 3, "target_modules": "all-linear"} | options)
+    theirs = peft.get_peft_model(load_model(saved(family)), config).eval()
+    for parameter in (each for each in theirs.parameters() if each.requires_grad):
+        parameter.data = torch.randn_like(parameter) * 0.1
+    theirs.save_pretrained(tmp_path / "peft")
+    expected = their_logits(theirs)
+    assert relative_error(merged_logits(tmp_path, saved(family), tmp_path / "peft"), expected) < 1e-4
+    nbllm.convert(saved(family), tmp_path / "again", nbllm.ConvertSettings(to="hf", lora=tmp_path / "peft"))
+    again = peft.PeftModel.from_pretrained(load_model(saved(family)), tmp_path / "again")
+    assert relative_error(their_logits(again), expected) < 1e-5
+    if "target_modules" not in options:  # the folder names its base, which is enough
+        nbllm.convert(tmp_path / "peft", tmp_path / "alone.gguf")
+        assert (
+            relative_error(merged_logits(tmp_path, saved(family), tmp_path / "alone.gguf"), expected) < 1e-4
+        )
+
+
+def test_baichuan_with_rope_is_a_llama_with_one_matrix_for_q_k_and_v(tmp_path):
+    theirs = save_model(tmp_path, num_hidden_layers=32, num_key_value_heads=6, rms_norm_eps=3.0)
+    expected, tensors = their_logits(theirs), safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    for layer in (f"model.layers.{number}.self_attn" for number in range(32)):
+        tensors[f"{layer}.W_pack.weight"] = np.vstack(
+            [tensors.pop(f"{layer}.{x}_proj.weight") for x in "qkv"]
+        )
+    del theirs
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", model_type="baichuan")
+    assert relative_error(Passes(open_model(tmp_path), SAMPLES).logits, expected) < 1e-4
+
+
+def test_the_text_model_of_a_gemma_with_vision_imports(tmp_path, saved, caplog):
+    text = transformers.AutoConfig.from_pretrained(saved("gemma3_text"))
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(load_model(saved("gemma3_text")).model.state_dict())
+    whole.save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_bytes((saved("gemma3_text") / "tokenizer.json").read_bytes())
+    np.testing.assert_equal(
+        *(Passes(open_model(x), SAMPLES).losses for x in (tmp_path, saved("gemma3_text")))
+    )
+    assert "takes the text model alone" in caplog.text
+
+
+def edited_config(tmp_path, folder, changes):
+    for path in folder.iterdir():
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    edit_json(tmp_path / "config.json", **changes)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "notice"),
+    [
+        ("falcon", {"activation": "gelu"}, "exact GELU"),
+        ("mpt", {}, "exact GELU"),
+        ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "ignores alibi"),
+        ("phi3", {"sliding_window": 20}, "window of 20 tokens"),
+        ("phi3", {}, "long factors"),
+        ("mistral", {"sliding_window": 20}, "window of 20 tokens"),
+        ("qwen2", {"sliding_window": 20, "use_sliding_window": True}, "window of 20 tokens"),
+        ("qwen2", {"sliding_window": 20}, None),
+        ("gemma3_text", {}, None),
+    ],
+)
+def test_an_import_reports_where_a_gguf_differs(tmp_path, saved, caplog, family, changes, notice):
+    folder = edited_config(tmp_path, saved(family), changes)
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "nbllm"):
+        open_model(folder)
+    assert notice in caplog.text if notice else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"quantization_config": {"bits": 4}}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 16}}),
+        ("qwen2", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}),
+        ("qwen3", {"attention_bias": True}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_moe", {"mlp_only_layers": [1]}),
+        ("gemma3_text", {"query_pre_attn_scalar": 256}),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}),
+        ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"activation_function": "relu"}),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}),
+        ("falcon", {"alibi": True}),
+        ("falcon", {"parallel_attn": False}),
+        ("mpt", {"attn_config": {"softmax_scale": 0.5}}),
+    ],
+)
+def test_a_setting_that_a_gguf_cannot_express_is_named(tmp_path, saved, family, changes):
+    named = "|".join(key for key in json.dumps(changes).split('"')[1::2]).replace(
+        "quantization_config", "quantized"
+    )
+    with pytest.raises(nbllm.NbllmError, match=named):
+        open_model(edited_config(tmp_path, saved(family), changes))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_an_export_keeps_the_tokenizer_the_template_and_16_bit_weights(tmp_path, sentencepiece, dtype):
+    (tmp_path / "source").mkdir()
+    save_model(tmp_path / "source", sentencepiece=sentencepiece)
+    (tmp_path / "source" / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    nbllm.convert(tmp_path / "source", tmp_path / "first.gguf", nbllm.ConvertSettings(type=dtype))
+    nbllm.convert(tmp_path / "first.gguf", tmp_path / "hf", nbllm.ConvertSettings(to="hf", type=dtype))
+    nbllm.convert(tmp_path / "hf", tmp_path / "second.gguf")
+    np.testing.assert_equal(weights_of(tmp_path / "second.gguf"), weights_of(tmp_path / "first.gguf"))
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf").dtype.itemsize == 2
+
+    theirs, tokens = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"),
+        nbllm.tokenize(tmp_path / "first.gguf", HARBOUR).tokens,
+    )
+    assert theirs.encode(HARBOUR.read_text()) == [1] * sentencepiece + tokens
+    assert theirs.decode(tokens) == HARBOUR.read_text()
+    assert theirs.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>a"
+    assert nbllm.tokenize(tmp_path / "second.gguf", HARBOUR).tokens == tokens
