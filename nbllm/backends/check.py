@@ -40,9 +40,12 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Copy(), normal(2, 300))
     yield applied(ops.GetRows(), normal(3, 70), whole(2, 0, 2), trained=1)
     yield applied(ops.Linear(), normal(9, 37), normal(22, 37), normal(9, 22), trained=2)
-    # A card picks its GEMM's tile by how many it needs to keep busy, so these reach the two larger tiles.
-    for columns, dtype in ((64, DType.F16), (72, DType.BF16)):
-        yield applied(ops.Linear(), normal(128 * multiprocessors - 60, 12), normal(columns, 12, dtype=dtype))
+    yield applied(ops.Linear(), normal(8, 12), normal(20, 12), trained=2)
+    yield applied(ops.Linear(), normal(8, 12), normal(20, 12, dtype=DType.F16))
+    # A card takes the GEMM's large tile only for a product that keeps it busy.
+    tall = normal(128 * multiprocessors + 128, 68)
+    yield applied(ops.Linear(), tall, normal(68, 68), trained=2)
+    yield applied(ops.Linear(), tall, normal(72, 68, dtype=DType.BF16))
     for dtype in BLOCK_TYPES:
         # Bytes below 64 keep every scale finite.
         blocks = generator.integers(64, size=(3, byte_size((256,), dtype)), dtype=np.uint8)

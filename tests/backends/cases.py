@@ -113,6 +113,8 @@ CASES = [
     linear(12, 40, 20, DType.BF16),
     linear(131, 20, 67),
     linear(131, 20, 40),
+    linear(3, 260, 8, residual=True),
+    linear(300, 132, 260, residual=True, large=True),
     linear(5, 1201, 131, residual=True, large=True),
     linear(1109, 67, 5, large=True),
     linear(45, 603, 1211, DType.BF16, large=True),

@@ -13,6 +13,7 @@ from typing import Any
 from numpy import float32, int32
 
 from nbllm.backends.cuda.compiler import device, hardware, implements, kernel
+from nbllm.backends.cuda.matmul import bind_sum
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
@@ -264,31 +265,31 @@ def attention_backward_keys(
     size: int,
     scale: float,
 ) -> None:
-    """The grid is (KV heads, row tiles, column tiles), and the scores have a row for each key."""
+    """dk, dv (group·T, KV·D) stack each query head's share. The scores have a row for each key."""
     shared = cuda.shared.array(SHARED_SHAPE, float32, alignment=QUAD_ALIGNED)
     scores = cuda.local.array((4, 2), float32)
     dscores = cuda.local.array((4, 2), float32)
     dk_sums = cuda.local.array((4, 4), float32)
     dv_sums = cuda.local.array((4, 4), float32)
-    kv_head, first, (row, x) = int(cuda.blockIdx.x), cuda.blockIdx.y * ROWS, _place()
-    stats = (logsumexp, delta, starts, slopes)
+    head, first, (row, x) = int(cuda.blockIdx.x), cuda.blockIdx.y * ROWS, _place()
+    kv_head, stats = head // group, (logsumexp, delta, starts, slopes)
     _clear(dk_sums)
     _clear(dv_sums)
     for query in range(first, len(starts), ROWS):
         if starts[query] >= first + ROWS:
             break
-        for head in range(kv_head * group, (kv_head + 1) * group):
-            _dots(scores, shared, (k, first, kv_head), (q, query, head), size)
-            _dots(dscores, shared, (v, first, kv_head), (dy, query, head), size)
-            for i in range(4):
-                for j in range(2):
-                    _softmax_backward(
-                        scores, dscores, (i, j), stats, head, query + x + 16 * j, first + row + i, scale
-                    )
-            _mix(dv_sums, shared, scores, (dy, query, head), size)
-            _mix(dk_sums, shared, dscores, (q, query, head), size)
-    _write(dk, dk_sums, first, kv_head, size)
-    _write(dv, dv_sums, first, kv_head, size)
+        _dots(scores, shared, (k, first, kv_head), (q, query, head), size)
+        _dots(dscores, shared, (v, first, kv_head), (dy, query, head), size)
+        for i in range(4):
+            for j in range(2):
+                _softmax_backward(
+                    scores, dscores, (i, j), stats, head, query + x + 16 * j, first + row + i, scale
+                )
+        _mix(dv_sums, shared, scores, (dy, query, head), size)
+        _mix(dk_sums, shared, dscores, (q, query, head), size)
+    top = head % group * len(starts)
+    _write(dk[top : top + len(starts)], dk_sums, first, kv_head, size)
+    _write(dv[top : top + len(starts)], dv_sums, first, kv_head, size)
 
 
 def _grid(owned: CardArray, size: int) -> tuple[int, ...]:
@@ -303,13 +304,14 @@ def _attention(node: Node[ops.Attention], *arrays: CardArray) -> Launch:
     return attention.bind(_grid(y, size), y, logsumexp, *matrices, starts, *constants)
 
 
-def _delta(node: Node, _: int) -> list[Shape]:
-    return [node.inputs[2].shape]
+def _backward_scratch(node: Node, _: int) -> list[Shape]:
+    (tokens, width), kv_width = node.outputs[0].shape, node.outputs[1].shape[1]
+    return [node.inputs[2].shape, *[(width // kv_width * tokens, kv_width)] * 2]
 
 
-@implements(ops.AttentionBackward, _delta)
+@implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray) -> Launch:
-    dq, dk, dv, dy, y, logsumexp, q, k, v, starts, *slopes, delta = arrays
+    dq, dk, dv, dy, y, logsumexp, q, k, v, starts, *slopes, delta, dk_parts, dv_parts = arrays
     size, matrices = node.op.head_size, [each.as_bytes() for each in (dy, q, k, v)]
     constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
     common = (*matrices, logsumexp, delta, starts, *constants)
@@ -317,6 +319,8 @@ def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray) -
         [
             attention_delta.bind_rows(y.rows, delta, dy, y, size),
             attention_backward_queries.bind(_grid(dq, size), dq, *common),
-            attention_backward_keys.bind(_grid(dk, size), dk, dv, *common),
+            attention_backward_keys.bind(_grid(dq, size), dk_parts, dv_parts, *common),
+            bind_sum(dk, dk_parts),
+            bind_sum(dv, dv_parts),
         ]
     )

@@ -6,9 +6,9 @@ from numpy import int32
 
 from nbllm.backends import routing
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
-from nbllm.backends.cuda.matmul import PANEL, make_product
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ONE, WARP, ZERO, lanes_sum
+from nbllm.backends.cuda.tile import PANEL, make_product
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Ints, Out, OutInts
@@ -17,7 +17,7 @@ from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch, in_turn
 
 per_token = compiled_copy(routing, device)
-_product = make_product(1, 1)
+_product = make_product(1)
 
 
 def warp_kernel(function: Callable[..., None]) -> kernel:
@@ -76,13 +76,15 @@ def expert_matmul(
     own = expert * weight_rows, (expert + 1) * weight_rows
     (top, bottom), (first, end) = (own, routes) if transpose_a else (routes, own)
     if cuda.blockIdx.y * PANEL < bottom - top:
-        rows = a[routes[0] : routes[1]]
+        rows, m = a[routes[0] : routes[1]], bottom - top
+        steps = 0, len(rows) if transpose_a else a.shape[1] // 4
         _product(
             c[top:bottom],
             addend[top:bottom],
             rows,
             b[first:end],
-            len(rows),
+            m,
+            steps,
             dtype,
             transpose_a,
             transpose_b,

@@ -60,6 +60,16 @@ def row_as(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 
 @intrinsic
+def store_float(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        address = _address(context, build, signature, arguments)
+        build.store(arguments[3], build.bitcast(address, _FLOAT.as_pointer()))
+        return context.get_dummy_value()
+
+    return types.void(matrix, row, column, types.float32), emit
+
+
+@intrinsic
 def store_quad(_: Any, matrix: Any, row: Any, column: Any, quad: Any) -> Any:
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         vector = ir.VectorType(_FLOAT, 4)(ir.Undefined)

@@ -11,7 +11,7 @@ from numpy import float32
 
 from nbllm.backends.cuda.activation import sigmoid
 from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
-from nbllm.backends.cuda.matmul import bind_matmul
+from nbllm.backends.cuda.matmul import bind_matmul, parts_shape
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
@@ -21,7 +21,7 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch, in_turn
 
-#: Enough rows for dx's product, whose result is only rows × width, to give every multiprocessor a tile.
+#: Enough rows to repay reading the whole output matrix.
 CHUNK_ROWS = 512
 TWO = float32(2)
 
@@ -72,9 +72,18 @@ def cross_entropy(
                 logits[t, j] = gradient * (ONE - logit * bend * logit)
 
 
-def _scratch(node: Node, _: int) -> list[Shape]:
-    x, weight = node.inputs[:2]
-    return [(min(CHUNK_ROWS, x.shape[0]), -(-weight.shape[0] // 4) * 4)]  # rows of whole quads
+def _scratch(node: Node, multiprocessors: int) -> list[Shape]:
+    (tokens, width), vocabulary = node.inputs[0].shape, node.inputs[1].shape[0]
+    chunks = {min(CHUNK_ROWS, tokens), tokens % CHUNK_ROWS or min(CHUNK_ROWS, tokens)}
+    products = (
+        order
+        for rows in chunks
+        for order in [(rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)][
+            : len(node.outputs) - 1
+        ]
+    )
+    parts = max((parts_shape(*sizes, multiprocessors) for sizes in products), key=math.prod)
+    return [(max(chunks), -(-vocabulary // 4) * 4), parts]  # rows of whole quads
 
 
 @implements(ops.OutputLoss, _scratch, weight=1)
@@ -82,19 +91,19 @@ def _scratch(node: Node, _: int) -> list[Shape]:
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
 def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
-    x, weight, targets, count, *upstream, chunk = arrays[len(node.outputs) :]
+    x, weight, targets, count, *upstream, chunk, parts = arrays[len(node.outputs) :]
     dtype, dlosses, launches = node.inputs[1].dtype, upstream[0] if upstream else losses, []
     for start in range(0, x.rows, CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
         logits = chunk[: x[rows].rows, : weight.rows]
-        product = functools.partial(bind_matmul, live=count, skipped=start)
+        product = functools.partial(bind_matmul, scratch=parts, live=count, skipped=start)
         by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
         launches += [
-            product(logits, x[rows], weight, dtype, transpose_b=True),
+            product(logits, x[rows], weight, dtype=dtype, transpose_b=True),
             cross_entropy.bind_rows(logits.rows, *by_row, count, start, node.op.cap, bool(gradients)),
         ]
         for dx in gradients[:1]:
-            launches.append(product(dx[rows], logits, weight, dtype))
+            launches.append(product(dx[rows], logits, weight, dtype=dtype))
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
             launches.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))

@@ -51,6 +51,10 @@ def row_as(matrix: Array, row: int, element: type) -> Array:
     return viewed
 
 
+def store_float(matrix: Array, row: int, column: int, value: Any) -> None:
+    _place(matrix, row, column, np.float32, 1)[0] = value
+
+
 def store_quad(matrix: Array, row: int, column: int, quad: tuple[Any, ...]) -> None:
     _place(matrix, row, column, np.float32, 4)[:] = quad
 
