@@ -21,7 +21,7 @@ from nbllm.formats.gguf_writer import write_gguf
 ROOT = Path(__file__).parent.parent
 TINY, LIGHTHOUSE, HARBOUR = (ROOT / "data" / name for name in ("tiny.gguf", "lighthouse.txt", "harbour.txt"))
 NBLLM = [sys.executable, "-m", "nbllm_cli"]
-SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 #: Awkward on purpose: no dimension is a multiple of a vector.
 SMALL = {"width": 24, "feed_forward": 37, "layers": 2, "heads": 4, "kv_heads": 2, "vocabulary": 261}
 

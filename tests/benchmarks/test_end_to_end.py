@@ -1,4 +1,4 @@
-"""Whole commands on SmolLM2-135M, alternating with PyTorch: pytest -s tests/benchmarks/test_end_to_end.py"""
+"""Whole commands on real models, alternating with PyTorch: pytest -s tests/benchmarks/test_end_to_end.py"""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 
 import nbllm
 from tests.peers.tools import import_peer
-from tests.support import NBLLM, ROOT, SMOLLM, public_data, run
+from tests.support import GPT2, NBLLM, ROOT, SMOLLM, public_data, run
 
 CONTEXT, STEPS, ROUNDS = 512, 8, 3
 
@@ -29,11 +29,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("job", ["finetune", "perplexity"])
-def test_beside_pytorch(benchmark, folder, job):
+@pytest.mark.parametrize("model", [SMOLLM, GPT2], ids=["smollm", "gpt2"])
+def test_beside_pytorch(benchmark, folder, model, job):
     import_peer("transformers")
+    nbllm.convert(model, folder / "timed.gguf")
     flags = ["--steps", STEPS, "-val-split", 0] if job == "finetune" else ["--chunks", STEPS]
-    ours = [*NBLLM, job, "-m", "model.gguf", "-f", "100kB.txt", "-c", CONTEXT, "-ngl", 0, "--json", *flags]
-    theirs = [sys.executable, "-m", "tests.benchmarks.pytorch_job", job, SMOLLM, "cpu", CONTEXT, STEPS]
+    ours = [*NBLLM, job, "-m", "timed.gguf", "-f", "100kB.txt", "-c", CONTEXT, "-ngl", 0, "--json", *flags]
+    theirs = [sys.executable, "-m", "tests.benchmarks.pytorch_job", job, model, "cpu", CONTEXT, STEPS]
     results = {"nbllm": [], "pytorch": []}
     benchmark.pedantic(
         lambda: results["nbllm"].append(json.loads(run(*ours, cwd=folder))),
@@ -44,7 +46,7 @@ def test_beside_pytorch(benchmark, folder, job):
         rounds = {tool: [round(result[figure]) for result in each] for tool, each in results.items()}
         ratio = statistics.median(a / b for a, b in zip(*rounds.values(), strict=True))
         benchmark.extra_info[figure] = rounds | {"ratio": ratio}
-        print(f"\n{job} {figure}: {rounds}, median ratio {ratio:.2f}")
+        print(f"\n{model} {job} {figure}: {rounds}, median ratio {ratio:.2f}")
     assert [result.get("steps") or len(result["running_perplexity"]) for result in results["nbllm"]] == [
         STEPS
     ] * ROUNDS

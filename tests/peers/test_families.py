@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import nbllm
+from nbllm.models import architectures
 from nbllm.models.loading import open_model
 from tests.models.running import Passes
 from tests.peers.families import (
@@ -23,7 +24,7 @@ from tests.peers.families import (
     transformers,
 )
 from tests.peers.tools import import_peer, llama_agrees
-from tests.support import HARBOUR, relative_error, stored_bytes, weights_of
+from tests.support import HARBOUR, ROOT, relative_error, stored_bytes, weights_of
 
 SAMPLES = [np.random.default_rng(length).integers(VOCABULARY, size=length) for length in (12, 102, 45)]
 TO_HF = nbllm.ConvertSettings(to="hf")
@@ -275,3 +276,14 @@ def test_an_export_keeps_the_tokenizer_the_template_and_16_bit_weights(tmp_path,
     assert theirs.decode(tokens) == HARBOUR.read_text()
     assert theirs.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>a"
     assert nbllm.tokenize(tmp_path / "second.gguf", HARBOUR).tokens == tokens
+
+
+def test_the_docs_example_is_a_whole_architecture(tmp_path, monkeypatch):
+    source = (ROOT / "docs" / "adding-an-architecture.md").read_text().split("```python")[1].split("```")[0]
+    (tmp_path / "olmo2.py").write_text(source)
+    monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
+    monkeypatch.setitem(FAMILIES, "olmo2", FAMILIES["llama"])
+    save_model(folder := tmp_path / "model", "olmo2")
+    test_logits_and_every_gradient(tmp_path, lambda _: folder, "olmo2", lambda *_: None)
+    nbllm.convert(folder, tmp_path / "base.gguf")
+    llama_agrees(tmp_path / "base.gguf", 101)

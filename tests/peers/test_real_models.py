@@ -1,16 +1,20 @@
-"""The real model, against figures from transformers 5.27 in float32. Downloads 270 MB."""
+"""SmolLM2 and GPT-2, against figures from transformers 5.27 in float32. Downloads 820 MB."""
 
 import pytest
 
 import nbllm
 from tests.peers.tools import llama_perplexity
-from tests.support import SMOLLM, logged, public_data
+from tests.support import GPT2, SMOLLM, logged, public_data
 
 
-def test_token_count_and_perplexity():
-    result = nbllm.perplexity(SMOLLM, public_data("wiki.test.raw"), nbllm.PerplexitySettings(chunks=8))
-    assert (result.tokens_in_text, result.tokens_scored) == (301_948, 2040)
-    assert (result.perplexity, result.stderr) == pytest.approx((16.9315, 1.0832), abs=0.002)
+@pytest.mark.parametrize(
+    ("model", "tokens", "expected"),
+    [(SMOLLM, 301_948, (16.9315, 1.0832)), (GPT2, 283_286, (27.2000, 1.7705))],
+)
+def test_token_count_and_perplexity(model, tokens, expected):
+    result = nbllm.perplexity(model, public_data("wiki.test.raw"), nbllm.PerplexitySettings(chunks=8))
+    assert (result.tokens_in_text, result.tokens_scored) == (tokens, 2040)
+    assert (result.perplexity, result.stderr) == pytest.approx(expected, abs=0.002)
 
 
 def test_ten_steps_and_the_file_they_give(tmp_path):
