@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from nbllm.errors import NbllmError, SettingError
+from nbllm.printing import printable
 
-from .output import notices_on_stderr, printable, say
+from .output import notices_on_stderr, say
 from .stopping import Signalled, signals_handled_by, stop_now
 
 

@@ -1,7 +1,6 @@
 """`nbllm finetune`."""
 
 import functools
-import math
 from typing import Any
 
 import click
@@ -98,6 +97,9 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
 @setting("seed", "-s --seed", "Seeds the shuffling, the rounding and a new adapter.")
 @setting("val_split", "-val-split --val-split", "The share that is held out: a text's end, or whole samples.")
 @click.option("--val-file", multiple=True, metavar="FILE", help="Data to hold out instead. It may repeat.")
+@click.option(
+    "--watch-file", multiple=True, metavar="FILE", help="More data to score, which shows what is forgotten."
+)
 @interval(
     "eval_every", "--eval-every", "Score the held-out data so often.  [default: each epoch, and every 30m]"
 )
@@ -158,6 +160,14 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
 )
 @setting("weight_decay", "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains.")
 @setting("log", "--log", "Write a JSON line for each step.", type=str, metavar="FILE")
+@setting("report", "--report", "Write a page with curves and samples.", type=str, metavar="FILE.html")
+@setting(
+    "report_prompts",
+    "--report-prompt",
+    "A prompt for its samples. It may repeat.  [default: from the held-out data]",
+    multiple=True,
+    metavar="TEXT",
+)
 @setting(
     "offload_optimizer", "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
 )
@@ -174,7 +184,8 @@ def finetune(
 ) -> None:
     """Train a model on a text or a data set, and write it or a LoRA adapter as a GGUF."""
     context, text = click.get_current_context(), options.take_text(flags)
-    settings = nbllm.FinetuneSettings(val_file=options.sources(flags.pop("val_file")) or None, **flags)
+    flags |= {name: options.sources(flags[name]) or None for name in ("val_file", "watch_file")}
+    settings = nbllm.FinetuneSettings(**flags)
     if dry_run:
         with show_progress() as show:
             plan = nbllm.plan_finetune(model, text, output, settings, assume_gpu=assume_gpu, on_progress=show)
@@ -189,6 +200,7 @@ def finetune(
         show_result(result, as_json, [])
         context.exit(stop.exit_code)
     show_result(result, as_json, _summary(result))
+    context.exit(stop.exit_code)
 
 
 def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
@@ -201,13 +213,7 @@ def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
 
 
 def _summary(result: "nbllm.FinetuneResult") -> list[str]:
-    lines = [
-        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} tokens "
-        f"in {result.steps:,} step{'s' * (result.steps != 1)}, at {result.tokens_per_s:,.0f} tokens/s."
-    ]
-    if result.val_loss_before is not None and result.val_loss_after is not None:
-        before, after = (math.exp(min(loss, 700)) for loss in (result.val_loss_before, result.val_loss_after))
-        when = "" if result.best_step is None else f" step {result.best_step:,}, the best"
-        lines.append(f"Held-out perplexity: {before:.5g} before, {after:.5g} after{when}.")
+    from nbllm.training.result import describe_run
+
     use = ", an adapter: use it with --lora, or fold it in with `nbllm merge`." * result.is_adapter
-    return [*lines, f"Wrote {result.output}{use}"]
+    return [describe_run(result), *result.findings, f"Wrote {result.output}{use}"]

@@ -4,12 +4,13 @@ import click
 
 from .devices import devices
 from .finetune import finetune
+from .generate import generate
 from .perplexity import perplexity
 from .utilities import convert, init, merge, tokenize
 
 
 @click.group(
-    commands=[finetune, perplexity, convert, init, merge, tokenize, devices],
+    commands=[finetune, perplexity, generate, convert, init, merge, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="nbllm", prog_name="nbllm")

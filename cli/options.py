@@ -52,7 +52,7 @@ def sources(paths: Sequence[str]) -> list[TextSource]:
     return [sys.stdin.buffer if path == "-" else path for path in paths]
 
 
-def take_text(flags: dict[str, Any]) -> list[TextSource]:
+def take_text(flags: dict[str, Any], is_needed: bool = True) -> list[TextSource]:
     """Removes the flags that name the data, and sets `verbatim`."""
     files, binary_files, prompt = flags.pop("file"), flags.pop("binary_file"), flags.pop("prompt")
     if files and binary_files:
@@ -60,7 +60,7 @@ def take_text(flags: dict[str, Any]) -> list[TextSource]:
             "Give the files either all with -f or all with -bf.", click.get_current_context()
         )
     found = sources(files + binary_files) + ([] if prompt is None else [io.StringIO(prompt)])
-    if not found:
+    if is_needed and not found:
         raise click.UsageError("Give a text or a data set with -f FILE.", click.get_current_context())
     flags["verbatim"] = bool(binary_files)
     return found
@@ -167,6 +167,28 @@ model = together(
     setting(TextSettings, "offline", "--offline", "Use only what is on disk."),
 )
 
+reading = together(
+    setting(TextSettings, "escape", "-e --escape/--no-escape", r"Expand \n, \t, \xHH and the like."),
+    setting(
+        TextSettings, "encoding", "--encoding", "Of the files, such as cp1252.  [default: UTF-8]", type=str
+    ),
+    setting(
+        TextSettings,
+        "chat_template",
+        "--chat-template --chat-template-file",
+        "A Jinja file or template, chatml, or none.  [default: the model's]",
+        type=str,
+        metavar="TEMPLATE",
+    ),
+    click.option(
+        "--chat-template-kwargs",
+        type=_json,
+        default="{}",
+        metavar="JSON",
+        help="More variables for the template.",
+    ),
+)
+
 text = together(
     click.option(
         "-f",
@@ -183,7 +205,7 @@ text = together(
         help="The text, with its line ends left as they are.",
     ),
     click.option("-p", "--prompt", metavar="TEXT", help="The text itself."),
-    setting(TextSettings, "escape", "-e --escape/--no-escape", r"Expand \n, \t, \xHH and the like."),
+    reading,
     setting(
         TextSettings,
         "parse_special",
@@ -195,9 +217,6 @@ text = together(
         "context",
         "-c --ctx-size",
         "Tokens in a window; 0 is the model's length.  [default: 512, or the longest sample's]",
-    ),
-    setting(
-        TextSettings, "encoding", "--encoding", "Of the files, such as cp1252.  [default: UTF-8]", type=str
     ),
     setting(
         TextSettings,
@@ -218,21 +237,6 @@ text = together(
         help="The data's name for a field, such as prompt=query.",
     ),
     setting(TextSettings, "skip_invalid", "--skip-invalid", "Leave out bad records, and count them."),
-    setting(
-        TextSettings,
-        "chat_template",
-        "--chat-template --chat-template-file",
-        "A Jinja file or template, chatml, or none.  [default: the model's]",
-        type=str,
-        metavar="TEMPLATE",
-    ),
-    click.option(
-        "--chat-template-kwargs",
-        type=_json,
-        default="{}",
-        metavar="JSON",
-        help="More variables for the template.",
-    ),
     setting(
         TextSettings, "train_on_prompts", "--train-on-prompts", "Count prompts in the loss, not only replies."
     ),

@@ -9,9 +9,7 @@ from typing import Any
 
 import click
 
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+from nbllm.printing import inert, printable
 
 
 def say(text: str) -> None:
@@ -24,12 +22,16 @@ def table(rows: list[list[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def show_text(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(inert(text).encode(encoding, "backslashreplace").decode(encoding), nl=False)
+
+
 def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
     if as_json:
         click.echo(json.dumps(result, default=vars, allow_nan=False))
     elif lines:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))
+        show_text("\n".join(map(printable, lines)) + "\n")
 
 
 class _Notices(logging.Handler):

@@ -1,21 +1,41 @@
 """`nbllm perplexity`."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import nbllm
+from nbllm.settings import TextSource
+from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS, TASK_KINDS
 
 from . import options
 from .command import Command
-from .output import show_result
+from .output import say, show_result, table
 from .progress import show_progress
 
+GATE_FAILED = 3
 setting = functools.partial(options.setting, nbllm.PerplexitySettings)
+gate = functools.partial(setting, type=float, metavar="LIMIT")
+path = functools.partial(setting, type=str, metavar="FILE")
 
 
-@click.command(cls=Command, epilog="Example: nbllm perplexity -m model.gguf -f test.txt --chunks 8")
+def _task_flags(kind: str, help: str) -> options.Decorator:
+    default = DEFAULT_HELLASWAG_TASKS if kind == "hellaswag" else "all"
+    return options.together(
+        click.option(f"--{kind}", is_flag=True, help=help),
+        click.option(
+            f"--{kind}-tasks",
+            type=click.IntRange(0),
+            metavar="N",
+            help=f"How many; 0 is all.  [default: {default}]",
+        ),
+    )
+
+
+@click.command(cls=Command, epilog="Example: nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf")
 @options.model
 @options.adapters
 @options.text
@@ -25,19 +45,91 @@ setting = functools.partial(options.setting, nbllm.PerplexitySettings)
     "-b --batch-size -ub --ubatch-size",
     "Tokens in memory at once.  [default: 512, or one window]",
 )
-@setting("chunks", "--chunks", "Score only the first so many windows.")
+@setting("chunks", "--chunks", "Score only the first so many windows of each text.")
+@setting("stride", "--ppl-stride", "Score every token once, in windows so many tokens apart.")
+@setting(
+    "compare",
+    "--compare",
+    "A model or adapter to compare with -m. It may repeat.",
+    multiple=True,
+    metavar="MODEL",
+)
+@path(
+    "kl_divergence_base", "--kl-divergence-base --save-all-logits", "A logits file to write, as llama.cpp's."
+)
+@setting("kl_divergence", "--kl-divergence", "Read that file instead, and compare the model with it.")
+@gate("max_perplexity", "--max-ppl", "Exit 3 if the perplexity is above this.")
+@gate("max_perplexity_ratio", "--max-ppl-ratio", "The same for its ratio to the reference's.")
+@gate("max_kl", "--max-kl", "The same for the mean KL divergence.")
+@path("token_losses", "--token-losses", "Write a JSON line for each scored token.")
+@path("report", "--report", "Write a page with the text coloured by loss, or by change.", metavar="FILE.html")
+@_task_flags("hellaswag", "The file has HellaSwag tasks, six lines each.")
+@_task_flags("winogrande", "The file has Winogrande tasks, as CSV.")
+@_task_flags(
+    "multiple-choice", "The file has questions with choices, as JSON Lines or in llama.cpp's format."
+)
 @options.ignored("-s --seed", type=int)
+@options.ignored("-np --parallel", type=int)
 @options.as_json
 def perplexity(model: str, as_json: bool, **flags: Any) -> None:
-    """Score a model on a text as llama-perplexity does, or on a data set's replies."""
-    text, adapters = options.take_text(flags), options.take_adapters(flags)
-    settings = nbllm.PerplexitySettings(lora=adapters, **flags)
+    """Score a model on a text, a data set's replies or choice tasks, and compare others with it."""
+    text = options.take_text(flags, is_needed=not flags["kl_divergence"])
+    flags["lora"] = options.take_adapters(flags)
+    if tasks := _take_tasks(flags):
+        _score_tasks(model, text, tasks, flags, as_json)
+    else:
+        _score_text(model, text, nbllm.PerplexitySettings(**flags), as_json)
+
+
+def _take_tasks(flags: dict[str, Any]) -> tuple[str, int | None] | None:
+    """Removes the flags for tasks, and gives the kind and the number that they ask for."""
+    context, asked = click.get_current_context(), []
+    for kind in TASK_KINDS:
+        is_asked, count = (flags.pop(kind.replace("-", "_") + end) for end in ("", "_tasks"))
+        if count is not None and not is_asked:
+            raise click.UsageError(f"--{kind}-tasks needs --{kind}.", context)
+        asked += [(kind, count)] * is_asked
+    if len(asked) > 1:
+        raise click.UsageError(f"Give either --{asked[0][0]} or --{asked[1][0]}.", context)
+    return asked[0] if asked else None
+
+
+def _score_text(
+    model: str, text: list[TextSource], settings: nbllm.PerplexitySettings, as_json: bool
+) -> None:
     with show_progress() as on_progress:
         result = nbllm.perplexity(model, text, settings, on_progress=on_progress)
+    from nbllm.evaluation import wording  # not at the top, where NumPy would slow --help
+
     lines = [
         "".join(f"[{chunk}]{value:.4f}," for chunk, value in enumerate(result.running_perplexity, 1)),
-        f"Scored {result.tokens_scored:,} of the text's {result.tokens_in_text:,} tokens, "
-        f"with a context and stride of {result.context:,}.",
+        *wording.describe_scoring(result),
+        *(table(wording.files_table(result)) if len(result.files) > 1 else []),
         f"Final estimate: PPL = {result.perplexity:.4f} +/- {result.stderr:.5f}",
     ]
+    if result.comparisons or result.against_base:
+        lines += ["", *table(wording.comparison_table(result)), *wording.comparison_notes(result)]
     show_result(result, as_json, lines)
+    for failure in result.failed_gates:
+        say(failure)
+    if result.failed_gates:
+        click.get_current_context().exit(GATE_FAILED)
+
+
+def _score_tasks(
+    model: str, text: list[TextSource], tasks: tuple[str, int | None], flags: dict[str, Any], as_json: bool
+) -> None:
+    context, (kind, count) = click.get_current_context(), tasks
+    used = {field.name for field in dataclasses.fields(nbllm.ChoiceSettings)} & flags.keys()
+    for option in (option for option in context.command.params if option.name in flags.keys() - used):
+        if context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{max(option.opts, key=len)} does not apply to --{kind}.", context)
+    settings = nbllm.ChoiceSettings(kind=kind, tasks=count, **{name: flags[name] for name in used})
+    with show_progress() as on_progress:
+        result = nbllm.choice_accuracy(model, text, settings, on_progress=on_progress)
+    from nbllm.evaluation import wording
+
+    lines = [wording.describe_accuracy(result)]
+    show_result(
+        result, as_json, lines + (["", *table(wording.accuracy_table(result))] if result.comparisons else [])
+    )

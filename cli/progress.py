@@ -45,7 +45,11 @@ class _Lines:
 
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
-        if progress.phase in ("held-out", "search"):  # a line follows anyway, so only a long pass needs more
+        if progress.phase in (
+            "held-out",
+            "watched",
+            "search",
+        ):  # a line follows anyway, so only a long pass needs more
             if progress.done == 1:
                 self._started = now
             due = (

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from nbllm.errors import Cancel, NbllmError
 from nbllm.settings import (
+    ChoiceSettings,
     ConvertSettings,
     FinetuneSettings,
+    GenerateSettings,
     InitSettings,
     MergeSettings,
     PerplexitySettings,
@@ -18,20 +20,28 @@ from nbllm.settings import (
 )
 
 if TYPE_CHECKING:
-    from nbllm.evaluation.perplexity import PerplexityResult, perplexity
+    from nbllm.evaluation.choices import ChoiceResult, choice_accuracy
+    from nbllm.evaluation.perplexity import perplexity
+    from nbllm.evaluation.results import PerplexityResult
     from nbllm.evaluation.scores import Progress
+    from nbllm.generation.generate import GenerateResult, generate
     from nbllm.hardware import devices
     from nbllm.inspection import tokenize
-    from nbllm.training.finetune import FinetuneResult, finetune, plan_finetune
+    from nbllm.training.finetune import finetune, plan_finetune
     from nbllm.training.outline import FinetunePlan
+    from nbllm.training.result import FinetuneResult
     from nbllm.utilities import convert, init, merge
 
 __all__ = [
     "Cancel",
+    "ChoiceResult",
+    "ChoiceSettings",
     "ConvertSettings",
     "FinetunePlan",
     "FinetuneResult",
     "FinetuneSettings",
+    "GenerateResult",
+    "GenerateSettings",
     "InitSettings",
     "MergeSettings",
     "NbllmError",
@@ -39,9 +49,11 @@ __all__ = [
     "PerplexitySettings",
     "Progress",
     "TextSettings",
+    "choice_accuracy",
     "convert",
     "devices",
     "finetune",
+    "generate",
     "init",
     "merge",
     "perplexity",
@@ -50,9 +62,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "evaluation.perplexity": ("perplexity", "PerplexityResult"),
+    "evaluation.perplexity": ("perplexity",),
+    "evaluation.results": ("PerplexityResult",),
+    "evaluation.choices": ("choice_accuracy", "ChoiceResult"),
+    "generation.generate": ("generate", "GenerateResult"),
     "evaluation.scores": ("Progress",),
-    "training.finetune": ("finetune", "plan_finetune", "FinetuneResult"),
+    "training.finetune": ("finetune", "plan_finetune"),
+    "training.result": ("FinetuneResult",),
     "training.outline": ("FinetunePlan",),
     "hardware": ("devices",),
     "utilities": ("convert", "init", "merge"),

@@ -40,6 +40,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Copy(), normal(2, 300))
     yield applied(ops.GetRows(), normal(3, 70), whole(2, 0, 2), trained=1)
     yield applied(ops.Linear(), normal(9, 37), normal(22, 37), normal(9, 22), trained=2)
+    yield applied(ops.Linear(), normal(1, 137), normal(9, 137), normal(9))
     yield applied(ops.Linear(), normal(8, 12), normal(20, 12), trained=2)
     yield applied(ops.Linear(), normal(8, 12), normal(20, 12, dtype=DType.F16))
     # A card takes the GEMM's large tile only for a product that keeps it busy.
@@ -60,6 +61,9 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)
     q, k, v, starts = normal(35, 16), normal(35, 8), normal(35, 8), whole(*[0] * 5, *[5] * 30)
     yield applied(ops.Attention(8, 0.35), q, k, v, starts, _given(np.array([0.1, 0.2])), trained=3)
+    for rows in (1, 3):
+        yield applied(ops.CachedAttention(8, 0.35), whole(32), normal(rows, 16), k, v, whole(*[2] * rows))
+    yield Graph([Node(ops.SetRows(), (normal(4, 70),), (normal(2, 70), whole(1)))])
     for curve in ops.Curve:
         yield applied(ops.Activation(curve, 0.5), normal(2, 70), normal(2, 70), trained=2)
     yield applied(experts.Route(2), normal(40, 3), trained=1)

@@ -53,8 +53,13 @@ class Corpus:
         self.is_one_text: bool = about["is_one_text"]
         #: The inputs of the longest sequence that came from a record.
         self.longest_record: int = about["longest_record"]
+        #: Each file that has a sample, and the place of its first token.
+        self.files: dict[str, int] = about["files"]
         #: Stands for the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
+
+    def __len__(self) -> int:
+        return int(self.sequences["tokens"].sum())
 
     def read(self, start: int, count: int) -> Array:
         """A copy, so that the mapped pages are released."""
@@ -66,7 +71,9 @@ def _write(
 ) -> None:
     tally, table, written, checksum, longest = Tally(), bytearray(), 0, 0, 0
     size, reported = sum(each.path.stat().st_size for each in files), time.monotonic()
+    starts: dict[str, int] = {}
     for number, sample in enumerate(reader.read(files, tally)):
+        starts.setdefault(sample.file, written)
         for sequence in sample.sequences:
             start, context_only, fingerprint = written, 0, hashlib.blake2b(digest_size=8)
             for piece in filter(len, sequence):
@@ -86,6 +93,7 @@ def _write(
         on_reading(size, size, written)
     about = vars(tally) | {
         "tokens": written,
+        "files": starts,
         "is_one_text": reader.is_one_text(files),
         "longest_record": longest,
     }

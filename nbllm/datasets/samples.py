@@ -39,6 +39,7 @@ _LOSSES = {
 class Sample:
     """A token that is only context, and no target, is stored as its complement: ~token."""
 
+    file: str
     origin: str
     #: Each is one run of attention, in pieces. A conversation may need several, and all else has one.
     sequences: list[Iterable[Array]]
@@ -113,7 +114,7 @@ class SampleReader:
                     )
                 if any(chunk.strip() for chunk in file.chunks()):
                     pieces = self._framed(self.text_pieces(file), self.tokenizer.eos if alone else self._eos)
-                    yield Sample(file.name, [pieces], is_record=False)
+                    yield Sample(file.name, file.name, [pieces], is_record=False)
                 else:
                     tally.lose("empty", file.name)
         finally:
@@ -136,7 +137,7 @@ class SampleReader:
             if loss:
                 tally.lose(loss, origin)
             if sequences:
-                yield Sample(origin, sequences)
+                yield Sample(file.name, origin, sequences)
 
     def _tokenized(self, record: Any, origin: str) -> tuple[str, list[Iterable[Array]], str | None]:
         """The record's description, its sequences, and what of it was lost."""

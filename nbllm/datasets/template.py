@@ -12,7 +12,7 @@ from typing import Any
 from nbllm.datasets.records import Message, RecordError
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
-from nbllm.settings import TextSettings
+from nbllm.settings import ReadingSettings
 from nbllm.text.reading import LONGEST_RECORD, TextFile
 from nbllm.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ CHATML = (
 )
 
 
-def given_template(settings: TextSettings) -> str | None:
+def given_template(settings: ReadingSettings) -> str | None:
     """The source of the template that the settings name. It is empty for "none"."""
     if settings.chat_template is None:
         return None
@@ -47,7 +47,9 @@ def given_template(settings: TextSettings) -> str | None:
 
 
 class ChatTemplate:
-    def __init__(self, model: ModelFile, tokenizer: Tokenizer, settings: TextSettings, today: date) -> None:
+    def __init__(
+        self, model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings, today: date
+    ) -> None:
         given = given_template(settings)
         self.name = "The model's chat template" if given is None else "The chat template"
         sources = {"default": given}

@@ -1,26 +1,36 @@
 """Cuts a corpus's sequences into segments, and packs those into windows."""
 
 import bisect
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.tokens import JoinedTokens, Tokens, unmarked
 from nbllm.dtypes import Array
 from nbllm.text.batches import Segment
 
+#: A segment's first `skipped` inputs are context only. A `unit` is one window of a text, or one sample.
+SEGMENT = np.dtype([(name, np.int64) for name in ("start", "inputs", "targets", "skipped", "unit")])
 
-def _cut(sequences: Array, context: int, stride: int) -> Array:
-    """Rows of start, inputs and targets. Piece i predicts tokens i·stride + 1 … i·stride + context."""
+
+def _cut(sequences: Array, context: int, stride: int, once: bool) -> Array:
+    """Piece i predicts tokens i·stride + 1 … i·stride + context. With `once`, only the new ones count."""
     inputs = sequences["tokens"] - 1
     counts = np.minimum(inputs - 1, np.maximum(0, inputs - 1 - context + stride)) // stride + 1
     owners = np.repeat(np.arange(len(sequences)), counts)
     offsets = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * stride
-    lengths = np.minimum(context, inputs[owners] - offsets)
+    segments = np.zeros(len(owners), SEGMENT)
+    segments["start"] = sequences["start"][owners] + offsets
+    segments["inputs"] = np.minimum(context, inputs[owners] - offsets)
+    segments["skipped"] = (offsets > 0) * once * (context - stride)
     # Only a sequence that fits one window has inputs with no target.
-    targets = lengths - (inputs - sequences["targets"])[owners]
-    return np.stack([sequences["start"][owners] + offsets, lengths, targets], axis=1)
+    segments["targets"] = segments["inputs"] - segments["skipped"] - (inputs - sequences["targets"])[owners]
+    first_of_sample = np.searchsorted(sequences["sample"], sequences["sample"])
+    segments["unit"] = sequences["start"][first_of_sample][owners] + offsets
+    return segments
 
 
 def _best_fit(lengths: Array, capacity: int) -> Array:
@@ -48,40 +58,58 @@ def _best_fit(lengths: Array, capacity: int) -> Array:
 class Windows:
     """Only a table is held. A window's tokens are read when it is used."""
 
-    def __init__(
-        self, corpus: Corpus, bos: int | None, segments: Array, windows: Array, skipped: int = 0
-    ) -> None:
-        """`windows` has each segment's window. A segment's first `skipped` inputs are context only."""
-        self._corpus, self._bos, self._skipped = corpus, bos, skipped
+    def __init__(self, tokens: Tokens, bos: int | None, segments: Array, windows: Array) -> None:
+        """`windows` has each segment's window."""
+        self.tokens, self._bos = tokens, bos
         order = np.argsort(windows, kind="stable")
-        self._segments = segments[order]
+        self.table, self._windows = segments[order], windows[order]
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(windows))])
         #: Each window's inputs and targets.
-        self.lengths, self.targets = (np.bincount(windows, each).astype(np.int64) for each in segments.T[1:])
+        self.lengths, self.targets = (
+            np.bincount(windows, segments[name]).astype(np.int64) for name in ("inputs", "targets")
+        )
 
     @classmethod
     def packed(
         cls,
-        corpus: Corpus,
+        tokens: Tokens,
         sequences: Array,
         bos: int | None,
         context: int,
         stride: int,
         seed: int | None = None,
+        once: bool = False,
     ) -> "Windows":
         """With a seed the longest go first, which packs tightest. Without, they go in the files' order."""
-        segments = _cut(sequences, context, stride)
+        segments = _cut(sequences, context, stride, once)
         if seed is not None and len(sequences) > 1:
-            segments = np.random.default_rng(seed).permutation(segments)
-            segments = segments[np.argsort(-segments[:, 1], kind="stable")]
-        return cls(corpus, bos, segments, _best_fit(segments[:, 1], context))
+            segments = segments[np.random.default_rng(seed).permutation(len(segments))]
+            segments = segments[np.argsort(-segments["inputs"], kind="stable")]
+        return cls(tokens, bos, segments, _best_fit(segments["inputs"], context))
 
     @classmethod
-    def chunks(cls, corpus: Corpus, bos: int | None, context: int) -> "Windows":
+    def chunks(cls, tokens: Tokens, bos: int | None, context: int) -> "Windows":
         """llama-perplexity's: whole ones only, each scored on its second half."""
-        numbers = np.arange(corpus.sequences["tokens"][0] // context)
-        segments = numbers[:, None] * [context, 0, 0] + [0, context - 1, context - 1 - context // 2]
-        return cls(corpus, bos, segments, numbers, skipped=context // 2)
+        numbers = np.arange(len(tokens) // context)
+        segments = np.full(
+            len(numbers), np.array((0, context - 1, (context - 1) // 2, context // 2, 0), SEGMENT)
+        )
+        segments["start"] = segments["unit"] = numbers * context
+        return cls(tokens, bos, segments, numbers)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Windows"]) -> "Windows":
+        tokens, tables = JoinedTokens([part.tokens for part in parts]), [part.table.copy() for part in parts]
+        for table, start in zip(tables, tokens.starts, strict=False):
+            table["start"] += start
+            table["unit"] += start
+        firsts = itertools.accumulate(map(len, parts), initial=0)
+        windows = [part._windows + first for part, first in zip(parts, firsts, strict=False)]
+        return cls(tokens, parts[0]._bos, np.concatenate(tables), np.concatenate(windows))
+
+    def first(self, count: int | None) -> "Windows":
+        kept = self._windows < (len(self) if count is None else count)
+        return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -93,17 +121,30 @@ class Windows:
     @property
     def mean_context(self) -> float:
         """The number of inputs that the average input attends to."""
-        lengths = self._segments[:, 1]
+        lengths = self.table["inputs"]
         return float((lengths * lengths).sum() / lengths.sum() / 2)
 
-    def segments(self, windows: Iterable[int]) -> list[Segment]:
-        rows = (row for at in windows for row in self._segments[self._bounds[at] : self._bounds[at + 1]])
-        return [self._segment(int(start), int(length)) for start, length, _ in rows]
+    @property
+    def units(self) -> Array:
+        """That of each target."""
+        return np.repeat(self.table["unit"], self.table["targets"])
 
-    def _segment(self, start: int, length: int) -> Segment:
-        marked = self._corpus.read(start, length + 1)
-        tokens, scored = np.maximum(marked, ~marked), marked[1:] >= 0
-        scored[: self._skipped] = False
+    def groups(self, capacity: int) -> Iterator[range]:
+        """Runs of windows that fit so many rows."""
+        start, ends = 0, np.concatenate([[0], np.cumsum(self.lengths)])
+        while start < len(self):
+            stop = int(np.searchsorted(ends, ends[start] + capacity, "right")) - 1
+            yield range(start, stop)
+            start = stop
+
+    def segments(self, windows: Iterable[int]) -> list[Segment]:
+        rows = (row for at in windows for row in self.table[self._bounds[at] : self._bounds[at + 1]])
+        return list(map(self.segment, rows))
+
+    def segment(self, row: Any) -> Segment:
+        marked = self.tokens.read(int(row["start"]), int(row["inputs"]) + 1)
+        tokens, scored = unmarked(marked), marked[1:] >= 0
+        scored[: row["skipped"]] = False
         if self._bos is not None:  # the model expects every sequence to begin with it
             tokens[0] = self._bos
         return Segment(tokens, scored)

@@ -13,7 +13,7 @@ from nbllm.models.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
 from nbllm.runtime.program import Program
-from nbllm.settings import RunSettings
+from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Choice(Generic[Work]):
 
 
 class Budget:
-    def __init__(self, settings: RunSettings, assumed_gpu_memory: int | None = None) -> None:
+    def __init__(self, settings: MachineSettings, assumed_gpu_memory: int | None = None) -> None:
         self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
@@ -105,7 +105,9 @@ def note_compromises(choice: Choice[Work]) -> None:
         log.warning("The frozen weights do not fit in memory, so every pass will read them from disk.")
 
 
-def start(choice: Choice[Work]) -> Program:
+def start(choice: Choice[Work], quietly: bool = False) -> Program:
+    if quietly:
+        return Program(choice.placed.memory)
     note_compromises(choice)
     memory = choice.placed.memory
     sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)

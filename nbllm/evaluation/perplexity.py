@@ -1,81 +1,70 @@
-"""Perplexity: of a text by llama-perplexity's method, and of a data set on the tokens that would train."""
+"""A whole job of scoring: check everything, run each model, and write what was asked for."""
 
-import itertools
-from dataclasses import dataclass
+import logging
+from contextlib import ExitStack
+from pathlib import Path
 
-from nbllm import host
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.sources import opened
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.sources import listed, opened
 from nbllm.errors import NbllmError
-from nbllm.evaluation.budget import Budget, start
-from nbllm.evaluation.preparation import micro_batches, note_widened_types, prepare_data
+from nbllm.evaluation.candidates import open_candidates
+from nbllm.evaluation.comparison import against_file, score_all
+from nbllm.evaluation.preparation import note_long_context, note_widened_types, prepare_data
+from nbllm.evaluation.report import write_scoring_report
+from nbllm.evaluation.results import PerplexityResult, result_of
 from nbllm.evaluation.scores import OnProgress
-from nbllm.evaluation.scoring import Scoring, score_windows
-from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.network import Network
-from nbllm.models.weights import Tuning
+from nbllm.evaluation.texts import texts_in, texts_of
+from nbllm.evaluation.token_losses import write_token_losses
+from nbllm.formats.logits import LogitsFile
+from nbllm.formats.output import check_outputs
 from nbllm.settings import DataSource, PathLike, PerplexitySettings
+from nbllm.text.tokenizer import Tokenizer
 
-
-@dataclass(frozen=True, kw_only=True)
-class PerplexityResult:
-    perplexity: float
-    #: The standard error of the perplexity.
-    stderr: float
-    tokens_scored: int
-    tokens_in_text: int
-    context: int
-    #: The perplexity so far, after each window.
-    running_perplexity: list[float]
-    #: Tokens read, scored or not, over the time spent in the model.
-    tokens_per_s: float
-    peak_memory_mib: float
-
-
-def _windows(corpus: Corpus, bos: int | None, context: int) -> Windows:
-    if not corpus.is_one_text:
-        return Windows.packed(corpus, corpus.sequences, bos, context, context)
-    tokens = corpus.sequences["tokens"][0]
-    if context < 3 or tokens < 2 * context:
-        way_out = f"Use a longer text, or -c {tokens // 2}." if tokens >= 6 else "Use a longer text."
-        raise NbllmError(
-            f"{corpus.name} has {tokens:,} tokens, and a context of {context:,} needs at least "
-            f"{2 * context:,}. {way_out}"
-        )
-    return Windows.chunks(corpus, bos, context)
+log = logging.getLogger(__name__)
 
 
 def perplexity(
     model: PathLike,
-    text: DataSource,
+    text: DataSource | None,
     settings: PerplexitySettings | None = None,
     *,
     on_progress: OnProgress | None = None,
 ) -> PerplexityResult:
-    """One plain text is cut into chunks of a context each, and the second half of every chunk is scored."""
+    """Scores each text or data set. With `kl_divergence`, `text` may be None: the logits file has it."""
     settings = settings or PerplexitySettings()
-    with opened(text, settings) as files:
-        file = open_model(model, settings.offline)
-        tuning = Tuning(open_adapters(file, settings.lora))
-        (corpus,), bos, context = prepare_data(file, [files], settings, on_progress)
-    windows = _windows(corpus, bos, context)
-    chosen = range(len(windows))[: None if settings.chunks == -1 else settings.chunks]
-
-    budget, sizes = Budget(settings), micro_batches(settings, context, len(chosen))
-    choice = budget.choose(Scoring(Network(file, size * windows.longest, tuning, context)) for size in sizes)
-    note_widened_types(file)
-    choice = budget.checked(choice, lambda: "Lower -c or -b, or use a smaller quantization.")
-    scores, seconds = score_windows(choice.work.network, start(choice), windows, chosen, "score", on_progress)
-    running = list(itertools.accumulate(scores))
-    total = running[-1]
-    return PerplexityResult(
-        perplexity=total.perplexity,
-        stderr=total.perplexity * total.stderr,
-        tokens_scored=total.tokens,
-        tokens_in_text=int(corpus.sequences["tokens"].sum()),
-        context=context,
-        running_perplexity=[score.perplexity for score in running],
-        tokens_per_s=int((windows.lengths[chosen] + 1).sum()) / seconds,
-        peak_memory_mib=host.peak_memory() / 2**20,
+    base, sources = settings.kl_divergence_base, listed(text)
+    read, written = (base, None) if settings.kl_divergence else (None, base)
+    outputs = [written, settings.token_losses, settings.report]
+    check_outputs(
+        outputs, inputs := [model, *settings.compare, *sources, read, settings.chat_template], sources
     )
+    if not sources and read is None:
+        raise NbllmError("No text was given.")
+
+    with ExitStack() as stack:
+        groups = [stack.enter_context(opened(each, settings)) for each in sources if read is None]
+        given, *_ = candidates = open_candidates(model, settings)
+        inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
+        check_outputs(outputs, inputs)
+        if read is None:
+            texts = texts_of(*prepare_data(given.file, groups, settings, on_progress), settings)
+    for each in candidates:
+        note_widened_types(each.file)
+
+    if read is None:
+        scored, pairs = score_all(candidates, texts, settings, on_progress)
+    else:
+        tokenizer = Tokenizer(given.file)
+        file = LogitsFile(Path(read), len(tokenizer.tokens))
+        if sources:
+            log.info("%s holds its own text, so the one that was given is not read.", file.name)
+        note_long_context(given.file, file.context)
+        texts = texts_in(file, tokenizer, settings)
+        pairs = [against_file(given, file, texts, settings, on_progress)]
+        scored = pairs[0].scored
+
+    result = result_of(given, texts, scored, [each.summary() for each in pairs], settings)
+    if settings.token_losses is not None:
+        write_token_losses(Path(settings.token_losses), texts, scored, pairs)
+    if settings.report is not None:
+        write_scoring_report(Path(settings.report), result, texts, scored, pairs)
+    return result

@@ -10,9 +10,10 @@ from nbllm.datasets.samples import SampleReader
 from nbllm.dtypes import DECODED_TYPES, DType, byte_size
 from nbllm.evaluation.scores import OnProgress, Progress, Score
 from nbllm.formats.model_file import ModelFile
-from nbllm.settings import RunSettings, TextSettings
+from nbllm.settings import InputSettings, MachineSettings, TextSettings
 from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
 from nbllm.text.reading import TextFile
+from nbllm.text.tokenizer import Tokenizer
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -21,16 +22,16 @@ log = logging.getLogger(__name__)
 EFFICIENT_ROWS = 512
 
 
-def _model_length(model: ModelFile) -> int:
+def model_length(model: ModelFile) -> int:
     """A vocabulary-only file may not say."""
     return max(1, model.get(f"{model.architecture}.context_length", int, LONGEST_DEFAULT_CONTEXT))
 
 
-def sample_limit(model: ModelFile, settings: TextSettings) -> int:
+def sample_limit(model: ModelFile, settings: InputSettings) -> int:
     """The most inputs that a window can come to have."""
     if settings.context is None:
-        return min(LONGEST_DEFAULT_CONTEXT, _model_length(model))
-    return settings.context or _model_length(model)
+        return min(LONGEST_DEFAULT_CONTEXT, model_length(model))
+    return settings.context or model_length(model)
 
 
 def _reporter(on_progress: OnProgress) -> OnReading:
@@ -44,29 +45,32 @@ def _reporter(on_progress: OnProgress) -> OnReading:
     return report
 
 
+def note_long_context(model: ModelFile, context: int) -> None:
+    if context > (length := model_length(model)):
+        log.warning(
+            "A window of %d tokens is longer than the %d that the model was made for.", context, length
+        )
+
+
 def prepare_data(
     model: ModelFile,
     groups: Sequence[Sequence[TextFile]],
     settings: TextSettings,
     on_progress: OnProgress | None,
     today: date | None = None,
-) -> tuple[list[Corpus], int | None, int]:
-    """A corpus for each group that has files, the BOS that begins every sequence if any, and the context."""
-    context, length = sample_limit(model, settings), _model_length(model)
-    if context > length:
-        log.warning(
-            "A window of %d tokens is longer than the %d that the model was made for.", context, length
-        )
+) -> tuple[list[Corpus], Tokenizer, int]:
+    """A corpus for each group that has files, their tokenizer, and the context."""
+    note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
     corpora = [
         load_corpus(files, reader, on_progress and _reporter(on_progress)) for files in groups if files
     ]
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
-    return corpora, reader.tokenizer.bos, context
+    return corpora, reader.tokenizer, context
 
 
-def micro_batches(settings: RunSettings, context: int, available: int) -> list[int]:
+def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:
     """How many of the `available` windows may go through the model at once, in order of preference."""
 
     def even(tokens: int) -> int:  # padding is not free

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from nbllm.dtypes import Array
+from nbllm.evaluation.intervals import perplexity_of
 
 #: "search" is a trial of L-BFGS's line search.
-Phase: TypeAlias = Literal["prepare", "train", "search", "held-out", "score"]
+Phase: TypeAlias = Literal["prepare", "train", "search", "held-out", "watched", "score"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))  # past that, a float overflows
+        return perplexity_of(self.loss)
 
 
 @dataclass(frozen=True, kw_only=True)

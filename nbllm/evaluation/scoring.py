@@ -2,58 +2,71 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from nbllm.datasets.windows import Windows
+from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scores import OnProgress, Phase, Progress, Score
-from nbllm.graph.tensor import Tensor
 from nbllm.models.network import Network
 from nbllm.runtime.program import Program
-from nbllm.text.batches import Batch, in_groups
+from nbllm.text.batches import Batch
 
 #: The name of the forward graph in a program.
 SCORE = "score"
-
-
-class Scoring:
-    """The workload of a job that only scores."""
-
-    def __init__(self, network: Network) -> None:
-        self.network, self.graphs, self.on_host = network, {SCORE: network.graph}, list[Tensor]()
 
 
 class NotFiniteError(NbllmError):
     pass
 
 
+@dataclass(frozen=True)
+class Scored:
+    #: Those that there was time for.
+    windows: Windows
+    #: For each of their targets: its loss, and whether it was the top choice.
+    losses: Array
+    hits: Array
+    #: In the model.
+    seconds: float
+
+    @property
+    def score(self) -> Score:
+        return Score.of(self.losses, self.hits)
+
+    @property
+    def by_unit(self) -> UnitLosses:
+        return UnitLosses.of(self.losses, self.windows.units)
+
+
 def score_windows(
     network: Network,
     program: Program,
     windows: Windows,
-    chosen: Sequence[int],
     phase: Phase,
     on_progress: OnProgress | None = None,
     allowed_seconds: float = math.inf,
-) -> tuple[list[Score], float]:
-    """The score of each chosen window that there was time for, and the seconds spent in the model."""
-    scores: list[Score] = []
-    total, tokens_read, seconds = Score(), 0, 0.0
-    for group in in_groups(chosen, network.rows // windows.longest):
-        start = time.perf_counter()
-        losses, hits = network.run(program, SCORE, Batch(windows.segments(group), network.rows))
+    on_batch: Callable[[Batch], object] = lambda _: None,
+) -> Scored:
+    """`on_batch` is called while the program still holds that batch's results."""
+    results, total, seconds, started = [], Score(), 0.0, time.perf_counter()
+    for group in windows.groups(network.rows):
+        batch, start = Batch(windows.segments(group), network.rows), time.perf_counter()
+        results.append(network.run(program, SCORE, batch))
         seconds += time.perf_counter() - start
-        if not math.isfinite(losses.sum()):
+        if not math.isfinite(results[-1][0].sum()):
             raise NotFiniteError("The model's loss is not finite: its weights are damaged or far too large.")
-        ends = np.cumsum(windows.targets[group])[:-1]
-        scores += map(Score.of, np.split(losses, ends), np.split(hits, ends))
-        total += Score.of(losses, hits)
-        tokens_read += int((windows.lengths[group] + 1).sum())
+        on_batch(batch)
+        total += Score.of(*results[-1])
         if on_progress:
-            left = seconds / len(scores) * (len(chosen) - len(scores))
-            on_progress(Progress.of(phase, total, len(scores), len(chosen), tokens_read / seconds, left))
+            speed = int(windows.lengths[: group.stop].sum() + group.stop) / seconds
+            left = (time.perf_counter() - started) / group.stop * (len(windows) - group.stop)
+            on_progress(Progress.of(phase, total, group.stop, len(windows), speed, left))
         if seconds > allowed_seconds:
             break
-    return scores, seconds
+    losses, hits = map(np.concatenate, zip(*results, strict=True))
+    return Scored(windows.first(group.stop), losses, hits, seconds)

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +14,7 @@ import numpy as np
 from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
+from nbllm.settings import PathLike
 from nbllm.units import format_bytes
 
 
@@ -43,6 +44,18 @@ def check_output(path: Path, others: Iterable[object] = ()) -> None:
                     f"Writing {path} would overwrite {other}, which this run uses. Choose another name."
                 )
         tempfile.TemporaryFile(dir=target.parent).close()
+
+
+def check_outputs(
+    paths: Sequence[PathLike | None], inputs: Sequence[object], data: Sequence[object] = ()
+) -> None:
+    """The same for several, which must differ. None may lie in a folder of `data`."""
+    for at, path in enumerate(paths):
+        if path is not None:
+            check_output(Path(path), [*inputs, *paths[:at]])
+            for each in (each for each in data if isinstance(each, str | os.PathLike)):
+                if Path(each).resolve() in Path(path).resolve().parents:
+                    raise NbllmError(f"A later run would read {path} as data, so keep it outside {each}.")
 
 
 def check_space(path: Path, size: int, what: str = "") -> None:

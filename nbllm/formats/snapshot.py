@@ -1,5 +1,6 @@
-"""Tensors and a JSON description in one checksummed GGUF file. Checkpoints are made of these."""
+"""Tensors and a JSON description in one checksummed GGUF file. Checkpoints and prompt caches are these."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,8 @@ from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
-CHECKPOINT_VERSION = 1
-_VERSION, _DESCRIPTION = "nbllm.checkpoint.version", "nbllm.checkpoint.description"
+CHECKPOINT, PROMPT_CACHE = "checkpoint", "prompt_cache"
+VERSIONS = {CHECKPOINT: 1, PROMPT_CACHE: 1}
 #: The last tensor: a CRC-32 of the description, and then one of each other tensor.
 _CHECKSUMS = "nbllm.checksums"
 
@@ -28,11 +29,23 @@ def checksum(tensor: StoredTensor) -> int:
     return total
 
 
-def write_snapshot(path: Path, tensors: Mapping[str, StoredTensor], description: Mapping[str, Any]) -> None:
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
+
+
+def content_digest(file: ModelFile) -> str:
+    """It reads every tensor. A copy under another name is the same model."""
+    metadata = {key: each.value for key, each in file.metadata.items() if not key.startswith("general.")}
+    return digest(metadata, {name: checksum(tensor) for name, tensor in file.tensors.items()})
+
+
+def write_snapshot(
+    path: Path, tensors: Mapping[str, StoredTensor], description: Mapping[str, Any], kind: str = CHECKPOINT
+) -> None:
     text, writer = json.dumps(description), gguf.GGUFWriter(None, "nbllm")
-    writer.add_type("checkpoint")
-    writer.add_uint32(_VERSION, CHECKPOINT_VERSION)
-    writer.add_string(_DESCRIPTION, text)
+    writer.add_type(kind)
+    writer.add_uint32(f"nbllm.{kind}.version", VERSIONS[kind])
+    writer.add_string(f"nbllm.{kind}.description", text)
     checksums = [zlib.crc32(text.encode())]
 
     def summed(tensor: StoredTensor) -> StoredTensor:
@@ -46,17 +59,17 @@ def write_snapshot(path: Path, tensors: Mapping[str, StoredTensor], description:
 
     last = StoredTensor((len(tensors) + 1,), DType.I32, lambda: np.array(checksums, np.uint32).view(np.int32))
     content = {name: summed(tensor) for name, tensor in tensors.items()} | {_CHECKSUMS: last}
-    write_gguf(ModelFile("The checkpoint", writer.kv_data[0], content), path)
+    write_gguf(ModelFile(str(path), writer.kv_data[0], content), path)
 
 
 class Snapshot:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kind: str = CHECKPOINT) -> None:
         self._file = file = read_gguf(path)
-        if file.get("general.type", str, "") != "checkpoint":
-            raise file.error("this is not an nbllm checkpoint.")
-        if file.get(_VERSION, int) > CHECKPOINT_VERSION:
-            raise file.error("it was written by a later nbllm. Upgrade to resume from it.")
-        stored, text = file.tensors.get(_CHECKSUMS), file.get(_DESCRIPTION, str)
+        if file.get("general.type", str, "") != kind:
+            raise file.error(f"this is not an nbllm {kind.replace('_', ' ')}.")
+        if file.get(f"nbllm.{kind}.version", int) > VERSIONS[kind]:
+            raise file.error("it was written by a later nbllm. Upgrade to use it.")
+        stored, text = file.tensors.get(_CHECKSUMS), file.get(f"nbllm.{kind}.description", str)
         sums = stored.load().view(np.uint32).tolist() if stored and stored.dtype is DType.I32 else []
         if len(sums) != len(file.tensors) or sums[:1] != [zlib.crc32(text.encode(errors="replace"))]:
             raise file.error("it is damaged: its description does not match its checksum.")

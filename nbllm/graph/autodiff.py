@@ -63,6 +63,11 @@ def differentiate(
 
     A parameter with an accumulator has its gradient added to that tensor.
     """
+    for node in forward.nodes:
+        if node.updated:  # a gradient rule would read the new values, and the old ones' gradient be lost
+            raise ValueError(
+                f"{node.op.name} changes {node.updated[0]} in place, so it cannot be differentiated"
+            )
     tape = Tape(forward, parameters, {**(accumulators or {}), output: upstream})
     reached = {output}
     for node in reversed(forward.nodes):

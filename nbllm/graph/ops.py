@@ -102,6 +102,12 @@ class GetRowsBackward(Op):
     in_place = True
 
 
+class SetRows(Op):
+    """table[first[0] + t] = x[t], for each row of x (T, C). This writes the KV cache."""
+
+    in_place = True
+
+
 class Linear(Op):
     """y (T, N) = x (T, C) · weight (N, C)ᵀ, plus any third input: a residual (T, N) or a bias (N)."""
 
@@ -230,11 +236,14 @@ class Attention(Op):
     scale: float
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._outputs(name, inputs[0].shape[0], *inputs)
+
+    def _outputs(self, name: str, keys: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v, starts, *slopes = inputs
         tokens, kv_heads = q.shape[0], k.shape[1] // self.head_size
         heads = q.shape[1] // k.shape[1] * kv_heads
         q.expect((tokens, heads * self.head_size))
-        k.expect((tokens, kv_heads * self.head_size))
+        k.expect((keys, kv_heads * self.head_size))
         v.expect(k.shape)
         starts.expect((tokens,), DType.I32)
         for tensor in slopes:
@@ -244,6 +253,19 @@ class Attention(Op):
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
         op = AttentionBackward(self.head_size, self.scale)
         tape.send(op, dy, *node.outputs, *node.inputs, to=node.inputs[:3])
+
+
+class CachedAttention(Attention):
+    """The same from past (1) and Attention's inputs, where k and v have past[0] earlier rows before q's own.
+
+    So row t sees their rows starts[t] … past[0] + t. They may have more rows after those.
+    """
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        inputs[0].expect((1,), DType.I32)
+        return self._outputs(name, max(inputs[1].shape[0], inputs[2].shape[0]), *inputs[1:])
+
+    backward = Op.backward
 
 
 @dataclass(frozen=True)
@@ -264,6 +286,7 @@ class Curve(enum.IntEnum):
     GELU = 1  # the tanh form, as in ggml
     SQUARED_RELU = 2
     CLAMP = 3  # to ±limit
+    SOFT_CAP = 4  # limit · tanh(x / limit)
 
 
 @dataclass(frozen=True)

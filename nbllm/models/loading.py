@@ -57,6 +57,8 @@ def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
         raise file.error("this is an adapter, not a whole model. Give it as --lora, and its base as -m.")
     if file.get("general.type", str, "model") == "checkpoint":
         raise file.error("this is a checkpoint, not a model. Its run's command plus --resume uses it.")
+    if file.get("general.type", str, "model") == "prompt_cache":
+        raise file.error("this is a prompt cache, not a model. Give it as --prompt-cache.")
     if weights and 0 < (network := Network(file, rows=1)).ignored_window < network.size.context:
         log.info(
             "%s records a sliding window of %d tokens, which is ignored, as in llama.cpp.",

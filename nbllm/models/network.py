@@ -4,11 +4,12 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
+from nbllm.graph import ops
 from nbllm.graph.tensor import Role
 from nbllm.models.architectures import architecture_of
 from nbllm.models.blocks import Blocks
 from nbllm.models.hyperparameters import WINDOW
-from nbllm.models.weights import Tuning
+from nbllm.models.weights import Tuning, Weights
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
 
@@ -18,8 +19,12 @@ class Network:
         """Checks every tensor and setting of the file, and loads none. `context` is the window's length."""
         architecture = architecture_of(model)
         model.require_readable_tensors()
-        blocks = Blocks(model, rows, context, tuning or Tuning(), architecture.BIASED)
-        self.losses, self.top = blocks.output_loss(architecture.forward(blocks))
+        blocks = Blocks(model, rows, context, Weights(model, tuning or Tuning()), architecture.BIASED)
+        x, self.head = architecture.forward(blocks), blocks.head
+        #: What the head gets for each scored row.
+        self.hidden = blocks.apply(ops.GetRows(), x, blocks.input("scored_rows"), name="output.scored")
+        scored = self.hidden, blocks.input("targets"), blocks.input("count")
+        self.losses, self.top = self.head.losses(blocks.graph, *scored)
         self.losses.role = self.top.role = Role.RESULT
         unheeded = blocks.size.unheeded()
         #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.
@@ -33,6 +38,7 @@ class Network:
             )
         self.rows, self.graph, self.weights = rows, blocks.graph, blocks.weights
         self.size, self.blocks, self.inputs = blocks.size, blocks.size.layers, blocks.inputs
+        self.constants = blocks.constants
         self.block_spans, self.linear_weights = blocks.spans, blocks.linear_weights
 
     def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:

@@ -17,12 +17,12 @@ from nbllm.errors import NbllmError
 from nbllm.formats.model_file import HEAD, block_of
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Tensor
-from nbllm.models.network import Network
+from nbllm.models.weights import Weights
 from nbllm.runtime.backend import Backend, BufferType
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan, plan_memory
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.settings import RunSettings
+from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
 
 if TYPE_CHECKING:
@@ -32,10 +32,12 @@ log = logging.getLogger(__name__)
 
 
 class Workload(Protocol):
-    network: Network
+    weights: Weights
     graphs: dict[str, Graph]
     #: Tensors to keep in host memory, wherever their weights are.
     on_host: list[Tensor]
+    #: A tied head has no weight of its own to follow, so these results say what runs where a head would lie.
+    at_head: list[Tensor]
 
 
 @dataclass
@@ -59,19 +61,19 @@ class _Placer:
     """Layers are counted as llama.cpp counts them: the blocks, and then the head as one more."""
 
     def __init__(self, work: Workload, machine: Machine) -> None:
-        self.network, self.graphs, self.on_host = work.network, work.graphs, work.on_host
+        self.work = work
         self.cpu, self.gpus, self.buffers = machine.cpu, machine.gpus, machine.buffers
-        self.layers = work.network.blocks + 1
+        self.layers = 2 + max(block_of(name) or 0 for name in work.weights)
         self.overridden = self._match_overrides(machine.settings)
 
-    def _match_overrides(self, settings: RunSettings) -> dict[str, BufferType]:
+    def _match_overrides(self, settings: MachineSettings) -> dict[str, BufferType]:
         overridden: dict[str, BufferType] = {}
         for pattern, buffer in settings.overrides():
             if buffer not in self.buffers:
                 raise NbllmError(
                     f"-ot names the buffer {buffer}, and this run has only {', '.join(self.buffers)}."
                 )
-            matched = [name for name in (*self.network.weights, HEAD) if pattern.search(name)]
+            matched = [name for name in (*self.work.weights, HEAD) if pattern.search(name)]
             if not matched:
                 raise NbllmError(
                     f"-ot '{pattern.pattern}' matches no tensor. They have names like blk.0.attn_q.weight."
@@ -87,7 +89,7 @@ class _Placer:
         """The last `gpu_layers` layers go to the cards in runs, each in proportion to its card's memory."""
         shares = list(itertools.accumulate(gpu.card.usable_memory for gpu in gpus))
         first = self.layers - gpu_layers
-        weights = self.network.weights
+        weights = self.work.weights
 
         def buffer_of(name: str) -> BufferType:
             if name in weights.adapted:
@@ -103,14 +105,13 @@ class _Placer:
             return CPU_MAPPED if name in weights.mapped else CPU
 
         pins = {weight: buffer_of(name) for name, weight in weights.items()}
-        pins |= dict.fromkeys(self.on_host, CPU)
-        # A tied head has no weight of its own to follow, so its result says where it runs.
+        pins |= dict.fromkeys(self.work.on_host, CPU)
         head = buffer_of(HEAD)
-        pins[self.network.losses] = CPU if head is CPU_MAPPED else head
+        pins |= dict.fromkeys(self.work.at_head, CPU if head is CPU_MAPPED else head)
         used = [gpu for gpu in self.gpus if gpu.buffer_type in pins.values()]
         staging = self.buffers[PageLockedBuffer.NAME] if used else CPU
         return Placed(
-            plan_memory(schedule(self.graphs, Placement([self.cpu, *used], pins, staging))), gpu_layers
+            plan_memory(schedule(self.work.graphs, Placement([self.cpu, *used], pins, staging))), gpu_layers
         )
 
     def overfull(self, placed: Placed) -> CudaBackend | None:
@@ -132,13 +133,13 @@ class _Placer:
         return bisect.bisect_left(range(below), True, key=too_large) - 1
 
 
-def _needs_cuda(settings: RunSettings) -> str | None:
+def _needs_cuda(settings: MachineSettings) -> str | None:
     """The flag, if any, that names something which only a card provides."""
     named = [f"-ot names {buffer}" for _, buffer in settings.overrides() if buffer.startswith("CUDA")]
     return next(iter(named + [f"-dev names {name}" for name in settings.devices or ()]), None)
 
 
-def _cards(settings: RunSettings, assumed_memory: int | None) -> list[Card]:
+def _cards(settings: MachineSettings, assumed_memory: int | None) -> list[Card]:
     if (settings.gpu_layers == 0 and not _needs_cuda(settings)) or settings.devices in ((), []):
         return []
     try:
@@ -157,7 +158,7 @@ def _cards(settings: RunSettings, assumed_memory: int | None) -> list[Card]:
     return [by_name[name] for name in dict.fromkeys(settings.devices or by_name)]
 
 
-def _fit(placer: _Placer, settings: RunSettings) -> Placed:
+def _fit(placer: _Placer, settings: MachineSettings) -> Placed:
     wanted = settings.gpu_layers if isinstance(settings.gpu_layers, int) else placer.layers
     wanted, spread = min(wanted, placer.layers) if placer.gpus else 0, bool(settings.devices)
     placed = placer.best_plan(wanted, spread)
@@ -183,7 +184,7 @@ def _fit(placer: _Placer, settings: RunSettings) -> Placed:
 class Machine:
     """The back ends and buffer types that the settings allow."""
 
-    def __init__(self, settings: RunSettings, assumed_memory: int | None = None) -> None:
+    def __init__(self, settings: MachineSettings, assumed_memory: int | None = None) -> None:
         self.settings, self.cpu = settings, CpuBackend(settings.threads)
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}

@@ -70,6 +70,11 @@ class Weights(Mapping[str, Tensor]):
             self.mapped.add(name)
         return tensor
 
+    def borrow(self, name: str, weight: Tensor, owner: "Weights") -> None:
+        """Adds another model's weight, under a name that says which layer it goes with."""
+        self._tensors[name] = weight
+        self.mapped.update([name] * (weight.name in owner.mapped))
+
     def pairs(self, name: str) -> Iterator[tuple[Tensor, Tensor, float]]:
         """Each adapter's halves and scale for a weight."""
         for number, adapter in enumerate(self._tuning.adapters):

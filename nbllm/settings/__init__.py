@@ -1,19 +1,25 @@
 """The settings of each job, with their defaults and ranges. Light to import, so that `--help` is quick."""
 
 from nbllm.settings.base import Adapters, DataSource, PathLike, TextSource
-from nbllm.settings.running import PerplexitySettings, RunSettings, TextSettings
+from nbllm.settings.evaluation import ChoiceSettings, GenerateSettings, PerplexitySettings
+from nbllm.settings.running import InputSettings, MachineSettings, ReadingSettings, RunSettings, TextSettings
 from nbllm.settings.training import FinetuneSettings
 from nbllm.settings.writing import ConvertSettings, InitSettings, MergeSettings
 
 __all__ = [
     "Adapters",
+    "ChoiceSettings",
     "ConvertSettings",
     "DataSource",
     "FinetuneSettings",
+    "GenerateSettings",
     "InitSettings",
+    "InputSettings",
+    "MachineSettings",
     "MergeSettings",
     "PathLike",
     "PerplexitySettings",
+    "ReadingSettings",
     "RunSettings",
     "TextSettings",
     "TextSource",

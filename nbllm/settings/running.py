@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import Adapters, PathLike, Settings, compiled
+from nbllm.settings.base import PathLike, Settings, compiled
 
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
@@ -26,42 +26,19 @@ DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(Settings):
-    """How a text becomes tokens."""
+class InputSettings(Settings):
+    """What every job has that gives a model a file to read."""
 
     #: Use no network: a hub id must already be on disk.
     offline: bool = False
-    #: Keep the file's byte-order mark, carriage returns and final newline.
-    verbatim: bool = False
-    #: Expand \n, \r, \t, \', \", \\ and \xHH.
-    escape: bool = False
-    #: Read control tokens such as <|im_start|> as tokens, not as their letters.
-    parse_special: bool = False
     #: Tokens in a window; 0 is the model's length. None is 512, or enough for the longest sample up to 4,096.
     context: int | None = None
     #: Of the files that have no byte-order mark. None is UTF-8.
     encoding: str | None = None
-    #: None is detected for each file, and for each record.
-    data_format: str | None = None
-    data_kind: str | None = None
-    #: The names that the data has for our fields, such as {"prompt": "query", "completion": "sql"}.
-    fields: Mapping[str, str] = field(default_factory=dict)
-    #: Leave out the records that cannot be read, and count them.
-    skip_invalid: bool = False
-    #: A Jinja file, a template's source, "chatml" or "none". None is the model's own.
-    chat_template: PathLike | None = None
-    #: More variables for the template, such as {"enable_thinking": False}.
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    #: Count every token of a conversation, not only the replies.
-    train_on_prompts: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_counts("context", least=0)
-        self._require_one_of("data_format", DATA_FORMATS)
-        self._require_one_of("data_kind", DATA_KINDS)
-        if unknown := [name for name in self.fields if name not in FIELDS]:
-            raise SettingError("fields", f"can name {', '.join(FIELDS)}; not {unknown[0]!r}")
-        self._require("chat_template_kwargs", isinstance(self.chat_template_kwargs, Mapping), "a JSON object")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -69,8 +46,50 @@ class TextSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(TextSettings):
-    """What scoring and training share."""
+class ReadingSettings(InputSettings):
+    """How a text or a conversation becomes tokens."""
+
+    #: Expand \n, \r, \t, \', \", \\ and \xHH.
+    escape: bool = False
+    #: Read control tokens such as <|im_start|> as tokens, not as their letters.
+    parse_special: bool = False
+    #: A Jinja file, a template's source, "chatml" or "none". None is the model's own.
+    chat_template: PathLike | None = None
+    #: More variables for the template, such as {"enable_thinking": False}.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("chat_template_kwargs", isinstance(self.chat_template_kwargs, Mapping), "a JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(ReadingSettings):
+    """How files become samples."""
+
+    #: Keep the file's byte-order mark, carriage returns and final newline.
+    verbatim: bool = False
+    #: None is detected for each file, and for each record.
+    data_format: str | None = None
+    data_kind: str | None = None
+    #: The names that the data has for our fields, such as {"prompt": "query", "completion": "sql"}.
+    fields: Mapping[str, str] = field(default_factory=dict)
+    #: Leave out the records that cannot be read, and count them.
+    skip_invalid: bool = False
+    #: Count every token of a conversation, not only the replies.
+    train_on_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_one_of("data_format", DATA_FORMATS)
+        self._require_one_of("data_kind", DATA_KINDS)
+        if unknown := [name for name in self.fields if name not in FIELDS]:
+            raise SettingError("fields", f"can name {', '.join(FIELDS)}; not {unknown[0]!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings(Settings):
+    """Where a model runs, and in how much memory."""
 
     #: Tokens in memory at once, in whole windows. None is 512 tokens, or whatever fits in memory.
     micro_batch_size: int | None = None
@@ -110,13 +129,8 @@ class RunSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PerplexitySettings(RunSettings):
-    #: Score only the first so many windows. None or -1 is all of them.
-    chunks: int | None = None
-    lora: Adapters = ()
+class RunSettings(TextSettings, MachineSettings):
+    """What scoring and training share."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require("context", self.context not in (1, 2), "at least 3 for a window to score a token")
-        if self.chunks != -1:
-            self._require_counts("chunks")
+    #: A self-contained HTML page to write.
+    report: PathLike | None = None

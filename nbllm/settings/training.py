@@ -53,6 +53,8 @@ class FinetuneSettings(RunSettings):
     val_split: float = 0.05
     #: Data to hold out instead.
     val_file: DataSource | None = None
+    #: More data to score whenever the held-out data is, to show what the model forgets.
+    watch_file: DataSource | None = None
     #: None is after each epoch, and at least every half hour.
     eval_every: Interval | None = None
     #: Write the weights whose held-out loss was lowest.
@@ -114,6 +116,8 @@ class FinetuneSettings(RunSettings):
     lora: PathLike | None = None
     #: A JSON Lines file with a line for each step and each held-out score.
     log: PathLike | None = None
+    #: The prompts that the report continues, before and after. By default they come from the held-out data.
+    report_prompts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,6 +144,8 @@ class FinetuneSettings(RunSettings):
         self._require_one_of("out_type", FILE_TYPES)
         for setting in ("train", "freeze", "lora_targets"):
             self._require_patterns(setting)
+        if isinstance(self.report_prompts, str):
+            object.__setattr__(self, "report_prompts", (self.report_prompts,))
         for setting in ("eval_every", "checkpoint_every"):
             if isinstance(every := getattr(self, setting), str):
                 self._require(setting, bool(parse_duration(every)), "a number of steps or a time such as 10m")
@@ -169,6 +175,8 @@ class FinetuneSettings(RunSettings):
                 raise SettingError(setting, f"does not apply to {self.optimizer}, which {why}")
         if self.momentum and self.optimizer != "sgd":
             raise SettingError("momentum", f"is for sgd, and the optimizer is {self.optimizer}")
+        if self.report_prompts and self.report is None:
+            raise SettingError("report_prompts", "needs --report")
         if self.full and self.asks_for_lora:
             raise SettingError("full", "trains the model itself, so it cannot go with a LoRA setting")
         if self.schedule == "constant" and self.learning_rate_min > 0:

@@ -60,6 +60,10 @@ class TextFile:
         with self._opened() as (_, content):
             return content.read(4096)
 
+    def content(self) -> bytes:
+        with self._opened() as (_, content):
+            return content.read()
+
     def find_encoding(self) -> str:
         """Refuses a model or an archive from its first bytes."""
         if self.verbatim:

@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF's metadata describes, giving the tokens that llama.cpp gives."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -85,6 +86,12 @@ class Tokenizer:
     def require_eos(self) -> int:
         return self._required_id("eos")
 
+    @functools.cached_property
+    def end_ids(self) -> set[int]:
+        """The tokens with which a model ends its text or its turn."""
+        named = map(self.named_id, ("eos", "eot", "eom"))
+        return self.special.end_markers | {number for number in named if number is not None}
+
     @property
     def named_tokens(self) -> dict[str, str]:
         """The variables that a chat template knows them by."""
@@ -148,4 +155,9 @@ class Tokenizer:
         return None
 
     def spell(self, number: int) -> bytes:
-        return self.encoder.spell(self.tokens[number])
+        token = self.tokens[number]  # a special token is stored as it is written, with no mapping of bytes
+        return token.encode() if number in self.special.spellings else self.encoder.spell(token)
+
+    def spell_text(self, number: int) -> bytes:
+        """What the token adds to a text, which for a control token is nothing."""
+        return b"" if number in self.special.control else self.spell(number)

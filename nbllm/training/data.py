@@ -10,6 +10,7 @@ from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.evaluation.scores import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
 
@@ -24,13 +25,14 @@ class TrainingData:
         self,
         corpus: Corpus,
         val_corpus: Corpus | None,
+        watch_corpus: Corpus | None,
         bos: int | None,
         context: int,
         settings: FinetuneSettings,
     ) -> None:
         self._settings, self.context = settings, context
-        self.digests = corpus.digest, val_corpus and val_corpus.digest
-        for each in filter(None, (corpus, val_corpus)):
+        self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
+        for each in filter(None, (corpus, val_corpus, watch_corpus)):
             if not each.sequences["targets"].any():
                 raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
         if val_corpus:
@@ -45,8 +47,14 @@ class TrainingData:
             log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
         self.training = Windows.packed(corpus, training, bos, context, self.stride, seed)
         self.held_out = Windows.packed(val_corpus or corpus, held_out, bos, context, context)
+        #: What is scored as the run goes.
+        self.scored: dict[Phase, Windows] = {"held-out": self.held_out} if self.held_out else {}
+        if watch_corpus:
+            self.scored["watched"] = Windows.packed(
+                watch_corpus, watch_corpus.sequences, bos, context, context
+            )
         #: The rows that a window needs: the context, unless the texts are shorter.
-        self.window_length = max(self.training.longest, self.held_out.longest)
+        self.window_length = max(each.longest for each in (self.training, *self.scored.values()))
 
         batch_size = settings.batch_size or context
         wanted = max(1, round(batch_size / context))

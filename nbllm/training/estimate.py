@@ -61,7 +61,7 @@ def _speeds(backend: Backend) -> tuple[float, float]:
 
 
 def estimate_seconds(job: Job) -> tuple[float, float] | None:
-    """Of one step, and of one pass over the held-out data. None for a card that is only assumed."""
+    """Of one step, and of scoring the held-out and watched data. None for a card that is only assumed."""
     placed, data, step = job.choice.placed, job.data, job.step
     try:
         speeds = {backend: _speeds(backend) for backend in placed.backends}
@@ -81,5 +81,5 @@ def estimate_seconds(job: Job) -> tuple[float, float] | None:
         )
 
     passes = TRIALS_PER_ITERATION if job.settings.optimizer == "lbfgs" else 1
-    held_out = math.ceil(len(data.held_out) / step.windows_at_once) * seconds(SCORE)
-    return passes * sum(map(seconds, step.graph_order(data.windows_per_step))), held_out
+    batches = sum(math.ceil(len(windows) / step.windows_at_once) for windows in data.scored.values())
+    return passes * sum(map(seconds, step.graph_order(data.windows_per_step))), batches * seconds(SCORE)

@@ -1,17 +1,20 @@
 """A whole fine-tuning job: check everything, train, and write the result."""
 
 import logging
-from dataclasses import dataclass
+from pathlib import Path
 
-from nbllm import host
-from nbllm.errors import NbllmError
+from nbllm.errors import Cancel, NbllmError
 from nbllm.evaluation.budget import note_compromises, start
 from nbllm.evaluation.scores import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
+from nbllm.training.history import History
 from nbllm.training.job import Job
 from nbllm.training.keeper import RunKeeper
 from nbllm.training.loop import Loop
 from nbllm.training.outline import FinetunePlan, outline
+from nbllm.training.result import FinetuneResult, result_of
+from nbllm.training.samples import sample_prompts
+from nbllm.training.verdict import Judgement, judge
 
 log = logging.getLogger(__name__)
 
@@ -22,35 +25,10 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class FinetuneResult:
-    #: completed, early_stopped or cancelled. For L-BFGS also converged, iteration_limit or search_failed.
-    status: str
-    #: None if the run was cancelled.
-    output: str | None
-    #: The output is a LoRA adapter, not a whole model.
-    is_adapter: bool
-    #: The folder to resume from, if a checkpoint remains.
-    checkpoint: str | None
-    #: These counts include what was done before a resumption.
-    steps: int
-    #: The targets that counted in a loss, over all epochs.
-    tokens_trained: int
-    trainable_parameters: int
-    #: None if nothing was held out.
-    val_loss_before: float | None
-    val_loss_after: float | None
-    #: With `keep_best`, the step whose weights were written. `val_loss_after` is then its loss.
-    best_step: int | None
-    #: Tokens read, targets or not, over the time in training steps.
-    tokens_per_s: float
-    planned_memory_mib: float
-    peak_memory_mib: float
-
-
-def _train_and_write(job: Job, keeper: RunKeeper, on_progress: OnProgress | None) -> str:
-    program = start(job.choice)
-    keeper.attach(program)
+def _train_and_write(job: Job, on_progress: OnProgress | None) -> tuple[str, History, int]:
+    """Gives the status, and the step whose weights were written. The run's memory is free on return."""
+    keeper = RunKeeper(job)
+    keeper.attach(program := start(job.choice))
     try:
         status = Loop(job, program, keeper, on_progress).run()
         if status == "search_failed" and not keeper.history.steps:
@@ -63,7 +41,7 @@ def _train_and_write(job: Job, keeper: RunKeeper, on_progress: OnProgress | None
             raise
         intact = f"The checkpoint of step {keeper.saved_step:,} in {job.checkpoints.folder} is intact."
         raise NbllmError(f"{error} {intact}") from None
-    return status
+    return status, keeper.history, keeper.history.steps if keeper.best_step is None else keeper.best_step
 
 
 def finetune(
@@ -80,36 +58,30 @@ def finetune(
     """
     job = Job(model, text, output, settings or FinetuneSettings(), on_progress)
     job.choice = job.budget.checked(job.choice, job.ways_out)
+    prompts = [] if job.settings.report is None else sample_prompts(job)  # a bad one should fail now
     try:
         job.checkpoints.claim()
-        keeper = RunKeeper(job)
-        status, history = _train_and_write(job, keeper, on_progress), keeper.history
+        status, history, written_step = _train_and_write(job, on_progress)
     finally:
         job.checkpoints.release()
+    if status == "cancelled":
+        return result_of(job, history, status, Judgement())
     if status in _ENDINGS:
         log.info("%s", _ENDINGS[status])
-    elif status != "cancelled" and history.steps < job.data.steps:
+    elif history.steps < job.data.steps:
         log.info("--max-time left room for %d of the %d steps.", history.steps, job.data.steps)
-    if keeper.best_step == 0 and status != "cancelled":
-        log.warning("No step lowered the held-out loss, so the weights are written as they were.")
 
-    losses = [line["val_loss"] for line in history.evaluations]
-    last_loss = losses[-1] if history.is_evaluated else None
-    return FinetuneResult(
-        status=status,
-        output=None if status == "cancelled" else str(job.output),
-        is_adapter=bool(job.tuning.adapters),
-        checkpoint=str(job.checkpoints.folder) if job.checkpoints.latest.exists() else None,
-        steps=history.steps,
-        tokens_trained=history.tokens,
-        trainable_parameters=job.trainable_parameters,
-        val_loss_before=losses[0] if losses else None,
-        val_loss_after=last_loss if keeper.best_step is None else min(losses),
-        best_step=keeper.best_step,
-        tokens_per_s=history.tokens_per_s,
-        planned_memory_mib=job.choice.planned_bytes / 2**20,
-        peak_memory_mib=host.peak_memory() / 2**20,
-    )
+    try:
+        result = result_of(job, history, status, judge(job, history, written_step, on_progress))
+        if job.settings.report is not None:
+            from nbllm.training.report import write_run_report  # Matplotlib takes a second to import
+
+            write_run_report(Path(job.settings.report), job, history, result, prompts)
+    except Cancel:
+        return result_of(job, history, status, Judgement(findings=("Stopped before the verdict.",)))
+    except NbllmError as error:
+        raise NbllmError(f"{error} The run itself is done, and its result is in {job.output}.") from None
+    return result
 
 
 def plan_finetune(

@@ -1,11 +1,13 @@
 """What has happened in a run, as the lines of its log. A checkpoint holds them, so the log can be remade."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from nbllm.evaluation.scores import Score
+from nbllm.evaluation.intervals import UnitLosses
+from nbllm.evaluation.scores import Phase
+from nbllm.evaluation.scoring import Scored
 from nbllm.formats.output import writing
 from nbllm.training.step import Outcome
 
@@ -13,27 +15,57 @@ LOG_VERSION = 1
 Line: TypeAlias = dict[str, Any]
 
 
+class Track:
+    """The scores of one text as the run goes. `prefix` begins their keys in the log."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        #: These are by step. Only the first, the best and the latest keep each window's or sample's loss.
+        self.losses: dict[int, float] = {}
+        self.units: dict[int, UnitLosses] = {}
+        #: Every pass scores the windows that the first one had time for.
+        self.windows: int | None = None
+
+    @property
+    def best_step(self) -> int | None:
+        return min(self.losses, key=self.losses.__getitem__, default=None)
+
+    @property
+    def scores_since_best(self) -> int:
+        return sum(step > (self.best_step or 0) for step in self.losses)
+
+
 class History:
-    def __init__(self, log_path: Path | None, earlier: Iterable[Line] = ()) -> None:
+    def __init__(self, log_path: Path | None, saved: Mapping[str, Any]) -> None:
+        """`saved` is a checkpoint's description, or empty."""
         self.lines: list[Line] = []
-        self.evaluations: list[Line] = []
+        self.held_out, self.watched = Track("val"), Track("watch")
+        self.tracks: dict[Phase, Track] = {"held-out": self.held_out, "watched": self.watched}
         self.steps = self.tokens = self.tokens_read = 0
         #: In training steps alone.
         self.seconds = 0.0
         self._log_path, self._logged = log_path, 0
-        for line in earlier:
+        for line in saved.get("history", ()):
             self._add(line)
+        for phase, step, units in saved.get("unit_losses", ()):
+            self.tracks[phase].units[step] = UnitLosses(**units)
+
+    def description(self) -> dict[str, Any]:
+        units = [
+            (phase, step, vars(x)) for phase, track in self.tracks.items() for step, x in track.units.items()
+        ]
+        return {"history": self.lines, "unit_losses": units}
 
     def _add(self, line: Line) -> None:
         self.lines.append(line)
         if "step" in line:
             self.steps, self.tokens = line["step"], self.tokens + line["tokens"]
-            self.seconds, self.tokens_read = (
-                self.seconds + line["seconds"],
-                self.tokens_read + line["tokens_read"],
-            )
-        else:
-            self.evaluations.append(line)
+            self.seconds += line["seconds"]
+            self.tokens_read += line["tokens_read"]
+        for track in self.tracks.values():
+            if f"{track.prefix}_loss" in line:
+                track.losses[line["after_step"]] = line[f"{track.prefix}_loss"]
+                track.windows = line[f"{track.prefix}_windows"]
 
     def add_step(self, epoch: int, outcome: Outcome, tokens_read: int, seconds: float) -> None:
         score = outcome.score
@@ -51,32 +83,20 @@ class History:
             }
         )
 
-    def add_evaluation(self, score: Score, windows: int) -> None:
-        self._add(
-            {
-                "after_step": self.steps,
-                "val_loss": score.loss,
-                "val_stderr": score.stderr,
-                "val_accuracy": score.accuracy,
-                "val_windows": windows,
-            }
-        )
+    def add_score(self, track: Track, scored: Scored) -> None:
+        score, windows = scored.score, len(scored.windows)
+        figures = {"loss": score.loss, "stderr": score.stderr, "accuracy": score.accuracy, "windows": windows}
+        self._add({"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()})
+        kept = {step: units for step, units in track.units.items() if step in (0, self.held_out.best_step)}
+        track.units = kept | {self.steps: scored.by_unit}
+
+    def by_step(self, key: str) -> dict[int, float]:
+        """One figure of every training step."""
+        return {line["step"]: line[key] for line in self.lines if "step" in line}
 
     @property
     def tokens_per_s(self) -> float:
         return self.tokens_read / self.seconds if self.steps else 0.0
-
-    @property
-    def is_evaluated(self) -> bool:
-        return bool(self.evaluations) and self.evaluations[-1]["after_step"] == self.steps
-
-    @property
-    def best(self) -> Line:
-        return min(self.evaluations, key=lambda line: line["val_loss"])
-
-    @property
-    def evaluations_since_best(self) -> int:
-        return len(self.evaluations) - 1 - self.evaluations.index(self.best) if self.evaluations else 0
 
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""

@@ -1,13 +1,11 @@
 """What makes two runs the same run, so that a checkpoint is never resumed into another."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.snapshot import checksum
+from nbllm.formats.snapshot import content_digest, digest
 from nbllm.models.weights import Tuning
 from nbllm.settings import FinetuneSettings
 from nbllm.training.data import TrainingData
@@ -36,16 +34,6 @@ _FLAGS = {
 }
 
 
-def _digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
-
-
-def _content(file: ModelFile) -> str:
-    """A copy under another name is the same model."""
-    metadata = {key: each.value for key, each in file.metadata.items() if not key.startswith("general.")}
-    return _digest(metadata, {name: checksum(tensor) for name, tensor in file.tensors.items()})
-
-
 def identity(
     model: ModelFile, tuning: Tuning, data: TrainingData, settings: FinetuneSettings
 ) -> dict[str, Any]:
@@ -62,11 +50,12 @@ def identity(
             "--lora-alpha": pair and rank and round(pair.scale * rank, 6),
         },
         "contents": {
-            "the model": _content(model),
+            "the model": content_digest(model),
             "the training data (or its chat template or fields)": data.digests[0],
             "the held-out data": data.digests[1],
-            "the choice of tensors to train": _digest(sorted(tuning.trained)),
-            "the --lora adapter": settings.lora and _content(tuning.adapters[0].file),
+            "the watched data": data.digests[2],
+            "the choice of tensors to train": digest(sorted(tuning.trained)),
+            "the --lora adapter": settings.lora and content_digest(tuning.adapters[0].file),
         },
     }
 
@@ -80,7 +69,7 @@ def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: i
         if theirs["settings"].get(flag, value) != value
     ]
     differences += [
-        f"{what} differs" for what, digest in ours["contents"].items() if theirs["contents"][what] != digest
+        f"{what} differs" for what, value in ours["contents"].items() if theirs["contents"].get(what) != value
     ]
     is_paced = settings["--schedule"] not in ("constant", None) or 0 < (settings["--warmup"] or 0) < 1
     if steps < saved["steps_done"] or (is_paced and steps not in (saved["steps"], saved["steps_done"])):

@@ -3,9 +3,8 @@
 import functools
 import logging
 import math
-import os
 import time
-from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -14,11 +13,10 @@ from typing import Any
 from nbllm import host
 from nbllm.datasets.sources import listed, opened
 from nbllm.datasets.template import given_template
-from nbllm.errors import NbllmError
 from nbllm.evaluation.budget import Budget
 from nbllm.evaluation.preparation import note_widened_types, prepare_data
 from nbllm.evaluation.scores import OnProgress
-from nbllm.formats.output import check_output
+from nbllm.formats.output import check_outputs
 from nbllm.models.loading import open_model
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
@@ -43,15 +41,20 @@ class Job:
     ) -> None:
         """The cheapest checks come first, so that a slip in a path is found before a download."""
         self.started, self.log_path = time.monotonic(), Path(given.log) if given.log else None
-        inputs = [model, *listed(text), *listed(given.val_file), given.lora, given.chat_template]
-        self._check_outputs(output, inputs)
+        self.sources = listed(text)
+        data = [*self.sources, *listed(given.val_file), *listed(given.watch_file)]
+        inputs = [model, *data, given.lora, given.chat_template]
+        check_outputs([output, given.log, given.report], inputs)
+        check_outputs([given.log, given.report], [], data)
         self.new_template = given_template(given)
-        with opened(text, given) as files, opened(given.val_file, given) as val_files:
+        with ExitStack() as stack:
+            groups = [stack.enter_context(opened(x, given)) for x in (text, given.val_file, given.watch_file)]
             self.file = file = open_model(model, given.offline)
             lora = uses_lora(file, given)
             self.settings = settings = given.with_defaults(lora)
             self.output = Path((DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT) if output is None else output)
-            self._check_outputs(self.output, inputs + file.paths + [each.path for each in files + val_files])
+            inputs += file.paths + [each.path for files in groups for each in files]
+            check_outputs([self.output, given.log, given.report], inputs)
             self.tuning = choose_tuning(file, settings)
             self.checkpoints = Checkpoints(self.output, settings)
             self.resumed = self.checkpoints.open(settings.resume)
@@ -59,8 +62,9 @@ class Job:
             self.today = date.fromisoformat(saved["date"]) if saved else date.today()
             announce(file, given, self.tuning)
             note_widened_types(file, self.tuning.dtype)
-            corpora, bos, context = prepare_data(file, [files, val_files], settings, on_progress, self.today)
-        self.data = TrainingData(corpora[0], corpora[1] if val_files else None, bos, context, settings)
+            corpora, self.tokenizer, context = prepare_data(file, groups, settings, on_progress, self.today)
+        held_out, watched = corpora[1] if groups[1] else None, corpora[-1] if groups[2] else None
+        self.data = TrainingData(corpora[0], held_out, watched, self.tokenizer.bos, context, settings)
         if saved:
             require_same_run(saved, self.identity, self.data.steps, self.checkpoints.folder)
         elif settings.resume:
@@ -68,25 +72,11 @@ class Job:
         #: The run was given the length that its checkpoint has reached, to get a result from it.
         self.stops_at_checkpoint = bool(saved) and saved["steps"] > saved["steps_done"] == self.data.steps
         self._fit(given, saved, assumed_gpu_memory)
-        self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.network.weights.trained)
+        self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.weights.trained)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         return identity(self.file, self.tuning, self.data, self.settings)
-
-    def _check_outputs(self, output: PathLike | None, inputs: Sequence[object]) -> None:
-        if output is not None:
-            check_output(Path(output), inputs)
-        if self.log_path:
-            check_output(self.log_path, [*inputs, output])
-            for each in inputs[1:]:
-                if (
-                    isinstance(each, str | os.PathLike)
-                    and Path(each).resolve() in self.log_path.resolve().parents
-                ):
-                    raise NbllmError(
-                        f"A later run would read {self.log_path} as data, so keep it outside {each}."
-                    )
 
     def _fit(self, given: FinetuneSettings, saved: dict[str, Any], assumed_gpu_memory: int | None) -> None:
         """A resumed run keeps its threads, micro-batch and recomputation where it can."""

@@ -5,6 +5,7 @@ import logging
 from nbllm.errors import NbllmError
 from nbllm.formats.output import check_space
 from nbllm.runtime.program import Program
+from nbllm.training.endpoints import closing_passes
 from nbllm.training.history import History
 from nbllm.training.job import Job
 from nbllm.training.pace import Pace, Timer
@@ -18,11 +19,12 @@ class RunKeeper:
         """Checks the disk before anything is allocated."""
         self._job, self._folder = job, job.checkpoints
         saved = job.resumed.description if job.resumed else {}
-        self.history = History(job.log_path, saved.get("history", ()))
+        self.history = History(job.log_path, saved)
         size = result_bytes(job)
-        self.pace = Pace(job.settings, job.data.steps_per_epoch, job.started - saved.get("seconds", 0), size)
+        started = job.started - saved.get("seconds", 0)
+        self.pace = Pace(job.settings, job.data.steps_per_epoch, started, size, closing_passes(job))
         self.pace.evaluation_seconds = saved.get("evaluation_seconds", 0)
-        self._weights = job.step.network.weights.trained
+        self._weights = job.step.weights.trained
         self._tensors = self._weights + job.step.optimizer_state
         #: The step of the checkpoint on disk, or 0.
         self.saved_step = self.history.steps
@@ -64,8 +66,7 @@ class RunKeeper:
 
     @property
     def best_step(self) -> int | None:
-        has_best = self._job.settings.keep_best and self.history.evaluations
-        return self.history.best["after_step"] if has_best else None
+        return self.history.held_out.best_step if self._job.settings.keep_best else None
 
     def is_checkpoint_due(self) -> bool:
         return self.history.steps > self.saved_step and self.pace.checkpoints.is_due(self.history.steps)
@@ -78,7 +79,7 @@ class RunKeeper:
             "steps_done": history.steps,
             "finished": finished,
             "best_step": self.best_step,
-            "history": history.lines,
+            **history.description(),
             "optimizer": job.step.memory,
             "seconds": self.pace.elapsed,
             "evaluation_seconds": self.pace.evaluation_seconds,

@@ -5,8 +5,8 @@ import math
 import time
 
 from nbllm.errors import Cancel, NbllmError
-from nbllm.evaluation.scores import OnProgress, Progress, Score
-from nbllm.evaluation.scoring import NotFiniteError, score_windows
+from nbllm.evaluation.scores import OnProgress, Phase, Progress, Score
+from nbllm.evaluation.scoring import NotFiniteError, Scored, score_windows
 from nbllm.runtime.program import Program
 from nbllm.training.history import History
 from nbllm.training.job import Job
@@ -45,7 +45,7 @@ class Loop:
                 self._evaluate()
             if (
                 settings.patience
-                and history.evaluations_since_best >= settings.patience
+                and history.held_out.scores_since_best >= settings.patience
                 and history.steps < total
             ):
                 return "early_stopped"
@@ -88,49 +88,47 @@ class Loop:
             history.write_log()
 
     def _evaluate(self) -> None:
-        job, history, pace = self._job, self._history, self._pace
-        held_out = job.data.held_out
-        if history.is_evaluated or not held_out:
-            return
-        # Every pass scores the windows that the first one had time for.
-        count = history.evaluations[0]["val_windows"] if history.evaluations else len(held_out)
-        allowance = math.inf if history.evaluations else pace.evaluation_allowance
+        history, pace = self._history, self._pace
+        due = [phase for phase in self._job.data.scored if history.steps not in history.tracks[phase].losses]
+        if due:
+            pace.evaluation_seconds = sum(self._score(phase).seconds for phase in due)
+            for timer in pace.evaluations:
+                timer.restart()
+
+    def _score(self, phase: Phase) -> Scored:
+        job, history, track = self._job, self._history, self._history.tracks[phase]
+        windows = job.data.scored[phase].first(track.windows)
+        allowance = math.inf if track.windows else self._pace.evaluation_allowance / len(job.data.scored)
         try:
-            scores, pace.evaluation_seconds = score_windows(
-                job.step.network,
-                self._program,
-                held_out,
-                range(count),
-                "held-out",
-                self._on_progress,
-                allowance,
+            scored = score_windows(
+                job.step.network, self._program, windows, phase, self._on_progress, allowance
             )
         except NotFiniteError:
-            raise self._not_finite("held-out loss") from None
-        if len(scores) < count:
-            log.info("--max-time leaves room to score %d of the %d held-out windows.", len(scores), count)
-        score, (epochs, rest) = sum(scores, Score()), divmod(history.steps, job.data.steps_per_epoch)
-        history.add_evaluation(score, len(scores))
+            raise self._not_finite(f"{phase} loss") from None
+        if (count := len(scored.windows)) < len(windows):
+            log.info("--max-time leaves room to score %d of the %d %s windows.", count, len(windows), phase)
+        history.add_score(track, scored)
         history.write_log()
+        score, (epochs, rest) = scored.score, divmod(history.steps, job.data.steps_per_epoch)
         log.info(
-            "Held out, %s: loss %.4f ± %.4f, perplexity %.5g, accuracy %.1f%%",
+            "%s, %s: loss %.4f ± %.4f, perplexity %.5g, accuracy %.1f%%",
+            phase.capitalize().replace("-", " "),
             f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training",
             score.loss,
             score.stderr,
             score.perplexity,
             100 * score.accuracy,
         )
-        self._keeper.keep_if_best()
-        for timer in pace.evaluations:
-            timer.restart()
+        if track is history.held_out:
+            self._keeper.keep_if_best()
+        return scored
 
     def _require_sound_weights(self) -> None:
         """A step's loss is that before its update, so only another pass shows what the update has done."""
-        if self._history.steps and not self._history.is_evaluated:
+        job, history = self._job, self._history
+        if history.steps and history.steps not in history.held_out.losses:
             try:
-                score_windows(
-                    self._job.step.network, self._program, self._job.data.training, range(1), "score"
-                )
+                score_windows(job.step.network, self._program, job.data.training.first(1), "score")
             except NotFiniteError:
                 raise self._not_finite("loss") from None
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from nbllm.graph import ops
+from nbllm.training.endpoints import closing_passes
 from nbllm.training.estimate import estimate_seconds
 from nbllm.training.job import Job
 from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
@@ -49,14 +50,23 @@ def _steps_and_seconds(job: Job) -> tuple[int, float | None]:
     ]
     between = min(filter(None, apart), default=math.inf)
     steps = max(
-        1, int(min(data.steps, (settings.max_seconds - 2 * scoring) / (step + scoring * step / between)))
+        1,
+        int(
+            min(
+                data.steps,
+                (settings.max_seconds - (1 + closing_passes(job)) * scoring)
+                / (step + scoring * step / between),
+            )
+        ),
     )
     left = steps - (job.resumed.description["steps_done"] if job.resumed else 0)
-    return steps, left * step + (1 + max(1, math.ceil(left * step / between - 1e-6))) * scoring
+    return steps, left * step + (
+        closing_passes(job) + max(1, math.ceil(left * step / between - 1e-6))
+    ) * scoring
 
 
 def outline(job: Job) -> FinetunePlan:
-    memory, weights = job.choice.placed.memory, job.step.network.weights
+    memory, weights = job.choice.placed.memory, job.step.weights
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)

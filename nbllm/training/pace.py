@@ -36,7 +36,12 @@ class Timer:
 
 class Pace:
     def __init__(
-        self, settings: FinetuneSettings, steps_per_epoch: int, started: float, output_bytes: int
+        self,
+        settings: FinetuneSettings,
+        steps_per_epoch: int,
+        started: float,
+        output_bytes: int,
+        closing_passes: int,
     ) -> None:
         """`started` lies so far back that it counts the time before any resumption."""
         self.evaluations = list(map(Timer, evaluation_intervals(settings, steps_per_epoch)))
@@ -44,6 +49,7 @@ class Pace:
         self.checkpoints = Timer(DEFAULT_CHECKPOINT_INTERVAL if every is None else every)
         self._started, self._limit = started, settings.max_seconds
         self._saving_seconds, self.evaluation_seconds = output_bytes / WRITTEN_BYTES_PER_S, 0.0
+        self._closing_passes = closing_passes
         self._first_step: tuple[float, int] | None = None
 
     @property
@@ -59,7 +65,9 @@ class Pace:
 
     def total_steps(self, planned: int, done: int) -> int:
         """It is estimated again before each step, from a pace that includes evaluations and checkpoints."""
-        left = self._limit - self.elapsed - self.evaluation_seconds - self._saving_seconds
+        left = (
+            self._limit - self.elapsed - self._closing_passes * self.evaluation_seconds - self._saving_seconds
+        )
         if done == 0 or left == float("inf"):
             return planned
         since, steps_then = self._first_step or (self._started, 0)

@@ -22,7 +22,7 @@ def _result(job: Job, read: Reader, loss: RoundingLoss) -> ModelFile:
     source = job.tuning.adapters[0].file if job.tuning.adapters else job.file
     trained = {
         name: tensor.reshaped(source.tensors[name].shape)
-        for name, tensor in stored_tensors(job.step.network.weights.trained, read).items()
+        for name, tensor in stored_tensors(job.step.weights.trained, read).items()
     }
     if job.tuning.adapters:
         typed = {name: tensor.as_type(dtype_named(file_type)) for name, tensor in trained.items()}

@@ -66,7 +66,7 @@ class TrainingStep:
         self.network, self.windows_at_once, self.recompute = network, windows_at_once, recompute
         self._settings = settings
         self._loss_weights = network.losses.like("loss_weights", Role.INPUT)
-        self.graphs = {SCORE: network.graph}
+        self.weights, self.at_head, self.graphs = network.weights, [network.losses], {SCORE: network.graph}
         #: What a checkpoint must hold beside the weights: tensors, and numbers.
         self.optimizer_state: list[Tensor] = []
         self.memory: dict[str, Any] = {}

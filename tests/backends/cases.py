@@ -43,6 +43,7 @@ REFERENCES = {
     ops.RopeTable: reference.rope_table,
     ops.Rope: reference.rope,
     ops.Attention: reference.attention,
+    ops.CachedAttention: reference.cached_attention,
     ops.Activation: reference.activation,
     ops.OutputLoss: reference.output_loss,
     experts.Route: reference.route,
@@ -80,6 +81,18 @@ def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, al
     return Case(label, ops.Attention(head_size, head_size**-0.5), [q, kv, kv, starts, *slopes], **flags)
 
 
+def cached_attention(past, tokens, heads, kv_heads, head_size, window=10**6, alibi=False, **flags):
+    """The cache has two rows to spare."""
+    starts = np.maximum(0, past + np.arange(tokens) - window + 1).astype(np.int32)
+    q, kv = Values((tokens, heads * head_size)), Values((past + tokens + 2, kv_heads * head_size))
+    slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] * alibi
+    op, label = (
+        ops.CachedAttention(head_size, head_size**-0.5),
+        f"{past}+{tokens}x{heads}x{kv_heads}x{head_size}",
+    )
+    return Case(label, op, [np.int32([past]), q, kv, kv, starts, *slopes], **flags)
+
+
 def expert_linear(counts, inputs, outputs, dtype=DType.F32, addend=False, **flags):
     values = [Values((sum(counts), inputs)), Values((len(counts) * outputs, inputs), dtype=dtype)]
     values += [np.cumsum([0, *counts], dtype=np.int32), *[Values((sum(counts), outputs))] * addend]
@@ -105,6 +118,9 @@ CASES = [
     Case("F16", ops.GetRows(), [Values((9, 35), dtype=DType.F16), ids(5, 9)]),
     Case("BF16", ops.GetRows(), [Values((9, 35), dtype=DType.BF16), ids(5, 9)]),
     linear(1, 1, 1),
+    linear(1, 137, 11, residual=True),
+    linear(1, 43, 19, DType.F16),
+    linear(1, 1536, 70, DType.Q4_K, large=True),
     linear(7, 13, 17),
     linear(12, 32, 64),
     linear(13, 37, 21, residual=True),
@@ -157,6 +173,7 @@ CASES = [
     Case("all", experts.Route(3), [Values((2, 3))]),
     Case("8of128", experts.Route(8), [Values((150, 128))], large=True),
     expert_linear([3, 0, 7], 13, 17, addend=True),
+    expert_linear([1, 0, 1], 13, 17, addend=True),
     expert_linear([0, 2], 32, 5, DType.Q4_0),
     expert_linear([130, 1, 0, 67], 96, 131, large=True),
     expert_linear([70, 9], 256, 70, DType.Q4_K, large=True),
@@ -170,4 +187,13 @@ CASES = [
     loss(6, 5, 12, 40, dtype=DType.F16),
     loss(6, 5, 256, 77, dtype=DType.Q6_K, large=True),
     loss(600, 531, 40, 1031, large=True),
+]
+
+#: These have no gradient.
+GENERATION_CASES = [
+    cached_attention(0, 1, 1, 1, 2),
+    cached_attention(37, 1, 4, 2, 18, window=20, alibi=True),
+    cached_attention(30, 5, 2, 1, 6, window=9, alibi=True),
+    cached_attention(300, 1, 9, 3, 64, large=True),
+    cached_attention(201, 70, 4, 2, 80, large=True),
 ]

@@ -66,12 +66,16 @@ def logsumexp(x):
 
 
 def attention(q, k, v, starts, slopes=0, *, head_size, scale):
+    return cached_attention([0], q, k, v, starts, slopes, head_size=head_size, scale=scale)
+
+
+def cached_attention(past, q, k, v, starts, slopes=0, *, head_size, scale):
     tokens, group = len(q), q.shape[1] // k.shape[1]
-    q, k, v = (x.reshape(tokens, -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
+    q, k, v = (x.reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
     k, v = k.repeat(group, axis=0), v.repeat(group, axis=0)
-    rows = np.arange(tokens)
-    visible = (rows >= starts[:, None]) & (rows <= rows[:, None])
-    alibi = np.reshape(slopes, (-1, 1, 1)) * (rows - rows[:, None])
+    keys, own = np.arange(k.shape[1]), past[0] + np.arange(tokens)[:, None]
+    visible = (keys >= starts[:, None]) & (keys <= own)
+    alibi = np.reshape(slopes, (-1, 1, 1)) * (keys - own)
     scores = np.where(visible, q @ k.transpose(0, 2, 1) * scale + alibi, -1e300)
     total = logsumexp(scores)
     return (np.exp(scores - total[..., None]) @ v).transpose(1, 0, 2).reshape(tokens, -1), total
@@ -83,6 +87,7 @@ def activation(x, up=1, *, curve, limit):
         "GELU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
         "SQUARED_RELU": np.where(x.real < 0, 0, x) ** 2,
         "CLAMP": np.where(abs(x.real) > limit, np.sign(x.real) * limit, x),
+        "SOFT_CAP": limit * np.tanh(x / (limit or 1)),
     }
     return (curves[curve.name] * up,)
 

@@ -11,13 +11,11 @@ from nbllm.graph import experts, ops, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
-from tests.backends.cases import CASES, Values
+from tests.backends.cases import CASES, GENERATION_CASES, Values
 from tests.backends.harness import Bench, Problem, random_blocks
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
-
-@each_case
+@pytest.mark.parametrize("case", CASES + GENERATION_CASES, ids=lambda case: case.id)
 def test_forward(case, backend):
     problem = Problem(case, backend)
     problem.bench.run(problem.graph.nodes)
@@ -89,6 +87,15 @@ def test_nan_is_never_swallowed(case, backend):
     problem.bench.write(first, np.full(first.shape, np.nan))
     problem.bench.run(problem.graph.nodes)
     assert np.isnan(problem.bench.read(problem.outputs[0]).flat[0])
+
+
+def test_set_rows_changes_those_rows_alone(backend):
+    bench, (before, new) = Bench(backend), np.random.default_rng(0).normal(size=(2, 7, 67)).astype(np.float32)
+    table, x, first = Tensor("table", (7, 67)), Tensor("x", (3, 67)), Tensor("first", (1,), DType.I32)
+    for tensor, values in {table: before, x: new[:3], first: [2]}.items():
+        bench.write(tensor, values)
+    bench.run([Node(ops.SetRows(), (table,), (x, first))])
+    np.testing.assert_array_equal(bench.read(table), np.vstack([before[:2], new[:3], before[5:]]))
 
 
 def test_the_top_choice_is_the_first_of_equals(backend):

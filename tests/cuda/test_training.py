@@ -210,3 +210,21 @@ def test_every_architecture_trains_as_on_the_cpu(tmp_path, real_size, name):
             results.append(weights_of(tmp_path / "out.gguf"))
         expected, actual = results
         assert max(relative_error(actual[x], expected[x]) for x in expected) < 1e-5
+
+
+@pytest.mark.parametrize("layers", ["2", "all"])
+def test_generation_and_its_cache_move_between_card_and_cpu(tmp_path, real_size, layers):
+    line = f"generate -m {TINY} -p 'The keeper climbed the stairs' -n 6 --temp 0 --json"
+    cache = f"--prompt-cache {tmp_path / 'cache'}"
+    runs = ("-dev none", f"-ngl {layers} {cache}", f"-dev none {cache}", f"-ngl {layers} {cache}")
+    expected, *others = (json.loads(invoke(f"{line} {flags}").stdout)["tokens"] for flags in runs)
+    assert others == [expected] * 3
+
+
+def test_a_comparison_is_the_cpus(real_size, wide_model, quantized_model):
+    line = f"perplexity -m {wide_model} --compare {quantized_model} -f {HARBOUR} -c 16 --chunks 2 --json"
+    expected, actual = (
+        json.loads(invoke(f"{line} {x}").stdout)["comparisons"][0] for x in ("-dev none", "-ngl all")
+    )
+    assert actual["kl_divergence"] == pytest.approx(expected["kl_divergence"], rel=0.01)
+    assert actual["perplexity_ratio"] == pytest.approx(expected["perplexity_ratio"], rel=1e-5)

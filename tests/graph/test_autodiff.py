@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.dtypes import DType
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node
@@ -162,3 +163,11 @@ def test_reading_an_unwritten_temporary_is_an_error():
 def test_shape_rules_stop_a_mismatch_before_a_kernel_sees_it():
     with pytest.raises(ValueError, match=r"x\[5, 6\].*should be \[5, 7\]"):
         OnGraph().linear(Tensor("x", (5, 6)), Tensor("w", (3, 7)))
+
+
+def test_an_in_place_op_is_refused_by_name():
+    graph, table, x = Graph(), Tensor("table", (4, 6), role=Role.STATE), Tensor("x", (2, 6), role=Role.WEIGHT)
+    graph.nodes.append(Node(ops.SetRows(), (table,), (x, Tensor("first", (1,), DType.I32))))
+    y = graph.apply(ops.Copy(), table, name="y")
+    with pytest.raises(ValueError, match=r"SetRows changes .*table.* in place"):
+        differentiate(graph, y, y.like("dy"), [x])

@@ -183,3 +183,17 @@ def test_a_sentencepiece_model_file_imports(tmp_path):
         HARBOUR.read_text()
     )
     assert nbllm.tokenize(tmp_path, HARBOUR).tokens == expected
+
+
+@pytest.mark.parametrize("stride", [7, 24, 48])
+def test_strided_perplexity(tmp_path, stride, record_property):
+    theirs, tokens, losses = save_model(tmp_path), nbllm.tokenize(tmp_path, HARBOUR).tokens, []
+    for start in range(0, len(tokens), stride):
+        if len(losses) < len(tokens) - 1:
+            losses += token_losses(theirs, tokens[start : start + 49]).tolist()[len(losses) - start :]
+    ours = nbllm.perplexity(tmp_path, HARBOUR, nbllm.PerplexitySettings(context=48, stride=stride))
+    record_property("difference", ours.perplexity / np.exp(np.mean(losses)) - 1)
+    assert (ours.tokens_scored, ours.perplexity) == (
+        len(losses),
+        pytest.approx(np.exp(np.mean(losses)), rel=1e-4),
+    )

@@ -3,7 +3,7 @@
 import pytest
 
 import nbllm
-from tests.peers.tools import llama_perplexity
+from tests.peers.tools import import_peer, llama_perplexity
 from tests.support import GPT2, SMOLLM, logged, public_data
 
 
@@ -31,3 +31,16 @@ def test_ten_steps_and_the_file_they_give(tmp_path):
         llama_perplexity(tuned, text, 512, "--chunks", 4)[0], rel=1e-3
     )
     tuned.unlink()
+
+
+def test_greedy_generation_equals_transformers_also_from_a_restored_cache(tmp_path):
+    transformers, prompt = import_peer("transformers"), "The lighthouse keeper opened his log book and wrote:"
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    given = transformers.AutoTokenizer.from_pretrained(SMOLLM)(prompt, return_tensors="pt")
+    expected = theirs.generate(**given, max_new_tokens=64, do_sample=False)[
+        0, given.input_ids.shape[1] :
+    ].tolist()
+    settings = nbllm.GenerateSettings(temperature=0, max_tokens=64, prompt_cache=tmp_path / "cache")
+    fresh, restored = (nbllm.generate(SMOLLM, prompt, settings) for _ in range(2))
+    assert (len(expected), restored.cached_tokens) == (64, restored.prompt_tokens - 1)
+    assert fresh.tokens == restored.tokens == expected

@@ -19,17 +19,22 @@ def llama_program(name):
     return shutil.which(name) or pytest.skip(f"llama.cpp's {name} is not on the PATH")
 
 
+def llama_output(ending, *flags):
+    """llama-perplexity's. Its log is written by a thread, and can lose its last lines as the program ends."""
+    command = [llama_program("llama-perplexity"), "-ctk", "f32", "-ctv", "f32", "-fa", "off", *flags]
+    for _ in range(3):
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if ending in done.stdout + done.stderr or done.returncode:
+            break
+    assert ending in done.stdout + done.stderr, done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
 def llama_perplexity(model, text, context, *flags):
     """The running perplexity after each chunk, and the final standard error."""
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    command = [llama_program("llama-perplexity"), "-m", model, "-f", text, "-c", context, *exact, *flags]
-    for _ in range(3):  # its log is written by a thread, and can lose its last lines as the program ends
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        final = re.search(r"Final estimate: PPL = [\d.]+ \+/- ([\d.]+)", done.stdout + done.stderr)
-        if final or done.returncode:
-            break
-    assert final, done.stderr[-3000:]
-    return [float(value) for value in re.findall(r"\[\d+\]([\d.]+),", done.stdout)], float(final[1])
+    output = llama_output("Final estimate", "-m", model, "-f", text, "-c", context, *flags)
+    final = re.search(r"Final estimate: PPL = [\d.]+ \+/- ([\d.]+)", output)
+    return [float(value) for value in re.findall(r"\[\d+\]([\d.]+),", output)], float(final[1])
 
 
 def llama_tokenize(model, text, *flags):

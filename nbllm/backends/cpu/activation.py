@@ -12,12 +12,18 @@ from nbllm.graph.graph import Node
 from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP = map(int, ops.Curve)
 
 
 @inline
 def sigmoid(x: Vector) -> Vector:
     return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@inline
+def soft_cap(x: Vector, limit: float) -> Vector:
+    """tanh u = 2 · sigmoid(2u) − 1."""
+    return (sigmoid(x * (2 / limit)) * 2.0 - 1.0) * limit
 
 
 @inline
@@ -28,6 +34,9 @@ def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vecto
     if curve == CLAMP:
         beyond = splat(limit) < absolute(x)
         return where(beyond, where(x < 0.0, -limit, limit), x), where(beyond, 0.0, 1.0)
+    if curve == SOFT_CAP:
+        capped = soft_cap(x, limit)
+        return capped, 1.0 - capped * capped * (1 / (limit * limit))
     inner, inner_slope = x, splat(1.0)
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

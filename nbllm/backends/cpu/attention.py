@@ -23,7 +23,7 @@ from nbllm.runtime.backend import Launch
 QUERIES = padded(32)
 KEYS = 16 * TILE_ROWS
 LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
-NO_SLOPES = np.zeros(0, np.float32)
+NO_SLOPES, NO_PAST = np.zeros(0, np.float32), np.zeros(1, np.int32)
 
 # The rows of a worker's (3, QUERIES) statistics.
 START, PEAK, TOTAL = 0, 1, 2
@@ -88,7 +88,7 @@ def _attend(
     slope: float,
     work: Out,
 ) -> None:
-    """One head, for the queries from `first` on. y and q are (queries, D); k and v are (T, D)."""
+    """One head. y and q are (queries, D), and k and v (T, D). The first query's own key is `first`."""
     queries, size = q.shape
     work = work[:, :queries]
     stats, q_t, y_t = work[:3], work[3 : 3 + size], work[3 + size : 3 + 2 * size]
@@ -97,8 +97,8 @@ def _attend(
     fill_block(stats, 0.0)
     fill_block(stats[PEAK : PEAK + 1], LOWEST)
     end = first + queries
-    _note_starts(stats, starts[first:end])
-    for key in range(starts[first], end, KEYS):
+    _note_starts(stats, starts)
+    for key in range(starts[0], end, KEYS):
         key_end = min(key + KEYS, end)
         scores = work[3 + 2 * size :][: key_end - key]
         _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
@@ -110,13 +110,14 @@ def _attend(
             store(y_t, i, j, load(y_t, i, j) * inverse)
     transpose_block(y, y_t)
     for i in range(queries):
-        logsumexp[0, first + i] = stats[PEAK, i] * scale + math.log(stats[TOTAL, i])
+        logsumexp[0, i] = stats[PEAK, i] * scale + math.log(stats[TOTAL, i])
 
 
 @kernel
 def attention(
     y: Out,
     logsumexp: Out,
+    past: Ints,
     q: In,
     k: In,
     v: In,
@@ -126,7 +127,7 @@ def attention(
     size: int,
     scale: float,
 ) -> None:
-    """y, q (T, H·D); k, v (T, KV·D); logsumexp (H, T)."""
+    """y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
     heads, tokens = logsumexp.shape
     group, workers = q.shape[1] // k.shape[1], work.shape[0]
     for worker in prange(workers):
@@ -138,12 +139,12 @@ def attention(
             keys, values, slope = k[:, shared], v[:, shared], _slope(slopes, head, scale)
             _attend(
                 y[rows, own],
-                logsumexp[head:],
+                logsumexp[head:, first:],
                 q[rows, own],
                 keys,
                 values,
-                starts,
-                first,
+                starts[first : first + QUERIES],
+                past[0] + first,
                 scale,
                 slope,
                 work[worker],
@@ -267,7 +268,7 @@ def attention_backward(
             _sum_workers(dv[:, left:right], sums[:, :, size:], t)
 
 
-def _forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
+def forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
     return [(workers, 3 + 2 * node.op.head_size + KEYS, QUERIES)]
 
 
@@ -277,10 +278,11 @@ def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[S
     return [work, (workers, 2 * QUERIES, padded(size)), (workers, tokens, 2 * size)]
 
 
-@implements(ops.Attention, _forward_scratch)
+@implements(ops.Attention, forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
-    no_slopes = [NO_SLOPES] * (len(node.inputs) == 4)
-    return attention.bind(*arrays[:-1], *no_slopes, arrays[-1], node.op.head_size, node.op.scale)
+    y, logsumexp, *inputs, work = arrays
+    no_slopes = [NO_SLOPES] * (len(inputs) == 4)
+    return attention.bind(y, logsumexp, NO_PAST, *inputs, *no_slopes, work, node.op.head_size, node.op.scale)
 
 
 @implements(ops.AttentionBackward, _backward_scratch)

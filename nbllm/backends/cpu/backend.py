@@ -9,6 +9,7 @@ from nbllm import host
 from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
+    cached_attention,
     experts,
     loss,
     matmul,

@@ -1,6 +1,5 @@
 """Routing tokens to experts, the experts' products, and the mixing of their results."""
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -9,7 +8,8 @@ from numba import prange
 
 from nbllm.backends import routing
 from nbllm.backends.cpu.compiler import implements, inline, kernel
-from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.matmul import bind_linear, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.rows import zero
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import load, splat, store, sum_lanes
@@ -85,12 +85,16 @@ def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slic
 
 
 @implements(ops.ExpertLinear, matmul_scratch, weight=1)
-def _linear(node: Node, y: Array, x: Array, weight: Array, bounds: Array, *rest: Array) -> Launch:
+def _linear(
+    node: Node[ops.ExpertLinear], y: Array, x: Array, weight: Array, bounds: Array, *rest: Array
+) -> Launch:
     addend, scratch = (rest[0], rest[1:]) if node.inputs[3:] else (None, rest)
-    product = functools.partial(bind_matmul, scratch=scratch, dtype=node.inputs[1].dtype, transpose_b=True)
+    product, dtype = bind_matvec if node.op.longest == 1 else bind_linear, node.inputs[1].dtype
 
     def bind(routes: slice, own: slice) -> Launch:
-        return product(y[routes], x[routes], weight[own], addend=None if addend is None else addend[routes])
+        return product(
+            y[routes], x[routes], weight[own], scratch, dtype, None if addend is None else addend[routes]
+        )
 
     return _for_each_expert(bounds, weight, bind)
 

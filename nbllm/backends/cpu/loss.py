@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.activation import sigmoid
+from nbllm.backends.cpu.activation import soft_cap
 from nbllm.backends.cpu.compiler import implements, kernel
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.partition import padded
@@ -48,8 +48,8 @@ def cross_entropy(
     """logits (rows, V padded to whole vectors) are replaced by their gradient, if `backward`."""
     columns = logits.shape[1]
     for t in prange(logits.shape[0]):
-        for j in range(0, columns if cap else 0, WIDTH):  # tanh u = 2 · sigmoid(2u) − 1
-            store(logits, t, j, (sigmoid(load(logits, t, j) * (2 / cap)) * 2.0 - 1.0) * cap)
+        for j in range(0, columns if cap else 0, WIDTH):
+            store(logits, t, j, soft_cap(load(logits, t, j), cap))
         for j in range(vocabulary, columns):
             logits[t, j] = -math.inf
         peaks, places = splat(-math.inf), splat(0.0)

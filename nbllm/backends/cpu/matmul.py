@@ -10,6 +10,7 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
+from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.partition import block_size, padded, share
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, multiply, transpose_block
 from nbllm.backends.cpu.weights import read_block
@@ -127,10 +128,16 @@ def bind_matmul(
     )
 
 
+def bind_linear(
+    y: Array, x: Array, weight: Array, scratch: Sequence[Array], dtype: DType, addend: Array | None
+) -> Launch:
+    return bind_matmul(y, x, weight, scratch, dtype, transpose_b=True, addend=addend)
+
+
 @implements(ops.Linear, matmul_scratch, weight=1)
 def _linear(node: Node, y: Array, x: Array, weight: Array, *rest: Array) -> Launch:
     addend, scratch = (np.broadcast_to(rest[0], y.shape), rest[1:]) if node.inputs[2:] else (None, rest)
-    return bind_matmul(y, x, weight, scratch, node.inputs[1].dtype, transpose_b=True, addend=addend)
+    return (bind_matvec if len(y) == 1 else bind_linear)(y, x, weight, scratch, node.inputs[1].dtype, addend)
 
 
 @implements(ops.LinearBackwardInput, matmul_scratch, weight=1)

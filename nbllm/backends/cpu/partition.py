@@ -1,5 +1,7 @@
 """Dividing a range among workers or into blocks."""
 
+from typing import Any
+
 from nbllm.backends.cpu.compiler import inline
 from nbllm.backends.cpu.target import WIDTH
 
@@ -10,7 +12,7 @@ def padded(columns: int) -> int:
 
 
 @inline
-def share(count: int, unit: int, part: int, parts: int) -> tuple[int, int]:
+def share(count: int, unit: int, part: Any, parts: int) -> tuple[int, int]:
     """The bounds of one of `parts` nearly equal pieces of range(count), cut at multiples of `unit`."""
     units = (count + unit - 1) // unit
     return min(units * part // parts * unit, count), min(units * (part + 1) // parts * unit, count)

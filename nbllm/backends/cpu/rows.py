@@ -81,3 +81,12 @@ def _get_rows(node: Node, y: Array, table: Array, rows: Array) -> Launch:
 @implements(ops.GetRowsBackward)
 def _get_rows_backward(node: Node, dtable: Array, dy: Array, rows: Array) -> Launch:
     return get_rows_backward.bind(dtable, dy, rows)
+
+
+@implements(ops.SetRows)
+def _set_rows(node: Node, table: Array, x: Array, first: Array) -> Launch:
+    def run() -> None:
+        copy.bind(table[first[0] :][: len(x)], x, x, 1.0, False)()
+
+    copy.bind()  # compiles now, not in the first step
+    return run

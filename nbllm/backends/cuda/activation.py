@@ -14,14 +14,20 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP = map(int, ops.Curve)
 GELU_LINEAR, GELU_CUBIC = float32(ops.GELU_LINEAR), float32(ops.GELU_CUBIC)
-SATURATED, THREE = float32(-80), float32(3)
+SATURATED, TWO, THREE = float32(-80), float32(2), float32(3)
 
 
 @device
 def sigmoid(x: Any) -> Any:
     return ONE / (ONE + math.exp(-(SATURATED if x < SATURATED else x)))
+
+
+@device
+def soft_cap(x: Any, limit: float) -> Any:
+    """tanh u = 2 · sigmoid(2u) − 1. A limit of zero is none."""
+    return (TWO * sigmoid(TWO * x / limit) - ONE) * limit if limit > ZERO else x
 
 
 @device
@@ -31,6 +37,9 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
         return positive * positive, positive + positive
     if curve == CLAMP:
         return (-limit if x < ZERO else limit, ZERO) if abs(x) > limit else (x, ONE)
+    if curve == SOFT_CAP:
+        capped = soft_cap(x, limit)
+        return capped, ONE - capped * capped / (limit * limit)
     inner, inner_slope = x, ONE
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

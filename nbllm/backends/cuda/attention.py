@@ -116,8 +116,8 @@ def _write(target: Out, sums: In, first: int, head: int, size: int) -> None:
 
 
 @device
-def _sees(query: int, key: int, starts: Ints) -> bool:
-    return key <= query and query < len(starts) and starts[query] <= key
+def _sees(query: int, key: int, starts: Ints, past: int) -> bool:
+    return key <= past + query and query < len(starts) and starts[query] <= key
 
 
 @device
@@ -130,6 +130,7 @@ def _first_query() -> int:
 def attention(
     y: Out,
     logsumexp: Out,
+    cached: Ints,
     q: Bytes,
     k: Bytes,
     v: Bytes,
@@ -139,7 +140,10 @@ def attention(
     size: int,
     scale: float,
 ) -> None:
-    """y, q (T, H·D); k, v (T, KV·D); logsumexp (H, T). The grid is (heads, row tiles, column tiles)."""
+    """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T).
+
+    The grid is (heads, row tiles, column tiles).
+    """
     shared = cuda.shared.array(SHARED_SHAPE, float32, alignment=QUAD_ALIGNED)
     scores = cuda.local.array((4, 2), float32)
     sums = cuda.local.array((4, 4), float32)
@@ -147,15 +151,17 @@ def attention(
     totals = cuda.local.array(4, float32)
     head, first, (row, x) = int(cuda.blockIdx.x), _first_query(), _place()
     slope = slopes[head] / scale if len(slopes) else ZERO  # for a score that is not scaled yet
+    past = int(cached[0]) if len(cached) else 0
+    k, v = k[: past + len(starts)], v[: past + len(starts)]  # later rows may hold anything
     _clear(sums)
     for i in range(4):
         peaks[i], totals[i] = LOWEST, ZERO
-    for key in range(int(starts[first]), min(first + ROWS, len(starts)), ROWS):
+    for key in range(int(starts[first]), past + min(first + ROWS, len(starts)), ROWS):
         _dots(scores, shared, (q, first, head), (k, key, head // group), size)
         for i in range(4):
             for j in range(2):
-                scores[i, j] -= slope * float32(int32(first + row + i - key - x - 16 * j))
-                if not _sees(first + row + i, key + x + 16 * j, starts):
+                scores[i, j] -= slope * float32(int32(past + first + row + i - key - x - 16 * j))
+                if not _sees(first + row + i, key + x + 16 * j, starts, past):
                     scores[i, j] = -INFINITY
             peak = larger(lanes_max(larger(scores[i, 0], scores[i, 1]), 16), peaks[i])
             correction, peaks[i] = math.exp((peaks[i] - peak) * scale), peak
@@ -203,7 +209,7 @@ def _softmax_backward(
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score."""
     logsumexp, delta, starts, slopes = stats
-    if _sees(query, key, starts):
+    if _sees(query, key, starts, 0):
         bias = slopes[head] * float32(int32(key - query)) if len(slopes) else ZERO
         scores[at] = math.exp(scores[at] * scale + bias - logsumexp[head, query])
         dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * scale
@@ -297,11 +303,14 @@ def _grid(owned: CardArray, size: int) -> tuple[int, ...]:
 
 
 @implements(ops.Attention)
-def _attention(node: Node[ops.Attention], *arrays: CardArray) -> Launch:
-    y, logsumexp, q, k, v, starts, *slopes = arrays
+@implements(ops.CachedAttention)
+def _attention(node: Node[ops.Attention], y: CardArray, logsumexp: CardArray, *inputs: CardArray) -> Launch:
+    past, q, k, v, starts, *slopes = (
+        inputs if isinstance(node.op, ops.CachedAttention) else (y.nothing(), *inputs)
+    )
     size, matrices = node.op.head_size, [each.as_bytes() for each in (q, k, v)]
     constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
-    return attention.bind(_grid(y, size), y, logsumexp, *matrices, starts, *constants)
+    return attention.bind(_grid(y, size), y, logsumexp, past, *matrices, starts, *constants)
 
 
 def _backward_scratch(node: Node, _: int) -> list[Shape]:

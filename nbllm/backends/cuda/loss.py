@@ -5,12 +5,11 @@ Every chunk is launched. The kernels read the count of scored rows on the card a
 
 import functools
 import math
-from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.activation import sigmoid
-from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
+from nbllm.backends.cuda.activation import soft_cap
+from nbllm.backends.cuda.compiler import THREADS, implements, kernel
 from nbllm.backends.cuda.matmul import bind_matmul, parts_shape
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
@@ -23,13 +22,6 @@ from nbllm.runtime.backend import Launch, in_turn
 
 #: Enough rows to repay reading the whole output matrix.
 CHUNK_ROWS = 512
-TWO = float32(2)
-
-
-@device
-def _capped(logit: Any, cap: float) -> Any:
-    """tanh u = 2 · sigmoid(2u) − 1."""
-    return (TWO * sigmoid(TWO * logit / cap) - ONE) * cap if cap > ZERO else logit
 
 
 @kernel
@@ -51,15 +43,15 @@ def cross_entropy(
         if skipped + t >= count[0]:
             losses[t], top[t] = ZERO, 0
             continue
-        target_logit, own_peak, place = _capped(logits[t, targets[t]], cap), -INFINITY, vocabulary
+        target_logit, own_peak, place = soft_cap(logits[t, targets[t]], cap), -INFINITY, vocabulary
         for j in range(thread, vocabulary, THREADS):
             if logits[t, j] > own_peak:
                 own_peak, place = logits[t, j], j
         peak = block_max(own_peak, slots)
         first_peak = -block_max(-float32(place if own_peak == peak else vocabulary), slots)
-        peak, total = _capped(peak, cap), ZERO
+        peak, total = soft_cap(peak, cap), ZERO
         for j in range(thread, vocabulary, THREADS):
-            total += math.exp(_capped(logits[t, j], cap) - peak)
+            total += math.exp(soft_cap(logits[t, j], cap) - peak)
         total = block_sum(total, slots)
         if thread == 0:
             losses[t], top[t] = math.log(total) + (peak - target_logit), first_peak
@@ -67,7 +59,7 @@ def cross_entropy(
             upstream, target = dlosses[t], targets[t]
             factor, bend = upstream / total, ONE / (cap * cap) if cap > ZERO else ZERO
             for j in range(thread, vocabulary, THREADS):
-                logit = _capped(logits[t, j], cap)
+                logit = soft_cap(logits[t, j], cap)
                 gradient = math.exp(logit - peak) * factor - (upstream if j == target else ZERO)
                 logits[t, j] = gradient * (ONE - logit * bend * logit)
 

@@ -5,6 +5,7 @@ copy of the result in scratch space, and a second kernel adds them up in a fixed
 """
 
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
+from nbllm.backends.cuda.matvec import bind_matvec
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.tile import PANEL, Form, make_product
@@ -125,6 +126,8 @@ def _scratch(node: Node, multiprocessors: int) -> list[Shape]:
 @implements(ops.Linear, _scratch, weight=1)
 def _linear(node: Node, y: CardArray, x: CardArray, weight: CardArray, *rest: CardArray) -> Launch:
     addend = rest[0].broadcast(y.rows) if node.inputs[2:] else None
+    if y.rows == 1:
+        return bind_matvec(y, x, weight, node.inputs[1].dtype, addend)
     return bind_matmul(y, x, weight, rest[-1], node.inputs[1].dtype, transpose_b=True, addend=addend)
 
 

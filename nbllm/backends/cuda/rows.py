@@ -41,6 +41,13 @@ def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
             cuda.atomic.add(dtable, (rows[t], j), dy[t, j])
 
 
+@kernel
+def set_rows(table: Out, x: In, first: Ints) -> None:
+    for t in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, x.shape[1], THREADS):
+            table[first[0] + t, j] = x[t, j]
+
+
 @implements(ops.Zero)
 def _zero(node: Node, y: CardArray) -> Launch:
     return zero.bind_rows(y.rows, y.as_matrix())
@@ -76,3 +83,8 @@ def _get_rows(node: Node, y: CardArray, table: CardArray, rows: CardArray) -> La
 @implements(ops.GetRowsBackward)
 def _get_rows_backward(node: Node, dtable: CardArray, dy: CardArray, rows: CardArray) -> Launch:
     return get_rows_backward.bind_rows(dy.rows, dtable, dy, rows)
+
+
+@implements(ops.SetRows)
+def _set_rows(node: Node, table: CardArray, x: CardArray, first: CardArray) -> Launch:
+    return set_rows.bind_rows(x.rows, table, x, first)

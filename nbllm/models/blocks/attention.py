@@ -42,8 +42,13 @@ def attend(
     """`alibi` is ALiBi's largest bias, and a token sees the last `window` tokens. Zero turns either off."""
     size, starts = blocks.size, blocks.input("starts", window)
     slopes = blocks.constant("alibi_slopes", alibi_slopes(size.heads, alibi)) if alibi else None
-    op = ops.Attention(size.head_size, scale or size.head_size**-0.5)
-    mixed = blocks.apply(op, q, k, v, starts, slopes, name=f"{layer}.attn")
+    op, inputs = ops.Attention, [q, k, v]
+    if cache := blocks.cache:
+        past = blocks.input("past")
+        k, v = (cache.extended(blocks.graph, f"{layer}.{name}", x, past) for name, x in (("k", k), ("v", v)))
+        op, inputs = ops.CachedAttention, [past, q, k, v]
+    scale = scale or size.head_size**-0.5
+    mixed = blocks.apply(op(size.head_size, scale), *inputs, starts, slopes, name=f"{layer}.attn")
     return blocks.linear(f"{layer}.attn_output", mixed, size.width, residual)
 
 

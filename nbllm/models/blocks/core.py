@@ -9,26 +9,35 @@ from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
 from nbllm.graph.graph import Graph, Op
 from nbllm.graph.tensor import Role, Tensor
+from nbllm.models.blocks.cache import KvCache
+from nbllm.models.blocks.head import Head
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
-from nbllm.models.weights import Tuning, Weights
+from nbllm.models.weights import Weights
 
 
 class Blocks:
     def __init__(
-        self, model: ModelFile, rows: int, context: int, tuning: Tuning, biased: Collection[str]
+        self,
+        model: ModelFile,
+        rows: int,
+        context: int,
+        weights: Weights,
+        biased: Collection[str],
+        cache: KvCache | None = None,
     ) -> None:
         """A batch has `rows` tokens, in sequences of up to `context`. Only `biased` layers take a bias."""
         self.model, self.rows, self.context, self._biased = model, rows, context, biased
         self.size = Hyperparameters(model)
         self.graph = Graph()
-        self.weights = Weights(model, tuning)
-        #: By the `Batch` attribute that fills each, and the sliding window that limits it, if any.
+        self.weights, self.cache = weights, cache
+        #: By the name of what fills each, and the sliding window that limits it, if any.
         self.inputs: dict[tuple[str, int], Tensor] = {}
         self.linear_weights: list[str] = []
         #: The nodes of each transformer block.
         self.spans: list[range] = []
         self.logit_cap = 0.0
-        self._constants: dict[bytes, Tensor] = {}
+        #: By their bytes.
+        self.constants: dict[bytes, Tensor] = {}
 
     def layers(self) -> Iterator[str]:
         """Yields each transformer block's name, and notes the nodes that the caller adds for it."""
@@ -41,12 +50,12 @@ class Blocks:
         return f"{name}.weight" in self.model.tensors
 
     def input(self, name: str, window: int = 0) -> Tensor:
-        shape = (1 if name == "count" else self.rows,)
+        shape = (1 if name in ("count", "past", "last_row") else self.rows,)
         return self.inputs.setdefault((name, window), Tensor(name, shape, DType.I32, Role.INPUT))
 
     def constant(self, name: str, values: Array) -> Tensor:
         tensor = Tensor(name, values.shape, role=Role.WEIGHT, load=StoredTensor.of(values).load)
-        return self._constants.setdefault(values.tobytes(), tensor)
+        return self.constants.setdefault(values.tobytes(), tensor)
 
     def apply(self, op: Op, x: Tensor, *rest: Tensor | None, name: str = "") -> Tensor:
         """Inputs that are None are left out."""
@@ -111,10 +120,8 @@ class Blocks:
         op = ops.Norm(self.size.number(EPSILON), centered=True)
         return self.apply(op, x, weight, self._bias(name, weight.shape[0]), name=name)
 
-    def output_loss(self, x: Tensor) -> tuple[Tensor, ...]:
-        """The loss and the top choice of each scored row. A model with no head uses its embedding."""
+    @property
+    def head(self) -> Head:
+        """A model with no head of its own uses its embedding."""
         name = HEAD if HEAD in self.model.tensors else EMBEDDING
-        head = self.weights.take(name, self.size.vocabulary, self.size.width)
-        scored = self.apply(ops.GetRows(), x, self.input("scored_rows"), name="output.scored")
-        inputs = scored, head, self.input("targets"), self.input("count")
-        return self.graph.apply_all(ops.OutputLoss(self.logit_cap), *inputs, name="loss")
+        return Head(self.weights.take(name, self.size.vocabulary, self.size.width), self.logit_cap)

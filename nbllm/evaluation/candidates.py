@@ -1,0 +1,58 @@
+"""The models that a job scores: the given one, and those that are compared with it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbllm.errors import NbllmError
+from nbllm.formats.model_file import ModelFile
+from nbllm.models.hf.peft import CONFIG_FILE
+from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapters, open_model
+from nbllm.models.weights import Tuning
+from nbllm.settings import ChoiceSettings, PathLike, PerplexitySettings
+from nbllm.text.tokenizer import shared_start
+
+_TOKENS = "tokenizer.ggml.tokens"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    file: ModelFile
+    tuning: Tuning
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.file.paths, *(path for each in self.tuning.adapters for path in each.file.paths)]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in set(self.paths))
+
+
+def _require_same_vocabulary(reference: ModelFile, other: ModelFile) -> None:
+    ours, theirs = (each.get_list(_TOKENS, str) for each in (reference, other))
+    if ours != theirs:
+        at, cause = shared_start(ours, theirs), f"{len(theirs):,} tokens against {len(ours):,}"
+        if len(ours) == len(theirs):
+            cause = f"token {at:,} is {theirs[at]!r} against {ours[at]!r}"
+        raise NbllmError(
+            f"{other.name} and {reference.name} have different vocabularies ({cause}), so their tokens "
+            "cannot be paired. Score each by itself with --ppl-stride, and compare the bits per byte."
+        )
+
+
+def _compared(name: PathLike, base: ModelFile, offline: bool) -> Candidate:
+    is_peft = os.path.isfile(Path(name, CONFIG_FILE))  # noqa: PTH113  (Path.is_file raises for a long name)
+    if is_peft or is_adapter(file := find_file(name, offline)):
+        return Candidate(os.fspath(name), base, Tuning(open_adapters(base, name)))
+    _require_same_vocabulary(base, checked_model(file))
+    return Candidate(os.fspath(name), file, Tuning())
+
+
+def open_candidates(model: PathLike, settings: PerplexitySettings | ChoiceSettings) -> list[Candidate]:
+    """The first is the reference."""
+    file = open_model(model, settings.offline)
+    tuning = Tuning(open_adapters(file, settings.lora))
+    name = " + ".join([os.fspath(model), *(adapter.file.name for adapter in tuning.adapters)])
+    return [Candidate(name, file, tuning), *(_compared(x, file, settings.offline) for x in settings.compare)]

@@ -1,0 +1,102 @@
+"""95% confidence intervals. Neighbouring tokens are not independent, so windows and samples are the units."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from nbllm.dtypes import Array
+
+Verdict: TypeAlias = Literal["better", "worse", "unclear"]
+Interval: TypeAlias = tuple[float, float]
+
+#: With fewer, the spread among the units is itself little more than a guess.
+LEAST_UNITS = 4
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def student_quantile(freedom: float) -> float:
+    """At 97.5%, by the Cornish–Fisher series. It is within 0.2% from 2.5 degrees of freedom up."""
+    terms = [
+        _Z,
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        (79 * _Z**9 + 776 * _Z**7 + 1482 * _Z**5 - 1920 * _Z**3 - 945 * _Z) / 92160,
+    ]
+    return sum(term / freedom**power for power, term in enumerate(terms))
+
+
+def mean_with_interval(sums: Array, counts: Array) -> tuple[float, Interval | None]:
+    """Σ sums / Σ counts, from each unit's sum and count. There is no interval if the units are too few."""
+    mean, shares = float(sums.sum() / counts.sum()), counts / counts.sum()
+    units = 1 / float(shares @ shares)  # a unit that is much shorter than the others hardly counts
+    if round(units) < LEAST_UNITS:
+        return mean, None
+    variance = float(((sums - mean * counts) ** 2).sum()) / float(counts.sum()) ** 2 * units / (units - 1)
+    margin = student_quantile(units - 1) * math.sqrt(variance)
+    return mean, (mean - margin, mean + margin)
+
+
+def wilson_interval(hits: int, count: int) -> Interval:
+    middle, share = hits + _Z**2 / 2, hits * (count - hits) / count
+    margin = _Z * math.sqrt(share + _Z**2 / 4)
+    return max(0.0, (middle - margin) / (count + _Z**2)), min(1.0, (middle + margin) / (count + _Z**2))
+
+
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, 700))  # past that, a float overflows
+
+
+@dataclass(frozen=True)
+class UnitLosses:
+    """The summed loss and the number of scored tokens in each window or sample."""
+
+    sums: list[float]
+    counts: list[int]
+
+    @classmethod
+    def of(cls, losses: Array, units: Array) -> "UnitLosses":
+        _, owners, counts = np.unique(units, return_inverse=True, return_counts=True)
+        return cls(np.bincount(owners, losses).tolist(), counts.tolist())
+
+    @property
+    def loss(self) -> float:
+        return math.fsum(self.sums) / sum(self.counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One model's perplexity against another's, on the same tokens."""
+
+    loss_before: float
+    loss: float
+    perplexity_before: float
+    perplexity: float
+    #: Below 1 is better.
+    perplexity_ratio: float
+    #: The ratio's 95% confidence interval, or None if there are too few windows or samples to tell.
+    interval: Interval | None
+    #: "unclear" unless the interval lies wholly on one side of 1.
+    verdict: Verdict
+    #: The windows or samples, and the tokens in them.
+    units: int
+    tokens: int
+
+    @classmethod
+    def between(cls, before: UnitLosses, after: UnitLosses) -> "Change":
+        mean, interval = mean_with_interval(np.subtract(after.sums, before.sums), np.array(after.counts))
+        low, high = interval or (0, 0)
+        return cls(
+            loss_before=before.loss,
+            loss=after.loss,
+            perplexity_before=perplexity_of(before.loss),
+            perplexity=perplexity_of(after.loss),
+            perplexity_ratio=perplexity_of(mean),
+            interval=interval and (perplexity_of(low), perplexity_of(high)),
+            verdict="better" if high < 0 else "worse" if low > 0 else "unclear",
+            units=len(after.counts),
+            tokens=sum(after.counts),
+        )

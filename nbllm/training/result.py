@@ -1,0 +1,71 @@
+"""What `finetune` reports."""
+
+from dataclasses import dataclass
+
+from nbllm import host
+from nbllm.evaluation.intervals import Change, Verdict
+from nbllm.training.history import History
+from nbllm.training.job import Job
+from nbllm.training.verdict import Judgement
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneResult:
+    #: completed, early_stopped or cancelled. For L-BFGS also converged, iteration_limit or search_failed.
+    status: str
+    #: None if the run was cancelled.
+    output: str | None
+    #: The output is a LoRA adapter, not a whole model.
+    is_adapter: bool
+    #: The folder to resume from, if a checkpoint remains.
+    checkpoint: str | None
+    #: These counts include what was done before a resumption.
+    steps: int
+    #: The targets that counted in a loss, over all epochs.
+    tokens_trained: int
+    trainable_parameters: int
+    #: Of the given model, and of the file as it was written. None if nothing was held out.
+    val_loss_before: float | None
+    val_loss_after: float | None
+    #: The step whose held-out loss was lowest. `keep_best` writes its weights.
+    best_step: int | None
+    #: That of `held_out`, or "unclear" if there is none.
+    verdict: Verdict
+    held_out: Change | None
+    watched: Change | None
+    #: After the best step, the held-out loss rose while the training loss fell.
+    overfitted: bool
+    #: All of that in sentences.
+    findings: tuple[str, ...]
+    #: Tokens read, targets or not, over the time in training steps.
+    tokens_per_s: float
+    planned_memory_mib: float
+    peak_memory_mib: float
+
+
+def result_of(job: Job, history: History, status: str, judgement: Judgement) -> FinetuneResult:
+    change = judgement.held_out
+    return FinetuneResult(
+        **vars(judgement),
+        status=status,
+        output=None if status == "cancelled" else str(job.output),
+        is_adapter=bool(job.tuning.adapters),
+        checkpoint=str(job.checkpoints.folder) if job.checkpoints.latest.exists() else None,
+        steps=history.steps,
+        tokens_trained=history.tokens,
+        trainable_parameters=job.trainable_parameters,
+        val_loss_before=change.loss_before if change else history.held_out.losses.get(0),
+        val_loss_after=change.loss if change else None,
+        best_step=history.held_out.best_step,
+        verdict=change.verdict if change else "unclear",
+        tokens_per_s=history.tokens_per_s,
+        planned_memory_mib=job.choice.planned_bytes / 2**20,
+        peak_memory_mib=host.peak_memory() / 2**20,
+    )
+
+
+def describe_run(result: FinetuneResult) -> str:
+    return (
+        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} tokens "
+        f"in {result.steps:,} step{'s' * (result.steps != 1)}, at {result.tokens_per_s:,.0f} tokens/s."
+    )

@@ -1,0 +1,96 @@
+import math
+
+import pytest
+
+import nbllm
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged
+
+OVERFITTING = {"val_file": HARBOUR, "context": 64, "learning_rate": 1e-3, "epochs": 12}
+
+
+def loss_of(model, text=HARBOUR, **settings):
+    """Over the windows that a run with a context of 64 holds out."""
+    settings = nbllm.PerplexitySettings(context=64, stride=64, **settings)
+    return math.log(nbllm.perplexity(model, text, settings).perplexity)
+
+
+def test_a_run_that_helps_is_better(tune):
+    result = tune(TINY, LIGHTHOUSE, val_file=HARBOUR, context=64, steps=20, learning_rate=3e-4)
+    assert (result.verdict, result.overfitted, result.best_step) == ("better", False, 20)
+    (compared,) = nbllm.perplexity(
+        TINY, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, compare=result.output)
+    ).comparisons
+    assert result.held_out.interval == pytest.approx(compared.interval, rel=1e-5)
+
+
+def test_an_overfitted_run_is_reported_as_such(tune, tmp_path):
+    result, losses = tune(TINY, **OVERFITTING), logged(tmp_path / "log.jsonl", "val_loss")
+    assert result.overfitted
+    assert 0 < result.best_step == logged(tmp_path / "log.jsonl", "after_step")[losses.index(min(losses))]
+    assert "overfitted" in result.findings[2]
+    assert f"An earlier step was better. Step {result.best_step} " in result.findings[3]
+    assert loss_of(result.output) == pytest.approx(losses[-1], rel=1e-5)
+
+
+def test_keep_best_writes_the_model_with_the_lowest_loss(tune, tmp_path):
+    result, losses = tune(TINY, **OVERFITTING, keep_best=True), logged(tmp_path / "log.jsonl", "val_loss")
+    assert min(losses) < min(losses[0], losses[-1]) - 0.1
+    assert loss_of(result.output) == pytest.approx(min(losses), rel=1e-5) == result.val_loss_after
+    assert (result.verdict, result.overfitted) == ("better", True)
+
+
+def test_a_run_that_harms_is_worse(tune):
+    result = tune(TINY, val_file=HARBOUR, steps=2, learning_rate=0.1)
+    assert (result.verdict, result.best_step) == ("worse", 0)
+    assert "Verdict: worse" in result.findings[1]
+
+
+@pytest.mark.parametrize(
+    ("val_split", "cause"), [(0.05, "too little held-out data"), (0, "Nothing was held out")]
+)
+def test_without_enough_data_there_is_no_telling(tune, val_split, cause):
+    result = tune(steps=10, learning_rate=1e-2, val_split=val_split)
+    assert result.verdict == "unclear"
+    assert cause in " ".join(result.findings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"out_type": "q4_0"},
+        {"dtype": "bf16"},
+        {"lora_rank": 4, "out_type": "bf16"},
+        {"out_type": "q4_0", "keep_best": True},
+    ],
+    ids=str,
+)
+def test_the_figures_are_those_of_the_files(tune, tmp_path, settings):
+    result = tune(TINY, val_file=HARBOUR, context=64, steps=3, learning_rate=1e-3, **settings)
+    after = loss_of(TINY, lora=result.output) if result.is_adapter else loss_of(result.output)
+    assert (result.val_loss_before, result.val_loss_after) == pytest.approx((loss_of(TINY), after), rel=1e-7)
+    assert logged(tmp_path / "log.jsonl", "val_loss") != [result.val_loss_before, result.val_loss_after]
+
+
+@pytest.mark.parametrize("val_split", [0, 0.3])
+def test_a_watched_text_shows_forgetting(tune, tmp_path, val_split):
+    (other := tmp_path / "other.txt").write_text("1 + 1 = 2; 2 + 2 = 4; " * 30)
+    result = tune(
+        TINY, other, watch_file=HARBOUR, context=64, epochs=3, learning_rate=3e-3, val_split=val_split
+    )
+    losses = logged(tmp_path / "log.jsonl", "watch_loss")
+    assert (len(losses), result.watched.verdict) == (4, "worse")
+    assert (losses[0], losses[-1]) == pytest.approx((loss_of(TINY), loss_of(result.output)), rel=1e-5)
+    assert "forgotten" in result.findings[-1]
+
+
+def test_a_resumed_run_reaches_the_same_verdict(tune):
+    common = OVERFITTING | {"epochs": None, "watch_file": HARBOUR, "eval_every": 4, "checkpoint_every": 99}
+    whole = tune(TINY, **common, steps=40, output="whole.gguf")
+    tune(TINY, **common, steps=36)
+    resumed = tune(TINY, **common, steps=40, resume=True)
+    assert whole.best_step < 36
+    assert (resumed.held_out, resumed.watched, resumed.findings) == (
+        whole.held_out,
+        whole.watched,
+        whole.findings,
+    )
