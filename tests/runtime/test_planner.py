@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scoring import Scoring
+from nbllm.evaluation.scorer import Scoring
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
