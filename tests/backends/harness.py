@@ -1,5 +1,6 @@
 """Runs a graph's nodes straight on a back end, with every array fenced in by guard values."""
 
+import zlib
 from dataclasses import asdict
 
 import gguf
@@ -14,6 +15,8 @@ FORWARD_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 2e-5
 GUARD_BYTES = 256
 POISON = 0xFF  # as float32 or float16, a NaN: whatever reads it spoils a result
+#: Every back end and mode asks for the same ones, and they take longer than the kernels do.
+SLOPES = {}
 
 
 class Bench:
@@ -119,8 +122,11 @@ class Problem:
     def slope(self, position, direction, upstream):
         """A finite difference with an imaginary step, which has no cancellation and so is exact."""
         values = list(self.values)
-        values[position] = values[position] + 1e-30j * direction
-        return (self.expected(values)[0].imag * upstream).sum() / 1e-30
+        key = repr(self.case.op), position, *(zlib.crc32(x.tobytes()) for x in (*values, direction, upstream))
+        if key not in SLOPES:
+            values[position] = values[position] + 1e-30j * direction
+            SLOPES[key] = (self.expected(values)[0].imag * upstream).sum() / 1e-30
+        return SLOPES[key]
 
     def check_gradient(self, position, gradient, upstream):
         """Along random directions, which weigh every element, and at the corners, where edge cases live."""

@@ -181,5 +181,5 @@ def test_the_readmes_first_command_lowers_held_out_perplexity(nbllm):
 def test_the_python_example_runs(tmp_path):
     (tmp_path / "data").symlink_to(ROOT / "data")
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    before, after = map(float, run(sys.executable, "-c", code, cwd=tmp_path).splitlines()[-1].split())
-    assert after < before
+    verdict, divergence, *written = run(sys.executable, "-c", code, cwd=tmp_path).splitlines()
+    assert (verdict.split()[0], float(divergence) > 0, any(written)) == ("better", True, True)

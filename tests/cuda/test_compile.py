@@ -1,6 +1,5 @@
 """The kernels as a card would get them. This needs the cuda extra and no card."""
 
-import functools
 import re
 
 import pytest
@@ -14,7 +13,6 @@ from nbllm.backends.cuda.toolkit import COMPILED
 needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
 
 
-@functools.cache
 def ptx_of(name, capability):
     return kernel.by_name[name].ptx(capability)
 

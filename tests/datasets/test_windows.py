@@ -15,6 +15,7 @@ import nbllm
 from nbllm.datasets.corpus import SEQUENCE, load_corpus
 from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.sources import opened
+from nbllm.datasets.tokens import HeldTokens
 from nbllm.datasets.windows import Windows
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.training.data import TrainingData
@@ -73,7 +74,7 @@ def test_overlapping_windows_stop_when_one_reaches_the_end_and_begin_with_bos():
 
 
 def test_perplexity_scores_255_tokens_of_each_whole_chunk_of_512():
-    windows = Windows.chunks(counting([1500]), None, 512)
+    windows = Windows.chunks(HeldTokens(np.arange(1500)), None, 512)
     assert (
         [each.scored.sum() for each in windows.segments(range(2))] == windows.targets.tolist() == [255, 255]
     )
@@ -82,7 +83,7 @@ def test_perplexity_scores_255_tokens_of_each_whole_chunk_of_512():
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_short_chats_fill_their_windows(tmp_path, chat_model, shuffle):
     corpus = corpus_of(chat_model, json_lines(tmp_path / "data.jsonl", short_chats(400)))
-    data = TrainingData(corpus, None, None, 512, nbllm.FinetuneSettings(shuffle=shuffle))
+    data = TrainingData(corpus, None, None, None, 512, nbllm.FinetuneSettings(shuffle=shuffle))
     assert data.training.lengths.mean() >= 0.95 * 512
 
 
@@ -131,7 +132,8 @@ def test_samples_are_held_out_whole_and_by_the_seed(tmp_path, small_model):
         return {int(token) for each in windows.segments(range(len(windows))) for token in each.tokens} - {0}
 
     splits = [
-        TrainingData(corpus, None, None, 32, nbllm.FinetuneSettings(val_split=0.1, seed=x)) for x in (0, 1)
+        TrainingData(corpus, None, None, None, 32, nbllm.FinetuneSettings(val_split=0.1, seed=x))
+        for x in (0, 1)
     ]
     assert [(len(letters(x.training)), len(letters(x.held_out))) for x in splits] == [(36, 4)] * 2
     assert letters(splits[0].held_out) != letters(splits[1].held_out)
@@ -141,7 +143,9 @@ def test_one_huge_document_is_not_the_one_held_out(small_model):
     corpus = corpus_of(small_model, [io.StringIO("x" * size) for size in (5000, 50, 60)])
     for seed in range(8):
         assert (
-            TrainingData(corpus, None, None, 32, nbllm.FinetuneSettings(seed=seed)).held_out.targets.sum()
+            TrainingData(
+                corpus, None, None, None, 32, nbllm.FinetuneSettings(seed=seed)
+            ).held_out.targets.sum()
             <= 60
         )
 
@@ -159,7 +163,7 @@ def test_held_out_samples_that_also_train_are_counted(tmp_path, chat_model, capl
     corpora = [
         corpus_of(chat_model, json_lines(tmp_path / "a.jsonl", x)) for x in (records[:4], records[2:5])
     ]
-    TrainingData(*corpora, None, 512, nbllm.FinetuneSettings())
+    TrainingData(*corpora, None, None, 512, nbllm.FinetuneSettings())
     assert "2 of the 3 held-out samples also occur in training" in caplog.text
 
 
@@ -180,9 +184,7 @@ def test_the_model_learns_to_stop_and_keeps_the_template_that_it_was_given(tmp_p
 def cache(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "nbllm")
     monkeypatch.setattr("nbllm.datasets.corpus.LARGE_BYTES", 0)
-    monkeypatch.setattr(
-        "nbllm.datasets.corpus.host", SimpleNamespace(cache_folder=lambda: tmp_path / "cache")
-    )
+    monkeypatch.setenv("NBLLM_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache" / "corpora"
 
 

@@ -4,6 +4,7 @@ The simulator runs the kernels' Python and bypasses the driver. This runs what a
 PTX, translated to C, behind a stand-in for the driver's library. It needs Linux and a C compiler.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def build(folder):
         sys.exit("The emulator did not compile.")
 
 
+gc.set_threshold(20_000)  # compiling makes many objects and little garbage
 with tempfile.TemporaryDirectory() as built:
     build(Path(built))
     environment = os.environ | {

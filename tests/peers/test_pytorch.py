@@ -191,7 +191,9 @@ def test_strided_perplexity(tmp_path, stride, record_property):
     for start in range(0, len(tokens), stride):
         if len(losses) < len(tokens) - 1:
             losses += token_losses(theirs, tokens[start : start + 49]).tolist()[len(losses) - start :]
-    ours = nbllm.perplexity(tmp_path, HARBOUR, nbllm.PerplexitySettings(context=48, stride=stride))
+    ours = nbllm.perplexity(
+        tmp_path, HARBOUR, nbllm.PerplexitySettings(context=48, stride=stride, verbatim=True)
+    )
     record_property("difference", ours.perplexity / np.exp(np.mean(losses)) - 1)
     assert (ours.tokens_scored, ours.perplexity) == (
         len(losses),

@@ -294,11 +294,11 @@ def test_the_best_weights_outlive_a_divergence(tune, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log.jsonl", "out.gguf"]
 
 
-def test_if_no_step_helps_the_best_is_the_start(tune, caplog):
+def test_if_no_step_helps_the_best_is_the_start(tune):
     result = tune(TINY, LIGHTHOUSE, keep_best=True, learning_rate=0.5, steps=2)
     assert result.best_step == 0
     assert all((each == weights_of(TINY)[name]).all() for name, each in weights_of(result.output).items())
-    assert "No step lowered" in caplog.text
+    assert "No step lowered" in result.findings[-1]
 
 
 def test_max_time_fits_the_run_and_its_schedule(tune, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The decorators for CUDA kernels, and the way from a kernel to machine code for a card."""
 
+import importlib.metadata
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from nbllm.backends.cuda.card import CardError
 from nbllm.backends.cuda.discovery import SIMULATED
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
+from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.backends.registry import Registry
 from nbllm.backends.signatures import signature_of
 from nbllm.runtime.backend import Launch
@@ -67,17 +69,29 @@ class kernel:
         return self.bind((min(rows, arguments[0].card.resident_blocks),), *arguments)
 
     def ptx(self, capability: tuple[int, int]) -> str:
-        text = compile_ptx(self.function, self.signature, capability, self.bounds)
-        # Numba's name for the entry differs from run to run.
-        return text.replace(re.findall(r"\.entry\s+(\w+)", text)[0], self.name)
+        def build() -> bytes:
+            text = compile_ptx(self.function, self.signature, capability, self.bounds)
+            # Numba's name for the entry differs from run to run.
+            return text.replace(re.findall(r"\.entry\s+(\w+)", text)[0], self.name).encode()
+
+        return cached_bytes(build, _cache_target(capability), f"{self.name}.ptx").decode()
 
     def binary(self, capability: tuple[int, int]) -> bytes:
         """PTX runs on any later card, so the compiler need not know this one; only the assembler must."""
-        try:
-            return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
-        except Exception as error:  # three libraries are at work, each with errors of its own
-            cause = str(error).strip().partition("\n")[0]
-            raise CardError(f"The CUDA packages could not compile {self.name} ({cause})") from error
+
+        def build() -> bytes:
+            announce_compiling()
+            try:
+                return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
+            except Exception as error:  # three libraries are at work, each with errors of its own
+                cause = str(error).strip().partition("\n")[0]
+                raise CardError(f"The CUDA packages could not compile {self.name} ({cause})") from error
+
+        return cached_bytes(build, _cache_target(capability), f"{self.name}.cubin")
+
+
+def _cache_target(capability: tuple[int, int]) -> str:
+    return "cuda-{}-sm_{}{}".format(importlib.metadata.version("numba-cuda"), *capability)
 
 
 def assemble(ptx: str, capability: tuple[int, int], *options: str) -> tuple[bytes, str]:

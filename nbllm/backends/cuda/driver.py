@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.metadata
 import math
 import struct
 import weakref
@@ -20,7 +19,6 @@ from cuda.bindings import driver
 
 from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.memory import CardArray, host_bytes
-from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
@@ -120,14 +118,8 @@ class DriverCard(Card):
 
     def _function(self, function: kernel) -> Any:
         if function.name not in self._functions:
-            target = "cuda-{}-sm_{}{}".format(importlib.metadata.version("numba-cuda"), *self.capability)
-
-            def build() -> bytes:
-                announce_compiling()
-                return function.binary(self.capability)
-
             self._enter()
-            module = _call(driver.cuModuleLoadData, cached_bytes(build, target, f"{function.name}.cubin"))
+            module = _call(driver.cuModuleLoadData, function.binary(self.capability))
             self._functions[function.name] = _call(driver.cuModuleGetFunction, module, function.name.encode())
         return self._functions[function.name]
 
