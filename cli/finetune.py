@@ -20,6 +20,7 @@ from . import options
 from .command import Command
 from .output import say, show_result
 from .plan import describe
+from .profile import describe_profile
 from .progress import show_progress
 from .stopping import GentleStop
 
@@ -178,6 +179,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     metavar="SIZE",
     help="With --dry-run: plan for a card of this size, such as 24G.",
 )
+@options.profile
 @options.as_json
 def finetune(
     model: str, output: str | None, dry_run: bool, assume_gpu: int | None, as_json: bool, **flags: Any
@@ -199,7 +201,7 @@ def finetune(
         say(_how_to_resume(result))
         show_result(result, as_json, [])
         context.exit(stop.exit_code)
-    show_result(result, as_json, _summary(result))
+    show_result(result, as_json, describe_profile(result.profile) + _summary(result))
     context.exit(stop.exit_code)
 
 

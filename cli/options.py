@@ -134,6 +134,8 @@ adapters = together(
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
+profile = setting(RunSettings, "profile", "--profile", "Show each op's time and speed.")
+
 
 def _note_repository(context: click.Context, _: click.Parameter, value: str | None) -> None:
     context.meta["repository"] = value

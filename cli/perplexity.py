@@ -14,6 +14,7 @@ from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS, TASK_KINDS
 from . import options
 from .command import Command
 from .output import say, show_result, table
+from .profile import describe_profile
 from .progress import show_progress
 
 GATE_FAILED = 3
@@ -70,6 +71,7 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
 )
 @options.ignored("-s --seed", type=int)
 @options.ignored("-np --parallel", type=int)
+@options.profile
 @options.as_json
 def perplexity(model: str, as_json: bool, **flags: Any) -> None:
     """Score a model on a text, a data set's replies or choice tasks, and compare others with it."""
@@ -102,6 +104,7 @@ def _score_text(
     from nbllm.evaluation import wording  # not at the top, where NumPy would slow --help
 
     lines = [
+        *describe_profile(result.profile),
         "".join(f"[{chunk}]{value:.4f}," for chunk, value in enumerate(result.running_perplexity, 1)),
         *wording.describe_scoring(result),
         *(table(wording.files_table(result)) if len(result.files) > 1 else []),

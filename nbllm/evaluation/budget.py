@@ -12,7 +12,7 @@ from nbllm.errors import NbllmError
 from nbllm.models.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
-from nbllm.runtime.program import Program
+from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
 
@@ -105,11 +105,11 @@ def note_compromises(choice: Choice[Work]) -> None:
         log.warning("The frozen weights do not fit in memory, so every pass will read them from disk.")
 
 
-def start(choice: Choice[Work], quietly: bool = False) -> Program:
+def start(choice: Choice[Work], quietly: bool = False, timings: list[Timing] | None = None) -> Program:
     if quietly:
-        return Program(choice.placed.memory)
+        return Program(choice.placed.memory, timings)
     note_compromises(choice)
     memory = choice.placed.memory
     sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
     log.info("Using %s. Memory: %s.", " and ".join(map(str, choice.placed.backends)), sizes)
-    return Program(memory)
+    return Program(memory, timings)

@@ -10,6 +10,7 @@ from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.comparison import Comparison
 from nbllm.evaluation.intervals import perplexity_of
+from nbllm.evaluation.profile import OpProfile
 from nbllm.evaluation.scores import Score
 from nbllm.evaluation.scoring import Scored
 from nbllm.evaluation.texts import Texts
@@ -57,6 +58,7 @@ class PerplexityResult(Figures):
     #: Tokens read, scored or not, over the time spent in the model.
     tokens_per_s: float
     peak_memory_mib: float
+    profile: list[OpProfile] | None
 
 
 def _figures(texts: Texts, scored: Scored, chosen: Array | slice) -> Figures:
@@ -122,4 +124,5 @@ def result_of(
         failed_gates=_failed_gates(candidate.name, total.perplexity, compared, settings),
         tokens_per_s=int((texts.windows.lengths + 1).sum()) / scored.seconds,
         peak_memory_mib=host.peak_memory() / 2**20,
+        profile=scored.profile,
     )

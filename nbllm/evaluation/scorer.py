@@ -1,6 +1,7 @@
 """One model's pass over some windows. It is planned when it is made, and holds memory only while it runs."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,14 +10,15 @@ from nbllm.dtypes import Array
 from nbllm.evaluation.budget import Budget, start
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.preparation import micro_batches
+from nbllm.evaluation.profile import profile_of
 from nbllm.evaluation.scores import OnProgress, Phase
 from nbllm.evaluation.scoring import SCORE, Scored, score_windows
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks import Head
 from nbllm.models.network import Network
-from nbllm.runtime.program import Program
-from nbllm.settings import MachineSettings
+from nbllm.runtime.program import Program, Timing
+from nbllm.settings import MachineSettings, RunSettings
 from nbllm.text.batches import Batch
 
 #: The logits exist for so many rows at a time.
@@ -85,6 +87,7 @@ class Scorer:
         budget, self._windows = Budget(settings), windows
         choice = budget.choose(map(work, micro_batches(settings, windows.longest, len(windows))))
         self._choice = budget.checked(choice, lambda: "Lower -c or -b, or use a smaller quantization.")
+        self._is_profiled = isinstance(settings, RunSettings) and settings.profile
         self.candidate, self.network = candidate, choice.work.network
 
     def run(
@@ -93,10 +96,12 @@ class Scorer:
         on_predictions: Callable[[Predictions], object] | None = None,
         phase: Phase = "score",
     ) -> Scored:
-        program = start(self._choice, quietly=phase != "score")
+        timings = list[Timing]() if self._is_profiled else None
+        program = start(self._choice, phase != "score", timings)
 
         def on_batch(batch: Batch) -> None:
             if on_predictions:
                 on_predictions(Predictions(self._choice.work, program, batch))
 
-        return score_windows(self.network, program, self._windows, phase, on_progress, on_batch=on_batch)
+        scored = score_windows(self.network, program, self._windows, phase, on_progress, on_batch=on_batch)
+        return replace(scored, profile=profile_of(timings, self._windows))

@@ -11,6 +11,7 @@ from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.evaluation.intervals import UnitLosses
+from nbllm.evaluation.profile import OpProfile
 from nbllm.evaluation.scores import OnProgress, Phase, Progress, Score
 from nbllm.models.network import Network
 from nbllm.runtime.program import Program
@@ -33,6 +34,7 @@ class Scored:
     hits: Array
     #: In the model.
     seconds: float
+    profile: list[OpProfile] | None = None
 
     @property
     def score(self) -> Score:

@@ -1,5 +1,8 @@
 """A memory plan made real: arenas allocated, weights loaded and kernels bound. A run allocates nothing."""
 
+import time
+from dataclasses import dataclass
+
 from nbllm.dtypes import Array
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
@@ -8,9 +11,26 @@ from nbllm.runtime.buffers import CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan
 
 
+@dataclass
+class Timing:
+    node: Node
+    backend: Backend
+    calls: int = 0
+    seconds: float = 0.0
+
+    def timed(self, launch: Launch) -> Launch:
+        def run() -> None:
+            start = time.perf_counter()
+            self.backend.run([launch])  # which waits for a card
+            self.calls, self.seconds = self.calls + 1, self.seconds + time.perf_counter() - start
+
+        return run
+
+
 class Program:
-    def __init__(self, plan: MemoryPlan) -> None:
-        self.plan = plan
+    def __init__(self, plan: MemoryPlan, timings: list[Timing] | None = None) -> None:
+        """If `timings` is given, every node gets an entry there."""
+        self.plan, self._timings = plan, timings
         self._homes = plan.schedule.homes
         self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
@@ -55,4 +75,8 @@ class Program:
         for part in backend.scratch(node):
             arguments.append(home.view(self._arenas[home], offset, part))
             offset += aligned(part.nbytes)
-        return backend.bind(node, arguments)
+        launch = backend.bind(node, arguments)
+        if self._timings is None:
+            return launch
+        self._timings.append(timing := Timing(node, backend))
+        return timing.timed(launch)

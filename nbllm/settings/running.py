@@ -134,3 +134,5 @@ class RunSettings(TextSettings, MachineSettings):
 
     #: A self-contained HTML page to write.
     report: PathLike | None = None
+    #: Time each op, for the result's `profile`.
+    profile: bool = False

@@ -5,7 +5,7 @@ import math
 import timeit
 
 from nbllm.evaluation.scoring import SCORE
-from nbllm.graph import experts, ops
+from nbllm.graph import cost, ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import Backend
@@ -21,29 +21,8 @@ TRIALS_PER_ITERATION = 1.2
 
 
 def _operations(node: Node, seen: float, scored: float) -> float:
-    """A token attends to `seen` others, and the share `scored` of the rows reaches the head."""
-    match node.op:
-        case ops.Linear() | ops.LinearBackwardInput():
-            return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
-        case ops.LinearBackwardWeight():
-            return 2 * node.inputs[0].shape[0] * math.prod(node.outputs[0].shape)
-        case experts.ExpertLinear() | experts.ExpertLinearBackwardInput():
-            return 2 * math.prod(node.inputs[0].shape) * node.outputs[0].shape[1]
-        case experts.ExpertLinearBackwardWeight():
-            return 2 * math.prod(node.inputs[0].shape) * node.inputs[1].shape[1]
-        case ops.OutputLoss() | ops.OutputLossBackward() | ops.OutputLossBackwardInput():
-            products = len(node.outputs) - 1
-            return 2 * products * scored * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
-        case ops.Attention() | ops.AttentionBackward():
-            products = 2 if isinstance(node.op, ops.Attention) else 5
-            return ATTENTION_COST * 2 * products * seen * math.prod(node.inputs[0].shape)
-    return 0
-
-
-def _bytes(node: Node) -> int:
-    if isinstance(node.op, ops.GetRows | ops.GetRowsBackward):  # they touch few rows of the table
-        return 2 * min(x.nbytes for x in node.tensors if len(x.shape) == 2)
-    return sum(tensor.nbytes for tensor in node.tensors + node.updated)
+    is_attention = isinstance(node.op, ops.Attention | ops.AttentionBackward)
+    return cost.operations(node, seen, scored) * (ATTENTION_COST if is_attention else 1)
 
 
 def _speeds(backend: Backend) -> tuple[float, float]:
@@ -57,7 +36,7 @@ def _speeds(backend: Backend) -> tuple[float, float]:
     seconds = [
         sorted(timeit.repeat(functools.partial(program.run, x), number=1, repeat=7))[3] for x in graphs
     ]
-    return 4 * _operations(product, 0, 0) / seconds[0], 2 * _bytes(copy) / seconds[1]
+    return 4 * _operations(product, 0, 0) / seconds[0], 2 * cost.traffic(copy) / seconds[1]
 
 
 def estimate_seconds(job: Job) -> tuple[float, float] | None:
@@ -74,7 +53,7 @@ def estimate_seconds(job: Job) -> tuple[float, float] | None:
         return sum(
             max(
                 _operations(node, seen, scored) / speeds[split.backend][0],
-                _bytes(node) / speeds[split.backend][1],
+                cost.traffic(node) / speeds[split.backend][1],
             )
             for split in placed.memory.schedule.splits[graph]
             for node in split.nodes

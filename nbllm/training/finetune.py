@@ -28,7 +28,7 @@ _ENDINGS = {
 def _train_and_write(job: Job, on_progress: OnProgress | None) -> tuple[str, History, int]:
     """Gives the status, and the step whose weights were written. The run's memory is free on return."""
     keeper = RunKeeper(job)
-    keeper.attach(program := start(job.choice))
+    keeper.attach(program := start(job.choice, timings=job.timings))
     try:
         status = Loop(job, program, keeper, on_progress).run()
         if status == "search_failed" and not keeper.history.steps:

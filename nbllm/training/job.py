@@ -18,6 +18,7 @@ from nbllm.evaluation.preparation import note_widened_types, prepare_data
 from nbllm.evaluation.scores import OnProgress
 from nbllm.formats.output import check_outputs
 from nbllm.models.loading import open_model
+from nbllm.runtime.program import Timing
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
 from nbllm.training.checkpoints import Checkpoints
@@ -72,6 +73,7 @@ class Job:
         #: The run was given the length that its checkpoint has reached, to get a result from it.
         self.stops_at_checkpoint = bool(saved) and saved["steps"] > saved["steps_done"] == self.data.steps
         self._fit(given, saved, assumed_gpu_memory)
+        self.timings = list[Timing]() if settings.profile else None
         self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.weights.trained)
 
     @functools.cached_property

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nbllm import host
 from nbllm.evaluation.intervals import Change, Verdict
+from nbllm.evaluation.profile import OpProfile, profile_of
 from nbllm.training.history import History
 from nbllm.training.job import Job
 from nbllm.training.verdict import Judgement
@@ -41,6 +42,8 @@ class FinetuneResult:
     tokens_per_s: float
     planned_memory_mib: float
     peak_memory_mib: float
+    #: Of the steps and the held-out passes since the run began or resumed.
+    profile: list[OpProfile] | None
 
 
 def result_of(job: Job, history: History, status: str, judgement: Judgement) -> FinetuneResult:
@@ -61,6 +64,7 @@ def result_of(job: Job, history: History, status: str, judgement: Judgement) -> 
         tokens_per_s=history.tokens_per_s,
         planned_memory_mib=job.choice.planned_bytes / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
+        profile=profile_of(job.timings, job.data.training),
     )
 
 

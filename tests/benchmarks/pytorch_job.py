@@ -1,6 +1,7 @@
-"""The work of `nbllm finetune` or `nbllm perplexity`, in transformers and float32.
+"""The work of nbllm's commands, in transformers and float32.
 
-Arguments: finetune, lora or perplexity; a hub id or one of nbllm's presets; the device, context and steps.
+Arguments: finetune, compiled (the same under torch.compile), lora, perplexity or generate; a hub id or one of
+nbllm's presets; the device, context and steps.
 """
 
 import json
@@ -31,9 +32,29 @@ def load(name):
     return transformers.LlamaForCausalLM(config)
 
 
+class Clock(list):
+    """As a streamer, it is given the prompt and then each token."""
+
+    def put(self, _):
+        self.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def generate(model, tokens):
+    clock, lengths = Clock(), {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    model.generate(torch.arange(100, 108)[None], **lengths, do_sample=False, use_cache=True, streamer=clock)
+    return {"tokens_per_s": (tokens - 1) / (clock[-1] - clock[1]), "peak_memory_mib": peak_memory() / 2**20}
+
+
 def measure(job, name, device, context, steps):
     torch.set_default_device(device)
     model = load(name)
+    if job == "generate":
+        return generate(model, steps)
+    if job == "compiled":
+        model.compile()
     if job == "lora":
         import peft
 

@@ -183,3 +183,18 @@ def test_the_python_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     verdict, divergence, *written = run(sys.executable, "-c", code, cwd=tmp_path).splitlines()
     assert (verdict.split()[0], float(divergence) > 0, any(written)) == ("better", True, True)
+
+
+def test_a_profile_counts_each_ops_calls_and_work_and_changes_nothing(nbllm):
+    line = "finetune -m model.gguf -f text.txt -c 32 --steps 3 -val-split 0 --no-shuffle"
+    nbllm(f"{line} -o plain.gguf")
+    profile = {
+        x["op"]: x for x in json.loads(nbllm(f"{line} --profile -o out.gguf --json").stdout)["profile"]
+    }
+    assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
+    weights = 2 * 24 * (24 + 12 + 12 + 24 + 3 * 37)
+    gradients = profile["LinearBackwardWeight"]
+    assert (gradients["calls"], gradients["operations"]) == (3 * 2 * 7, 3 * 2 * 32 * weights)
+    assert re.search(
+        r"Attention +CPU .* GFLOP/s", nbllm("perplexity -m model.gguf -f text.txt --profile").stdout
+    )

@@ -26,7 +26,7 @@ from nbllm.runtime.backend import BufferType, DeviceArray, Launch
 from nbllm.runtime.buffers import CPU, HostBuffer
 
 # Numba's fallback thread pool aborts the process when two Python threads use it at once.
-_POOL = threading.Lock()
+_POOL = threading.RLock()
 
 
 class CpuBackend:

@@ -1,0 +1,33 @@
+"""The arithmetic and the memory traffic that a node cannot do without."""
+
+import math
+
+from nbllm.graph import experts, ops
+from nbllm.graph.graph import Node
+
+
+def operations(node: Node, seen: float, scored: float) -> float:
+    """Those of its products. A token attends to `seen` others, and the share `scored` reaches the head."""
+    match node.op:
+        case ops.Linear() | ops.LinearBackwardInput():
+            return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
+        case ops.LinearBackwardWeight():
+            return 2 * node.inputs[0].shape[0] * math.prod(node.outputs[0].shape)
+        case experts.ExpertLinear() | experts.ExpertLinearBackwardInput():
+            return 2 * math.prod(node.inputs[0].shape) * node.outputs[0].shape[1]
+        case experts.ExpertLinearBackwardWeight():
+            return 2 * math.prod(node.inputs[0].shape) * node.inputs[1].shape[1]
+        case ops.OutputLoss() | ops.OutputLossBackward() | ops.OutputLossBackwardInput():
+            products = len(node.outputs) - 1
+            return 2 * products * scored * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
+        case ops.Attention() | ops.AttentionBackward():
+            products = 2 if isinstance(node.op, ops.Attention) else 5
+            return 2 * products * seen * math.prod(node.inputs[0].shape)
+    return 0
+
+
+def traffic(node: Node) -> int:
+    """In bytes."""
+    if isinstance(node.op, ops.GetRows | ops.GetRowsBackward):  # they touch few rows of the table
+        return 2 * min(x.nbytes for x in node.tensors if len(x.shape) == 2)
+    return sum(tensor.nbytes for tensor in node.tensors + node.updated)
