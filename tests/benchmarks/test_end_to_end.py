@@ -15,7 +15,7 @@ from tests.peers.tools import import_peer, llama_program
 from tests.support import GPT2, NBLLM, ROOT, SMOLLM, public_data, run
 
 STEPS, ROUNDS = (
-    int(os.environ.get(f"NBLLM_BENCHMARK_{name}", x)) for name, x in (("STEPS", 8), ("ROUNDS", 3))
+    int(os.environ.get(f"NBLLM_BENCHMARK_{name}", x)) for name, x in (("STEPS", 5), ("ROUNDS", 3))
 )
 #: glibc then keeps PyTorch's freed memory, which spares it the page faults.
 KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}

@@ -15,6 +15,8 @@ from nbllm.backends.cpu.vector import (
 from nbllm.backends.signatures import In, Out
 
 TILE_ROWS = 6
+#: The floats in a cache line.
+LINE = 16
 #: TILE_ROWS × WIDTH sums, which stay in registers for the whole depth of a product.
 Tile = tuple[Vector, ...]
 
@@ -22,6 +24,9 @@ Tile = tuple[Vector, ...]
 @inline
 def _add_outer_product(tile: Tile, a: In, rows: tuple[int, ...], b: In, p: int, j: int) -> Tile:
     b_row = load_whole(b, p, j)
+    if WIDTH > LINE:  # the hardware does not keep up with several lines a step
+        for line in range(j, j + WIDTH, LINE):
+            prefetch(b, p + 8, line)
     return (
         tile[0] + broadcast(a, rows[0], p) * b_row,
         tile[1] + broadcast(a, rows[1], p) * b_row,
