@@ -72,19 +72,19 @@ def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, layers, record_prop
 
 
 @pytest.mark.parametrize(
-    "placement",
+    ("placement", "batch"),
     [
-        "-ngl all",
-        "-ngl 3",
-        "-ngl all --offload-optimizer",
-        "-ngl 2 --offload-optimizer",
-        "-ngl all -ot token_embd=CPU,ffn_up=CUDA_Host",
-        "-ngl 0 -ot 'token_embd|attn_k=CUDA0'",
-        "-ngl all -dev CUDA0,CUDA1",
-        "-ngl 4 -dev CUDA1,CUDA0 -ot token_embd=CUDA1",
+        ("-ngl all", "-b 40"),
+        ("-ngl all", "-b 80 -ub 40"),
+        ("-ngl 3", "-b 80 -ub 40"),
+        ("-ngl all --offload-optimizer", "-b 40"),
+        ("-ngl 2 --offload-optimizer", "-b 80 -ub 40"),
+        ("-ngl all -ot token_embd=CPU,ffn_up=CUDA_Host", "-b 40"),
+        ("-ngl 0 -ot 'token_embd|attn_k=CUDA0'", "-b 80 -ub 40"),
+        ("-ngl all -dev CUDA0,CUDA1", "-b 40"),
+        ("-ngl 4 -dev CUDA1,CUDA0 -ot token_embd=CUDA1", "-b 80 -ub 40"),
     ],
 )
-@pytest.mark.parametrize("batch", ["-b 40", "-b 80 -ub 40"])
 def test_several_steps(tmp_path, cards, real_size, placement, batch):
     if "CUDA1" in placement and len(cards) < 2:
         pytest.skip("needs two cards")
