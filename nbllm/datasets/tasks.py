@@ -73,11 +73,11 @@ def _winogrande(origin: str, cells: list[str]) -> Task:
     before, blank, after = sentence.partition("_")
     if not blank:
         raise RecordError("its sentence has no _ to fill in")
-    if answer not in ("1", "2"):
+    if answer.removesuffix(".0") not in ("1", "2"):  # pandas may write whole numbers so
         raise RecordError(f"its answer is {reprlib.repr(answer)}, not 1 or 2")
     if not all(choices):
         raise RecordError("one of its choices is empty")
-    return Task(origin, before, choices, [int(answer) - 1], after)
+    return Task(origin, before, choices, [int(answer[0]) - 1], after)
 
 
 def _winogrande_rows(file: TextFile) -> Iterator[tuple[str, list[str] | RecordError]]:
@@ -107,8 +107,8 @@ def _right_choice(answer: Any, choices: list[str], labels: list[str]) -> int:
         for names in (labels, choices, letters, list(map(str, range(len(choices))))):
             if answer in names:
                 return names.index(answer)
-    elif type(answer) is int and 0 <= answer < len(choices):
-        return answer
+    elif type(answer) in (int, float) and answer in range(len(choices)):
+        return int(answer)
     raise RecordError(f"its answer {reprlib.repr(answer)} is not an index from 0, a letter or a choice")
 
 
@@ -125,7 +125,9 @@ def _from_json(origin: str, record: Any) -> Task:
     if not isinstance(choices, list) or not all(isinstance(each, str) for each in [question, *choices]):
         raise RecordError("its question must be text, and its choices a list of texts")
     labels = labels if isinstance(labels, list) and len(labels) == len(choices) else []
-    return _question(origin, question, choices, [_right_choice(answer, choices, labels)])
+    right = _right_choice(answer, choices, labels)
+    # One space joins them, and many sets have put it on one side or the other.
+    return _question(origin, question.strip(" "), [choice.strip(" ") for choice in choices], [right])
 
 
 def _binary_rows(file: TextFile) -> Iterator[tuple[str, tuple[str, list[str], list[int]]]]:

@@ -1,6 +1,7 @@
 """What `perplexity` reports."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,7 +66,7 @@ def _figures(texts: Texts, scored: Scored, chosen: Array | slice) -> Figures:
     score, size = Score.of(scored.losses[chosen], scored.hits[chosen]), int(texts.byte_counts[chosen].sum())
     return Figures(
         perplexity=score.perplexity,
-        stderr=score.perplexity * score.stderr,
+        stderr=min(score.perplexity * score.stderr, sys.float_info.max),
         tokens_scored=score.tokens,
         accuracy=score.accuracy,
         bits_per_byte=score.loss_sum / math.log(2) / size if size else None,

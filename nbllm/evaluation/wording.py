@@ -88,7 +88,7 @@ def comparison_table(result: PerplexityResult) -> list[list[str]]:
 
 def comparison_notes(result: PerplexityResult) -> list[str]:
     first = result.against_base or result.comparisons[0]
-    return [] if first.interval else [f"There is too little text to tell: {too_few_units(first)}."]
+    return [] if first.interval else [f"There is too little text to tell: {too_few_units(first)}. Lower -c."]
 
 
 def describe_accuracy(result: ChoiceResult) -> str:

@@ -34,6 +34,7 @@ def test_a_model_that_knows_the_text_is_better(tmp_path):
     "record",
     [
         GOOD | {"answer": "A"},
+        GOOD | {"answer": 0.0},
         GOOD | {"answer": "the lamp"},
         {"ctx": GOOD["question"], "endings": GOOD["choices"], "label": "0"},
         {
@@ -45,6 +46,19 @@ def test_a_model_that_knows_the_text_is_better(tmp_path):
 )
 def test_an_answer_may_be_spelt_as_public_sets_spell_it(tmp_path, record):
     assert accuracy(json_lines(tmp_path / "tasks.jsonl", [record])).accuracy == 1
+
+
+def test_spaces_around_json_values_and_a_point_in_an_answer_change_nothing(tmp_path):
+    spaced = [
+        {"question": f"{q} ", "choices": [f" {x}" for x in xs], "answer": a}
+        for q, xs, a in tasks.tasks(30, 3)
+    ]
+    assert accuracy(json_lines(tmp_path / "spaced", spaced)) == accuracy(
+        tasks.as_json_lines(tmp_path / "clean", 30)
+    )
+    clean = tasks.winogrande(tmp_path / "clean", 9)
+    (tmp_path / "points").write_text(clean.read_text().rstrip().replace("\n", ".0\n"))
+    assert accuracy(tmp_path / "points", kind="winogrande") == accuracy(clean, kind="winogrande")
 
 
 @pytest.mark.parametrize(
