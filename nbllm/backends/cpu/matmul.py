@@ -13,10 +13,9 @@ from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
 from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.partition import block_size, padded, share
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, multiply, transpose_block
-from nbllm.backends.cpu.weights import read_block
+from nbllm.backends.cpu.weights import PAIR, read_block
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import Array, DType, Shape
-from nbllm.dtypes.decoders import RUN
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
@@ -24,7 +23,7 @@ from nbllm.runtime.backend import Launch
 BLOCK_ROWS = 86 * TILE_ROWS  # a window of 512 tokens is one block, so its weights are packed once
 BLOCK_DEPTH = 576  # TILE_ROWS rows of A fill under half of a 32 KiB L1 cache
 BLOCK_COLUMNS = padded(96)  # a block of B fills about half of a 512 KiB L2 cache
-COLUMN_UNIT = padded(RUN)  # whole vectors, and whole runs of a block type
+COLUMN_UNIT = padded(PAIR)  # whole vectors, and whole pairs of runs of a block type
 STRIP_ROWS = 16  # rows of B that are decoded at a time
 
 
@@ -72,7 +71,7 @@ def matmul(
         worker = np.int64(index)
         top, bottom = share(m, TILE_ROWS, worker // column_parts, row_parts)
         left, right = share(n, COLUMN_UNIT, worker % column_parts, column_parts)
-        rows, depth = block_size(bottom - top, TILE_ROWS, BLOCK_ROWS), block_size(k, 32, BLOCK_DEPTH)
+        rows, depth = block_size(bottom - top, TILE_ROWS, BLOCK_ROWS), block_size(k, PAIR, BLOCK_DEPTH)
         for i in range(top, bottom, rows):
             i_end = min(i + rows, bottom)
             for p in range(0, k, depth):

@@ -10,13 +10,24 @@ from numba.np.arrayobj import populate_array
 
 from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.integers import run_bytes, run_lanes, store_run
+from nbllm.backends.cpu.primitives import primitive
+from nbllm.backends.cpu.target import WIDENS_HALVES
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Out
 from nbllm.dtypes import DType, decoders
 from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
-decode = compiled_copy(decoders, inline, lane_byte=run_bytes)
+PAIR = 2 * RUN
+
+
+@primitive(types.float32)
+def _widen_half(build: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return build.fpext(build.bitcast(build.trunc(bits, ir.IntType(16)), ir.HalfType()), ir.FloatType())
+
+
+_NATIVE = {"decode_f16": _widen_half} if WIDENS_HALVES else {}
+decode = compiled_copy(decoders, inline, lane_byte=run_bytes, **_NATIVE)
 
 
 @intrinsic
@@ -56,7 +67,7 @@ def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
     """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`.
 
-    For a block type, `first` and `count` are multiples of RUN.
+    For a block type, `first` and `count` are multiples of PAIR.
     """
     if dtype == F32:
         floats: In = viewed_as(stored, np.float32)
@@ -71,6 +82,10 @@ def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) 
                 target[j] = decode.decode_f16(source[first + j])
         else:
             row = _row_pointer(stored, i, np.uint8)
-            for j in range(0, count, RUN):
-                store_run(target, j, decode.decode_run(dtype, row, (first + j) // RUN, run_lanes()))
+            for j in range(0, count, PAIR):  # the two runs of a pair share most of their scalar work
+                run = (first + j) // PAIR * 2
+                low = decode.decode_run(dtype, row, run, run_lanes())
+                high = decode.decode_run(dtype, row, run + 1, run_lanes())
+                store_run(target, j, low)
+                store_run(target, j + RUN, high)
     return staging[: stored.shape[0], :count]
