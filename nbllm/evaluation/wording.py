@@ -22,8 +22,9 @@ def describe_change(change: Change) -> str:
 
 
 def too_few_units(change: Change) -> str:
-    held = f"{change.tokens:,} tokens in {change.units:,} window{'s or samples' if change.units > 1 else ''}"
-    return f"{held}, and an interval needs {LEAST_UNITS} of like size"
+    units = f"{change.units:,} windows or samples" if change.units > 1 else "1 window"
+    tokens = f"{change.tokens:,} token{'s' * (change.tokens > 1)}"
+    return f"{tokens} in {units}, and an interval needs {LEAST_UNITS} of like size"
 
 
 def _bits(figures: Figures) -> str:

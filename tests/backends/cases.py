@@ -158,7 +158,7 @@ CASES = [
     attention([7], 4, 2, 6),
     attention([20, 1, 17], 2, 1, 18),
     attention([70], 1, 1, 8, window=9),
-    attention([11], 1, 1, 136),
+    attention([11], 1, 1, 136, large=True),
     attention([3, 33], 2, 1, 6, alibi=True),
     attention([210, 40], 6, 2, 16, alibi=True, window=150, large=True),
     attention([229], 6, 2, 64, large=True),

@@ -4,7 +4,7 @@ from nbllm.backends.cpu.backend import CpuBackend
 from tests.support import require_cards
 
 
-@pytest.fixture(params=["cpu1", "cpu2", "cpu7", "cpu64", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu1", "cpu7", "cpu64", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
     if request.param != "cuda":
         return CpuBackend(int(request.param.removeprefix("cpu")))

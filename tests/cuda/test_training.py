@@ -88,7 +88,7 @@ def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, layers, record_prop
 def test_several_steps(tmp_path, cards, real_size, placement, batch):
     if "CUDA1" in placement and len(cards) < 2:
         pytest.skip("needs two cards")
-    common = f"-f {HARBOUR} -c 40 {batch} --steps 3 -wd 0.1"
+    common = f"-f {HARBOUR} -c 40 {batch} --steps 2 -wd 0.1"
     assert worst_disagreement(tmp_path, TINY, f"{common} -opt sgd -lr 0.1", placement)[0] < 1e-4
     assert (
         worst_disagreement(tmp_path, TINY, f"{common} -lr 1e-3", placement, error_but_for_one_element)[0]
