@@ -1,8 +1,10 @@
 import math
+import weakref
 
 import pytest
 
 import nbllm
+from nbllm.runtime.buffers import CPU
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged
 
 OVERFITTING = {"val_file": HARBOUR, "context": 64, "learning_rate": 1e-3, "epochs": 12}
@@ -94,3 +96,20 @@ def test_a_resumed_run_reaches_the_same_verdict(tune):
         whole.watched,
         whole.findings,
     )
+
+
+@pytest.mark.parametrize("settings", [{"out_type": "q8_0", "profile": True}, {"optimizer": "lbfgs"}], ids=str)
+def test_each_pass_after_the_run_begins_with_the_last_ones_memory_free(tune, tmp_path, monkeypatch, settings):
+    arenas, alive, allocate = [], [], CPU.allocate
+
+    def noted(size):
+        alive.append(sum(arena() is not None for arena in arenas))
+        arenas.append(weakref.ref((memory := allocate(size)).base))
+        return memory
+
+    tune(TINY, steps=1, report=tmp_path / "page.html", **settings)  # compiling keeps its callers' frames
+    monkeypatch.setattr(CPU, "allocate", noted)
+    result = tune(TINY, steps=1, report=tmp_path / "page.html", **settings)
+    loss_of(TINY, compare=result.output)
+    assert len(alive) >= 5
+    assert not any(alive), alive
