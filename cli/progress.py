@@ -45,11 +45,8 @@ class _Lines:
 
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
-        if progress.phase in (
-            "held-out",
-            "watched",
-            "search",
-        ):  # a line follows anyway, so only a long pass needs more
+        # A line follows these anyway, so only a long pass needs more.
+        if progress.phase in ("held-out", "watched", "search"):
             if progress.done == 1:
                 self._started = now
             due = (

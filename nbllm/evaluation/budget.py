@@ -106,10 +106,9 @@ def note_compromises(choice: Choice[Work]) -> None:
 
 
 def start(choice: Choice[Work], quietly: bool = False, timings: list[Timing] | None = None) -> Program:
-    if quietly:
-        return Program(choice.placed.memory, timings)
-    note_compromises(choice)
     memory = choice.placed.memory
-    sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
-    log.info("Using %s. Memory: %s.", " and ".join(map(str, choice.placed.backends)), sizes)
+    if not quietly:
+        note_compromises(choice)
+        sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
+        log.info("Using %s. Memory: %s.", " and ".join(map(str, choice.placed.backends)), sizes)
     return Program(memory, timings)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbllm.dtypes import DECODED_TYPES, DType, Shape
-from nbllm.formats.adapter import HALVES, Adapter
+from nbllm.formats.adapter import HALVES, Adapter, Pair
 from nbllm.formats.model_file import HEAD, ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
@@ -20,6 +20,11 @@ class Tuning:
     trained: frozenset[str] = field(default_factory=frozenset)
     #: The type of the matrices that train, and of those whose stored type has no kernel.
     dtype: DType = DType.F32
+
+    @property
+    def first_pair(self) -> Pair | None:
+        """Its rank and scale stand for the adapter's."""
+        return next((pair for adapter in self.adapters for pair in adapter.pairs.values()), None)
 
 
 class Weights(Mapping[str, Tensor]):

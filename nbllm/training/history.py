@@ -32,7 +32,8 @@ class Track:
 
     @property
     def scores_since_best(self) -> int:
-        return sum(step > (self.best_step or 0) for step in self.losses)
+        best = self.best_step or 0
+        return sum(step > best for step in self.losses)
 
 
 class History:

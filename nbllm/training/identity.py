@@ -38,7 +38,7 @@ def identity(
     model: ModelFile, tuning: Tuning, data: TrainingData, settings: FinetuneSettings
 ) -> dict[str, Any]:
     """It reads the whole model. The keys are the words of the message that names a difference."""
-    pair = next((pair for adapter in tuning.adapters for pair in adapter.pairs.values()), None)
+    pair = tuning.first_pair
     rank = pair and pair.rank
     return {
         "settings": {flag: getattr(settings, name) for flag, name in _FLAGS.items()}

@@ -45,8 +45,8 @@ class Job:
         self.sources = listed(text)
         data = [*self.sources, *listed(given.val_file), *listed(given.watch_file)]
         inputs = [model, *data, given.lora, given.chat_template]
-        check_outputs([output, given.log, given.report], inputs)
-        check_outputs([given.log, given.report], [], data)
+        check_outputs([output], inputs)
+        check_outputs([given.log, given.report], [*inputs, output], data)
         self.new_template = given_template(given)
         with ExitStack() as stack:
             groups = [stack.enter_context(opened(x, given)) for x in (text, given.val_file, given.watch_file)]

@@ -49,20 +49,12 @@ def _steps_and_seconds(job: Job) -> tuple[int, float | None]:
         for each in evaluation_intervals(settings, data.steps_per_epoch)
     ]
     between = min(filter(None, apart), default=math.inf)
-    steps = max(
-        1,
-        int(
-            min(
-                data.steps,
-                (settings.max_seconds - (1 + closing_passes(job)) * scoring)
-                / (step + scoring * step / between),
-            )
-        ),
-    )
+    closing = closing_passes(job)
+    affordable = (settings.max_seconds - (1 + closing) * scoring) / (step + scoring * step / between)
+    steps = max(1, int(min(data.steps, affordable)))
     left = steps - (job.resumed.description["steps_done"] if job.resumed else 0)
-    return steps, left * step + (
-        closing_passes(job) + max(1, math.ceil(left * step / between - 1e-6))
-    ) * scoring
+    passes = closing + max(1, math.ceil(left * step / between - 1e-6))
+    return steps, left * step + passes * scoring
 
 
 def outline(job: Job) -> FinetunePlan:

@@ -29,7 +29,7 @@ def _spelt(value: object) -> str:
 def _settings(job: Job) -> list[list[str]]:
     """What the run settled on, and whatever else is not a default."""
     defaults, data = vars(FinetuneSettings()), job.data
-    pair = next((pair for adapter in job.tuning.adapters for pair in adapter.pairs.values()), None)
+    pair = job.tuning.first_pair
     values = {"model": job.file.name, "data": job.sources, "output": job.output}
     values |= {
         name: x for name, x in vars(job.settings).items() if x != defaults[name] or name in _ALWAYS_SHOWN
