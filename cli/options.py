@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import click
 
 from nbllm.settings import Adapters, RunSettings, TextSettings, TextSource
-from nbllm.settings.running import DATA_FORMATS, DATA_KINDS
+from nbllm.settings.running import DATA_FORMATS, DATA_KINDS, MATMULS
 from nbllm.units import parse_bytes
 
 Decorator: TypeAlias = Callable[[Any], Any]
@@ -254,6 +254,13 @@ run = together(
         metavar="SIZE",
     ),
     setting(RunSettings, "threads", "-t --threads", "CPU threads; 0 is one for each physical core."),
+    setting(
+        RunSettings,
+        "matmul",
+        "--matmul",
+        "int8 is faster on a quantized model, and rounds its activations.  [default: f32]",
+        type=click.Choice(MATMULS),
+    ),
     setting(
         RunSettings,
         "gpu_layers",

@@ -59,5 +59,9 @@ class Registry:
         rule = self.implementations[type(node.op)].scratch
         return [Tensor("scratch", shape) for shape in rule(node, workers)] if rule else []
 
-    def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
-        return self.implementations[type(node.op)].bind(node, *arrays)
+    def bind(self, node: Node, arrays: Sequence[DeviceArray], **options: bool) -> Launch:
+        """A binder gets those of the `options` for which it has a keyword."""
+        bind = self.implementations[type(node.op)].bind
+        return bind(
+            node, *arrays, **{name: options[name] for name in bind.__kwdefaults__ or () if name in options}
+        )

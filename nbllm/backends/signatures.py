@@ -21,9 +21,12 @@ OutFloats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32,
 #: Working matrices, indexed [worker, row, column].
 Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
 
-_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
+
+
+def numba_type(hint: Any) -> Any:
+    return _SCALARS.get(hint) or typing.get_args(hint)[1]
 
 
 def signature_of(function: Callable[..., Any]) -> tuple[Any, ...]:
-    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    return tuple(_SCALARS.get(hint) or typing.get_args(hint)[1] for hint in hints)
+    return tuple(numba_type(each.annotation) for each in inspect.signature(function).parameters.values())

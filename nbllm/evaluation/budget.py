@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from nbllm import host
 from nbllm.backends.cpu.compiler import has_cached_kernels
+from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError
 from nbllm.models.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import Backend
@@ -49,6 +50,13 @@ class Choice(Generic[Work]):
     def scarce_bytes(self) -> int:
         """What it needs of the memory that is short: a card's, or else the host's."""
         return self.bytes_in(self.placed.refused)
+
+
+def _has_quantized_weights_on_host(choice: Choice[Work]) -> bool:
+    homes = choice.placed.memory.schedule.homes
+    return any(
+        x.dtype in BLOCK_TYPES and isinstance(homes.get(x), HostBuffer) for x in choice.work.weights.values()
+    )
 
 
 class Budget:
@@ -95,6 +103,8 @@ class Budget:
             choice = self._weigh(choice.work, self.machine.tested(choice.work, choice.placed))
         if problem := self.refusal(choice, way_out):
             raise NbllmError(problem)
+        if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(choice):
+            log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
         return choice
 
 

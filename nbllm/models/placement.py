@@ -185,7 +185,7 @@ class Machine:
     """The back ends and buffer types that the settings allow."""
 
     def __init__(self, settings: MachineSettings, assumed_memory: int | None = None) -> None:
-        self.settings, self.cpu = settings, CpuBackend(settings.threads)
+        self.settings, self.cpu = settings, CpuBackend(settings.threads, settings.matmul == "int8")
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
         if cards := _cards(settings, assumed_memory):

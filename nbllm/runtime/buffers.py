@@ -1,10 +1,16 @@
 """The buffer types in ordinary host memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
+from nbllm import host
 from nbllm.dtypes import Array, view_as
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import ALIGNMENT
+
+#: Loading a weight is mostly page faults, which a few threads take side by side.
+COPIERS, LARGE_BYTES = min(4, host.default_threads()), 2**20
 
 
 class HostBuffer:
@@ -23,7 +29,11 @@ class HostBuffer:
         return view_as(arena[offset : offset + tensor.nbytes], tensor.shape, tensor.dtype)
 
     def write(self, target: Array, values: Array) -> None:
-        np.copyto(target, values)
+        if target.nbytes < LARGE_BYTES or target.shape != values.shape:
+            np.copyto(target, values)
+            return
+        with ThreadPoolExecutor(COPIERS) as pool:
+            list(pool.map(np.copyto, np.array_split(target, COPIERS), np.array_split(values, COPIERS)))
 
     def read(self, source: Array) -> Array:
         return source

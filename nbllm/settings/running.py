@@ -22,6 +22,7 @@ FIELDS = (
     "system",
     "tools",
 )
+MATMULS = ("f32", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
@@ -97,6 +98,8 @@ class MachineSettings(Settings):
     max_memory: int | None = None
     #: Zero or less is one for each physical core.
     threads: int = 0
+    #: "int8" rounds the activations that meet quantized weights on the CPU, for speed. None is "f32".
+    matmul: str | None = None
     #: Layers on the GPU: the head, then the blocks from the last down. "auto" is as many as fit.
     gpu_layers: int | Literal["auto", "all"] = "auto"
     #: The cards to use, such as ("CUDA0", "CUDA1"). None is the first, and the others if it is too small.
@@ -123,6 +126,7 @@ class MachineSettings(Settings):
         are_cards = all(re.fullmatch(r"CUDA\d+", name) for name in self.devices or ())
         self._require("devices", are_cards, "cards such as CUDA0")
         self.overrides()
+        self._require_one_of("matmul", MATMULS)
         self._require_counts("micro_batch_size", least=0)
         self._require_counts("max_memory")
         self._require("threads", self.threads <= 1024, "at most 1024")

@@ -45,6 +45,7 @@ def identity(
         | {
             "-c": data.context,
             "-b": data.windows_per_step * data.context if settings.batch_size else data.context,
+            "--matmul": settings.matmul or "f32",
             "--stride": settings.stride,
             "--lora-rank": rank,
             "--lora-alpha": pair and rank and round(pair.scale * rank, 6),

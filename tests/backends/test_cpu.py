@@ -1,4 +1,4 @@
-"""What is particular to the CPU back end: its exponential and its cache."""
+"""What is particular to the CPU back end: its exponential, its sharing of work and its cache."""
 
 import os
 import subprocess
@@ -6,9 +6,13 @@ import sys
 
 import numba
 import numpy as np
+import pytest
 
+from nbllm.backends.cpu.compiler import kernel
+from nbllm.backends.cpu.partition import CLAIMS, next_task
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import exp, load, store
+from nbllm.backends.signatures import Ints, Out, OutInts
 
 
 def test_exp_is_accurate_and_never_subnormal():
@@ -22,6 +26,20 @@ def test_exp_is_accurate_and_never_subnormal():
     apply(y, x)
     np.testing.assert_allclose(y[0, :-4], np.exp(x[0, :-4].astype(np.float64)), rtol=3e-7)
     np.testing.assert_array_equal(y[0, -4:], [0, 0, 0, np.nan])
+
+
+@kernel
+def take_tasks(taken: OutInts, claims: Out, askers: Ints, count: int) -> None:
+    for turn in numba.prange(len(askers)):
+        taken[turn] = next_task(claims, askers[turn], count)
+
+
+@pytest.mark.parametrize(("workers", "count"), [(1, 5), (2, 100_000), (64, 9), (64, 1000)])
+def test_every_task_is_taken_once_whoever_asks(workers, count):
+    for askers in np.zeros(count + 3), np.random.default_rng(0).integers(workers, size=count + 3):
+        taken, claims = np.zeros(count + 3, np.int32), np.zeros((workers, CLAIMS), np.float32)
+        take_tasks.bind(taken, claims, askers.astype(np.int32), count)()
+        assert sorted(taken) == [-1, -1, -1, *range(count)]
 
 
 ONE_KERNEL = """

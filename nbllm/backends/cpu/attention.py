@@ -10,7 +10,7 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
-from nbllm.backends.cpu.partition import padded
+from nbllm.backends.cpu.partition import CLAIMS, next_task, padded
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
 from nbllm.backends.cpu.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
@@ -22,6 +22,7 @@ from nbllm.runtime.backend import Launch
 
 QUERIES = padded(32)
 KEYS = 16 * TILE_ROWS
+FEWEST_LOTS = 16
 LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
 NO_SLOPES, NO_PAST = np.zeros(0, np.float32), np.zeros(1, np.int32)
 
@@ -42,6 +43,8 @@ def _masked_scores(
 ) -> None:
     """scores (keys, queries) = keys · q_t − slope · distance, and −∞ where a query may not see a key."""
     multiply(scores, keys, q_t, scores, False)
+    if not slope and stats[START, -1] <= first_key and first_key + len(keys) <= first_query + 1:
+        return
     for j in range(0, scores.shape[1], WIDTH):
         start, query = load(stats, START, j), lane_numbers() + float(first_query + j)
         for i in range(scores.shape[0]):
@@ -123,17 +126,21 @@ def attention(
     v: In,
     starts: Ints,
     slopes: Floats,
+    claims: Out,
     work: Scratch,
     size: int,
     scale: float,
 ) -> None:
     """y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
     heads, tokens = logsumexp.shape
-    group, workers = q.shape[1] // k.shape[1], work.shape[0]
-    for worker in prange(workers):
-        # Later queries see more keys. Dealing the tasks out in turn gives each worker some of every length.
-        for task in range(np.int64(worker), (tokens + QUERIES - 1) // QUERIES * heads, workers):
-            first, head = task // heads * QUERIES, task % heads
+    group, blocks = q.shape[1] // k.shape[1], (tokens + QUERIES - 1) // QUERIES
+    fill_block(claims, 0.0)
+    for worker in prange(len(claims)):
+        while True:
+            task = next_task(claims, worker, heads * blocks)
+            if task < 0:
+                break
+            head, first = task // blocks, task % blocks * QUERIES
             rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
             shared = slice(head // group * size, (head // group + 1) * size)
             keys, values, slope = k[:, shared], v[:, shared], _slope(slopes, head, scale)
@@ -211,12 +218,17 @@ def _attend_backward(
 
 
 @subroutine
-def _sum_workers(target: Out, sums: Scratch, t: int) -> None:
-    for j in range(0, target.shape[1], WIDTH):
-        total = splat(0.0)
-        for worker in range(sums.shape[0]):
-            total = total + load(sums[worker], t, j)
-        store(target, t, j, total)
+def _sum_lots(dk: Out, dv: Out, sums: Scratch, t: int) -> None:
+    size = sums.shape[2] // 2
+    lots = len(sums) * size // dk.shape[1]
+    for head in range(len(sums) // lots):
+        own = slice(head * size, (head + 1) * size)
+        for j in range(0, size, WIDTH):
+            keys = values = splat(0.0)
+            for lot in range(head * lots, (head + 1) * lots):
+                keys, values = keys + load(sums[lot], t, j), values + load(sums[lot], t, size + j)
+            store(dk[:, own], t, j, keys)
+            store(dv[:, own], t, j, values)
 
 
 @kernel
@@ -232,30 +244,35 @@ def attention_backward(
     v: In,
     starts: Ints,
     slopes: Floats,
+    claims: Out,
     work: Scratch,
     copies: Scratch,
     sums: Scratch,
     size: int,
     scale: float,
 ) -> None:
-    """One KV head at a time: each worker sums its own queries' part of dk and dv, and then they are added."""
-    tokens, group, workers = q.shape[0], q.shape[1] // k.shape[1], work.shape[0]
-    for kv_head in range(k.shape[1] // size):
-        left, right = kv_head * size, (kv_head + 1) * size
-        for worker in prange(workers):
-            fill_block(sums[worker], 0.0)
-            for task in range(np.int64(worker), (tokens + QUERIES - 1) // QUERIES * group, workers):
-                first, head = task // group * QUERIES, kv_head * group + task % group
+    """The queries of each KV head are dealt into lots. Each lot sums its own part of dk and dv."""
+    tokens, group, lots = len(q), q.shape[1] // k.shape[1], len(sums) * size // k.shape[1]
+    fill_block(claims, 0.0)
+    for worker in prange(len(claims)):
+        while True:
+            lot = next_task(claims, worker, len(sums))
+            if lot < 0:
+                break
+            fill_block(sums[lot], 0.0)
+            shared = slice(lot // lots * size, (lot // lots + 1) * size)
+            for task in range(lot % lots, (tokens + QUERIES - 1) // QUERIES * group, lots):
+                first, head = task // group * QUERIES, lot // lots * group + task % group
                 rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
                 _attend_backward(
                     dq[rows, own],
-                    sums[worker],
+                    sums[lot],
                     dy[rows, own],
                     y[rows, own],
                     logsumexp[head:],
                     q[rows, own],
-                    k[:, left:right],
-                    v[:, left:right],
+                    k[:, shared],
+                    v[:, shared],
                     starts,
                     first,
                     scale,
@@ -263,29 +280,32 @@ def attention_backward(
                     work[worker],
                     copies[worker],
                 )
-        for t in prange(tokens):
-            _sum_workers(dk[:, left:right], sums, t)
-            _sum_workers(dv[:, left:right], sums[:, :, size:], t)
+    for t in prange(tokens):
+        _sum_lots(dk, dv, sums, t)
 
 
 def forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
-    return [(workers, 3 + 2 * node.op.head_size + KEYS, QUERIES)]
+    return [(workers, CLAIMS), (workers, 3 + 2 * node.op.head_size + KEYS, QUERIES)]
 
 
 def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[Shape]:
-    size, tokens = node.op.head_size, node.outputs[0].shape[0]
-    work = (workers, 3 + 3 * size + 2 * KEYS, QUERIES)
-    return [work, (workers, 2 * QUERIES, padded(size)), (workers, tokens, 2 * size)]
+    size, (tokens, width) = node.op.head_size, node.outputs[1].shape
+    # As many lots for each worker, and enough of them that a slow worker's can be taken over.
+    even = math.lcm(width // size, workers)
+    work, lots = (workers, 3 + 3 * size + 2 * KEYS, QUERIES), even * math.ceil(FEWEST_LOTS / even)
+    return [(workers, CLAIMS), work, (workers, 2 * QUERIES, padded(size)), (lots, tokens, 2 * size)]
 
 
 @implements(ops.Attention, forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
-    y, logsumexp, *inputs, work = arrays
+    y, logsumexp, *inputs, claims, work = arrays
     no_slopes = [NO_SLOPES] * (len(inputs) == 4)
-    return attention.bind(y, logsumexp, NO_PAST, *inputs, *no_slopes, work, node.op.head_size, node.op.scale)
+    return attention.bind(
+        y, logsumexp, NO_PAST, *inputs, *no_slopes, claims, work, node.op.head_size, node.op.scale
+    )
 
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
     no_slopes = [NO_SLOPES] * (len(node.inputs) == 7)
-    return attention_backward.bind(*arrays[:-3], *no_slopes, *arrays[-3:], node.op.head_size, node.op.scale)
+    return attention_backward.bind(*arrays[:-4], *no_slopes, *arrays[-4:], node.op.head_size, node.op.scale)

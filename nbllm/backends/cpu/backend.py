@@ -11,8 +11,8 @@ from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registe
     attention,
     cached_attention,
     experts,
+    linear,
     loss,
-    matmul,
     norm,
     optimizer,
     rope,
@@ -33,14 +33,17 @@ class CpuBackend:
     name = "CPU"
     buffer_type: BufferType = CPU
 
-    def __init__(self, threads: int = 0) -> None:
+    def __init__(self, threads: int = 0, integers: bool = False) -> None:
+        """With `integers`, products with quantized weights round their activations too."""
+        self._integers = integers
         #: Work is divided among this many workers, and results depend on nothing else about the machine's
         #: threads. Workers beyond the pool's size take turns.
         self.workers = threads if threads > 0 else host.default_threads()
         self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
 
     def __str__(self) -> str:
-        return f"CPU ({self._threads} thread{'s' * (self._threads != 1)}, {INSTRUCTION_SET})"
+        threads = f"{self._threads} thread{'s' * (self._threads != 1)}"
+        return f"CPU ({threads}, {INSTRUCTION_SET}{', int8' * self._integers})"
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return isinstance(buffer_type, HostBuffer)
@@ -52,7 +55,7 @@ class CpuBackend:
         return KERNELS.scratch(node, self.workers)
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
-        return KERNELS.bind(node, arrays)
+        return KERNELS.bind(node, arrays, integers=self._integers)
 
     def run(self, launches: Sequence[Launch]) -> None:
         with _POOL:

@@ -78,6 +78,6 @@ def _scratch(node: Node[ops.CachedAttention], workers: int) -> list[Shape]:
 
 @implements(ops.CachedAttention, _scratch)
 def _cached_attention(node: Node[ops.CachedAttention], *arrays: Array) -> Launch:
-    no_slopes = [NO_SLOPES] * (len(node.inputs) == 5)
+    no_slopes, given = [NO_SLOPES] * (len(node.inputs) == 5), len(node.tensors)
     chosen = attention_of_one if len(arrays[0]) == 1 else attention
-    return chosen.bind(*arrays[:-1], *no_slopes, arrays[-1], node.op.head_size, node.op.scale)
+    return chosen.bind(*arrays[:given], *no_slopes, *arrays[given:], node.op.head_size, node.op.scale)

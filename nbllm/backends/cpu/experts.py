@@ -8,7 +8,7 @@ from numba import prange
 
 from nbllm.backends import routing
 from nbllm.backends.cpu.compiler import implements, inline, kernel
-from nbllm.backends.cpu.matmul import bind_linear, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.rows import zero
 from nbllm.backends.cpu.target import WIDTH
@@ -86,14 +86,23 @@ def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slic
 
 @implements(ops.ExpertLinear, matmul_scratch, weight=1)
 def _linear(
-    node: Node[ops.ExpertLinear], y: Array, x: Array, weight: Array, bounds: Array, *rest: Array
+    node: Node[ops.ExpertLinear],
+    y: Array,
+    x: Array,
+    weight: Array,
+    bounds: Array,
+    *rest: Array,
+    integers: bool = False,
 ) -> Launch:
     addend, scratch = (rest[0], rest[1:]) if node.inputs[3:] else (None, rest)
-    product, dtype = bind_matvec if node.op.longest == 1 else bind_linear, node.inputs[1].dtype
 
     def bind(routes: slice, own: slice) -> Launch:
-        return product(
-            y[routes], x[routes], weight[own], scratch, dtype, None if addend is None else addend[routes]
+        operands = y[routes], x[routes], weight[own], scratch, node.inputs[1].dtype
+        sums = None if addend is None else addend[routes]
+        return (
+            bind_matvec(*operands, sums)
+            if node.op.longest == 1
+            else bind_matmul(*operands, True, sums, integers)
         )
 
     return _for_each_expert(bounds, weight, bind)
@@ -101,11 +110,13 @@ def _linear(
 
 @implements(ops.ExpertLinearBackwardInput, matmul_scratch, weight=1)
 def _backward_input(
-    node: Node, dx: Array, dy: Array, weight: Array, bounds: Array, *scratch: Array
+    node: Node, dx: Array, dy: Array, weight: Array, bounds: Array, *scratch: Array, integers: bool = False
 ) -> Launch:
     def bind(routes: slice, own: slice) -> Launch:
         addend = dx[routes] if node.accumulate else None
-        return bind_matmul(dx[routes], dy[routes], weight[own], scratch, node.inputs[1].dtype, addend=addend)
+        return bind_matmul(
+            dx[routes], dy[routes], weight[own], scratch, node.inputs[1].dtype, False, addend, integers
+        )
 
     return _for_each_expert(bounds, weight, bind)
 
@@ -115,9 +126,7 @@ def _backward_weight(
     node: Node, dweight: Array, dy: Array, x: Array, bounds: Array, *scratch: Array
 ) -> Launch:
     def bind(routes: slice, own: slice) -> Launch:
-        return bind_matmul(
-            dweight[own], dy[routes], x[routes], scratch, transpose_a=True, addend=dweight[own]
-        )
+        return bind_matmul(dweight[own], dy[routes].T, x[routes], scratch, addend=dweight[own])
 
     add = _for_each_expert(bounds, dweight, bind)
     return add if node.accumulate else in_turn([zero.bind(dweight), add])  # an expert may have no routes

@@ -75,6 +75,11 @@ def from_bits(build: Builder, bits: Value) -> Value:
     return build.bitcast(bits, ir.VectorType(FLOAT, WIDTH))
 
 
+@primitive(VECTOR)
+def to_floats(build: Builder, value: Value) -> Value:
+    return build.sitofp(value, ir.VectorType(FLOAT, WIDTH))
+
+
 @primitive(INTEGERS)
 def load_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
     """From a matrix of unsigned 8-bit or 16-bit integers."""

@@ -30,7 +30,8 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-#: Enough rows to repay packing the whole output matrix.
+#: Enough rows to repay packing the whole output matrix. Its gradient is also rewritten for each chunk, so
+#: there twice as many pay, while the logits stay a small part of what training the matrix takes.
 CHUNK_ROWS = 256
 
 
@@ -77,14 +78,15 @@ def cross_entropy(
 
 def _scratch(node: Node, workers: int) -> list[Shape]:
     x, weight = node.inputs[:2]
+    rows = min(x.shape[0], CHUNK_ROWS * (2 if isinstance(node.op, ops.OutputLossBackward) else 1))
     # The extra vector keeps the rows of a round-sized vocabulary out of each other's cache sets.
-    return [(min(CHUNK_ROWS, x.shape[0]), padded(weight.shape[0]) + WIDTH), *matmul_scratch(node, workers)]
+    return [(rows, padded(weight.shape[0]) + WIDTH), *matmul_scratch(node, workers)]
 
 
 @implements(ops.OutputLoss, _scratch, weight=1)
 @implements(ops.OutputLossBackward, _scratch, weight=1)
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
-def _output_loss(node: Node[ops.OutputLoss], *arrays: Array) -> Launch:
+def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, integers: bool = False) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *upstream = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
@@ -95,7 +97,7 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array) -> Launch:
         rows, padded_logits = slice(start, stop), chunk[: stop - start]
         logits = padded_logits[:, :vocabulary]
         launches = [
-            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True),
+            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True, integers=integers),
             cross_entropy.bind(
                 losses[rows],
                 top[rows],
@@ -108,10 +110,10 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array) -> Launch:
             ),
         ]
         for dx in gradients[:1]:
-            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype))
+            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype, integers=integers))
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
-            launches.append(bind_matmul(dweight, logits, x[rows], scratch, transpose_a=True, addend=addend))
+            launches.append(bind_matmul(dweight, logits.T, x[rows], scratch, addend=addend))
         return launches
 
     @functools.lru_cache(maxsize=4)
@@ -120,7 +122,7 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array) -> Launch:
         unscored += [dx[scored:] for dx in gradients[:1]]
         if scored == 0 and not node.accumulate:
             unscored += gradients[1:]
-        chunks = math.ceil(scored / CHUNK_ROWS)
+        chunks = math.ceil(scored / len(chunk))
         bounds = [(scored * part // chunks, scored * (part + 1) // chunks) for part in range(chunks)]
         return [*map(zero.bind, unscored), *(launch for pair in bounds for launch in bind_chunk(*pair))]
 

@@ -10,12 +10,14 @@ from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.integers import bits_of, from_bits, lane_indices, load_narrow, store_narrow
 from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.tile import LINE
 from nbllm.backends.cpu.vector import (
     Vector,
     absolute,
     load,
     max_lane,
     maximum,
+    prefetch,
     splat,
     sqrt,
     store,
@@ -132,6 +134,11 @@ def adamw(
         for start in _blocks(size, worker, len(by_worker)):
             sums = splat(0.0)
             for j in _vectors(start, size):
+                for line in range(j + MOMENT_BLOCK, j + MOMENT_BLOCK + WIDTH, LINE):
+                    prefetch(gradient, 0, line)
+                    prefetch(mean, 0, line)
+                    prefetch(variance, 0, line)
+                    prefetch(weight, 0, line * (4 if dtype == F32 else 2))
                 g, m, v = load(gradient, 0, j) * rates[2], load(mean, 0, j), load(variance, 0, j)
                 m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
                 store(mean, 0, j, m)

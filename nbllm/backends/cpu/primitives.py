@@ -1,6 +1,6 @@
 """Teaches Numba a vector type, and functions that are written as LLVM IR.
 
-Only vector.py and integers.py use this; kernels see ordinary functions and operators.
+Kernels see only ordinary functions and operators.
 """
 
 from collections.abc import Callable
@@ -61,6 +61,14 @@ def repeat(builder: ir.IRBuilder, scalar: ir.Value, count: int = WIDTH) -> ir.Va
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
+
+
+def fold(builder: ir.IRBuilder, lanes: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    """One value from all lanes, by `combine(builder, low half, high half)`."""
+    while (half := lanes.type.count // 2) > 0:
+        halves = (shuffle(builder, lanes, lanes, list(range(start, start + half))) for start in (0, half))
+        lanes = combine(builder, *halves)
+    return builder.extract_element(lanes, INT32(0))
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:

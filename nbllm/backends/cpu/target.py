@@ -1,8 +1,10 @@
-"""The vector width for this processor."""
+"""The vector width and the optional instructions of this processor."""
 
 import os
 
+import numba
 from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
 
 from nbllm.errors import NbllmError
 
@@ -11,8 +13,15 @@ from nbllm.errors import NbllmError
 WIDTHS = {"avx512": 64, "avx2": 16, "neon": 16, "sse": 8}
 
 
-_IS_X86 = binding.get_process_triple().startswith("x86")
-_FEATURES = binding.get_host_cpu_features() if _IS_X86 else {}
+def _features() -> frozenset[str]:
+    """Those that Numba compiles for, which its own settings can narrow."""
+    listed = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    if (numba.config.CPU_NAME or binding.get_host_cpu_name()).startswith("apple-m"):
+        listed += ",+dotprod"  # LLVM lists none on macOS, and goes by the name
+    return frozenset(each[1:] for each in listed.split(",") if each.startswith("+"))
+
+
+FEATURES = _features()
 
 
 def _instruction_set() -> str:
@@ -20,12 +29,12 @@ def _instruction_set() -> str:
         if chosen not in WIDTHS:
             raise NbllmError(f"NBLLM_CPU_VECTORS is {chosen!r}; it must be one of {', '.join(WIDTHS)}.")
         return chosen
-    if not _IS_X86:
+    if not binding.get_process_triple().startswith("x86"):
         return "neon"
-    return "avx512" if _FEATURES.get("avx512f") else "avx2" if _FEATURES.get("avx2") else "sse"
+    return "avx512" if "avx512f" in FEATURES else "avx2" if "avx2" in FEATURES else "sse"
 
 
 INSTRUCTION_SET = _instruction_set()
 WIDTH = WIDTHS[INSTRUCTION_SET]
 #: Without this instruction, LLVM would widen a float16 by a function that the process may not have.
-WIDENS_HALVES = bool(_FEATURES.get("f16c"))
+WIDENS_HALVES = "f16c" in FEATURES

@@ -1,7 +1,7 @@
 """The micro-kernel behind every product, in the GEMM and in attention, and the copies that feed it."""
 
 from nbllm.backends.cpu.compiler import inline, subroutine
-from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.target import INSTRUCTION_SET, WIDTH
 from nbllm.backends.cpu.vector import (
     Vector,
     broadcast,
@@ -17,6 +17,8 @@ from nbllm.backends.signatures import In, Out
 TILE_ROWS = 6
 #: The floats in a cache line.
 LINE = 16
+#: NEON holds each row's factor in a register of its own, so unrolling would push sums out of theirs.
+UNROLLS = INSTRUCTION_SET != "neon"
 #: TILE_ROWS × WIDTH sums, which stay in registers for the whole depth of a product.
 Tile = tuple[Vector, ...]
 
@@ -52,9 +54,10 @@ def multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
             zero = splat(0.0)
             tile: Tile = (zero, zero, zero, zero, zero, zero)
             for r in range(TILE_ROWS):
-                prefetch(c, i + r, j)
+                for line in range(j, j + WIDTH, LINE):
+                    prefetch(c, i + r, line)
             unrolled = 0
-            if a.strides[1] == 4:  # with an unknown stride, the unrolled loop runs out of address registers
+            if UNROLLS and a.strides[1] == 4:  # an unknown stride would take too many address registers
                 unrolled = depth & -4
                 next_row = i + TILE_ROWS + min(j // WIDTH, TILE_ROWS - 1)
                 for p in range(0, unrolled, 4):

@@ -21,6 +21,7 @@ from nbllm.backends.cpu.primitives import (
     MatrixValue,
     call_llvm,
     define_operator,
+    fold,
     primitive,
     repeat,
     shuffle,
@@ -163,10 +164,7 @@ def swap_pairs(build: Builder, value: Value) -> Value:
 
 @primitive(types.float32)
 def sum_lanes(build: Builder, value: Value) -> Value:
-    while (half := value.type.count // 2) > 0:
-        low, high = (shuffle(build, value, value, list(range(start, start + half))) for start in (0, half))
-        value = build.fadd(low, high)
-    return build.extract_element(value, INT32(0))
+    return fold(build, value, Builder.fadd)
 
 
 @primitive(types.float32)
