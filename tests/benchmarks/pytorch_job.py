@@ -13,6 +13,9 @@ import transformers
 
 from nbllm.host import peak_memory
 from nbllm.settings.writing import PRESETS
+from tests.benchmarks.turns import end_step
+
+transformers.logging.disable_progress_bar()
 
 
 def load(name):
@@ -74,7 +77,8 @@ def measure(job, name, device, context, steps):
             optimizer.zero_grad()
         loss.item()  # waits for a GPU, as nbllm does at the end of a step
         clock.append(time.perf_counter())
-    # The first step is left out, as a warm-up. nbllm's figure includes its own.
+        end_step()
+    # The first step is left out, as a warm-up.
     return {
         "tokens_per_s": context * (steps - 1) / (clock[-1] - clock[0]),
         "peak_memory_mib": peak_memory() / 2**20,

@@ -1,0 +1,67 @@
+"""Each form of the GEMM beside PyTorch's and NumPy's: pytest -s tests/benchmarks/test_products.py"""
+
+import itertools
+import statistics
+import time
+
+import numpy as np
+import pytest
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.settings.writing import PRESETS
+from tests.benchmarks.turns import alternate, ratios, spread
+from tests.peers.tools import import_peer
+
+TOKENS, ROUNDS, SECONDS = 512, 9, 0.05
+
+
+def shapes(preset):
+    size = PRESETS[preset]
+    width, wide = size["width"], size["feed_forward"]
+    return [(width, width), (width, width * size["kv_heads"] // size["heads"]), (width, wide), (wide, width)]
+
+
+def timed(product, weights, operations):
+    def speed():
+        time.sleep(0.05)  # until the last library's threads have stopped spinning
+        product(next(weights))
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() - start < SECONDS:
+            product(next(weights))
+            calls += 1
+        return calls * operations / (time.perf_counter() - start) / 1e9
+
+    return speed
+
+
+@pytest.mark.parametrize("form", ["y", "dx", "dw"])
+@pytest.mark.parametrize(("inputs", "outputs"), shapes("135m") + shapes("1b"))
+def test_product(benchmark, inputs, outputs, form):
+    torch, cpu = import_peer("torch"), CpuBackend()
+    scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
+    x, y, dw = (
+        np.ones(shape, np.float32) for shape in [(TOKENS, inputs), (TOKENS, outputs), (outputs, inputs)]
+    )
+    # As in a model, a weight has left the cache before it is used again.
+    weights = itertools.cycle(np.full((2**26 // dw.size, *dw.shape), 1 / inputs, np.float32))
+
+    def operands(w):
+        return {"y": (x, w.T, y), "dx": (y, w, x), "dw": (y.T, x, dw)}[form]
+
+    def ours(w):
+        a, b, c = operands(w)
+        cpu.run([bind_matmul(c, a, w if form == "y" else b, scratch, transpose_b=form == "y")])
+
+    def pytorch(w):
+        a, b, c = map(torch.from_numpy, operands(w))
+        torch.mm(a, b, out=c)
+
+    products = {"nbllm": ours, "PyTorch": pytorch, "NumPy": lambda w: np.matmul(*operands(w))}
+    contestants = {name: timed(each, weights, 2 * TOKENS * dw.size) for name, each in products.items()}
+    speeds = alternate(benchmark, contestants, ROUNDS)
+    own = speeds.pop("nbllm")
+    peer = max(speeds, key=lambda name: statistics.median(speeds[name]))
+    ratio = spread(ratios(own, speeds[peer]), 2)
+    print(f"\n{inputs} to {outputs}, {form}: {spread(own, 0)} GFLOP/s, {ratio}× {peer}")
+    assert len(own) == ROUNDS
