@@ -14,7 +14,7 @@ from nbllm.backends.cpu.integer_tile import GROUP, multiply_integers, round_acti
 from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, padded, share
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import LINE, TILE_ROWS, copy_block, fill_block, multiply, transpose_block
-from nbllm.backends.cpu.weights import PAIR, read_block
+from nbllm.backends.cpu.weights import F32, PAIR, read_block
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape
 from nbllm.runtime.backend import Launch
@@ -41,8 +41,9 @@ def _pack_b(packed: Out, staging: Out, b: Bytes, dtype: int, p: int, j: int, tra
     """Fills `packed` with B from row p and column j on."""
     depth, width = packed.shape
     stored, first, count = (b[j : j + width], p, depth) if transposed else (b[p : p + depth], j, width)
-    for row in range(0, len(stored), STRIP_ROWS):
-        strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
+    rows = len(stored) if dtype == F32 else STRIP_ROWS
+    for row in range(0, len(stored), rows):
+        strip = read_block(staging, stored[row : row + rows], dtype, first, count)
         if transposed:
             transpose_block(packed[:, row:], strip)
         else:

@@ -78,7 +78,7 @@ def copy_block(target: Out, source: In) -> None:
     """Copies `source` into the corner of `target`."""
     for i in range(source.shape[0]):
         for j in range(0, source.shape[1], WIDTH):
-            prefetch(source, i + 8, j)
+            prefetch(source, min(i + 8, len(source) - 1), j)
             store(target, i, j, load(source, i, j))
 
 
@@ -88,9 +88,10 @@ def transpose_block(target: Out, source: In) -> None:
     rows, columns = source.shape
     whole_rows, whole_columns = rows & -8, columns & -8
     for i in range(0, whole_rows, 8):
+        ahead = min(i + 8, whole_rows - 8)  # what lies beyond may be another worker's to write
         for j in range(0, whole_columns, 8):
             for r in range(4):  # two steps of j span a cache line, so each fetches half of the next rows
-                prefetch(source, i + 8 + r + (j & 8) // 2, j)
+                prefetch(source, ahead + r + (j & 8) // 2, j)
             transpose_8x8(target, source, i, j)
     for i in range(rows):
         for j in range(whole_columns if i < whole_rows else 0, columns):

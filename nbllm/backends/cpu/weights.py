@@ -18,6 +18,7 @@ from nbllm.dtypes import DType, decoders
 from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
+Q8_0, Q5_0, Q4_K = int(DType.Q8_0), int(DType.Q5_0), int(DType.Q4_K)
 PAIR = 2 * RUN
 
 
@@ -63,6 +64,17 @@ def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
     return result(matrix, types.intp, element), emit
 
 
+@inline
+def _decode_row(target: Any, stored: Bytes, i: int, dtype: int, first: int, count: int) -> None:
+    row = _row_pointer(stored, i, np.uint8)
+    for j in range(0, count, PAIR):  # the two runs of a pair share most of their scalar work
+        run = (first + j) // PAIR * 2
+        low = decode.decode_run(dtype, row, run, run_lanes())
+        high = decode.decode_run(dtype, row, run + 1, run_lanes())
+        store_run(target, j, low)
+        store_run(target, j + RUN, high)
+
+
 @subroutine
 def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
     """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`.
@@ -80,12 +92,13 @@ def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) 
         elif dtype == F16:
             for j in range(count):
                 target[j] = decode.decode_f16(source[first + j])
+        # A constant type takes the choice among the decoders out of the loop. These make up most files.
+        elif dtype == Q8_0:
+            _decode_row(target, stored, i, Q8_0, first, count)
+        elif dtype == Q5_0:
+            _decode_row(target, stored, i, Q5_0, first, count)
+        elif dtype == Q4_K:
+            _decode_row(target, stored, i, Q4_K, first, count)
         else:
-            row = _row_pointer(stored, i, np.uint8)
-            for j in range(0, count, PAIR):  # the two runs of a pair share most of their scalar work
-                run = (first + j) // PAIR * 2
-                low = decode.decode_run(dtype, row, run, run_lanes())
-                high = decode.decode_run(dtype, row, run + 1, run_lanes())
-                store_run(target, j, low)
-                store_run(target, j + RUN, high)
+            _decode_row(target, stored, i, dtype, first, count)
     return staging[: stored.shape[0], :count]
