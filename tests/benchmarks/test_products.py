@@ -1,6 +1,7 @@
 """Each form of the GEMM beside PyTorch's and NumPy's: pytest -s tests/benchmarks/test_products.py"""
 
 import itertools
+import math
 import statistics
 import time
 
@@ -9,11 +10,12 @@ import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.runtime.buffers import CPU
 from nbllm.settings.writing import PRESETS
 from tests.benchmarks.turns import alternate, ratios, spread
 from tests.peers.tools import import_peer
 
-TOKENS, ROUNDS, SECONDS = 512, 9, 0.05
+TOKENS, ROUNDS, SECONDS = 512, 9, 0.1
 
 
 def shapes(preset):
@@ -22,10 +24,18 @@ def shapes(preset):
     return [(width, width), (width, width * size["kv_heads"] // size["heads"]), (width, wide), (wide, width)]
 
 
+def filled(value, *shape):
+    """It starts on a cache line, as nbllm's and PyTorch's tensors do and NumPy's need not."""
+    array = CPU.allocate(4 * math.prod(shape)).view(np.float32).reshape(shape)
+    array[:] = value
+    return array
+
+
 def timed(product, weights, operations):
     def speed():
         time.sleep(0.05)  # until the last library's threads have stopped spinning
-        product(next(weights))
+        for _ in range(1 + int(4e9 / operations)):  # the threads take a while to spread over the cores
+            product(next(weights))
         start, calls = time.perf_counter(), 0
         while time.perf_counter() - start < SECONDS:
             product(next(weights))
@@ -39,12 +49,10 @@ def timed(product, weights, operations):
 @pytest.mark.parametrize(("inputs", "outputs"), shapes("135m") + shapes("1b"))
 def test_product(benchmark, inputs, outputs, form):
     torch, cpu = import_peer("torch"), CpuBackend()
-    scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
-    x, y, dw = (
-        np.ones(shape, np.float32) for shape in [(TOKENS, inputs), (TOKENS, outputs), (outputs, inputs)]
-    )
+    scratch = [filled(0, *shape) for shape in matmul_scratch(None, cpu.workers)]
+    x, y, dw = filled(1, TOKENS, inputs), filled(1, TOKENS, outputs), filled(1, outputs, inputs)
     # As in a model, a weight has left the cache before it is used again.
-    weights = itertools.cycle(np.full((2**26 // dw.size, *dw.shape), 1 / inputs, np.float32))
+    weights = itertools.cycle(filled(1 / inputs, 2**26 // dw.size, *dw.shape))
 
     def operands(w):
         return {"y": (x, w.T, y), "dx": (y, w, x), "dw": (y.T, x, dw)}[form]
