@@ -18,7 +18,7 @@ from nbllm.settings.writing import FILE_TYPES
 
 from . import options
 from .command import Command
-from .output import say, show_result
+from .output import describe_modelfile, say, show_result
 from .plan import describe
 from .profile import describe_profile
 from .progress import show_progress
@@ -44,6 +44,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "The type of the trained matrices in it.  [default: --dtype]",
     type=options.choice(FILE_TYPES),
 )
+@options.modelfile
 @setting("dtype", "--dtype", "The type of the matrices while they train.", type=options.choice(TRAINED_TYPES))
 @setting(
     "last_layers",
@@ -201,7 +202,11 @@ def finetune(
         say(_how_to_resume(result))
         show_result(result, as_json, [])
         context.exit(stop.exit_code)
-    show_result(result, as_json, describe_profile(result.profile) + _summary(result))
+    show_result(
+        result,
+        as_json,
+        describe_profile(result.profile) + _summary(result) + describe_modelfile(flags["modelfile"]),
+    )
     context.exit(stop.exit_code)
 
 
@@ -218,4 +223,6 @@ def _summary(result: "nbllm.FinetuneResult") -> list[str]:
     from nbllm.training.result import describe_run
 
     use = ", an adapter: use it with --lora, or fold it in with `nbllm merge`." * result.is_adapter
+    if result.merged:
+        use = f", an adapter, and {result.merged} with it folded in, as Ollama takes no adapters."
     return [describe_run(result), *result.findings, f"Wrote {result.output}{use}"]

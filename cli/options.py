@@ -156,7 +156,7 @@ model = together(
         "--model",
         callback=_model,
         metavar="MODEL",
-        help="A GGUF file, a Hugging Face folder or a hub id.",
+        help="A GGUF file, a Hugging Face folder, a hub id, or ollama:NAME.",
     ),
     click.option(
         *("-hf", "-hfr", "--hf-repo"),
@@ -292,4 +292,8 @@ run = together(
     ignored("--no-mmap", is_flag=True),
     ignored("--mlock", is_flag=True),
     ignored("--numa"),
+)
+
+modelfile = click.option(
+    "--modelfile", metavar="FILE", help="Also write a Modelfile, to serve the result with Ollama."
 )

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,3 +51,7 @@ def notices_on_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def describe_modelfile(path: str | None) -> list[str]:
+    return [f"Wrote {path}. Next: ollama create NAME -f {shlex.quote(path)}"] if path else []

@@ -11,7 +11,7 @@ from nbllm.settings.writing import FILE_TYPES, FORMATS, PRESETS
 
 from . import options
 from .command import Command
-from .output import show_result
+from .output import describe_modelfile, show_result
 
 output_file = click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF to write.")
 convert_setting = functools.partial(options.setting, nbllm.ConvertSettings)
@@ -22,9 +22,9 @@ def _file_type(settings: type, help: str = "The type of its matrices.") -> optio
     return options.setting(settings, "type", "--type", help, type=options.choice(FILE_TYPES))
 
 
-def _show_written(result: Any, as_json: bool) -> None:
+def _show_written(result: Any, as_json: bool, *more: str) -> None:
     line = f"Wrote {result.output}: {result.parameters:,} parameters as {result.type}."
-    show_result(result, as_json, [line])
+    show_result(result, as_json, [line, *more])
 
 
 @click.command(cls=Command, epilog="Example: nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
@@ -33,6 +33,9 @@ def _show_written(result: Any, as_json: bool) -> None:
 @_file_type(nbllm.ConvertSettings)
 @convert_setting("to", "--to", "A GGUF, or a transformers or PEFT folder.", type=options.choice(FORMATS))
 @convert_setting("lora", "--lora", "Convert this adapter of the model instead.", type=str, metavar="ADAPTER")
+@convert_setting(
+    "text_only", "--text-only", "Write the text model alone, as llama.cpp needs a model of Ollama's."
+)
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
     """Convert between GGUF and Hugging Face folders, or quantize or widen a GGUF."""
@@ -44,13 +47,15 @@ def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
 @options.adapters
 @output_file
 @_file_type(nbllm.MergeSettings, "The type of the changed matrices.  [default: their own; q8_0 if quantized]")
+@options.modelfile
 @options.as_json
 def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     """Fold a LoRA adapter into its model."""
     adapters = options.take_adapters(flags)
     if not adapters:
         raise click.UsageError("Give an adapter with --lora FILE.", click.get_current_context())
-    _show_written(nbllm.merge(model, adapters, output, nbllm.MergeSettings(**flags)), as_json)
+    result = nbllm.merge(model, adapters, output, nbllm.MergeSettings(**flags))
+    _show_written(result, as_json, *describe_modelfile(flags["modelfile"]))
 
 
 @click.command(cls=Command, epilog="Example: nbllm init --preset tiny -f corpus.txt -o new.gguf")

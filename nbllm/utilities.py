@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,18 +11,20 @@ from nbllm.datasets.sources import opened
 from nbllm.dtypes import FLOAT_TYPES, dtype_named
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import Adapter, as_adapter
-from nbllm.formats.file_types import as_file_type, note_larger_tensors, with_tensors
+from nbllm.formats.file_types import as_file_type, note_larger_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.huggingface import write_folder
 from nbllm.formats.model_file import ROPE_FACTORS, ModelFile
-from nbllm.formats.output import check_new_folder, check_output, check_space
+from nbllm.formats.ollama.modelfile import write_modelfile
+from nbllm.formats.other_parts import note_other_parts, text_model_alone
+from nbllm.formats.output import check_new_folder, check_output, check_outputs, check_space
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.exporting import export_model
 from nbllm.models.hf.peft_exporting import export_adapter
 from nbllm.models.hf.peft_importing import import_adapter, named_base
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_adapters, open_model
-from nbllm.models.lora import merged
+from nbllm.models.merging import merged_model, modelfile_for
 from nbllm.models.random_model import random_model
 from nbllm.settings import (
     Adapters,
@@ -75,12 +76,15 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
     """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
     settings, path = settings or ConvertSettings(), Path(output)
     if settings.to == "hf":
-        check_new_folder(path)
+        check_new_folder(path, [model])
     else:
         check_output(path, [model, settings.lora])
     file, adapter = _base_and_adapter(model, settings)
     if adapter and settings.type not in ADAPTER_TYPES:
         raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")
+    if not adapter:
+        note_other_parts(file, are_kept=settings.to == "gguf" and not settings.text_only)
+        file = text_model_alone(file) if settings.text_only else file
     if settings.to == "hf":
         dtype = dtype_named(settings.type)
         folder = export_adapter(adapter, file, dtype) if adapter else export_model(file, dtype)
@@ -103,17 +107,20 @@ def merge(
 ) -> MergedModel:
     """Writes the model with the adapters folded in. The tensors that they do not change keep their bytes."""
     settings = settings or MergeSettings()
-    check_output(Path(output), [model])
+    check_outputs([output, settings.modelfile], [model])
     file = open_model(model, settings.offline)
     adapters = open_adapters(file, lora)
     if not adapters:
         raise NbllmError("There is no adapter to merge. Give one with --lora.")
-    check_output(Path(output), [*file.paths, *(path for each in adapters for path in each.file.paths)])
-    tuned = {name: merged(file, name, adapters) for adapter in adapters for name in adapter.pairs}
-    own_type = statistics.mode(file.tensors[name].dtype for name in tuned).name.lower()
-    file_type, loss = settings.type or ("q8_0" if file.is_quantized else own_type), RoundingLoss()
-    result = with_tensors(file, tuned, file_type)
-    written = _write(loss.watching(result, file, tuned), Path(output), file_type)
+    inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
+    check_outputs([output, settings.modelfile], inputs)
+    modelfile = None if settings.modelfile is None else Path(settings.modelfile)
+    for_ollama = modelfile_for(file, Path(output), modelfile) if modelfile else ""
+    note_other_parts(file)
+    result, file_type = merged_model(file, adapters, settings.type, loss := RoundingLoss())
+    written = _write(result, Path(output), file_type)
+    if modelfile:
+        write_modelfile(modelfile, for_ollama)
     loss.report("A wider --type keeps it, and so does running the base with the adapter.")
     if settings.type:
         note_larger_tensors(result, settings.type)

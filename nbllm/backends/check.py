@@ -6,7 +6,7 @@ import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, byte_size, from_float32, to_float32
-from nbllm.graph import experts, ops, updates
+from nbllm.graph import experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Role, Tensor
@@ -66,6 +66,12 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield Graph([Node(ops.SetRows(), (normal(4, 70),), (normal(2, 70), whole(1)))])
     for curve in ops.Curve:
         yield applied(ops.Activation(curve, 0.5), normal(2, 70), normal(2, 70), trained=2)
+    starts = whole(0, 0, 0, 3)
+    yield applied(recurrent.Convolution(), normal(4, 70), normal(70, 3), starts, trained=2)
+    gates = (_given(generator.uniform(*span, (4, 2))) for span in ((-1, 0), (0, 1)))
+    remembered = normal(4, 2), normal(4, 2), normal(4, 4), *gates
+    yield applied(recurrent.DeltaRule(), *remembered, starts, trained=5)
+    yield Graph([Node(recurrent.CachedDeltaRule(), (normal(4, 4), normal(2, 4)), (*remembered, whole(1)))])
     yield applied(experts.Route(2), normal(40, 3), trained=1)
     yield applied(experts.ExpertLinear(3), normal(5, 9), normal(14, 9), whole(0, 2, 5), trained=2)
     yield applied(experts.MixExperts(), normal(4, 70), normal(2, 2), whole(2, 0, 1, 3), trained=2)

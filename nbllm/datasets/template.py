@@ -11,7 +11,8 @@ from typing import Any
 
 from nbllm.datasets.records import Message, RecordError
 from nbllm.errors import NbllmError
-from nbllm.formats.model_file import ModelFile
+from nbllm.formats.model_file import ModelFile, Serving
+from nbllm.formats.ollama.templates import template_as_served
 from nbllm.settings import ReadingSettings
 from nbllm.text.reading import LONGEST_RECORD, TextFile
 from nbllm.text.tokenizer import Tokenizer
@@ -56,10 +57,16 @@ class ChatTemplate:
         if given is None:
             sources = {"default": model.get(TEMPLATE_KEY, str, "")}
             sources["tool_use"] = model.get(f"{TEMPLATE_KEY}.tool_use", str, "")
+        self._model_name, self._is_unknown = model.name, False
+        if given is None and model.serving:
+            sources["default"] = template_as_served(model, sources["default"] or "")
+            self._is_unknown = sources["default"] is None
+        serving = model.serving or Serving()
         self._sources = {name: source for name, source in sources.items() if source}
         #: Everything that a rendering depends on, beside the conversation.
         self.setup: dict[str, Any] = {
             "templates": self._sources,
+            "opening": (serving.system, serving.messages),
             "variables": {**tokenizer.named_tokens, "documents": None, **settings.chat_template_kwargs},
             "now": (today if "strftime_now" in str(self._sources) else date.min).isoformat(),
         }
@@ -67,7 +74,7 @@ class ChatTemplate:
 
     @property
     def exists(self) -> bool:
-        return "default" in self._sources
+        return "default" in self._sources or self._is_unknown
 
     def _ask(self, request: Any) -> str:
         lines = [request]
@@ -85,6 +92,14 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         """With `prompt`, the text ends with what asks the model for its reply."""
+        if self._is_unknown:
+            raise NbllmError(
+                f"{self._model_name}: the file has no Jinja template for Ollama's chat format. "
+                "Give one with --chat-template, or get the model from Hugging Face with -hf OWNER/NAME."
+            )
+        system, opening = self.setup["opening"]  # which Ollama puts before every conversation
+        needs_system = bool(system) and not (messages and messages[0]["role"] == "system")
+        messages = [{"role": "system", "content": system}] * needs_system + opening + messages
         variables = {"messages": messages, "add_generation_prompt": prompt}
         if tools or "tools" not in self.setup["variables"]:
             variables["tools"] = tools

@@ -11,7 +11,14 @@ import gguf
 import numpy as np
 
 from nbllm.dtypes import Array, Shape
-from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ModelFile
+from nbllm.formats.model_file import (
+    EMBEDDING,
+    HEAD,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_PROJECTION,
+    POSITIONS,
+    ModelFile,
+)
 from nbllm.formats.stored_tensor import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -148,8 +155,9 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
     hint = f" It names its base as {made_for!r}." if made_for else ""
     if problem := _mismatch(file, base, names):
         raise file.error(f"this adapter is for another model than {base.name}: {problem}.{hint}")
-    if POSITIONS in names:
-        raise file.error(f"it changes {POSITIONS}, to which llama.cpp applies no adapter.")
+    for name in names:
+        if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or "ssm_conv1d" in name:
+            raise file.error(f"it changes {name}, to which llama.cpp applies no adapter.")
     if EMBEDDING in names and HEAD not in base.tensors:
         raise file.error(
             f"it changes {EMBEDDING}, which is also this model's head. llama.cpp cannot run that."

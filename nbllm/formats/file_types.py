@@ -9,7 +9,7 @@ import gguf
 from gguf import GGUFValue, GGUFValueType
 
 from nbllm.dtypes import FLOAT_TYPES, DType, dtype_named
-from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ROUTER, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ROUTER, ModelFile, block_of, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.units import format_bytes
 
@@ -42,7 +42,7 @@ def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DT
 
 def _tensor_type(model: ModelFile, name: str, file_type: str) -> DType:
     shape, dtype = model.tensors[name].shape, dtype_named(file_type.removesuffix("_m"))
-    if len(shape) == 1 or name.endswith((POSITIONS, ROUTER)):
+    if stays_float32(name, shape) or name.endswith((POSITIONS, ROUTER)):
         return DType.F32
     if dtype in FLOAT_TYPES:
         return dtype

@@ -11,13 +11,16 @@ from typing import Any, TypeVar
 
 from gguf import GGUFValue
 
-from nbllm.dtypes import FLOAT_TYPES, is_readable
+from nbllm.dtypes import FLOAT_TYPES, Shape, is_readable
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import StoredTensor
 
 Value = TypeVar("Value")
 
 EMBEDDING, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
+PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION = "per_layer_token_embd.weight", "per_layer_model_proj.weight"
+#: The setting that counts the last blocks, which only draft tokens for speculative decoding.
+DRAFT_LAYERS = "nextn_predict_layers"
 #: How the name of a mixture's router ends.
 ROUTER = "ffn_gate_inp.weight"
 #: How the names begin of the tensors that are constants, not parameters.
@@ -30,6 +33,37 @@ def block_of(name: str) -> int | None:
     return int(block[1]) if block else None
 
 
+def stays_float32(name: str, shape: Shape) -> bool:
+    """llama.cpp takes vectors and convolutions in no other type."""
+    return len(shape) == 1 or name.endswith("ssm_conv1d.weight")
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What Ollama keeps beside a model's GGUF."""
+
+    #: In Go's template language.
+    template: str | None = None
+    system: str | None = None
+    #: Turns that begin every conversation.
+    messages: list[dict[str, str]] = field(default_factory=list)
+    parameters: dict[str, Any] = field(default_factory=dict)
+    licenses: list[str] = field(default_factory=list)
+    projectors: list[Path] = field(default_factory=list)
+    #: Its built-in renderer and parser, and the version that it requires.
+    named: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Respelling:
+    """How a file had what nbllm reads in another way. A copy is written in the same way."""
+
+    #: None for a key that it lacked.
+    metadata: dict[str, GGUFValue | None]
+    #: By our name.
+    tensor_names: dict[str, str]
+
+
 @dataclass(frozen=True)
 class ModelFile:
     #: What the user called it, for messages.
@@ -38,6 +72,19 @@ class ModelFile:
     tensors: dict[str, StoredTensor]
     #: The files behind it, which no output may replace.
     paths: list[Path] = field(default_factory=list)
+    #: Those that are no part of the text model. They are never read, only copied.
+    other_tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    respelling: Respelling | None = None
+    serving: Serving | None = None
+
+    def as_stored(self) -> ModelFile:
+        """As it is to be written."""
+        spelling = self.respelling or Respelling({}, {})
+        metadata = {
+            key: each for key, each in (self.metadata | spelling.metadata).items() if each is not None
+        }
+        tensors = {spelling.tensor_names.get(name, name): each for name, each in self.tensors.items()}
+        return ModelFile(self.name, metadata, tensors | self.other_tensors, self.paths)
 
     @property
     def architecture(self) -> str:
@@ -49,7 +96,7 @@ class ModelFile:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        return sum(tensor.nbytes for tensor in (self.tensors | self.other_tensors).values())
 
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.name}: {problem}")

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +13,7 @@ import numpy as np
 
 from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
+from nbllm.formats.ollama.store import PREFIX, store_folders
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 from nbllm.settings import PathLike
 from nbllm.units import format_bytes
@@ -27,7 +28,16 @@ def writing(path: Path) -> Iterator[None]:
         raise NbllmError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
-def check_output(path: Path, others: Iterable[object] = ()) -> None:
+def refuse_ollamas_folder(path: Path, inputs: Sequence[object]) -> None:
+    if any(isinstance(each, str) and each.startswith(PREFIX) for each in inputs):
+        for store in store_folders():
+            if path.resolve().is_relative_to(store.resolve()):
+                raise NbllmError(
+                    f"Cannot write {path}: {store} is Ollama's own folder. Choose another place."
+                )
+
+
+def check_output(path: Path, others: Sequence[object] = ()) -> None:
     """Fails unless `path` can be written without replacing any of `others` that is a path."""
     with writing(path):
         target = path.resolve()
@@ -43,6 +53,7 @@ def check_output(path: Path, others: Iterable[object] = ()) -> None:
                 raise NbllmError(
                     f"Writing {path} would overwrite {other}, which this run uses. Choose another name."
                 )
+        refuse_ollamas_folder(path, others)
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
@@ -67,8 +78,9 @@ def check_space(path: Path, size: int, what: str = "") -> None:
         )
 
 
-def check_new_folder(path: Path) -> None:
+def check_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
     with writing(path):
+        refuse_ollamas_folder(path, inputs)
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise NbllmError(
                 f"Cannot write the folder {path}: something is there already. Choose another name."

@@ -134,11 +134,19 @@ def generate(
     if cache:
         cache.restore(writer.program, writer.cache, cached)
 
+    def save() -> None:
+        if cache:
+            cache.save(writer.program, writer.cache, writer.tokens)
+
+    # A recurrent state cannot be wound back, so it is saved where the same prompt would need it.
+    saves_early = bool(cache and writer.cache.states)
     sampler = Sampler(settings, tokenizer.end_ids if settings.ignore_eos else ())
     tokens, stream = list[int](), TextStream(settings.stop, on_text)
     ending: Ending = "cancelled"
     with suppress(Cancel):
-        for token in itertools.islice(writer.continuation(given, sampler, cached), room):
+        for token in itertools.islice(
+            writer.continuation(given, sampler, cached, save if saves_early else None), room
+        ):
             tokens.append(token)
             stream.add(tokenizer.spell_text(token))
             if token in tokenizer.end_ids or stream.is_stopped:
@@ -146,8 +154,8 @@ def generate(
         stream.add(b"", is_last=True)
         ending = "length" if len(tokens) == settings.max_tokens else "context"
         ending = "stop" if stream.is_stopped else "end" if tokens[-1] in tokenizer.end_ids else ending
-    if cache:
-        cache.save(writer.program, writer.cache, writer.tokens)
+    if not saves_early:
+        save()
     first, *later = writer.seconds
     return GenerateResult(
         text=stream.text,

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from nbllm.dtypes import Array
 from nbllm.evaluation.budget import Budget, start
 from nbllm.evaluation.preparation import EFFICIENT_ROWS
 from nbllm.evaluation.scoring import NotFiniteError
@@ -33,20 +34,37 @@ class Writer:
         choice = budget.choose(Decoder(model, tuning, context, rows) for rows in sizes)
         choice = budget.checked(choice, lambda: "Lower -n or -c, or use a smaller quantization.")
         self._decoder, self.program = choice.work, start(choice, quietly)
-        self.cache = list(self._decoder.cache.tensors.values())
+        self.cache = self._decoder.cache
         #: The tokens whose keys and values are in the cache.
         self.tokens: list[int] = []
         #: In the model: for the prompt, and then for each later token.
         self.seconds: list[float] = []
 
-    def continuation(self, prompt: Sequence[int], sampler: Sampler, cached: int = 0) -> Iterator[int]:
-        """The first `cached` tokens are in the cache already. The caller stops within the context."""
+    def _read(self, tokens: Sequence[int]) -> Array:
+        for stretch in in_groups(tokens, self._decoder.rows):
+            logits = self._decoder.run(self.program, stretch, len(self.tokens))
+            self.tokens += stretch
+        return logits
+
+    def continuation(
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        cached: int = 0,
+        before_last: Callable[[], object] | None = None,
+    ) -> Iterator[int]:
+        """The first `cached` tokens are in the cache already. The caller stops within the context.
+
+        `before_last` is called when all of the prompt but its last token has just been added to the cache.
+        """
         self.tokens, self.seconds, new = list(prompt[:cached]), [], prompt[cached:]
         while True:
             started = time.perf_counter()
-            for stretch in in_groups(new, self._decoder.rows):
-                logits = self._decoder.run(self.program, stretch, len(self.tokens))
-                self.tokens += stretch
+            if before_last and len(new) > 1:
+                self._read(new[:-1])
+                before_last()
+                new = new[-1:]
+            logits = self._read(new)
             if not math.isfinite(logits.min() + logits.max()):
                 raise NotFiniteError("The model's logits are not finite: its weights are damaged.")
             new = [sampler.choose(logits, self.tokens)]

@@ -2,7 +2,7 @@
 
 import math
 
-from nbllm.graph import experts, ops
+from nbllm.graph import experts, ops, recurrent
 from nbllm.graph.graph import Node
 
 
@@ -23,6 +23,10 @@ def operations(node: Node, seen: float, scored: float) -> float:
         case ops.Attention() | ops.AttentionBackward():
             products = 2 if isinstance(node.op, ops.Attention) else 5
             return 2 * products * seen * math.prod(node.inputs[0].shape)
+        case recurrent.DeltaRule() | recurrent.DeltaRuleBackward():
+            products, values = (3, 2) if isinstance(node.op, recurrent.DeltaRule) else (6, 0)
+            tokens, width = node.inputs[values].shape
+            return 2 * products * tokens * width**2 / node.inputs[-2].shape[1]
     return 0
 
 

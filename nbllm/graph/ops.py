@@ -287,6 +287,8 @@ class Curve(enum.IntEnum):
     SQUARED_RELU = 2
     CLAMP = 3  # to ±limit
     SOFT_CAP = 4  # limit · tanh(x / limit)
+    SIGMOID = 5
+    SOFTPLUS = 6  # log(1 + eˣ)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Decoder:
         size = 1 if len(tokens) == 1 else self.rows
         (blocks, logits), places = self._passes[size], past + np.arange(size)
         padding = 0, size - len(tokens)
+        for state in self.cache.states.values() if past == 0 else ():
+            program.write(state, np.zeros(state.shape, np.float32))
         for (name, window), tensor in blocks.inputs.items():
             values = {
                 "tokens": np.pad(tokens, padding),
@@ -43,6 +45,8 @@ class Decoder:
                 "starts": np.maximum(0, places - window + 1) if window else 0,
                 "past": past,
                 "last_row": len(tokens) - 1,
+                "latest_rows": len(tokens) + np.arange(tensor.shape[0]),
+                "zeros": 0,
             }[name]
             program.write(tensor, np.array(values, np.int32, ndmin=1))
         program.run(str(size))

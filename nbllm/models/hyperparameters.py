@@ -1,11 +1,12 @@
 """The dimensions and constants of a model, as GGUF stores them under its architecture's name."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import gguf
 
-from nbllm.formats.model_file import ModelFile, Value
+from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, Value
 
 WINDOW = "attention.sliding_window"
 RMS_EPSILON, EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
@@ -20,6 +21,7 @@ def new_metadata(architecture: str, name: str, settings: Mapping[str, Any]) -> g
     writer.add_type("model")
     writer.add_name(name)
     adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders |= {bool: writer.add_bool, list: writer.add_array}
     for key, value in settings.items():
         adders[type(value)](f"{architecture}.{key}", value)
     return writer
@@ -31,8 +33,11 @@ class Hyperparameters:
     def __init__(self, model: ModelFile) -> None:
         self.model, self._prefix, self._asked = model, f"{model.architecture}.", set(_HARMLESS)
         self.context, self.layers = self.count("context_length"), self.count("block_count")
+        self.layers -= self.count(DRAFT_LAYERS, 0, least=0)
+        if not 0 < self.layers <= 2**14:
+            raise self.refuse("block_count", "which cannot be right")
         self.width, self.heads = self.count("embedding_length"), self.count("attention.head_count")
-        self.kv_heads = self.count("attention.head_count_kv", self.heads)
+        self.kv_heads = self._kv_heads()
         self.head_size = self.count("attention.key_length", self.width // self.heads)
         if self.heads % self.kv_heads:
             raise model.error(f"its {self.heads} heads cannot be grouped under {self.kv_heads} KV heads.")
@@ -40,6 +45,14 @@ class Hyperparameters:
             raise model.error(f"heads of size {self.head_size} cannot be right.")
         self.require("attention.value_length", self.head_size)
         self.require("attention.causal", True)
+        self.disregard(
+            "vision.", "audio.", "mm.", "image_token_", "video_token_", "vision_", "spatial_merge_"
+        )
+
+    def _kv_heads(self) -> int:
+        """A list has zeros for the blocks without attention. The tensors' shapes check the other entries."""
+        key = "attention.head_count_kv"
+        return max(1, *self.by_layer(key, least=0)) if self._is_list(key) else self.count(key, self.heads)
 
     @property
     def vocabulary(self) -> int:
@@ -63,6 +76,28 @@ class Hyperparameters:
         if (value := self.get(key, int, default)) < least:
             raise self.refuse(key, "and must be positive")
         return value
+
+    def _is_list(self, key: str) -> bool:
+        given = self.model.metadata.get(self._prefix + key)
+        return given is not None and isinstance(given.value, list)
+
+    def numbers(self, key: str, length: int | None = None) -> list[int]:
+        self._asked.add(key)
+        return self.model.get_list(self._prefix + key, int, bool, length=length)
+
+    def by_layer(self, key: str, least: int = 1, most: float = math.inf) -> list[int]:
+        """A count that is given for each block, or once for all."""
+        if self._is_list(key):
+            values = self.numbers(key, self.count("block_count"))[: self.layers]
+        else:
+            values = [self.count(key, least=least)] * self.layers
+        if not least <= min(values) <= max(values) <= most:
+            raise self.refuse(key, "which cannot be right")
+        return values
+
+    def disregard(self, *beginnings: str) -> None:
+        keys = (key.removeprefix(self._prefix) for key in self.model.metadata)
+        self._asked.update(key for key in keys if key.startswith(beginnings))
 
     def number(self, key: str, default: float | None = None) -> float:
         if (value := self.get(key, float, default)) < 0:

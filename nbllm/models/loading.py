@@ -1,4 +1,4 @@
-"""Finds the model or adapter that a name means: a GGUF file or a folder, here or on the hub."""
+"""Finds the model or adapter that a name means: a GGUF file or a folder, here, on the hub or with Ollama."""
 
 import logging
 import os
@@ -10,7 +10,11 @@ from nbllm.errors import NbllmError
 from nbllm.formats.adapter import Adapter, adapter_for
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.hub import download_folder, download_gguf
-from nbllm.formats.model_file import ModelFile
+from nbllm.formats.model_file import ModelFile, Serving
+from nbllm.formats.ollama.dialect import as_in_llama_cpp
+from nbllm.formats.ollama.store import ANOTHER_COPY, PREFIX, find_pulled
+from nbllm.formats.other_parts import set_apart
+from nbllm.models.architectures import architectures
 from nbllm.models.hf.importing import import_folder
 from nbllm.models.hf.peft_importing import import_adapter
 from nbllm.models.network import Network
@@ -21,17 +25,26 @@ log = logging.getLogger(__name__)
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
+def _read(path: Path, name: str, serving: Serving | None = None) -> ModelFile:
+    file = replace(read_gguf(path), name=name, serving=serving)
+    is_model = "general.architecture" in file.metadata and file.get("general.type", str, "model") == "model"
+    return set_apart(as_in_llama_cpp(file)) if is_model else file
+
+
 def find_file(model: PathLike, offline: bool = False, weights: bool = True) -> ModelFile:
     """Reads metadata only. Without `weights`, a transformers model is fetched for its vocabulary alone."""
     name, path = os.fspath(model), Path(model)
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         return import_folder(path, name, weights)
     if os.path.lexists(path):
-        return read_gguf(path)
+        return _read(path, str(path))
+    if name.startswith(PREFIX):
+        blob, serving = find_pulled(name.removeprefix(PREFIX))
+        return _read(blob, name, serving)
     if name.startswith("hf:"):
         if not (on_hub := re.fullmatch(rf"hf:({_HUB_ID})(?::(.+))?", name)):
             raise NbllmError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {name.removeprefix('hf:')!r}.")
-        return replace(read_gguf(download_gguf(on_hub[1], on_hub[2], offline)), name=name.removeprefix("hf:"))
+        return _read(download_gguf(on_hub[1], on_hub[2], offline), name.removeprefix("hf:"))
     # A mistyped path must not be sent to the hub.
     if re.fullmatch(_HUB_ID, name) and path.suffix.lower() != ".gguf":
         if path.parent.is_dir():
@@ -51,6 +64,17 @@ def is_adapter(file: ModelFile) -> bool:
     return file.get("general.type", str, "model") == "adapter"
 
 
+def _network(file: ModelFile) -> Network:
+    try:
+        return Network(file, rows=1)
+    except NbllmError as error:
+        if file.respelling and file.architecture in architectures():
+            raise NbllmError(
+                f"{error} This is a variant of Ollama's that nbllm does not know. {ANOTHER_COPY}"
+            ) from None
+        raise
+
+
 def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
     """With `weights`, it must be a model that can run."""
     if is_adapter(file):
@@ -59,7 +83,7 @@ def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
         raise file.error("this is a checkpoint, not a model. Its run's command plus --resume uses it.")
     if file.get("general.type", str, "model") == "prompt_cache":
         raise file.error("this is a prompt cache, not a model. Give it as --prompt-cache.")
-    if weights and 0 < (network := Network(file, rows=1)).ignored_window < network.size.context:
+    if weights and 0 < (network := _network(file)).ignored_window < network.size.context:
         log.info(
             "%s records a sliding window of %d tokens, which is ignored, as in llama.cpp.",
             file.name,

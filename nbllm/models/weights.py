@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nbllm.dtypes import DECODED_TYPES, DType, Shape
 from nbllm.formats.adapter import HALVES, Adapter, Pair
-from nbllm.formats.model_file import HEAD, ModelFile
+from nbllm.formats.model_file import HEAD, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.lora import merged
@@ -89,7 +89,7 @@ class Weights(Mapping[str, Tensor]):
                 yield self._hold(a, pair.a), self._hold(b, pair.b), pair.scale
 
     def _hold(self, name: str, stored: StoredTensor) -> Tensor:
-        if len(stored.shape) == 1:
+        if stays_float32(name, stored.shape):
             stored = stored.as_type(DType.F32)
         elif name in self._tuning.trained or stored.dtype not in DECODED_TYPES:
             stored = stored.as_type(self._tuning.dtype)

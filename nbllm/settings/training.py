@@ -98,6 +98,8 @@ class FinetuneSettings(RunSettings):
     dtype: str = "f32"
     #: The type that they are written in. None is `dtype`.
     out_type: str | None = None
+    #: Where to write a Modelfile for Ollama. An adapter is then also merged, into OUTPUT-merged.gguf.
+    modelfile: PathLike | None = None
     #: Train only so many blocks at the end, the final norm and an untied head.
     last_layers: int | None = None
     #: Regular expressions. A tensor trains only if its name has a match of `train` and none of `freeze`.

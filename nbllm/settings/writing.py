@@ -34,6 +34,8 @@ class ConvertSettings(Settings):
     to: str = "gguf"
     #: An adapter of the model, as a GGUF or a PEFT folder, to convert in the model's place.
     lora: PathLike | None = None
+    #: Leave out the vision, audio and draft tensors, and write a file of Ollama's as llama.cpp needs it.
+    text_only: bool = False
     offline: bool = False
 
     def __post_init__(self) -> None:
@@ -45,6 +47,8 @@ class ConvertSettings(Settings):
 class MergeSettings(Settings):
     #: The type of the matrices that change. None is their own, or q8_0 in a quantized model.
     type: str | None = None
+    #: Where to write a Modelfile, from which `ollama create` makes a model of the result.
+    modelfile: PathLike | None = None
     offline: bool = False
 
     def __post_init__(self) -> None:

@@ -17,9 +17,14 @@ BYTE_LETTERS: dict[int, str] = bytes_to_unicode()
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 
 
-def merges_of(model: ModelFile) -> list[tuple[str, str]]:
-    merges = model.get_list("tokenizer.ggml.merges", str)
-    return [(merge[: (space := merge.find(" ", 1))], merge[space + 1 :]) for merge in merges]
+def checked_merges(model: ModelFile, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """The library crashes on some merges that it should refuse."""
+    listed = model.get_list("tokenizer.ggml.merges", str)
+    merges = [(merge[: (space := merge.find(" ", 1))], merge[space + 1 :]) for merge in listed]
+    for left, right in merges:
+        if left not in ids or right not in ids or left + right not in ids:
+            raise model.error(f"its merge of {left!r} and {right!r} does not fit its vocabulary.")
+    return merges
 
 
 class BytePairEncoder:
@@ -44,13 +49,10 @@ class BytePairEncoder:
         # Bytes that the vocabulary lacks get ids past its end, so that nothing merges across them.
         ids = {letter: self._size + byte for byte, letter in BYTE_LETTERS.items()}
         ids.update(zip(tokens, range(self._size), strict=True))
-        merges = merges_of(model)
-        # The library crashes on some merges that it should refuse.
-        for left, right in merges:
-            if left not in ids or right not in ids or left + right not in ids:
-                raise model.error(f"its merge of {left!r} and {right!r} does not fit its vocabulary.")
         self.family = family
-        self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_words))
+        self._tokenizer = Tokenizer(
+            models.BPE(ids, checked_merges(model, ids), ignore_merges=family.whole_words)
+        )
         self._tokenizer.pre_tokenizer = family.build()
 
     def encode(self, texts: list[str]) -> list[Array]:

@@ -6,7 +6,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from nbllm.formats.huggingface import as_json
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.bpe import BytePairEncoder, merges_of
+from nbllm.text.bpe import BytePairEncoder, checked_merges
+from nbllm.text.character_bpe import CharacterPairEncoder
 from nbllm.text.special import token_types
 from nbllm.text.tokenizer import Tokenizer
 
@@ -14,8 +15,20 @@ _TEMPLATE = "tokenizer.chat_template"
 
 
 def _byte_level(model: ModelFile, ids: dict[str, int], encoder: BytePairEncoder) -> tokenizers.Tokenizer:
-    theirs = tokenizers.Tokenizer(models.BPE(ids, merges_of(model), ignore_merges=encoder.family.whole_words))
+    theirs = tokenizers.Tokenizer(
+        models.BPE(ids, checked_merges(model, ids), ignore_merges=encoder.family.whole_words)
+    )
     theirs.pre_tokenizer, theirs.decoder = encoder.family.build(), decoders.ByteLevel()
+    return theirs
+
+
+def _by_characters(ids: dict[str, int], merges: list[tuple[str, str]], prefixes: int) -> tokenizers.Tokenizer:
+    theirs = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    theirs.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * prefixes + [normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    theirs.decoder = decoders.Sequence([*steps, decoders.Strip(" ", prefixes)])
     return theirs
 
 
@@ -34,14 +47,7 @@ def _sentencepiece(
     )
     halves = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    theirs = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    prefixes = len(ours.encoder.prefix)
-    theirs.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * prefixes + [normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    theirs.decoder = decoders.Sequence([*steps, decoders.Strip(" ", prefixes)])
-    return theirs, description.SerializeToString()
+    return _by_characters(ids, merges, len(ours.encoder.prefix)), description.SerializeToString()
 
 
 def _templates(model: ModelFile) -> str | list[dict[str, str]] | None:
@@ -57,6 +63,8 @@ def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int
     ids = {token: number for number, token in enumerate(ours.tokens)}
     if isinstance(ours.encoder, BytePairEncoder):
         theirs = _byte_level(model, ids, ours.encoder)
+    elif isinstance(ours.encoder, CharacterPairEncoder):
+        theirs = _by_characters(ids, checked_merges(model, ids), 0)
     else:
         theirs, files["tokenizer.model"] = _sentencepiece(model, ids, ours)
     special = ours.special

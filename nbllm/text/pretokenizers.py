@@ -53,8 +53,9 @@ _CASED = _any_of(
 )
 
 
-def _llama3(digits: str) -> tuple[str]:
-    return (rf"{_ANY_CASE_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?{_SIGN}+[\r\n]*|\s*[\r\n]+|{_SPACES}",)
+def _llama3(digits: str, letters: str = r"\p{L}") -> tuple[str]:
+    words, signs = rf"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return (rf"{_ANY_CASE_CONTRACTION}|{words}|{digits}|{signs}|\s*[\r\n]+|{_SPACES}",)
 
 
 def _deepseek(exact: bool = False) -> tuple[str, ...]:
@@ -102,13 +103,14 @@ def _by_case(digits: str, ending: str = "", exact: bool = False) -> tuple[str]:
 _GPT4O = _UP_TO_THREE, f"(?:{_ANY_CASE_CONTRACTION})?"
 # An import takes the first name of the first family that splits as the model's own tokenizer does.
 _FAMILIES = {
-    "gpt-2 phi-2 mpt olmo jais": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais granite-docling": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer(
         _llama3(_UP_TO_THREE), whole_words=True, adds_bos=True
     ),
     "smaug-bpe dbrx": PreTokenizer(_llama3(_UP_TO_THREE)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer(_llama3(_DIGIT)),
+    "qwen35": PreTokenizer(_llama3(_DIGIT, r"\p{L}\p{M}")),
     "falcon": PreTokenizer(
         (_FALCON_SIGNS, _GPT2, _TRIPLES), original=(_FALCON_SIGNS, _GPT2, _DIGITS, _TRIPLES)
     ),

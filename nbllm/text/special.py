@@ -62,7 +62,9 @@ def token_types(model: ModelFile, count: int) -> list[int]:
 
 class SpecialTokens:
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
-        promoted = set(_END_MARKERS)
+        # In Gemma 4, which this token tells, </s> is only HTML.
+        ends = _END_MARKERS - ({"</s>"} if "<|tool_response>" in tokens else set())
+        promoted = set(ends)
         for roles, markers in _INFILL_MARKERS.items():
             if not any(f"tokenizer.ggml.{role}_token_id" in model.metadata for role in roles.split()):
                 promoted.update(markers.split())
@@ -76,7 +78,7 @@ class SpecialTokens:
             if token and (is_control or kind == user_defined or token in _ALWAYS_USER_DEFINED):
                 self.spellings[number] = token
                 self.control.update([number] * is_control)
-        self.end_markers = {at for at, token in self.spellings.items() if token in _END_MARKERS}
+        self.end_markers = {at for at, token in self.spellings.items() if token in ends}
         is_phi3 = is_named_phi3(model.get("general.name", str, ""))
         self.swallowing = {at for at, token in self.spellings.items() if is_phi3 and token not in PHI3_PLAIN}
         # A vocabulary can have thousands of special tokens, but they begin in few ways.

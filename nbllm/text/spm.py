@@ -1,15 +1,13 @@
 """SentencePiece BPE with byte fallback, as in Llama 2 and Mistral, run by the sentencepiece library."""
 
-import re
-
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
+from nbllm.text.character_bpe import spell_piece
 
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _Piece = ModelProto.SentencePiece
 
 
@@ -30,6 +28,7 @@ def empty_description(adds_space: bool) -> ModelProto:
 
 class SentencePieceEncoder:
     default_bos, default_eos, adds_bos = 1, 2, True
+    spell = staticmethod(spell_piece)
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         self._model = model
@@ -59,7 +58,3 @@ class SentencePieceEncoder:
                 "the text has a character for which its vocabulary has no token or bytes."
             )
         return encoded
-
-    def spell(self, token: str) -> bytes:
-        byte = _BYTE_TOKEN.fullmatch(token)
-        return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

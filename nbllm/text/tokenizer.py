@@ -47,10 +47,13 @@ def _make_encoder(model: ModelFile, tokens: list[str]) -> Encoder:
             from nbllm.text.spm import SentencePieceEncoder
 
             return SentencePieceEncoder(model, tokens)
+        case "gemma4":
+            from nbllm.text.character_bpe import CharacterPairEncoder
+
+            return CharacterPairEncoder(model, tokens)
         case other:
-            raise model.error(
-                f"its tokenizer {other!r} is unknown. Known: gpt2 (byte-level BPE), llama (SentencePiece)."
-            )
+            known = "gpt2 (byte-level BPE), llama (SentencePiece), gemma4"
+            raise model.error(f"its tokenizer {other!r} is unknown. Known: {known}.")
 
 
 class Tokenizer:
@@ -81,6 +84,8 @@ class Tokenizer:
 
     def _added_id(self, role: str, added: bool) -> int | None:
         is_added = self._model.get(f"tokenizer.ggml.add_{role}_token", bool, added)
+        # Some Gemma 4 files say that they add no BOS. The model needs it, so llama.cpp overrules them.
+        is_added |= role == "bos" and self._model.get("tokenizer.ggml.model", str) == "gemma4"
         return self._required_id(role) if is_added else None
 
     def require_eos(self) -> int:

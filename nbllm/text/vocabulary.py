@@ -25,6 +25,10 @@ Entry = tuple[str, TokenType, float]
 Entries = dict[int, Entry]
 
 END_OF_TEXT = "<|endoftext|>"
+#: llama.cpp's chat parser must see these in a reply, so its converter makes them no control tokens.
+_GEMMA4_VISIBLE = {'<|"|>'} | {
+    form.format(name) for name in ("channel", "tool_call", "tool_response") for form in ("<|{}>", "<{}|>")
+}
 # Tells the known pre-tokenizers apart, from each other and from others in use.
 _PROBE = (
     "It's HE'LL we've 1 12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/ éÉé"
@@ -107,6 +111,8 @@ def _added_tokens(folder: Path, description: dict[str, Any]) -> dict[int, dict[s
 
 def _added_entry(token: dict[str, Any], known: Entry | None) -> Entry:
     content, (_, kind, score) = token["content"], known or ("", TokenType.NORMAL, -1e3)
+    if content in _GEMMA4_VISIBLE:
+        return content, TokenType.USER_DEFINED, score
     # Models often forget to flag a marker as special, and llama.cpp's converter mends that too.
     if token.get("special") or re.fullmatch(r"<[|｜].*[|｜]>|<(pad|mask|unused\d+)>", content):
         return content, kind if kind is TokenType.UNKNOWN else TokenType.CONTROL, score
@@ -142,7 +148,7 @@ def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> ggu
         return gguf.SpecialVocab(clean, n_vocab=size)
 
 
-def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architecture: str) -> None:
     json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
     if not json_path.exists() and not model_path.exists():
         raise NbllmError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
@@ -159,6 +165,11 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         entries = {
             number: (token, TokenType.NORMAL, 0.0) for token, number in description["model"]["vocab"].items()
         }
+    elif architecture == "gemma4" and kind == "BPE":
+        entries, _ = _from_sentencepiece_json(description)
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(pair) for pair in _merges(description)])
+        writer.add_add_space_prefix(False)
     else:
         has_model = model_path.exists()
         entries, adds_space = (

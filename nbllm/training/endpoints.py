@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from nbllm.dtypes import DType
 from nbllm.evaluation.candidates import Candidate
-from nbllm.formats.gguf_reader import read_gguf
-from nbllm.models.loading import open_adapters
+from nbllm.models.loading import find_file, open_adapters
 from nbllm.models.weights import Tuning
 from nbllm.training.job import Job
 
@@ -17,7 +16,7 @@ class Endpoints:
         if job.tuning.adapters:
             self.after = Candidate(str(job.output), base, Tuning(open_adapters(base, job.output)))
         else:
-            self.after = Candidate(str(job.output), read_gguf(job.output), Tuning())
+            self.after = Candidate(str(job.output), find_file(job.output), Tuning())
         # They need less than the training did. Its limit would count the pages that it left mapped once more.
         self.settings = replace(settings, max_memory=None, micro_batch_size=job.step.network.rows)
 

@@ -13,6 +13,7 @@ from nbllm.training.keeper import RunKeeper
 from nbllm.training.loop import Loop
 from nbllm.training.outline import FinetunePlan, outline
 from nbllm.training.result import FinetuneResult, result_of
+from nbllm.training.result_file import write_for_ollama
 from nbllm.training.samples import sample_prompts
 from nbllm.training.verdict import Judgement, judge
 
@@ -72,6 +73,7 @@ def finetune(
         log.info("--max-time left room for %d of the %d steps.", history.steps, job.data.steps)
 
     try:
+        write_for_ollama(job)
         result = result_of(job, history, status, judge(job, history, written_step, on_progress))
         if job.settings.report is not None:
             from nbllm.training.report import write_run_report  # Matplotlib takes a second to import

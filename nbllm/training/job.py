@@ -16,8 +16,10 @@ from nbllm.datasets.template import given_template
 from nbllm.evaluation.budget import Budget
 from nbllm.evaluation.preparation import note_widened_types, prepare_data
 from nbllm.evaluation.scores import OnProgress
-from nbllm.formats.output import check_outputs
+from nbllm.formats.other_parts import note_other_parts
+from nbllm.formats.output import check_outputs, refuse_ollamas_folder
 from nbllm.models.loading import open_model
+from nbllm.models.merging import modelfile_for
 from nbllm.runtime.program import Timing
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
@@ -46,7 +48,9 @@ class Job:
         data = [*self.sources, *listed(given.val_file), *listed(given.watch_file)]
         inputs = [model, *data, given.lora, given.chat_template]
         check_outputs([output], inputs)
-        check_outputs([given.log, given.report], [*inputs, output], data)
+        check_outputs([given.log, given.report, given.modelfile], [*inputs, output], data)
+        if given.checkpoint_dir:
+            refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
         self.new_template = given_template(given)
         with ExitStack() as stack:
             groups = [stack.enter_context(opened(x, given)) for x in (text, given.val_file, given.watch_file)]
@@ -55,7 +59,16 @@ class Job:
             self.settings = settings = given.with_defaults(lora)
             self.output = Path((DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT) if output is None else output)
             inputs += file.paths + [each.path for files in groups for each in files]
-            check_outputs([self.output, given.log, given.report], inputs)
+            #: Ollama takes no adapters, so a Modelfile needs the whole model.
+            self.merged = (
+                self.output.with_stem(f"{self.output.stem}-merged") if lora and given.modelfile else None
+            )
+            check_outputs([self.output, self.merged, given.log, given.report, given.modelfile], inputs)
+            self.modelfile = given.modelfile and modelfile_for(
+                file, self.merged or self.output, Path(given.modelfile)
+            )
+            if self.merged or not lora:
+                note_other_parts(file)
             self.tuning = choose_tuning(file, settings)
             self.checkpoints = Checkpoints(self.output, settings)
             self.resumed = self.checkpoints.open(settings.resume)

@@ -18,6 +18,8 @@ class FinetuneResult:
     output: str | None
     #: The output is a LoRA adapter, not a whole model.
     is_adapter: bool
+    #: The model with that adapter folded in, which is written for a Modelfile.
+    merged: str | None
     #: The folder to resume from, if a checkpoint remains.
     checkpoint: str | None
     #: These counts include what was done before a resumption.
@@ -53,6 +55,7 @@ def result_of(job: Job, history: History, status: str, judgement: Judgement) -> 
         status=status,
         output=None if status == "cancelled" else str(job.output),
         is_adapter=bool(job.tuning.adapters),
+        merged=str(job.merged) if job.merged and status != "cancelled" else None,
         checkpoint=str(job.checkpoints.folder) if job.checkpoints.latest.exists() else None,
         steps=history.steps,
         tokens_trained=history.tokens,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.graph import experts, ops
+from nbllm.graph import experts, ops, recurrent
 from nbllm.graph.graph import Op
 from tests.backends import reference
 
@@ -18,6 +18,7 @@ class Values:
     spread: float = 1.0
     dtype: DType = DType.F32
     frozen: bool = False
+    mean: float = 0.0
 
 
 @dataclass
@@ -46,6 +47,8 @@ REFERENCES = {
     ops.CachedAttention: reference.cached_attention,
     ops.Activation: reference.activation,
     ops.OutputLoss: reference.output_loss,
+    recurrent.Convolution: reference.convolution,
+    recurrent.DeltaRule: reference.delta_rule,
     experts.Route: reference.route,
     experts.ExpertLinear: reference.expert_linear,
     experts.MixExperts: reference.mix_experts,
@@ -73,7 +76,7 @@ def rope(tokens, heads, head_size, distance=1):
 
 
 def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, alibi=False, **flags):
-    starts = np.repeat(np.cumsum([0, *segments[:-1]]), segments)
+    starts = starts_of(segments)
     starts = np.maximum(starts, np.arange(len(starts)) - window + 1).astype(np.int32)
     q, kv = (Values((len(starts), count * head_size), spread) for count in (heads, kv_heads))
     label = f"{'+'.join(map(str, segments))}x{heads}x{kv_heads}x{head_size}" + "-alibi" * alibi
@@ -91,6 +94,22 @@ def cached_attention(past, tokens, heads, kv_heads, head_size, window=10**6, ali
         f"{past}+{tokens}x{heads}x{kv_heads}x{head_size}",
     )
     return Case(label, op, [np.int32([past]), q, kv, kv, starts, *slopes], **flags)
+
+
+def starts_of(segments):
+    return np.repeat(np.cumsum([0, *segments[:-1]]), segments).astype(np.int32)
+
+
+def convolution(segments, channels, taps, **flags):
+    inputs = [Values((sum(segments), channels)), Values((channels, taps)), starts_of(segments)]
+    return Case(f"{'+'.join(map(str, segments))}x{channels}x{taps}", recurrent.Convolution(), inputs, **flags)
+
+
+def delta_rule(segments, groups, heads, size, fading=0.05, **flags):
+    tokens, label = sum(segments), f"{'+'.join(map(str, segments))}x{groups}x{heads}x{size}-{fading}"
+    keys, v = Values((tokens, groups * size), size**-0.5), Values((tokens, heads * size))
+    g, beta = Values((tokens, heads), fading / 3, mean=-fading), Values((tokens, heads), 0.2, mean=0.5)
+    return Case(label, recurrent.DeltaRule(), [keys, keys, v, g, beta, starts_of(segments)], **flags)
 
 
 def expert_linear(counts, inputs, outputs, dtype=DType.F32, addend=False, **flags):
@@ -169,6 +188,14 @@ CASES = [
     Case("saturated", ops.Activation(ops.Curve.SILU), [Values((4, 40), 80.0), Values((4, 40))]),
     Case("GeGLU", ops.Activation(ops.Curve.GELU), [Values((3, 67), 30.0), Values((3, 67))]),
     *(Case(curve.name, ops.Activation(curve, 1.5), [Values((3, 67), 2.0)]) for curve in ops.Curve),
+    Case("saturated", ops.Activation(ops.Curve.SOFTPLUS), [Values((4, 40), 30.0), Values((4, 40))]),
+    convolution([1], 1, 4),
+    convolution([6, 1, 2, 5], 67, 4),
+    convolution([70, 30], 300, 9, large=True),
+    delta_rule([3, 1], 1, 2, 3),
+    delta_rule([150, 1, 41, 9], 2, 6, 18, large=True),
+    delta_rule([64, 70], 1, 1, 136, fading=0.002, large=True),
+    delta_rule([80], 2, 2, 16, fading=6.0, large=True),
     Case("2of5", experts.Route(2), [Values((37, 5))]),
     Case("all", experts.Route(3), [Values((2, 3))]),
     Case("8of128", experts.Route(8), [Values((150, 128))], large=True),

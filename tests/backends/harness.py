@@ -89,7 +89,7 @@ class Problem:
                 self.bench.write(tensor, stored)
                 self.values.append(gguf.dequantize(stored, given.dtype).astype(np.float64))
             elif isinstance(given, Values):
-                values = self.random.normal(0, given.spread, given.shape).astype(np.float32)
+                values = self.random.normal(given.mean, given.spread, given.shape).astype(np.float32)
                 tensor = self.place(from_float32(values, given.dtype), given.dtype, strided)
                 self.values.append(to_float32(self.bench.read(tensor), given.dtype).astype(np.float64))
                 if given.dtype is DType.F32 and not given.frozen:

@@ -86,10 +86,35 @@ def activation(x, up=1, *, curve, limit):
         "SILU": x / (1 + np.exp(-x)),
         "GELU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
         "SQUARED_RELU": np.where(x.real < 0, 0, x) ** 2,
-        "CLAMP": np.where(abs(x.real) > limit, np.sign(x.real) * limit, x),
-        "SOFT_CAP": limit * np.tanh(x / (limit or 1)),
+        "CLAMP": np.where(abs(x.real) > limit, np.copysign(limit, x.real), x),
+        "SOFT_CAP": limit * np.tanh(x / (limit or 1)) if curve.name == "SOFT_CAP" else 0,
+        "SIGMOID": 1 / (1 + np.exp(-x)),
+        "SOFTPLUS": np.log(1 + np.exp(x)),
     }
     return (curves[curve.name] * up,)
+
+
+def convolution(x, weight, starts, reverse):
+    y = np.zeros(x.shape, np.result_type(x, weight))
+    for t, start in enumerate(starts):
+        seen = x[max(start, t + 1 - weight.shape[1]) : t + 1]
+        y[t] = (seen * weight.T[-len(seen) :]).sum(axis=0)
+    return (y,)
+
+
+def delta_rule(q, k, v, g, beta, starts):
+    """Token by token, where the kernels go by chunks."""
+    (tokens, heads), size = g.shape, v.shape[1] // g.shape[1]
+    q, k = (np.tile(x, v.shape[1] // x.shape[1]).reshape(tokens, heads, size) for x in (q, k))
+    state, y, errors, states = np.zeros((heads, size, size)), [], [], []
+    for t in range(tokens):
+        if t % 64 == 0:
+            states.append(np.hstack(state))
+        state = state * np.exp(g[t])[:, None, None] * (starts[t] != t)
+        errors.append(v[t].reshape(heads, size) - np.einsum("hij,hi->hj", state, k[t]))
+        state = state + k[t][:, :, None] * (beta[t][:, None] * errors[-1])[:, None]
+        y.append(np.einsum("hij,hi->hj", state, q[t]))
+    return np.reshape(y, v.shape), np.reshape(errors, v.shape), np.vstack(states)
 
 
 def route(logits, used):

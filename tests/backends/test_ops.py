@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.graph import experts, ops, updates
+from nbllm.graph import experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
-from tests.backends.cases import CASES, GENERATION_CASES, Values
-from tests.backends.harness import Bench, Problem, random_blocks
+from tests.backends.cases import CASES, GENERATION_CASES, Values, delta_rule
+from tests.backends.harness import FORWARD_TOLERANCE, Bench, Problem, assert_close, random_blocks
 
 
 @pytest.mark.parametrize("case", CASES + GENERATION_CASES, ids=lambda case: case.id)
@@ -98,6 +98,18 @@ def test_set_rows_changes_those_rows_alone(backend):
     np.testing.assert_array_equal(bench.read(table), np.vstack([before[:2], new[:3], before[5:]]))
 
 
+def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backend):
+    problem = Problem(delta_rule([4], 1, 2, 3), backend)
+    bench, (expected, *_) = problem.bench, problem.expected(problem.values)
+    y, state, last_row = Tensor("y", (4, 6)), Tensor("state", (3, 6)), Tensor("last_row", (1,), DType.I32)
+    bench.write(state, np.zeros(state.shape))
+    for first, last in (0, 2), (3, 0):
+        bench.write(last_row, [last])
+        inputs = (*(each.rows(first, 4) for each in problem.inputs[:5]), last_row)
+        bench.run([Node(recurrent.CachedDeltaRule(), (y.rows(first, 4), state), inputs)])
+    assert_close(bench.read(y), expected, FORWARD_TOLERANCE)
+
+
 def test_the_top_choice_is_the_first_of_equals(backend):
     bench, graph = Bench(backend), Graph()
     x, weight = Tensor("x", (1, 1)), Tensor("weight", (400, 1))
@@ -125,7 +137,9 @@ def test_equal_experts_are_chosen_in_order(backend):
 
 def test_every_op_has_a_kernel(backend):
     for _, op in (
-        x for module in (ops, experts, updates) for x in inspect.getmembers(module, inspect.isclass)
+        x
+        for module in (ops, experts, recurrent, updates)
+        for x in inspect.getmembers(module, inspect.isclass)
     ):
         if issubclass(op, Op) and op not in (Op, ops.Transfer, updates.Update):
             assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__

@@ -1,10 +1,14 @@
 import io
+import itertools
 
 import numpy as np
 import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.generation.sampling import Sampler
+from nbllm.generation.writer import Writer
+from nbllm.models.weights import Tuning
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, TINY, edited, random_adapter
@@ -23,7 +27,7 @@ def test_the_cache_gives_the_choices_of_a_whole_pass(tmp_path, name):
     model = random_gguf(tmp_path / "model.gguf", name)
     written = generate(model, micro_batch_size=16, ignore_eos=True).tokens
     tokens = np.int32([*nbllm.tokenize(model, io.StringIO(PROMPT)).tokens, *written])
-    logits = Passes(read_gguf(model), [tokens]).logits[-12:]
+    logits = Passes(read_gguf(model), [tokens], len(tokens)).logits[-12:]
     logits[:, read_gguf(model).get("tokenizer.ggml.eos_token_id", int)] = -np.inf
     assert written == logits.argmax(axis=1).tolist()
 
@@ -81,6 +85,24 @@ def test_a_restored_cache_changes_nothing_but_the_work(tmp_path, prompt):
     restored = generate(prompt=prompt, prompt_cache=tmp_path / "cache")
     assert restored.tokens == generate(prompt=prompt).tokens
     assert (restored.cached_tokens > 0) == (prompt != "Fog")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_used"), [(PROMPT, True), (PROMPT + " at sunset", True), (PROMPT[:-5], False)]
+)
+def test_a_recurrent_state_serves_the_same_prompt_or_a_longer_one(tmp_path, prompt, is_used):
+    model = random_gguf(tmp_path / "model.gguf", "qwen35")
+    first, restored = (generate(model, each, prompt_cache=tmp_path / "cache") for each in (PROMPT, prompt))
+    assert restored.tokens == generate(model, prompt).tokens
+    assert restored.cached_tokens == (first.prompt_tokens - 1) * is_used
+
+
+def test_a_recurrent_state_is_cleared_between_prompts(tmp_path):
+    model = random_gguf(tmp_path / "model.gguf", "qwen35")
+    writer = Writer(read_gguf(model), Tuning(), 30, 2, nbllm.GenerateSettings())
+    greedy = Sampler(nbllm.GenerateSettings(temperature=0), ())
+    first, second = (list(itertools.islice(writer.continuation([5, 6], greedy), 20)) for _ in range(2))
+    assert first == second
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,23 @@ import numpy as np
 import pytest
 
 import nbllm
+from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.architectures import architectures
+from nbllm.models.network import Network
+from nbllm.models.weights import Tuning
+from nbllm.runtime.planner import plan_memory
+from nbllm.runtime.scheduler import Placement, schedule
+from nbllm.training.step import DescentStep
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, changes, edited, relative_error, stored_bytes
 
 each_model = pytest.mark.parametrize("name", ZOO)
 SCORING = {"context": 32, "chunks": 2}
+#: transformers stores these less one, or as a logarithm.
+RESPELT = r"(gemma3|qwen35) .*(norm|ssm_a$)"
 TRAINING = {"context": 32, "steps": 3, "val_split": 0, "shuffle": False, "learning_rate": 2e-3}
 
 
@@ -34,7 +42,9 @@ def test_the_zoo_has_every_architecture():
 def test_gradients_equal_finite_differences(tmp_path, name, record_property):
     random = np.random.default_rng(0)
     passes = Passes(
-        read_gguf(random_gguf(tmp_path / "model.gguf", name)), [random.integers(261, size=x) for x in (5, 14)]
+        read_gguf(random_gguf(tmp_path / "model.gguf", name)),
+        [random.integers(261, size=x) for x in (5, 14)],
+        context=13,
     )
     # One kind of tensor at a time. Without RoPE, a key's bias shifts all scores alike and has no gradient.
     kinds = {re.sub(r"^blk\.\d+", "", each) for each in passes.gradients} - {".attn_k_norm.bias"}
@@ -54,7 +64,9 @@ def test_gradients_equal_finite_differences(tmp_path, name, record_property):
 def test_every_method_trains(tmp_path, name):
     base = random_gguf(tmp_path / "base.gguf", name)
     full = tune(base, "full.gguf")
-    assert all(each.any() for x, each in changes(full, base).items() if not x.startswith("rope"))
+    assert all(
+        each.any() for x, each in changes(full, base).items() if not re.search("^rope|output_scale", x)
+    )
     assert stored_bytes(tune(base, "again.gguf", recompute=True).output) == stored_bytes(full.output)
 
     last = tune(base, "last.gguf", last_layers=1, dtype="bf16", optimizer="adamw8bit")
@@ -68,6 +80,24 @@ def test_every_method_trains(tmp_path, name):
     nbllm.merge(quantized, adapter, merged, nbllm.MergeSettings(type="f32"))
     assert score(quantized, lora=adapter) < score(quantized)
     assert score(quantized, lora=adapter) == pytest.approx(score(merged), rel=1e-5)
+
+
+def test_a_recurrent_sample_has_the_same_losses_alone_and_packed(tmp_path):
+    model, random = read_gguf(random_gguf(tmp_path / "model.gguf", "qwen35")), np.random.default_rng(0)
+    samples = [random.integers(261, size=length) for length in (3, 90, 2, 38, 70)]
+    alone = np.concatenate([Passes(model, [sample]).losses for sample in samples])
+    np.testing.assert_allclose(Passes(model, samples).losses, alone, rtol=2e-6)
+
+
+def test_a_recurrent_models_memory_is_linear_in_the_context(tmp_path):
+    model = random_gguf(tmp_path / "model.gguf", "qwen35", context_length=2**14)
+    sizes = []
+    for rows in 2**12, 2**13, 2**14:
+        step = DescentStep(
+            Network(read_gguf(model), rows, Tuning(trained={"blk.0.ssm_a"})), nbllm.FinetuneSettings()
+        )
+        sizes.append(plan_memory(schedule(step.graphs, Placement([CpuBackend(2)]))).total)
+    assert sizes[2] - sizes[1] == pytest.approx(2 * (sizes[1] - sizes[0]), rel=0.02)
 
 
 def test_a_mixture_resumes_to_the_same_bytes(tmp_path):
@@ -90,13 +120,21 @@ def test_merging_crosses_from_expert_to_expert_within_a_piece(tmp_path, monkeypa
 def test_a_round_trip_through_transformers_keeps_every_tensor(tmp_path, name):
     # Where transformers derives the feed-forward's size from the width, it must be that size.
     base = random_gguf(tmp_path / "base.gguf", name, feed_forward_length=256)
-    if name in ("llama-experts", "qwen3", "qwen3moe", "gemma3", "phi3"):  # biases that only llama.cpp allows
+    if name in (
+        "llama-experts",
+        "qwen3",
+        "qwen3moe",
+        "gemma3",
+        "phi3",
+        "smollm3",
+        "mistral3",
+    ):  # biases that only llama.cpp allows
         base = edited(base, base, tensors={x: None for x in read_gguf(base).tensors if x.endswith(".bias")})
     nbllm.convert(base, tmp_path / "hf", nbllm.ConvertSettings(to="hf"))
     nbllm.convert(tmp_path / "hf", tmp_path / "back.gguf")
     before, after = stored_bytes(base), stored_bytes(tmp_path / "back.gguf")
     assert before.keys() == after.keys()
-    assert [x for x in before if before[x] != after[x] and not (name == "gemma3" and "norm" in x)] == []
+    assert [x for x in before if before[x] != after[x] and not re.match(RESPELT, f"{name} {x}")] == []
     assert score(tmp_path / "back.gguf") == pytest.approx(score(base), rel=1e-6)
 
 
@@ -131,6 +169,10 @@ def test_baichuan_2s_head_is_normalized_on_import(tmp_path, monkeypatch):
         ("gpt2", {"gpt2.rope.scaling.factor": 2.0}, None, "setting gpt2.rope.scaling.factor"),
         ("falcon", {}, "blk.0.ffn_up.bias", "tensor blk.0.ffn_up.bias"),
         ("mpt", {}, "blk.0.ffn.act.scales", "tensor blk.0.ffn.act.scales"),
+        ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 0, 2]}, None, "without a position"),
+        ("qwen35", {"qwen35.ssm.group_count": 3}, None, "does not divide the 4 heads"),
+        ("gemma4", {"gemma4.attention.shared_kv_layers": 1}, None, "shared_kv_layers is 1"),
+        ("gemma4", {"gemma4.feed_forward_length": [32, 32]}, None, "2 entries, where 4"),
         ("bloom", {"general.architecture": "rwkv6"}, None, "Known: baichuan, bloom, falcon"),
     ],
 )

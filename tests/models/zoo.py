@@ -19,6 +19,17 @@ UNGROUPED, ONE_KV_HEAD = {"attention.head_count_kv": 4}, {"attention.head_count_
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
 GEMMA = {"attention.sliding_window": 7, "attention.sliding_window_pattern": 2, "rope.freq_base_swa": 50.0}
 MPT = {"attention.max_alibi_bias": 5.0, "attention.clamp_kqv": 1.5}
+GRANITE = {"embedding_scale": 3.0, "attention.scale": 0.4, "residual_scale": 0.6, "logit_scale": 1.5}
+MISTRAL = YARN | {"rope.scaling.original_context_length": 8, "rope.scaling.yarn_log_multiplier": 0.7}
+QWEN35 = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 4}
+QWEN35 |= {"ssm.inner_size": 64, "full_attention_interval": 2, "block_count": 3}
+QWEN35 |= {"rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
+GEMMA4 = GEMMA | {"attention.sliding_window_pattern": [True, False], "embedding_length_per_layer_input": 0}
+GEMMA4 |= {f"attention.{part}_length": 32 for part in ("key", "value")} | {"rope.dimension_count_swa": 16}
+GEMMA4 |= {f"attention.{part}_length_swa": 16 for part in ("key", "value")}
+SMALL_GEMMA4 = GEMMA4 | {"block_count": 4, "attention.sliding_window_pattern": [True, False] * 2}
+SMALL_GEMMA4 |= {"attention.shared_kv_layers": 2, "feed_forward_length": [32, 32, 64, 64]}
+SMALL_GEMMA4 |= {"embedding_length_per_layer_input": 32, "final_logit_softcapping": 4.0}
 #: By a name that begins with the architecture's: its settings, and the optional modules that it has.
 ZOO = {
     "llama": ({}, "output rope_freqs"),
@@ -27,6 +38,15 @@ ZOO = {
     "qwen3": ({"attention.key_length": 32, "attention.value_length": 32}, ""),
     "qwen3moe": (EXPERTS | {"expert_count": 5, "expert_feed_forward_length": 32}, "output"),
     "gemma3": (GEMMA | YARN | {"final_logit_softcapping": 4.0}, ""),
+    "gemma4": (SMALL_GEMMA4, "rope_freqs attn_v layer_output_scale"),
+    "gemma4-experts": (
+        GEMMA4 | EXPERTS | {"expert_feed_forward_length": 32, "attention.head_count_kv": [2, 1]},
+        "rope_freqs ffn_gate_up_exps",
+    ),
+    "qwen35": (QWEN35, ""),
+    "mistral3": (MISTRAL | {"attention.temperature_scale": 0.3}, "output"),
+    "smollm3": ({"block_count": 4}, ""),
+    "granite": (GRANITE, ""),
     "phi3": (
         {
             "rope.dimension_count": 8,
@@ -52,6 +72,8 @@ def _random(name, shape):
     values = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
     if name.startswith("rope"):
         return 1 + abs(values)
+    if name.endswith(("ssm_a", ".scale")):
+        return np.exp(values / 2) * (-0.5 if name.endswith("ssm_a") else 1)
     return values * 0.2 + name.endswith(".weight") if len(shape) == 1 else values * 0.8 / shape[-1] ** 0.5
 
 
@@ -70,6 +92,9 @@ def random_gguf(path, name, width=64, **changes):
     model = ModelFile(name, writer.kv_data[0], {})
     if "output" in optional.split():
         model.tensors["output.weight"] = StoredTensor.of(_random("output.weight", (vocabulary, width)))
+
+    if name.startswith("gemma4"):
+        model.tensors["rope_freqs.weight"] = StoredTensor.of(np.repeat([1, 1e30], [4, 12]))
 
     def stored(weights, name, shape):
         weights.unused.discard(name)

@@ -36,6 +36,23 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
     },
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+MINISTRAL = YARN | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+QWEN35 = GROUPED | {"head_dim": 16, "num_hidden_layers": 4, "full_attention_interval": 3}
+QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+GEMMA4 = GROUPED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 9,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
 
 
 def longrope(original):
@@ -64,6 +81,21 @@ FAMILIES = {
     "gemma3_text-alternating": GROUPED
     | GEMMA
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "gemma4_text": GEMMA4
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma4_text-experts": GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20},
+    "qwen3_5_text": QWEN35,
+    "ministral3": GROUPED
+    | {"head_dim": 20, "rope_parameters": MINISTRAL | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "smollm3": GROUPED | {"num_hidden_layers": 5},
+    "granite": GROUPED | GRANITE,
+    "granitemoehybrid-dense": GROUPED
+    | GRANITE
+    | {"layer_types": ["attention"] * 3, "num_local_experts": 0, "num_experts_per_tok": 0}
+    | {"shared_intermediate_size": 60, "position_embedding_type": "rope", "mamba_n_heads": 4},
     "phi3": GROUPED | longrope(256),
     "phi3-long": GROUPED | longrope(8),
     "gpt2": GPT,
@@ -121,8 +153,12 @@ def save_model(folder, family="llama", dtype=torch.float32, sentencepiece=False,
         transformers.AutoConfig.for_model(family.partition("-")[0], **settings)
     )
     for name, parameter in model.named_parameters():
-        is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
-        parameter.data = torch.randn_like(parameter) * 0.15 + is_scale
+        is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
+        is_scale &= not family.startswith(("gemma3", "qwen3_5")) or "linear_attn" in name  # they add one
+        parameter.data = torch.randn_like(parameter) * 0.15 + is_scale - 2 * name.endswith("A_log")
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     train_tokenizer(sentencepiece).save_pretrained(folder)
     return load_model(folder)

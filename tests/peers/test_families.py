@@ -70,6 +70,8 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     assert sum(gradient.size for gradient in ours.gradients.values()) == count
     expected = with_values(theirs, lambda parameter: parameter.grad, saved(family), tmp_path / "gradients")
     offsets = with_values(theirs, torch.zeros_like, saved(family), tmp_path / "zeros")  # Gemma's norms
+    for name in (name for name in expected if name.endswith("ssm_a")):  # which is −exp of theirs
+        expected[name], offsets[name] = np.log(-expected[name]) / ours.network.weights[name].load(), 0
     worst = max(relative_error(each, expected[name] - offsets[name]) for name, each in ours.gradients.items())
     record_property("errors", f"{logits_error:.1e} {worst:.1e}")
     assert worst < 1e-4
@@ -143,6 +145,7 @@ def test_peft_loads_our_adapter_and_it_comes_back_the_same(tmp_path, saved, fami
         ("mixtral", {}),
         ("qwen3_moe", {}),
         ("gemma3_text", {}),
+        ("qwen3_5_text", {}),
     ],
 )
 def test_pefts_adapter_gives_its_logits(tmp_path, saved, family, options):
@@ -198,6 +201,24 @@ def test_the_text_model_of_a_gemma_with_vision_imports(tmp_path, saved, caplog):
     assert "takes the text model alone" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "whole", "other"),
+    [
+        ("gemma4_text", "gemma4", "model.audio_tower.x"),
+        ("qwen3_5_text", "qwen3_5", "mtp.fc.weight"),
+        ("ministral3", "mistral3", "vision_tower.x"),
+    ],
+)
+def test_the_text_model_within_a_released_layout_imports(tmp_path, saved, family, whole, other):
+    folder = edited_config(tmp_path, saved(family), {})
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": whole, "text_config": text}))
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors = {name.replace("model.", "model.language_model.", 1): each for name, each in tensors.items()}
+    safetensors.numpy.save_file(tensors | {other: np.ones(3, np.float32)}, folder / "model.safetensors")
+    np.testing.assert_equal(*(Passes(open_model(x), SAMPLES).losses for x in (folder, saved(family))))
+
+
 def edited_config(tmp_path, folder, changes):
     for path in folder.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
@@ -240,6 +261,11 @@ def test_an_import_reports_where_a_gguf_differs(tmp_path, saved, caplog, family,
         ("gemma3_text", {"query_pre_attn_scalar": 256}),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}),
+        ("qwen3_5_text", {"linear_value_head_dim": 8}),
+        ("qwen3_5_text", {"layer_types": ["full_attention"] + ["linear_attention"] * 3}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 8}}}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("gpt2", {"activation_function": "relu"}),
         ("bloom", {"apply_residual_connection_post_layernorm": True}),

@@ -1,5 +1,6 @@
 """Generated text through every pre-tokenizer, against llama-tokenize and the tokenizers library."""
 
+import json
 import random
 import unicodedata
 
@@ -14,9 +15,10 @@ from nbllm.models.hyperparameters import new_metadata
 from nbllm.text.bpe import BYTE_LETTERS
 from nbllm.text.exporting import export_vocabulary
 from nbllm.text.pretokenizers import PRE_TOKENIZERS
+from nbllm.text.tokenizer import Tokenizer
 from nbllm.text.vocabulary import import_vocabulary, new_vocabulary
 from tests.peers.tools import llama_tokenize
-from tests.support import edited, public_data
+from tests.support import LIGHTHOUSE, edited, public_data
 
 WORDS = [
     "the",
@@ -150,10 +152,41 @@ def test_markers_that_llama_cpp_retypes(tmp_path, small_model, kind, parse_speci
     )
 
 
-def imported(folder, size):
+def imported(folder, size, architecture="llama"):
     writer = new_metadata("llama", "import", {})
-    import_vocabulary(writer, folder, size)
+    import_vocabulary(writer, folder, size, architecture)
     return ModelFile("import", writer.kv_data[0], {})
+
+
+def test_gemma_4s_kind_of_vocabulary_in_llama_cpp_and_there_and_back(tmp_path):
+    """Llama 2's tokens and merges stand in for Gemma's, with its runs of newlines and one of its markers."""
+    for file, content in export_vocabulary(read_gguf(public_data("vocab/ggml-vocab-llama-spm.gguf")))[
+        0
+    ].items():
+        (tmp_path / file).write_bytes(content)
+    description = json.loads((tmp_path / "tokenizer.json").read_bytes())
+    description["model"]["vocab"] |= {
+        "\n": 32_000,
+        "\n\n": 32_001,
+        "\n\n\n": 32_002,
+        "<|tool_response>": 32_003,
+    }
+    description["model"]["merges"] += [["\n", "\n"], ["\n\n", "\n"]]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    write_gguf(imported(tmp_path, 32_004, "gemma4"), model := tmp_path / "first.gguf")
+    text = odd_text(tmp_path / "text.txt")
+    for parse_special in False, True:
+        assert_same_tokens(model, text, parse_special)
+
+    (tmp_path / "tokenizer.json").write_bytes(export_vocabulary(read_gguf(model))[0]["tokenizer.json"])
+    write_gguf(imported(tmp_path, 32_004, "gemma4"), tmp_path / "back.gguf")
+    theirs, ours = (
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")),
+        Tokenizer(read_gguf(model)),
+    )
+    plain = LIGHTHOUSE.read_text() + "\n\n\n\n\n🦙"
+    assert theirs.encode(plain).ids == [ours.bos, *ours.encode(plain)]
+    assert Tokenizer(read_gguf(tmp_path / "back.gguf")).encode(plain).tolist() == ours.encode(plain).tolist()
 
 
 @pytest.mark.parametrize("family", dict.fromkeys(PRE_TOKENIZERS.values()), ids=lambda _: "")

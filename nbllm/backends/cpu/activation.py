@@ -12,7 +12,7 @@ from nbllm.graph.graph import Node
 from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS = map(int, ops.Curve)
 
 
 @inline
@@ -27,6 +27,16 @@ def soft_cap(x: Vector, limit: float) -> Vector:
 
 
 @inline
+def _softplus(x: Vector) -> Vector:
+    """log(1 + z) = 2 · artanh(u) with u = z / (2 + z), whose series is short for z = exp(−|x|)."""
+    z = exp(0.0 - absolute(x))
+    u, series = z / (2.0 + z), splat(0.0)
+    for power in range(15, 0, -2):
+        series = series * u * u + 2 / power
+    return where(x < 0.0, 0.0, x) + series * u
+
+
+@inline
 def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vector]:
     if curve == SQUARED_RELU:
         positive = where(x < 0.0, 0.0, x)
@@ -37,6 +47,10 @@ def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vecto
     if curve == SOFT_CAP:
         capped = soft_cap(x, limit)
         return capped, 1.0 - capped * capped * (1 / (limit * limit))
+    if curve == SIGMOID:
+        return sigmoid(x), sigmoid(x) * sigmoid(0.0 - x)
+    if curve == SOFTPLUS:
+        return _softplus(x), sigmoid(x)
     inner, inner_slope = x, splat(1.0)
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

@@ -10,6 +10,8 @@ from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registe
     activation,
     attention,
     cached_attention,
+    convolution,
+    delta_rule,
     experts,
     linear,
     loss,

@@ -14,7 +14,7 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS = map(int, ops.Curve)
 GELU_LINEAR, GELU_CUBIC = float32(ops.GELU_LINEAR), float32(ops.GELU_CUBIC)
 SATURATED, TWO, THREE = float32(-80), float32(2), float32(3)
 
@@ -40,6 +40,10 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
     if curve == SOFT_CAP:
         capped = soft_cap(x, limit)
         return capped, ONE - capped * capped / (limit * limit)
+    if curve == SIGMOID:
+        return sigmoid(x), sigmoid(x) * sigmoid(-x)
+    if curve == SOFTPLUS:
+        return (ZERO if x < ZERO else x) + math.log1p(math.exp(-abs(x))), sigmoid(x)
     inner, inner_slope = x, ONE
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

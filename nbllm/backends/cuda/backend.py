@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
+    convolution,
+    delta_rule,
     experts,
     loss,
     matmul,

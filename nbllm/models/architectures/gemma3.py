@@ -7,7 +7,7 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import BLOCK_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
+from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
 from nbllm.models.hf.layouts import Layout
 from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 
@@ -78,13 +78,6 @@ def _write(size: Hyperparameters) -> Entries:
     }
 
 
-_BLOCK_MODULES = BLOCK_MODULES | {
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
 _TEXT = Counterpart(
     "gemma3_text",
     "Gemma3ForCausalLM",
@@ -94,9 +87,9 @@ _TEXT = Counterpart(
     | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "tie_word_embeddings": True},
     fixed={"hidden_activation": TANH_GELU, "attn_logit_softcapping": (None,)}
     | {"attention_bias": (False,), "use_bidirectional_attention": (False,)},
-    block_modules=_BLOCK_MODULES,
+    block_modules=GEMMA_MODULES,
     layouts=lambda _: {
-        name: Layout(offset=1) for name in (*_BLOCK_MODULES, *MODULES) if name.endswith("norm")
+        name: Layout(offset=1) for name in (*GEMMA_MODULES, *MODULES) if name.endswith("norm")
     },
     read=_read,
     write=_write,

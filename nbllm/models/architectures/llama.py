@@ -12,10 +12,8 @@ from nbllm.models.blocks import (
     mixture_of_experts,
     self_attention,
 )
-from nbllm.models.hf.config import Entries
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart
-from nbllm.models.hf.layouts import Layout, neighbours_from_halves
-from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
+from nbllm.models.hf.layouts import rotating_neighbours
 
 BIASED = (*QKV, "attn_output", *FEED_FORWARD)
 
@@ -32,20 +30,8 @@ def forward(blocks: Blocks) -> Tensor:
     return blocks.rms_norm("output_norm", x)
 
 
-def _layouts(size: Hyperparameters) -> dict[str, Layout]:
-    return {
-        "attn_q": Layout(neighbours_from_halves(size.heads, size.head_size)),
-        "attn_k": Layout(neighbours_from_halves(size.kv_heads, size.head_size)),
-    }
-
-
-def _write(size: Hyperparameters) -> Entries:
-    tensors = size.model.tensors
-    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
-
-
 _LLAMA = Counterpart(
-    "llama", "LlamaForCausalLM", layouts=_layouts, write=_write, scalings=("llama3", "longrope")
+    "llama", "LlamaForCausalLM", layouts=rotating_neighbours, write=biases_of, scalings=("llama3", "longrope")
 )
 _MISTRAL = replace(_LLAMA, model_type="mistral", model_class="MistralForCausalLM")
 _MIXTRAL = replace(

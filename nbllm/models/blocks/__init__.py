@@ -1,13 +1,15 @@
 """The blocks that architectures are made of. Each adds nodes to a graph, and finds its weights by name."""
 
-from nbllm.models.blocks.attention import QKV, attend, project, self_attention
+from nbllm.models.blocks.attention import QKV, attend, mix, project, self_attention, with_earlier
 from nbllm.models.blocks.cache import KvCache
 from nbllm.models.blocks.core import Blocks
+from nbllm.models.blocks.delta_net import delta_heads, delta_net
 from nbllm.models.blocks.feed_forward import (
     FEED_FORWARD,
     feed_forward,
     gated_feed_forward,
     mixture_of_experts,
+    route,
 )
 from nbllm.models.blocks.head import Head
 from nbllm.models.blocks.rotary import Rope, RopeSettings
@@ -21,9 +23,14 @@ __all__ = [
     "Rope",
     "RopeSettings",
     "attend",
+    "delta_heads",
+    "delta_net",
     "feed_forward",
     "gated_feed_forward",
+    "mix",
     "mixture_of_experts",
     "project",
+    "route",
     "self_attention",
+    "with_earlier",
 ]

@@ -1,5 +1,7 @@
 """Self-attention, whole or in its two halves, between which an architecture can do what it likes."""
 
+from typing import Any
+
 import numpy as np
 
 from nbllm.dtypes import Array
@@ -27,6 +29,39 @@ def project(blocks: Blocks, layer: str, x: Tensor) -> list[Tensor]:
     return [blocks.linear(f"{layer}.{name}", x, width) for name, width in zip(QKV, widths, strict=False)]
 
 
+def with_earlier(blocks: Blocks, layer: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """In generation, the cache's keys and values once these have joined them."""
+    if not (cache := blocks.cache):
+        return k, v
+    past = blocks.input("past")
+    return cache.extended(blocks.graph, f"{layer}.k", k, past), cache.extended(
+        blocks.graph, f"{layer}.v", v, past
+    )
+
+
+def mix(
+    blocks: Blocks,
+    layer: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    alibi: float = 0,
+    window: int = 0,
+    scale: float | None = None,
+    head_size: int | None = None,
+) -> Tensor:
+    """`alibi` is ALiBi's largest bias, and a token sees the last `window` tokens. Zero turns either off."""
+    head_size, starts = head_size or blocks.size.head_size, blocks.input("starts", window)
+    if q.shape[1] % k.shape[1]:
+        raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
+    slopes = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
+    op, inputs = (ops.CachedAttention, [blocks.input("past"), q]) if blocks.cache else (ops.Attention, [q])
+    return blocks.apply(
+        op(head_size, scale or head_size**-0.5), *inputs, k, v, starts, slopes, name=f"{layer}.attn"
+    )
+
+
 def attend(
     blocks: Blocks,
     layer: str,
@@ -34,22 +69,11 @@ def attend(
     k: Tensor,
     v: Tensor,
     residual: Tensor | None = None,
-    *,
-    alibi: float = 0,
-    window: int = 0,
-    scale: float | None = None,
+    **options: Any,
 ) -> Tensor:
-    """`alibi` is ALiBi's largest bias, and a token sees the last `window` tokens. Zero turns either off."""
-    size, starts = blocks.size, blocks.input("starts", window)
-    slopes = blocks.constant("alibi_slopes", alibi_slopes(size.heads, alibi)) if alibi else None
-    op, inputs = ops.Attention, [q, k, v]
-    if cache := blocks.cache:
-        past = blocks.input("past")
-        k, v = (cache.extended(blocks.graph, f"{layer}.{name}", x, past) for name, x in (("k", k), ("v", v)))
-        op, inputs = ops.CachedAttention, [past, q, k, v]
-    scale = scale or size.head_size**-0.5
-    mixed = blocks.apply(op(size.head_size, scale), *inputs, starts, slopes, name=f"{layer}.attn")
-    return blocks.linear(f"{layer}.attn_output", mixed, size.width, residual)
+    """`options` are those of `mix`."""
+    mixed = mix(blocks, layer, q, *with_earlier(blocks, layer, k, v), **options)
+    return blocks.linear(f"{layer}.attn_output", mixed, blocks.size.width, residual)
 
 
 def self_attention(

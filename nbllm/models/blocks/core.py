@@ -1,7 +1,10 @@
 """A forward graph as it is being built, and the layers that hold weights."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
+
+import numpy as np
 
 from nbllm.dtypes import Array, DType
 from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ModelFile
@@ -36,7 +39,7 @@ class Blocks:
         #: The nodes of each transformer block.
         self.spans: list[range] = []
         self.logit_cap = 0.0
-        #: By their bytes.
+        #: By their shapes and bytes.
         self.constants: dict[bytes, Tensor] = {}
 
     def layers(self) -> Iterator[str]:
@@ -49,13 +52,13 @@ class Blocks:
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.model.tensors
 
-    def input(self, name: str, window: int = 0) -> Tensor:
-        shape = (1 if name in ("count", "past", "last_row") else self.rows,)
+    def input(self, name: str, window: int = 0, size: int | None = None) -> Tensor:
+        shape = (size or (1 if name in ("count", "past", "last_row") else self.rows),)
         return self.inputs.setdefault((name, window), Tensor(name, shape, DType.I32, Role.INPUT))
 
     def constant(self, name: str, values: Array) -> Tensor:
         tensor = Tensor(name, values.shape, role=Role.WEIGHT, load=StoredTensor.of(values).load)
-        return self.constants.setdefault(values.tobytes(), tensor)
+        return self.constants.setdefault(f"{values.shape}".encode() + values.tobytes(), tensor)
 
     def apply(self, op: Op, x: Tensor, *rest: Tensor | None, name: str = "") -> Tensor:
         """Inputs that are None are left out."""
@@ -63,6 +66,13 @@ class Blocks:
 
     def add(self, x: Tensor, addend: Tensor | None) -> Tensor:
         return self.apply(ops.Add(), x, addend) if addend else x
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """Element by element: a gated activation whose curve changes nothing."""
+        return self.apply(ops.Activation(ops.Curve.CLAMP, math.inf), x, factors)
+
+    def repeated(self, vector: Tensor, rows: int) -> Tensor:
+        return self.add(self.constant("zeros", np.zeros((rows, *vector.shape))), vector)
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
@@ -114,6 +124,9 @@ class Blocks:
         """Over each run of `size` columns; by default, over all."""
         weight = self.weights.take(f"{name}.weight", size or x.shape[1])
         return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, weight, name=name)
+
+    def unweighted_norm(self, x: Tensor, size: int) -> Tensor:
+        return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, self.constant("ones", np.ones(size)))
 
     def layer_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
         weight = self.weights.take(f"{name}.weight", size or x.shape[1])

@@ -24,9 +24,10 @@ def gated_feed_forward(
     residual: Tensor | None,
     curve: Curve = Curve.SILU,
     fused: bool = False,
+    width: int | None = None,
 ) -> Tensor:
     """If `fused`, the gate's matrix is the first half of ffn_up."""
-    width = blocks.size.feed_forward
+    width = width or blocks.size.feed_forward
     if fused:
         gate, up = blocks.split(blocks.linear(f"{layer}.ffn_up", x, 2 * width), width, width)
     else:
@@ -35,15 +36,17 @@ def gated_feed_forward(
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
 
-def mixture_of_experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int) -> Tensor:
+def route(blocks: Blocks, layer: str, x: Tensor) -> tuple[Tensor, ...]:
     """Each token goes to the experts that the router ranks highest, and their shares sum to one."""
     count, used = blocks.size.count("expert_count"), blocks.size.count("expert_used_count")
     if used > count:
         raise blocks.size.refuse("expert_used_count", f"and there are only {count} experts")
     logits = blocks.linear(f"{layer}.ffn_gate_inp", x, count)
-    shares, _, places, tokens, bounds = blocks.graph.apply_all(
-        experts.Route(used), logits, name=f"{layer}.route"
-    )
+    return blocks.graph.apply_all(experts.Route(used), logits, name=f"{layer}.route")
+
+
+def mixture_of_experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int) -> Tensor:
+    shares, _, places, tokens, bounds = route(blocks, layer, x)
     rows = blocks.apply(ops.GetRows(), x, tokens)
     gate, up = (
         blocks.expert_linear(f"{layer}.ffn_{part}_exps", rows, width, bounds) for part in ("gate", "up")

@@ -16,6 +16,7 @@ SCALINGS = ("none", "linear", "yarn", "longrope")
 #: YaRN leaves alone the pairs that turn more than the first so many times in the original context, and fully
 #: slows those that turn less than the second.
 YARN_FAST, YARN_SLOW = 32.0, 1.0
+YARN_DAMPING = "rope.scaling.yarn_log_multiplier"
 #: llama.cpp rounds a context up to a multiple of this before it chooses LongRoPE's factors.
 CONTEXT_UNIT = 256
 
@@ -48,12 +49,17 @@ class RopeSettings:
         stretch = size.number("rope.scaling.factor", size.number("rope.scale_linear", 1.0)) or 1.0
         if (base := size.number("rope.freq_base", 0.0) or 10_000.0) <= 1:
             raise size.refuse("rope.freq_base", "and must be above 1")
+        magnitude = size.number("rope.scaling.attn_factor", 1.0)
+        if size.model.architecture == "mistral3":  # llama.cpp reads this for no other of ours
+            magnitude /= 1 + 0.1 * size.number(YARN_DAMPING, 0.0) * math.log(max(1, stretch)) * (
+                scaling == "yarn"
+            )
         return cls(
             columns,
             base,
             scaling,
             1.0 if scaling == "none" else stretch,
-            size.number("rope.scaling.attn_factor", 1.0),
+            magnitude,
             size.count("rope.scaling.original_context_length", 0, least=0) or size.context,
         )
 
@@ -83,7 +89,12 @@ class Rope:
     """Call it on queries or keys. All its calls share one table of angles."""
 
     def __init__(
-        self, blocks: Blocks, halves: bool, factors: bool = False, settings: RopeSettings | None = None
+        self,
+        blocks: Blocks,
+        halves: bool,
+        factors: bool = False,
+        settings: RopeSettings | None = None,
+        head_size: int | None = None,
     ) -> None:
         """A pair is a column from each of two `halves`, or else two neighbours.
 
@@ -91,7 +102,10 @@ class Rope:
         """
         self._blocks, self.settings = blocks, settings or RopeSettings.read(blocks.size)
         self._distance = self.settings.columns // 2 if halves else 1
-        self._frequencies = self.settings.scaled_frequencies / (self._factors() if factors else 1)
+        self.head_size = head_size or blocks.size.head_size
+        frequencies = self.settings.scaled_frequencies / (self._factors() if factors else 1)
+        # Gemma 4 stops pairs with a factor of 1e30, whose sines would make slow subnormal numbers.
+        self._frequencies = np.where(frequencies < 1e-25, 0, frequencies)
 
     def _factors(self) -> Array | float:
         blocks = self._blocks
@@ -110,7 +124,7 @@ class Rope:
     @functools.cached_property
     def _table(self) -> Tensor:
         blocks = self._blocks
-        op = ops.RopeTable(blocks.size.head_size, self._distance, self.settings.scaled_magnitude)
+        op = ops.RopeTable(self.head_size, self._distance, self.settings.scaled_magnitude)
         return blocks.apply(
             op, blocks.input("positions"), blocks.constant("rope_freqs", self._frequencies), name="rope_table"
         )

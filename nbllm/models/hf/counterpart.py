@@ -36,6 +36,18 @@ BLOCK_MODULES = ATTENTION_MODULES | {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+GEMMA_MODULES = BLOCK_MODULES | {
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+
+
+def biases_of(size: Hyperparameters) -> Entries:
+    tensors = size.model.tensors
+    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
 
 
 def bare(name: str) -> str:
@@ -54,6 +66,8 @@ class Link:
     sources: list[str]
     layout: Layout
     has_experts: bool = False
+    #: Of the names of its tensors, on both sides.
+    endings: tuple[str, ...] = (".weight", ".bias")
 
 
 def _nothing(_: Any) -> Entries:
@@ -70,15 +84,17 @@ class Counterpart:
     defaults: Entries = field(default_factory=dict)
     #: The values that a GGUF can express, for keys that change the arithmetic. An export writes the first.
     fixed: dict[str, tuple[Any, ...]] = field(default_factory=lambda: {"hidden_act": ("silu", "swish")})
-    #: GGUF's settings from config.json, and the reverse, where renaming is not enough.
+    #: GGUF's settings from config.json, and the reverse, where renaming is not enough. Arrays are tensors.
     read: Callable[[Config], Entries] = _nothing
     write: Callable[[Hyperparameters], Entries] = _nothing
-    #: What it has of "partial", "llama3" and "longrope" RoPE, beside linear and YaRN. None if it has no RoPE.
+    #: What it has of "partial", "llama3", "longrope" and YaRN's "mscale". None if `read` sees to any RoPE.
     scalings: tuple[str, ...] | None = ()
     #: transformers' name for each module outside the blocks, for the list of blocks, and within each block.
     modules: dict[str, str] = field(default_factory=lambda: MODULES)
     block: str = "model.layers"
     block_modules: dict[str, str] = field(default_factory=lambda: BLOCK_MODULES)
+    #: The same for tensors that are not a module's weight or bias on both sides, by their whole names.
+    block_tensors: dict[str, str] = field(default_factory=dict)
     layouts: Callable[[Hyperparameters], dict[str, Layout]] = _nothing
     #: Chooses between the counterparts of one architecture.
     suits: Callable[[Config], bool] = lambda _: True
@@ -97,3 +113,6 @@ class Counterpart:
                 name, has_experts = f"{self.block}.{number}.{source}", "{expert}" in source
                 sources = [name.format(expert=each) for each in experts] if has_experts else [name]
                 yield Link(f"blk.{number}.{module}", sources, layouts.get(module, Layout()), has_experts)
+            for tensor, source in self.block_tensors.items():
+                name = f"{self.block}.{number}.{source}"
+                yield Link(f"blk.{number}.{tensor}", [name], layouts.get(tensor, Layout()), endings=("",))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nbllm.dtypes import DType
 from nbllm.formats.huggingface import Folder, as_json
-from nbllm.formats.model_file import ROPE_FACTORS, ModelFile
+from nbllm.formats.model_file import ROPE_FACTORS, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.counterpart import Link
 from nbllm.models.hf.layouts import from_gguf
@@ -36,13 +36,16 @@ def export_model(model: ModelFile, dtype: DType) -> Folder:
     config = write_settings(counterpart, size)
     parts, left = defaultdict(list), {name for name in model.tensors if not name.startswith(ROPE_FACTORS)}
     for link in counterpart.links(size):
-        for ending in (".weight", ".bias"):
+        for ending in link.endings:
             if tensor := model.tensors.get(link.module + ending):
                 left.remove(link.module + ending)
-                for source, part in by_source(link, tensor):
-                    parts[source + ending].append(
-                        (link.layout, part.as_type(dtype if part.shape[1:] else DType.F32))
+                if link.layout.is_log_of_negation and not (tensor.floats() < 0).all():
+                    raise model.error(
+                        f"{link.module} is not all negative, which transformers cannot express."
                     )
+                own_type = DType.F32 if stays_float32(link.module + ending, tensor.shape) else dtype
+                for source, part in by_source(link, tensor):
+                    parts[source + ending].append((link.layout, part.as_type(own_type)))
     if left:
         raise model.error(f"transformers' {counterpart.model_type} has no place for the tensor {min(left)}.")
     if counterpart.has_own_code:

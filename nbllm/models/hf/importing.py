@@ -10,7 +10,7 @@ import numpy as np
 from nbllm.dtypes import DType
 from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import read_json, read_safetensors, shards_of
-from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.counterpart import Counterpart, Link, bare
 from nbllm.models.hf.settings import counterpart_for, read_settings
@@ -41,7 +41,7 @@ class Sources:
         self._name, self._tensors = name, {bare(key): tensor for key, tensor in tensors.items()}
         self._left = {bare(key): key for key in tensors}
 
-    def take(self, link: Link, ending: str, arrange: bool = True) -> StoredTensor | None:
+    def take(self, link: Link, ending: str) -> StoredTensor | None:
         """The link's tensor in GGUF's layout, if the folder has it."""
         names = [bare(source) + ending for source in link.sources]
         if not any(name in self._tensors for name in names):
@@ -51,10 +51,9 @@ class Sources:
                 raise NbllmError(f"{self._name}: the tensor {name} is missing.")
             self._left.pop(name, None)
         parts = [self._tensors[name] for name in names]
-        height = link.layout.height if arrange else None
-        if not parts[0].shape or height not in (None, parts[0].shape[0]) or len({x.shape for x in parts}) > 1:
+        if not link.layout.fits(parts[0].shape) or len({x.shape for x in parts}) > 1:
             raise NbllmError(f"{self._name}: the shape of {names[0]} does not fit the model's settings.")
-        parts = [link.layout.to_gguf(part) for part in parts] if arrange else parts
+        parts = [link.layout.to_gguf(part) for part in parts]
         if not link.has_experts:
             return parts[0]
         dtype = parts[0].dtype
@@ -78,11 +77,11 @@ class Sources:
 
 def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -> None:
     for link in counterpart.links(Hyperparameters(model)):
-        for ending in (".weight", ".bias"):
+        for ending in link.endings:
             if tensor := sources.take(link, ending):
-                # llama.cpp takes vectors only as float32.
-                model.tensors[link.module + ending] = (
-                    tensor.as_type(DType.F32) if len(tensor.shape) == 1 else tensor
+                name = link.module + ending
+                model.tensors[name] = (
+                    tensor.as_type(DType.F32) if stays_float32(name, tensor.shape) else tensor
                 )
     sources.drop(lambda name: name.endswith(_BUFFERS))
     if others := sources.drop(lambda name: name.startswith(counterpart.other_parts)):
@@ -103,7 +102,7 @@ def _import(folder: Path, name: str, weights: bool) -> ModelFile:
     architecture, counterpart, config = counterpart_for(name, read_json(folder / "config.json"))
     settings, factors = read_settings(counterpart, config)
     writer = new_metadata(architecture, Path(name).absolute().name, settings)
-    import_vocabulary(writer, folder, settings["vocab_size"])
+    import_vocabulary(writer, folder, settings["vocab_size"], architecture)
     inputs = [
         path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".model", ".jinja")
     ]

@@ -21,10 +21,23 @@ class Layout:
     offset: float = 0
     #: transformers scales each row to length one as it runs, and GGUF stores the result.
     unit_rows: bool = False
+    #: For each column in GGUF, the column in transformers.
+    columns: Array | None = None
+    #: transformers has a convolution as (channels, 1, taps).
+    has_middle_axis: bool = False
+    #: transformers has log(−x) where GGUF has x.
+    is_log_of_negation: bool = False
 
     @property
     def height(self) -> int | None:
         return None if self.rows is None else self.of or len(self.rows)
+
+    def fits(self, shape: Shape) -> bool:
+        """That of transformers' tensor."""
+        if self.has_middle_axis and (len(shape) != 3 or shape[1] != 1):
+            return False
+        has_columns = self.columns is None or shape[1:] == self.columns.shape
+        return bool(shape) and self.height in (None, shape[0]) and has_columns
 
     def _turned(self, tensor: StoredTensor) -> StoredTensor:
         if not self.transposed:
@@ -32,7 +45,11 @@ class Layout:
         return StoredTensor(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.load().T))
 
     def to_gguf(self, tensor: StoredTensor) -> StoredTensor:
-        turned, rows = self._turned(tensor), self.rows
+        turned, rows = _with_columns(self._turned(tensor), self.columns), self.rows
+        if self.has_middle_axis:
+            turned = turned.reshaped(turned.shape[::2])
+        if self.is_log_of_negation:
+            turned = StoredTensor.of(-np.exp(turned.floats().astype(np.float64)))
         if rows is not None:
             return StoredTensor((len(rows), *turned.shape[1:]), turned.dtype, lambda: turned.load()[rows])
         if self.offset:
@@ -42,6 +59,12 @@ class Layout:
                 turned.shape, DType.F32, lambda: map(_unit_rows, turned.float_pieces())
             )
         return turned
+
+
+def _with_columns(tensor: StoredTensor, columns: Array | None) -> StoredTensor:
+    if columns is None:
+        return tensor
+    return StoredTensor(tensor.shape, tensor.dtype, lambda: np.take(tensor.load(), columns, axis=1))
 
 
 def _unit_rows(piece: Array) -> Array:
@@ -56,7 +79,9 @@ def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
     if layout.offset:
         return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
     if layout.height is None:
-        return layout._turned(first)
+        return layout._turned(
+            _with_columns(first, None if layout.columns is None else layout.columns.argsort())
+        )
     shape: Shape = (layout.height, *first.shape[1:])
 
     def load() -> Array:
@@ -64,14 +89,22 @@ def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
         whole = np.zeros(shape, loaded[0].dtype)
         for (each, _), values in zip(parts, loaded, strict=True):
             whole[each.rows] = values
-        return whole
+        return np.log(-whole.astype(np.float64)).astype(np.float32) if layout.is_log_of_negation else whole
 
-    return layout._turned(StoredTensor(shape, first.dtype, load))
+    joined = StoredTensor(shape, first.dtype, load)
+    return joined.reshaped((shape[0], 1, shape[1])) if layout.has_middle_axis else layout._turned(joined)
 
 
 def neighbours_from_halves(heads: int, head_size: int) -> Array:
     """transformers rotates row i of a head with i + D/2. Some GGUFs make the two neighbours."""
     return np.arange(heads * head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def rotating_neighbours(size: Hyperparameters) -> dict[str, Layout]:
+    return {
+        "attn_q": Layout(neighbours_from_halves(size.heads, size.head_size)),
+        "attn_k": Layout(neighbours_from_halves(size.kv_heads, size.head_size)),
+    }
 
 
 def parts_from_groups(size: Hyperparameters) -> Array:

@@ -16,21 +16,23 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def adapter_links(base: ModelFile) -> dict[str, Link]:
-    """By weight. A half of an adapter is never transposed, even where its weight is."""
+    """By weight."""
     size = Hyperparameters(base)
-    links = counterpart_of(size).links(size)
-    return {f"{x.module}.weight": replace(x, layout=Layout(x.layout.rows, x.layout.of)) for x in links}
+    return {
+        f"{link.module}.weight": link
+        for link in counterpart_of(size).links(size)
+        if ".weight" in link.endings
+    }
 
 
-def endings_of(link: Link) -> tuple[str, str]:
+def halves_of(link: Link) -> tuple[Link, Link]:
+    """A has the weight's columns and B its rows. Neither is transposed where the weight is."""
     is_embedding = f"{link.module}.weight" == EMBEDDING
+    a, b = (f".lora_embedding_{half}" if is_embedding else f".lora_{half}.weight" for half in "AB")
     return (
-        (".lora_embedding_A", ".lora_embedding_B") if is_embedding else (".lora_A.weight", ".lora_B.weight")
+        replace(link, layout=Layout(columns=link.layout.columns, transposed=is_embedding), endings=(a,)),
+        replace(link, layout=Layout(link.layout.rows, link.layout.of), endings=(b,)),
     )
-
-
-def transposed_if_embedding(link: Link, a: StoredTensor) -> StoredTensor:
-    return Layout(transposed=f"{link.module}.weight" == EMBEDDING).to_gguf(a)
 
 
 def times(tensor: StoredTensor, factor: float) -> StoredTensor:

@@ -18,9 +18,8 @@ from nbllm.models.hf.peft import (
     CONFIG_FILE,
     WEIGHTS_FILE,
     adapter_links,
-    endings_of,
+    halves_of,
     times,
-    transposed_if_embedding,
 )
 from nbllm.models.hf.settings import counterpart_of
 from nbllm.models.hyperparameters import Hyperparameters
@@ -63,10 +62,11 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType) -> Folder:
     for name, pair in adapter.pairs.items():
         if not (link := links.get(name)):
             raise adapter.file.error(f"transformers has no module for {name}.")
-        halves = by_source(link, transposed_if_embedding(link, pair.a)), by_source(link, pair.b)
+        first, second = halves_of(link)
+        halves = by_source(link, from_gguf([(first.layout, pair.a)])), by_source(link, pair.b)
         for (source, a), (_, b) in zip(*halves, strict=True):
-            parts[source].append((link.layout, a.floats(), times(b, pair.scale / scale).load()))
-            endings[source] = endings_of(link)
+            parts[source].append((second.layout, a.floats(), times(b, pair.scale / scale).load()))
+            endings[source] = first.endings + second.endings
     pairs = {source: _joined(each) for source, each in parts.items()}
     rank = max(len(a) for a, _ in pairs.values())
     size = Hyperparameters(base)

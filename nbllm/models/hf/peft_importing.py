@@ -20,9 +20,8 @@ from nbllm.models.hf.peft import (
     CONFIG_FILE,
     WEIGHTS_FILE,
     adapter_links,
-    endings_of,
+    halves_of,
     times,
-    transposed_if_embedding,
 )
 from nbllm.models.hyperparameters import Hyperparameters
 
@@ -50,9 +49,9 @@ def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Foun
     for name, link in adapter_links(base).items():
         if base.tensors and name not in base.tensors:
             continue
-        a, b = sources.take(link, endings_of(link)[0], arrange=False), sources.take(link, endings_of(link)[1])
+        a, b = (sources.take(half, *half.endings) for half in halves_of(link))
         if a and b:
-            yield name, link.sources[0], transposed_if_embedding(link, a), b
+            yield name, link.sources[0], a, b
         elif a or b:
             raise config.error(f"it has only one half of the pair for {link.sources[0]}.")
         if (copy := sources.take(link, ".base_layer.weight")) and not _is_unchanged(copy, base, name):

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from nbllm.dtypes import Array
-from nbllm.models.blocks.rotary import YARN_FAST, YARN_SLOW, RopeSettings
+from nbllm.models.blocks.rotary import YARN_DAMPING, YARN_FAST, YARN_SLOW, RopeSettings
 from nbllm.models.hf.config import ORIGINAL, Config, Entries
 from nbllm.models.hyperparameters import Hyperparameters
 
-_ORIGINAL_KEY = "rope.scaling.original_context_length"
+ORIGINAL_KEY = "rope.scaling.original_context_length"
 _PLAIN, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 
 
@@ -21,21 +21,23 @@ def _llama3_factors(
     return np.asarray(1 / ((1 - unchanged) / factor + unchanged))
 
 
-def _read_yarn(rope: Config, settings: RopeSettings) -> Entries:
+def _read_yarn(rope: Config, settings: RopeSettings, takes_mscale: bool) -> Entries:
     for key, supported in {
         "beta_fast": YARN_FAST,
         "beta_slow": YARN_SLOW,
         "truncate": True,
-        "mscale_all_dim": 0,
+        "mscale" if takes_mscale else "mscale_all_dim": int(takes_mscale),
     }.items():
         rope.require(key, supported)
     entries = {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": settings.stretch,
-        _ORIGINAL_KEY: settings.original_context,
+        ORIGINAL_KEY: settings.original_context,
     }
     if magnitude := rope.get("attention_factor"):
         entries["rope.scaling.attn_factor"] = magnitude / settings.scaled_magnitude
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        entries[YARN_DAMPING] = float(rope["mscale_all_dim"])
     return entries
 
 
@@ -49,7 +51,7 @@ def _read_longrope(rope: Config, settings: RopeSettings) -> tuple[Entries, dict[
         f"transformers takes LongRoPE's long factors in texts over {settings.original_context:,} tokens. "
         "A GGUF takes them for the whole run if its context does."
     )
-    return entries | {"rope.scaling.type": "longrope", _ORIGINAL_KEY: settings.original_context}, {
+    return entries | {"rope.scaling.type": "longrope", ORIGINAL_KEY: settings.original_context}, {
         _SHORT: short,
         _LONG: long,
     }
@@ -62,7 +64,12 @@ def read_rope(
     rope = config.rope()
     kind = "longrope" if rope.get("long_factor") else rope["rope_type"]  # it has had three names
     if kind not in (
-        known := ["default", "linear", "yarn", *(each for each in scalings if each != "partial")]
+        known := [
+            "default",
+            "linear",
+            "yarn",
+            *(each for each in scalings if each not in ("partial", "mscale")),
+        ]
     ):
         raise config.error(f"rope_type is {kind!r}, and its GGUF can express only {', '.join(known)}.")
     if "partial" not in scalings:
@@ -78,7 +85,7 @@ def read_rope(
         case "linear":
             return entries | {"rope.scaling.type": "linear", "rope.scaling.factor": stretch}, {}
         case "yarn":
-            return entries | _read_yarn(rope, settings), {}
+            return entries | _read_yarn(rope, settings, "mscale" in scalings), {}
         case "llama3":
             bounds = rope.get("low_freq_factor") or 1, rope.get("high_freq_factor") or 4
             return entries, {_PLAIN: _llama3_factors(settings.frequencies, stretch, original, *bounds)}

@@ -15,6 +15,7 @@ from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 _DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 _LIMITS = {"vocab_size": 2**22, "block_count": 2**14, "attention.key_length": 1024, "expert_count": 2**14}
 _LIMITS |= dict.fromkeys(("embedding_length", "feed_forward_length", "attention.head_count"), 2**20)
+_TIED = "tie_word_embeddings"
 _OPTIONAL = (
     "feed_forward_length",
     "attention.head_count_kv",
@@ -25,7 +26,7 @@ _OPTIONAL = (
 
 
 def _is_fraction(key: str) -> bool:
-    return key.endswith(("epsilon", "softcapping"))
+    return key.endswith(("epsilon", "softcapping", "scale"))
 
 
 def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config]:
@@ -35,7 +36,8 @@ def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config
     ]
     for architecture, counterpart in known:
         text = given.get("text_config") or {} if counterpart.other_parts else {}
-        config = Config(name, _DEFAULTS | counterpart.defaults | given | text)
+        tied = {_TIED: True} if given.get(_TIED) else {}  # either part may say so
+        config = Config(name, _DEFAULTS | counterpart.defaults | given | text | tied)
         if counterpart.model_type == given.get("model_type") and counterpart.suits(config):
             return architecture, counterpart, config
     types = ", ".join(sorted({counterpart.model_type for _, counterpart in known}))
@@ -61,7 +63,11 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
     for key, names in counterpart.settings.items():
         if (value := config.get(names) if key in _OPTIONAL else config[names]) is not None:
             settings[key] = float(value) if _is_fraction(key) else int(value)
-    settings |= {key: value for key, value in counterpart.read(config).items() if value is not None}
+    if settings.get("block_count", 0) >= _LIMITS["block_count"]:  # `read` may list the blocks
+        raise config.error(f"its configuration has {settings['block_count']} blocks, which cannot be right.")
+    own = counterpart.read(config)
+    tensors = {key: value for key, value in own.items() if isinstance(value, np.ndarray)}
+    settings |= {key: value for key, value in own.items() if value is not None and key not in tensors}
     width, heads, context = (
         settings[key] for key in ("embedding_length", "attention.head_count", "context_length")
     )
@@ -75,7 +81,12 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
         else read_rope(config, counterpart.scalings, head_size, context)
     )
     for key, value in (settings | rope).items():
-        if not isinstance(value, str) and not 0 <= value < _LIMITS.get(key, 2**32):
+        limit, numbers = (
+            (_LIMITS.get(key, 2**31), value)
+            if isinstance(value, list)
+            else (_LIMITS.get(key, 2**32), [value])
+        )
+        if not isinstance(value, str) and not all(0 <= each < limit for each in numbers):
             raise config.error(f"its configuration makes {key} {value}, which cannot be right.")
     window = config.get("sliding_window") if config.get("use_sliding_window") is not False else None
     if WINDOW not in settings and (window or math.inf) < context:
@@ -83,19 +94,20 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
             f"transformers attends to a window of {window:,} tokens. "
             "A GGUF attends to all, here and in llama.cpp."
         )
-    return settings | rope, factors
+    return settings | rope, factors | tensors
 
 
 def _written(counterpart: Counterpart, size: Hyperparameters) -> Entries:
     implied = {"attention.head_count_kv": size.kv_heads, "attention.key_length": size.head_size}
+    implied["block_count"] = size.layers
     config: Entries = {"architectures": [counterpart.model_class], "model_type": counterpart.model_type}
-    config["tie_word_embeddings"] = HEAD not in size.model.tensors
+    config[_TIED] = HEAD not in size.model.tensors
     for key, names in counterpart.settings.items():
         # The shortest decimal that gives the same float32.
         value = (
             float(str(np.float32(size.number(key, 0.0))))
             if _is_fraction(key)
-            else size.get(key, int, implied.get(key, 0))
+            else implied.get(key) or size.get(key, int, 0)
         )
         config |= {names.split()[0]: value} if value or key not in _OPTIONAL else {}
     config |= {key: supported[0] for key, supported in counterpart.fixed.items()}
@@ -113,7 +125,11 @@ def write_settings(counterpart: Counterpart, size: Hyperparameters) -> Entries:
     # Reading it back finds what it cannot say, and reports where transformers will differ.
     *_, config = counterpart_for(size.model.name, written)
     for key, value in read_settings(counterpart, config)[0].items():
-        ours = size.get(key, type(value), value)
-        if not key.startswith(("rope.", WINDOW)) and not math.isclose(ours, value, rel_tol=1e-6):
+        given = size.model.metadata.get(f"{size.model.architecture}.{key}")
+        ours = size.layers if key == "block_count" else given.value if given else value
+        if key == "attention.head_count_kv" and isinstance(ours, list) and not isinstance(value, list):
+            ours = size.kv_heads
+        is_unset = key.endswith("scale") and not ours
+        if not key.startswith(("rope.", WINDOW)) and not is_unset and not np.allclose(ours, value, 1e-6, 0):
             raise size.refuse(key, f"and transformers' {counterpart.model_type} can have only {value} here")
     return written

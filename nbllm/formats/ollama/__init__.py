@@ -1,0 +1,1 @@
+"""Models as Ollama keeps them, and the Modelfile that brings one back."""

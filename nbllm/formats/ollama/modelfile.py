@@ -1,0 +1,59 @@
+"""Writes the Modelfile from which `ollama create` makes a model of a GGUF."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from nbllm.errors import NbllmError
+from nbllm.formats.model_file import Serving
+from nbllm.formats.output import atomic_write
+
+
+def _quoted(what: str, text: str) -> str:
+    """A Modelfile has no escapes: a value ends at the first line that ends in its quotes."""
+    if re.search(r'"""\s*[\r\n]', text):
+        raise NbllmError(
+            f'A Modelfile cannot hold this {what}, as a line of it ends in """. Leave out --modelfile.'
+        )
+    return f'"""{text}"""' if re.search(r'["\r\n]', text) else f'"{text}"'
+
+
+def _word(what: str, text: str) -> str:
+    if not re.fullmatch(r"[\w.+-]+", text, re.ASCII):
+        raise NbllmError(f"A Modelfile cannot hold the {what} {text!r}. Leave out --modelfile.")
+    return text
+
+
+def _location(path: Path, modelfile: Path) -> str:
+    """Relative if it lies with the Modelfile, so that they can be moved together."""
+    path, folder = path.resolve(), modelfile.resolve().parent
+    text = f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else os.fspath(path)
+    return _quoted("path", text) if re.search(r'[\s"]', text) else text
+
+
+def _parameters(parameters: dict[str, Any]) -> Iterator[str]:
+    for name, given in parameters.items():
+        for value in given if isinstance(given, list) else [given]:
+            text = _quoted(name, value) if isinstance(value, str) else json.dumps(value)
+            yield f"PARAMETER {_word('parameter', name)} {text}"
+
+
+def modelfile_text(path: Path, model: Path, serving: Serving | None, stops: Sequence[str]) -> str:
+    """For a base that is not Ollama's, Ollama takes the template from the GGUF, and `stops` end a reply."""
+    serving = serving or Serving(parameters={"stop": list(stops)})
+    texts = [("TEMPLATE", serving.template), ("SYSTEM", serving.system)]
+    texts += [(f"MESSAGE {_word('role', each['role'])}", each["content"]) for each in serving.messages]
+    lines = [f"FROM {_location(each, path)}" for each in (model, *serving.projectors)]
+    lines += [f"{name.upper()} {_word(name, value)}" for name, value in serving.named.items()]
+    lines += [f"{name} {_quoted(name.lower(), text)}" for name, text in texts if text is not None]
+    lines += _parameters(serving.parameters)
+    lines += [f"LICENSE {_quoted('licence', text)}" for text in serving.licenses]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def write_modelfile(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(text.encode(errors="surrogateescape"))

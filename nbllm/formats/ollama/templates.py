@@ -1,0 +1,49 @@
+"""Ollama renders chats with a Go template or with built-in code, and nbllm with Jinja.
+
+Where the GGUF has no Jinja template, these stand in for the formats that are known. They take plain turns.
+"""
+
+import re
+
+from nbllm.formats.model_file import ModelFile
+
+_PLAIN_ONLY = (
+    "{% if tools or messages | selectattr('tool_calls') | list"
+    " or messages | selectattr('role', 'eq', 'tool') | list %}"
+    "{{ raise_exception('tools need the full template, from --chat-template') }}{% endif %}"
+)
+_GEMMA3 = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<start_of_turn>' + ('model' if message.role == 'assistant' else 'user') + '\\n' }}"
+    "{{ message.content + '<end_of_turn>\\n' }}{% endfor %}"
+    "{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
+)
+_GEMMA4 = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|turn>' + ('model' if message.role == 'assistant' else message.role) + '\\n' }}"
+    "{{ message.content | trim + '<turn|>\\n' }}{% endfor %}"
+    "{{ '<|turn>model\\n' if add_generation_prompt }}"
+)
+_BY_RENDERER = {"gemma4": _GEMMA4, "gemma4-small": _GEMMA4}
+
+
+def _markers(template: str) -> set[str]:
+    """Those that begin a turn."""
+    known = r"<\|(?:im_start|start_header_id|start_of_role|user)\|>|<\|turn>|<start_of_turn>|\[INST\]"
+    return set(re.findall(known, template))
+
+
+def template_as_served(model: ModelFile, own: str) -> str | None:
+    """A Jinja template for the turns that Ollama gives the model, or None if that is not known.
+
+    `own` is the file's, or empty. The result is empty if Ollama has no chat format either.
+    """
+    assert model.serving
+    go, renderer = model.serving.template or "", model.serving.named.get("renderer")
+    if own:
+        return own if renderer or _markers(go) <= _markers(own) else None
+    if renderer:
+        return _PLAIN_ONLY + _BY_RENDERER[renderer] if renderer in _BY_RENDERER else None
+    if model.architecture == "gemma3" and _markers(go) == {"<start_of_turn>"}:
+        return _PLAIN_ONLY + _GEMMA3
+    return "" if re.fullmatch(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*", go) else None

@@ -1,0 +1,63 @@
+"""The parts of a GGUF beside its text model: for images, for audio, and for drafting tokens."""
+
+import logging
+from dataclasses import replace
+
+from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, block_of
+
+log = logging.getLogger(__name__)
+
+_BEGINNINGS = {
+    "v.": "vision",
+    "model.vision_tower.": "vision",
+    "mm.": "projector",
+    "a.": "audio",
+    "mtp.": "draft",
+}
+
+
+def _blocks(model: ModelFile) -> tuple[int, int]:
+    """All of them, and the last ones that only draft."""
+    total, drafting = (
+        model.get(f"{model.architecture}.{key}", int, 0) for key in ("block_count", DRAFT_LAYERS)
+    )
+    return total, drafting
+
+
+def _parts(model: ModelFile) -> dict[str, str]:
+    """By tensor."""
+    total, drafting = _blocks(model)
+    beginnings, parts = _BEGINNINGS.items(), {}
+    for name in model.tensors | model.other_tensors:
+        is_draft = (block := block_of(name)) is not None and total - drafting <= block < total
+        if part := next((part for start, part in beginnings if name.startswith(start)), "draft" * is_draft):
+            parts[name] = part
+    return parts
+
+
+def set_apart(model: ModelFile) -> ModelFile:
+    parts = _parts(model)
+    text = {name: tensor for name, tensor in model.tensors.items() if name not in parts}
+    return replace(model, tensors=text, other_tensors={name: model.tensors[name] for name in parts})
+
+
+def note_other_parts(model: ModelFile, are_kept: bool = True) -> None:
+    if parts := _parts(model):
+        fate = "are copied unchanged" if are_kept else "are left out"
+        kinds = ", ".join(dict.fromkeys(parts.values()))
+        log.info(
+            "%s has %d tensors beside its text model (%s), which %s.", model.name, len(parts), kinds, fate
+        )
+
+
+def text_model_alone(model: ModelFile) -> ModelFile:
+    """In llama.cpp's spelling, too."""
+    (total, drafting), prefix = _blocks(model), f"{model.architecture}."
+    unwanted = tuple(prefix + each for each in ("vision.", "audio.", "mm.", DRAFT_LAYERS))
+    metadata = {key: each for key, each in model.metadata.items() if not key.startswith(unwanted)}
+    for key, each in metadata.items() if drafting else ():
+        if key == f"{prefix}block_count":
+            metadata[key] = replace(each, value=total - drafting)
+        elif key.endswith(("head_count_kv", "feed_forward_length")) and isinstance(each.value, list):
+            metadata[key] = replace(each, value=each.value[: total - drafting])
+    return replace(model, metadata=metadata, other_tensors={}, respelling=None)

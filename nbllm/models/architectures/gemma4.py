@@ -1,0 +1,121 @@
+"""Gemma 4's text models.
+
+Sliding and wide blocks differ in head size, KV heads and RoPE, and the last blocks reuse the keys and values
+of earlier ones. The small models give each block an embedding of its own; 26B-A4B adds experts to each.
+"""
+
+from dataclasses import replace
+
+from nbllm.formats.model_file import PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION
+from nbllm.graph import experts, ops
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks import Blocks, Rope, gated_feed_forward, mix, route, with_earlier
+from nbllm.models.hf import gemma4 as settings
+from nbllm.models.hf.gemma4 import LOCAL_BASE, LOCAL_HEAD, PATTERN, PER_LAYER, SHARED
+from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW
+
+BIASED = ()
+COUNTERPARTS = settings.COUNTERPARTS
+
+
+def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
+    """For the wide blocks and the sliding ones."""
+    size, wide = blocks.size, Rope(blocks, halves=True, factors=True)
+    if (head := size.count(LOCAL_HEAD)) % 2 or head > 1024:
+        raise size.refuse(LOCAL_HEAD, "which cannot be right")
+    size.require("attention.value_length_swa", head)
+    size.require("rope.dimension_count_swa", head)
+    local = replace(wide.settings, columns=head, base=size.number(LOCAL_BASE, 10_000.0), stretch=1.0)
+    return wide, Rope(blocks, halves=True, settings=local, head_size=head)
+
+
+def _per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
+    size = blocks.size
+    table = blocks.weights.take(PER_LAYER_EMBEDDING, size.vocabulary, size.layers * width)
+    own = blocks.apply(ops.Copy(width**0.5), blocks.apply(ops.GetRows(), table, blocks.input("tokens")))
+    y = blocks.apply(
+        ops.Linear(), x, blocks.weights.take(PER_LAYER_PROJECTION, size.layers * width, size.width)
+    )
+    y = blocks.rms_norm("per_layer_proj_norm", blocks.apply(ops.Copy(size.width**-0.5), y), width)
+    return blocks.split(blocks.apply(ops.Copy(0.5**0.5), blocks.add(y, own)), *[width] * size.layers)
+
+
+def _keys_and_values(blocks: Blocks, layer: str, x: Tensor, rope: Rope, heads: int) -> tuple[Tensor, Tensor]:
+    """Where there is no matrix for the values, that of the keys serves both."""
+    k = blocks.linear(f"{layer}.attn_k", x, heads * rope.head_size)
+    v = blocks.linear(f"{layer}.attn_v", x, k.shape[1]) if blocks.has(f"{layer}.attn_v") else k
+    k = rope(blocks.rms_norm(f"{layer}.attn_k_norm", k, rope.head_size))
+    return with_earlier(blocks, layer, k, blocks.unweighted_norm(v, rope.head_size))
+
+
+def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
+    size, width = blocks.size, blocks.size.count("expert_feed_forward_length")
+    scale = blocks.weights.take(f"{layer}.ffn_gate_inp.scale", size.width)
+    seen = blocks.apply(
+        ops.Copy(size.width**-0.5), blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
+    )
+    shares, chosen, places, tokens, bounds = route(blocks, layer, seen)
+    rows = blocks.apply(ops.GetRows(), blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x), tokens)
+    if blocks.has(f"{layer}.ffn_gate_up_exps"):
+        both = blocks.expert_linear(f"{layer}.ffn_gate_up_exps", rows, 2 * width, bounds)
+        gate, up = blocks.split(both, width, width)
+    else:
+        gate, up = (
+            blocks.expert_linear(f"{layer}.ffn_{x}_exps", rows, width, bounds) for x in ("gate", "up")
+        )
+    rows = blocks.apply(ops.Activation(Curve.GELU), gate, up)
+    rows = blocks.expert_linear(f"{layer}.ffn_down_exps", rows, size.width, bounds)
+
+    weights = blocks.repeated(
+        blocks.weights.take(f"{layer}.ffn_down_exps.scale", size.count("expert_count")), 1
+    )
+    weights = blocks.apply(ops.GetRows(), blocks.apply(ops.Reshape(1), weights), chosen)
+    shares = blocks.multiply(shares, blocks.apply(ops.Reshape(shares.shape[1]), weights))
+    return blocks.rms_norm(
+        f"{layer}.post_ffw_norm_2", blocks.apply(experts.MixExperts(), rows, shares, places)
+    )
+
+
+def _feed_forward(blocks: Blocks, layer: str, x: Tensor, width: int) -> Tensor:
+    y = gated_feed_forward(
+        blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU, width=width
+    )
+    if blocks.size.count("expert_count", 0, least=0):
+        y = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm_1", y), _experts(blocks, layer, x))
+    return blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+
+
+def forward(blocks: Blocks) -> Tensor:
+    size, ropes, latest = blocks.size, _ropes(blocks), dict[int, tuple[Tensor, Tensor]]()
+    sliding, widths = size.by_layer(PATTERN, least=0, most=1), size.by_layer("feed_forward_length")
+    kv_heads, own_kv = size.by_layer("attention.head_count_kv"), size.layers - size.count(SHARED, 0, least=0)
+    if own_kv < size.layers and (own_kv < 2 or sliding[own_kv - 2 : own_kv] != [True, False]):
+        raise size.refuse(SHARED, "and llama.cpp needs a sliding and then a wide block just before those")
+    blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
+    x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
+    inputs = _per_layer_inputs(blocks, x, each) if (each := size.count(PER_LAYER, 0, least=0)) else []
+    for number, layer in enumerate(blocks.layers()):
+        kind, y = sliding[number], blocks.rms_norm(f"{layer}.attn_norm", x)
+        rope, window = ropes[kind], size.count(WINDOW) * kind
+        q = blocks.linear(f"{layer}.attn_q", y, size.heads * rope.head_size)
+        q = rope(blocks.rms_norm(f"{layer}.attn_q_norm", q, rope.head_size))
+        if number < own_kv:
+            latest[kind] = _keys_and_values(blocks, layer, y, rope, kv_heads[number])
+        else:  # the released files have them all the same
+            blocks.weights.unused -= {f"{layer}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+        y = mix(blocks, layer, q, *latest[kind], window=window, scale=1.0, head_size=rope.head_size)
+        y = blocks.linear(f"{layer}.attn_output", y, size.width)
+        x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
+        x = _feed_forward(blocks, layer, x, widths[number])
+        if inputs:
+            y = blocks.apply(
+                ops.Activation(Curve.GELU), blocks.linear(f"{layer}.inp_gate", x, each), inputs[number]
+            )
+            x = blocks.add(
+                blocks.rms_norm(f"{layer}.post_norm", blocks.linear(f"{layer}.proj", y, size.width)), x
+            )
+        if blocks.has(f"{layer}.layer_output_scale"):  # a constant, in transformers too
+            factor = blocks.weights.stored(f"{layer}.layer_output_scale.weight", (1,)).floats()
+            x = blocks.apply(ops.Copy(float(factor[0])), x)
+    return blocks.rms_norm("output_norm", x)

@@ -1,0 +1,64 @@
+"""Ministral 3 and Mistral Small 3: a Llama whose queries grow in texts longer than its original context."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nbllm.graph import ops
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.blocks.rotary import RopeSettings
+from nbllm.models.hf.config import ORIGINAL, Config, Entries
+from nbllm.models.hf.counterpart import Counterpart
+from nbllm.models.hf.layouts import rotating_neighbours
+from nbllm.models.hf.rope import ORIGINAL_KEY, write_rope
+from nbllm.models.hyperparameters import Hyperparameters
+
+BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+TEMPERATURE, _BETA, _SCALINGS = "attention.temperature_scale", "llama_4_scaling_beta", ("mscale",)
+
+
+def _growth(blocks: Blocks, original: int) -> Tensor | None:
+    """Each query's factor, in every column: 1 + beta · log(1 + the original contexts that lie before it)."""
+    beta, spans = blocks.size.number(TEMPERATURE, 0.0), -(-blocks.context // original)
+    if not beta or spans == 1:
+        return None
+    factors = np.repeat(1 + beta * np.log1p(np.arange(spans)), original)[:, None]
+    own = blocks.apply(ops.GetRows(), blocks.constant("query_growth", factors), blocks.input("positions"))
+    ones = np.ones((blocks.size.heads * blocks.size.head_size, 1))
+    return blocks.apply(ops.Linear(), own, blocks.constant("ones", ones))
+
+
+def forward(blocks: Blocks) -> Tensor:
+    x, rope = blocks.embedding(), Rope(blocks, halves=False, factors=True)
+    growth = _growth(blocks, rope.settings.original_context)
+    for layer in blocks.layers():
+        q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
+        x = attend(blocks, layer, rope(blocks.multiply(q, growth) if growth else q), rope(k), v, x)
+        x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
+    return blocks.rms_norm("output_norm", x)
+
+
+def _read(config: Config) -> Entries:
+    rope = config.rope()
+    return {TEMPERATURE: float(rope[_BETA]), ORIGINAL_KEY: int(rope[ORIGINAL])} if rope.get(_BETA) else {}
+
+
+def _write(size: Hyperparameters) -> Entries:
+    own = {_BETA: size.number(TEMPERATURE, 0.0), ORIGINAL: RopeSettings.read(size).original_context}
+    return {"rope_scaling": (write_rope(size, _SCALINGS)["rope_scaling"] or {"rope_type": "default"}) | own}
+
+
+_TEXT = Counterpart(
+    "ministral3",
+    "Ministral3ForCausalLM",
+    defaults={"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+    layouts=rotating_neighbours,
+    read=_read,
+    write=_write,
+    scalings=_SCALINGS,
+)
+COUNTERPARTS = (
+    _TEXT,
+    replace(_TEXT, model_type="mistral3", other_parts=("vision_tower.", "multi_modal_projector.")),
+)

@@ -1,0 +1,72 @@
+"""The gated delta net: a recurrent layer that stands where attention would, at a cost linear in length."""
+
+import numpy as np
+
+from nbllm.graph import ops, recurrent
+from nbllm.graph.graph import Node
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks.core import Blocks
+from nbllm.models.hyperparameters import Hyperparameters
+
+#: Under the root, when a query or key is scaled to length one.
+LENGTH_EPSILON = 1e-6
+
+
+def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
+    """The groups that have queries and keys, the heads, and the size of each."""
+    groups, heads, head_size = (
+        size.count(f"ssm.{x}") for x in ("group_count", "time_step_rank", "state_size")
+    )
+    if heads % groups:
+        raise size.refuse("ssm.group_count", f"which does not divide the {heads} heads")
+    if head_size > recurrent.LARGEST_HEAD or heads > 1024:
+        raise size.refuse("ssm.state_size", f"with {heads} heads, which cannot be right")
+    size.require("ssm.inner_size", heads * head_size)
+    return groups, heads, head_size
+
+
+def _convolved(blocks: Blocks, name: str, x: Tensor) -> Tensor:
+    (rows, channels), taps = x.shape, blocks.size.count("ssm.conv_kernel", least=2)
+    weight, nodes = blocks.weights.take(f"{name}.weight", channels, taps), blocks.graph.nodes
+    if not blocks.cache:
+        return blocks.apply(recurrent.Convolution(), x, weight, blocks.input("starts"), name=name)
+    earlier, joined = blocks.cache.state(name, taps - 1, channels), Tensor(name, (taps - 1 + rows, channels))
+    nodes.append(Node(ops.Zero(), (joined,)))
+    nodes.append(Node(ops.Copy(), (joined.rows(0, taps - 1),), (earlier,)))
+    nodes.append(Node(ops.Copy(), (joined.rows(taps - 1, taps - 1 + rows),), (x,)))
+    nodes.append(Node(ops.GetRows(), (earlier,), (joined, blocks.input("latest_rows", size=taps - 1))))
+    y = blocks.apply(recurrent.Convolution(), joined, weight, blocks.input("zeros", size=taps - 1 + rows))
+    return y.rows(taps - 1, taps - 1 + rows)
+
+
+def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int) -> Tensor:
+    if not blocks.cache:
+        return blocks.apply(recurrent.DeltaRule(), *inputs, blocks.input("starts"), name=name)
+    y, state = inputs[2].like(name), blocks.cache.state(name, head_size, inputs[2].shape[1])
+    blocks.graph.nodes.append(Node(ops.Zero(), (y,)))
+    blocks.graph.nodes.append(
+        Node(recurrent.CachedDeltaRule(), (y, state), (*inputs, blocks.input("last_row")))
+    )
+    return y
+
+
+def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
+    groups, heads, head_size = delta_heads(blocks.size)
+    widths = groups * head_size, groups * head_size, heads * head_size
+    mixed = _convolved(blocks, f"{layer}.ssm_conv1d", blocks.linear(f"{layer}.attn_qkv", x, sum(widths)))
+    q, k, v = blocks.split(blocks.apply(ops.Activation(Curve.SILU), mixed), *widths)
+    # Keys get length one, and queries 1 / √D. RMSNorm alone would give them √D.
+    unit = ops.Norm(LENGTH_EPSILON / head_size)
+    q = blocks.apply(unit, q, blocks.constant("query_scale", np.full(head_size, 1 / head_size)))
+    k = blocks.apply(unit, k, blocks.constant("key_scale", np.full(head_size, head_size**-0.5)))
+
+    step_bias, rates = (blocks.weights.take(f"{layer}.{name}", heads) for name in ("ssm_dt.bias", "ssm_a"))
+    steps = blocks.linear(f"{layer}.ssm_alpha", x, heads, step_bias)
+    g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.repeated(rates, blocks.rows))
+    beta = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.linear(f"{layer}.ssm_beta", x, heads))
+
+    y = _remembered(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)
+    y = blocks.rms_norm(f"{layer}.ssm_norm", y, head_size)
+    y = blocks.apply(ops.Activation(Curve.SILU), blocks.linear(f"{layer}.attn_gate", x, widths[2]), y)
+    return blocks.linear(f"{layer}.ssm_out", y, blocks.size.width, residual)
