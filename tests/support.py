@@ -107,7 +107,7 @@ def edited(source, target, metadata=None, tensors=None):
 
 
 def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(np.asarray(expected, np.float64))
 
 
 def logged(path, key):

@@ -63,8 +63,7 @@ def token_types(model: ModelFile, count: int) -> list[int]:
 class SpecialTokens:
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         # In Gemma 4, which this token tells, </s> is only HTML.
-        ends = _END_MARKERS - ({"</s>"} if "<|tool_response>" in tokens else set())
-        promoted = set(ends)
+        promoted, plain = set(_END_MARKERS), "</s>" * ("<|tool_response>" in tokens)
         for roles, markers in _INFILL_MARKERS.items():
             if not any(f"tokenizer.ggml.{role}_token_id" in model.metadata for role in roles.split()):
                 promoted.update(markers.split())
@@ -75,10 +74,12 @@ class SpecialTokens:
         self.control: set[int] = set()
         for number, (token, kind) in enumerate(zip(tokens, token_types(model, len(tokens)), strict=True)):
             is_control = (kind in controls or token in promoted) and token not in _ALWAYS_USER_DEFINED
-            if token and (is_control or kind == user_defined or token in _ALWAYS_USER_DEFINED):
+            if token not in ("", plain) and (
+                is_control or kind == user_defined or token in _ALWAYS_USER_DEFINED
+            ):
                 self.spellings[number] = token
                 self.control.update([number] * is_control)
-        self.end_markers = {at for at, token in self.spellings.items() if token in ends}
+        self.end_markers = {at for at, token in self.spellings.items() if token in _END_MARKERS}
         is_phi3 = is_named_phi3(model.get("general.name", str, ""))
         self.swallowing = {at for at, token in self.spellings.items() if is_phi3 and token not in PHI3_PLAIN}
         # A vocabulary can have thousands of special tokens, but they begin in few ways.

@@ -247,6 +247,12 @@ def test_chats_train_with_the_system_prompt_that_ollama_adds(store, tmp_path, ch
     assert "brief" not in rendered(tmp_path, {"messages": own + chat("a", "b")})
 
 
+def test_gemma_3_without_a_template_gets_its_turns(store, tmp_path):
+    store.add(random_gguf(tmp_path / "model.gguf", "gemma3"), template="<start_of_turn>user\n{{ .Prompt }}")
+    turns = "<start_of_turn>user\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>"
+    assert turns in rendered(tmp_path, {"prompt": "a", "completion": "b"})
+
+
 @pytest.mark.parametrize(
     ("has_jinja", "serving"),
     [(False, {"template": CHATML}), (False, {"config": {"renderer": "new"}}), (True, {"template": "[INST]"})],

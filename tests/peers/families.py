@@ -45,6 +45,7 @@ GRANITE = {
 MINISTRAL = YARN | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
 QWEN35 = GROUPED | {"head_dim": 16, "num_hidden_layers": 4, "full_attention_interval": 3}
 QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QWEN35 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [1, 1, 0]}}
 QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 GEMMA4 = GROUPED | {
     "head_dim": 16,

@@ -5,7 +5,7 @@ Where the GGUF has no Jinja template, these stand in for the formats that are kn
 
 import re
 
-from nbllm.formats.model_file import ModelFile
+from nbllm.formats.model_file import PER_LAYER_EMBEDDING, ModelFile
 
 _PLAIN_ONLY = (
     "{% if tools or messages | selectattr('tool_calls') | list"
@@ -24,7 +24,6 @@ _GEMMA4 = (
     "{{ message.content | trim + '<turn|>\\n' }}{% endfor %}"
     "{{ '<|turn>model\\n' if add_generation_prompt }}"
 )
-_BY_RENDERER = {"gemma4": _GEMMA4, "gemma4-small": _GEMMA4}
 
 
 def _markers(template: str) -> set[str]:
@@ -42,8 +41,11 @@ def template_as_served(model: ModelFile, own: str) -> str | None:
     go, renderer = model.serving.template or "", model.serving.named.get("renderer")
     if own:
         return own if renderer or _markers(go) <= _markers(own) else None
-    if renderer:
-        return _PLAIN_ONLY + _BY_RENDERER[renderer] if renderer in _BY_RENDERER else None
+    if renderer:  # "gemma4" stands for another format in the large models, which have no such embedding
+        is_small = renderer == "gemma4-small" or (
+            renderer == "gemma4" and PER_LAYER_EMBEDDING in model.tensors
+        )
+        return _PLAIN_ONLY + _GEMMA4 if is_small else None
     if model.architecture == "gemma3" and _markers(go) == {"<start_of_turn>"}:
         return _PLAIN_ONLY + _GEMMA3
     return "" if re.fullmatch(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*", go) else None

@@ -12,6 +12,7 @@ from nbllm.models.blocks import Blocks, Rope, delta_heads, delta_net, gated_feed
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart
 from nbllm.models.hf.layouts import Layout
+from nbllm.models.hf.rope import write_rope
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()
@@ -74,7 +75,9 @@ def _read(config: Config) -> Entries:
 
 
 def _write(size: Hyperparameters) -> Entries:
+    scaling = write_rope(size, ())["rope_scaling"] or {"rope_type": "default"}
     return {
+        "rope_scaling": scaling | {"mrope_section": size.numbers(_SECTIONS)[:3], "mrope_interleaved": True},
         "layer_types": _kinds(size.layers, size.count(_PERIOD, 4)),
         "linear_value_head_dim": size.count("ssm.state_size"),
         "partial_rotary_factor": size.count("rope.dimension_count", size.head_size) / size.head_size,

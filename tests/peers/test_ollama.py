@@ -1,0 +1,132 @@
+"""There and back with Ollama itself: its converter, its store, our Modelfile, and its engine."""
+
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import closing
+from datetime import date
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import nbllm
+from nbllm.datasets.template import ChatTemplate
+from nbllm.models.loading import open_model
+from nbllm.text.tokenizer import Tokenizer
+from tests.models.running import Passes
+from tests.peers.families import save_model
+from tests.peers.tools import llama_perplexity
+from tests.support import HARBOUR, chat, relative_error, run
+
+PROMPT = "The keeper climbed the stairs and lit the lamp"
+#: Ollama's converter knows each family by the class that also has vision.
+CLASSES = {
+    "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
+    "gemma4_text": "Gemma4ForConditionalGeneration",
+    "ministral3": "Mistral3ForConditionalGeneration",
+}
+#: It counts on these keys of the released models, which transformers no longer writes.
+OLDER_KEYS = {"global_head_dim": 32, "full_attention_interval": 3}
+
+
+class Server:
+    def __init__(self, folder, port):
+        self.address, self.store = f"127.0.0.1:{port}", str(folder / "models")
+        own = {"OLLAMA_HOST": self.address, "OLLAMA_MODELS": self.store, "OLLAMA_NO_CLOUD": "1"}
+        self.environment = os.environ | own | {"HOME": str(folder)}
+
+    def create(self, name, modelfile):
+        run("ollama", "create", name, "-f", modelfile, env=self.environment)
+
+    def ask(self, what, **request):
+        body = json.dumps(request | {"stream": False}).encode()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.address}/api/{what}", body) as answer:
+            return json.load(answer)
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    if not shutil.which("ollama"):
+        pytest.skip("ollama is not on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        server = Server(folder := tmp_path_factory.mktemp("ollama"), free.getsockname()[1])
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(["ollama", "serve"], env=server.environment, stdout=log, stderr=log) as process,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("OLLAMA_MODELS", server.store)
+        try:
+            while "Listening" not in (folder / "log").read_text():
+                assert process.poll() is None, (folder / "log").read_text()
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+
+
+def as_released(folder, family):
+    """In the layout of a model with vision, and with weights that Ollama's float16 holds exactly."""
+    save_model(folder, family, sentencepiece=family == "gemma4_text")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors = {name: each.astype("float16").astype("float32") for name, each in tensors.items()}
+    prefix = "language_model.model." if family == "ministral3" else "model.language_model."
+    tensors = {name.replace("model.", prefix, 1): each for name, each in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text()) | OLDER_KEYS
+    whole = {
+        "architectures": [CLASSES[family]],
+        "model_type": family.removesuffix("_text").replace("nistral", "stral"),
+    }
+    (folder / "config.json").write_text(json.dumps(whole | {"text_config": text}))
+
+
+@pytest.mark.parametrize("family", CLASSES)
+def test_its_conversion_is_the_same_model_and_the_tuned_one_goes_back(tmp_path, ollama, family):
+    as_released(tmp_path / "hf", family)
+    (tmp_path / "Base").write_text('FROM ./hf\nSYSTEM """Say "aye".\nBriefly."""\nPARAMETER stop " end "\n')
+    ollama.create("base", tmp_path / "Base")
+    nbllm.convert("ollama:base", tmp_path / "alone.gguf", nbllm.ConvertSettings(text_only=True))
+    tokens = [np.random.default_rng(0).integers(400, size=80)]
+    expected, actual = (Passes(open_model(x), tokens, 80).logits for x in (tmp_path / "hf", "ollama:base"))
+    assert relative_error(actual, expected) < 1e-5
+    ours = nbllm.perplexity("ollama:base", HARBOUR, nbllm.PerplexitySettings(context=64, chunks=4))
+    theirs = llama_perplexity(tmp_path / "alone.gguf", HARBOUR, 64, "--chunks", 4)[0]
+    assert ours.running_perplexity == pytest.approx(theirs, rel=1e-3)
+
+    training = {"context": 32, "steps": 30, "learning_rate": 1e-2, "lora_rank": 8, "val_split": 0}
+    settings = nbllm.FinetuneSettings(**training, modelfile=tmp_path / "Modelfile")
+    tuned = nbllm.finetune("ollama:base", io.StringIO(PROMPT), tmp_path / "adapter.gguf", settings).merged
+    ollama.create("tuned", tmp_path / "Modelfile")
+    base, back = (ollama.ask("show", model=name) for name in ("base", "tuned"))
+    assert [back[key] for key in ("system", "template", "parameters")] == [
+        base[key] for key in ("system", "template", "parameters")
+    ]
+    greedy = {"temperature": 0, "num_predict": 6, "repeat_penalty": 1, "num_ctx": 64, "num_thread": 1}
+    prompt = "<s>" * (family == "gemma4_text") + "The keeper"  # in Ollama, Gemma 4's renderer adds the BOS
+    served = ollama.ask("generate", model="tuned", prompt=prompt, raw=True, options=greedy, keep_alive=0)
+    written = nbllm.generate(tuned, "The keeper", nbllm.GenerateSettings(temperature=0, max_tokens=6))
+    assert served["response"] == written.text
+    assert PROMPT.startswith("The keeper" + written.text)
+
+
+@pytest.mark.parametrize("renderer", ["gemma4", "gemma4-small"])
+def test_a_chat_trains_as_its_built_in_renderer_serves_it(tmp_path, ollama, renderer):
+    as_released(tmp_path / "hf", "gemma4_text")
+    (tmp_path / "Base").write_text(f'FROM ./hf\nRENDERER {renderer}\nSYSTEM "Be brief. "\n')
+    ollama.create("base", tmp_path / "Base")
+    turns, model = chat(" Wind? ", "West. ", "Sea?"), open_model("ollama:base")
+    served = ollama.ask(
+        "chat", model="base", messages=turns, think=False, _debug_render_only=True, keep_alive=0
+    )
+    with closing(ChatTemplate(model, Tokenizer(model), nbllm.TextSettings(), date.min)) as template:
+        assert template.render(turns, None, prompt=True) == served["_debug_info"][
+            "rendered_template"
+        ].replace("<bos>", "<s>")
