@@ -9,7 +9,17 @@ import gguf
 from gguf import GGUFValue, GGUFValueType
 
 from nbllm.dtypes import FLOAT_TYPES, DType, dtype_named
-from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ROUTER, ModelFile, block_of, stays_float32
+from nbllm.formats.model_file import (
+    EMBEDDING,
+    HEAD,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_PROJECTION,
+    POSITIONS,
+    ROUTER,
+    ModelFile,
+    block_of,
+    stays_float32,
+)
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.units import format_bytes
 
@@ -23,7 +33,7 @@ _FALLBACKS = {DType.Q4_K: DType.Q5_0, DType.Q5_K: DType.Q5_1, DType.Q6_K: DType.
 def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DType:
     """The head gets more bits. So do some tensors in the first and last eighth, and every third between."""
     is_falcon, block = model.architecture == "falcon", block_of(name)
-    if name == (HEAD if HEAD in model.tensors else EMBEDDING):
+    if name in ((HEAD,) if HEAD in model.tensors else (EMBEDDING, PER_LAYER_EMBEDDING)):
         return DType.Q8_0 if is_falcon or usual is DType.Q8_0 else DType.Q6_K
     if block is None:
         return usual
@@ -33,6 +43,11 @@ def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DT
             return DType.Q8_0
         if kind == "attn_output" and usual is DType.Q4_K:
             return DType.Q5_K
+    if kind == "attn_v":  # not every block need have one
+        having = [
+            block_of(x) or 0 for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight"))
+        ]
+        block, blocks = sum(each < block for each in having), len(having)
     is_sensitive = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
     if is_falcon and kind == "ffn_down" and usual is DType.Q4_K and block >= blocks // 16:
         return DType.Q5_K if is_sensitive else usual
@@ -46,6 +61,8 @@ def _tensor_type(model: ModelFile, name: str, file_type: str) -> DType:
         return DType.F32
     if dtype in FLOAT_TYPES:
         return dtype
+    if name == PER_LAYER_PROJECTION:
+        return model.tensors[name].dtype
     dtype = _mixed_type(model, name, file_type, dtype)
     if shape[-1] % 256:
         dtype = _FALLBACKS.get(dtype, dtype)

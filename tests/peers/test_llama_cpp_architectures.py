@@ -26,10 +26,14 @@ def test_longropes_factors_change_where_llama_cpps_do(tmp_path):
         assert ours.running_perplexity == pytest.approx(theirs, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["llama-experts", "qwen3moe", "gemma3", "phi3", "gpt2", "falcon"])
+@pytest.mark.parametrize(
+    "name", ["llama-experts", "qwen3moe", "gemma3", "phi3", "gpt2", "falcon", "qwen35", "gemma4"]
+)
 def test_tensors_get_the_types_of_llama_quantize(tmp_path, name):
-    layers = 17 if name == "falcon" else 5
-    base = random_gguf(tmp_path / "base.gguf", name, 256, block_count=layers, feed_forward_length=256)
+    layers = {"falcon": 17, "qwen35": 9, "gemma4": 10}.get(name, 5)
+    sizes = {"block_count": layers, "feed_forward_length": 256}
+    sizes |= {"attention.sliding_window_pattern": [True, False] * 5} if name == "gemma4" else {}
+    base = random_gguf(tmp_path / "base.gguf", name, 256, **sizes)
     for file_type in ("q4_k_m", "q5_k_m", "q4_0"):
         run(llama_program("llama-quantize"), base, tmp_path / "theirs.gguf", file_type)
         ours, theirs = as_file_type(read_gguf(base), file_type), read_gguf(tmp_path / "theirs.gguf")

@@ -1,5 +1,6 @@
 """Ministral 3 and Mistral Small 3: a Llama whose queries grow in texts longer than its original context."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -18,22 +19,22 @@ BIASED = (*QKV, "attn_output", *FEED_FORWARD)
 TEMPERATURE, _BETA, _SCALINGS = "attention.temperature_scale", "llama_4_scaling_beta", ("mscale",)
 
 
-def _growth(blocks: Blocks, original: int) -> Tensor | None:
+def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
     """Each query's factor, in every column: 1 + beta · log(1 + the original contexts that lie before it)."""
     beta, spans = blocks.size.number(TEMPERATURE, 0.0), -(-blocks.context // original)
     if not beta or spans == 1:
         return None
     factors = np.repeat(1 + beta * np.log1p(np.arange(spans)), original)[:, None]
     own = blocks.apply(ops.GetRows(), blocks.constant("query_growth", factors), blocks.input("positions"))
-    ones = np.ones((blocks.size.heads * blocks.size.head_size, 1))
-    return blocks.apply(ops.Linear(), own, blocks.constant("ones", ones))
+    return blocks.apply(ops.Linear(), own, blocks.constant("ones", np.ones((width, 1))))
 
 
 def forward(blocks: Blocks) -> Tensor:
     x, rope = blocks.embedding(), Rope(blocks, halves=False, factors=True)
-    growth = _growth(blocks, rope.settings.original_context)
+    growth_of = functools.cache(functools.partial(_growth, blocks, rope.settings.original_context))
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
+        growth = growth_of(q.shape[1])
         x = attend(blocks, layer, rope(blocks.multiply(q, growth) if growth else q), rope(k), v, x)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
     return blocks.rms_norm("output_norm", x)
