@@ -11,10 +11,12 @@ from tests.support import LIGHTHOUSE, json_lines
 def tasks(count, choices=4, words=5):
     """Each has a beginning, endings of so many words, and the index of the one that the text has."""
     text, draw = re.findall(r"[A-Za-z]+", LIGHTHOUSE.read_text()), random.Random(0)
-    for _ in range(count):
+    while count:
         starts, right = draw.sample(range(8, len(text) - words), choices), draw.randrange(choices)
         endings = [" ".join(text[start : start + words]) for start in starts]
-        yield " ".join(text[starts[right] - 8 : starts[right]]), endings, right
+        if len(set(endings)) == choices:  # between equal endings, llama.cpp's rounding would decide
+            count -= 1
+            yield " ".join(text[starts[right] - 8 : starts[right]]), endings, right
 
 
 def hellaswag(path, count):
