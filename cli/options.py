@@ -258,7 +258,7 @@ run = together(
         RunSettings,
         "matmul",
         "--matmul",
-        "int8 is faster on a quantized model, and rounds its activations.  [default: f32]",
+        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  [default: f32]",
         type=click.Choice(MATMULS),
     ),
     setting(

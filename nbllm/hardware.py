@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import binding
 
 from nbllm import host
-from nbllm.backends.check import check_kernels
+from nbllm.backends.check import check_bf16_products, check_kernels
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.compiler import KERNELS as CPU_KERNELS
 from nbllm.backends.cpu.target import INSTRUCTION_SET
@@ -63,7 +63,11 @@ def devices(*, check: bool = False) -> Devices:
     checks = {}
     if check:
         checks[CpuBackend.name] = check_kernels(CpuBackend(max(2, host.default_threads())))
-        checks.update((gpu.name, check_kernels(gpu, gpu.card.multiprocessors)) for gpu in gpus)
+        for gpu in gpus:
+            checks[gpu.name] = check_kernels(gpu, gpu.card.multiprocessors)
+            if gpu.card.has_tensor_cores:
+                rounded = check_bf16_products(CudaBackend(gpu.card, bf16=True))
+                checks[gpu.name].update((f"{op} in bf16", agrees) for op, agrees in rounded.items())
     features = binding.get_host_cpu_features()
     return Devices(
         cpu={

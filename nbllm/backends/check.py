@@ -1,6 +1,7 @@
 """A quick test of every kernel of a back end against the CPU's, on small random inputs."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -23,6 +24,13 @@ def _given(values: Array, dtype: DType = DType.F32) -> Tensor:
     return Tensor("given", values.shape, dtype, Role.WEIGHT, lambda: stored)
 
 
+def _applied(draw: Callable[..., Tensor], op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
+    """With the gradients of the first `trained` inputs, for one of the result that is drawn."""
+    graph = Graph()
+    y = graph.apply(op, *inputs, name="y")
+    return differentiate(graph, y, draw(*y.shape), inputs[:trained])[0] if trained else graph
+
+
 def _graphs(multiprocessors: int) -> Iterator[Graph]:
     generator = np.random.default_rng(0)
 
@@ -32,11 +40,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     def whole(*values: int) -> Tensor:
         return _given(np.array(values), DType.I32)
 
-    def applied(op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
-        graph = Graph()
-        y = graph.apply(op, *inputs, name="y")
-        return differentiate(graph, y, normal(*y.shape), inputs[:trained])[0] if trained else graph
-
+    applied = functools.partial(_applied, normal)
     yield applied(ops.Copy(), normal(2, 300))
     yield applied(ops.GetRows(), normal(3, 70), whole(2, 0, 2), trained=1)
     yield applied(ops.Linear(), normal(9, 37), normal(22, 37), normal(9, 22), trained=2)
@@ -106,10 +110,9 @@ def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
     return {output: _as_numbers(program.read(output), output.dtype) for output in outputs}
 
 
-def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:
-    """By op, whether the back end agrees with the CPU on one thread."""
+def _agreement(backend: Backend, graphs: Iterable[Graph]) -> dict[str, bool]:
     agrees: dict[str, bool] = {}
-    for graph in _graphs(multiprocessors):
+    for graph in graphs:
         expected, actual = _results(graph, CpuBackend(1)), _results(graph, backend)
         for node in graph.nodes:
             close = [
@@ -118,3 +121,24 @@ def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]
             ]
             agrees[node.op.name] = all(close) and agrees.get(node.op.name, True)
     return agrees
+
+
+def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:
+    """By op, whether the back end agrees with the CPU on one thread."""
+    return _agreement(backend, _graphs(multiprocessors))
+
+
+def check_bf16_products(backend: Backend) -> dict[str, bool]:
+    """The same for one that rounds the operands of products, on values that bf16 holds exactly."""
+    generator = np.random.default_rng(0)
+
+    def exact(*shape: int, dtype: DType = DType.F32) -> Tensor:
+        return _given(generator.integers(-99, 100, shape) / 64, dtype)
+
+    return _agreement(
+        backend,
+        [
+            _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
+            for dtype, trained in ((DType.F32, 2), (DType.BF16, 1))
+        ],
+    )

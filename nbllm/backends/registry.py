@@ -23,6 +23,11 @@ class Implementation:
     weight: int | None
 
 
+def _taken_by(function: Callable[..., Any], options: dict[str, bool]) -> dict[str, bool]:
+    """A binder or a scratch rule gets those of the back end's options for which it has a keyword."""
+    return {name: options[name] for name in function.__kwdefaults__ or () if name in options}
+
+
 class Registry:
     def __init__(self) -> None:
         self.implementations: dict[type[Op], Implementation] = {}
@@ -55,13 +60,11 @@ class Registry:
                 return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"
         return None
 
-    def scratch(self, node: Node, workers: int) -> list[Tensor]:
+    def scratch(self, node: Node, workers: int, **options: bool) -> list[Tensor]:
         rule = self.implementations[type(node.op)].scratch
-        return [Tensor("scratch", shape) for shape in rule(node, workers)] if rule else []
+        shapes = rule(node, workers, **_taken_by(rule, options)) if rule else []
+        return [Tensor("scratch", shape) for shape in shapes]
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray], **options: bool) -> Launch:
-        """A binder gets those of the `options` for which it has a keyword."""
         bind = self.implementations[type(node.op)].bind
-        return bind(
-            node, *arrays, **{name: options[name] for name in bind.__kwdefaults__ or () if name in options}
-        )
+        return bind(node, *arrays, **_taken_by(bind, options))

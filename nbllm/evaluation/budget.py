@@ -105,6 +105,9 @@ class Budget:
             raise NbllmError(problem)
         if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(choice):
             log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
+        on_tensor_cores = any(gpu.bf16 and gpu in choice.placed.backends for gpu in self.machine.gpus)
+        if self.machine.settings.matmul == "bf16" and not on_tensor_cores:
+            log.warning("--matmul bf16 changes nothing here: no GPU's bf16 tensor cores are in use.")
         return choice
 
 

@@ -191,7 +191,7 @@ class Machine:
         if cards := _cards(settings, assumed_memory):
             from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
 
-            self.gpus = [CudaBackend(card) for card in cards]
+            self.gpus = [CudaBackend(card, settings.matmul == "bf16") for card in cards]
             self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
             self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
 
@@ -200,15 +200,18 @@ class Machine:
 
     def tested(self, work: Workload, placed: Placed) -> Placed:
         """Tests any card that the plan uses. If one fails and none was asked for, the CPU takes over."""
-        try:
-            for gpu in self.gpus:
-                if gpu in placed.backends:
-                    from nbllm.backends.cuda.first_use import ensure_checked
+        used = [gpu for gpu in self.gpus if gpu in placed.backends]
+        if not used:
+            return placed
+        from nbllm.backends.cuda.first_use import ensure_checked, gives_up_tensor_cores
 
-                    ensure_checked(gpu)
+        try:
+            for gpu in used:
+                ensure_checked(gpu)
         except CardError as error:
             if self.settings.gpu_layers != "auto" or _needs_cuda(self.settings):
                 raise
             log.warning("%s. Going on with the CPU.", error.cause)
             return _Placer(work, self).plan(0, [])
-        return placed
+        # The plain kernels need other scratch space.
+        return self.tested(work, self.place(work)) if any(map(gives_up_tensor_cores, used)) else placed

@@ -22,7 +22,7 @@ FIELDS = (
     "system",
     "tools",
 )
-MATMULS = ("f32", "int8")
+MATMULS = ("f32", "bf16", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
@@ -98,7 +98,8 @@ class MachineSettings(Settings):
     max_memory: int | None = None
     #: Zero or less is one for each physical core.
     threads: int = 0
-    #: "int8" rounds the activations that meet quantized weights on the CPU, for speed. None is "f32".
+    #: For speed, "int8" rounds the activations that meet quantized weights on the CPU, and "bf16" rounds
+    #: both operands for a card's tensor cores. None is "f32".
     matmul: str | None = None
     #: Layers on the GPU: the head, then the blocks from the last down. "auto" is as many as fit.
     gpu_layers: int | Literal["auto", "all"] = "auto"

@@ -9,6 +9,11 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cuda.card import Card
+from nbllm.evaluation.scorer import Scoring
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.models.network import Network
+from nbllm.models.placement import Machine
+from nbllm.settings import RunSettings
 from nbllm.units import format_bytes, parse_bytes
 from tests.support import HARBOUR, TINY, run
 
@@ -190,6 +195,28 @@ def test_a_card_that_fails_its_check_stops_the_run_unless_ngl_is_auto(nbllm, car
     notices = nbllm(f"{TUNE} --steps 1").stderr
     assert "wrong results for Rope. Going on with the CPU." in notices
     assert "Using CPU" in notices
+
+
+def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog):
+    cards.append(Card("CUDA0", "faulty", 2**30, identity="faulty tensor cores"))
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
+    monkeypatch.setattr("nbllm.backends.cuda.first_use.check_kernels", lambda *_: {})
+    monkeypatch.setattr("nbllm.backends.cuda.first_use.check_bf16_products", lambda _: {"Linear": False})
+    work = Scoring(Network(read_gguf(TINY), 64))
+    plain, rounding = (Machine(RunSettings(matmul=each)) for each in ("f32", "bf16"))
+    sizes = [
+        machine.tested(work, machine.place(work)).memory.size(machine.gpus[0].buffer_type)
+        for machine in (plain, rounding)
+    ]
+    assert "(faulty, bf16 products) gives wrong results for Linear. Going on with float32" in caplog.text
+    assert (str(rounding.gpus[0]), sizes[1]) == ("CUDA0 (faulty)", sizes[0])
+
+
+def test_bf16_products_need_a_card_that_has_them(nbllm, cards):
+    assert "--matmul bf16 changes nothing here" in nbllm(f"{TUNE} --steps 1 --matmul bf16").stderr
+    for capability, named in [((7, 5), False), ((8, 0), True)]:
+        cards[:] = [Card("CUDA0", "card", 2**30, capability)]
+        assert ("bf16 products" in nbllm(f"{TUNE} --dry-run --matmul bf16").stdout) == named
 
 
 def test_a_passed_check_is_remembered_for_that_card_alone(tmp_path, monkeypatch):

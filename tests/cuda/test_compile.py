@@ -26,8 +26,16 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():
 
 
 @needs_compiler
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)], ids="sm_{0[0]}{0[1]}".format)
-@pytest.mark.parametrize("name", kernel.by_name)
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        (name, x)
+        for name, each in kernel.by_name.items()
+        for x in [(7, 5), (8, 0), (9, 0)]
+        if x >= each.oldest
+    ],
+    ids=lambda value: value if isinstance(value, str) else "sm_{}{}".format(*value),
+)
 def test_a_kernel_assembles_with_no_float64_and_no_spills(name, capability):
     ptx = ptx_of(name, capability)
     assert ".target sm_{}{}".format(*capability) in ptx
@@ -56,6 +64,13 @@ def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
 def test_the_tiled_kernels_use_vector_loads(name):
     assert "ld.global.v4.f32" in ptx_of(name, (8, 0))
     assert "ld.shared.v4.f32" in ptx_of(name, (8, 0))
+
+
+@needs_compiler
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("name", [name for name in kernel.by_name if name.startswith("tensor_")])
+def test_the_tensor_core_kernels_use_them(name, capability):
+    assert all(each in ptx_of(name, capability) for each in ("mma.sync", "ldmatrix", "cp.async"))
 
 
 @needs_compiler

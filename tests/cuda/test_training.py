@@ -131,6 +131,19 @@ def test_lbfgs(tmp_path, real_size, very_small, layers):
     assert worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")[0] < 1e-3
 
 
+@pytest.mark.parametrize("method", ["", "--dtype bf16"])
+def test_bf16_products_learn_as_float32_ones_do(tmp_path, cards, real_size, method):
+    if not cards[0].has_tensor_cores:
+        pytest.skip("needs compute capability 8.0")
+    line = (
+        f"finetune -m {TINY} -f {HARBOUR} -c 40 --steps 3 -lr 3e-4 {method} --json -o {tmp_path / 'out.gguf'}"
+    )
+    runs = [invoke(f"{line} {flags}") for flags in ("-dev none", "-ngl all --matmul bf16")]
+    expected, actual = (json.loads(each.stdout)["val_loss_after"] for each in runs)
+    assert 0 < abs(actual / expected - 1) < 0.01
+    assert "bf16 products)" in runs[1].stderr
+
+
 def test_a_run_moves_between_card_and_cpu_at_a_checkpoint(tmp_path, real_size, very_small):
     line = f"finetune -m {very_small} -f {HARBOUR} -c 16 -val-split 0 -opt sgd --momentum 0.9 -lr 0.1"
     invoke(f"{line} --steps 6 -dev none -o {tmp_path / 'cpu.gguf'}")

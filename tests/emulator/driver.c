@@ -25,6 +25,41 @@ static Work *queue(void) {
     return current->last = work;
 }
 
+/* ldmatrix.x4. Rows of one matrix that share banks would be read one after another, so that fails too. */
+static void load_matrices(Block *block, Thread *lanes, int transposed) {
+    for (int matrix = 0; matrix < 4; matrix++) {
+        uint16_t *rows[8], banks = 0;
+        for (int row = 0; row < 8; row++) {
+            rows[row] = (uint16_t *)(block->shared + lanes[8 * matrix + row].offered[0]);
+            banks |= 1 << lanes[8 * matrix + row].offered[0] / 16 % 8;
+        }
+        if (banks != 0xFF) FAIL("a bank conflict in ldmatrix");
+        for (int lane = 0; lane < WARP; lane++) {
+            int group = lane / 4, at = lane % 4 * 2;
+            lanes[lane].received[matrix] = transposed ? rows[at][group] | (uint32_t)rows[at + 1][group] << 16
+                                                      : rows[group][at] | (uint32_t)rows[group][at + 1] << 16;
+        }
+    }
+}
+
+/* mma.m16n8k16, by the PTX manual's formulas. A lane offers four words of A, two of B and four sums. */
+static void multiply(Thread *lanes) {
+    float a[16][16], b[16][8];
+    for (int lane = 0; lane < WARP; lane++)
+        for (int i = 0; i < 12; i++) {
+            float value = as_float(lanes[lane].offered[i / 2] >> 16 * (i & 1) << 16);
+            int group = lane / 4, at = lane % 4 * 2 + (i & 1);
+            if (i < 8) a[group + 8 * (i >> 1 & 1)][at + 8 * (i >= 4)] = value;
+            else b[at + 8 * (i >= 10)][group] = value;
+        }
+    for (int lane = 0; lane < WARP; lane++)
+        for (int i = 0; i < 4; i++) {
+            float sum = as_float(lanes[lane].offered[6 + i]);
+            for (int k = 0; k < 16; k++) sum += a[lane / 4 + 8 * (i >= 2)][k] * b[k][lane % 4 * 2 + (i & 1)];
+            lanes[lane].received[i] = as_bits(sum);
+        }
+}
+
 /* Runs a warp to its end or to a barrier, and says which. */
 static int run_warp(const Kernel *kernel, Block *block, Thread *lanes) {
     for (;;) {
@@ -32,8 +67,12 @@ static int run_warp(const Kernel *kernel, Block *block, Thread *lanes) {
         for (int lane = 1; lane < WARP; lane++)
             if (kernel->run(block, lanes + lane) != state || (state != DONE && lanes[lane].resume != lanes->resume))
                 FAIL("the lanes of a warp wait in different places");
-        if (state != AT_SHUFFLE) return state;
-        for (int lane = 0; lane < WARP; lane++) lanes[lane].received = lanes[lane ^ lanes[lane].distance].offered;
+        if (state == DONE || state == AT_BARRIER) return state;
+        if (state == AT_MMA) multiply(lanes);
+        else if (state != AT_SHUFFLE) load_matrices(block, lanes, state == AT_TRANSPOSED);
+        else
+            for (int lane = 0; lane < WARP; lane++)
+                lanes[lane].received[0] = lanes[lane ^ lanes[lane].offered[1]].offered[0];
     }
 }
 

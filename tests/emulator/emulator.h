@@ -12,7 +12,8 @@
 #define TAG(card) ((uint64_t)((card) + 1) << 56)
 #define UNTAGGED(address) ((char *)((address) & (TAG(0) - 1)))
 
-enum { SHARED_BYTES = 48 * 1024, DONE = 0, AT_BARRIER, AT_SHUFFLE };
+enum { SHARED_BYTES = 49 * 1024, COPIES = 16 };
+enum { DONE, AT_BARRIER, AT_SHUFFLE, AT_MATRICES, AT_TRANSPOSED, AT_MMA };
 
 typedef struct {
     uint32_t ctaid[3], nctaid[3], threads;
@@ -20,9 +21,12 @@ typedef struct {
     char shared[SHARED_BYTES];
 } Block;
 
+typedef struct { char *target, *source; uint32_t size, group; } Copy;
+
 typedef struct {
-    uint32_t tid, resume, offered, distance, received;
+    uint32_t tid, resume, offered[10], received[4], groups, started, finished;
     uint64_t *registers;
+    Copy copies[COPIES];
 } Thread;
 
 typedef struct {
@@ -64,4 +68,22 @@ static inline char *in_global(Block *block, uint64_t address, int size) {
 static inline char *in_shared(Block *block, uint64_t address, int size, int limit) {
     if (address > (uint64_t)(limit - size) || address % size) FAIL("bad shared address %lx", address);
     return block->shared + address;
+}
+
+static inline uint32_t to_bf16(float x) {
+    return isnan(x) ? 0x7FFF : (as_bits(x) + 0x7FFF + (as_bits(x) >> 16 & 1)) >> 16;
+}
+
+/* A copy lands as late as it may, and spoils its target as early as it may. */
+static inline void start_copy(Thread *thread, char *target, char *source, uint32_t size) {
+    if (thread->started - thread->finished == COPIES) FAIL("too many copies are under way");
+    thread->copies[thread->started++ % COPIES] = (Copy){memset(target, 0xFF, 16), source, size, thread->groups};
+}
+
+static inline void finish_copies(Thread *thread, uint32_t groups_left) {
+    for (; thread->finished < thread->started; thread->finished++) {
+        Copy *copy = thread->copies + thread->finished % COPIES;
+        if (copy->group + groups_left >= thread->groups) return;
+        memcpy(memset(copy->target, 0, 16), copy->source, copy->size);
+    }
 }

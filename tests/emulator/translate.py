@@ -89,6 +89,12 @@ class Translation:
         self.waits += 1
         return f"thread->resume = {self.waits}; return {reason}; case {self.waits}:;"
 
+    def together(self, reason, results, offers):
+        """An instruction of the whole warp, which the driver carries out."""
+        before = "".join(f"thread->offered[{at}] = {offer};" for at, offer in enumerate(offers))
+        after = "".join(f"{self.bits(each)} = thread->received[{at}];" for at, each in enumerate(results))
+        return before + self.wait(reason) + after
+
     def statement(self, opcode, operands):
         parts = opcode.split(".")
         name, kind = parts[0], parts[-1]
@@ -100,10 +106,27 @@ class Translation:
             case "bar":
                 return self.wait("AT_BARRIER")
             case "shfl" if opcode == "shfl.sync.bfly.b32":
-                value, distance = map(self.bits, operands[1:3])
-                take = self.put(kind, operands[0].split("|")[0], "thread->received")
-                offer = f"thread->offered = {value}; thread->distance = {distance};"
-                return offer + self.wait("AT_SHUFFLE") + take
+                return self.together("AT_SHUFFLE", operands[0].split("|")[:1], map(self.bits, operands[1:3]))
+            case "ldmatrix" if "x4" in parts:
+                row = f"(char *){self.pointer(parts, operands[4], 8)} - block->shared"
+                return self.together(
+                    "AT_TRANSPOSED" if "trans" in parts else "AT_MATRICES", operands[:4], [row]
+                )
+            case "mma" if opcode == "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32":
+                return self.together("AT_MMA", operands[:4], map(self.bits, operands[4:]))
+            case "cp" if "commit_group" in parts:
+                return "thread->groups++;"
+            case "cp" if "wait_group" in parts:
+                return f"finish_copies(thread, {operands[0]});"
+            case "cp" if operands[2] == "16":
+                target, source = (
+                    self.pointer(["shared", "s8"], operands[0], 16),
+                    self.pointer(["s8"], operands[1], 16),
+                )
+                return f"start_copy(thread, (char *){target}, (char *){source}, {self.bits(operands[3])});"
+            case "cvt" if opcode == "cvt.rn.bf16x2.f32":
+                high, low = (self.get(kind, each) for each in operands[1:])
+                return self.put("b32", operands[0], f"to_bf16({high}) << 16 | to_bf16({low})")
             case "ld":
                 start = f"{c_type(kind)} *p = {self.pointer(parts, operands[-1], len(operands) - 1)};"
                 return start + "".join(

@@ -8,8 +8,8 @@ from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file regist
     convolution,
     delta_rule,
     experts,
+    linear,
     loss,
-    matmul,
     norm,
     optimizer,
     rope,
@@ -25,12 +25,13 @@ from nbllm.runtime.backend import BufferType, DeviceArray, Launch
 
 
 class CudaBackend:
-    def __init__(self, card: Card) -> None:
-        self.card, self.name = card, card.name
+    def __init__(self, card: Card, bf16: bool = False) -> None:
+        """`bf16` puts the large products on tensor cores, if the card has them."""
+        self.card, self.name, self.bf16 = card, card.name, bf16 and card.has_tensor_cores
         self.buffer_type: BufferType = CardBuffer(card)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.card.model})"
+        return f"{self.name} ({self.card.model}{', bf16 products' * self.bf16})"
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return buffer_type is self.buffer_type
@@ -39,13 +40,15 @@ class CudaBackend:
         return None if isinstance(node.op, ops.Transfer) else KERNELS.refusal(node)
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
-        return [] if isinstance(node.op, ops.Transfer) else KERNELS.scratch(node, self.card.multiprocessors)
+        if isinstance(node.op, ops.Transfer):
+            return []
+        return KERNELS.scratch(node, self.card.multiprocessors, bf16=self.bf16)
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, ops.Transfer):
             target, source = arrays
             return lambda: self.card.copy(address_of(target), address_of(source), target.nbytes)
-        return KERNELS.bind(node, arrays)
+        return KERNELS.bind(node, arrays, bf16=self.bf16)
 
     def run(self, launches: Sequence[Launch]) -> None:
         self.card.run(launches)

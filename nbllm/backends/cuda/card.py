@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from nbllm.backends.cuda.compiler import kernel
 
 
+#: The first compute capability whose tensor cores take bf16.
+TENSOR_CORES = (8, 0)
+
+
 class CardError(NbllmError):
     """A card's failure. Its `cause` leaves out the way out, for callers that take that way themselves."""
 
@@ -29,7 +33,7 @@ class Card:
     name: str
     model: str
     free_memory: int
-    capability: tuple[int, int] = (0, 0)
+    capability: tuple[int, int] = TENSOR_CORES
     multiprocessors: int = 1
     #: The blocks that run at once.
     resident_blocks: int = 1
@@ -40,6 +44,10 @@ class Card:
     def usable_memory(self) -> int:
         """The driver needs some for kernel code and page tables."""
         return self.free_memory - min(self.free_memory // 20, 512 * 2**20)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.capability >= TENSOR_CORES
 
     def allocate(self, size: int) -> tuple[int, object]:
         """The address of `size` zero bytes, and an object whose end frees them."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from nbllm.backends.cuda.card import CardError
-from nbllm.backends.cuda.discovery import SIMULATED
+from nbllm.backends.cuda.discovery import OLDEST_CAPABILITY, SIMULATED
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
 from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.backends.registry import Registry
@@ -52,10 +52,15 @@ class kernel:
     by_name: "dict[str, kernel]" = {}  # noqa: RUF012
 
     def __init__(
-        self, function: Callable[..., None], threads: int = THREADS, blocks: int = 4, variant: str = ""
+        self,
+        function: Callable[..., None],
+        threads: int = THREADS,
+        blocks: int = 4,
+        variant: str = "",
+        oldest: tuple[int, int] = OLDEST_CAPABILITY,
     ) -> None:
         """The compiler limits the registers so that `blocks` blocks fit on a multiprocessor."""
-        self.bounds = threads, blocks
+        self.bounds, self.oldest = (threads, blocks), oldest
         self.function, self.threads, self.name = function, threads, function.__name__ + variant
         self.signature = signature_of(function)
         self.by_name[self.name] = self

@@ -10,7 +10,8 @@ from numpy import float32
 
 from nbllm.backends.cuda.activation import soft_cap
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
-from nbllm.backends.cuda.matmul import bind_matmul, parts_shape
+from nbllm.backends.cuda.linear import bind_product, product_scratch
+from nbllm.backends.cuda.matmul import Product
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
@@ -64,39 +65,36 @@ def cross_entropy(
                 logits[t, j] = gradient * (ONE - logit * bend * logit)
 
 
-def _scratch(node: Node, multiprocessors: int) -> list[Shape]:
+def _scratch(node: Node, multiprocessors: int, *, bf16: bool = False) -> list[Shape]:
     (tokens, width), vocabulary = node.inputs[0].shape, node.inputs[1].shape[0]
     chunks = {min(CHUNK_ROWS, tokens), tokens % CHUNK_ROWS or min(CHUNK_ROWS, tokens)}
-    products = (
-        order
-        for rows in chunks
-        for order in [(rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)][
-            : len(node.outputs) - 1
-        ]
-    )
-    parts = max((parts_shape(*sizes, multiprocessors) for sizes in products), key=math.prod)
-    return [(max(chunks), -(-vocabulary // 4) * 4), parts]  # rows of whole quads
+    needs = []
+    for rows in chunks:
+        products = (rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)
+        for at, sizes in enumerate(products[: len(node.outputs) - 1]):
+            needs.append(product_scratch(*sizes, at == 2, multiprocessors, bf16))
+    return [(max(chunks), -(-vocabulary // 4) * 4), max(needs)]  # rows of whole quads
 
 
 @implements(ops.OutputLoss, _scratch, weight=1)
 @implements(ops.OutputLossBackward, _scratch, weight=1)
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
-def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray) -> Launch:
+def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, bf16: bool = False) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
-    x, weight, targets, count, *upstream, chunk, parts = arrays[len(node.outputs) :]
+    x, weight, targets, count, *upstream, chunk, scratch = arrays[len(node.outputs) :]
     dtype, dlosses, launches = node.inputs[1].dtype, upstream[0] if upstream else losses, []
     for start in range(0, x.rows, CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
         logits = chunk[: x[rows].rows, : weight.rows]
-        product = functools.partial(bind_matmul, scratch=parts, live=count, skipped=start)
+        product = functools.partial(Product, live=count, skipped=start)
         by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
         launches += [
-            product(logits, x[rows], weight, dtype=dtype, transpose_b=True),
+            bind_product(product(logits, x[rows], weight, dtype, transpose_b=True), scratch, bf16),
             cross_entropy.bind_rows(logits.rows, *by_row, count, start, node.op.cap, bool(gradients)),
         ]
-        for dx in gradients[:1]:
-            launches.append(product(dx[rows], logits, weight, dtype=dtype))
+        backward = [product(dx[rows], logits, weight, dtype) for dx in gradients[:1]]
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
-            launches.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
+            backward.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
+        launches += [bind_product(each, scratch, bf16) for each in backward]
     return in_turn(launches)

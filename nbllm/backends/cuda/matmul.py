@@ -1,23 +1,57 @@
-"""One GEMM for Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X, on every weight type.
+"""The float32 GEMM, for Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X, on every weight type.
 
 Where the result has too few tiles to keep the card busy, the depth is split too. Each part goes to its own
 copy of the result in scratch space, and a second kernel adds them up in a fixed order.
 """
 
-from nbllm.backends.cuda.compiler import THREADS, implements, kernel
-from nbllm.backends.cuda.matvec import bind_matvec
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nbllm.backends.cuda.compiler import THREADS, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.tile import PANEL, Form, make_product
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Bytes, In, Ints, Out
 from nbllm.dtypes import DType, Shape
-from nbllm.graph import ops
-from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch, in_turn
 
 #: A shorter part would not repay its trip through memory. A multiple of every tile's depth.
 SHORTEST_PART = 128
+
+
+@dataclass(frozen=True)
+class Product:
+    """c = a · b, plus any addend. A transposed operand is stored the other way."""
+
+    c: CardArray
+    a: CardArray
+    b: CardArray
+    #: The stored type of b.
+    dtype: DType = DType.F32
+    transpose_a: bool = False
+    transpose_b: bool = False
+    addend: CardArray | None = None
+    #: If given, only the first live[0] − skipped stored rows of `a` count.
+    live: CardArray | None = None
+    skipped: int = 0
+
+    @property
+    def form(self) -> Form:
+        return self.transpose_a, self.transpose_b
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.c.shape[0], self.c.shape[1], self.a.shape[not self.transpose_a]
+
+    def counted(self, parts: int, depth: int) -> tuple[CardArray, int, int]:
+        """A kernel's `live`, `skipped` and `part`, which is a multiple of its tile's depth."""
+        return self.live or self.c.nothing(), self.skipped, -(-self.sizes[2] // (depth * parts)) * depth
+
+
+def form_name(form: Form) -> str:
+    return "".join("_" + "nt"[transposed] for transposed in form)
 
 
 def _make_kernel(panels: int, form: Form | None) -> kernel:
@@ -36,10 +70,7 @@ def _make_kernel(panels: int, form: Form | None) -> kernel:
         transpose_b: bool,
         add: bool,
     ) -> None:
-        """c stacks a result for each `part` steps of the depth, which is the grid's third axis.
-
-        If `live` has an element, only the first live[0] − skipped stored rows of `a` count.
-        """
+        """c stacks a result for each `part` steps of the depth, which is the grid's third axis."""
         rows = min(a.shape[0], live[0] - skipped) if len(live) else a.shape[0]
         height, z = a.shape[1] // 4 if transpose_a else a.shape[0], int(cuda.blockIdx.z)
         m, k = (height, rows) if transpose_a else (rows, a.shape[1] // 4)
@@ -48,7 +79,7 @@ def _make_kernel(panels: int, form: Form | None) -> kernel:
             c[z * height : (z + 1) * height], addend, a, b, m, steps, dtype, transpose_a, transpose_b, add
         )
 
-    variant = f"_{panels * PANEL}" + "".join("_" + "nt"[transposed] for transposed in form or ())
+    variant = f"_{panels * PANEL}" + (form_name(form) if form else "")
     # The large tile that decodes every type needs more than half of a multiprocessor's registers.
     return kernel(matmul, blocks=1 if (panels, form) == (2, None) else 2, variant=variant)
 
@@ -73,73 +104,48 @@ def bind_sum(c: CardArray, parts: CardArray, addend: CardArray | None = None) ->
     return sum_parts.bind((c.rows, -(-c.shape[1] // THREADS)), c, addend or c, parts, addend is not None)
 
 
+def count_parts(tiles: int, k: int, multiprocessors: int) -> int:
+    return max(1, min(2 * multiprocessors // tiles, k // SHORTEST_PART))
+
+
+def stacked_shape(m: int, n: int, parts: int) -> Shape:
+    return (parts * m, -(-n // 4) * 4) if parts > 1 else (1, 4)
+
+
+def bind_in_parts(
+    multiply: kernel, side: int, parts: int, product: Product, scratch: CardArray, arguments: tuple[Any, ...]
+) -> Launch:
+    """`arguments` are those of the kernel between its `addend` and its `add`."""
+    c, addend, (m, n) = product.c, product.addend, product.c.shape
+    grid = -(-n // side), -(-m // side), parts
+    if parts == 1:
+        return multiply.bind(grid, c, addend or c, *arguments, addend is not None)
+    stacked = scratch.reshape(stacked_shape(m, n, parts))[:, :n]
+    return in_turn([multiply.bind(grid, stacked, stacked, *arguments, False), bind_sum(c, stacked, addend)])
+
+
 def _tiling(m: int, n: int, k: int, multiprocessors: int) -> tuple[int, int]:
     """A tile's panels across, and the number of parts."""
     for panels in (2, 1):
         tiles = -(-m // (panels * PANEL)) * -(-n // (panels * PANEL))
-        parts = max(1, min(2 * multiprocessors // tiles, k // SHORTEST_PART))
+        parts = count_parts(tiles, k, multiprocessors)
         if min(m, n) > PANEL and tiles * parts >= 0.9 * multiprocessors:
             break
     return panels, parts
 
 
-def parts_shape(m: int, n: int, k: int, multiprocessors: int) -> Shape:
-    """The scratch space of one product."""
-    parts = _tiling(m, n, k, multiprocessors)[1]
-    return (parts * m, -(-n // 4) * 4) if parts > 1 else (1, 4)
+def scratch_size(m: int, n: int, k: int, multiprocessors: int) -> int:
+    return math.prod(stacked_shape(m, n, _tiling(m, n, k, multiprocessors)[1]))
 
 
-def _is_plain(matrix: CardArray) -> bool:
+def is_plain(matrix: CardArray) -> bool:
     return not (matrix.address | matrix.stride | matrix.as_bytes().shape[1]) % 16
 
 
-def bind_matmul(
-    c: CardArray,
-    a: CardArray,
-    b: CardArray,
-    scratch: CardArray,
-    dtype: DType = DType.F32,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    addend: CardArray | None = None,
-    live: CardArray | None = None,
-    skipped: int = 0,
-) -> Launch:
-    (m, n), k = c.shape, a.shape[not transpose_a]
-    panels, parts = _tiling(m, n, k, c.card.multiprocessors)
-    plain = dtype is DType.F32 and all(map(_is_plain, (a, b, c, addend or c)))
-    form = transpose_a, transpose_b
-    multiply = TILES[panels, form if plain else None]
-    grid, part = (-(-n // (panels * PANEL)), -(-m // (panels * PANEL)), parts), -(-k // (16 * parts)) * 16
-    operands = a.as_bytes(), b.as_bytes(), live or c.nothing(), skipped, part, int(dtype), *form
-    if parts == 1:
-        return multiply.bind(grid, c, addend or c, *operands, addend is not None)
-    stacked = scratch.reshape(parts_shape(m, n, k, c.card.multiprocessors))[:, :n]
-    return in_turn([multiply.bind(grid, stacked, stacked, *operands, False), bind_sum(c, stacked, addend)])
-
-
-def _scratch(node: Node, multiprocessors: int) -> list[Shape]:
-    (m, n), a = node.outputs[0].shape, node.inputs[0]
-    return [parts_shape(m, n, a.shape[not isinstance(node.op, ops.LinearBackwardWeight)], multiprocessors)]
-
-
-@implements(ops.Linear, _scratch, weight=1)
-def _linear(node: Node, y: CardArray, x: CardArray, weight: CardArray, *rest: CardArray) -> Launch:
-    addend = rest[0].broadcast(y.rows) if node.inputs[2:] else None
-    if y.rows == 1:
-        return bind_matvec(y, x, weight, node.inputs[1].dtype, addend)
-    return bind_matmul(y, x, weight, rest[-1], node.inputs[1].dtype, transpose_b=True, addend=addend)
-
-
-@implements(ops.LinearBackwardInput, _scratch, weight=1)
-def _linear_backward_input(
-    node: Node, dx: CardArray, dy: CardArray, weight: CardArray, scratch: CardArray
-) -> Launch:
-    return bind_matmul(dx, dy, weight, scratch, node.inputs[1].dtype, addend=dx if node.accumulate else None)
-
-
-@implements(ops.LinearBackwardWeight, _scratch)
-def _linear_backward_weight(
-    node: Node, dweight: CardArray, dy: CardArray, x: CardArray, scratch: CardArray
-) -> Launch:
-    return bind_matmul(dweight, dy, x, scratch, transpose_a=True, addend=dweight if node.accumulate else None)
+def bind(product: Product, scratch: CardArray) -> Launch:
+    a, b, c = product.a, product.b, product.c
+    panels, parts = _tiling(*product.sizes, c.card.multiprocessors)
+    plain = product.dtype is DType.F32 and all(map(is_plain, (a, b, c, product.addend or c)))
+    multiply = TILES[panels, product.form if plain else None]
+    arguments = a.as_bytes(), b.as_bytes(), *product.counted(parts, 16), int(product.dtype), *product.form
+    return bind_in_parts(multiply, panels * PANEL, parts, product, scratch, arguments)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbllm import host
 from nbllm.backends.cuda import twins
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.card import TENSOR_CORES, Card
 from nbllm.backends.cuda.compiler import kernel
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.backends.cuda.toolkit import cuda, simulator
@@ -69,7 +69,7 @@ class _Block:
 
         threads = [simulator.BlockThread(work, self, place, (at, 0, 0), False) for at in range(count)]
         for at, thread in enumerate(threads):
-            thread.wait_at, thread.warp = wait_at, warps[at // twins.WARP]
+            thread.wait_at, thread.warp, thread.copies = wait_at, warps[at // twins.WARP], [[]]
             thread.syncthreads = lambda: wait_at(barrier)
             thread.start()
         for thread in threads:
@@ -81,7 +81,8 @@ class _Block:
 class SimulatedCard(Card):
     def __init__(self) -> None:
         # Every CUDA thread is an OS thread, so the card is made as small as still exercises the kernels.
-        super().__init__("CUDA0", "simulator", host.available_memory(), (0, 0), 2, 2, identity="simulator")
+        memory = host.available_memory()
+        super().__init__("CUDA0", "simulator", memory, TENSOR_CORES, 2, 2, identity="simulator")
 
     def allocate(self, size: int) -> tuple[int, object]:
         memory = CPU.allocate(size)

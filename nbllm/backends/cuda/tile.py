@@ -69,12 +69,12 @@ def _add_outer_product(sums: Out, a_shared: In, b_shared: In, step: int, y: int,
 
 
 @device
-def _quad_of(sums: In, i: int, j: int) -> Quad:
+def quad_of(sums: In, i: int, j: int) -> Quad:
     return sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
 
 
 @device
-def _write(c: Out, addend: In, add: bool, plain: bool, row: int, column: int, quad: Quad) -> None:
+def write_quad(c: Out, addend: In, add: bool, plain: bool, row: int, column: int, quad: Quad) -> None:
     if row >= c.shape[0] or column >= c.shape[1]:
         return
     aligned = hardware.is_aligned(c, row, column, 16) and hardware.is_aligned(addend, row, column, 16)
@@ -96,10 +96,10 @@ def _write_panel(
 ) -> None:
     """Written out, as a loop this large would not be unrolled, and the sums could then not be registers."""
     row, column, i, j = row + down * PANEL, column + across * PANEL, 4 * down, 4 * across
-    _write(c, addend, add, plain, row, column, _quad_of(sums, i, j))
-    _write(c, addend, add, plain, row + 1, column, _quad_of(sums, i + 1, j))
-    _write(c, addend, add, plain, row + 2, column, _quad_of(sums, i + 2, j))
-    _write(c, addend, add, plain, row + 3, column, _quad_of(sums, i + 3, j))
+    write_quad(c, addend, add, plain, row, column, quad_of(sums, i, j))
+    write_quad(c, addend, add, plain, row + 1, column, quad_of(sums, i + 1, j))
+    write_quad(c, addend, add, plain, row + 2, column, quad_of(sums, i + 2, j))
+    write_quad(c, addend, add, plain, row + 3, column, quad_of(sums, i + 3, j))
 
 
 def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
