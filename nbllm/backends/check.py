@@ -17,6 +17,8 @@ from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 
 TOLERANCE = 1e-4
+#: Attention rounds its own probabilities and their gradients, to bf16's eight bits.
+ROUNDED_TOLERANCE = 2**-7
 
 
 def _given(values: Array, dtype: DType = DType.F32) -> Tensor:
@@ -110,13 +112,13 @@ def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
     return {output: _as_numbers(program.read(output), output.dtype) for output in outputs}
 
 
-def _agreement(backend: Backend, graphs: Iterable[Graph]) -> dict[str, bool]:
+def _agreement(backend: Backend, graphs: Iterable[Graph], tolerance: float = TOLERANCE) -> dict[str, bool]:
     agrees: dict[str, bool] = {}
     for graph in graphs:
         expected, actual = _results(graph, CpuBackend(1)), _results(graph, backend)
         for node in graph.nodes:
             close = [
-                np.abs(actual[x] - expected[x]).max() <= TOLERANCE * np.abs(expected[x]).max()
+                np.abs(actual[x] - expected[x]).max() <= tolerance * np.abs(expected[x]).max()
                 for x in node.outputs
             ]
             agrees[node.op.name] = all(close) and agrees.get(node.op.name, True)
@@ -135,10 +137,10 @@ def check_bf16_products(backend: Backend) -> dict[str, bool]:
     def exact(*shape: int, dtype: DType = DType.F32) -> Tensor:
         return _given(generator.integers(-99, 100, shape) / 64, dtype)
 
-    return _agreement(
-        backend,
-        [
-            _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
-            for dtype, trained in ((DType.F32, 2), (DType.BF16, 1))
-        ],
-    )
+    products = [
+        _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
+        for dtype, trained in ((DType.F32, 2), (DType.BF16, 1))
+    ]
+    inputs = exact(70, 144), exact(70, 72), exact(70, 72), _given(np.repeat([0, 5], [5, 65]), DType.I32)
+    attention = _applied(exact, ops.Attention(72, 0.125), *inputs, trained=3)
+    return _agreement(backend, products) | _agreement(backend, [attention], ROUNDED_TOLERANCE)

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import DType, from_float32, to_float32
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
-from tests.backends.cases import Case, Values, linear, loss
+from tests.backends.cases import CASES, GENERATION_CASES, Case, Values, linear, loss
 from tests.backends.harness import FORWARD_TOLERANCE, Problem, assert_close
-from tests.support import require_cards
+from tests.support import relative_error, require_cards
 
 pytestmark = pytest.mark.cuda
 
@@ -93,3 +94,29 @@ def test_the_output_loss_skips_rows_that_are_not_scored(case, backend):
     # The kernel rounds its own float32 dlogits, each by at most half a unit in bf16's eighth bit.
     for actual, (a, b) in zip(gradients, [(dlogits, weight), (dlogits.T, x)], strict=False):
         assert (np.abs(actual - a @ b) <= (2**-8 + FORWARD_TOLERANCE) * np.abs(a) @ np.abs(b)).all()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES + GENERATION_CASES if "Attention" in case.op.name],
+    ids=lambda case: case.id,
+)
+def test_attention_under_every_mask(case, backend):
+    """On inputs that bf16 holds, which leaves the rounding of the probabilities and of their gradients."""
+    problems = Problem(case, backend), Problem(case, CpuBackend(1))
+    for problem in problems:
+        for position in problem.trained:
+            problem.values[position] = rounded(problem.values[position])
+            problem.bench.write(problem.inputs[position], problem.values[position])
+    problem = problems[0]
+    if case.op.name == "CachedAttention":
+        problem.bench.run(problem.graph.nodes)
+    else:
+        upstream = rounded(problem.random.normal(size=problem.outputs[0].shape))
+        for actual, expected in zip(*(gradients_of(each, upstream) for each in problems), strict=True):
+            assert relative_error(actual, expected) < 2**-7
+    tolerances = 2**-8, FORWARD_TOLERANCE  # the log-sum-exp is of probabilities that are not rounded
+    for output, expected, tolerance in zip(
+        problem.outputs, problem.expected(problem.values), tolerances, strict=True
+    ):
+        assert_close(problem.bench.read(output), expected, tolerance)

@@ -59,7 +59,7 @@ def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "name", [name for name in kernel.by_name if re.match("matmul|attention(?!_delta)", name)]
+    "name", [name for name in kernel.by_name if re.match("(matmul|attention)(?!.*(delta|bf16))", name)]
 )
 def test_the_tiled_kernels_use_vector_loads(name):
     assert "ld.global.v4.f32" in ptx_of(name, (8, 0))
@@ -68,9 +68,12 @@ def test_the_tiled_kernels_use_vector_loads(name):
 
 @needs_compiler
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids="sm_{0[0]}{0[1]}".format)
-@pytest.mark.parametrize("name", [name for name in kernel.by_name if name.startswith("tensor_")])
+@pytest.mark.parametrize(
+    "name", [name for name in kernel.by_name if re.match("(matmul|attention).*bf16", name)]
+)
 def test_the_tensor_core_kernels_use_them(name, capability):
-    assert all(each in ptx_of(name, capability) for each in ("mma.sync", "ldmatrix", "cp.async"))
+    instructions = ["mma.sync", "ldmatrix"] + ["cp.async"] * name.startswith("matmul")
+    assert all(each in ptx_of(name, capability) for each in instructions)
 
 
 @needs_compiler

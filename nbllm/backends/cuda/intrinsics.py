@@ -133,15 +133,25 @@ def _as_tuple(context: Any, build: ir.IRBuilder, signature: Any, four: ir.Value)
     )
 
 
+def _pack_bf16(build: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(_INT32, [_FLOAT, _FLOAT])
+    return build.asm(kind, "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f", [high, low], False)
+
+
+@intrinsic
+def pack_bf16(_: Any, low: Any, high: Any) -> Any:
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return _pack_bf16(build, *arguments)
+
+    return types.uint32(types.float32, types.float32), emit
+
+
 @intrinsic
 def store_bf16_quad(_: Any, matrix: Any, row: Any, column: Any, quad: Any) -> Any:
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         values, words = cgutils.unpack_tuple(build, arguments[3]), ir.VectorType(_INT32, 2)(ir.Undefined)
-        kind = ir.FunctionType(_INT32, [_FLOAT, _FLOAT])
         for at in range(2):
-            high_first = values[2 * at + 1], values[2 * at]
-            word = build.asm(kind, "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f", high_first, False)
-            words = build.insert_element(words, word, _INT32(at))
+            words = build.insert_element(words, _pack_bf16(build, *values[2 * at : 2 * at + 2]), _INT32(at))
         pointer = build.bitcast(_address(context, build, signature, arguments), words.type.as_pointer())
         build.store(words, pointer, align=8)
         return context.get_dummy_value()

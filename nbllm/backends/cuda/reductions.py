@@ -37,6 +37,11 @@ def lanes_max(value: Any, lanes: int) -> Any:
 
 
 @cooperative
+def barrier() -> None:
+    cuda.syncthreads()
+
+
+@cooperative
 def _share(value: Any, slots: OutFloats) -> None:
     thread = cuda.threadIdx.x
     cuda.syncthreads()  # the slots may still be being read

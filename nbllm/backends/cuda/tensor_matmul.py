@@ -27,7 +27,7 @@ RUN = 512
 def _make_kernel(form: Form, decoding: bool) -> kernel:
     product, transpose_a = make_product(form, decoding), form[0]
 
-    def tensor_matmul(
+    def matmul_bf16(
         c: Out,
         addend: In,
         a: Bytes,
@@ -47,7 +47,7 @@ def _make_kernel(form: Form, decoding: bool) -> kernel:
         product(c[z * height : (z + 1) * height], addend, a, b, m, steps, dtype, add)
 
     variant = form_name(form) + "_decoding" * decoding
-    return kernel(tensor_matmul, blocks=1 if decoding else 2, variant=variant, oldest=TENSOR_CORES)
+    return kernel(matmul_bf16, blocks=1 if decoding else 2, variant=variant, oldest=TENSOR_CORES)
 
 
 #: By form, and whether B is decoded. Where A is transposed, B is no weight.

@@ -78,8 +78,13 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return np.float32(float(a) * float(b) + float(c))
 
 
+def pack_bf16(low: Any, high: Any) -> Any:
+    """Rounds two values to the nearest bf16, as the halves of one word."""
+    return from_float32(np.array([low, high], np.float32), DType.BF16).view(np.uint32)[0]
+
+
 def store_bf16_quad(matrix: Array, row: int, column: int, quad: tuple[Any, ...]) -> None:
-    """Rounds four values to the nearest bf16, and stores them at once."""
+    """Rounds four, and stores them at once."""
     _place(matrix, row, column, np.uint16, 4)[:] = from_float32(np.array(quad, np.float32), DType.BF16)
 
 
