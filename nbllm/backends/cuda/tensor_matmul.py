@@ -62,10 +62,9 @@ TILES = {
 def round_to_bf16(target: OutBytes, source: Bytes) -> None:
     """Pads each row with zeros. A warp takes a run of one row, and the grid is (rows / warps, runs)."""
     i, start = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP, cuda.blockIdx.y * RUN
+    lane, end = cuda.threadIdx.x % WARP, min(start + RUN, target.shape[1] // 2)
     if i < len(target):
-        for j in range(
-            start + 4 * (cuda.threadIdx.x % WARP), min(start + RUN, target.shape[1] // 2), 4 * WARP
-        ):
+        for j in range(start + 4 * lane, end, 4 * WARP):
             quad = read_float_quad(source, F32, i, j, len(source), source.shape[1] // 4)
             hardware.store_bf16_quad(target, i, 2 * j, quad)
 
