@@ -77,7 +77,7 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     assert worst < 1e-4
 
 
-# llama.cpp no longer runs the first. In the second, its float16 GELU sends a token to another expert.
+# llama.cpp no longer runs the first. In the second, its f16 GELU probably sends a token to another expert.
 @pytest.mark.parametrize(
     "family", [name for name in FAMILIES if name not in ("persimmon", "gemma4_text-experts")]
 )

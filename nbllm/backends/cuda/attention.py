@@ -11,7 +11,7 @@ from nbllm.backends.cuda.card import TENSOR_CORES
 from nbllm.backends.cuda.compiler import implements, kernel
 from nbllm.backends.cuda.matmul import bind_sum
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import WARP, WARPS, ZERO, lanes_sum
+from nbllm.backends.cuda.reductions import WARP, WARPS, warp_dot
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Shape
@@ -42,10 +42,7 @@ def attention_delta(delta: Out, dy: In, y: In, size: int) -> None:
     warp, lane = cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
     for t in range(cuda.blockIdx.x, tokens, cuda.gridDim.x):
         for head in range(warp, heads, WARPS):
-            products = ZERO
-            for j in range(head * size + lane, (head + 1) * size, WARP):
-                products += dy[t, j] * y[t, j]
-            products = lanes_sum(products, WARP)
+            products = warp_dot(dy, y, t, head * size, size, lane)
             if lane == 0:
                 delta[head, t] = products
 

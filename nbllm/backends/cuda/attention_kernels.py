@@ -14,9 +14,10 @@ from typing import Any
 
 from numpy import float32, int32
 
-from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS, clear
+from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS
 from nbllm.backends.cuda.compiler import device
 from nbllm.backends.cuda.reductions import INFINITY, ZERO, lanes_max, lanes_sum, larger
+from nbllm.backends.cuda.tile import clear
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
 

@@ -7,7 +7,8 @@ row of scores lies in half a warp.
 from numpy import float32
 
 from nbllm.backends.cuda.compiler import device, hardware
-from nbllm.backends.cuda.reductions import ZERO, barrier
+from nbllm.backends.cuda.reductions import barrier
+from nbllm.backends.cuda.tile import clear
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Out
 
@@ -33,13 +34,6 @@ def other_row(thread: int, j: int) -> int:
 @device
 def sum_column(thread: int, j: int) -> int:
     return thread % 16 * 4 + j
-
-
-@device
-def clear(values: Out) -> None:
-    for i in range(values.shape[0]):
-        for j in range(values.shape[1]):
-            values[i, j] = ZERO
 
 
 @device

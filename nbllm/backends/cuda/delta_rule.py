@@ -11,7 +11,7 @@ from numpy import float32
 
 from nbllm.backends.cuda.compiler import device, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum
+from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum, warp_dot
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, Ints, Out
 from nbllm.dtypes import Shape
@@ -122,14 +122,6 @@ def delta_rule_by_column(
             anchors[t // CHUNK, column] = lanes_sum(total, WARP)
 
 
-@device
-def _dot_of_rows(a: In, b: In, t: int, first: int, size: int) -> Any:
-    total = ZERO
-    for j in range(first + cuda.threadIdx.x, first + size, WARP):
-        total += a[t, j] * b[t, j]
-    return lanes_sum(total, WARP)
-
-
 @warp_kernel
 def delta_rule_by_row(
     dq: Out, dk: Out, moved: Out, dwrites: In, dy: In, errors: In, q: In, k: In, g: In, beta: In, starts: Ints
@@ -144,7 +136,7 @@ def delta_rule_by_row(
             _fade(line, g, starts, t, head)
             as_query = _dot(line, dy, t, first, size)
             as_key = -beta[t, head] * _dot(line, dwrites, t, first, size)
-            own = beta[t, head] * _dot_of_rows(dy, errors, t, first, size)
+            own = beta[t, head] * warp_dot(dy, errors, t, first, size, cuda.threadIdx.x)
             _add(line, k[t, row] * beta[t, head], errors, t, first, size)
             if writes:
                 dq[t, row] = (dq[t, row] if adds else ZERO) + as_query + own * k[t, row]
@@ -178,7 +170,7 @@ def delta_rule_by_chunk(
     crossing = _sum_of_row(anchors, chunk, head * size, size)
     for t in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(dv))):
         crossing = ZERO if starts[t] == t else crossing
-        dg[t, head], dbeta[t, head] = crossing, _dot_of_rows(dv, errors, t, head * size, size)
+        dg[t, head], dbeta[t, head] = crossing, warp_dot(dv, errors, t, head * size, size, cuda.threadIdx.x)
         crossing += _sum_of_row(moved, t, head * size, size)
         for j in range(head * size + cuda.threadIdx.x, (head + 1) * size, WARP):
             dv[t, j] *= beta[t, head]

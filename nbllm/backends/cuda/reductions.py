@@ -6,7 +6,7 @@ from numpy import float32
 
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import OutFloats
+from nbllm.backends.signatures import In, OutFloats
 
 WARP = 32
 WARPS = THREADS // WARP
@@ -26,6 +26,15 @@ def lanes_sum(value: Any, lanes: int) -> Any:
         if distance < lanes:
             value += hardware.shuffle_xor(value, distance)
     return value
+
+
+@device
+def warp_dot(a: In, b: In, row: int, first: int, size: int, lane: int) -> Any:
+    """Of a row of each, over the `size` columns from `first` on."""
+    total = ZERO
+    for j in range(first + lane, first + size, WARP):
+        total += a[row, j] * b[row, j]
+    return lanes_sum(total, WARP)
 
 
 @device

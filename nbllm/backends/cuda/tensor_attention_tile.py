@@ -8,9 +8,10 @@ from typing import Any
 
 from numpy import uint8
 
-from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS, Rows, clear, read_head
+from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS, Rows, read_head
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import barrier
+from nbllm.backends.cuda.tile import clear
 from nbllm.backends.signatures import In, Out, OutBytes
 
 OWN_ROWS, LANES, SCORES, SUMS = 64, 4, (2, 8), (2, 16)

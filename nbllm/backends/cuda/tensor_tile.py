@@ -12,7 +12,7 @@ from numpy import float32, int32, uint8, uint32
 
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
 from nbllm.backends.cuda.reductions import ZERO
-from nbllm.backends.cuda.tile import Form, quad_of, write_quad
+from nbllm.backends.cuda.tile import Form, clear, quad_of, write_quad
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad, read_quad
 from nbllm.backends.signatures import Bytes, In, Out, OutBytes
@@ -130,9 +130,7 @@ def make_product(form: Form, decoding: bool) -> Callable[..., None]:
         """c = a · b over these steps of the depth, plus addend if `add`. Its rows past m get zero."""
         shared = cuda.shared.array(SHARED_SHAPE, uint8, alignment=QUAD_ALIGNED)
         sums = cuda.local.array((16, 4), float32)
-        for block in range(16):
-            for at in range(4):
-                sums[block, at] = ZERO
+        clear(sums)
         thread, top, left = int(cuda.threadIdx.x) & 255, cuda.blockIdx.y * SIDE, cuda.blockIdx.x * SIDE
         lane, y, x, (first, k), n = thread & 31, thread >> 1 & 64, thread & 96, steps, c.shape[1]
         a_operand, b_operand = (a, a_along_depth, top, m), (b, b_along_depth, left, n)

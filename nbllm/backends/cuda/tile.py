@@ -69,6 +69,13 @@ def _add_outer_product(sums: Out, a_shared: In, b_shared: In, step: int, y: int,
 
 
 @device
+def clear(values: Out) -> None:
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            values[i, j] = ZERO
+
+
+@device
 def quad_of(sums: In, i: int, j: int) -> Quad:
     return sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
 
@@ -133,9 +140,7 @@ def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
         a_shared = cuda.shared.array(shared_shape, float32, alignment=QUAD_ALIGNED)
         b_shared = cuda.shared.array(shared_shape, float32, alignment=QUAD_ALIGNED)
         sums = cuda.local.array(sums_shape, float32)
-        for i in range(4 * panels):
-            for j in range(4 * panels):
-                sums[i, j] = ZERO
+        clear(sums)
         if plain:
             transpose_a, transpose_b = a_is_transposed, b_is_transposed
         thread, top, left = int(cuda.threadIdx.x) & 255, cuda.blockIdx.y * side, cuda.blockIdx.x * side
