@@ -258,7 +258,8 @@ run = together(
         RunSettings,
         "matmul",
         "--matmul",
-        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  [default: f32]",
+        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  "
+        "[default: bf16 for training steps on a GPU, else f32]",
         type=click.Choice(MATMULS),
     ),
     setting(

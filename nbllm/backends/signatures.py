@@ -18,6 +18,7 @@ Ints: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", 
 OutInts: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
 Floats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", readonly=True)]
 OutFloats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C")]
+Table: TypeAlias = Annotated[NDArray[np.int64], types.Array(types.int64, 2, "C", readonly=True)]
 #: Working matrices, indexed [worker, row, column].
 Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
 

@@ -44,6 +44,8 @@ class Node(Generic[AnOp]):
     outputs: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...] = ()
     accumulate: bool = False
+    #: It serves a gradient and no reported score, so it can bear more rounding.
+    trains: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -191,7 +191,7 @@ class Machine:
         if cards := _cards(settings, assumed_memory):
             from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
 
-            self.gpus = [CudaBackend(card, settings.matmul == "bf16") for card in cards]
+            self.gpus = [CudaBackend(card, settings.uses_tensor_cores, not settings.matmul) for card in cards]
             self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
             self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
 

@@ -1,6 +1,7 @@
 """What the runtime asks of a back end and of its memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from nbllm.dtypes import Array
@@ -42,6 +43,8 @@ class Backend(Protocol):
     name: str
     #: Where its activations and scratch space go.
     buffer_type: BufferType
+    #: It runs nodes side by side if they share no memory, so memory rests for so many nodes between uses.
+    overlap: int
 
     def reaches(self, buffer_type: BufferType) -> bool: ...
 
@@ -54,13 +57,17 @@ class Backend(Protocol):
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         """`arrays` are the node's outputs, then its inputs, then its scratch."""
 
+    def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
+        """The same work, prepared as a whole to be run many times."""
+
     def run(self, launches: Sequence[Launch]) -> None:
         """Runs one split, and returns when its results are in memory."""
 
 
-def in_turn(launches: Sequence[Launch]) -> Launch:
-    def run() -> None:
-        for launch in launches:
-            launch()
+@dataclass(frozen=True)
+class InTurn:
+    launches: Sequence[Launch]
 
-    return run
+    def __call__(self) -> None:
+        for launch in self.launches:
+            launch()

@@ -74,7 +74,9 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
 
     temporaries = {}
     for name, splits in schedule.splits.items():
-        offsets, sizes = _overlay([node.tensors for split in splits for node in split.nodes], schedule.homes)
+        rests = Counter({split.backend.buffer_type: split.backend.overlap for split in splits})
+        steps = [node.tensors for split in splits for node in split.nodes]
+        offsets, sizes = _overlay(steps, schedule.homes, rests)
         temporaries[name] = {
             tensor: lasting_end[schedule.homes[tensor]] + at for tensor, at in offsets.items()
         }
@@ -89,18 +91,19 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
 
 
 def _overlay(
-    steps: Sequence[Sequence[Tensor]], homes: Mapping[Tensor, BufferType]
+    steps: Sequence[Sequence[Tensor]], homes: Mapping[Tensor, BufferType], rests: Counter[BufferType]
 ) -> tuple[dict[Tensor, int], dict[BufferType, int]]:
-    """Offsets and total sizes for the temporaries, each alive from its first step to its last."""
+    """Offsets and total sizes for the temporaries, each held from its first step to a rest after its last."""
     uses = [dict.fromkeys(tensor.root for tensor in step if tensor.role is Role.TEMPORARY) for step in steps]
-    last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
+    freed_after = defaultdict(list)
+    for tensor, last in {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}.items():
+        freed_after[last + rests[homes[tensor]]].append(tensor)
     ranges: dict[BufferType, _FreeList] = defaultdict(_FreeList)
     offsets = {}
     for at, tensors in enumerate(uses):
         for tensor in tensors:
             if tensor not in offsets:
                 offsets[tensor] = ranges[homes[tensor]].take(aligned(tensor.nbytes))
-        for tensor in tensors:
-            if last_use[tensor] == at:
-                ranges[homes[tensor]].give_back(offsets[tensor], aligned(tensor.nbytes))
+        for tensor in freed_after[at]:
+            ranges[homes[tensor]].give_back(offsets[tensor], aligned(tensor.nbytes))
     return offsets, {home: free_list.size for home, free_list in ranges.items()}

@@ -1,6 +1,8 @@
 """A memory plan made real: arenas allocated, weights loaded and kernels bound. A run allocates nothing."""
 
+import itertools
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nbllm.dtypes import Array
@@ -9,6 +11,7 @@ from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import Backend, DeviceArray, Launch, aligned
 from nbllm.runtime.buffers import CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan
+from nbllm.runtime.scheduler import Split
 
 
 @dataclass
@@ -60,23 +63,29 @@ class Program:
         self._homes[tensor].write(array, tensor.load())
         return array
 
-    def _bind_graph(self, name: str) -> list[tuple[Backend, list[Launch]]]:
+    def _bind_graph(self, name: str) -> list[tuple[Backend, Sequence[Launch]]]:
         temporaries = self.plan.temporaries[name].items()
         arrays = self._lasting | {tensor: self._view(tensor, offset) for tensor, offset in temporaries}
-        return [
-            (split.backend, [self._bind(split.backend, node, arrays) for node in split.nodes])
-            for split in self.plan.schedule.splits[name]
-        ]
+        return [(split.backend, self._bind(split, arrays)) for split in self.plan.schedule.splits[name]]
 
-    def _bind(self, backend: Backend, node: Node, arrays: dict[Tensor, DeviceArray]) -> Launch:
-        arguments = [arrays[each.base][each.index] if each.base else arrays[each] for each in node.tensors]
-        home = backend.buffer_type
-        offset = self.plan.scratch_offset(home)
-        for part in backend.scratch(node):
-            arguments.append(home.view(self._arenas[home], offset, part))
-            offset += aligned(part.nbytes)
-        launch = backend.bind(node, arguments)
+    def _bind(self, split: Split, arrays: dict[Tensor, DeviceArray]) -> Sequence[Launch]:
+        backend, launches = split.backend, []
+        for node, scratch in zip(split.nodes, self._scratch(split), strict=True):
+            own = [arrays[each.base][each.index] if each.base else arrays[each] for each in node.tensors]
+            launches.append(backend.bind(node, own + scratch))
         if self._timings is None:
-            return launch
-        self._timings.append(timing := Timing(node, backend))
-        return timing.timed(launch)
+            return backend.capture(launches)
+        timings = [Timing(node, backend) for node in split.nodes]
+        self._timings += timings
+        return list(map(Timing.timed, timings, launches))
+
+    def _scratch(self, split: Split) -> Iterator[list[DeviceArray]]:
+        """Nodes that may overlap go round the space. Others reuse its start, which is in the cache."""
+        backend, home = split.backend, split.backend.buffer_type
+        start = offset = self.plan.scratch_offset(home)
+        for parts in map(backend.scratch, split.nodes):
+            *places, size = itertools.accumulate((aligned(part.nbytes) for part in parts), initial=0)
+            if not backend.overlap or offset + size > self.plan.size(home):
+                offset = start
+            yield [home.view(self._arenas[home], offset + at, x) for at, x in zip(places, parts, strict=True)]
+            offset += size

@@ -99,7 +99,7 @@ class MachineSettings(Settings):
     #: Zero or less is one for each physical core.
     threads: int = 0
     #: For speed, "int8" rounds the activations that meet quantized weights on the CPU, and "bf16" rounds
-    #: both operands for a card's tensor cores. None is "f32".
+    #: both operands for a card's tensor cores. None is "bf16" for training steps, and "f32" for scores.
     matmul: str | None = None
     #: Layers on the GPU: the head, then the blocks from the last down. "auto" is as many as fit.
     gpu_layers: int | Literal["auto", "all"] = "auto"
@@ -107,6 +107,10 @@ class MachineSettings(Settings):
     devices: tuple[str, ...] | None = None
     #: Each is "REGEX=BUFFER", and places the weights whose names contain a match. The first match wins.
     override_tensors: tuple[str, ...] = ()
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.matmul == "bf16"
 
     def overrides(self) -> list[tuple[re.Pattern[str], str]]:
         pairs = []

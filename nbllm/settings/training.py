@@ -187,6 +187,11 @@ class FinetuneSettings(RunSettings):
             raise SettingError("schedule", "is exponential, which needs a minimum rate to fall to")
 
     @property
+    def uses_tensor_cores(self) -> bool:
+        """A line search compares losses that differ by less than bf16's rounding."""
+        return super().uses_tensor_cores or (self.matmul is None and self.optimizer != "lbfgs")
+
+    @property
     def asks_for_lora(self) -> bool:
         return bool(self.lora_rank or self.lora_alpha or self.lora_targets) or self.lora is not None
 

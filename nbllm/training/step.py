@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ class TrainingStep:
         graph, gradients = differentiate(network.graph, network.losses, self._loss_weights, weights, sums)
         if self.recompute:
             graph = passes.recompute(graph, network.block_spans, len(network.graph.nodes))
-        return graph, gradients
+        return Graph([replace(node, trains=True) for node in graph.nodes]), gradients
 
     def _run_gradients(self, program: Program, task: Task, reports: bool = False) -> Score:
         # One divisor for the whole step, so that the way it is cut into micro-batches cannot matter.

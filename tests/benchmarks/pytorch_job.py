@@ -1,7 +1,7 @@
-"""The work of nbllm's commands, in transformers and float32.
+"""The work of nbllm's commands, in transformers.
 
 Arguments: finetune, compiled (the same under torch.compile), lora, perplexity or generate; a hub id or one of
-nbllm's presets; the device, context and steps.
+nbllm's presets; the device, context and steps; and f32 (the default), autocast or bf16.
 """
 
 import json
@@ -51,9 +51,9 @@ def generate(model, tokens):
     return {"tokens_per_s": (tokens - 1) / (clock[-1] - clock[1]), "peak_memory_mib": peak_memory() / 2**20}
 
 
-def measure(job, name, device, context, steps):
+def measure(job, name, device, context, steps, precision="f32"):
     torch.set_default_device(device)
-    model = load(name)
+    model = load(name).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     if job == "generate":
         return generate(model, steps)
     if job == "compiled":
@@ -67,9 +67,12 @@ def measure(job, name, device, context, steps):
     scored = context // 2 - 1 if job == "perplexity" else context
     clock = []
     for window in torch.randint(model.config.vocab_size, (steps, context + 1)):
-        with torch.inference_mode(job == "perplexity"):
+        with (
+            torch.inference_mode(job == "perplexity"),
+            torch.autocast(device, torch.bfloat16, precision == "autocast"),
+        ):
             logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
-            loss = torch.nn.functional.cross_entropy(logits, window[-scored:])
+            loss = torch.nn.functional.cross_entropy(logits.float(), window[-scored:])
         del logits
         if job != "perplexity":
             loss.backward()
@@ -81,8 +84,8 @@ def measure(job, name, device, context, steps):
     # The first step is left out, as a warm-up.
     return {
         "tokens_per_s": context * (steps - 1) / (clock[-1] - clock[0]),
-        "peak_memory_mib": peak_memory() / 2**20,
+        "peak_memory_mib": (torch.cuda.max_memory_allocated() if device == "cuda" else peak_memory()) / 2**20,
     }
 
 
-print(json.dumps(measure(*sys.argv[1:4], *map(int, sys.argv[4:]))))
+print(json.dumps(measure(*sys.argv[1:4], *map(int, sys.argv[4:6]), *sys.argv[6:])))

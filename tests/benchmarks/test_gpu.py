@@ -1,4 +1,4 @@
-"""Training on a card, alternating with PyTorch in float32, on random models. .ci/gpu runs this."""
+"""Training on a card, alternating with PyTorch, on random models. .ci/gpu runs this."""
 
 import gc
 import io
@@ -6,6 +6,7 @@ import json
 import os
 import statistics
 import sys
+import time
 
 import pytest
 
@@ -13,56 +14,67 @@ import nbllm
 from tests.peers.tools import import_peer
 from tests.support import LIGHTHOUSE, ROOT, require_cards, run
 
-CONTEXT, STEPS, ROUNDS = 512, 20, 2
+CONTEXT, STEPS, ROUNDS = 512, 50, 2
+#: Our settings for each of PyTorch's precisions. Autocast has float32 weights and bf16 products.
+PRECISIONS = {"autocast": {}, "bf16": {"dtype": "bf16"}, "f32": {"matmul": "f32"}}
 pytestmark = pytest.mark.cuda
 
 
 class Finished(Exception):
-    """Carries the speed out of a run, before it spends its time on writing gigabytes."""
+    """Carries the figures out of a run, before it spends its time on writing gigabytes."""
 
 
-def stop_at_the_end(progress):
-    if progress.done == progress.total:
-        raise Finished(progress.tokens_per_s)
+@pytest.fixture(scope="module", params=os.environ.get("NBLLM_BENCHMARK_PRESETS", "135m 1b").split())
+def model(request, tmp_path_factory):
+    nbllm.init(
+        path := tmp_path_factory.mktemp("model") / request.param, nbllm.InitSettings(preset=request.param)
+    )
+    yield path
+    path.unlink()
 
 
-@pytest.mark.parametrize("preset", os.environ.get("NBLLM_BENCHMARK_PRESETS", "135m 1b").split())
-def test_training_beside_pytorch(benchmark, tmp_path, preset):
-    card, model = require_cards()[0], tmp_path / "model.gguf"
+def train(card, model, **settings):
+    """The speed after the first step, and all that the card's free memory fell by."""
+    clock, free = [], card.measure_free_memory()
+
+    def on_progress(progress):
+        if progress.phase == "train":
+            clock.append(time.perf_counter())
+        if len(clock) == STEPS:
+            raise Finished(
+                CONTEXT * (STEPS - 1) / (clock[-1] - clock[0]), (free - card.measure_free_memory()) / 2**20
+            )
+
+    settings = nbllm.FinetuneSettings(context=CONTEXT, steps=STEPS, val_split=0, gpu_layers="all", **settings)
+    text = io.StringIO(LIGHTHOUSE.read_text() * 50)
+    try:
+        nbllm.finetune(model, text, model.with_name("out.gguf"), settings, on_progress=on_progress)
+    except Finished as finished:
+        return tuple(map(round, finished.args))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_training_beside_pytorch(benchmark, model, precision):
+    card, ours, theirs = require_cards()[0], [], []
     device = "cuda" if import_peer("torch").cuda.is_available() else "cpu"
-    import_peer("transformers")
-    nbllm.init(model, nbllm.InitSettings(preset=preset))
-    settings = nbllm.FinetuneSettings(context=CONTEXT, steps=STEPS, val_split=0, gpu_layers="all")
-    ours, theirs = [], []
-
-    def train():
-        try:
-            text = io.StringIO(LIGHTHOUSE.read_text() * 10)
-            nbllm.finetune(model, text, tmp_path / "out.gguf", settings, on_progress=stop_at_the_end)
-        except Finished as finished:
-            ours.append(round(finished.args[0]))
 
     def train_with_pytorch():
         gc.collect()  # gives the card's memory back
-        job = [
-            sys.executable,
-            "-m",
-            "tests.benchmarks.pytorch_job",
-            "finetune",
-            preset,
-            device,
-            CONTEXT,
-            STEPS,
-        ]
-        theirs.append(round(json.loads(run(*job, cwd=ROOT))["tokens_per_s"]))
+        arguments = "finetune", model.name, device, CONTEXT, STEPS, precision
+        result = json.loads(run(sys.executable, "-m", "tests.benchmarks.pytorch_job", *arguments, cwd=ROOT))
+        theirs.append((round(result["tokens_per_s"]), round(result["peak_memory_mib"])))
 
-    benchmark.pedantic(train, setup=train_with_pytorch, rounds=ROUNDS)
-    model.unlink()
-    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    benchmark.extra_info.update(
-        card=card.model, nbllm=ours, pytorch=theirs, pytorch_device=device, ratio=ratio
+    benchmark.pedantic(
+        lambda: ours.append(train(card, model, **PRECISIONS[precision])),
+        setup=train_with_pytorch,
+        rounds=ROUNDS,
     )
+    speed, memory = (
+        statistics.median(a[at] / b[at] for a, b in zip(ours, theirs, strict=True)) for at in (0, 1)
+    )
+    benchmark.extra_info.update(card=card.model, nbllm=ours, pytorch=theirs, pytorch_device=device)
     print(
-        f"\n{preset}, tokens/s: nbllm on {card.model} {ours}, PyTorch on {device} {theirs}; ratio {ratio:.2f}"
+        f"\n{model.name}, {precision}, (tokens/s, MiB): nbllm on {card.model} {ours}, "
+        f"PyTorch on {device} {theirs}; speed {speed:.2f}×, memory {memory:.2f}×"
     )
     assert len(ours) == ROUNDS

@@ -9,10 +9,11 @@ from click.testing import CliRunner
 
 import nbllm
 from nbllm.backends.check import check_kernels
+from nbllm.backends.cuda.sweep import Sweep
 from nbllm.graph import ops
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, relative_error, require_cards, weights_of
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, relative_error, require_cards, weights_of
 
 pytestmark = pytest.mark.cuda
 
@@ -47,7 +48,7 @@ def invoke(line, code=0):
 def worst_disagreement(tmp_path, model, common, placement, error=relative_error):
     """Between the CPU's change to each tensor and the placement's. Also gives the latter's notices."""
     changes, before = [], weights_of(model)
-    for flags in ("-dev none", placement):
+    for flags in ("-dev none", f"{placement} --matmul f32"):
         result = invoke(f"finetune -m {model} {common} {flags} -o {tmp_path / 'out.gguf'}")
         changes.append(
             {name: after - before[name] for name, after in weights_of(tmp_path / "out.gguf").items()}
@@ -108,7 +109,7 @@ def test_perplexity_of_16_bit_weights(real_size, layers):
 @pytest.mark.parametrize("layers", ["2", "all"])
 def test_lora_on_a_quantized_base_with_recomputation(tmp_path, real_size, quantized_model, layers):
     line = f"finetune -m {quantized_model} -f {HARBOUR} -c 24 --steps 2 -val-split 0"
-    line += " -opt sgd --momentum 0.5 -lr 1"
+    line += " -opt sgd --momentum 0.5 -lr 1 --matmul f32"
     invoke(f"{line} -dev none -o {tmp_path / 'cpu.gguf'}")
     invoke(f"{line} -ngl {layers} --recompute -o {tmp_path / 'card.gguf'}")
     expected, actual = (weights_of(tmp_path / name) for name in ("cpu.gguf", "card.gguf"))
@@ -118,6 +119,7 @@ def test_lora_on_a_quantized_base_with_recomputation(tmp_path, real_size, quanti
 @pytest.mark.parametrize("placement", ["-ngl all", "-ngl all --offload-optimizer"])
 def test_bf16_with_8_bit_moments_learns_as_on_the_cpu(tmp_path, real_size, placement):
     line = f"finetune -m {TINY} -f {HARBOUR} -c 40 --steps 4 -lr 3e-4 --dtype bf16 -opt adamw8bit --json"
+    line += " --matmul f32"
     results = [
         json.loads(invoke(f"{line} {x} -o {tmp_path / 'out.gguf'}").stdout) for x in ("-dev none", placement)
     ]
@@ -131,21 +133,22 @@ def test_lbfgs(tmp_path, real_size, very_small, layers):
     assert worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")[0] < 1e-3
 
 
-@pytest.mark.parametrize("method", ["", "--dtype bf16"])
-def test_bf16_products_learn_as_float32_ones_do(tmp_path, cards, real_size, method):
+@pytest.mark.parametrize(("method", "exact_scores"), [("", True), ("--dtype bf16 --matmul bf16", False)])
+def test_bf16_products_learn_as_float32_ones_do(tmp_path, cards, real_size, method, exact_scores):
     if not cards[0].has_tensor_cores:
         pytest.skip("needs compute capability 8.0")
-    line = (
-        f"finetune -m {TINY} -f {HARBOUR} -c 40 --steps 3 -lr 3e-4 {method} --json -o {tmp_path / 'out.gguf'}"
-    )
-    runs = [invoke(f"{line} {flags}") for flags in ("-dev none", "-ngl all --matmul bf16")]
-    expected, actual = (json.loads(each.stdout)["val_loss_after"] for each in runs)
-    assert 0 < abs(actual / expected - 1) < 0.01
-    assert "bf16 products)" in runs[1].stderr
+    line = f"finetune -m {TINY} -f {HARBOUR} -c 40 --steps 3 -lr 3e-4 {method} --json"
+    runs = [invoke(f"{line} {flags} -o {tmp_path / 'out.gguf'}") for flags in ("-dev none", "-ngl all")]
+    expected, actual = (json.loads(each.stdout) for each in runs)
+    before, after = (abs(actual[key] / expected[key] - 1) for key in ("val_loss_before", "val_loss_after"))
+    assert 1e-6 < after < 0.01
+    assert (before < 1e-6) == exact_scores
+    assert f"bf16 products{' in training' * exact_scores})" in runs[1].stderr
 
 
 def test_a_run_moves_between_card_and_cpu_at_a_checkpoint(tmp_path, real_size, very_small):
     line = f"finetune -m {very_small} -f {HARBOUR} -c 16 -val-split 0 -opt sgd --momentum 0.9 -lr 0.1"
+    line += " --matmul f32"
     invoke(f"{line} --steps 6 -dev none -o {tmp_path / 'cpu.gguf'}")
     for flags in ("--steps 2 -ngl all", "--steps 4 -dev none", "--steps 6 -ngl 2"):
         invoke(f"{line} {flags} --checkpoint-every 9 --resume -o {tmp_path / 'moved.gguf'}")
@@ -153,7 +156,7 @@ def test_a_run_moves_between_card_and_cpu_at_a_checkpoint(tmp_path, real_size, v
     assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-5
 
 
-def test_a_step_on_one_card_waits_once_for_its_results(tmp_path, cards, real_size, monkeypatch):
+def test_a_step_on_one_card_is_one_launch(tmp_path, cards, real_size, monkeypatch):
     waits, at_step, run = [], [], type(cards[0]).run
     monkeypatch.setattr(
         type(cards[0]), "run", lambda card, launches: (waits.append(len(launches)), run(card, launches))
@@ -162,8 +165,22 @@ def test_a_step_on_one_card_waits_once_for_its_results(tmp_path, cards, real_siz
     nbllm.finetune(
         TINY, HARBOUR, tmp_path / "out.gguf", settings, on_progress=lambda _: at_step.append(len(waits))
     )
-    (launches,) = waits[at_step[0] : at_step[1]]
-    assert launches > 150
+    assert waits[at_step[0] : at_step[1]] == [1]
+
+
+def test_one_launch_clips_and_one_steps_all_of_an_adapter(tmp_path, cards, real_size, monkeypatch):
+    grids, capture = [], type(cards[0]).capture
+
+    def note(card, commands):
+        grids.extend((x.function.name, x.grid[1]) for x in commands if isinstance(x, Sweep))
+        return capture(card, commands)
+
+    monkeypatch.setattr(type(cards[0]), "capture", note)
+    result = invoke(
+        f"finetune -m {TINY} -f {HARBOUR} -c 16 --steps 1 --lora-rank 2 --json -o {tmp_path / 'a.gguf'}"
+    )
+    tensors = len(weights_of(json.loads(result.stdout)["output"]))
+    assert grids[-2:] == [("dot", tensors), ("adamw", tensors)]
 
 
 def test_a_diverging_run_stops(tmp_path, real_size):
@@ -215,7 +232,9 @@ def test_every_architecture_trains_as_on_the_cpu(tmp_path, real_size, name):
     """In full on the card, and with LoRA on a quantized copy that lies partly there."""
     model, quantized = random_gguf(tmp_path / "model.gguf", name, width=32), tmp_path / "q8_0.gguf"
     nbllm.convert(model, quantized, nbllm.ConvertSettings(type="q8_0"))
-    common = f"-f {HARBOUR} -c 20 -val-split 0 --steps 1 -opt sgd -lr 0.5 -o {tmp_path / 'out.gguf'}"
+    common = (
+        f"-f {HARBOUR} -c 20 -val-split 0 --steps 1 -opt sgd -lr 0.5 --matmul f32 -o {tmp_path / 'out.gguf'}"
+    )
     for base, placement in ((model, "-ngl all"), (quantized, "-ngl 2 --recompute")):
         results = []
         for flags in ("-dev none", placement):
@@ -241,3 +260,18 @@ def test_a_comparison_is_the_cpus(real_size, wide_model, quantized_model):
     )
     assert actual["kl_divergence"] == pytest.approx(expected["kl_divergence"], rel=0.01)
     assert actual["perplexity_ratio"] == pytest.approx(expected["perplexity_ratio"], rel=1e-5)
+
+
+def test_a_hundred_steps_on_tensor_cores_keep_within_a_hundredth_of_float32(tmp_path, cards):
+    if cards[0].model in ("simulator", "emulator") or not cards[0].has_tensor_cores:
+        pytest.skip("needs a real card with tensor cores")
+    nbllm.init(model := tmp_path / "model.gguf", nbllm.InitSettings(preset="135m"))
+    losses = []
+    for matmul in ("f32", "bf16"):
+        line = f"finetune -m {model} -f {LIGHTHOUSE} --steps 100 -val-split 0 -ngl all --matmul {matmul}"
+        invoke(f"{line} --log {tmp_path / matmul} -o {tmp_path / 'out.gguf'}")
+        losses.append(np.array(logged(tmp_path / matmul, "loss")))
+    worst = abs(losses[1] / losses[0] - 1).max()
+    print(f"Losses fell from {losses[0][0]:.3f} to {losses[0][-1]:.3f}, and differed by at most {worst:.3%}.")
+    assert losses[0][-1] < losses[0][0] - 1
+    assert 0 < worst < 0.01

@@ -1,10 +1,12 @@
 /* A stand-in for libcuda with two cards. It is as unkind as the real one may be: queued work waits for a
- * synchronization, new memory is not zero, and each warp runs as far ahead of the others as it can. */
+ * synchronization, new memory is not zero, each warp runs as far ahead of the others as it can, and so
+ * does each node of a graph. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include "emulator.h"
 
-enum { CARDS = 2, WARP = 32, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+enum { CARDS = 2, WARP = 32 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
 
 typedef struct Work {
     struct Work *next;
@@ -12,6 +14,15 @@ typedef struct Work {
     uint64_t target, source, size, parameters[128];
     uint32_t grid[3], threads;
 } Work;
+
+typedef struct Node {
+    struct Node *previous, **after;
+    size_t count;
+    int launches;
+    Work work;
+} Node;
+
+typedef struct { Node *last; int launches, owners; } Graph;
 
 typedef struct { int card; Work *first, *last; } Context;
 typedef struct { Context *context; const Kernel *kernel; } Function;
@@ -113,17 +124,65 @@ int cuCtxSynchronize(void) {
     return 0;
 }
 
-int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned height,
-                   unsigned depth, unsigned shared, void *stream, void **parameters, void **extra) {
-    const Kernel *kernel = function->kernel;
-    if (function->context != current) return INVALID_CONTEXT;
-    if (!x || !y || !z || y > 65535 || z > 65535 || threads > kernel->threads || height * depth != 1 || extra) return 1;
-    Work *work = queue();
+typedef struct { Function *function; uint32_t grid[3], block[3], shared; void **parameters, **extra; } Call;
+
+static int prepare(Work *work, const Call *call) {
+    const Kernel *kernel = call->function->kernel;
+    uint32_t x = call->grid[0], y = call->grid[1], z = call->grid[2], threads = call->block[0];
+    if (call->function->context != current) return INVALID_CONTEXT;
+    if (!x || !y || !z || y > 65535 || z > 65535 || threads > kernel->threads) return INVALID_VALUE;
+    if (call->block[1] * call->block[2] != 1 || call->extra) return INVALID_VALUE;
     *work = (Work){.kernel = kernel, .grid = {x, y, z}, .threads = threads};
     for (int at = 0; at < kernel->parameters; at++)
-        memcpy(work->parameters + at, parameters[at], kernel->parameter_sizes[at]);
+        memcpy(work->parameters + at, call->parameters[at], kernel->parameter_sizes[at]);
     return 0;
 }
+
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned height,
+                   unsigned depth, unsigned shared, void *stream, void **parameters, void **extra) {
+    return prepare(queue(), &(Call){function, {x, y, z}, {threads, height, depth}, shared, parameters, extra});
+}
+
+static Work *add_node(Node **node, Graph *graph, Node **after, size_t count) {
+    *(*node = malloc(sizeof **node)) = (Node){graph->last, malloc(count * sizeof *after), count};
+    memcpy((*node)->after, after, count * sizeof *after);
+    return &(graph->last = *node)->work;
+}
+
+int cuGraphAddKernelNode(Node **node, Graph *graph, Node **after, size_t count, const Call *call) {
+    return prepare(add_node(node, graph, after, count), call);
+}
+
+int cuGraphAddMemcpyNode(Node **node, Graph *graph, Node **after, size_t count, const uint64_t *copy, Context *context) {
+    enum { SOURCE = 6, TARGET = 17, WIDTH = 22 }; /* words of a CUDA_MEMCPY3D */
+    *add_node(node, graph, after, count) = (Work){.target = copy[TARGET], .source = copy[SOURCE], .size = copy[WIDTH]};
+    return copy[WIDTH] >> 31 ? INVALID_VALUE : 0;
+}
+
+static void queue_node(Node *node, int launches) {
+    if (node->launches == launches) return;
+    node->launches = launches;
+    for (size_t at = 0; at < node->count; at++) queue_node(node->after[at], launches);
+    *queue() = node->work;
+}
+
+int cuGraphLaunch(Graph *graph, void *stream) {
+    if (!current) return INVALID_CONTEXT;
+    graph->launches++;
+    for (Node *node = graph->last; node; node = node->previous) queue_node(node, graph->launches);
+    return 0;
+}
+
+int cuGraphDestroy(Graph *graph) {
+    if (--graph->owners) return 0;
+    for (Node *node; (node = graph->last); free(node->after), free(node)) graph->last = node->previous;
+    free(graph);
+    return 0;
+}
+
+int cuGraphCreate(Graph **graph, unsigned flags) { *(*graph = malloc(sizeof **graph)) = (Graph){.owners = 1}; return 0; }
+int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) { (*executable = graph)->owners++; return 0; }
+int cuGraphExecDestroy(Graph *graph) { return cuGraphDestroy(graph); }
 
 int cuMemcpyAsync(uint64_t target, uint64_t source, size_t size, void *stream) {
     if (!current) return INVALID_CONTEXT;

@@ -34,6 +34,7 @@ _POOL = threading.RLock()
 class CpuBackend:
     name = "CPU"
     buffer_type: BufferType = CPU
+    overlap = 0
 
     def __init__(self, threads: int = 0, integers: bool = False) -> None:
         """With `integers`, products with quantized weights round their activations too."""
@@ -58,6 +59,9 @@ class CpuBackend:
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         return KERNELS.bind(node, arrays, integers=self._integers)
+
+    def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
+        return launches
 
     def run(self, launches: Sequence[Launch]) -> None:
         with _POOL:

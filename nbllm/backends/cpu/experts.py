@@ -18,7 +18,7 @@ from nbllm.backends.signatures import In, Ints, Out, OutInts
 from nbllm.dtypes import Array
 from nbllm.graph import experts as ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 per_token = compiled_copy(routing, inline)
 
@@ -129,7 +129,7 @@ def _backward_weight(
         return bind_matmul(dweight[own], dy[routes].T, x[routes], scratch, addend=dweight[own])
 
     add = _for_each_expert(bounds, dweight, bind)
-    return add if node.accumulate else in_turn([zero.bind(dweight), add])  # an expert may have no routes
+    return add if node.accumulate else InTurn([zero.bind(dweight), add])  # an expert may have no routes
 
 
 @implements(ops.Route)

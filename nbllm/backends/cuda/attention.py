@@ -17,7 +17,7 @@ from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 
 class _Kernels:
@@ -72,7 +72,7 @@ def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, b
     size, matrices = node.op.head_size, [each.as_bytes() for each in (dy, q, k, v)]
     constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
     common, kernels = (*matrices, logsumexp, delta, starts, *constants), _BF16 if bf16 else _FLOAT32
-    return in_turn(
+    return InTurn(
         [
             attention_delta.bind_rows(y.rows, delta, dy, y, size),
             kernels.backward_queries.bind(kernels.grid(dq, size), dq, *common),

@@ -16,8 +16,10 @@ from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file regist
     rows,
 )
 from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.commands import Copy, commands_of
 from nbllm.backends.cuda.compiler import KERNELS
 from nbllm.backends.cuda.memory import CardBuffer, address_of
+from nbllm.backends.cuda.sweep import joined
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
@@ -25,13 +27,20 @@ from nbllm.runtime.backend import BufferType, DeviceArray, Launch
 
 
 class CudaBackend:
-    def __init__(self, card: Card, bf16: bool = False) -> None:
-        """`bf16` puts the large products on tensor cores, if the card has them."""
+    overlap = 8
+
+    def __init__(self, card: Card, bf16: bool = False, exact_scores: bool = False) -> None:
+        """`bf16` uses tensor cores, if the card has them; with `exact_scores`, only in nodes that train."""
+        self._exact_scores = exact_scores
         self.card, self.name, self.bf16 = card, card.name, bf16 and card.has_tensor_cores
         self.buffer_type: BufferType = CardBuffer(card)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.card.model}{', bf16 products' * self.bf16})"
+        products = f"bf16 products{' in training' * self._exact_scores}" if self.bf16 else "f32 products"
+        return f"{self.name} ({self.card.model}, {products})"
+
+    def _rounds(self, node: Node) -> bool:
+        return self.bf16 and (node.trains or not self._exact_scores)
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return buffer_type is self.buffer_type
@@ -42,13 +51,16 @@ class CudaBackend:
     def scratch(self, node: Node) -> Sequence[Tensor]:
         if isinstance(node.op, ops.Transfer):
             return []
-        return KERNELS.scratch(node, self.card.multiprocessors, bf16=self.bf16)
+        return KERNELS.scratch(node, self.card.multiprocessors, bf16=self._rounds(node))
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, ops.Transfer):
             target, source = arrays
-            return lambda: self.card.copy(address_of(target), address_of(source), target.nbytes)
-        return KERNELS.bind(node, arrays, bf16=self.bf16)
+            return Copy(self.card, address_of(target), address_of(source), target.nbytes)
+        return KERNELS.bind(node, arrays, bf16=self._rounds(node))
+
+    def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
+        return self.card.capture(list(joined(commands_of(launches))))
 
     def run(self, launches: Sequence[Launch]) -> None:
         self.card.run(launches)

@@ -11,6 +11,7 @@ from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
 
 if TYPE_CHECKING:
+    from nbllm.backends.cuda.commands import Command
     from nbllm.backends.cuda.compiler import kernel
 
 
@@ -62,6 +63,10 @@ class Card:
 
     def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         raise NotImplementedError
+
+    def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:
+        """The same work in as few launches as the card allows."""
+        return commands
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Queues them all, and then waits once."""

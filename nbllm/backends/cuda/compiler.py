@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from nbllm.backends.cuda.card import CardError
+from nbllm.backends.cuda.commands import Call
 from nbllm.backends.cuda.discovery import OLDEST_CAPABILITY, SIMULATED
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
 from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
@@ -66,8 +67,7 @@ class kernel:
         self.by_name[self.name] = self
 
     def bind(self, grid: tuple[int, ...], *arguments: Any) -> Launch:
-        launch: Launch = arguments[0].card.bind(self, (*grid, 1, 1)[:3], arguments)
-        return launch
+        return Call(self, grid, arguments)
 
     def bind_rows(self, rows: int, *arguments: Any) -> Launch:
         """For a kernel whose blocks stride over rows: no more blocks than the card runs at once."""

@@ -18,7 +18,7 @@ from nbllm.dtypes import Shape
 from nbllm.graph import recurrent
 from nbllm.graph.graph import Node
 from nbllm.graph.recurrent import CHUNK, LARGEST_HEAD
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 #: A lane has every 32nd element of a row or column.
 HELD = LARGEST_HEAD // WARP
@@ -199,7 +199,7 @@ def _backward_scratch(node: Node, _: int) -> list[Shape]:
 def _delta_rule_backward(node: Node, *arrays: CardArray) -> Launch:
     dq, dk, dv, dg, dbeta, dy, errors, states, q, k, g, beta, starts, anchors, moved = arrays
     (size, heads), given = _grid(dy, beta), (q, k, g, beta, starts)
-    return in_turn(
+    return InTurn(
         [
             delta_rule_by_column.bind((size, heads), dv, anchors, dy, states, *given),
             delta_rule_by_row.bind((size, q.shape[1] // size), dq, dk, moved, dv, dy, errors, *given),

@@ -1,7 +1,7 @@
 """A real card, through CUDA's driver API.
 
-Kernels are launched directly, with their arguments packed once. Numba's own launcher types and unpacks
-every array on every call, which takes longer than most of a small model's kernels run.
+A split is captured as one CUDA graph. Numba's own launcher types and unpacks every array on every call,
+which takes longer than most of a small model's kernels run.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import functools
 import math
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from nbllm.backends.cuda.card import Card, CardError
+from nbllm.backends.cuda.commands import Call, Command, Copy, dependencies
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from nbllm.backends.cuda.compiler import kernel
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+#: A graph's copy is a row of a matrix, whose pitch has 31 bits.
+LONGEST_COPY = 2**30
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -40,8 +43,8 @@ def _call(function: Any, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> Array:
-    """A kernel's parameters, each in the low bytes of a 64-bit word, in the order of Numba's ABI."""
+def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> tuple[int, object]:
+    """The address of pointers to a kernel's parameters, in the order of Numba's ABI, and their owner."""
     words: list[int] = []
     for kind, value in zip(signature, arguments, strict=True):
         if isinstance(value, CardArray):
@@ -54,7 +57,18 @@ def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> Array:
             words += struct.unpack("<I", struct.pack("<f", value))
         else:
             words.append(int(value))
-    return np.array(words, np.int64)
+    packed = np.array(words, np.int64)  # each in the low bytes of a word
+    pointers = packed.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
+    return pointers.ctypes.data, (packed, pointers)
+
+
+def _pieces(copy: Copy) -> Iterator[Any]:
+    for start in range(0, copy.size, LONGEST_COPY):
+        piece = driver.CUDA_MEMCPY3D()
+        piece.srcMemoryType = piece.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        piece.srcDevice, piece.dstDevice = copy.source + start, copy.target + start
+        piece.WidthInBytes, piece.Height, piece.Depth = min(LONGEST_COPY, copy.size - start), 1, 1
+        yield piece
 
 
 class DriverCard(Card):
@@ -87,7 +101,7 @@ class DriverCard(Card):
     def _enter(self) -> None:
         _call(driver.cuCtxSetCurrent, self._context)
 
-    def _release(self, free: Any, address: int) -> None:
+    def _release(self, free: Any, address: object) -> None:
         # The collector may call this between two launches on another card.
         driver.cuCtxPushCurrent(self._context)
         free(address)
@@ -124,24 +138,44 @@ class DriverCard(Card):
         return self._functions[function.name]
 
     def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
-        words = pack_arguments(function.signature, arguments)
-        pointers = words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
-        fixed = (
-            self._function(function),
-            *grid,
-            function.threads,
-            1,
-            1,
-            0,
-            self._stream,
-            pointers.ctypes.data,
-            0,
-        )
+        address, owner = pack_arguments(function.signature, arguments)
+        fixed = self._function(function), *grid, function.threads, 1, 1, 0, self._stream, address, 0
 
-        def launch(keep_alive: object = (words, pointers)) -> None:
+        def launch(keep_alive: object = owner) -> None:
             _call(driver.cuLaunchKernel, *fixed)
 
         return launch
+
+    def _add(self, graph: Any, command: Command, after: list[Any]) -> list[Any]:
+        """Gives the graph's new nodes."""
+        where = graph, after, len(after)
+        if isinstance(command, Copy):
+            return [_call(driver.cuGraphAddMemcpyNode, *where, x, self._context) for x in _pieces(command)]
+        assert isinstance(command, Call)
+        node = driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, (node.gridDimX, node.gridDimY, node.gridDimZ) = (
+            self._function(command.function),
+            command.grid,
+        )
+        node.blockDimX, node.blockDimY, node.blockDimZ = command.function.threads, 1, 1
+        node.kernelParams, _owner = pack_arguments(command.function.signature, command.arguments)
+        return [_call(driver.cuGraphAddKernelNode, *where, node)]
+
+    def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:
+        self._enter()
+        graph, nodes = _call(driver.cuGraphCreate, 0), list[list[Any]]()
+        try:
+            for command, earlier in zip(commands, dependencies(commands), strict=True):
+                nodes.append(self._add(graph, command, [node for at in earlier for node in nodes[at]]))
+            executable = _call(driver.cuGraphInstantiate, graph, 0)
+        finally:
+            driver.cuGraphDestroy(graph)
+
+        def launch(keep_alive: object = commands) -> None:
+            _call(driver.cuGraphLaunch, executable, self._stream)
+
+        weakref.finalize(launch, self._release, driver.cuGraphExecDestroy, executable)
+        return [launch]
 
     def run(self, launches: Sequence[Launch]) -> None:
         self._enter()

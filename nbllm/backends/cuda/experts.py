@@ -14,7 +14,7 @@ from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Ints, Out, OutInts
 from nbllm.graph import experts as ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 per_token = compiled_copy(routing, device)
 _product = make_product(1)
@@ -136,7 +136,7 @@ def _linear(
 @implements(ops.Route)
 def _route(node: Node[ops.Route], *arrays: CardArray) -> Launch:
     shares, experts, places, tokens, bounds, logits = arrays
-    return in_turn(
+    return InTurn(
         [
             route.bind((-(-shares.rows // WARP),), shares, experts, logits),
             sort_routes.bind(bounds.shape, places, tokens, bounds, experts, node.op.used),

@@ -34,7 +34,7 @@ def gives_up_tensor_cores(backend: CudaBackend) -> bool:
     """Turns the back end to float32 if its tensor-core kernels fail, and says whether it did."""
     try:
         if backend.bf16:
-            _require(backend, lambda: check_bf16_products(backend), "-bf16")
+            _require(backend, lambda: check_bf16_products(CudaBackend(backend.card, bf16=True)), "-bf16")
     except CardError as error:
         log.warning("%s. Going on with float32 products.", error.cause)
         backend.bf16 = False

@@ -62,6 +62,17 @@ def row_as(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 
 @intrinsic
+def at_address(_: Any, address: Any, count: Any, element: Any) -> Any:
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        kind = context.get_value_type(result)
+        return build.addrspacecast(build.inttoptr(arguments[0], kind.pointee.as_pointer(_GLOBAL)), kind)
+
+    return result(types.int64, count, element), emit
+
+
+@intrinsic
 def store_float(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         address = _address(context, build, signature, arguments)

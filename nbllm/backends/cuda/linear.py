@@ -5,15 +5,18 @@ from nbllm.backends.cuda.compiler import implements
 from nbllm.backends.cuda.matmul import Product
 from nbllm.backends.cuda.matvec import bind_matvec
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.dtypes import Shape
+from nbllm.backends.cuda.tile import Form
+from nbllm.dtypes import DType, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
 
-def product_scratch(m: int, n: int, k: int, transpose_a: bool, multiprocessors: int, bf16: bool) -> Shape:
+def product_scratch(
+    m: int, n: int, k: int, form: Form, dtype: DType, multiprocessors: int, bf16: bool
+) -> Shape:
     if bf16 and tensor_matmul.suits(m, n, k):
-        return (tensor_matmul.scratch_size(m, n, k, transpose_a, multiprocessors),)
+        return (tensor_matmul.scratch_size(m, n, k, form, dtype, multiprocessors),)
     return (matmul.scratch_size(m, n, k, multiprocessors),)
 
 
@@ -23,8 +26,9 @@ def bind_product(product: Product, scratch: CardArray, bf16: bool) -> Launch:
 
 
 def _scratch(node: Node, multiprocessors: int, *, bf16: bool = False) -> list[Shape]:
-    (m, n), transposed = node.outputs[0].shape, isinstance(node.op, ops.LinearBackwardWeight)
-    return [product_scratch(m, n, node.inputs[0].shape[not transposed], transposed, multiprocessors, bf16)]
+    (m, n), (a, b) = node.outputs[0].shape, node.inputs[:2]
+    form = isinstance(node.op, ops.LinearBackwardWeight), isinstance(node.op, ops.Linear)
+    return [product_scratch(m, n, a.shape[not form[0]], form, b.dtype, multiprocessors, bf16)]
 
 
 @implements(ops.Linear, _scratch, weight=1)

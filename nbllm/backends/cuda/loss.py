@@ -11,15 +11,15 @@ from numpy import float32
 from nbllm.backends.cuda.activation import soft_cap
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
 from nbllm.backends.cuda.linear import bind_product, product_scratch
-from nbllm.backends.cuda.matmul import Product
+from nbllm.backends.cuda.matmul import FORMS, Product
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
-from nbllm.dtypes import Shape
+from nbllm.dtypes import DType, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 #: Enough rows to repay reading the whole output matrix.
 CHUNK_ROWS = 512
@@ -71,8 +71,9 @@ def _scratch(node: Node, multiprocessors: int, *, bf16: bool = False) -> list[Sh
     needs = []
     for rows in chunks:
         products = (rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)
-        for at, sizes in enumerate(products[: len(node.outputs) - 1]):
-            needs.append(product_scratch(*sizes, at == 2, multiprocessors, bf16))
+        for sizes, form in zip(products[: len(node.outputs) - 1], FORMS, strict=False):
+            dtype = DType.F32 if form[0] else node.inputs[1].dtype
+            needs.append(product_scratch(*sizes, form, dtype, multiprocessors, bf16))
     return [(max(chunks), -(-vocabulary // 4) * 4), max(needs)]  # rows of whole quads
 
 
@@ -97,4 +98,4 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, bf16: bool = Fa
             addend = dweight if node.accumulate or start > 0 else None
             backward.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
         launches += [bind_product(each, scratch, bf16) for each in backward]
-    return in_turn(launches)
+    return InTurn(launches)

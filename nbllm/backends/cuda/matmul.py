@@ -15,7 +15,7 @@ from nbllm.backends.cuda.tile import PANEL, Form, make_product
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Bytes, In, Ints, Out
 from nbllm.dtypes import DType, Shape
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 #: A shorter part would not repay its trip through memory. A multiple of every tile's depth.
 SHORTEST_PART = 128
@@ -121,7 +121,7 @@ def bind_in_parts(
     if parts == 1:
         return multiply.bind(grid, c, addend or c, *arguments, addend is not None)
     stacked = scratch.reshape(stacked_shape(m, n, parts))[:, :n]
-    return in_turn([multiply.bind(grid, stacked, stacked, *arguments, False), bind_sum(c, stacked, addend)])
+    return InTurn([multiply.bind(grid, stacked, stacked, *arguments, False), bind_sum(c, stacked, addend)])
 
 
 def _tiling(m: int, n: int, k: int, multiprocessors: int) -> tuple[int, int]:

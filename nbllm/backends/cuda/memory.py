@@ -36,6 +36,12 @@ class CardArray:
     def nbytes(self) -> int:
         return self.rows * self.shape[-1] * self.element.itemsize
 
+    @property
+    def span(self) -> range:
+        """The addresses from its first byte to its last."""
+        size = (self.rows - 1) * self.stride + self.nbytes // self.rows if self.nbytes else 0
+        return range(self.address, self.address + size)
+
     def __getitem__(self, index: slice | tuple[slice, ...]) -> CardArray:
         parts = (*(index if isinstance(index, tuple) else [index]), slice(None))
         ranges = [range(size)[part] for size, part in zip(self.shape, parts, strict=False)]

@@ -15,7 +15,7 @@ from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Floats, In, Out, OutFloats
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 NAN = float32("nan")
 #: The tokens that one block of `sum_tokens` adds up.
@@ -104,4 +104,4 @@ def _backward_input(node: Node[ops.NormBackwardInput], *arrays: CardArray) -> La
 def _sum_tokens(node: Node, total: CardArray, dy: CardArray, *normalized: CardArray) -> Launch:
     grid = -(-dy.rows // SUMMED_TOKENS), -(-dy.shape[1] // WARP)
     add = sum_tokens.bind(grid, total, dy, *(normalized or (dy, dy[:0])))
-    return add if node.accumulate else in_turn([zero.bind_rows(1, total.as_matrix()), add])
+    return add if node.accumulate else InTurn([zero.bind_rows(1, total.as_matrix()), add])

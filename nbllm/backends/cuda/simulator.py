@@ -23,9 +23,8 @@ from nbllm.runtime.buffers import CPU
 def _as_argument(kind: Any, value: Any) -> Any:
     if not isinstance(value, CardArray):
         return np.float32(value) if kind.name == "float32" else value
-    span = max(0, value.rows - 1) * value.stride + value.shape[-1] * value.element.itemsize
     array: Array = np.ndarray(
-        value.shape, value.element, host_bytes(value.address, span), strides=value.strides
+        value.shape, value.element, host_bytes(value.address, len(value.span)), strides=value.strides
     )
     array.flags.writeable = kind.mutable
     return array

@@ -18,10 +18,11 @@ from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import F32, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Ints, Out, OutBytes
 from nbllm.dtypes import DType, Shape
-from nbllm.runtime.backend import Launch, in_turn
+from nbllm.runtime.backend import InTurn, Launch
 
 #: The values of a row that one warp rounds.
 RUN = 512
+PRE = 2**40
 
 
 def _make_kernel(form: Form, decoding: bool) -> kernel:
@@ -81,21 +82,23 @@ def _parts(m: int, n: int, k: int, multiprocessors: int) -> int:
     return count_parts(-(-m // SIDE) * -(-n // SIDE), k, multiprocessors)
 
 
-def _scratch_shapes(m: int, n: int, k: int, transpose_a: bool, multiprocessors: int) -> list[Shape]:
+def _scratch_shapes(m: int, n: int, k: int, form: Form, dtype: DType, multiprocessors: int) -> list[Shape]:
     """In floats: the parts of the result, and each rounded operand in whole chunks."""
-    rounded = [(k, m), (k, n)] if transpose_a else [(m, k)]
+    rounded = [(k, m) if form[0] else (m, k), (n, k) if form[1] else (k, n)][
+        : 1 + (form[0] or (dtype is DType.F32 and n * k <= PRE))
+    ]
     stacked = stacked_shape(m, n, _parts(m, n, k, multiprocessors))
     return [stacked, *((rows, -(-columns // 8) * 4) for rows, columns in rounded)]
 
 
-def scratch_size(m: int, n: int, k: int, transpose_a: bool, multiprocessors: int) -> int:
-    return sum(map(math.prod, _scratch_shapes(m, n, k, transpose_a, multiprocessors)))
+def scratch_size(m: int, n: int, k: int, form: Form, dtype: DType, multiprocessors: int) -> int:
+    return sum(map(math.prod, _scratch_shapes(m, n, k, form, dtype, multiprocessors)))
 
 
 def bind(product: Product, scratch: CardArray) -> Launch:
     (m, n, k), multiprocessors = product.sizes, scratch.card.multiprocessors
     areas, rest = [], scratch.flat()
-    for shape in _scratch_shapes(m, n, k, product.transpose_a, multiprocessors):
+    for shape in _scratch_shapes(m, n, k, product.form, product.dtype, multiprocessors):
         areas.append(rest.reshape(shape))
         rest = rest[:, math.prod(shape) :]
     operands, launches = [product.a.as_bytes(), product.b.as_bytes()], []
@@ -103,8 +106,8 @@ def bind(product: Product, scratch: CardArray) -> Launch:
         grid = -(-area.rows // WARPS), -(-2 * area.shape[1] // RUN)
         launches.append(ROUND.bind(grid, area.as_bytes(), operands[at]))
         operands[at] = area.as_bytes()
-    copied = product.transpose_a or (product.dtype is DType.BF16 and matmul.is_plain(product.b))
+    copied = len(launches) == 2 or (product.dtype is DType.BF16 and matmul.is_plain(product.b))
     parts = _parts(m, n, k, multiprocessors)
     arguments = *operands, *product.counted(parts, DEPTH), int(product.dtype), product.a.shape[1]
     multiply = bind_in_parts(TILES[product.form, not copied], SIDE, parts, product, areas[0], arguments)
-    return in_turn([*launches, multiply])
+    return InTurn([*launches, multiply])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbllm.backends.cuda.memory import host_bytes
 from nbllm.dtypes import Array, DType, from_float32, to_float32
 
 WARP = 32
@@ -50,6 +51,10 @@ def row_as(matrix: Array, row: int, element: type) -> Array:
     """A row's bytes as elements of another type."""
     viewed: Array = matrix[row].view(element)
     return viewed
+
+
+def at_address(address: int, count: int, element: type) -> Array:
+    return host_bytes(int(address), int(count) * np.dtype(element).itemsize).view(element)
 
 
 def store_float(matrix: Array, row: int, column: int, value: Any) -> None:

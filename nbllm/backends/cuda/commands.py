@@ -1,0 +1,82 @@
+"""What a card is told to do. Each command knows the memory that it touches, so unrelated ones can overlap."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.memory import CardArray
+from nbllm.runtime.backend import InTurn, Launch
+
+if TYPE_CHECKING:
+    from nbllm.backends.cuda.compiler import kernel
+
+
+class Command:
+    #: Ranges of addresses. One that is both read and written need only be among the latter.
+    reads: list[range]
+    writes: list[range]
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+
+class Call(Command):
+    """A kernel's annotations say which of its arguments it may write."""
+
+    def __init__(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+        self.function, self.grid, self.arguments = function, (*grid, 1, 1)[:3], arguments
+        arrays = [x for x in zip(function.signature, arguments, strict=True) if isinstance(x[1], CardArray)]
+        self.reads = [array.span for kind, array in arrays if not kind.mutable]
+        self.writes = [array.span for kind, array in arrays if kind.mutable]
+        self._launch = arguments[0].card.bind(function, self.grid, arguments)
+
+    def __call__(self) -> None:
+        self._launch()
+
+
+class Copy(Command):
+    def __init__(self, card: Card, target: int, source: int, size: int) -> None:
+        self._card, self.target, self.source, self.size = card, target, source, size
+        self.reads, self.writes = [range(source, source + size)], [range(target, target + size)]
+
+    def __call__(self) -> None:
+        self._card.copy(self.target, self.source, self.size)
+
+
+def commands_of(launches: Iterable[Launch]) -> Iterator[Command]:
+    for launch in launches:
+        if isinstance(launch, InTurn):
+            yield from commands_of(launch.launches)
+        else:
+            assert isinstance(launch, Command)
+            yield launch
+
+
+def dependencies(commands: Sequence[Command]) -> list[list[int]]:
+    """The fewest earlier commands that each must wait for, so that the results are as if they took turns."""
+    spans = (span for command in commands for span in (*command.reads, *command.writes))
+    cuts = {x: at for at, x in enumerate(sorted({end for span in spans for end in (span.start, span.stop)}))}
+
+    def pieces(spans: list[range]) -> list[int]:
+        return list(itertools.chain.from_iterable(range(cuts[x.start], cuts[x.stop]) for x in spans))
+
+    # Sets of commands are the bits of an integer. A piece of memory lies between two neighbouring cuts.
+    writer, users, ancestors, result = [0] * len(cuts), [0] * len(cuts), list[int](), []
+    for number, command in enumerate(commands):
+        reads, writes, own, conflicts = pieces(command.reads), pieces(command.writes), 1 << number, 0
+        for piece in reads:
+            conflicts |= writer[piece]
+            users[piece] |= own
+        for piece in writes:
+            conflicts |= users[piece] & ~own
+            writer[piece] = users[piece] = own
+        direct, implied = [], own
+        while conflicts := conflicts & ~implied:
+            direct.append(conflicts.bit_length() - 1)
+            implied |= ancestors[direct[-1]]
+        ancestors.append(implied)
+        result.append(direct)
+    return result

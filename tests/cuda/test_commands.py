@@ -1,0 +1,36 @@
+"""The order that a captured split must keep."""
+
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbllm.backends.cuda.commands import Copy, dependencies
+
+spans = st.lists(
+    st.builds(lambda at, size: range(at, at + size), st.integers(0, 30), st.integers(0, 6)), max_size=3
+)
+
+
+def conflict(a, b):
+    pairs = [
+        (x, y) for one, other in ((a, b), (b, a)) for x in one.writes for y in other.reads + other.writes
+    ]
+    return any(set(x) & set(y) for x, y in pairs)
+
+
+@given(st.lists(st.builds(SimpleNamespace, reads=spans, writes=spans), max_size=15))
+def test_a_command_waits_for_all_that_it_conflicts_with_and_for_nothing_else(commands):
+    ancestors = []
+    for number, direct in enumerate(dependencies(commands)):
+        implied = set().union(*(ancestors[at] for at in direct))
+        conflicts = {at for at in range(number) if conflict(commands[at], commands[number])}
+        assert sorted(direct) == sorted(conflicts - implied)
+        ancestors.append(implied | conflicts)
+
+
+def test_a_copy_to_the_host_does_not_hold_up_the_work_that_follows_it():
+    first, second = (
+        SimpleNamespace(reads=[range(at, at + 8)], writes=[range(at + 8, at + 16)]) for at in (0, 8)
+    )
+    assert dependencies([first, Copy(None, 100, 8, 8), second]) == [[], [0], [0]]
