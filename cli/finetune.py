@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import nbllm
+from nbllm import cluster
 from nbllm.settings.training import (
     DEFAULT_ADAPTER,
     DEFAULT_OUTPUT,
@@ -198,6 +199,7 @@ def finetune(
         raise click.UsageError("--assume-gpu only plans, so it needs --dry-run.", context)
     with show_progress() as show, GentleStop(show) as stop:
         result = nbllm.finetune(model, text, output, settings, on_progress=stop.on_progress)
+    stop.exit_code = max(cluster.current().gather(stop.exit_code))  # the signal may have reached one rank
     if result.status == "cancelled":
         say(_how_to_resume(result))
         show_result(result, as_json, [])

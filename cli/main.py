@@ -6,10 +6,12 @@ from .devices import devices
 from .finetune import finetune
 from .generate import generate
 from .perplexity import perplexity
+from .ranks import Group
 from .utilities import convert, init, merge, tokenize
 
 
 @click.group(
+    cls=Group,
     commands=[finetune, perplexity, generate, convert, init, merge, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

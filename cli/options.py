@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import click
 
+from nbllm import cluster
 from nbllm.settings import Adapters, RunSettings, TextSettings, TextSource
 from nbllm.settings.running import DATA_FORMATS, DATA_KINDS, MATMULS
 from nbllm.units import parse_bytes
@@ -49,6 +50,10 @@ def ignored(flags: str, **details: Any) -> Decorator:
 
 
 def sources(paths: Sequence[str]) -> list[TextSource]:
+    if "-" in paths and cluster.current().size > 1:
+        raise click.UsageError(
+            "Standard input reaches only the first rank. Give a file.", click.get_current_context()
+        )
     return [sys.stdin.buffer if path == "-" else path for path in paths]
 
 

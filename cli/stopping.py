@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,7 +46,10 @@ class GentleStop(ExitStack):
             stop_now(number)
         self.exit_code = 128 + number
         with suppress(OSError):  # not print, which the signal may have interrupted
-            os.write(2, b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n")
+            os.write(
+                sys.stderr.fileno(),
+                b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n",
+            )
 
     def on_progress(self, progress: Progress) -> None:
         self._has_begun = progress.phase != "prepare"

@@ -22,7 +22,7 @@ def pytest_collection_finish():
 def cpu_unless_marked(request, monkeypatch):
     """So that the tests mean the same on a machine with a GPU."""
 
-    def no_cards(_):
+    def no_cards(*_):
         raise nbllm.NbllmError("this test hides them")
 
     if not request.node.get_closest_marker("cuda"):

@@ -111,6 +111,15 @@ class Windows:
         kept = self._windows < (len(self) if count is None else count)
         return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept])
 
+    def dealt(self, rank: int, ranks: int) -> "Windows":
+        """Those that one of several ranks gets, when they are dealt in turn."""
+        kept = self._windows % ranks == rank
+        return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept] // ranks)
+
+    def targets_dealt(self, rank: int, ranks: int) -> Array:
+        """The numbers that their targets have among all."""
+        return np.flatnonzero(np.repeat(np.arange(len(self)) % ranks == rank, self.targets))
+
     def __len__(self) -> int:
         return len(self.lengths)
 

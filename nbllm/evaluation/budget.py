@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from nbllm import host
+from nbllm import cluster, host
 from nbllm.backends.cpu.compiler import has_cached_kernels
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError
@@ -64,7 +64,9 @@ class Budget:
         self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
-        self._limit = settings.max_memory or resident + host.available_memory()
+        self._limit = (
+            settings.max_memory or resident + host.available_memory() // cluster.current().local_size
+        )
 
     def _weigh(self, work: Work, placed: Placed) -> Choice[Work]:
         usage = placed.memory.usage
@@ -123,5 +125,8 @@ def start(choice: Choice[Work], quietly: bool = False, timings: list[Timing] | N
     if not quietly:
         note_compromises(choice)
         sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
-        log.info("Using %s. Memory: %s.", " and ".join(map(str, choice.placed.backends)), sizes)
+        uses = cluster.current().gather((" and ".join(map(str, choice.placed.backends)), sizes))
+        for devices, count in Counter(devices for devices, _ in uses).items():
+            ranks = f" on {count} of {len(uses)} ranks" * (len(uses) > 1)
+            log.info("Using %s%s. Memory: %s.", devices, ranks, dict(uses[::-1])[devices])
     return Program(memory, timings)

@@ -1,11 +1,16 @@
 """The models that a job scores: the given one, and those that are compared with it."""
 
 import os
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbllm import cluster
+from nbllm.datasets.windows import Windows
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
+from nbllm.formats.snapshot import content_digest
 from nbllm.models.hf.peft import CONFIG_FILE
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapters, open_model
 from nbllm.models.weights import Tuning
@@ -56,3 +61,22 @@ def open_candidates(model: PathLike, settings: PerplexitySettings | ChoiceSettin
     tuning = Tuning(open_adapters(file, settings.lora))
     name = " + ".join([os.fspath(model), *(adapter.file.name for adapter in tuning.adapters)])
     return [Candidate(name, file, tuning), *(_compared(x, file, settings.offline) for x in settings.compare)]
+
+
+def require_same_work(candidates: Sequence[Candidate], windows: Windows) -> None:
+    """Refuses ranks whose copies of the files differ."""
+
+    def facts() -> dict[str, object]:
+        data = zlib.crc32(windows.table.tobytes())
+        for segment in map(windows.segment, windows.table):
+            data = zlib.crc32(segment.tokens.tobytes() + segment.scored.tobytes(), data)
+        adapters = [each for candidate in candidates for each in candidate.tuning.adapters]
+        return {
+            "the model": [content_digest(each.file) for each in candidates],
+            "the adapters": [
+                (content_digest(x.file), [pair.scale for pair in x.pairs.values()]) for x in adapters
+            ],
+            "the data": data,
+        }
+
+    cluster.current().require_same(facts)

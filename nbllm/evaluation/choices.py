@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbllm import cluster
 from nbllm.datasets.tasks import Task
 from nbllm.dtypes import Array
-from nbllm.evaluation.candidates import open_candidates
+from nbllm.evaluation.candidates import open_candidates, require_same_work
 from nbllm.evaluation.intervals import Interval, Verdict, mean_with_interval, wilson_interval
 from nbllm.evaluation.preparation import note_long_context, note_widened_types, sample_limit
 from nbllm.evaluation.scorer import Scorer
@@ -71,11 +72,18 @@ def choice_accuracy(
     on_progress: OnProgress | None = None,
 ) -> ChoiceResult:
     """How often the model finds the right ending or answer the likeliest."""
-    settings = settings or ChoiceSettings()
+    with cluster.together("choices", settings := settings or ChoiceSettings()):
+        return _choice_accuracy(model, tasks, settings, on_progress)
+
+
+def _choice_accuracy(
+    model: PathLike, tasks: DataSource, settings: ChoiceSettings, on_progress: OnProgress | None
+) -> ChoiceResult:
     read, candidates = TaskSet(tasks, settings), open_candidates(model, settings)
     file = candidates[0].file
     windows = read.windows(Tokenizer(file), sample_limit(file, settings))
     note_long_context(file, context := int(windows.table["inputs"].max()))
+    require_same_work(candidates, windows)
     results = []
     for scorer in [Scorer(each, windows, context, settings) for each in candidates]:
         note_widened_types(scorer.candidate.file)

@@ -14,6 +14,7 @@ from typing import IO
 
 import numpy as np
 
+from nbllm import cluster
 from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, UnitLosses
@@ -73,18 +74,17 @@ def _paired(
     exact_losses: Array | None = None,
 ) -> Paired:
     """Without `exact_losses` the reference is a file, whose least probabilities are only a floor."""
-    batches = []
 
     def of_token(target: int, theirs: Array, ours: Array) -> tuple[float, float, bool]:
         shares = np.exp(theirs) if exact_losses is not None else np.exp(theirs) * (theirs > -RANGE)
         return -theirs[target], (shares * (theirs - ours)).sum(), theirs.argmax() == ours.argmax()
 
-    def compare(batch: Predictions) -> None:
+    def compare(batch: Predictions) -> Array:
         rows = map(of_token, batch.targets, references(batch), batch.log_probabilities())
-        batches.append(np.array(list(rows), np.float64))
+        return np.array(list(rows), np.float64).reshape(-1, 3)
 
     scored = scorer.run(on_progress, compare)
-    losses, divergences, same_top = np.concatenate(batches).T
+    losses, divergences, same_top = scored.figures.T
     losses = losses if exact_losses is None else exact_losses
     return Paired(scorer.candidate, scored, losses, np.maximum(0, divergences), same_top)
 
@@ -96,7 +96,8 @@ def against_file(
     settings: PerplexitySettings,
     on_progress: OnProgress | None,
 ) -> Paired:
-    rows = map(file.log_probabilities, range(texts.windows.targets.sum()))
+    ranks = cluster.current()
+    rows = map(file.log_probabilities, texts.windows.targets_dealt(ranks.rank, ranks.size).tolist())
     scorer = Scorer(candidate, texts.windows, texts.context, settings, with_logits=True)
     return _paired(scorer, lambda _: rows, on_progress)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbllm import cluster
 from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.budget import Budget, start
@@ -85,7 +86,9 @@ class Scorer:
             return scoring
 
         budget, self._windows = Budget(settings), windows
-        choice = budget.choose(map(work, micro_batches(settings, windows.longest, len(windows))))
+        choice = budget.choose(
+            map(work, micro_batches(settings, windows.longest, -(-len(windows) // cluster.current().size)))
+        )
         self._choice = budget.checked(choice, lambda: "Lower -c or -b, or use a smaller quantization.")
         self._is_profiled = isinstance(settings, RunSettings) and settings.profile
         self.candidate, self.network = candidate, choice.work.network
@@ -93,15 +96,15 @@ class Scorer:
     def run(
         self,
         on_progress: OnProgress | None,
-        on_predictions: Callable[[Predictions], object] | None = None,
+        on_predictions: Callable[[Predictions], Array | None] | None = None,
         phase: Phase = "score",
     ) -> Scored:
         timings = list[Timing]() if self._is_profiled else None
         program = start(self._choice, phase != "score", timings)
 
-        def on_batch(batch: Batch) -> None:
-            if on_predictions:
-                on_predictions(Predictions(self._choice.work, program, batch))
+        def on_batch(batch: Batch) -> Array | None:
+            return on_predictions(Predictions(self._choice.work, program, batch)) if on_predictions else None
 
+        on_progress = cluster.current().cancellable(on_progress)
         scored = score_windows(self.network, program, self._windows, phase, on_progress, on_batch=on_batch)
         return replace(scored, profile=profile_of(timings, self._windows))

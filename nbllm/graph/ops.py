@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -81,6 +82,22 @@ class ReshapeBackward(Op):
 
 class Transfer(Op):
     """y = x, byte for byte, between two buffers. Only the scheduler makes these."""
+
+
+@dataclass(frozen=True)
+class OnHost(Op):
+    """Runs Python on the host. `bind` takes the node's arrays once, and gives the function to run."""
+
+    in_place = True
+    bind: Callable[..., Callable[[], None]]
+
+
+class SumGradients(OnHost):
+    """Starts to sum its inputs over the ranks."""
+
+
+class ShareWeights(OnHost):
+    """Completes its outputs with the parts that other ranks have updated."""
 
 
 class GetRows(Op):

@@ -20,16 +20,18 @@ def prune(graph: Graph) -> Graph:
     return Graph(kept[::-1])
 
 
-def interleave(graph: Graph, steps: Sequence[Node]) -> Graph:
-    """Adds each of `steps`, whose order must not matter, just after the last node that shares a tensor.
+def interleave(graph: Graph, steps: Sequence[Node], in_order: bool = False) -> Graph:
+    """Adds each of `steps` just after the last node that shares a tensor.
 
     An optimizer step then runs as soon as its gradient is complete and its weight has been read for the
-    last time, so the gradients of the whole model never exist together.
+    last time, so the gradients of the whole model never exist together. `in_order` holds a step back
+    until the ones before it have run.
     """
     last_use = {tensor.root: at for at, node in enumerate(graph.nodes) for tensor in node.tensors}
-    after = defaultdict(list)
+    after, place = defaultdict(list), 0
     for step in steps:
-        after[max(last_use.get(tensor.root, 0) for tensor in step.tensors)].append(step)
+        place = max(place * in_order, *(last_use.get(tensor.root, 0) for tensor in step.tensors))
+        after[place].append(step)
     return Graph([each for at, node in enumerate(graph.nodes) for each in (node, *after[at])])
 
 

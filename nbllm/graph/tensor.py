@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ class Role(enum.Enum):
     TEMPORARY = "activations"  # lives from its first write to its last read, within one run
     INPUT = "inputs"  # the host writes it before a run
     RESULT = "results"  # the host reads it after a run
+    EXCHANGED = "exchange"  # lies in host memory, where other ranks' values arrive
     WEIGHT = "weights"  # loaded once
     STATE = "state"  # starts at zero and lasts from run to run
 
@@ -37,6 +39,10 @@ class Tensor:
     @property
     def root(self) -> Tensor:
         return self.base or self
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,6 @@
 """The optimizer steps, which are ops like any other."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbllm.dtypes import DType
 from nbllm.dtypes.rounding import MOMENT_BLOCK
@@ -11,7 +10,9 @@ from nbllm.graph.tensor import Role, Tensor
 
 @dataclass(frozen=True)
 class Update(Op):
-    """Changes a weight, its state and Σg², given its gradient, `rates` and `key`. All are whole tensors.
+    """Changes a weight, its state and Σg², given its gradient, `rates` and `key`.
+
+    The gradient and the state may be those of only some of the weight's elements, from `first` on.
 
     rates = (learning rate, 1 − learning rate · decay, clip, 1 / (1 − β₁ᵗ), 1 / (1 − β₂ᵗ)), and g is the
     gradient times clip. Σg² shows a gradient that is not finite for free.
@@ -22,6 +23,7 @@ class Update(Op):
 
     in_place = True
     stream: int = 0
+    first: int = field(default=0, kw_only=True)
 
     def state(self, weight: Tensor) -> list[Tensor]:
         raise NotImplementedError
@@ -58,7 +60,7 @@ class AdamW8bit(AdamW):
     """
 
     def state(self, weight: Tensor) -> list[Tensor]:
-        blocks = -(-math.prod(weight.shape) // MOMENT_BLOCK)
+        blocks = -(-weight.size // MOMENT_BLOCK)
         return [
             Tensor(f"{weight.name}.codes", (2, blocks * MOMENT_BLOCK), DType.I8, Role.STATE, beside=weight),
             Tensor(f"{weight.name}.floors", (2 * blocks,), DType.I32, Role.STATE, beside=weight),
@@ -66,7 +68,7 @@ class AdamW8bit(AdamW):
 
 
 class Dot(Op):
-    """total (1) += Σ a · b, over whole tensors."""
+    """total (1) += Σ a · b, over contiguous tensors."""
 
     in_place = True
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from nbllm import cluster
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.discovery import find_cards
@@ -142,8 +143,13 @@ def _needs_cuda(settings: MachineSettings) -> str | None:
 def _cards(settings: MachineSettings, assumed_memory: int | None) -> list[Card]:
     if (settings.gpu_layers == 0 and not _needs_cuda(settings)) or settings.devices in ((), []):
         return []
+    turn = cluster.current().local_rank if cluster.current().local_size > 1 else None
     try:
-        cards = [Card("CUDA0", "assumed", assumed_memory)] if assumed_memory else find_cards(settings.devices)
+        cards = (
+            [Card("CUDA0", "assumed", assumed_memory)]
+            if assumed_memory
+            else find_cards(settings.devices, turn)
+        )
     except NbllmError as reason:
         if need := _needs_cuda(settings):
             raise NbllmError(f"{need}, but there is no usable GPU: {reason}.") from None
@@ -152,6 +158,8 @@ def _cards(settings: MachineSettings, assumed_memory: int | None) -> list[Card]:
                 "There is no usable GPU for -ngl %s: %s. Going on with the CPU.", settings.gpu_layers, reason
             )
         return []
+    if turn is not None:
+        return cards
     by_name = {card.name: card for card in cards}
     if missing := [name for name in settings.devices or () if name not in by_name]:
         raise NbllmError(f"-dev names {missing[0]}, which is not a usable GPU. `nbllm devices` lists them.")
@@ -188,7 +196,11 @@ class Machine:
         self.settings, self.cpu = settings, CpuBackend(settings.threads, settings.matmul == "int8")
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
-        if cards := _cards(settings, assumed_memory):
+        cards = _cards(settings, assumed_memory)
+        taken = [x for each in cluster.current().gather([card.identity for card in cards]) for x in each if x]
+        for card in cards:  # ranks share one where there are too few
+            card.free_memory //= max(1, taken.count(card.identity))
+        if cards:
             from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
 
             self.gpus = [CudaBackend(card, settings.uses_tensor_cores, not settings.matmul) for card in cards]

@@ -71,6 +71,9 @@ def _assign(nodes: Sequence[Node], placement: Placement) -> list[Backend]:
     made_on: dict[Tensor, Backend] = {}
     chosen: list[Backend | None] = []
     for node in nodes:
+        if isinstance(node.op, ops.OnHost):
+            chosen.append(placement.backends[0])
+            continue
         drawing = [x for x in node.outputs if x.root in placement.pins and x.role is not Role.WEIGHT]
         pins = filter(None, map(placement.pin_of, (*drawing, *node.tensors)))
         sources = (made_on[tensor.root] for tensor in node.inputs if tensor.root in made_on)
@@ -144,7 +147,7 @@ class _Router:
 
     def _settle(self, tensor: Tensor, backend: Backend) -> None:
         """A tensor that is neither staged nor pinned lives where it is first used."""
-        if tensor.role in (Role.INPUT, Role.RESULT):
+        if tensor.role in (Role.INPUT, Role.RESULT, Role.EXCHANGED):
             self._homes[tensor] = self._placement.staging
         else:
             self._homes.setdefault(tensor, self._placement.pin_of(tensor) or backend.buffer_type)

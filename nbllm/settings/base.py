@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import BinaryIO, TextIO, TypeAlias
 
 from nbllm.errors import SettingError
@@ -14,6 +14,12 @@ TextSource: TypeAlias = PathLike | TextIO | BinaryIO
 DataSource: TypeAlias = TextSource | Sequence[TextSource]
 #: A LoRA adapter's path, or a list whose entries are paths or (path, strength) pairs. Their effects add up.
 Adapters: TypeAlias = PathLike | Sequence[PathLike | tuple[PathLike, float]]
+
+_OF_A_MACHINE = {"threads", "micro_batch_size", "max_memory", "recompute", "offline"}
+_OF_A_MACHINE |= {"gpu_layers", "devices", "override_tensors", "offload_optimizer"}
+#: The last is a function, and the tensors that it chooses are compared.
+_FILES = {"val_file", "watch_file", "chat_template", "lora", "compare", "kl_divergence_base"}
+_FILES |= {"log", "report", "modelfile", "token_losses", "checkpoint_dir", "tensor_filter"}
 
 
 def compiled(setting: str, pattern: str) -> re.Pattern[str]:
@@ -27,6 +33,13 @@ def compiled(setting: str, pattern: str) -> re.Pattern[str]:
 class Settings:
     def __post_init__(self) -> None:
         pass
+
+    def shared(self) -> dict[str, object]:
+        """What the ranks of a job must agree on. Files may have other paths, and are compared apart."""
+        values = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name not in _OF_A_MACHINE
+        }
+        return {name: bool(value) if name in _FILES else value for name, value in values.items()}
 
     def _require(self, setting: str, holds: bool, rule: str) -> None:
         if not holds:

@@ -31,18 +31,23 @@ class Checkpoints:
         self.latest = self.folder / "latest.checkpoint"
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
+        #: The checkpoint to go on from, until it has been loaded.
+        self.resumed: Snapshot | None = None
+
+    @property
+    def stand_in(self) -> Path:
+        """A name in the nearest folder that exists, by which to check access and space."""
+        missing = [each for each in (self.folder, *self.folder.parents) if not each.exists()]
+        return missing[-1] if missing else self.latest
+
+    def open(self, resume: bool) -> dict[str, Any]:
+        """The description of any checkpoint to go on from. An unfinished run's is never overwritten."""
         with writing(self.folder):
             if self.folder.exists() and not self.folder.is_dir():
                 raise NbllmError(f"Cannot keep checkpoints in {self.folder}: it is not a folder.")
-            missing = [each for each in (self.folder, *self.folder.parents) if not each.exists()]
-            #: A name in the nearest folder that exists, by which to check access and space.
-            self.stand_in = missing[-1] if missing else self.latest
-        check_output(self.stand_in)
-
-    def open(self, resume: bool) -> Snapshot | None:
-        """The checkpoint to go on from, if there is one. An unfinished run's is never overwritten."""
+            check_output(self.stand_in)
         if not self.latest.exists():
-            return None
+            return {}
         try:
             snapshot = Snapshot(self.latest)
         except NbllmError as error:
@@ -53,7 +58,8 @@ class Checkpoints:
                 f"{self.folder} holds an unfinished run, at step {snapshot.description['steps_done']:,}. "
                 f"Add --resume to go on with it; or choose another -o, or delete {self.latest}."
             )
-        return snapshot if resume else None
+        self.resumed = snapshot if resume else None
+        return snapshot.description if resume else {}
 
     def claim(self, create: bool = False) -> None:
         """Keeps other runs out, and clears what a killed one left half written."""
@@ -84,6 +90,7 @@ class Checkpoints:
                 path.unlink()
 
     def save(self, tensors: Sequence[Tensor], read: Reader, description: Mapping[str, Any]) -> None:
+        """It reads each tensor once, in order."""
         self.claim(create=True)
         write_snapshot(self.latest, stored_tensors(tensors, read), description)
         self._best_of_latest = description["best_step"]

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from nbllm import cluster
 from nbllm.errors import Cancel, NbllmError
 from nbllm.evaluation.budget import note_compromises, start
 from nbllm.evaluation.scores import OnProgress
@@ -57,14 +58,26 @@ def finetune(
 
     If `on_progress` raises `Cancel` once training has begun, the run writes a checkpoint and returns.
     """
-    job = Job(model, text, output, settings or FinetuneSettings(), on_progress)
-    job.choice = job.budget.checked(job.choice, job.ways_out)
-    prompts = [] if job.settings.report is None else sample_prompts(job)  # a bad one should fail now
-    try:
-        job.checkpoints.claim()
-        status, history, written_step = _train_and_write(job, on_progress)
-    finally:
-        job.checkpoints.release()
+    with cluster.together("finetune", settings := settings or FinetuneSettings()) as ranks:
+        job = Job(model, text, output, settings, on_progress)
+        job.choice = job.budget.checked(job.choice, job.ways_out)
+        prompts = [] if job.settings.report is None else sample_prompts(job)  # a bad one should fail now
+        try:
+            ranks.on_first(job.checkpoints.claim)
+            ending = _train_and_write(job, on_progress)
+        finally:
+            job.checkpoints.release()
+        return ranks.on_first(lambda: _conclude(job, *ending, prompts, on_progress))
+
+
+def _conclude(
+    job: Job,
+    status: str,
+    history: History,
+    written_step: int,
+    prompts: list[list[int]],
+    on_progress: OnProgress | None,
+) -> FinetuneResult:
     if status == "cancelled":
         return result_of(job, history, status, Judgement())
     if status in _ENDINGS:
@@ -96,7 +109,11 @@ def plan_finetune(
     on_progress: OnProgress | None = None,
 ) -> FinetunePlan:
     """What `finetune` would do. `assume_gpu` plans for one card of so many bytes, present or not."""
-    job = Job(model, text, output, settings or FinetuneSettings(), on_progress, assume_gpu)
+    with cluster.together("plan", settings := settings or FinetuneSettings()):
+        return _plan(Job(model, text, output, settings, on_progress, assume_gpu))
+
+
+def _plan(job: Job) -> FinetunePlan:
     problem = job.budget.refusal(job.choice, job.ways_out)
     if problem is None:
         note_compromises(job.choice)

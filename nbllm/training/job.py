@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,9 +9,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from nbllm import host
+from nbllm import cluster
 from nbllm.datasets.sources import listed, opened
 from nbllm.datasets.template import given_template
+from nbllm.errors import SettingError
 from nbllm.evaluation.budget import Budget
 from nbllm.evaluation.preparation import note_widened_types, prepare_data
 from nbllm.evaluation.scores import OnProgress
@@ -43,12 +43,18 @@ class Job:
         assumed_gpu_memory: int | None = None,
     ) -> None:
         """The cheapest checks come first, so that a slip in a path is found before a download."""
-        self.started, self.log_path = time.monotonic(), Path(given.log) if given.log else None
+        self.started, self.ranks = time.monotonic(), (ranks := cluster.current())
+        if ranks.size > 1 and given.optimizer == "lbfgs":
+            raise SettingError("optimizer", "is lbfgs, which runs in one process. Leave out mpiexec")
+        self.log_path = Path(given.log) if given.log and ranks.is_first else None
         self.sources = listed(text)
         data = [*self.sources, *listed(given.val_file), *listed(given.watch_file)]
-        inputs = [model, *data, given.lora, given.chat_template]
-        check_outputs([output], inputs)
-        check_outputs([given.log, given.report, given.modelfile], [*inputs, output], data)
+        inputs, others = (
+            [model, *data, given.lora, given.chat_template],
+            [given.log, given.report, given.modelfile],
+        )
+        ranks.on_first(lambda: check_outputs([output], inputs))
+        ranks.on_first(lambda: check_outputs(others, [*inputs, output], data))
         if given.checkpoint_dir:
             refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
         self.new_template = given_template(given)
@@ -63,7 +69,7 @@ class Job:
             self.merged = (
                 self.output.with_stem(f"{self.output.stem}-merged") if lora and given.modelfile else None
             )
-            check_outputs([self.output, self.merged, given.log, given.report, given.modelfile], inputs)
+            ranks.on_first(lambda: check_outputs([self.output, self.merged, *others], inputs))
             self.modelfile = given.modelfile and modelfile_for(
                 file, self.merged or self.output, Path(given.modelfile)
             )
@@ -71,14 +77,16 @@ class Job:
                 note_other_parts(file)
             self.tuning = choose_tuning(file, settings)
             self.checkpoints = Checkpoints(self.output, settings)
-            self.resumed = self.checkpoints.open(settings.resume)
-            saved = self.resumed.description if self.resumed else {}
-            self.today = date.fromisoformat(saved["date"]) if saved else date.today()
+            #: The description of the checkpoint that the run goes on from, or nothing.
+            self.saved = saved = ranks.on_first(lambda: self.checkpoints.open(settings.resume))
+            self.today = date.fromisoformat(saved["date"]) if saved else ranks.agreed(date.today())
             announce(file, given, self.tuning)
             note_widened_types(file, self.tuning.dtype)
             corpora, self.tokenizer, context = prepare_data(file, groups, settings, on_progress, self.today)
         held_out, watched = corpora[1] if groups[1] else None, corpora[-1] if groups[2] else None
+        self.settings = settings = replace(settings, batch_size=self._batch_size(context))
         self.data = TrainingData(corpora[0], held_out, watched, self.tokenizer.bos, context, settings)
+        ranks.require_same(lambda: self.identity["contents"] | self.identity["settings"])
         if saved:
             require_same_run(saved, self.identity, self.data.steps, self.checkpoints.folder)
         elif settings.resume:
@@ -87,7 +95,18 @@ class Job:
         self.stops_at_checkpoint = bool(saved) and saved["steps"] > saved["steps_done"] == self.data.steps
         self._fit(given, saved, assumed_gpu_memory)
         self.timings = list[Timing]() if settings.profile else None
-        self.trainable_parameters = sum(math.prod(each.shape) for each in self.step.weights.trained)
+        self.trainable_parameters = sum(each.size for each in self.step.weights.trained)
+
+    def _batch_size(self, context: int) -> int | None:
+        if self.settings.batch_size or self.settings.optimizer == "lbfgs":
+            return self.settings.batch_size
+        if self.saved and self.saved["identity"]["settings"]["-c"] == context:
+            return int(self.saved["identity"]["settings"]["-b"])
+        if self.ranks.size > 1:
+            log.info(
+                "A step is one window for each rank. Give -b for a result that is the same on any number."
+            )
+        return self.ranks.size * context
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -96,7 +115,7 @@ class Job:
     def _fit(self, given: FinetuneSettings, saved: dict[str, Any], assumed_gpu_memory: int | None) -> None:
         """A resumed run keeps its threads, micro-batch and recomputation where it can."""
         settings = self.settings
-        if saved and settings.threads <= 0 and saved["threads"] <= host.default_threads():
+        if saved and settings.threads <= 0 and saved["threads"] <= self.ranks.default_threads:
             settings = replace(settings, threads=saved["threads"])
         self.budget = Budget(settings, assumed_gpu_memory)
         earlier = (saved["windows_at_once"], saved["recompute"]) if saved else None
@@ -107,6 +126,10 @@ class Job:
         now = step.windows_at_once, self.budget.machine.cpu.workers
         if saved and now != (saved["windows_at_once"], saved["threads"]):
             log.info("The micro-batch or the threads are not the checkpoint's, so the rounding will differ.")
+        if self.data.windows_per_step < self.ranks.size:
+            log.warning(
+                "A step has fewer windows than there are ranks, so some are idle. Raise -b or lower -c."
+            )
         if settings.offload_optimizer and not step.optimizer_state:
             log.info("SGD without momentum keeps no state, so there is nothing to offload.")
         if 0 < (settings.micro_batch_size or 0) < self.data.context:

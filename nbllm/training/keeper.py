@@ -1,6 +1,8 @@
-"""Keeps a run safe: its checkpoints, its best weights and, at the end, its result."""
+"""Keeps a run safe: its checkpoints, its best weights and its result. Only the first rank uses the disk."""
 
 import logging
+from collections import deque
+from typing import Any
 
 from nbllm.errors import NbllmError
 from nbllm.formats.output import check_space
@@ -17,8 +19,7 @@ log = logging.getLogger(__name__)
 class RunKeeper:
     def __init__(self, job: Job) -> None:
         """Checks the disk before anything is allocated."""
-        self._job, self._folder = job, job.checkpoints
-        saved = job.resumed.description if job.resumed else {}
+        self._job, self._folder, self._ranks, saved = job, job.checkpoints, job.ranks, job.saved
         self.history = History(job.log_path, saved)
         size = result_bytes(job)
         started = job.started - saved.get("seconds", 0)
@@ -28,12 +29,12 @@ class RunKeeper:
         self._tensors = self._weights + job.step.optimizer_state
         #: The step of the checkpoint on disk, or 0.
         self.saved_step = self.history.steps
-        check_space(job.output, size)
-        self._check_room_for_checkpoints(size)
+        self._ranks.on_first(lambda: self._check_room(size))
 
-    def _check_room_for_checkpoints(self, output_bytes: int) -> None:
+    def _check_room(self, output_bytes: int) -> None:
         """A new file is written beside the one that it replaces, and the best weights may be held thrice."""
         settings, folder = self._job.settings, self._folder
+        check_space(self._job.output, output_bytes)
         state, weights = (sum(each.nbytes for each in tensors) for tensors in (self._tensors, self._weights))
         needed = 3 * weights * settings.keep_best
         if settings.checkpoint_every != 0:
@@ -51,25 +52,30 @@ class RunKeeper:
 
     def attach(self, program: Program) -> None:
         self._program, job = program, self._job
-        if job.resumed:
-            for tensor in self._tensors:
-                program.write(tensor, job.resumed.load(tensor.name, tensor))
-            job.step.memory.update(job.resumed.description["optimizer"])
-            if self.best_step:
-                self._folder.best_weights(self.best_step)  # if they are gone, better to learn it now
-            job.resumed = None  # a file that is still mapped would keep its disk space
-            self.history.write_log()
+        if job.saved:
+            self._restore()
             log.info("Resuming after step %d.", self.history.steps)
         elif self._folder.latest.exists():  # a finished run's, which a later --resume must not find
             self._folder.discard()
         self.pace.checkpoints.restart()
+
+    def _restore(self) -> None:
+        # A file that stayed mapped would keep its disk space.
+        snapshot, self._folder.resumed, step = self._folder.resumed, None, self._job.step
+        for tensor in self._tensors:
+            step.restore(self._program, tensor, snapshot.load(tensor.name, tensor) if snapshot else None)
+        step.memory.update(self._job.saved["optimizer"])
+        if self.best_step and snapshot:
+            self._folder.best_weights(self.best_step)  # if they are gone, better to learn it now
+        self.history.write_log()
 
     @property
     def best_step(self) -> int | None:
         return self.history.held_out.best_step if self._job.settings.keep_best else None
 
     def is_checkpoint_due(self) -> bool:
-        return self.history.steps > self.saved_step and self.pace.checkpoints.is_due(self.history.steps)
+        steps = self.history.steps
+        return self._ranks.agreed(steps > self.saved_step and self.pace.checkpoints.is_due(steps))
 
     def checkpoint(self, finished: bool = False) -> None:
         job, history = self._job, self.history
@@ -88,20 +94,45 @@ class RunKeeper:
             "recompute": job.step.recompute,
             "threads": job.budget.machine.cpu.workers,
         }
-        self._folder.save(self._tensors, self._program.read, description)
+        self._save(description)
         self.saved_step = history.steps
         self.pace.checkpoints.restart()
 
+    def _save(self, description: dict[str, Any]) -> None:
+        """Every rank offers its part of each tensor in turn, whether or not the first can write it."""
+        offers = (self._job.step.read(self._program, tensor) for tensor in self._tensors)
+
+        def write() -> None:
+            try:
+                self._folder.save(self._tensors, lambda _: next(offers), description)
+            except NbllmError:
+                deque(offers, maxlen=0)
+                raise
+
+        if not self._ranks.is_first:
+            deque(offers, maxlen=0)
+        self._ranks.on_first(write)
+
     def keep_if_best(self) -> None:
         if self.best_step == self.history.steps > 0:
-            self._folder.save_best(self.history.steps, self._weights, self._program.read)
+            self._ranks.on_first(
+                lambda: self._folder.save_best(self.history.steps, self._weights, self._program.read)
+            )
+
+    def write_weights_of(self, step: int, is_sound: bool = True) -> None:
+        """The latest step's are in the program while they are sound, and the best one's are on disk."""
+        is_held = is_sound and step == self.history.steps
+        self._ranks.on_first(
+            lambda: write_result(
+                self._job, self._program.read if is_held else self._folder.best_weights(step)
+            )
+        )
 
     def finish(self) -> None:
         """Writes the result. If that fails, the work is still in a checkpoint wherever one can be written."""
-        job, steps, best = self._job, self.history.steps, self.best_step
-        read = self._program.read if best in (None, steps) else self._folder.best_weights(best or 0)
+        job, steps = self._job, self.history.steps
         try:
-            write_result(job, read)
+            self.write_weights_of(steps if self.best_step is None else self.best_step)
         except NbllmError as error:
             if steps > self.saved_step and job.settings.checkpoint_every != 0:
                 try:

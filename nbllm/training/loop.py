@@ -12,7 +12,6 @@ from nbllm.training.history import History
 from nbllm.training.job import Job
 from nbllm.training.keeper import RunKeeper
 from nbllm.training.pace import Pace
-from nbllm.training.result_file import write_result
 from nbllm.training.step import OptimizerStoppedError, Task
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ class Loop:
         self._job, self._program, self._keeper = job, program, keeper
         self._history: History = keeper.history
         self._pace: Pace = keeper.pace
-        self._on_progress = on_progress or (lambda _: None)
+        self._on_progress = job.ranks.cancellable(on_progress)
         self._epoch, self._epoch_score = 0, Score()
 
     def run(self) -> str:
@@ -40,8 +39,11 @@ class Loop:
     def _until_stopped(self) -> str:
         history, pace, settings = self._history, self._pace, self._job.settings
         while True:
-            total = pace.total_steps(self._job.data.steps, history.steps)
-            if history.steps in (0, total) or any(timer.is_due(history.steps) for timer in pace.evaluations):
+            is_due = any(timer.is_due(history.steps) for timer in pace.evaluations)
+            total, is_due = self._job.ranks.agreed(
+                (pace.total_steps(self._job.data.steps, history.steps), is_due)
+            )
+            if is_due or history.steps in (0, total):
                 self._evaluate()
             if (
                 settings.patience
@@ -140,7 +142,7 @@ class Loop:
             )
         result = "no result was written"
         if best := self._keeper.best_step:
-            write_result(self._job, self._job.checkpoints.best_weights(best))
+            self._keeper.write_weights_of(best, is_sound=False)
             result = f"{self._job.output} has the best weights, those of step {best}"
         return NbllmError(
             f"The {quantity} is not finite after step {self._history.steps}, so the run stopped and "

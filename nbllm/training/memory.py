@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from nbllm import cluster
 from nbllm.errors import NbllmError
 from nbllm.evaluation.budget import Budget, Choice
 from nbllm.evaluation.preparation import micro_batches
@@ -15,6 +16,7 @@ from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_LORA_RANK
 from nbllm.training.data import TrainingData
 from nbllm.training.selection import choose_tuning, uses_lora
+from nbllm.training.sharded_step import ShardedStep
 from nbllm.training.step import DescentStep, LbfgsStep, TrainingStep
 from nbllm.units import format_bytes
 
@@ -27,19 +29,21 @@ def ways_to_step(
     earlier: tuple[int, bool] | None = None,
 ) -> Iterator[TrainingStep]:
     """They differ only by rounding. An `earlier` micro-batch comes first, and slow recomputation last."""
-    sizes = micro_batches(settings, data.context, data.windows_per_step)
+    ranks = cluster.current().size
+    own_windows = -(-data.windows_per_step // ranks)
+    sizes = micro_batches(settings, data.context, own_windows)
     if settings.micro_batch_size is None and settings.optimizer != "lbfgs":
-        sizes.append(data.windows_per_step)  # more activations, but no sums of gradients
+        sizes.append(own_windows)  # more activations, but no sums of gradients
     recomputes = [False, True] if settings.recompute is None else [settings.recompute]
     if 0 < (settings.micro_batch_size or 0) < data.context:
         recomputes = recomputes[-1:]
     ways = [(windows, recompute) for recompute in recomputes for windows in sizes]
     if earlier and settings.micro_batch_size is None:
-        ways = [(earlier[0], each) for each in recomputes if each >= earlier[1]] + ways
-    kind = LbfgsStep if settings.optimizer == "lbfgs" else DescentStep
+        ways = [(min(earlier[0], own_windows), each) for each in recomputes if each >= earlier[1]] + ways
+    kind = LbfgsStep if settings.optimizer == "lbfgs" else ShardedStep if ranks > 1 else DescentStep
     for windows, recompute in dict.fromkeys(ways):
         network = Network(model, windows * data.window_length, tuning, data.context)
-        yield kind(network, settings, windows, windows < data.windows_per_step, recompute)
+        yield kind(network, settings, windows, windows < own_windows, recompute)
 
 
 def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -52,7 +52,7 @@ def _steps_and_seconds(job: Job) -> tuple[int, float | None]:
     closing = closing_passes(job)
     affordable = (settings.max_seconds - (1 + closing) * scoring) / (step + scoring * step / between)
     steps = max(1, int(min(data.steps, affordable)))
-    left = steps - (job.resumed.description["steps_done"] if job.resumed else 0)
+    left = steps - job.saved.get("steps_done", 0)
     passes = closing + max(1, math.ceil(left * step / between - 1e-6))
     return steps, left * step + passes * scoring
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbllm.datasets.windows import Windows
-from nbllm.dtypes import DType
+from nbllm.dtypes import Array, DType
 from nbllm.errors import Cancel
 from nbllm.evaluation.scores import Score
 from nbllm.evaluation.scoring import SCORE
@@ -88,14 +88,30 @@ class TrainingStep:
             graph = passes.recompute(graph, network.block_spans, len(network.graph.nodes))
         return Graph([replace(node, trains=True) for node in graph.nodes]), gradients
 
-    def _run_gradients(self, program: Program, task: Task, reports: bool = False) -> Score:
-        # One divisor for the whole step, so that the way it is cut into micro-batches cannot matter.
+    def read(self, program: Program, tensor: Tensor) -> Array:
+        """A whole weight or tensor of `optimizer_state`. Every rank must ask, and the first gets it."""
+        return program.read(tensor)
+
+    def restore(self, program: Program, tensor: Tensor, values: Array | None) -> None:
+        """The reverse. Only the first rank has the values."""
+        assert values is not None
+        program.write(tensor, values)
+
+    def _weigh_targets(self, program: Program, task: Task) -> None:
+        """One divisor for the whole step, so that its division into micro-batches and ranks cannot matter."""
         targets = task.windows.targets[task.chosen].sum()
         program.write(self._loss_weights, np.full(self.network.rows, 1 / targets, np.float32))
+
+    def _run_batch(self, program: Program, graph: str, task: Task, windows: Sequence[int]) -> Score:
+        return Score.of(
+            *self.network.run(program, graph, Batch(task.windows.segments(windows), self.network.rows))
+        )
+
+    def _run_gradients(self, program: Program, task: Task, reports: bool = False) -> Score:
+        self._weigh_targets(program, task)
         score, done = Score(), 0
         for group in in_groups(task.chosen, self.windows_at_once):
-            batch = Batch(task.windows.segments(group), self.network.rows)
-            score, done = score + Score.of(*self.network.run(program, GRADIENTS, batch)), done + len(group)
+            score, done = score + self._run_batch(program, GRADIENTS, task, group), done + len(group)
             if reports:
                 task.on_batch(done, score)
         return score
@@ -109,31 +125,39 @@ class TrainingStep:
 class DescentStep(TrainingStep):
     """SGD and AdamW. The update happens inside the backward pass, unless accumulation or clipping forbids."""
 
-    def _build(self, accumulate: bool) -> None:
-        settings = self._settings
+    def __init__(self, *arguments: Any, **options: Any) -> None:
         self._rates = Tensor("rates", (RATES,), role=Role.INPUT)
         self._key = Tensor("rounding_key", (1,), DType.I32, Role.INPUT)
         self._squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
-        summed = accumulate or bool(settings.grad_clip)
-        graph, gradients = self._backward(summed)
-        updates = [self._update(weight, gradient) for weight, gradient in gradients.items()]
-        self.optimizer_state = [tensor for update in updates for tensor in update.outputs[1:-1]]
-        self.on_host = self.optimizer_state if settings.offload_optimizer else []
+        self._reset = Node(ops.Zero(), (self._squares,))
+        super().__init__(*arguments, **options)
 
-        reset, sums = Node(ops.Zero(), (self._squares,)), gradients.values()
-        if settings.grad_clip:
-            self.graphs[NORM] = Graph([reset, *(Node(Dot(), (self._squares,), (x, x)) for x in sums)])
+    def _build(self, accumulate: bool) -> None:
+        summed, updates = accumulate or bool(self._settings.grad_clip), []
+        graph, gradients = self._backward(summed)
+        for weight, gradient in gradients.items():
+            op = update_for(weight, self._settings)
+            self.optimizer_state += (state := op.state(weight))
+            updates.append(self._update(op, weight, state, gradient))
         if summed:
-            self.graphs[UPDATE] = Graph([reset, *updates, *(Node(ops.Zero(), (x,)) for x in sums)])
+            self._plan_update(updates)
+            self.graphs[UPDATE].nodes += [Node(ops.Zero(), (x,)) for x in gradients.values()]
         else:
             graph = passes.interleave(graph, updates)
             first_update = next(at for at, node in enumerate(graph.nodes) if isinstance(node.op, Update))
-            graph.nodes.insert(first_update, reset)
+            graph.nodes.insert(first_update, self._reset)
         self.graphs[GRADIENTS] = passes.prune(graph)
 
-    def _update(self, weight: Tensor, gradient: Tensor) -> Node:
-        op = update_for(weight, self._settings)
-        return Node(op, (weight, *op.state(weight), self._squares), (gradient, self._rates, self._key))
+    def _update(self, op: Update, weight: Tensor, state: list[Tensor], gradient: Tensor) -> Node:
+        self.on_host += state * self._settings.offload_optimizer
+        return Node(op, (weight, *state, self._squares), (gradient, self._rates, self._key))
+
+    def _plan_update(self, updates: Sequence[Node]) -> None:
+        """For updates that wait until the whole gradient is there."""
+        if self._settings.grad_clip:
+            dots = (Node(Dot(), (self._squares,), update.inputs[:1] * 2) for update in updates)
+            self.graphs[NORM] = Graph([self._reset, *dots])
+        self.graphs[UPDATE] = Graph([self._reset, *updates])
 
     def take(self, program: Program, task: Task) -> Outcome:
         """The score is that before the update, and the gradient's norm that before clipping."""

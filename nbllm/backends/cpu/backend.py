@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numba
 
-from nbllm import host
+from nbllm import cluster
 from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
@@ -23,6 +23,7 @@ from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registe
 from nbllm.backends.cpu.compiler import KERNELS
 from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.graph.graph import Node
+from nbllm.graph.ops import OnHost
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import BufferType, DeviceArray, Launch
 from nbllm.runtime.buffers import CPU, HostBuffer
@@ -41,7 +42,7 @@ class CpuBackend:
         self._integers = integers
         #: Work is divided among this many workers, and results depend on nothing else about the machine's
         #: threads. Workers beyond the pool's size take turns.
-        self.workers = threads if threads > 0 else host.default_threads()
+        self.workers = threads if threads > 0 else cluster.current().default_threads
         self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
 
     def __str__(self) -> str:
@@ -52,12 +53,14 @@ class CpuBackend:
         return isinstance(buffer_type, HostBuffer)
 
     def refusal(self, node: Node) -> str | None:
-        return KERNELS.refusal(node)
+        return None if isinstance(node.op, OnHost) else KERNELS.refusal(node)
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
-        return KERNELS.scratch(node, self.workers)
+        return [] if isinstance(node.op, OnHost) else KERNELS.scratch(node, self.workers)
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
+        if isinstance(node.op, OnHost):
+            return node.op.bind(*arrays)
         return KERNELS.bind(node, arrays, integers=self._integers)
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:

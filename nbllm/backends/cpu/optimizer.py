@@ -91,11 +91,12 @@ def sgd(
     rates: Floats,
     key: Ints,
     stream: int,
+    first: int,
     by_worker: OutFloats,
     velocity: Out,
     momentum: float,
 ) -> None:
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
         total = 0.0
         for start in _blocks(size, worker, len(by_worker)):
@@ -121,6 +122,7 @@ def adamw(
     rates: Floats,
     key: Ints,
     stream: int,
+    first: int,
     by_worker: OutFloats,
     mean: Out,
     variance: Out,
@@ -128,7 +130,7 @@ def adamw(
     new_variance: float,
     epsilon: float,
 ) -> None:
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
         total = 0.0
         for start in _blocks(size, worker, len(by_worker)):
@@ -164,6 +166,7 @@ def adamw_8bit(
     rates: Floats,
     key: Ints,
     stream: int,
+    first: int,
     by_worker: OutFloats,
     codes: OutBytes,
     floors: OutInts,
@@ -173,7 +176,7 @@ def adamw_8bit(
     epsilon: float,
 ) -> None:
     """A block's new moments wait in `rounded` until their floors are known."""
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream)
+    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
         total, waiting = 0.0, rounded[worker]
         for start in _blocks(size, worker, len(by_worker)):
@@ -185,7 +188,7 @@ def adamw_8bit(
                 v = from_bits(bitwise.decode_variance(load_narrow(codes, 1, j), floors[at + 1]))
                 m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
                 _move(weight, dtype, j, rates[1], change, first_draw)
-                noise = bitwise.scramble(lane_indices() + (j + ~first_draw))
+                noise = bitwise.scramble(lane_indices() + (first + j + ~(first_draw - first)))
                 m = from_bits(bitwise.round_moment(bits_of(m), noise))
                 v = from_bits(bitwise.round_moment(bits_of(v), noise >> 16))
                 store(waiting, 0, j - start, m)
@@ -235,8 +238,9 @@ def _flat(array: Array) -> Array:
 def _common(node: Node[updates.Update], arrays: Sequence[Array]) -> tuple[Any, ...]:
     """The arguments that every step begins with."""
     squares, gradient, rates, key, by_worker = arrays[len(node.outputs) - 1 :][:5]
-    weight, dtype = _flat(arrays[0]).view(np.uint8), int(node.outputs[0].dtype)
-    return weight, dtype, squares, _flat(gradient), rates, key, node.op.stream, by_worker
+    weight = _flat(arrays[0])[:, node.op.first :][:, : gradient.size].view(np.uint8)
+    dtype, draws = int(node.outputs[0].dtype), (node.op.stream, node.op.first)
+    return weight, dtype, squares, _flat(gradient), rates, key, *draws, by_worker
 
 
 @implements(updates.Sgd, _by_worker, weight=UPDATED)

@@ -12,8 +12,8 @@ SIMULATED = INSTALLED and os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in (""
 OLDEST_CAPABILITY = (7, 5)
 
 
-def find_cards(names: Iterable[str] | None = None) -> list[Card]:
-    """The usable cards, or those of them that are named. If there is none, the error says why."""
+def find_cards(names: Iterable[str] | None = None, turn: int | None = None) -> list[Card]:
+    """The usable cards, or those that are named, or the one whose `turn` it is. An error says why not."""
     if not INSTALLED:
         raise NbllmError("nbllm was installed without its cuda extra (pip install '.[cuda]')")
     if SIMULATED:
@@ -21,28 +21,28 @@ def find_cards(names: Iterable[str] | None = None) -> list[Card]:
 
         return [SimulatedCard()]
     try:
-        return _real_cards(names)
+        return _real_cards(names, turn)
     except (ImportError, AttributeError, OSError) as error:  # as from packages that do not fit together
         raise NbllmError(f"the CUDA packages do not load ({error}); install '.[cuda]' again") from None
 
 
-def _real_cards(names: Iterable[str] | None) -> list[Card]:
+def _real_cards(names: Iterable[str] | None, turn: int | None) -> list[Card]:
     from nbllm.backends.cuda import driver
 
     cards: list[Card] = []
     reason = "the driver lists no such card"
-    for number in range(driver.count_cards()):
-        if names is None or f"CUDA{number}" in names:
-            try:
-                card = driver.open_card(number)
-                card.free_memory = card.measure_free_memory()
-            except CardError as error:  # one card may be full, or reserved, while others are free
-                reason = f"CUDA{number} cannot be opened: {error.cause}"
-                continue
-            if card.capability >= OLDEST_CAPABILITY:
-                cards.append(card)
-            else:
-                reason = f"{card.model} is older than compute capability 7.5"
+    numbers = [number for number in range(driver.count_cards()) if names is None or f"CUDA{number}" in names]
+    for number in numbers if turn is None or not numbers else [numbers[turn % len(numbers)]]:
+        try:
+            card = driver.open_card(number)
+            card.free_memory = card.measure_free_memory()
+        except CardError as error:  # one card may be full, or reserved, while others are free
+            reason = f"CUDA{number} cannot be opened: {error.cause}"
+            continue
+        if card.capability >= OLDEST_CAPABILITY:
+            cards.append(card)
+        else:
+            reason = f"{card.model} is older than compute capability 7.5"
     if not cards:
         raise NbllmError(reason)
     importlib.import_module("nbllm.backends.cuda.toolkit")  # slow, so only once there is a card to use

@@ -25,7 +25,7 @@ assert THREADS == MOMENT_BLOCK
 
 bitwise = compiled_copy(rounding, device)
 #: The columns of a step's table. The weight's state follows it.
-SIZE, DTYPE, STREAM, GRADIENT, WEIGHT = range(5)
+SIZE, DTYPE, STREAM, FIRST, GRADIENT, WEIGHT = range(6)
 
 
 @device
@@ -54,7 +54,8 @@ def _from_bits(bits: Any) -> Any:
 def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
     """The block's row of the table, its gradient, and its weight for `_move`."""
     entry = table[cuda.blockIdx.y]
-    weight = entry[WEIGHT], entry[SIZE], entry[DTYPE], bitwise.scramble(int64(key[0]) ^ entry[STREAM])
+    first_draw = bitwise.scramble(int64(key[0]) ^ entry[STREAM]) + entry[FIRST]
+    weight = entry[WEIGHT], entry[SIZE], entry[DTYPE], first_draw
     return entry, hardware.at_address(entry[GRADIENT], entry[SIZE], float32), weight
 
 
@@ -140,7 +141,7 @@ def adamw_8bit(
             m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
             _move(weight, j, rates[1], change)
             total += g * g
-        noise = bitwise.scramble(j + ~first_draw)
+        noise = bitwise.scramble(entry[FIRST] + j + ~(first_draw - entry[FIRST]))
         m, v = bitwise.round_moment(_bits_of(m), noise), bitwise.round_moment(_bits_of(v), noise >> 16)
         mean_floor = bitwise.floor_below(_bits_of(block_max(abs(_from_bits(m)), slots)), LARGEST_MEAN)
         variance_floor = bitwise.floor_below(_bits_of(block_max(_from_bits(v), slots)), LARGEST_VARIANCE)
@@ -175,8 +176,9 @@ def combine(y: Out, x: In, factors: Floats) -> None:
 def _step(
     function: kernel, node: Node[updates.Update], arrays: Sequence[CardArray], *constants: float
 ) -> Launch:
-    *written, squares, gradient, rates, key = arrays
-    entry = Entry([gradient], written, (int(node.outputs[0].dtype), node.op.stream))
+    (weight, *state, squares, gradient, rates, key), op = arrays, node.op
+    part = weight.flat()[:, op.first : op.first + node.inputs[0].size]
+    entry = Entry([gradient], [part, *state], (int(node.outputs[0].dtype), op.stream, op.first))
     return Sweep(function, [entry], (squares, rates, key, *constants))
 
 

@@ -1,0 +1,93 @@
+"""What a job may ask of its ranks. By itself this is a single process, so jobs need no second path."""
+
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from nbllm import host
+from nbllm.errors import Cancel, NbllmError
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """Every rank must call the same methods in the same order."""
+
+    rank, size = 0, 1
+    #: Among the ranks of this machine: its place, their number, and those that may use its cores.
+    local_rank, local_size, core_sharers = 0, 1, 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def default_threads(self) -> int:
+        return max(1, host.default_threads() // self.core_sharers)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in their order."""
+        return [value]
+
+    def agreed(self, value: Value) -> Value:
+        """The first rank's, for whatever depends on a clock."""
+        return self.gather(value)[0]
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """The first rank does this by itself, and all get its result or its error."""
+        outcome: Any = None
+        if self.is_first:
+            try:
+                with alone():
+                    outcome = work()
+            except NbllmError as error:
+                outcome = error
+        shared = self.agreed(outcome)
+        if isinstance(shared, NbllmError):
+            raise shared
+        return shared  # type: ignore[no-any-return]
+
+    def cancellable(self, callback: Callable[[Value], object] | None) -> Callable[[Value], None]:
+        """If the callback raises `Cancel` on any rank, the result raises it on all."""
+
+        def call(value: Value) -> None:
+            try:
+                if callback:
+                    callback(value)
+            except Cancel:
+                self.gather(True)
+                raise
+            if any(self.gather(False)):
+                raise Cancel
+
+        return call
+
+    def require_same(self, facts: Callable[[], Mapping[str, object]]) -> None:
+        """The keys are the words of the message. One process skips the work of finding the facts."""
+        first, *others = self.gather(dict(facts()) if self.size > 1 else {})
+        for rank, theirs in enumerate(others, 1):
+            if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+                raise NbllmError(
+                    f"Rank {rank} differs from rank 0 in {', '.join(differing[:3])}. "
+                    "The ranks share one job, so give them the same command and files. "
+                    "With NBLLM_MPI=0, each runs a job of its own."
+                )
+
+
+_CURRENT = contextvars.ContextVar("ranks", default=Ranks())  # noqa: B039  (it has no state)
+current = _CURRENT.get
+
+
+@contextmanager
+def as_current(ranks: Ranks) -> Iterator[Ranks]:
+    token = _CURRENT.set(ranks)
+    try:
+        yield ranks
+    finally:
+        _CURRENT.reset(token)
+
+
+def alone() -> AbstractContextManager[Ranks]:
+    """For work that one rank does as if there were no others."""
+    return as_current(Ranks())
