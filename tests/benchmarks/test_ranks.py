@@ -1,12 +1,22 @@
-"""Two ranks of one thread beside one rank of one thread, on SmolLM2."""
+"""Two ranks of one thread beside one rank of one thread, on SmolLM2, and the cost of their exchange."""
 
 import statistics
+import time
 
+import numpy as np
 import pytest
 
 import nbllm
+from nbllm import cluster
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.graph.graph import Graph
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.runtime.planner import plan_memory
+from nbllm.runtime.program import Program
+from nbllm.runtime.scheduler import Placement, schedule
+from nbllm.training.exchange import Exchange
 from tests.benchmarks.turns import alternate, ratios, spread
-from tests.cluster.launching import finish, nbllm_on, needs_mpi
+from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import SMOLLM, logged, public_data
 
 STEPS, ROUNDS = 4, 4
@@ -30,3 +40,29 @@ def test_two_ranks_beside_one(benchmark, tmp_path, method):
         f"\n{method}: one rank {spread(speeds['one'], 0)}, two {spread(speeds['two'], 0)} tokens/s; {gain}×"
     )
     assert len(speeds["two"]) == ROUNDS
+
+
+def exchange_seconds(sizes):
+    """To sum so many gradients and share so many weights, with nothing to compute meanwhile."""
+    medians = []
+    with cluster.joined() as ranks:
+        for size in sizes:
+            exchange, tensors = Exchange(ranks), [Tensor("weight", (size,), role=Role.STATE)]
+            graphs = {"exchange": Graph([exchange.summing(tensors)[0], exchange.sharing(tensors)])}
+            program, times = Program(plan_memory(schedule(graphs, Placement([CpuBackend(1)])))), []
+            for _ in range(4):
+                ranks.gather(None)
+                start = time.perf_counter()
+                program.run("exchange")
+                times.append(time.perf_counter() - start)
+            medians.append(statistics.median(times[1:]))
+    return medians
+
+
+@needs_mpi
+def test_the_exchange_of_two_ranks(benchmark):
+    sizes = [2**10, 2**18, 2**20, 2**22, 2**24]
+    seconds = benchmark.pedantic(on_ranks, (2, exchange_seconds, sizes), rounds=1)[0]
+    slope, fixed = np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds))
+    print(f"\n{fixed * 1e3:.2f} ms and {slope * 1e9:.2f} ns a parameter, fitted to", np.round(seconds, 5))
+    assert slope > 0
