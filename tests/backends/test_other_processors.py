@@ -49,7 +49,9 @@ def assembly(source, triple, cpu):
     ids=["avx512", "neon"],
 )
 def test_the_tile_stays_in_registers(vectors, triple, cpu, product, spill, sizes):
-    source = run(sys.executable, "-c", MICRO_KERNEL, env=os.environ | {"NBLLM_CPU_VECTORS": vectors})
+    # Tuned for this machine's processor, the loops might be unrolled further before they get to the other's.
+    environment = os.environ | {"NBLLM_CPU_VECTORS": vectors, "NUMBA_CPU_NAME": "generic"}
+    source = run(sys.executable, "-c", MICRO_KERNEL, env=environment)
     blocks = re.split(r"\n\.LBB\w+:", assembly(source, triple, cpu))
     loops = {len(re.findall(product, block)): block for block in blocks}
     assert sorted(count for count in loops if count >= 24) == sizes

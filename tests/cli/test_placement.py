@@ -32,7 +32,7 @@ def owners(plan, buffer):
 @pytest.fixture
 def cards(monkeypatch):
     cards = []
-    monkeypatch.setattr("nbllm.models.placement.find_cards", lambda _: cards)
+    monkeypatch.setattr("nbllm.models.placement.find_cards", lambda *_: cards)
     return cards
 
 
@@ -191,7 +191,7 @@ def test_a_card_that_fails_its_check_stops_the_run_unless_ngl_is_auto(nbllm, car
     monkeypatch.setattr(
         "nbllm.backends.cuda.first_use.check_kernels", lambda *_: {"Rope": False, "Copy": True}
     )
-    assert "CUDA0 (faulty) gives wrong results for Rope." in nbllm(f"{TUNE} -ngl all", code=1).stderr
+    assert "(faulty, f32 products) gives wrong results for Rope." in nbllm(f"{TUNE} -ngl all", code=1).stderr
     notices = nbllm(f"{TUNE} --steps 1").stderr
     assert "wrong results for Rope. Going on with the CPU." in notices
     assert "Using CPU" in notices
@@ -209,14 +209,20 @@ def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog)
         for machine in (plain, rounding)
     ]
     assert "(faulty, bf16 products) gives wrong results for Linear. Going on with float32" in caplog.text
-    assert (str(rounding.gpus[0]), sizes[1]) == ("CUDA0 (faulty)", sizes[0])
+    assert (str(rounding.gpus[0]), sizes[1]) == ("CUDA0 (faulty, f32 products)", sizes[0])
 
 
 def test_bf16_products_need_a_card_that_has_them(nbllm, cards):
     assert "--matmul bf16 changes nothing here" in nbllm(f"{TUNE} --steps 1 --matmul bf16").stderr
-    for capability, named in [((7, 5), False), ((8, 0), True)]:
+    for capability, flags, products in [
+        ((7, 5), "--matmul bf16", "f32 products"),
+        ((8, 0), "--matmul bf16", "bf16 products"),
+        ((8, 0), "", "bf16 products in training"),
+        ((8, 0), "--matmul f32", "f32 products"),
+        ((8, 0), "-opt lbfgs", "f32 products"),
+    ]:
         cards[:] = [Card("CUDA0", "card", 2**30, capability)]
-        assert ("bf16 products" in nbllm(f"{TUNE} --dry-run --matmul bf16").stdout) == named
+        assert f"(card, {products})" in nbllm(f"{TUNE} --dry-run {flags}").stdout
 
 
 def test_a_passed_check_is_remembered_for_that_card_alone(tmp_path, monkeypatch):
