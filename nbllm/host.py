@@ -72,7 +72,8 @@ def peak_memory() -> int:
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":
         # getrusage would count what the parent process held when it started this one.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        with suppress(OSError, IndexError):  # a sandbox may not say
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import msgspec
 import numpy as np
 
 from nbllm.dtypes import Array, DType
@@ -63,18 +64,24 @@ def write_snapshot(
 
 
 class Snapshot:
-    def __init__(self, path: Path, kind: str = CHECKPOINT) -> None:
+    def __init__(self, path: Path, schema: type, kind: str = CHECKPOINT) -> None:
+        """`schema` is a msgspec type that the description must fit."""
         self._file = file = read_gguf(path)
         if file.get("general.type", str, "") != kind:
             raise file.error(f"this is not an nbllm {kind.replace('_', ' ')}.")
         if file.get(f"nbllm.{kind}.version", int) > VERSIONS[kind]:
             raise file.error("it was written by a later nbllm. Upgrade to use it.")
         stored, text = file.tensors.get(_CHECKSUMS), file.get(f"nbllm.{kind}.description", str)
-        sums = stored.load().view(np.uint32).tolist() if stored and stored.dtype is DType.I32 else []
+        is_sound = stored and (stored.dtype, len(stored.shape)) == (DType.I32, 1)
+        sums = stored.load().view(np.uint32).tolist() if stored and is_sound else []
         if len(sums) != len(file.tensors) or sums[:1] != [zlib.crc32(text.encode(errors="replace"))]:
             raise file.error("it is damaged: its description does not match its checksum.")
         self._checksums = dict(zip(file.tensors, sums[1:], strict=False))
-        self.description: dict[str, Any] = json.loads(text)
+        try:
+            self.description: dict[str, Any] = json.loads(text)
+            msgspec.convert(self.description, schema)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise file.error(f"its description is damaged: {error}.") from None
 
     def load(self, name: str, like: Any) -> Array:
         """`like` has the shape and type that the tensor must have."""

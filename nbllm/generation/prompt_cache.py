@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from nbllm.errors import NbllmError
@@ -21,6 +22,12 @@ from nbllm.text.tokenizer import shared_start
 log = logging.getLogger(__name__)
 
 
+class _Description(msgspec.Struct):
+    model: str
+    tokens: list[int]
+    has_states: bool = False
+
+
 @contextmanager
 def _with_way_out() -> Iterator[None]:
     try:
@@ -32,7 +39,7 @@ def _with_way_out() -> Iterator[None]:
 def _opened(path: Path) -> Snapshot:
     if MappedFile.at(path).bytes[:4] == b"nsgg":
         raise NbllmError(f"{path} is a prompt cache of llama.cpp's, whose format nbllm does not read.")
-    return Snapshot(path, PROMPT_CACHE)
+    return Snapshot(path, _Description, PROMPT_CACHE)
 
 
 class PromptCache:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.graph import ops
 from nbllm.graph.tensor import Role
@@ -43,6 +44,9 @@ class Network:
 
     def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:
         """Runs a graph that contains this one. Gives each target's loss, and if it was the top choice."""
+        ids = np.concatenate([batch.tokens, batch.targets])
+        if not 0 <= ids.min() <= ids.max() < self.head.weight.shape[0]:  # a kernel would read past its table
+            raise NbllmError("The data has a token that is not in the model's vocabulary.")
         for (name, window), tensor in self.inputs.items():
             values = batch.starts_within(window) if window else getattr(batch, name)
             program.write(tensor, np.array(values, np.int32, ndmin=1))

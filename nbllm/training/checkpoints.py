@@ -15,12 +15,18 @@ from nbllm.formats.snapshot import Snapshot, write_snapshot
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.settings import FinetuneSettings
+from nbllm.training.description import BestWeights, Description
 
 Reader = Callable[[Tensor], Array]
 
 
 def stored_tensors(tensors: Sequence[Tensor], read: Reader) -> dict[str, StoredTensor]:
     return {x.name: StoredTensor(x.shape, x.dtype, functools.partial(read, x)) for x in tensors}
+
+
+def _first_values(weight: Tensor) -> Array:
+    assert weight.load
+    return weight.load()
 
 
 class Checkpoints:
@@ -49,7 +55,7 @@ class Checkpoints:
         if not self.latest.exists():
             return {}
         try:
-            snapshot = Snapshot(self.latest)
+            snapshot = Snapshot(self.latest, Description)
         except NbllmError as error:
             raise NbllmError(f"{error} To start afresh, delete {self.latest}.") from None
         self._best_of_latest = snapshot.description["best_step"]
@@ -103,8 +109,8 @@ class Checkpoints:
 
     def best_weights(self, step: int) -> Reader:
         if step == 0:
-            return lambda weight: weight.load() if weight.load else NotImplemented
-        snapshot = Snapshot(self._best(step))
+            return _first_values
+        snapshot = Snapshot(self._best(step), BestWeights)
         return lambda weight: snapshot.load(weight.name, weight)
 
     def discard(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nbllm.errors import NbllmError
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scores import Phase
 from nbllm.evaluation.scoring import Scored
@@ -88,8 +89,11 @@ class History:
         score, windows = scored.score, len(scored.windows)
         figures = {"loss": score.loss, "stderr": score.stderr, "accuracy": score.accuracy, "windows": windows}
         self._add({"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()})
+        latest = scored.by_unit
+        if any(earlier.counts != latest.counts for earlier in track.units.values()):
+            raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
         kept = {step: units for step, units in track.units.items() if step in (0, self.held_out.best_step)}
-        track.units = kept | {self.steps: scored.by_unit}
+        track.units = kept | {self.steps: latest}
 
     def by_step(self, key: str) -> dict[int, float]:
         """One figure of every training step."""

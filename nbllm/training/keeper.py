@@ -64,7 +64,10 @@ class RunKeeper:
         snapshot, self._folder.resumed, step = self._folder.resumed, None, self._job.step
         for tensor in self._tensors:
             step.restore(self._program, tensor, snapshot.load(tensor.name, tensor) if snapshot else None)
-        step.memory.update(self._job.saved["optimizer"])
+        memory, slots = self._job.saved["optimizer"], self._job.settings.lbfgs_history
+        if memory.keys() != step.memory.keys() or len(memory.get("pairs", ())) > slots:
+            raise NbllmError(f"{self._folder.latest} is damaged: it has the state of another optimizer.")
+        step.memory.update(memory)
         if self.best_step and snapshot:
             self._folder.best_weights(self.best_step)  # if they are gone, better to learn it now
         self.history.write_log()

@@ -125,8 +125,8 @@ class Lbfgs:
             shares.append(vectors.dot(program, f"s{slot}", DIRECTION) / curvature)
             vectors.add(program, DIRECTION, f"y{slot}", -shares[-1])
         for slot, curvature in pairs[-1:]:
-            scale = curvature / vectors.dot(program, f"y{slot}", f"y{slot}")
-            vectors.set(program, DIRECTION, DIRECTION, scale)
+            if squares := vectors.dot(program, f"y{slot}", f"y{slot}"):  # which can underflow
+                vectors.set(program, DIRECTION, DIRECTION, curvature / squares)
         for slot, curvature in pairs:
             correction = shares.pop() - vectors.dot(program, f"y{slot}", DIRECTION) / curvature
             vectors.add(program, DIRECTION, f"s{slot}", correction)

@@ -6,6 +6,7 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.blocks.rotary import read_base
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
 from nbllm.models.hf.layouts import Layout
@@ -32,7 +33,7 @@ def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
 
 def forward(blocks: Blocks) -> Tensor:
     size, wide = blocks.size, Rope(blocks, halves=True)
-    unscaled = replace(wide.settings, base=size.number(_LOCAL_BASE, 10_000.0), stretch=1.0)
+    unscaled = replace(wide.settings, base=read_base(size, _LOCAL_BASE), stretch=1.0)
     local = Rope(blocks, halves=True, settings=unscaled)
     scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
     blocks.logit_cap = size.number("final_logit_softcapping", 0.0)

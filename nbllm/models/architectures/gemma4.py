@@ -11,6 +11,7 @@ from nbllm.graph import experts, ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks, Rope, gated_feed_forward, mix, route, with_earlier
+from nbllm.models.blocks.rotary import read_base
 from nbllm.models.hf import gemma4 as settings
 from nbllm.models.hf.gemma4 import LOCAL_BASE, LOCAL_HEAD, PATTERN, PER_LAYER, SHARED
 from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW
@@ -26,7 +27,7 @@ def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
         raise size.refuse(LOCAL_HEAD, "which cannot be right")
     size.require("attention.value_length_swa", head)
     size.require("rope.dimension_count_swa", head)
-    local = replace(wide.settings, columns=head, base=size.number(LOCAL_BASE, 10_000.0), stretch=1.0)
+    local = replace(wide.settings, columns=head, base=read_base(size, LOCAL_BASE), stretch=1.0)
     return wide, Rope(blocks, halves=True, settings=local, head_size=head)
 
 

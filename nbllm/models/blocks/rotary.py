@@ -21,6 +21,12 @@ YARN_DAMPING = "rope.scaling.yarn_log_multiplier"
 CONTEXT_UNIT = 256
 
 
+def read_base(size: Hyperparameters, key: str) -> float:
+    if (base := size.number(key, 0.0) or 10_000.0) <= 1:
+        raise size.refuse(key, "and must be above 1")
+    return base
+
+
 @dataclass(frozen=True)
 class RopeSettings:
     #: How many of a head's columns turn.
@@ -47,16 +53,13 @@ class RopeSettings:
         size.require("rope.scaling.yarn_beta_fast", YARN_FAST)
         size.require("rope.scaling.yarn_beta_slow", YARN_SLOW)
         stretch = size.number("rope.scaling.factor", size.number("rope.scale_linear", 1.0)) or 1.0
-        if (base := size.number("rope.freq_base", 0.0) or 10_000.0) <= 1:
-            raise size.refuse("rope.freq_base", "and must be above 1")
         magnitude = size.number("rope.scaling.attn_factor", 1.0)
         if size.model.architecture == "mistral3":  # llama.cpp reads this for no other of ours
-            magnitude /= 1 + 0.1 * size.number(YARN_DAMPING, 0.0) * math.log(max(1, stretch)) * (
-                scaling == "yarn"
-            )
+            damping = size.number(YARN_DAMPING, 0.0) * (scaling == "yarn")
+            magnitude /= 1 + 0.1 * damping * math.log(max(1, stretch))
         return cls(
             columns,
-            base,
+            read_base(size, "rope.freq_base"),
             scaling,
             1.0 if scaling == "none" else stretch,
             magnitude,

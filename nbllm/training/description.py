@@ -1,0 +1,97 @@
+"""What a checkpoint says beside its tensors, as types that are checked when one is opened."""
+
+import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Positive = Annotated[int, Meta(ge=1, le=2**53)]
+#: Finite, and far enough from overflow that sums and squares are too.
+Number = Annotated[float, Meta(ge=-1e100, le=1e100)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ValueError(rule)
+
+
+class _Step(Struct):
+    step: Positive
+    epoch: Positive
+    loss: Number
+    lr: Number
+    tokens: Count
+    tokens_read: Count
+    accuracy: Number
+    grad_norm: Number
+    seconds: Annotated[float, Meta(ge=1e-9, le=1e12)]
+
+
+class _Score(Struct):
+    after_step: Count
+    loss: Number
+    stderr: Number
+    accuracy: Number
+    windows: Positive
+
+
+class _Units(Struct, forbid_unknown_fields=True):
+    sums: list[Number]
+    counts: Annotated[list[Positive], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        _require(len(self.sums) == len(self.counts), "Its losses and counts differ in number")
+
+
+class _Lbfgs(Struct, forbid_unknown_fields=True):
+    loss: Number | None = None
+    iterations: Count = 0
+    pairs: list[tuple[Count, Annotated[float, Meta(ge=1e-100, le=1e100)]]] = []
+
+
+class _Sizes(Struct, rename={"context": "-c", "batch": "-b"}):
+    context: Positive
+    batch: Positive
+
+
+class _Identity(Struct):
+    settings: _Sizes
+    contents: dict[str, str | None]
+
+
+class BestWeights(Struct):
+    steps_done: Positive
+
+
+class Description(BestWeights):
+    identity: _Identity
+    steps: Positive
+    finished: bool
+    best_step: Count | None
+    history: list[dict[str, Any]]
+    unit_losses: list[tuple[Literal["held-out", "watched"], Count, _Units]]
+    optimizer: _Lbfgs
+    seconds: Seconds
+    evaluation_seconds: Seconds
+    date: datetime.date
+    windows_at_once: Positive
+    recompute: bool
+    threads: Annotated[int, Meta(ge=1, le=1024)]
+
+    def __post_init__(self) -> None:
+        steps = [msgspec.convert(line, _Step).step for line in self.history if "step" in line]
+        _require(
+            steps == list(range(1, len(steps) + 1)) and len(steps) == self.steps_done, "Its log lacks steps"
+        )
+        for line in self.history:
+            for prefix in (each for each in ("val_", "watch_") if f"{each}loss" in line):
+                score = msgspec.convert({key.removeprefix(prefix): x for key, x in line.items()}, _Score)
+                _require(score.after_step <= self.steps_done, "It has a score of a later step")
+        counts = {(phase, tuple(units.counts)) for phase, _, units in self.unit_losses}
+        _require(len(counts) == len(dict(counts)), "Its scores are of different windows")
+        _require(self.optimizer.iterations <= self.steps_done, "It has more iterations than steps")
+        slots = sorted(slot for slot, _ in self.optimizer.pairs)
+        _require(slots == list(range(len(slots))), "Its L-BFGS history has gaps")

@@ -1,0 +1,160 @@
+"""Each target prepares sound files in the current folder, and gives a function that runs one damaged case."""
+
+import gzip
+import importlib.util
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import nbllm
+from tests.datasets.test_files import FILES, RECORDS
+from tests.evaluation import tasks
+from tests.fuzz.mutation import damage_gguf, damage_snapshot, damaged_bytes, damaged_value
+from tests.models.zoo import ZOO, random_gguf
+from tests.support import HARBOUR, SMALL, TINY, chat, json_lines
+
+ON_CPU = {"devices": (), "threads": 1, "max_memory": 2**30}
+TUNE = nbllm.FinetuneSettings(context=12, steps=1, val_split=0, **ON_CPU)
+SCORE = nbllm.PerplexitySettings(context=12, chunks=2, **ON_CPU)
+WRITE = nbllm.GenerateSettings(max_tokens=2, **ON_CPU)
+TEXT, MODEL, CASE, OUT = map(Path, ("text.txt", "model.gguf", "case", "out.gguf"))
+
+
+def _basics():
+    TEXT.write_bytes(HARBOUR.read_bytes()[:150])
+    nbllm.init(MODEL, nbllm.InitSettings(**SMALL | {"width": 32, "feed_forward": 32}))
+
+
+def models():
+    _basics()
+    sound = [random_gguf(Path(name), name, width=32) for name in ZOO if "baichuan" not in name] + [TINY]
+    jobs = [
+        lambda: nbllm.finetune(CASE, TEXT, OUT, TUNE),
+        lambda: nbllm.finetune(CASE, TEXT, OUT, replace(TUNE, lora_rank=2)),
+        lambda: nbllm.perplexity(CASE, TEXT, SCORE),
+        lambda: nbllm.generate(CASE, "A gale", WRITE),
+        lambda: nbllm.convert(CASE, OUT, nbllm.ConvertSettings(type="q8_0")),
+    ]
+
+    def case(random):
+        damage_gguf(random, random.choice(sound), CASE)
+        random.choice(jobs)()
+
+    return case
+
+
+def adapters():
+    _basics()
+    bases = [
+        MODEL,
+        *(random_gguf(Path(name), name, width=32) for name in ("llama-experts", "qwen35", "gpt2")),
+    ]
+    for base in bases:
+        nbllm.finetune(base, TEXT, f"{base}.lora", replace(TUNE, lora_rank=2))
+    jobs = [
+        lambda base: nbllm.finetune(base, TEXT, OUT, replace(TUNE, lora=CASE)),
+        lambda base: nbllm.perplexity(base, TEXT, replace(SCORE, compare=CASE)),
+        lambda base: nbllm.generate(base, "A gale", replace(WRITE, lora=CASE)),
+        lambda base: nbllm.merge(base, CASE, OUT),
+    ]
+
+    def case(random):
+        base = random.choice(bases)
+        damage_gguf(random, Path(f"{base}.lora"), CASE)
+        random.choice(jobs)(base)
+
+    return case
+
+
+def checkpoints():
+    _basics()
+    common = replace(TUNE, steps=2, val_split=0.4, checkpoint_every=9, resume=True, log="log")
+    runs = [
+        replace(common, keep_best=True, eval_every=1, watch_file=TEXT, learning_rate=1e-3),
+        replace(common, optimizer="adamw8bit", dtype="bf16"),
+        replace(common, optimizer="lbfgs", lbfgs_history=2),
+    ]
+    for number, settings in enumerate(runs):
+        nbllm.finetune(MODEL, TEXT, OUT, replace(settings, checkpoint_dir=str(number)))
+
+    def case(random):
+        folder, number = Path(f"{OUT}.checkpoints"), random.randrange(len(runs))
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(str(number), folder)
+        name = random.choice([*sorted(x.name for x in folder.iterdir()), *["latest.checkpoint"] * 5])
+        damage_snapshot(random, Path(str(number), name), folder / name, "checkpoint")
+        nbllm.finetune(MODEL, TEXT, OUT, replace(runs[number], steps=random.choice([2, 3])))
+
+    return case
+
+
+def caches():
+    """Logits files, prompt caches and the token cache."""
+    _basics()
+    nbllm.perplexity(MODEL, TEXT, replace(SCORE, kl_divergence_base="logits"))
+    writers = [MODEL, random_gguf(Path("qwen35"), "qwen35", width=32)]
+    for model in writers:
+        nbllm.generate(model, "A gale blew", replace(WRITE, prompt_cache=f"{model}.cache"))
+
+    def logits(random):
+        CASE.write_bytes(damaged_bytes(random, Path("logits").read_bytes(), random.choice([20, 130])))
+        nbllm.perplexity(MODEL, None, replace(SCORE, kl_divergence_base=CASE, kl_divergence=True))
+
+    def prompt(random):
+        model = random.choice(writers)
+        damage_snapshot(random, Path(f"{model}.cache"), CASE, "prompt_cache")
+        nbllm.generate(model, "A gale blew in", replace(WRITE, prompt_cache=CASE))
+
+    def tokens(random):
+        with (
+            mock.patch("nbllm.datasets.corpus.LARGE_BYTES", 0),
+            mock.patch("nbllm.datasets.corpus._cache_folder", Path),
+        ):
+            expected = nbllm.perplexity(MODEL, TEXT, SCORE).perplexity
+            (cached,) = Path().glob("*.tokens")
+            cached.write_bytes(damaged_bytes(random, cached.read_bytes()))
+            assert nbllm.perplexity(MODEL, TEXT, SCORE).perplexity == expected
+
+    return lambda random: random.choice([logits, logits, prompt, prompt, tokens])(random)
+
+
+def data_sets():
+    _basics()
+    sound = {name: x.encode() if isinstance(x, str) else x for name, x in FILES.items()}
+    sound |= {"text.txt": TEXT.read_bytes(), "lines.jsonl.gz": gzip.compress(sound["lines.json"], mtime=0)}
+    if importlib.util.find_spec("pyarrow"):
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), CASE)
+        sound["table.parquet"] = CASE.read_bytes()
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}], "weight": 1}
+    records = [*RECORDS, {"messages": [*chat("A?"), call], "tools": [{"name": "f"}]}, {"text": "A gale"}]
+    records += [
+        {"messages": chat([{"type": "text", "text": "A?"}], "B")},
+        {"prompt": chat("A?"), "completion": "B"},
+    ]
+    choices = [(tasks.hellaswag, "hellaswag"), (tasks.winogrande, "winogrande")]
+    choices += [(tasks.as_json_lines, "multiple-choice"), (tasks.as_binary, "multiple-choice")]
+
+    def data(random):
+        if random.random() < 0.4:
+            path = json_lines(Path("case.jsonl"), [damaged_value(random, random.choice(records))] * 2)
+        else:
+            name = random.choice(sorted(sound))
+            (path := Path(f"case-{name}")).write_bytes(damaged_bytes(random, sound[name]))
+        template = "chatml" if random.random() < 0.3 else None  # which starts a process
+        nbllm.finetune(MODEL, path, OUT, replace(TUNE, context=64, chat_template=template))
+
+    def choice(random):
+        write, kind = random.choice(choices)
+        CASE.write_bytes(damaged_bytes(random, write(CASE, 2).read_bytes()))
+        if write is tasks.as_json_lines and random.random() < 0.5:
+            json_lines(CASE, [damaged_value(random, json.loads(write(CASE, 1).read_text()))])
+        nbllm.choice_accuracy(MODEL, CASE, nbllm.ChoiceSettings(kind=kind, **ON_CPU))
+
+    return lambda random: random.choice([data, data, choice])(random)
+
+
+TARGETS = {each.__name__: each for each in (models, adapters, checkpoints, caches, data_sets)}
