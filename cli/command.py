@@ -1,6 +1,7 @@
-"""What every command shares: llama.cpp's way of spelling flags, and how a failure ends."""
+"""What every command shares: llama.cpp's way of spelling flags, its help, and how a failure ends."""
 
 import difflib
+import textwrap
 from typing import Any
 
 import click
@@ -8,38 +9,76 @@ import click
 from nbllm.errors import NbllmError, SettingError
 from nbllm.printing import printable
 
+from .config import config_words
 from .output import notices_on_stderr, say
 from .stopping import Signalled, signals_handled_by, stop_now
+
+_PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
 
 
 def _needs_value(option: click.Option) -> bool:
     return not option.is_flag and not isinstance(option.flag_value, str)
 
 
+def _respelt(words: list[str], options: dict[str, click.Option], context: click.Context) -> list[str]:
+    respelt, is_value = [], False
+    for word in words:
+        if is_value or not word.startswith("-"):
+            is_value = False
+        else:
+            flag, equals, value = word.partition("=")
+            flag = flag.replace("_", "-")  # as llama.cpp allows
+            # Click would read an unknown -mg as -m with the value "g".
+            if flag not in options and flag[2:3].isalpha() and not flag.startswith("--"):
+                raise click.NoSuchOption(
+                    flag, possibilities=difflib.get_close_matches(flag, options), ctx=context
+                )
+            if flag in options:
+                word, is_value = flag + equals + value, not equals and _needs_value(options[flag])
+        respelt.append(word)
+    return respelt
+
+
 class Command(click.Command):
+    def __init__(self, *arguments: Any, example: str, **details: Any) -> None:
+        super().__init__(*arguments, **details)
+        self._example, help = example, "Read flags from a TOML file. Those given here override them."
+        self.params.append(click.Option(["--config"], metavar="FILE", expose_value=False, help=help))
+        for option in self.params:
+            if option.type is click.STRING and (option.metavar or "").partition(".")[0] in _PATHS:
+                option.type = click.Path(readable=False)  # which checks nothing, and lets a shell complete it
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for option in self.get_params(ctx):
+            if record := option.get_help_record(ctx):
+                sections.setdefault(getattr(option, "heading", "General"), []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+        with formatter.section("Example"):
+            lines = textwrap.wrap(
+                self._example, formatter.width - 6, break_on_hyphens=False, break_long_words=False
+            )
+            formatter.write("  " + " \\\n    ".join(lines) + "\n")
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # for a shell's completion
+            return super().parse_args(ctx, args)
         options = {
             flag: option
             for option in self.get_params(ctx)
             if isinstance(option, click.Option)
             for flag in option.opts + option.secondary_opts
         }
-        respelt, is_value = [], False
-        for word in args:
-            if is_value or not word.startswith("-"):
-                is_value = False
-            else:
-                flag, equals, value = word.partition("=")
-                flag = flag.replace("_", "-")  # as llama.cpp allows
-                # Click would read an unknown -mg as -m with the value "g".
-                if flag not in options and flag[2:3].isalpha() and not flag.startswith("--"):
-                    raise click.NoSuchOption(
-                        flag, possibilities=difflib.get_close_matches(flag, options), ctx=ctx
-                    )
-                if flag in options:
-                    word, is_value = flag + equals + value, not equals and _needs_value(options[flag])
-            respelt.append(word)
-        return super().parse_args(ctx, respelt)
+        words = _respelt(args, options, ctx)
+        values, _, given = self.make_parser(ctx).parse_args(list(words))
+        if options["--config"] in given:
+            words = (
+                config_words(values["config"], ctx, options, [x for x in options.values() if x in given])
+                + words
+            )
+        return super().parse_args(ctx, words)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

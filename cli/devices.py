@@ -10,7 +10,7 @@ from .command import Command
 from .output import show_result, table
 
 
-@click.command(cls=Command, epilog="Example: nbllm devices --check")
+@click.command(cls=Command, example="nbllm devices --check")
 @click.option("--check", is_flag=True, help="Run every kernel on each device, against the CPU on one thread.")
 @options.as_json
 def devices(check: bool, as_json: bool) -> None:

@@ -29,9 +29,10 @@ setting = functools.partial(options.setting, nbllm.FinetuneSettings)
 interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS|TIME")
 
 
-@click.command(cls=Command, epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf")
+@click.command(cls=Command, example="nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf")
 @options.model
 @options.text
+@options.heading("Output")
 @click.option(
     "-o",
     "--output",
@@ -46,6 +47,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     type=options.choice(FILE_TYPES),
 )
 @options.modelfile
+@options.heading("What trains")
 @setting("dtype", "--dtype", "The type of the matrices while they train.", type=options.choice(TRAINED_TYPES))
 @setting(
     "last_layers",
@@ -75,7 +77,9 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
 )
 @setting("lora", "--lora", "Go on training this adapter.", type=str, metavar="FILE")
 @options.run
+@options.heading("Steps")
 @setting("batch_size", "-b --batch-size", "Tokens in an optimizer step.  [default: one window]")
+@options.heading("Memory and devices")
 @setting(
     "micro_batch_size", "-ub --ubatch-size", "Tokens in memory at once.  [default: what fits, about 512]"
 )
@@ -84,6 +88,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "--recompute/--no-recompute",
     "Save memory by computing activations twice.  [default: if needed]",
 )
+@options.heading("Steps")
 @setting("stride", "--stride", "Tokens from one window to the next.  [default: a window]")
 @setting("epochs", "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]")
 @setting("steps", "--steps", "Take this many steps, whatever the epochs.")
@@ -98,6 +103,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "shuffle", "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
 )
 @setting("seed", "-s --seed", "Seeds the shuffling, the rounding and a new adapter.")
+@options.heading("Judging the result")
 @setting("val_split", "-val-split --val-split", "The share that is held out: a text's end, or whole samples.")
 @click.option("--val-file", multiple=True, metavar="FILE", help="Data to hold out instead. It may repeat.")
 @click.option(
@@ -113,6 +119,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "Stop after N held-out scores with no new lowest, and keep the best.",
     metavar="N",
 )
+@options.heading("Checkpoints")
 @setting(
     "checkpoint_dir",
     "--checkpoint-dir",
@@ -124,6 +131,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "checkpoint_every", "--checkpoint-every", "Write a checkpoint so often; 0 is never.  [default: 10m]"
 )
 @setting("resume", "--resume", "Go on from the checkpoint, if there is one.")
+@options.heading("Optimizer")
 @setting("optimizer", "-opt --optimizer", "The update rule.", type=options.choice(OPTIMIZERS))
 @setting(
     "learning_rate", "-lr --learning-rate", "The learning rate.  [default: 1e-5; 2e-4 for LoRA]", type=float
@@ -162,6 +170,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     "The gradient's norm, relative to the weights', that is convergence.",
 )
 @setting("weight_decay", "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains.")
+@options.heading("Judging the result")
 @setting("log", "--log", "Write a JSON line for each step.", type=str, metavar="FILE")
 @setting("report", "--report", "Write a page with curves and samples.", type=str, metavar="FILE.html")
 @setting(
@@ -171,6 +180,7 @@ interval = functools.partial(setting, type=options.steps_or_time, metavar="STEPS
     multiple=True,
     metavar="TEXT",
 )
+@options.heading("Memory and devices")
 @setting(
     "offload_optimizer", "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
 )

@@ -23,16 +23,20 @@ _ENDINGS = {
 }
 
 
-@click.command(cls=Command, epilog='Example: nbllm generate -m tuned.gguf -p "The keeper climbed" -n 64')
+@click.command(cls=Command, example='nbllm generate -m tuned.gguf -p "The keeper climbed" -n 64')
 @options.model
 @options.adapters
+@options.heading("Prompt")
 @click.option("-p", "--prompt", metavar="TEXT", help="The text to continue.")
 @click.option("-f", "--file", metavar="FILE", help="A file with that text, or - for standard input.")
+@options.heading("Length and ending")
 @setting("max_tokens", "-n --predict --n-predict", "The most tokens to write; -1 is until the text ends.")
+@options.heading("Prompt")
 @setting("chat", "--chat -cnv --conversation", "The prompt is a user's turn, and the model replies.")
 @setting("system_prompt", "-sys --system-prompt", "A system turn before it.", type=str, metavar="TEXT")
 @options.reading
 @setting("parse_special", "--parse-special/--no-parse-special", "Read markers as tokens.  [default: do]")
+@options.heading("Length and ending")
 @setting("context", "-c --ctx-size", "The most tokens in all.  [default: the model's length]")
 @setting(
     "stop",
@@ -42,9 +46,11 @@ _ENDINGS = {
     metavar="TEXT",
 )
 @setting("ignore_eos", "--ignore-eos", "Never choose a token that ends the text.")
+@options.heading("Prompt")
 @setting(
     "prompt_cache", "--prompt-cache", "Keep the KV cache here for later prompts.", type=str, metavar="FILE"
 )
+@options.heading("Sampling")
 @setting("seed", "-s --seed", "Seeds the sampling; -1 is a new seed each time.")
 @setting("temperature", "--temp --temperature", "0 always takes the likeliest token.")
 @setting("top_k", "--top-k", "Choose among so many tokens; 0 is all.")

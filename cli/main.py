@@ -12,6 +12,7 @@ from .utilities import convert, init, merge, tokenize
 
 @click.group(
     cls=Group,
+    epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf",
     commands=[finetune, perplexity, generate, convert, init, merge, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

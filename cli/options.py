@@ -29,6 +29,17 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+def heading(title: str) -> Decorator:
+    """In the help, it stands over the flags that follow it, up to the next heading."""
+
+    def decorate(command: Any) -> Any:
+        for option in command.__click_params__:
+            vars(option).setdefault("heading", title)
+        return command
+
+    return decorate
+
+
 def setting(settings: type, field: str, flags: str, help: str, **details: Any) -> Decorator:
     """A flag for a field of a settings class."""
     default = getattr(settings, field)
@@ -36,6 +47,8 @@ def setting(settings: type, field: str, flags: str, help: str, **details: Any) -
         details["is_flag"] = True
     elif default is None and "/" not in flags:
         details.setdefault("type", int)
+    if len(choices := getattr(details.get("type"), "choices", ())) > 6:  # too many for one line
+        details["metavar"], help = "TYPE", help.replace(".", f": {', '.join(choices)}.", 1)
     shown = not isinstance(default, bool) and default not in (None, -1, ())
     return click.option(*flags.split(), field, default=default, show_default=shown, help=help, **details)
 
@@ -137,7 +150,10 @@ adapters = together(
     click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", help="The same, at another strength."),
 )
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+as_json = together(
+    heading("General"),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+)
 
 profile = setting(RunSettings, "profile", "--profile", "Show each op's time and speed.")
 
@@ -156,6 +172,7 @@ def _model(context: click.Context, parameter: click.Parameter, value: str | None
 
 
 model = together(
+    heading("Model"),
     click.option(
         "-m",
         "--model",
@@ -197,6 +214,7 @@ reading = together(
 )
 
 text = together(
+    heading("Data"),
     click.option(
         "-f",
         "--file",
@@ -250,6 +268,7 @@ text = together(
 )
 
 run = together(
+    heading("Memory and devices"),
     setting(
         RunSettings,
         "max_memory",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -14,8 +15,11 @@ from nbllm.printing import inert, printable
 
 
 def say(text: str) -> None:
-    # sys.stderr is looked up each time: a progress bar replaces it, to print above itself.
-    print(printable(text), file=sys.stderr, flush=True)
+    try:
+        # sys.stderr is looked up each time: a progress bar replaces it, to print above itself.
+        print(printable(text), file=sys.stderr, flush=True)
+    except OSError:  # hours of training must outlive a reader that has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def table(rows: list[list[str]]) -> list[str]:

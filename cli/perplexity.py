@@ -36,7 +36,7 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
     )
 
 
-@click.command(cls=Command, epilog="Example: nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf")
+@click.command(cls=Command, example="nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf")
 @options.model
 @options.adapters
 @options.text
@@ -46,8 +46,10 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
     "-b --batch-size -ub --ubatch-size",
     "Tokens in memory at once.  [default: 512, or one window]",
 )
+@options.heading("Scoring")
 @setting("chunks", "--chunks", "Score only the first so many windows of each text.")
 @setting("stride", "--ppl-stride", "Score every token once, in windows so many tokens apart.")
+@options.heading("Comparing")
 @setting(
     "compare",
     "--compare",
@@ -59,11 +61,14 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
     "kl_divergence_base", "--kl-divergence-base --save-all-logits", "A logits file to write, as llama.cpp's."
 )
 @setting("kl_divergence", "--kl-divergence", "Read that file instead, and compare the model with it.")
+@options.heading("Gates")
 @gate("max_perplexity", "--max-ppl", "Exit 3 if the perplexity is above this.")
 @gate("max_perplexity_ratio", "--max-ppl-ratio", "The same for its ratio to the reference's.")
 @gate("max_kl", "--max-kl", "The same for the mean KL divergence.")
+@options.heading("Scoring")
 @path("token_losses", "--token-losses", "Write a JSON line for each scored token.")
 @path("report", "--report", "Write a page with the text coloured by loss, or by change.", metavar="FILE.html")
+@options.heading("Choice tasks")
 @_task_flags("hellaswag", "The file has HellaSwag tasks, six lines each.")
 @_task_flags("winogrande", "The file has Winogrande tasks, as CSV.")
 @_task_flags(

@@ -80,7 +80,8 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
         if time.monotonic() - drawn >= 0.1 or progress.done == progress.total:
             drawn = time.monotonic()
             bar = Table.grid(padding=(0, 1))
-            bar.add_row(Text(_place(progress)), ProgressBar(progress.total, progress.done, width=40))
+            width = max(1, min(40, live.console.width - len(place := _place(progress)) - 1))
+            bar.add_row(Text(place), ProgressBar(progress.total, progress.done, width=width))
             live.start()
             live.update(Group(bar, Text(_figures(progress))), refresh=True)
 

@@ -27,8 +27,9 @@ def _show_written(result: Any, as_json: bool, *more: str) -> None:
     show_result(result, as_json, [line, *more])
 
 
-@click.command(cls=Command, epilog="Example: nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
+@click.command(cls=Command, example="nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
 @options.model
+@options.heading("Output")
 @click.option("-o", "--output", required=True, metavar="PATH", help="The GGUF or the new folder to write.")
 @_file_type(nbllm.ConvertSettings)
 @convert_setting("to", "--to", "A GGUF, or a transformers or PEFT folder.", type=options.choice(FORMATS))
@@ -42,9 +43,10 @@ def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
     _show_written(nbllm.convert(model, output, nbllm.ConvertSettings(**flags)), as_json)
 
 
-@click.command(cls=Command, epilog="Example: nbllm merge -m base.gguf --lora adapter.gguf -o tuned.gguf")
+@click.command(cls=Command, example="nbllm merge -m base.gguf --lora adapter.gguf -o tuned.gguf")
 @options.model
 @options.adapters
+@options.heading("Output")
 @output_file
 @_file_type(nbllm.MergeSettings, "The type of the changed matrices.  [default: their own; q8_0 if quantized]")
 @options.modelfile
@@ -58,7 +60,8 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     _show_written(result, as_json, *describe_modelfile(flags["modelfile"]))
 
 
-@click.command(cls=Command, epilog="Example: nbllm init --preset tiny -f corpus.txt -o new.gguf")
+@click.command(cls=Command, example="nbllm init --preset tiny -f corpus.txt -o new.gguf")
+@options.heading("Output")
 @init_setting(
     "preset", "--preset", "The shape; the flags below override it.", type=options.choice(tuple(PRESETS))
 )
@@ -72,6 +75,7 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     metavar="FILE",
 )
 @init_setting("seed", "-s --seed", "Seeds the weights.")
+@options.heading("Shape")
 @init_setting("width", "--width", "The size of the hidden state.")
 @init_setting("feed_forward", "--feed-forward", "The size of the feed-forward layer.")
 @init_setting("layers", "--layers", "Transformer blocks.")
@@ -86,7 +90,7 @@ def init(output: str, as_json: bool, **flags: Any) -> None:
     _show_written(nbllm.init(output, nbllm.InitSettings(**flags)), as_json)
 
 
-@click.command(cls=Command, epilog="Example: nbllm tokenize -m model.gguf -p 'Hello, world'")
+@click.command(cls=Command, example="nbllm tokenize -m model.gguf -p 'Hello, world'")
 @options.model
 @options.text
 @options.as_json

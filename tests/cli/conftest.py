@@ -16,7 +16,7 @@ def nbllm(tmp_path, monkeypatch, small_model, short_text):
 
     def run(line, code=0, input=None):
         result = CliRunner().invoke(main, shlex.split(line), input, catch_exceptions=False)
-        assert result.exit_code == code, result.output
+        assert code in (None, result.exit_code), result.output
         return result
 
     return run
