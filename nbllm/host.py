@@ -30,7 +30,7 @@ def default_threads() -> int:
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text("utf-8").split()
         limits.append(math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         pass  # not in a container, or its quota is "max"
@@ -50,15 +50,15 @@ def _container_room(root: Path, memberships: str) -> Iterator[int]:
         own = Path(group.lstrip("/"))
         for folder in (top / each for each in (own, *own.parents)):
             with suppress(OSError, ValueError):  # no such group in this namespace, or its limit is "max"
-                most, used = (int((folder / f"memory.{name}").read_text()) for name in (limit, usage))
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                most, used = (int((folder / f"memory.{name}").read_text("utf-8")) for name in (limit, usage))
+                stat = dict(map(str.split, (folder / "memory.stat").read_text("utf-8").splitlines()))
                 yield most - used + sum(int(stat.get(f"{total}{x}_file", 0)) for x in ("active", "inactive"))
 
 
 def available_memory() -> int:
     limits = [int(psutil.virtual_memory().available)]
     with suppress(OSError):
-        limits += _container_room(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+        limits += _container_room(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text("utf-8"))
     return max(0, min(limits))
 
 
@@ -73,7 +73,7 @@ def peak_memory() -> int:
     if sys.platform == "linux":
         # getrusage would count what the parent process held when it started this one.
         with suppress(OSError, IndexError):  # a sandbox may not say
-            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+            return int(Path("/proc/self/status").read_text("utf-8").split("VmHWM:")[1].split()[0]) * 1024
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -139,7 +139,7 @@ def check_bf16_products(backend: Backend) -> dict[str, bool]:
 
     products = [
         _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
-        for dtype, trained in ((DType.F32, 2), (DType.BF16, 1))
+        for dtype, trained in ((DType.F32, 2), (DType.BF16, 1), (DType.F16, 1))
     ]
     inputs = exact(70, 144), exact(70, 72), exact(70, 72), _given(np.repeat([0, 5], [5, 65]), DType.I32)
     attention = _applied(exact, ops.Attention(72, 0.125), *inputs, trained=3)

@@ -82,7 +82,7 @@ class ChatTemplate:
             command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
             pipe, lines = subprocess.PIPE, [self.setup | LIMITS, request]
             self._worker = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="ascii"
             )
         assert self._worker.stdin and self._worker.stdout
         with suppress(OSError):  # a worker that has ended gives no answer

@@ -18,7 +18,7 @@ TOKEN_LOSSES_VERSION = 1
 def write_token_losses(path: Path, texts: Texts, scored: Scored, pairs: Sequence[Paired]) -> None:
     spell = functools.cache(lambda token: texts.tokenizer.spell(token).decode(errors="backslashreplace"))
     places, tokens, owners = texts.places, texts.tokens, texts.files_at(texts.places)
-    with atomic_write(path) as temporary, temporary.open("w") as file:
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         for at in np.argsort(places, kind="stable"):
             (name, start), token = texts.files[owners[at]], int(tokens[at])
             line = {"file": name, "position": int(places[at] - start), "token": token, "text": spell(token)}

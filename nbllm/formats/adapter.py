@@ -108,6 +108,7 @@ def _check_kind(file: ModelFile) -> None:
     file.require_readable_tensors()
 
 
+@np.errstate(all="ignore")  # damaged weights are named when they are used
 def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
     if file.architecture != base.architecture:
         return f"its architecture is {file.architecture}, not {base.architecture}"

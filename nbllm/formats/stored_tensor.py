@@ -57,7 +57,11 @@ class StoredTensor:
 
     @classmethod
     def of(cls, values: Array) -> StoredTensor:
-        return cls(values.shape, DType.F32, lambda: values.astype(np.float32, copy=False))
+        @np.errstate(over="ignore")  # an infinity is refused wherever it is run or written
+        def load() -> Array:
+            return values.astype(np.float32, copy=False)
+
+        return cls(values.shape, DType.F32, load)
 
     @classmethod
     def streamed(cls, shape: Shape, dtype: DType, stream: Callable[[], Iterator[Array]]) -> StoredTensor:

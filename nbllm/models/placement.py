@@ -93,9 +93,6 @@ class _Placer:
         weights = self.work.weights
 
         def buffer_of(name: str) -> BufferType:
-            if name in weights.adapted:
-                beside = buffer_of(weights.adapted[name])
-                return CPU if beside is CPU_MAPPED else beside
             layer = max(0, self._layer_of(name)) if first == 0 else self._layer_of(name)
             if name in self.overridden:
                 return self.overridden[name]
@@ -105,10 +102,12 @@ class _Placer:
                 ].buffer_type
             return CPU_MAPPED if name in weights.mapped else CPU
 
+        def beside(name: str) -> BufferType:
+            return CPU if (buffer := buffer_of(name)) is CPU_MAPPED else buffer
+
         pins = {weight: buffer_of(name) for name, weight in weights.items()}
-        pins |= dict.fromkeys(self.work.on_host, CPU)
-        head = buffer_of(HEAD)
-        pins |= dict.fromkeys(self.work.at_head, CPU if head is CPU_MAPPED else head)
+        pins |= {weights[half]: beside(name) for half, name in weights.adapted.items()}
+        pins |= dict.fromkeys(self.work.on_host, CPU) | dict.fromkeys(self.work.at_head, beside(HEAD))
         used = [gpu for gpu in self.gpus if gpu.buffer_type in pins.values()]
         staging = self.buffers[PageLockedBuffer.NAME] if used else CPU
         return Placed(

@@ -65,7 +65,10 @@ class TrainingData:
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
         epochs = settings.epochs or (DEFAULT_ITERATIONS if is_full_batch else DEFAULT_EPOCHS)
         self.steps = settings.steps or epochs * self.steps_per_epoch
-        self._order = functools.lru_cache(maxsize=1)(self._epoch_order)
+        order_seed = None if is_full_batch else seed
+        self._order = functools.lru_cache(maxsize=1)(
+            functools.partial(_order, len(self.training), order_seed)
+        )
         self._describe(training, held_out, corpus.is_one_text)
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
@@ -86,11 +89,6 @@ class TrainingData:
         for line in lines:
             log.info("%s", line)
 
-    def _epoch_order(self, epoch: int) -> Array:
-        if self._settings.shuffle and self._settings.optimizer != "lbfgs":
-            return np.random.default_rng([self._settings.seed, epoch]).permutation(len(self.training))
-        return np.arange(len(self.training))
-
     def windows_of_step(self, done: int) -> Sequence[int]:
         """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
         epoch, step = divmod(done, self.steps_per_epoch)
@@ -102,6 +100,10 @@ class TrainingData:
         return int(
             epochs * targets.sum() + targets[self._order(epochs)[: more_steps * self.windows_per_step]].sum()
         )
+
+
+def _order(windows: int, seed: int | None, epoch: int) -> Array:
+    return np.arange(windows) if seed is None else np.random.default_rng([seed, epoch]).permutation(windows)
 
 
 def _split_text(corpus: Corpus, settings: FinetuneSettings) -> tuple[Array, Array]:

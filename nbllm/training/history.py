@@ -106,7 +106,10 @@ class History:
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""
         if self._log_path and self._logged < len(self.lines):
-            with writing(self._log_path), self._log_path.open("a" if self._logged else "w") as file:
+            with (
+                writing(self._log_path),
+                self._log_path.open("a" if self._logged else "w", encoding="utf-8") as file,
+            ):
                 for line in self.lines[self._logged :]:
                     file.write(json.dumps(line | {"version": LOG_VERSION}) + "\n")
             self._logged = len(self.lines)

@@ -60,7 +60,8 @@ class _Vectors:
 
     def add(self, program: Program, target: str, source: str, factor: float = 1, kept: float = 1) -> None:
         """target = kept · target + factor · source."""
-        program.write(self._factors, np.array([kept, factor], np.float32))
+        with np.errstate(over="ignore"):  # the loss then is not finite, which shortens the step
+            program.write(self._factors, np.array([kept, factor], np.float32))
         program.run(f"{target} += {source}")
 
     def set(self, program: Program, target: str, source: str, factor: float = 1) -> None:

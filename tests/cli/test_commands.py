@@ -143,11 +143,14 @@ def test_the_readmes_first_command_lowers_held_out_perplexity(nbllm):
     assert after < before / 2
 
 
-def test_the_python_example_runs(tmp_path):
-    (tmp_path / "data").symlink_to(ROOT / "data")
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    verdict, divergence, *written = run(sys.executable, "-c", code, cwd=tmp_path).splitlines()
+def test_the_python_examples_run(tmp_path):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    verdict, divergence, *written, statuses = run(
+        sys.executable, "-c", first + second, cwd=tmp_path
+    ).splitlines()
     assert (verdict.split()[0], float(divergence) > 0, any(written)) == ("better", True, True)
+    assert statuses == "cancelled completed"
 
 
 def test_a_profile_counts_each_ops_calls_and_work_and_changes_nothing(nbllm):

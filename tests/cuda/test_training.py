@@ -275,3 +275,16 @@ def test_a_hundred_steps_on_tensor_cores_keep_within_a_hundredth_of_float32(tmp_
     print(f"Losses fell from {losses[0][0]:.3f} to {losses[0][-1]:.3f}, and differed by at most {worst:.3%}.")
     assert losses[0][-1] < losses[0][0] - 1
     assert 0 < worst < 0.01
+
+
+def test_a_driver_that_refuses_a_graph_gets_single_launches(tmp_path, real_size, very_small, monkeypatch):
+    from nbllm.backends.cuda import driver
+
+    monkeypatch.setattr(
+        driver.driver, "cuGraphInstantiate", lambda *_: [driver.driver.CUresult.CUDA_ERROR_NOT_SUPPORTED]
+    )
+    worst, notices = worst_disagreement(
+        tmp_path, very_small, "-p 'a gale' -val-split 0 -opt sgd -lr 0.1", "-ngl 2"
+    )
+    assert worst < 1e-3
+    assert notices.count("launched one by one") == 1

@@ -18,6 +18,7 @@ from tests.support import (
     edited,
     logged,
     relative_error,
+    weights_of,
 )
 
 
@@ -105,9 +106,11 @@ def test_steps_override_epochs(tune, tmp_path):
 
 
 @pytest.mark.parametrize("tokens", [2, 17, 18, 34])
-@pytest.mark.parametrize("batch_size", [1, 7, 300])
-def test_any_sizes_train(tune, tokens, batch_size):
-    result = tune(text=io.StringIO("x" * tokens), context=17, batch_size=batch_size, val_split=0, epochs=1)
+@pytest.mark.parametrize("batch_size", [1, 2, 7, 300])
+@pytest.mark.parametrize(("context", "lora_rank"), [(17, None), (17, 2), (256, 2)])
+def test_any_sizes_train(tune, tokens, batch_size, context, lora_rank):
+    sizes = {"context": context, "batch_size": batch_size, "lora_rank": lora_rank}
+    result = tune(text=io.StringIO("x" * tokens), **sizes, val_split=0, epochs=1)
     assert (result.tokens_trained, result.val_loss_after) == (tokens - 1, None)
 
 
@@ -157,3 +160,13 @@ def test_a_400_layer_model_trains(tune, tmp_path):
     result = tune(tmp_path / "deep.gguf", steps=8, learning_rate=1e-3)
     assert result.val_loss_after < result.val_loss_before - 0.1
     assert all(change.any() for change in changes(result, tmp_path / "deep.gguf").values())
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_activations_past_float16s_range_stay_finite(tune, tmp_path, small_model, dtype):
+    huge = weights_of(small_model)["blk.0.ffn_down.weight"] * 1e10
+    model = edited(
+        small_model, tmp_path / "huge.gguf", tensors={"blk.0.ffn_down.weight": StoredTensor.of(huge)}
+    )
+    result = tune(model, dtype=dtype, steps=3, learning_rate=1e-3)
+    assert result.val_loss_after < result.val_loss_before < 10

@@ -6,8 +6,9 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
+from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, random_adapter, stored_bytes, weights_of
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, logged, random_adapter, stored_bytes, weights_of
 
 
 def test_a_quantized_model_gets_an_adapter_that_helps(quantized_model, tmp_path, monkeypatch):
@@ -95,3 +96,17 @@ def test_conflicts_are_refused(tune, tmp_path, small_model, settings, message):
     adapter = random_adapter(tmp_path / "a.gguf", small_model, ["blk.0.attn_q.weight"])
     with pytest.raises(NbllmError, match=message):
         tune(lora=adapter, **settings)
+
+
+def test_a_q8_0_base_trains_and_a_q8_0_adapter_merges(tune, tmp_path, wide_model):
+    nbllm.convert(wide_model, base := tmp_path / "base.gguf", nbllm.ConvertSettings(type="q8_0"))
+    result = tune(base, HARBOUR, lora_rank=32, steps=40, learning_rate=1e-3)
+    halves = {name: x.as_type(DType.Q8_0) for name, x in read_gguf(Path(result.output)).tensors.items()}
+    adapter = edited(Path(result.output), tmp_path / "q8_0.gguf", tensors=halves)
+    nbllm.merge(base, adapter, merged := tmp_path / "merged.gguf", nbllm.MergeSettings(type="f32"))
+    plain, adapted, folded = (
+        nbllm.perplexity(model, HARBOUR, nbllm.PerplexitySettings(context=32, chunks=9, lora=lora)).perplexity
+        for model, lora in ((base, ()), (base, adapter), (merged, ()))
+    )
+    assert folded == pytest.approx(adapted, rel=1e-4)
+    assert adapted < 0.95 * plain

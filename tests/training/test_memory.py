@@ -171,3 +171,15 @@ def test_a_containers_limit_counts_and_its_page_cache_is_room(tmp_path, membersh
         (tmp_path / name).write_text(f"{value}\n")
         (tmp_path / name).with_name("memory.stat").write_text(f"anon 470\n{prefix}inactive_file 30\n")
     assert list(host._container_room(tmp_path, membership)) == [430]
+
+
+def test_memory_stays_flat_over_2000_steps(tune):
+    """Only the log grows, by under a kilobyte a step."""
+    resident = {}
+
+    def note(progress):
+        if progress.phase == "train" and progress.done in (200, 2000):
+            resident[progress.done] = host.resident_memory()
+
+    tune(steps=2000, checkpoint_every=150, keep_best=True, threads=1, on_progress=note)
+    assert resident[2000] - resident[200] < 8 * 2**20

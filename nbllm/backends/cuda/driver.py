@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import math
 import struct
 import weakref
@@ -26,6 +27,8 @@ from nbllm.runtime.backend import Launch
 
 if TYPE_CHECKING:
     from nbllm.backends.cuda.compiler import kernel
+
+log = logging.getLogger(__name__)
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 #: A graph's copy is a row of a matrix, whose pitch has 31 bits.
@@ -62,12 +65,18 @@ def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> tuple[
     return pointers.ctypes.data, (packed, pointers)
 
 
+@functools.cache
+def _note_no_graph(cause: str) -> None:
+    log.warning("%s, so kernels are launched one by one, which is slower.", cause)
+
+
 def _pieces(copy: Copy) -> Iterator[Any]:
     for start in range(0, copy.size, LONGEST_COPY):
         piece = driver.CUDA_MEMCPY3D()
         piece.srcMemoryType = piece.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
         piece.srcDevice, piece.dstDevice = copy.source + start, copy.target + start
-        piece.WidthInBytes, piece.Height, piece.Depth = min(LONGEST_COPY, copy.size - start), 1, 1
+        piece.WidthInBytes = piece.srcPitch = piece.dstPitch = min(LONGEST_COPY, copy.size - start)
+        piece.Height = piece.srcHeight = piece.dstHeight = piece.Depth = 1
         yield piece
 
 
@@ -162,6 +171,13 @@ class DriverCard(Card):
         return [_call(driver.cuGraphAddKernelNode, *where, node)]
 
     def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:
+        try:
+            return [self._as_graph(commands)]
+        except CardError as error:
+            _note_no_graph(error.cause)
+            return commands
+
+    def _as_graph(self, commands: Sequence[Command]) -> Launch:
         self._enter()
         graph, nodes = _call(driver.cuGraphCreate, 0), list[list[Any]]()
         try:
@@ -175,7 +191,7 @@ class DriverCard(Card):
             _call(driver.cuGraphLaunch, executable, self._stream)
 
         weakref.finalize(launch, self._release, driver.cuGraphExecDestroy, executable)
-        return [launch]
+        return launch
 
     def run(self, launches: Sequence[Launch]) -> None:
         self._enter()

@@ -1,7 +1,7 @@
 """The GEMM of `--matmul bf16`.
 
-Every tile of a row or column would round the same activations again, so they are rounded once, into
-scratch space. Weights are too large for that. Each tile decodes its own, unless they are bf16 already.
+Every tile of a row or column would read and round the same float32 values again, so those are rounded once,
+into scratch space. Narrower weights are there to save memory, so each tile decodes its own.
 """
 
 import math
@@ -22,7 +22,6 @@ from nbllm.runtime.backend import InTurn, Launch
 
 #: The values of a row that one warp rounds.
 RUN = 512
-PRE = 2**40
 
 
 def _make_kernel(form: Form, decoding: bool) -> kernel:
@@ -51,7 +50,7 @@ def _make_kernel(form: Form, decoding: bool) -> kernel:
     return kernel(matmul_bf16, blocks=1 if decoding else 2, variant=variant, oldest=TENSOR_CORES)
 
 
-#: By form, and whether B is decoded. Where A is transposed, B is no weight.
+#: By form, and whether B is decoded. Where A is transposed, B is always float32.
 TILES = {
     (form, decoding): _make_kernel(form, decoding)
     for form in matmul.FORMS
@@ -84,9 +83,8 @@ def _parts(m: int, n: int, k: int, multiprocessors: int) -> int:
 
 def _scratch_shapes(m: int, n: int, k: int, form: Form, dtype: DType, multiprocessors: int) -> list[Shape]:
     """In floats: the parts of the result, and each rounded operand in whole chunks."""
-    rounded = [(k, m) if form[0] else (m, k), (n, k) if form[1] else (k, n)][
-        : 1 + (form[0] or (dtype is DType.F32 and n * k <= PRE))
-    ]
+    operands = (k, m) if form[0] else (m, k), (n, k) if form[1] else (k, n)
+    rounded = operands if dtype is DType.F32 else operands[:1]
     stacked = stacked_shape(m, n, _parts(m, n, k, multiprocessors))
     return [stacked, *((rows, -(-columns // 8) * 4) for rows, columns in rounded)]
 
@@ -106,7 +104,7 @@ def bind(product: Product, scratch: CardArray) -> Launch:
         grid = -(-area.rows // WARPS), -(-2 * area.shape[1] // RUN)
         launches.append(ROUND.bind(grid, area.as_bytes(), operands[at]))
         operands[at] = area.as_bytes()
-    copied = len(launches) == 2 or (product.dtype is DType.BF16 and matmul.is_plain(product.b))
+    copied = product.dtype is DType.F32 or (product.dtype is DType.BF16 and matmul.is_plain(product.b))
     parts = _parts(m, n, k, multiprocessors)
     arguments = *operands, *product.counted(parts, DEPTH), int(product.dtype), product.a.shape[1]
     multiply = bind_in_parts(TILES[product.form, not copied], SIDE, parts, product, areas[0], arguments)

@@ -11,14 +11,12 @@ from typing import Any
 from numpy import float32, int32, uint8, uint32
 
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
-from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.tile import Form, clear, quad_of, write_quad
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
-from nbllm.backends.cuda.weights import F32, Quad, read_float_quad, read_quad
+from nbllm.backends.cuda.weights import Quad, read_quad
 from nbllm.backends.signatures import Bytes, In, Out, OutBytes
 
 SIDE, DEPTH, STAGES = 128, 32, 3
-NOTHING: Quad = ZERO, ZERO, ZERO, ZERO
 #: A row for each stage of A, and then for each of B.
 SHARED_SHAPE = (2 * STAGES, 2 * SIDE * DEPTH)
 #: A stored matrix, whether its rows run along the depth, the tile's offset across it, and its size that way.
@@ -53,12 +51,6 @@ def _copy_slice(shared: OutBytes, stage: int, operand: Operand, step: int, k: in
         inside = (int32(row) < int32(rows)) & (int32(column) < int32(columns))
         row, column = (row, column) if inside else (0, 0)
         hardware.copy_async(shared, stage, offset, operand[0], uint32(row), uint32(2 * column), inside)
-
-
-@device
-def _fetch_floats(operand: Operand, step: int, k: int, quad: int) -> Quad:
-    _, row, column, rows, columns = _locate(operand, step, k, 4 * quad)
-    return read_float_quad(operand[0], F32, row, column, rows, columns)
 
 
 @device
@@ -140,29 +132,17 @@ def make_product(form: Form, decoding: bool) -> Callable[..., None]:
         for p in range(int32(first), int32(end), int32(DEPTH)):  # slice p is fetched, two ahead of its turn
             hardware.wait_for_older_copies()
             cuda.syncthreads()
-            held = NOTHING, NOTHING, NOTHING, NOTHING
             if p < int32(k):
                 _copy_slice(shared, filled, a_operand, p, k, thread)
-                if not decoding:
-                    _copy_slice(shared, STAGES + filled, b_operand, p, k, thread)
-                elif dtype != F32:
+                if decoding:
                     _decode_slice(shared, STAGES + filled, b_operand, dtype, p, k, thread)
-                else:  # rounded only after the products, so that those need not wait for memory
-                    held = (
-                        _fetch_floats(b_operand, p, k, thread),
-                        _fetch_floats(b_operand, p, k, thread + THREADS),
-                        _fetch_floats(b_operand, p, k, thread + 2 * THREADS),
-                        _fetch_floats(b_operand, p, k, thread + 3 * THREADS),
-                    )
+                else:
+                    _copy_slice(shared, STAGES + filled, b_operand, p, k, thread)
             hardware.commit_copies()
             oldest = filled + 1 if filled < STAGES - 1 else 0
             if p >= int32(first + 2 * DEPTH) and has_work:
                 for step in range(0, DEPTH, 16):
                     multiply(sums, shared, oldest, step, y, x, lane)
-            if decoding and dtype == F32:
-                for turn in range(4):
-                    offset = _locate(b_operand, p, k, 4 * (thread + turn * THREADS))[0]
-                    hardware.store_bf16_quad(shared, STAGES + filled, offset, held[turn])
             filled = oldest
 
         if left + x < n:
