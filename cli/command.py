@@ -94,5 +94,6 @@ class Command(click.Command):
                 "Out of memory. Lower -c or -ub, or use a smaller model or text."
             ) from None
         except Signalled as stop:
-            say("Stopped before the end; no result was written.")
+            notes = " ".join(getattr(stop, "__notes__", ()))
+            say(f"Stopped. {printable(notes)}" if notes else "Stopped before the end; no result was written.")
             ctx.exit(128 + stop.args[0])

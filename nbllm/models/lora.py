@@ -36,7 +36,8 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
         cpu = CpuBackend()
         scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
         # The products of all the pairs are one product of their halves, laid side by side.
-        halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
+        with np.errstate(over="ignore", invalid="ignore"):  # the writer refuses what is not finite
+            halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
         left = np.concatenate([a if name == EMBEDDING else b for a, b in halves], axis=-1)
         right = np.concatenate([b.T if name == EMBEDDING else a for a, b in halves], axis=-2)
         height, rank = left.shape[-2:]

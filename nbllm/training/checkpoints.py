@@ -24,7 +24,7 @@ def stored_tensors(tensors: Sequence[Tensor], read: Reader) -> dict[str, StoredT
     return {x.name: StoredTensor(x.shape, x.dtype, functools.partial(read, x)) for x in tensors}
 
 
-def _first_values(weight: Tensor) -> Array:
+def first_values(weight: Tensor) -> Array:
     assert weight.load
     return weight.load()
 
@@ -109,7 +109,7 @@ class Checkpoints:
 
     def best_weights(self, step: int) -> Reader:
         if step == 0:
-            return _first_values
+            return first_values
         snapshot = Snapshot(self._best(step), BestWeights)
         return lambda weight: snapshot.load(weight.name, weight)
 

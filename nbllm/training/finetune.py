@@ -85,6 +85,7 @@ def _conclude(
     elif history.steps < job.data.steps:
         log.info("--max-time left room for %d of the %d steps.", history.steps, job.data.steps)
 
+    done = f"The run itself is done, and its result is in {job.output}."
     try:
         write_for_ollama(job)
         result = result_of(job, history, status, judge(job, history, written_step, on_progress))
@@ -95,7 +96,10 @@ def _conclude(
     except Cancel:
         return result_of(job, history, status, Judgement(findings=("Stopped before the verdict.",)))
     except NbllmError as error:
-        raise NbllmError(f"{error} The run itself is done, and its result is in {job.output}.") from None
+        raise NbllmError(f"{error} {done}") from None
+    except BaseException as interruption:
+        interruption.add_note(done)
+        raise
     return result
 
 

@@ -15,7 +15,7 @@ from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_adapter
 from nbllm.models.merging import merged_model
-from nbllm.training.checkpoints import Reader, stored_tensors
+from nbllm.training.checkpoints import Reader, first_values, stored_tensors
 from nbllm.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _with_template(model: ModelFile, job: Job) -> ModelFile:
 
 
 def result_bytes(job: Job) -> int:
-    size = _result(job, lambda _: NotImplemented, RoundingLoss()).nbytes
+    size = _result(job, first_values, RoundingLoss()).nbytes  # which reads no values
     return size + (
         merged_model(job.file, job.tuning.adapters, None, RoundingLoss())[0].nbytes if job.merged else 0
     )

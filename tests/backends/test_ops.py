@@ -141,5 +141,9 @@ def test_every_op_has_a_kernel(backend):
         for module in (ops, experts, recurrent, updates)
         for x in inspect.getmembers(module, inspect.isclass)
     ):
-        if issubclass(op, Op) and op not in (Op, ops.Transfer, updates.Update):
+        if (
+            issubclass(op, Op)
+            and not issubclass(op, ops.Transfer | ops.OnHost)
+            and op not in (Op, updates.Update)
+        ):
             assert backend.refusal(Node(object.__new__(op), ())) is None, op.__name__

@@ -53,6 +53,17 @@ def test_a_second_signal_stops_at_once(nbllm):
     assert sorted(path.name for path in Path().iterdir()) == ["model.gguf", "text.txt"]
 
 
+def test_a_stop_during_the_verdict_says_that_the_result_is_there(nbllm, monkeypatch):
+    def interrupted(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("nbllm.training.finetune.judge", interrupted)
+    stderr = nbllm(f"{TUNE} --steps 1 -o out.gguf", code=130).stderr
+    assert stderr.endswith("its result is in out.gguf.\n")
+    assert Path("out.gguf").exists()
+
+
 @pytest.mark.parametrize("flags", ["", "--dtype bf16 -opt adamw8bit --keep-best", "--lora-rank 3"])
 def test_after_kills_at_random_moments_resuming_reaches_the_same_bytes(nbllm, flags, record_property):
     """With a checkpoint after every step, most of a run's time is spent inside a save."""

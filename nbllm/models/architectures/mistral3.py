@@ -30,8 +30,9 @@ def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, rope = blocks.embedding(), Rope(blocks, halves=False, factors=True)
-    growth_of = functools.cache(functools.partial(_growth, blocks, rope.settings.original_context))
+    x, settings = blocks.embedding(), RopeSettings.read(blocks.size, damped=True)
+    rope = Rope(blocks, halves=False, factors=True, settings=settings)
+    growth_of = functools.cache(functools.partial(_growth, blocks, settings.original_context))
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         growth = growth_of(q.shape[1])

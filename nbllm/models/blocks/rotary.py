@@ -39,7 +39,8 @@ class RopeSettings:
     original_context: int
 
     @classmethod
-    def read(cls, size: Hyperparameters) -> "RopeSettings":
+    def read(cls, size: Hyperparameters, damped: bool = False) -> "RopeSettings":
+        """Few architectures heed YARN_DAMPING in llama.cpp, so it is read only if `damped`."""
         columns, scaling = (
             size.count("rope.dimension_count", size.head_size),
             size.get("rope.scaling.type", str, "linear"),
@@ -54,7 +55,7 @@ class RopeSettings:
         size.require("rope.scaling.yarn_beta_slow", YARN_SLOW)
         stretch = size.number("rope.scaling.factor", size.number("rope.scale_linear", 1.0)) or 1.0
         magnitude = size.number("rope.scaling.attn_factor", 1.0)
-        if size.model.architecture == "mistral3":  # llama.cpp reads this for no other of ours
+        if damped:
             damping = size.number(YARN_DAMPING, 0.0) * (scaling == "yarn")
             magnitude /= 1 + 0.1 * damping * math.log(max(1, stretch))
         return cls(

@@ -140,7 +140,7 @@ def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str,
 
 def write_rope(size: Hyperparameters, scalings: tuple[str, ...]) -> Entries:
     """In the spelling of transformers 4, which later versions read too."""
-    settings = RopeSettings.read(size)
+    settings = RopeSettings.read(size, damped="mscale" in scalings)
     scaling = _scaling(size, settings, scalings)
     entries = {"rope_theta": settings.base, "rope_scaling": scaling}
     if scaling and scaling["rope_type"] == "longrope":
