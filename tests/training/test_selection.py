@@ -25,7 +25,6 @@ from tests.support import TINY, changes, relative_error, stored_bytes
         ({"last_layers": 2, "train": ["ffn"], "freeze": ["gate|norm"]}, r"blk\.[12]\.ffn_(up|down)"),
         ({"tensor_filter": lambda name: name.endswith("_k.weight")}, ".*attn_k"),
     ],
-    ids=str,
 )
 def test_the_chosen_tensors_change_and_the_others_keep_their_bytes(tune, quantized_model, settings, expected):
     result = tune(quantized_model, full=True, steps=2, weight_decay=0.1, learning_rate=1e-3, **settings)
@@ -77,7 +76,6 @@ def test_the_backward_pass_stops_at_the_lowest_trained_tensor():
         ({"lora_targets": ["token_embd"]}, "matches no tensor that can take an adapter"),
         ({"lora_rank": 2, "train": ["norm"]}, "matches no tensor that LoRA would change"),
     ],
-    ids=str,
 )
 def test_a_choice_that_cannot_work_is_refused_before_training(tune, tmp_path, settings, message):
     with pytest.raises(NbllmError, match=message):
