@@ -63,7 +63,9 @@ def error_but_for_one_element(actual, expected):
 
 
 @pytest.mark.parametrize("layers", ["0", "1", "2", "all"])
-def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, layers, record_property):
+def test_any_ngl_gives_the_cpus_update(tmp_path, very_small, cards, layers, monkeypatch, record_property):
+    if cards[0].model == "simulator":  # where the first-use check takes a minute, and repeats the op harness
+        monkeypatch.setattr("nbllm.backends.cuda.first_use._require", lambda *_: None)
     common = "-p 'a gale' -val-split 0 --steps 1 -opt sgd -lr 0.1"
     worst, notices = worst_disagreement(tmp_path, very_small, common, f"-ngl {layers}")
     record_property("worst_disagreement", float(worst))

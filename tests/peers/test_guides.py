@@ -17,8 +17,7 @@ NUMBER = r"\d+\.\d+"
 def test_a_guide(tmp_path, guide):
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / f"docs/guides/{guide}.md").read_text(), re.M | re.S)
     script, shown = ("".join(text for kind, text in blocks if kind == wanted) for wanted in ("sh", ""))
-    if "llama-completion" in script:
-        llama_program("llama-completion")
+    llama_program("llama-completion")  # for every guide, so that the plain test command downloads no model
     (tmp_path / "data").symlink_to(ROOT / "data")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     printed = run("bash", "-ec", script, cwd=tmp_path, env=environment, input="").splitlines()
