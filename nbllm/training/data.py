@@ -80,7 +80,7 @@ class TrainingData:
         if not is_one_text:
             samples = [len(np.unique(each["sample"])) for each in (training, held_out)]
             lines.append(
-                f"{samples[0]:,} samples train and {samples[1]:,} are held out. Packed, they fill "
+                f"Samples: {samples[0]:,} to train on and {samples[1]:,} held out. Packed, they fill "
                 f"{windows.lengths.mean() / self.window_length:.1%} of {len(windows):,} windows, "
                 f"with {windows.targets.sum():,} targets."
             )

@@ -1,19 +1,20 @@
 """The work of nbllm's commands, in transformers.
 
-Arguments: finetune, compiled (the same under torch.compile), lora, perplexity or generate; a hub id or one of
-nbllm's presets; the device, context and steps; and f32 (the default), autocast or bf16.
+Arguments: finetune, compiled or captured (the same under torch.compile, or as a CUDA graph), lora, perplexity
+or generate; a hub id or one of nbllm's presets; the device, context and steps; and f32, autocast or bf16.
 """
 
 import json
 import sys
 import time
+from unittest import mock
 
 import torch
 import transformers
 
 from nbllm.host import peak_memory
 from nbllm.settings.writing import PRESETS
-from tests.benchmarks.turns import end_step
+from tests.benchmarks.turns import end_step, median_step
 
 transformers.logging.disable_progress_bar()
 
@@ -51,11 +52,10 @@ def generate(model, tokens):
     return {"tokens_per_s": (tokens - 1) / (clock[-1] - clock[1]), "peak_memory_mib": peak_memory() / 2**20}
 
 
-def measure(job, name, device, context, steps, precision="f32"):
-    torch.set_default_device(device)
-    model = load(name).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    if job == "generate":
-        return generate(model, steps)
+def prepare(job, name, device, context, precision="f32"):
+    """The vocabulary's size, and a function that does the job on one window."""
+    with torch.device(device):  # only here, as it slows every call
+        model = load(name).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     if job == "compiled":
         model.compile()
     if job == "lora":
@@ -63,13 +63,13 @@ def measure(job, name, device, context, steps, precision="f32"):
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0, fused=True, capturable=job == "captured")
     scored = context // 2 - 1 if job == "perplexity" else context
-    clock = []
-    for window in torch.randint(model.config.vocab_size, (steps, context + 1)):
+
+    def step(window):
         with (
             torch.inference_mode(job == "perplexity"),
-            torch.autocast(device, torch.bfloat16, precision == "autocast"),
+            torch.autocast(device, torch.bfloat16, precision == "autocast", cache_enabled=job != "captured"),
         ):
             logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
             loss = torch.nn.functional.cross_entropy(logits.float(), window[-scored:])
@@ -78,14 +78,48 @@ def measure(job, name, device, context, steps, precision="f32"):
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        loss.item()  # waits for a GPU, as nbllm does at the end of a step
+        return loss.detach()
+
+    return model.config.vocab_size, step
+
+
+def captured(step, window):
+    """The step as one CUDA graph, which takes the host's speed out of the comparison."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    # While it is captured, transformers would make a mask, and lose the fastest attention.
+    with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", return_value=None):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step(window)
+        with torch.cuda.graph(graph, stream=stream):
+            loss = step(window)
+
+    def replay(tokens):
+        window.copy_(tokens)
+        graph.replay()
+        return loss
+
+    replay.keep_alive = step
+    return replay
+
+
+def measure(job, name, device, context, steps, precision="f32"):
+    if job == "generate":
+        return generate(load(name), steps)
+    vocabulary, step = prepare(job, name, device, context, precision)
+    windows, clock = torch.randint(vocabulary, (steps, context + 1), device=device), []
+    if job == "captured":
+        step = captured(step, windows[0].clone())
+    for window in windows:
+        step(window).item()  # waits for a GPU, as nbllm does at the end of a step
         clock.append(time.perf_counter())
         end_step()
-    # The first step is left out, as a warm-up.
     return {
-        "tokens_per_s": context * (steps - 1) / (clock[-1] - clock[0]),
+        "tokens_per_s": context / median_step(clock),
         "peak_memory_mib": (torch.cuda.max_memory_allocated() if device == "cuda" else peak_memory()) / 2**20,
     }
 
 
-print(json.dumps(measure(*sys.argv[1:4], *map(int, sys.argv[4:6]), *sys.argv[6:])))
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:4], *map(int, sys.argv[4:6]), *sys.argv[6:])))

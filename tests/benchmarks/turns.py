@@ -1,5 +1,6 @@
 """Processes that take one step each in turn. A shared machine's speed changes within seconds."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -17,6 +18,11 @@ def end_step():
         print(IN_TURNS, flush=True)
         if not sys.stdin.readline():
             os._exit(0)
+
+
+def median_step(clock):
+    """In seconds, from the times at which the steps ended. That leaves out the first, a warm-up."""
+    return statistics.median(b - a for a, b in itertools.pairwise(clock))
 
 
 def in_turns(processes, module, arguments, tokens, **environment):
