@@ -22,7 +22,7 @@ def llama_program(name):
 def llama_output(ending, *flags):
     """llama-perplexity's. Its log is written by a thread, and can lose its last lines as the program ends."""
     command = [llama_program("llama-perplexity"), "-ctk", "f32", "-ctv", "f32", "-fa", "off", *flags]
-    for _ in range(3):
+    for _ in range(10):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if ending in done.stdout + done.stderr or done.returncode:
             break
