@@ -86,7 +86,7 @@ def test_lora_gradients_match_pefts(tmp_path, recompute, record_property):
     gradients = in_gguf_layout(theirs, lambda parameter: parameter.grad)
     assert len(gradients) == len(after) == 3 * 7 * 2
     worst = max(relative_error(before[name] - after[name], gradients[name]) for name in gradients)
-    record_property("worst_gradient_error", worst)
+    record_property("worst_gradient_error", float(worst))
     assert worst < 1e-4
 
 
@@ -194,7 +194,7 @@ def test_strided_perplexity(tmp_path, stride, record_property):
     ours = nbllm.perplexity(
         tmp_path, HARBOUR, nbllm.PerplexitySettings(context=48, stride=stride, verbatim=True)
     )
-    record_property("difference", ours.perplexity / np.exp(np.mean(losses)) - 1)
+    record_property("difference", float(ours.perplexity / np.exp(np.mean(losses)) - 1))
     assert (ours.tokens_scored, ours.perplexity) == (
         len(losses),
         pytest.approx(np.exp(np.mean(losses)), rel=1e-4),
