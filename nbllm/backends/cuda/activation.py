@@ -52,20 +52,10 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
     return x * s, s * (ONE + x * (ONE - s) * inner_slope)
 
 
-@device
-def _first_column() -> Any:
-    return cuda.blockIdx.y * THREADS + cuda.threadIdx.x
-
-
-def _grid(x: CardArray) -> tuple[int, int]:
-    """A thread's trips to memory come one after another, so it has only a few columns."""
-    return min(x.rows, x.card.resident_blocks), -(-x.shape[1] // (4 * THREADS))
-
-
 @kernel
 def activation(y: Out, x: In, up: In, curve: int, limit: float) -> None:
     for t in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(_first_column(), y.shape[1], cuda.gridDim.y * THREADS):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
             value, _ = _value_and_slope(x[t, j], curve, limit)
             y[t, j] = value * up[t, j] if len(up) else value
 
@@ -73,7 +63,7 @@ def activation(y: Out, x: In, up: In, curve: int, limit: float) -> None:
 @kernel
 def activation_backward(dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, limit: float) -> None:
     for t in range(cuda.blockIdx.x, dy.shape[0], cuda.gridDim.x):
-        for j in range(_first_column(), dy.shape[1], cuda.gridDim.y * THREADS):
+        for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
             (value, slope), d = _value_and_slope(x[t, j], curve, limit), dy[t, j]
             dx[t, j] = d * slope * up[t, j] if len(up) else d * slope
             if len(up):
@@ -82,7 +72,7 @@ def activation_backward(dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, li
 
 @implements(ops.Activation)
 def _activation(node: Node[ops.Activation], y: CardArray, x: CardArray, *up: CardArray) -> Launch:
-    return activation.bind(_grid(y), y, x, *(up or [x[:0]]), int(node.op.curve), node.op.limit)
+    return activation.bind_rows(y.rows, y, x, *(up or [x[:0]]), int(node.op.curve), node.op.limit)
 
 
 @implements(ops.ActivationBackward)
@@ -90,4 +80,4 @@ def _activation_backward(node: Node[ops.ActivationBackward], *arrays: CardArray)
     if len(node.outputs) == 1:
         dx, dy, x = arrays
         arrays = dx, dx[:0], dy, x, x[:0]
-    return activation_backward.bind(_grid(arrays[0]), *arrays, int(node.op.curve), node.op.limit)
+    return activation_backward.bind_rows(arrays[0].rows, *arrays, int(node.op.curve), node.op.limit)

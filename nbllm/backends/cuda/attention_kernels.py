@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numpy import float32, int32, uint32
+from numpy import float32, int32
 
-from nbllm.backends.cuda.attention_tile import COLUMNS, NO_PAIR, OTHER_ROWS
+from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS
 from nbllm.backends.cuda.compiler import device
 from nbllm.backends.cuda.reductions import INFINITY, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.tile import clear
@@ -25,17 +25,8 @@ LOWEST = float32(-1e38)  # finite, so that a tile that is wholly masked gives no
 
 
 @device
-def _count_seen(query: int, starts: Ints, past: int) -> Any:
-    """The keys that a query sees, counted back from its own. It has no branch, so loads can overlap."""
-    count = past + query + 1 - starts[uint32(min(query, len(starts) - 1))]
-    return int32(count * (query < len(starts)))
-
-
-@device
-def _masked(score: Any, distance: int, seen: Any, slope: Any) -> Any:
-    """With ALiBi's bias. `distance` is from the key to the query."""
-    near = int32(distance)
-    return score - slope * float32(near) if (near >= int32(0)) & (near < seen) else -INFINITY
+def _sees(query: int, key: int, starts: Ints, past: int) -> bool:
+    return key <= past + query and query < len(starts) and starts[query] <= key
 
 
 @device
@@ -51,19 +42,24 @@ def _first_query(rows: int) -> int:
 
 
 @device
-def _query_stats(logsumexp: In, delta: In, starts: Ints, head: int, query: int) -> tuple[Any, Any, Any]:
-    at = uint32(head), uint32(min(query, len(starts) - 1))
-    return _count_seen(query, starts, 0), logsumexp[at], delta[at]
-
-
-@device
 def _softmax_backward(
-    scores: Out, dscores: Out, at: tuple[int, int], stats: Any, distance: int, slope: Any, scale: float
+    scores: Out,
+    dscores: Out,
+    at: tuple[int, int],
+    stats: tuple[In, In, Ints, Floats],
+    head: int,
+    query: int,
+    key: int,
+    scale: float,
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score."""
-    seen, logsumexp, delta = stats
-    scores[at] = math.exp(_masked(scores[at] * scale, distance, seen, slope) - logsumexp)
-    dscores[at] = scores[at] * (dscores[at] - delta) * scale
+    logsumexp, delta, starts, slopes = stats
+    if _sees(query, key, starts, 0):
+        bias = slopes[head] * float32(int32(key - query)) if len(slopes) else ZERO
+        scores[at] = math.exp(scores[at] * scale + bias - logsumexp[head, query])
+        dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * scale
+    else:
+        scores[at] = dscores[at] = ZERO
 
 
 def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
@@ -105,16 +101,15 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         clear(sums)
         for i in range(held_rows):
             peaks[i], totals[i] = LOWEST, ZERO
-        kv_head, oldest = head // group, int(starts[first])
-        for first_key in range(oldest, past + min(first + rows, len(starts)), OTHER_ROWS):
-            again = first_key > oldest
-            tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread, 0, again)
+        for first_key in range(int(starts[first]), past + min(first + rows, len(starts)), OTHER_ROWS):
+            tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
             for i in range(held_rows):
                 query, peak = first + tile.own_row(thread, i), peaks[i]
-                seen = _count_seen(query, starts, past)
                 for j in range(held_scores):
                     key = first_key + tile.other_row(thread, j)
-                    scores[i, j] = _masked(scores[i, j], past + query - key, seen, slope)
+                    scores[i, j] -= slope * float32(int32(past + query - key))
+                    if not _sees(query, key, starts, past):
+                        scores[i, j] = -INFINITY
                     peak = larger(scores[i, j], peak)
                 peak = lanes_max(peak, lanes)
                 correction, peaks[i] = math.exp((peaks[i] - peak) * scale), peak
@@ -124,7 +119,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
                     totals[i] += scores[i, j]
                 for j in range(held_sums):
                     sums[i, j] *= correction
-            tile.mix(sums, shared, scores, (v, first_key, kv_head), size, column, thread, NO_PAIR)
+            tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
         for i in range(held_rows):
             query, total = first + tile.own_row(thread, i), lanes_sum(totals[i], lanes)
             if query < len(starts):
@@ -152,19 +147,16 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
         sums = cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), _first_query(rows)
-        kv_head, slope, oldest = head // group, slopes[head] if len(slopes) else ZERO, int(starts[first])
+        kv_head, stats = head // group, (logsumexp, delta, starts, slopes)
         clear(sums)
-        for first_key in range(oldest, min(first + rows, len(starts)), OTHER_ROWS):
-            keys, again = (k, first_key, kv_head), first_key > oldest
-            tile.dots(scores, shared, (q, first, head), keys, size, thread, 0, again)
-            tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread, 1, again)
+        for first_key in range(int(starts[first]), min(first + rows, len(starts)), OTHER_ROWS):
+            tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
+            tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
             for i in range(held_rows):
-                query = first + tile.own_row(thread, i)
-                stats = _query_stats(logsumexp, delta, starts, head, query)
                 for j in range(held_scores):
-                    key = first_key + tile.other_row(thread, j)
-                    _softmax_backward(scores, dscores, (i, j), stats, query - key, slope, scale)
-            tile.mix(sums, shared, dscores, keys, size, column, thread, 0)
+                    query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale)
+            tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
         write(dq, sums, first, head, size)
 
     def attention_backward_keys(
@@ -187,23 +179,20 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
         dk_sums, dv_sums = cuda.local.array(sums_shape, float32), cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), cuda.blockIdx.y * rows
-        kv_head, slope = head // group, slopes[head] if len(slopes) else ZERO
+        kv_head, stats = head // group, (logsumexp, delta, starts, slopes)
         clear(dk_sums)
         clear(dv_sums)
         for first_query in range(first, len(starts), OTHER_ROWS):
             if starts[first_query] >= first + rows:
                 break
-            queries, upstream, again = (q, first_query, head), (dy, first_query, head), first_query > first
-            tile.dots(scores, shared, (k, first, kv_head), queries, size, thread, 0, again)
-            tile.dots(dscores, shared, (v, first, kv_head), upstream, size, thread, 1, again)
-            for j in range(held_scores):
-                query = first_query + tile.other_row(thread, j)
-                stats = _query_stats(logsumexp, delta, starts, head, query)
-                for i in range(held_rows):
-                    key = first + tile.own_row(thread, i)
-                    _softmax_backward(scores, dscores, (i, j), stats, query - key, slope, scale)
-            tile.mix(dv_sums, shared, scores, upstream, size, column, thread, 1)
-            tile.mix(dk_sums, shared, dscores, queries, size, column, thread, 0)
+            tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
+            tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
+            for i in range(held_rows):
+                for j in range(held_scores):
+                    query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale)
+            tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
+            tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
         top = head % group * len(starts)
         write(dk[top : top + len(starts)], dk_sums, first, kv_head, size)
         write(dv[top : top + len(starts)], dv_sums, first, kv_head, size)

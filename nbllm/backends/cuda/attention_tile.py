@@ -7,7 +7,7 @@ row of scores lies in half a warp.
 from numpy import float32
 
 from nbllm.backends.cuda.compiler import device, hardware
-from nbllm.backends.cuda.reductions import ZERO, barrier
+from nbllm.backends.cuda.reductions import barrier
 from nbllm.backends.cuda.tile import clear
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Out
@@ -19,8 +19,6 @@ OWN, OTHER, WEIGHTS = 0, OWN_ROWS, OWN_ROWS + OTHER_ROWS
 SHARED = (WEIGHTS + OWN_ROWS, COLUMNS + 4), float32
 #: A matrix, a tile's first row in it, and a head.
 Rows = tuple[Bytes, int, int]
-#: For `mix`, with rows that `dots` has not read.
-NO_PAIR = -1
 
 
 @device
@@ -39,51 +37,22 @@ def sum_column(thread: int, j: int) -> int:
 
 
 @device
-def _read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
+def read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
+    """Zero past the matrix's end and the head's."""
     source, first, head = rows
     return read_float_quad(source, F32, first + row, head * size + column, len(source), (head + 1) * size)
 
 
 @device
-def read_four(rows: Rows, size: int, row: int, step: int, column: int) -> tuple[Quad, ...]:
-    """A quad from each of four rows, `step` apart. Zero past the matrix's end and the head's."""
-    source, first, head = rows
-    at, offset = first + row, 4 * (head * size + column)
-    if (
-        at + 3 * step < len(source)
-        and column + 4 <= size
-        and hardware.is_aligned(source, at, offset, 16)
-        and hardware.is_aligned(source, at + step, offset, 16)
-    ):  # with no branch between them, the four trips to memory overlap
-        return (
-            hardware.load_quad(source, at, offset),
-            hardware.load_quad(source, at + step, offset),
-            hardware.load_quad(source, at + 2 * step, offset),
-            hardware.load_quad(source, at + 3 * step, offset),
-        )
-    a = b = c = d = ZERO, ZERO, ZERO, ZERO
-    for each in range(row, row + 4 * step, step):
-        a, b, c, d = b, c, d, _read_head(rows, size, each, column)
-    return a, b, c, d
-
-
-@device
 def _load(shared: Out, top: int, rows: Rows, size: int, column: int, thread: int) -> None:
     y, x = own_row(thread, 0), sum_column(thread, 0)
-    quads = read_four(rows, size, y, 1, column + x)
     for i in range(4):
-        hardware.store_quad(shared, top + y + i, x, quads[i])
+        hardware.store_quad(shared, top + y + i, x, read_head(rows, size, y + i, column + x))
 
 
 @device
-def dots(
-    scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: int, pair: int, again: bool
-) -> None:
-    """scores = own · otherᵀ.
-
-    A kernel has up to two pairs of operands. A tile with the room may keep each `pair` in shared memory,
-    for `mix` and for a call that has the same own rows `again`. This one has not.
-    """
+def dots(scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: int) -> None:
+    """scores = own · otherᵀ."""
     clear(scores)
     for column in range(0, size, COLUMNS):
         barrier()
@@ -99,10 +68,8 @@ def dots(
 
 
 @device
-def mix(
-    sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int, thread: int, pair: int
-) -> None:
-    """sums += weights · the columns of `other` from `column` on. `pair` is the one that has those rows."""
+def mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int, thread: int) -> None:
+    """sums += weights · the columns of `other` from `column` on."""
     y, x = own_row(thread, 0), sum_column(thread, 0)
     barrier()
     for i in range(4):

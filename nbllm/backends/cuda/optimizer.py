@@ -1,7 +1,4 @@
-"""Optimizer steps, as sweeps over whole tensors. A block takes THREADS elements at a time.
-
-They are bound by memory, so each asks for all its values before it uses any.
-"""
+"""Optimizer steps, as sweeps over whole tensors. A block takes THREADS elements at a time."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +52,7 @@ def _from_bits(bits: Any) -> Any:
 
 @device
 def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
-    """The block's row of the table, its gradient, and its weight for `_read` and `_write`."""
+    """The block's row of the table, its gradient, and its weight for `_move`."""
     entry = table[cuda.blockIdx.y]
     first_draw = bitwise.scramble(int64(key[0]) ^ entry[STREAM]) + entry[FIRST]
     weight = entry[WEIGHT], entry[SIZE], entry[DTYPE], first_draw
@@ -63,31 +60,23 @@ def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
 
 
 @device
-def _read(weight: tuple[int, int, int, int], j: int) -> Any:
-    address, size, dtype, _ = weight
-    if dtype == F32:
-        return hardware.at_address(address, size, float32)[j]
-    return decode.decode_bf16(hardware.at_address(address, size, uint16)[j])
-
-
-@device
-def _write(weight: tuple[int, int, int, int], j: int, value: Any) -> None:
+def _move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -> None:
     address, size, dtype, first_draw = weight
     if dtype == F32:
-        hardware.at_address(address, size, float32)[j] = value
+        floats = hardware.at_address(address, size, float32)
+        floats[j] = floats[j] * kept - change
     else:
-        rounded = bitwise.round_to_bf16(_bits_of(value), bitwise.scramble(first_draw + j))
-        hardware.at_address(address, size, uint16)[j] = rounded
+        halves = hardware.at_address(address, size, uint16)
+        moved = decode.decode_bf16(halves[j]) * kept - change
+        halves[j] = bitwise.round_to_bf16(_bits_of(moved), bitwise.scramble(first_draw + j))
 
 
 @device
-def _moments(g: Any, m: Any, v: Any, new_mean: float, new_variance: float) -> tuple[Any, Any]:
-    return m + (g - m) * new_mean, v + (g * g - v) * new_variance
-
-
-@device
-def _adam(old: Any, m: Any, v: Any, rates: Floats, epsilon: float) -> Any:
-    return old * rates[1] - m * (rates[0] * rates[3]) / (math.sqrt(v * rates[4]) + epsilon)
+def _adam(g: Any, m: Any, v: Any, rates: Floats, constants: tuple[float, ...]) -> tuple[Any, ...]:
+    """The new moments, and the weight's change."""
+    new_mean, new_variance, epsilon = constants
+    m, v = m + (g - m) * new_mean, v + (g * g - v) * new_variance
+    return m, v, m * (rates[0] * rates[3]) / (math.sqrt(v * rates[4]) + epsilon)
 
 
 @kernel
@@ -97,11 +86,10 @@ def sgd(table: Table, squares: OutFloats, rates: Floats, key: Ints, momentum: fl
     # Without momentum there is no velocity, and the last address is the weight's.
     velocity = hardware.at_address(entry[len(entry) - 1], entry[SIZE], float32)
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
-        g, old = gradient[j], _read(weight, j)
-        g = direction = g * rates[2]
+        g = direction = gradient[j] * rates[2]
         if momentum > ZERO:
             direction = velocity[j] = velocity[j] * momentum + g
-        _write(weight, j, old * rates[1] - direction * rates[0])
+        _move(weight, j, rates[1], direction * rates[0])
         total += g * g
     _add_up(squares, total, slots)
 
@@ -121,11 +109,10 @@ def adamw(
     mean = hardware.at_address(entry[WEIGHT + 1], entry[SIZE], float32)
     variance = hardware.at_address(entry[WEIGHT + 2], entry[SIZE], float32)
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
-        g, m, v, old = gradient[j], mean[j], variance[j], _read(weight, j)
-        g *= rates[2]
-        m, v = _moments(g, m, v, new_mean, new_variance)
-        mean[j], variance[j] = m, v  # first, or the compiler would put off the weight's load
-        _write(weight, j, _adam(old, m, v, rates, epsilon))
+        g = gradient[j] * rates[2]
+        m, v, change = _adam(g, mean[j], variance[j], rates, (new_mean, new_variance, epsilon))
+        _move(weight, j, rates[1], change)
+        mean[j], variance[j] = m, v
         total += g * g
     _add_up(squares, total, slots)
 
@@ -148,12 +135,11 @@ def adamw_8bit(
     for j in range(_first_element(), padded, cuda.gridDim.x * THREADS):
         at, m, v = j // MOMENT_BLOCK * 2, ZERO, ZERO
         if j < entry[SIZE]:
-            g, mean, variance, old = gradient[j], codes[j], codes[padded + j], _read(weight, j)
-            g *= rates[2]
-            m = _from_bits(bitwise.decode_mean(int64(mean), int64(floors[at])))
-            v = _from_bits(bitwise.decode_variance(int64(variance), int64(floors[at + 1])))
-            m, v = _moments(g, m, v, new_mean, new_variance)
-            _write(weight, j, _adam(old, m, v, rates, epsilon))
+            g = gradient[j] * rates[2]
+            m = _from_bits(bitwise.decode_mean(int64(codes[j]), int64(floors[at])))
+            v = _from_bits(bitwise.decode_variance(int64(codes[padded + j]), int64(floors[at + 1])))
+            m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+            _move(weight, j, rates[1], change)
             total += g * g
         noise = bitwise.scramble(entry[FIRST] + j + ~(first_draw - entry[FIRST]))
         m, v = bitwise.round_moment(_bits_of(m), noise), bitwise.round_moment(_bits_of(v), noise >> 16)

@@ -14,8 +14,6 @@ from nbllm.backends.cuda.memory import CardArray, CardBuffer
 
 #: Enough blocks that a card has others to run while some wait for memory, in multiples of those resident.
 WAVES = 4
-#: A block ends with a sum and an atomic add, so a thread takes at least so many elements.
-FEWEST = 4
 #: The limit of a grid's second axis.
 MOST_ENTRIES = 65_535
 
@@ -42,7 +40,7 @@ class Sweep(Call):
         rows, memory = np.array([entry.row for entry in entries], np.int64), CardBuffer(shared[0].card)
         table = replace(memory.allocate(rows.nbytes), element=rows.dtype).reshape(rows.shape)
         memory.write(table, rows)
-        blocks = min(-(-int(rows[:, 0].max()) // (FEWEST * THREADS)), WAVES * memory.card.resident_blocks)
+        blocks = min(-(-int(rows[:, 0].max()) // THREADS), WAVES * memory.card.resident_blocks)
         super().__init__(function, (blocks, len(rows)), (table, *shared))
         self.reads += [array.span for entry in entries for array in entry.read]
         self.writes += [array.span for entry in entries for array in entry.written]

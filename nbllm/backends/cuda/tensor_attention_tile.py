@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy import uint8
 
-from nbllm.backends.cuda.attention_tile import COLUMNS, NO_PAIR, OTHER_ROWS, Rows, read_four
+from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS, Rows, read_head
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import barrier
 from nbllm.backends.cuda.tile import clear
@@ -16,9 +16,7 @@ from nbllm.backends.signatures import In, Out, OutBytes
 
 OWN_ROWS, LANES, SCORES, SUMS = 64, 4, (2, 8), (2, 16)
 OWN, OTHER = 0, OWN_ROWS
-#: Each of the two pairs has two slots, so a head of this size stays in shared memory whole.
-KEPT, SLOT_ROWS = 2 * COLUMNS, OWN_ROWS + OTHER_ROWS
-SHARED = (4 * SLOT_ROWS, 2 * COLUMNS), uint8
+SHARED = (OWN_ROWS + OTHER_ROWS, 2 * COLUMNS), uint8
 
 
 @device
@@ -35,12 +33,6 @@ sum_column = other_row
 
 
 @device
-def _slot(pair: int, column: int) -> int:
-    """Its first row. NO_PAIR takes the second pair's, which a kernel that mixes such rows does not have."""
-    return SLOT_ROWS * (2 * (pair & 1) + (column >> 6 & 1))
-
-
-@device
 def _offset(row: int, column: int) -> int:
     """In bytes. The xor puts the same columns of eight neighbouring rows in different banks."""
     return 2 * (column ^ 8 * (row & 7))
@@ -49,10 +41,10 @@ def _offset(row: int, column: int) -> int:
 @device
 def _load(shared: OutBytes, top: int, count: int, rows: Rows, size: int, column: int, thread: int) -> None:
     y, x = thread >> 4, 4 * (thread & 15)
-    for row in range(y, y + count, 32):
-        quads = read_four(rows, size, row, 8, column + x)
-        for i in range(4):
-            hardware.store_bf16_quad(shared, top + row + 8 * i, _offset(row, x), quads[i])
+    for row in range(y, y + count, 16):  # two at a time, so that their trips to memory overlap
+        first, second = read_head(rows, size, row, column + x), read_head(rows, size, row + 8, column + x)
+        hardware.store_bf16_quad(shared, top + row, _offset(row, x), first)
+        hardware.store_bf16_quad(shared, top + row + 8, _offset(row, x), second)
 
 
 @device
@@ -62,22 +54,18 @@ def _add_product(sums: Out, j: int, a: Any, b: Any) -> None:
 
 
 @device
-def dots(
-    scores: Out, shared: OutBytes, own: Rows, other: Rows, size: int, thread: int, pair: int, again: bool
-) -> None:
+def dots(scores: Out, shared: OutBytes, own: Rows, other: Rows, size: int, thread: int) -> None:
     clear(scores)
     for column in range(0, size, COLUMNS):
-        slot = _slot(pair, column)
         barrier()
-        if not again or size > KEPT:
-            _load(shared, slot + OWN, OWN_ROWS, own, size, column, thread)
-        _load(shared, slot + OTHER, OTHER_ROWS, other, size, column, thread)
+        _load(shared, OWN, OWN_ROWS, own, size, column, thread)
+        _load(shared, OTHER, OTHER_ROWS, other, size, column, thread)
         barrier()
         for step in range(0, min(COLUMNS, size - column), 16):
             row, offset = thread & 15, _offset(thread, step + (thread >> 1 & 8))
-            a = hardware.load_matrices(shared, slot + OWN + (thread >> 5) * 16 + row, offset)
+            a = hardware.load_matrices(shared, OWN + (thread >> 5) * 16 + row, offset)
             for half in range(2):
-                b = hardware.load_matrices(shared, slot + OTHER + 16 * half + row, offset)
+                b = hardware.load_matrices(shared, OTHER + 16 * half + row, offset)
                 _add_product(scores, 4 * half, a, (b[0], b[2]))
                 _add_product(scores, 4 * half + 2, a, (b[1], b[3]))
 
@@ -88,16 +76,12 @@ def _pair(weights: In, i: int, j: int) -> Any:
 
 
 @device
-def mix(
-    sums: Out, shared: OutBytes, weights: In, other: Rows, size: int, column: int, thread: int, pair: int
-) -> None:
-    top = _slot(pair, column) + OTHER
-    if pair == NO_PAIR or size > KEPT:
-        barrier()
-        _load(shared, top, OTHER_ROWS, other, size, column, thread)
-        barrier()
+def mix(sums: Out, shared: OutBytes, weights: In, other: Rows, size: int, column: int, thread: int) -> None:
+    barrier()
+    _load(shared, OTHER, OTHER_ROWS, other, size, column, thread)
+    barrier()
     for half in range(2):
-        j, row = 4 * half, top + 16 * half + (thread & 15)
+        j, row = 4 * half, OTHER + 16 * half + (thread & 15)
         a = _pair(weights, 0, j), _pair(weights, 1, j), _pair(weights, 0, j + 2), _pair(weights, 1, j + 2)
         for band in range(4):
             if column + 16 * band < size:
