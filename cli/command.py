@@ -95,5 +95,5 @@ class Command(click.Command):
             ) from None
         except Signalled as stop:
             notes = " ".join(getattr(stop, "__notes__", ()))
-            say(f"Stopped. {printable(notes)}" if notes else "Stopped before the end; no result was written.")
+            say(f"Stopped. {notes}" if notes else "Stopped before the end; no result was written.")
             ctx.exit(128 + stop.args[0])

@@ -30,7 +30,7 @@ class TrainingData:
         context: int,
         settings: FinetuneSettings,
     ) -> None:
-        self._settings, self.context = settings, context
+        self.context = context
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         for each in filter(None, (corpus, val_corpus, watch_corpus)):
             if not each.sequences["targets"].any():
