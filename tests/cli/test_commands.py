@@ -44,6 +44,41 @@ def test_progress_has_every_figure_and_names_the_device(nbllm):
     assert re.findall("Held out, ([^:]*):", notices) == ["before training", "epoch 1", "epoch 2"]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-c 31",
+        "-b 64",
+        "--stride 16",
+        "-epochs 1",
+        "--steps 3",
+        "--no-shuffle",
+        "-s 1",
+        "-val-split 0.2",
+        "--val-file text.txt",
+        "-opt sgd",
+        "-lr 1e-4",
+        "-lr-min 1e-6",
+        "-wd 0.5",
+        "--out-type bf16",
+        "--dtype bf16",
+        "-opt adamw8bit",
+        "--schedule cosine",
+        "--warmup 5",
+        "--grad-clip 0.1",
+        "--last-layers 1",
+        "--train attn_q --train attn_v",
+        "--freeze norm",
+        "--lora-rank 2",
+        "--lora-alpha 2",
+    ],
+)
+def test_a_training_flag_changes_the_model(nbllm, flags):
+    nbllm(f"{TUNE} -o plain.gguf")
+    nbllm(f"{TUNE} -o other.gguf {flags}")
+    assert Path("plain.gguf").read_bytes() != Path("other.gguf").read_bytes()
+
+
 def test_from_an_adapter_to_a_merged_model(nbllm):
     shutil.copy(TINY, "model.gguf")
     tuned = nbllm(f"{TUNE} --lora-targets 'blk\\.[0,1]{{1,2}}\\.attn_q, ffn_up' --lora-rank 2 -lr 1e-2")

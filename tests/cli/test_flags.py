@@ -68,7 +68,7 @@ EFFECTS = {
 }
 #: These need a hub, Ollama's store, a model that stops, a clock or a browser. Each has its test there.
 ELSEWHERE = {
-    "--hf-repo": "formats/test_hub.py",
+    "-hf": "formats/test_hub.py",
     "--offline": "formats/test_hub.py",
     "--text-only": "formats/test_ollama.py",
     "--ignore-eos": "generation/test_generate.py",
@@ -151,7 +151,7 @@ def test_no_flag_is_left_out():
     assert [x.opts for x in options if tried.isdisjoint(x.opts + x.secondary_opts)] == []
     for flag, module in ELSEWHERE.items():
         assert re.search(
-            f"{flag[2:].replace('-', '[-_]')}|-hf", (Path(__file__).parent.parent / module).read_text()
+            flag.removeprefix("--").replace("-", "[-_]"), (Path(__file__).parent.parent / module).read_text()
         )
 
 

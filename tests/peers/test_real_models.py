@@ -26,9 +26,9 @@ def test_ten_steps_and_the_file_they_give(tmp_path):
     expected = [3.0933, 3.5975, 3.2768, 2.6667, 2.9064, 2.6994, 3.2681, 3.4726, 2.4940, 2.9496]
     assert logged(tmp_path / "log", "loss") == pytest.approx(expected, abs=0.002)
 
-    ours = nbllm.perplexity(tuned, text, nbllm.PerplexitySettings(chunks=2))
+    ours = nbllm.perplexity(tuned, text, nbllm.PerplexitySettings(chunks=4))
     assert ours.running_perplexity == pytest.approx(
-        llama_perplexity(tuned, text, 512, "--chunks", 2)[0], rel=1e-3
+        llama_perplexity(tuned, text, 512, "--chunks", 4)[0], rel=1e-3
     )
     tuned.unlink()
 
