@@ -53,7 +53,7 @@ def test_escapes_are_llama_cpps():
         (b"GGUF\3\0\0\0", "binary file"),
         ("text".encode("utf-16-le"), "UTF-16 with no byte-order mark.*--encoding utf-16-le"),
         (b"%PDF-1.7\n", "binary file"),
-        (gzip.compress(b"text" * 9)[:-9], "truncated or damaged gzip"),
+        (gzip.compress(b"text" * 9, mtime=0)[:-9], "truncated or damaged gzip"),
     ],
 )
 def test_what_is_not_text_is_refused(tmp_path, content, message):
