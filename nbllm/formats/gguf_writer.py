@@ -12,17 +12,32 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import atomic_write, write_tensor
 
 
+def _pack_string(text: str | bytes) -> bytes:
+    encoded = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
 class _Writer(gguf.GGUFWriter):
-    """Also writes the two things that the package refuses: empty arrays, and strings that are not UTF-8."""
+    """Also writes the two things that the package refuses: empty arrays, and strings that are not UTF-8.
+
+    It packs a vocabulary's arrays at once, where the package takes several calls for each item.
+    """
 
     def _pack_val(
         self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
     ) -> bytes:
-        if vtype is GGUFValueType.ARRAY and not val:
-            return struct.pack("<IIQ", vtype, sub_type, 0)
-        if isinstance(val, str):
-            val = val.encode(errors="surrogateescape")
-        return super()._pack_val(val, vtype, add_vtype, sub_type)
+        prefix = struct.pack("<I", vtype) if add_vtype else b""
+        if vtype is GGUFValueType.STRING:
+            return prefix + _pack_string(val)
+        if sub_type is GGUFValueType.STRING:
+            items = b"".join(map(_pack_string, val))
+        elif sub_type in self._simple_value_packing:
+            items = struct.pack(f"<{len(val)}{self._simple_value_packing[sub_type]}", *val)
+        elif vtype is GGUFValueType.ARRAY and not val:
+            items = b""
+        else:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        return prefix + struct.pack("<IQ", sub_type, len(val)) + items
 
 
 def write_gguf(model: ModelFile, path: Path) -> None:
