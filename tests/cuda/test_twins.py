@@ -10,6 +10,7 @@ import pytest
 
 from nbllm.backends.cuda import twins
 from nbllm.backends.cuda.tensor_tile import chunk_offset
+from nbllm.backends.cuda.turns import Turns
 
 #: Of each element of a fragment: its row and column, for g = lane // 4 and t = 2 · (lane % 4).
 A = lambda g, t: [  # noqa: E731
@@ -31,13 +32,14 @@ def as_bf16_pairs(values):
 
 
 def in_a_warp(function):
-    warp, results = twins.Warp(), [None] * 32
-    lanes = [threading.Thread(target=lambda at=at: results.__setitem__(at, function(at))) for at in range(32)]
+    warp, turns, results = twins.Warp(), Turns(), [None] * 32
+    lanes = [
+        threading.Thread(target=turns.taking(lambda at=at: results.__setitem__(at, function(at))))
+        for at in range(32)
+    ]
     for at, lane in enumerate(lanes):
-        lane.warp, lane.thread_id, lane.wait_at, lane.copies = warp, at, threading.Barrier.wait, [[]]
-        lane.start()
-    for lane in lanes:
-        lane.join()
+        lane.warp, lane.thread_id, lane.wait_at, lane.copies = warp, at, turns.wait_at, [[]]
+    turns.run(lanes)
     return results
 
 

@@ -1,7 +1,6 @@
 """Numba's CUDA simulator as a card, under NUMBA_ENABLE_CUDASIM=1. Its memory is the host's."""
 
 import ctypes
-import threading
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from nbllm.backends.cuda.card import TENSOR_CORES, Card
 from nbllm.backends.cuda.compiler import kernel
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.backends.cuda.toolkit import cuda, simulator
+from nbllm.backends.cuda.turns import Meeting, Turns
 from nbllm.dtypes import Array
 from nbllm.runtime.backend import Launch
 from nbllm.runtime.buffers import CPU
@@ -41,40 +41,20 @@ class _Block:
         self._function, self._block_dim = function, block
 
     def run(self, place: tuple[int, ...], *arguments: Any) -> None:
-        count, errors = self._block_dim[0], []
-        barrier, warps = (
-            threading.Barrier(count, timeout=120),
-            [twins.Warp() for _ in range(count // twins.WARP)],
-        )
-
-        # One thread runs at a time. Two that declared a shared array together could each get their own.
-        turn = threading.Lock()
-
-        def wait_at(meeting: threading.Barrier) -> None:
-            turn.release()
-            try:
-                meeting.wait()
-            finally:
-                turn.acquire()
+        count, turns = self._block_dim[0], Turns()
+        barrier, warps = Meeting(count), [twins.Warp() for _ in range(count // twins.WARP)]
 
         def work() -> None:
-            try:
-                with turn, np.errstate(all="ignore"):  # a card makes infinities and NaN without complaint
-                    self._function(*arguments)
-            except Exception as error:
-                errors.append(error)
-                for each in (barrier, *(warp.meeting for warp in warps)):
-                    each.abort()
+            with np.errstate(all="ignore"):  # a card makes infinities and NaN without complaint
+                self._function(*arguments)
 
-        threads = [simulator.BlockThread(work, self, place, (at, 0, 0), False) for at in range(count)]
+        threads = [
+            simulator.BlockThread(turns.taking(work), self, place, (at, 0, 0), False) for at in range(count)
+        ]
         for at, thread in enumerate(threads):
-            thread.wait_at, thread.warp, thread.copies = wait_at, warps[at // twins.WARP], [[]]
-            thread.syncthreads = lambda: wait_at(barrier)
-            thread.start()
-        for thread in threads:
-            thread.join()
-        if errors:
-            raise errors[0]
+            thread.wait_at, thread.warp, thread.copies = turns.wait_at, warps[at // twins.WARP], [[]]
+            thread.syncthreads = lambda: turns.wait_at(barrier)
+        turns.run(threads)
 
 
 class SimulatedCard(Card):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbllm.backends.cuda.memory import host_bytes
+from nbllm.backends.cuda.turns import Meeting
 from nbllm.dtypes import Array, DType, from_float32, to_float32
 
 WARP = 32
@@ -126,7 +127,7 @@ class Warp:
         self.offered: list[Any] = [None] * WARP
         self.combine: Callable[[list[Any]], Any] = list
         self.results: Any = None
-        self.meeting = threading.Barrier(WARP, action=self._exchange, timeout=120)
+        self.meeting = Meeting(WARP, self._exchange)
 
     def _exchange(self) -> None:
         self.results = self.combine(self.offered)
