@@ -67,6 +67,8 @@ class MpiRanks(Ranks):
                     self._listen(_FAILED)
                     self._raise_any_failure()
                     time.sleep(NAP)
+                elif hasattr(os, "sched_yield"):  # the awaited rank may need this core
+                    os.sched_yield()
         finally:
             if request:
                 _abandoned.append(request)
