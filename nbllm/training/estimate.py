@@ -19,13 +19,16 @@ ATTENTION_COST = 2
 #: L-BFGS usually accepts its first trial.
 TRIALS_PER_ITERATION = 1.2
 
+#: By a device's description, so that the plans of one program rest on the same speeds.
+_measured: dict[str, tuple[float, float]] = {}
+
 
 def _operations(node: Node, seen: float, scored: float) -> float:
     is_attention = isinstance(node.op, ops.Attention | ops.AttentionBackward)
     return cost.operations(node, seen, scored) * (ATTENTION_COST if is_attention else 1)
 
 
-def _speeds(backend: Backend) -> tuple[float, float]:
+def _measure(backend: Backend) -> tuple[float, float]:
     """Operations a second in a product, and bytes a second in a copy."""
     x, weight, y = (Tensor("probe", (rows, 1152), role=Role.STATE) for rows in (512, 1152, 512))
     source, target = (Tensor("probe", (2**12, 2**12), role=Role.STATE) for _ in range(2))
@@ -37,6 +40,12 @@ def _speeds(backend: Backend) -> tuple[float, float]:
         sorted(timeit.repeat(functools.partial(program.run, x), number=1, repeat=7))[3] for x in graphs
     ]
     return 4 * _operations(product, 0, 0) / seconds[0], 2 * cost.traffic(copy) / seconds[1]
+
+
+def _speeds(backend: Backend) -> tuple[float, float]:
+    if str(backend) not in _measured:
+        _measured[str(backend)] = _measure(backend)
+    return _measured[str(backend)]
 
 
 def estimate_seconds(job: Job) -> tuple[float, float] | None:

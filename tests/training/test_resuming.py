@@ -326,6 +326,10 @@ def test_a_dry_run_estimates_the_time(plan, monkeypatch):
     )
 
 
+def test_plans_rest_on_the_same_speeds(plan):
+    assert plan().estimated_seconds == plan().estimated_seconds
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"),
     [("8h", 28_800), ("1h 30min", 5400), ("0.5 days", 43_200), ("90S", 90), ("8", None), ("", None)],
