@@ -107,6 +107,11 @@ def files(tmp_path_factory, small_model, short_text, chat_model, wide_model):
     return folder
 
 
+def untimed(path):
+    content = path.read_bytes() if path.is_file() else b""
+    return re.sub(rb"[\d,]+ tokens/s", b"", content) if b"tokens/s" in content else content
+
+
 @pytest.fixture
 def outcome(nbllm, files, tmp_path, monkeypatch):
     """All that a command leaves behind, but for its figures of time and memory."""
@@ -118,12 +123,7 @@ def outcome(nbllm, files, tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
         result = nbllm(line, code=None)
         said = re.sub(r"[\d.,]+ (tokens/s|MiB in all)|\d:\d\d:\d\d|run-\d+", "", result.output)
-        written = {x.name: x.is_file() and x.read_bytes() for x in Path().iterdir() if x.suffix != ".toml"}
-        return (
-            result.exit_code,
-            said,
-            {x: re.sub(rb"[\d,]+ tokens/s", b"", y or b"") for x, y in written.items()},
-        )
+        return result.exit_code, said, {x.name: untimed(x) for x in Path().iterdir() if x.suffix != ".toml"}
 
     return run
 

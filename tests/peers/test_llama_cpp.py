@@ -1,8 +1,10 @@
 import pytest
 
 import nbllm
-from tests.peers.tools import llama_perplexity
+from tests.peers.tools import llama_perplexity, needs_llama_cpp
 from tests.support import HARBOUR, LIGHTHOUSE, TINY
+
+pytestmark = needs_llama_cpp
 
 
 @pytest.mark.parametrize("out_type", ["f32", "f16", "bf16"])

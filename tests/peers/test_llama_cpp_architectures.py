@@ -6,8 +6,10 @@ import nbllm
 from nbllm.formats.file_types import as_file_type
 from nbllm.formats.gguf_reader import read_gguf
 from tests.models.zoo import ZOO, random_gguf
-from tests.peers.tools import llama_agrees, llama_perplexity, llama_program
+from tests.peers.tools import llama_agrees, llama_perplexity, llama_program, needs_llama_cpp
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, run, stored_bytes
+
+pytestmark = needs_llama_cpp
 
 # Build 9222 aborts on an MPT that normalizes its queries.
 STILL_RUN = [name for name in ZOO if name not in ("persimmon", "mpt-norms")]

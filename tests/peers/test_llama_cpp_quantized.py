@@ -5,8 +5,10 @@ import pytest
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.settings.writing import FILE_TYPES
-from tests.peers.tools import llama_perplexity, llama_program
+from tests.peers.tools import llama_perplexity, llama_program, needs_llama_cpp
 from tests.support import HARBOUR, SMALL, TINY, random_adapter, relative_error, run, stored_bytes, weights_of
+
+pytestmark = needs_llama_cpp
 
 
 def llama_quantize(model, output, *arguments):

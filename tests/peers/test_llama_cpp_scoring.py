@@ -6,8 +6,10 @@ import pytest
 
 import nbllm
 from tests.evaluation import tasks
-from tests.peers.tools import llama_output
+from tests.peers.tools import llama_output, needs_llama_cpp
 from tests.support import HARBOUR, LIGHTHOUSE, TINY
+
+pytestmark = needs_llama_cpp
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from nbllm.text.exporting import export_vocabulary
 from nbllm.text.pretokenizers import PRE_TOKENIZERS
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.text.vocabulary import import_vocabulary, new_vocabulary
-from tests.peers.tools import llama_tokenize
+from tests.peers.tools import llama_tokenize, needs_llama_cpp
 from tests.support import LIGHTHOUSE, edited, public_data
 
 WORDS = [
@@ -123,12 +123,14 @@ def every_pair(tmp_path_factory):
     return edited(path, path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
 
 
+@needs_llama_cpp
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_where_llama_cpps_does(tmp_path, every_pair, name):
     model = edited(every_pair, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": name})
     assert_same_tokens(model, odd_text(tmp_path / "text.txt"), parse_special=False)
 
 
+@needs_llama_cpp
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize("name", ["falcon", "gpt-2", "llama-spm", "mpt", "phi-3", "refact", "starcoder"])
 def test_real_vocabularies_on_odd_text(tmp_path, name, parse_special):
@@ -137,6 +139,7 @@ def test_real_vocabularies_on_odd_text(tmp_path, name, parse_special):
     )
 
 
+@needs_llama_cpp
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize("kind", [1, 4], ids=["normal", "user-defined"])
 def test_markers_that_llama_cpp_retypes(tmp_path, small_model, kind, parse_special):
@@ -158,6 +161,7 @@ def imported(folder, size, architecture="llama"):
     return ModelFile("import", writer.kv_data[0], {})
 
 
+@needs_llama_cpp
 def test_gemma_4s_kind_of_vocabulary_in_llama_cpp_and_there_and_back(tmp_path):
     """Llama 2's tokens and merges stand in for Gemma's, with its runs of newlines and one of its markers."""
     for file, content in export_vocabulary(read_gguf(public_data("vocab/ggml-vocab-llama-spm.gguf")))[

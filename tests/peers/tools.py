@@ -10,6 +10,11 @@ import pytest
 import nbllm
 from tests.support import HARBOUR, run
 
+#: Skips before a test has done its own side's work.
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-tokenize"), reason="llama.cpp is not on the PATH"
+)
+
 
 def import_peer(name):
     return pytest.importorskip(name, reason=f"{name} is not installed: pip install '.[peers]'")
