@@ -14,9 +14,10 @@ settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
-    if config.getoption("numprocesses", None):  # the workers share the cores, so no thread may spin
+    if config.getoption("numprocesses", None):  # the workers fill the cores, so more threads would only wait
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("NUMBA_NUM_THREADS", "1")
 
 
 def pytest_collection_finish():
