@@ -4,6 +4,7 @@ import functools
 import math
 import timeit
 
+from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.evaluation.scoring import SCORE
 from nbllm.graph import cost, ops
 from nbllm.graph.graph import Graph, Node
@@ -51,8 +52,10 @@ def _speeds(backend: Backend) -> tuple[float, float]:
 def estimate_seconds(job: Job) -> tuple[float, float] | None:
     """Of one step, and of scoring the held-out and watched data. None for a card that is only assumed."""
     placed, data, step = job.choice.placed, job.data, job.step
+    # An assumed card refuses at once, before the CPU is timed for nothing.
+    cards_first = sorted(placed.backends, key=lambda backend: isinstance(backend, CpuBackend))
     try:
-        speeds = {backend: _speeds(backend) for backend in placed.backends}
+        speeds = {backend: _speeds(backend) for backend in cards_first}
     except NotImplementedError:
         return None
     seen, scored = data.training.mean_context, data.training.targets.mean() / data.window_length

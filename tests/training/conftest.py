@@ -14,8 +14,8 @@ def tune(tmp_path, small_model, short_text):
 
 @pytest.fixture
 def plan(tmp_path, small_model, short_text):
-    def plan(model=small_model, text=short_text, **settings):
+    def plan(model=small_model, text=short_text, assume_gpu=None, **settings):
         settings = nbllm.FinetuneSettings(**{"context": 32} | settings)
-        return nbllm.plan_finetune(model, text, tmp_path / "out.gguf", settings)
+        return nbllm.plan_finetune(model, text, tmp_path / "out.gguf", settings, assume_gpu=assume_gpu)
 
     return plan

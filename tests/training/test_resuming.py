@@ -326,6 +326,13 @@ def test_a_dry_run_estimates_the_time(plan, monkeypatch):
     )
 
 
+def test_the_cpu_is_not_timed_beside_an_assumed_card(plan, monkeypatch):
+    monkeypatch.setattr("nbllm.training.estimate._measured", measured := {})
+    planned = plan(assume_gpu=2**30, gpu_layers=1)
+    assert set(planned.splits) == {"CPU", "CUDA0"}
+    assert (planned.estimated_seconds, measured) == (None, {})
+
+
 def test_plans_rest_on_the_same_speeds(plan):
     assert plan().estimated_seconds == plan().estimated_seconds
 
