@@ -1,0 +1,75 @@
+"""Writes a release's files and its surface. Run it with that release installed, and never again after.
+
+python -m tests.releases.pin tests/releases/COMMIT
+"""
+
+import json
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import nbllm
+from tests.releases.surface import surface
+from tests.support import LIGHTHOUSE, chat, json_lines
+
+STOPPED_AFTER = 3
+PROMPT = "The keeper climbed the stairs"
+_COMMON = {"context": 32, "steps": 6, "eval_every": 2, "threads": 1, "devices": []}
+_RATE = {"learning_rate": 0.01}
+#: Each run's model, data and settings.
+RUNS = {
+    "adamw": ("model.gguf", "text.txt", _RATE | {"keep_best": True, "schedule": "cosine", "warmup": 2}),
+    "adamw8bit": ("model.gguf", "text.txt", _RATE | {"optimizer": "adamw8bit", "dtype": "bf16"}),
+    "sgd": ("model.gguf", "text.txt", {"optimizer": "sgd", "learning_rate": 0.1, "momentum": 0.9}),
+    "lbfgs": ("model.gguf", "text.txt", {"optimizer": "lbfgs", "lbfgs_history": 2}),
+    "lora": ("q8_0.gguf", "text.txt", _RATE | {"lora_rank": 2, "watch_file": "text.txt"}),
+    "chats": ("model.gguf", "messages.jsonl", _RATE | {"chat_template": "chatml", "context": 96}),
+}
+
+
+def cancel(progress):
+    if (progress.phase, progress.done) == ("train", STOPPED_AFTER):
+        raise nbllm.Cancel
+
+
+def write_inputs():
+    shape = {"layers": 1, "heads": 2, "kv_heads": 1, "vocabulary": 261}
+    nbllm.init("model.gguf", nbllm.InitSettings(width=8, feed_forward=12, **shape))
+    nbllm.init("q8_0.gguf", nbllm.InitSettings(width=32, feed_forward=32, type="q8_0", **shape))
+    Path("text.txt").write_bytes(LIGHTHOUSE.read_bytes()[:800])
+    json_lines(Path("messages.jsonl"), [{"messages": chat(f"{x} + 1?", str(x + 1))} for x in range(8)])
+    tasks = [{"question": f"{x} + 1 is", "choices": [str(x), str(x + 1)], "answer": 1} for x in range(4)]
+    json_lines(Path("tasks.jsonl"), tasks)
+
+
+def write_runs():
+    """For each: a checkpoint from the middle, and the log and the result of the whole run."""
+    runs = {}
+    for name, (model, data, own) in RUNS.items():
+        settings = _COMMON | own
+        nbllm.finetune(model, data, f"{name}.gguf", nbllm.FinetuneSettings(log=f"{name}.jsonl", **settings))
+        nbllm.finetune(model, data, f"{name}.gguf", nbllm.FinetuneSettings(**settings), on_progress=cancel)
+        runs[name] = {"model": model, "data": data, "settings": settings}
+    return runs
+
+
+def write_other_files():
+    settings = nbllm.FinetuneSettings(**_COMMON | _RATE, lora_rank=2)
+    nbllm.finetune("model.gguf", "text.txt", "adapter.gguf", settings)
+    scoring = nbllm.PerplexitySettings(
+        context=32, chunks=1, compare="adapter.gguf", token_losses="token-losses.jsonl"
+    )
+    scored = nbllm.perplexity("model.gguf", "text.txt", scoring)
+    writing = nbllm.GenerateSettings(temperature=0, max_tokens=4, prompt_cache="prompt.cache")
+    written = nbllm.generate("adamw.gguf", PROMPT, writing)
+    return {"adapter_perplexity": scored.comparisons[0].perplexity, "continuation": written.tokens}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir()
+    with chdir(folder):
+        write_inputs()
+        facts = {"runs": write_runs(), "stopped_after": STOPPED_AFTER, "prompt": PROMPT} | write_other_files()
+        Path("facts.json").write_text(json.dumps(facts, indent=1) + "\n")
+    (folder / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(surface(folder))))

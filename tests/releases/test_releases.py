@@ -1,0 +1,89 @@
+"""What each release wrote still opens, and what it offered is still there. The pinned files never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import nbllm
+from tests.releases.surface import surface
+from tests.support import relative_error, weights_of
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/facts.json"))
+RUNS = [(x, run) for x in RELEASES for run in json.loads((x / "facts.json").read_text())["runs"]]
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+@pytest.fixture
+def facts(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "files"))
+    return json.loads(Path("facts.json").read_text())
+
+
+def lines_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def assert_holds(ours, pinned):
+    """Later releases may add fields, and another processor rounds in another order."""
+    if isinstance(pinned, dict):
+        for key in pinned.keys() - {"seconds"}:
+            assert_holds(ours[key], pinned[key])
+    elif isinstance(pinned, list):
+        for own, theirs in zip(ours, pinned, strict=True):
+            assert_holds(own, theirs)
+    elif isinstance(pinned, float):
+        assert ours == pytest.approx(pinned, rel=1e-3, abs=1e-5)
+    else:
+        assert ours == pinned
+
+
+def test_the_first_release_is_pinned():
+    assert "388006f" in [release.name for release in RELEASES]
+
+
+@every_release
+def test_no_flag_name_or_field_is_gone(release):
+    assert set((release / "surface.txt").read_text().splitlines()) - surface(release) == set()
+
+
+@pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{x.name}-{name}" for x, name in RUNS])
+def test_a_checkpoint_resumes_to_the_releases_log_and_result(release, facts, name):
+    run, seen = facts["runs"][name], []
+    settings = nbllm.FinetuneSettings(**run["settings"], resume=True, log="resumed.jsonl")
+    result = nbllm.finetune(run["model"], run["data"], f"{name}.gguf", settings, on_progress=seen.append)
+    assert next(each.done for each in seen if each.phase == "train") == facts["stopped_after"] + 1
+    assert_holds(lines_of("resumed.jsonl"), lines_of(f"{name}.jsonl"))
+    ours, pinned = weights_of(result.output), weights_of(release / f"{name}.gguf")
+    assert ours.keys() == pinned.keys()
+    assert max(relative_error(ours[tensor], pinned[tensor]) for tensor in pinned) < 1e-3
+
+
+@every_release
+def test_an_adapter_scores_merges_and_trains_on(facts):
+    def perplexity(model, **settings):
+        settings = nbllm.PerplexitySettings(context=32, chunks=1, **settings)
+        return nbllm.perplexity(model, "text.txt", settings).perplexity
+
+    expected = pytest.approx(facts["adapter_perplexity"], rel=1e-5)
+    assert perplexity("model.gguf", lora="adapter.gguf") == expected
+    assert perplexity(nbllm.merge("model.gguf", "adapter.gguf", "merged.gguf").output) == expected
+    settings = nbllm.FinetuneSettings(context=32, steps=1, lora="adapter.gguf")
+    assert nbllm.finetune("model.gguf", "text.txt", "more.gguf", settings).is_adapter
+
+
+@every_release
+def test_a_prompt_cache_is_used(facts):
+    settings = nbllm.GenerateSettings(temperature=0, max_tokens=4, prompt_cache="prompt.cache")
+    result = nbllm.generate("adamw.gguf", facts["prompt"], settings)
+    assert (result.cached_tokens, result.tokens) == (result.prompt_tokens - 1, facts["continuation"])
+
+
+@every_release
+def test_token_losses_keep_their_fields(facts):
+    settings = nbllm.PerplexitySettings(
+        context=32, chunks=1, compare="adapter.gguf", token_losses="new.jsonl"
+    )
+    nbllm.perplexity("model.gguf", "text.txt", settings)
+    assert_holds(lines_of("new.jsonl"), lines_of("token-losses.jsonl"))
