@@ -18,6 +18,7 @@ from nbllm.backends.cuda.memory import PageLockedBuffer
 from nbllm.backends.registry import Registry
 from nbllm.errors import NbllmError
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.precision import BF16
 
 _NOTABLE_FEATURES = (
     "sse4.2",
@@ -66,7 +67,7 @@ def devices(*, check: bool = False) -> Devices:
         for gpu in gpus:
             checks[gpu.name] = check_kernels(gpu, gpu.card.multiprocessors)
             if gpu.card.has_tensor_cores:
-                rounded = check_bf16_products(CudaBackend(gpu.card, bf16=True))
+                rounded = check_bf16_products(CudaBackend(gpu.card, BF16))
                 checks[gpu.name].update((f"{op} in bf16", agrees) for op, agrees in rounded.items())
     features = binding.get_host_cpu_features()
     return Devices(

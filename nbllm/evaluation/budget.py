@@ -13,6 +13,7 @@ from nbllm.errors import NbllmError
 from nbllm.models.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
+from nbllm.runtime.precision import EXACT
 from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -107,7 +108,9 @@ class Budget:
             raise NbllmError(problem)
         if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(choice):
             log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
-        on_tensor_cores = any(gpu.bf16 and gpu in choice.placed.backends for gpu in self.machine.gpus)
+        on_tensor_cores = any(
+            gpu.precision != EXACT and gpu in choice.placed.backends for gpu in self.machine.gpus
+        )
         if self.machine.settings.matmul == "bf16" and not on_tensor_cores:
             log.warning("--matmul bf16 changes nothing here: no GPU's bf16 tensor cores are in use.")
         return choice

@@ -22,6 +22,7 @@ from nbllm.models.weights import Weights
 from nbllm.runtime.backend import Backend, BufferType
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan, plan_memory
+from nbllm.runtime.precision import BF16, EXACT, INT8, Precision
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -192,7 +193,10 @@ class Machine:
     """The back ends and buffer types that the settings allow."""
 
     def __init__(self, settings: MachineSettings, assumed_memory: int | None = None) -> None:
-        self.settings, self.cpu = settings, CpuBackend(settings.threads, settings.matmul == "int8")
+        self.settings, self.cpu = (
+            settings,
+            CpuBackend(settings.threads, INT8 if settings.matmul == "int8" else EXACT),
+        )
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
         cards = _cards(settings, assumed_memory)
@@ -202,7 +206,8 @@ class Machine:
         if cards:
             from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
 
-            self.gpus = [CudaBackend(card, settings.uses_tensor_cores, not settings.matmul) for card in cards]
+            precision = BF16 if settings.matmul else Precision(training="bf16")
+            self.gpus = [CudaBackend(x, precision if settings.uses_tensor_cores else EXACT) for x in cards]
             self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
             self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from nbllm.dtypes import Array
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
+from nbllm.runtime.precision import Precision
 
 #: An array in some buffer. It can be sliced like NumPy's; only its buffer type and back end know more.
 DeviceArray: TypeAlias = Any
@@ -43,6 +44,7 @@ class Backend(Protocol):
     name: str
     #: Where its activations and scratch space go.
     buffer_type: BufferType
+    precision: Precision
     #: It runs nodes side by side if they share no memory, so memory rests for so many nodes between uses.
     overlap: int
 

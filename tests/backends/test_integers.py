@@ -9,6 +9,7 @@ from nbllm.dtypes import DType, from_float32, to_float32
 from nbllm.graph import experts, ops
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
+from nbllm.runtime.precision import INT8
 from tests.backends.harness import FORWARD_TOLERANCE, Bench, assert_close
 from tests.support import HARBOUR, LIGHTHOUSE
 
@@ -28,7 +29,7 @@ def rounded_weights(w):
 
 
 def product(op, x, weight, columns, workers=3, dtype=DType.Q8_0, bounds=()):
-    bench, stored = Bench(CpuBackend(workers, integers=True)), from_float32(weight, dtype)
+    bench, stored = Bench(CpuBackend(workers, INT8)), from_float32(weight, dtype)
     inputs = [Tensor("x", x.shape), Tensor("w", weight.shape, dtype), Tensor("bounds", (2,), DType.I32)]
     for tensor, values in zip(inputs, (x, stored, [0, len(x)]), strict=True):
         bench.write(tensor, values)

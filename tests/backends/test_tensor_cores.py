@@ -7,6 +7,7 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import DType, from_float32, to_float32
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
+from nbllm.runtime.precision import BF16
 from tests.backends.cases import CASES, GENERATION_CASES, Case, Values, linear, loss
 from tests.backends.harness import FORWARD_TOLERANCE, Problem, assert_close
 from tests.support import relative_error, require_cards
@@ -38,7 +39,7 @@ def backend(case):
         pytest.skip("needs compute capability 8.0")
     if card.model == "simulator" and case.large:
         pytest.skip("too large for the simulator")
-    return CudaBackend(card, bf16=True)
+    return CudaBackend(card, BF16)
 
 
 def rounded(values):

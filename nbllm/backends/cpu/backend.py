@@ -27,6 +27,7 @@ from nbllm.graph.ops import OnHost
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import BufferType, DeviceArray, Launch
 from nbllm.runtime.buffers import CPU, HostBuffer
+from nbllm.runtime.precision import EXACT, Precision
 
 # Numba's fallback thread pool aborts the process when two Python threads use it at once.
 _POOL = threading.RLock()
@@ -37,9 +38,8 @@ class CpuBackend:
     buffer_type: BufferType = CPU
     overlap = 0
 
-    def __init__(self, threads: int = 0, integers: bool = False) -> None:
-        """With `integers`, products with quantized weights round their activations too."""
-        self._integers = integers
+    def __init__(self, threads: int = 0, precision: Precision = EXACT) -> None:
+        self.precision = precision
         #: Work is divided among this many workers, and results depend on nothing else about the machine's
         #: threads. Workers beyond the pool's size take turns.
         self.workers = threads if threads > 0 else cluster.current().default_threads
@@ -47,7 +47,8 @@ class CpuBackend:
 
     def __str__(self) -> str:
         threads = f"{self._threads} thread{'s' * (self._threads != 1)}"
-        return f"CPU ({threads}, {INSTRUCTION_SET}{', int8' * self._integers})"
+        rounding = "" if self.precision == EXACT else f", {self.precision}"
+        return f"CPU ({threads}, {INSTRUCTION_SET}{rounding})"
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return isinstance(buffer_type, HostBuffer)
@@ -61,7 +62,7 @@ class CpuBackend:
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, OnHost):
             return node.op.bind(*arrays)
-        return KERNELS.bind(node, arrays, integers=self._integers)
+        return KERNELS.bind(node, arrays, integers=self.precision.products_of(node) == "int8")
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
         return launches

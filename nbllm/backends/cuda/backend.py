@@ -24,23 +24,23 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import BufferType, DeviceArray, Launch
+from nbllm.runtime.precision import EXACT, Precision
 
 
 class CudaBackend:
     overlap = 8
 
-    def __init__(self, card: Card, bf16: bool = False, exact_scores: bool = False) -> None:
-        """`bf16` uses tensor cores, if the card has them; with `exact_scores`, only in nodes that train."""
-        self._exact_scores = exact_scores
-        self.card, self.name, self.bf16 = card, card.name, bf16 and card.has_tensor_cores
+    def __init__(self, card: Card, precision: Precision = EXACT) -> None:
+        """A card without tensor cores stays exact, whatever `precision` allows."""
+        self.card, self.name = card, card.name
+        self.precision = precision if card.has_tensor_cores else EXACT
         self.buffer_type: BufferType = CardBuffer(card)
 
     def __str__(self) -> str:
-        products = f"bf16 products{' in training' * self._exact_scores}" if self.bf16 else "f32 products"
-        return f"{self.name} ({self.card.model}, {products})"
+        return f"{self.name} ({self.card.model}, {self.precision})"
 
     def _rounds(self, node: Node) -> bool:
-        return self.bf16 and (node.trains or not self._exact_scores)
+        return self.precision.products_of(node) == "bf16"
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return buffer_type is self.buffer_type

@@ -8,6 +8,7 @@ from nbllm.backends.check import check_bf16_products, check_kernels
 from nbllm.backends.cuda.backend import CudaBackend
 from nbllm.backends.cuda.card import CardError
 from nbllm.backends.kernel_cache import cached_bytes
+from nbllm.runtime.precision import BF16, EXACT
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,10 @@ def ensure_checked(backend: CudaBackend) -> None:
 def gives_up_tensor_cores(backend: CudaBackend) -> bool:
     """Turns the back end to float32 if its tensor-core kernels fail, and says whether it did."""
     try:
-        if backend.bf16:
-            _require(backend, lambda: check_bf16_products(CudaBackend(backend.card, bf16=True)), "-bf16")
+        if backend.precision != EXACT:
+            _require(backend, lambda: check_bf16_products(CudaBackend(backend.card, BF16)), "-bf16")
     except CardError as error:
         log.warning("%s. Going on with float32 products.", error.cause)
-        backend.bf16 = False
+        backend.precision = EXACT
         return True
     return False
