@@ -14,6 +14,12 @@ from .output import notices_on_stderr, say
 from .stopping import Signalled, signals_handled_by, stop_now
 
 _PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
+#: The sections of the help, in their order.
+_HEADINGS = (
+    *("Model", "Data", "Prompt", "Output", "Shape", "What trains", "Steps", "Optimizer"),
+    *("Judging the result", "Checkpoints", "Scoring", "Comparing", "Gates", "Choice tasks"),
+    *("Length and ending", "Sampling", "Memory and devices", "General"),
+)
 
 
 def _needs_value(option: click.Option) -> bool:
@@ -53,9 +59,9 @@ class Command(click.Command):
         for option in self.get_params(ctx):
             if record := option.get_help_record(ctx):
                 sections.setdefault(getattr(option, "heading", "General"), []).append(record)
-        for heading, records in sections.items():
+        for heading in sorted(sections, key=_HEADINGS.index):
             with formatter.section(heading):
-                formatter.write_dl(records)
+                formatter.write_dl(sections[heading])
         with formatter.section("Example"):
             lines = textwrap.wrap(
                 self._example, formatter.width - 6, break_on_hyphens=False, break_long_words=False

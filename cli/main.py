@@ -2,12 +2,15 @@
 
 import click
 
+from .convert import convert
 from .devices import devices
 from .finetune import finetune
 from .generate import generate
+from .init import init
+from .merge import merge
 from .perplexity import perplexity
 from .ranks import Group
-from .utilities import convert, init, merge, tokenize
+from .tokenize import tokenize
 
 
 @click.group(

@@ -1,11 +1,10 @@
-"""Flags that several commands take. A flag's default and range belong to its field in `nbllm.settings`."""
+"""Makes the flags of a settings class from its fields, and declares those that stand for no one field."""
 
 import io
-import json
 import math
 import os
-import re
 import sys
+import typing
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -13,11 +12,12 @@ from typing import Any, TypeAlias
 import click
 
 from nbllm import cluster
-from nbllm.settings import Adapters, RunSettings, TextSettings, TextSource
-from nbllm.settings.running import DATA_FORMATS, DATA_KINDS, MATMULS
-from nbllm.units import parse_bytes
+from nbllm.settings import Adapters, TextSource
+from nbllm.settings.base import Option, options_of
 
 Decorator: TypeAlias = Callable[[Any], Any]
+
+MOST_CHOICES_IN_A_LINE = 6
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -40,21 +40,49 @@ def heading(title: str) -> Decorator:
     return decorate
 
 
-def setting(settings: type, field: str, flags: str, help: str, **details: Any) -> Decorator:
-    """A flag for a field of a settings class."""
-    default = getattr(settings, field)
-    if isinstance(default, bool):
+def parsed_by(parse: Callable[[Any], Any], default: Any = None) -> Callable[..., Any]:
+    """A callback that makes a flag's value from its text."""
+
+    def callback(_: click.Context, __: click.Parameter, text: Any) -> Any:
+        try:
+            return default if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _flag(name: str, declared: Option, default: Any) -> Decorator:
+    kinds = typing.get_args(declared.kind) or (declared.kind,)
+    choices = list(declared.rule.choices) if declared.rule else []
+    details: dict[str, Any] = {"default": default, "help": declared.help, "multiple": declared.repeats}
+    if (word := declared.usage.split()[-1]) not in declared.flags:
+        details["metavar"] = word.removesuffix("...")
+    if declared.parse:
+        details |= {"type": str, "callback": parsed_by(declared.parse, default), "default": default or None}
+    elif choices:
+        details["type"] = click.Choice(choices, case_sensitive=False)
+    elif bool in kinds:
         details["is_flag"] = True
-    elif default is None and "/" not in flags:
-        details.setdefault("type", int)
-    if len(choices := getattr(details.get("type"), "choices", ())) > 6:  # too many for one line
-        details["metavar"], help = "TYPE", help.replace(".", f": {', '.join(choices)}.", 1)
-    shown = not isinstance(default, bool) and default not in (None, -1, ())
-    return click.option(*flags.split(), field, default=default, show_default=shown, help=help, **details)
+    else:
+        details["type"] = kinds[0] if kinds[0] in (int, float) else str
+    if len(choices) > MOST_CHOICES_IN_A_LINE:
+        details |= {"metavar": "TYPE", "help": declared.help.replace(".", f": {', '.join(choices)}.", 1)}
+    details["show_default"] = bool not in kinds and default not in (None, -1, (), {})
+    return click.option(*declared.flags, name, hidden=declared.heading is None, **details)
 
 
-def choice(names: tuple[str, ...]) -> click.Choice[str]:
-    return click.Choice(names, case_sensitive=False)
+def flags_of(settings: type, **headings: str) -> Decorator:
+    """`headings` gives some of the help's sections another name."""
+    defaults, decorators = settings(), []
+    for name, declared in options_of(settings).items():
+        if declared.flags:
+            title = declared.heading or "General"
+            decorators += [
+                heading(headings.get(title, title)),
+                _flag(name, declared, getattr(defaults, name)),
+            ]
+    return together(*decorators)
 
 
 def ignored(flags: str, **details: Any) -> Decorator:
@@ -84,51 +112,6 @@ def take_text(flags: dict[str, Any], is_needed: bool = True) -> list[TextSource]
     return found
 
 
-def _fields(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    pairs = [value.partition("=") for value in values]
-    if not all(name for _, _, name in pairs):
-        raise click.BadParameter("must be FIELD=NAME, such as prompt=query")
-    return {field.strip().lower(): name for field, _, name in pairs}
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise click.BadParameter(f"must be a JSON object ({error})") from None
-
-
-def steps_or_time(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
-
-
-def _gpu_layers(text: str) -> int | str:
-    word = {"-1": "auto", "-2": "all"}.get(text, text.lower())  # llama.cpp's numbers for the two words
-    return int(word) if word.isdecimal() else word
-
-
-def _devices(text: str) -> tuple[str, ...]:
-    return () if text.lower() in ("none", "cpu") else tuple(name.strip().upper() for name in text.split(","))
-
-
-def _split_overrides(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    """A comma separates two overrides only after a buffer's name, so a pattern can hold one."""
-    return tuple(each for value in values for each in re.sub(r"(=\w+),", r"\1\n", value).split("\n"))
-
-
-def split_patterns(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    """A comma within braces or brackets belongs to its pattern."""
-    parts = (part.strip() for value in values for part in re.split(r",(?![^{\[]*[}\]])", value))
-    return tuple(filter(None, parts)) or values
-
-
-def size(text: str) -> int:
-    count = parse_bytes(text)
-    if not count or (text.replace(".", "").isdecimal() and count < 2**20):
-        raise click.BadParameter(f"must be a size such as 24G or 512M, not {text!r}")
-    return count
-
-
 def _scaled_adapter(text: str) -> tuple[str, float]:
     path, _, strength = text.rpartition(":")
     with suppress(ValueError):
@@ -154,8 +137,6 @@ as_json = together(
     heading("General"),
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
 )
-
-profile = setting(RunSettings, "profile", "--profile", "Show each op's time and speed.")
 
 
 def _note_repository(context: click.Context, _: click.Parameter, value: str | None) -> None:
@@ -188,29 +169,6 @@ model = together(
         metavar="REPO[:QUANT]",
         help="Instead of -m, a GGUF on the hub; Q4_K_M by default.",
     ),
-    setting(TextSettings, "offline", "--offline", "Use only what is on disk."),
-)
-
-reading = together(
-    setting(TextSettings, "escape", "-e --escape/--no-escape", r"Expand \n, \t, \xHH and the like."),
-    setting(
-        TextSettings, "encoding", "--encoding", "Of the files, such as cp1252.  [default: UTF-8]", type=str
-    ),
-    setting(
-        TextSettings,
-        "chat_template",
-        "--chat-template --chat-template-file",
-        "A Jinja file or template, chatml, or none.  [default: the model's]",
-        type=str,
-        metavar="TEMPLATE",
-    ),
-    click.option(
-        "--chat-template-kwargs",
-        type=_json,
-        default="{}",
-        metavar="JSON",
-        help="More variables for the template.",
-    ),
 )
 
 text = together(
@@ -230,87 +188,9 @@ text = together(
         help="The text, with its line ends left as they are.",
     ),
     click.option("-p", "--prompt", metavar="TEXT", help="The text itself."),
-    reading,
-    setting(
-        TextSettings,
-        "parse_special",
-        "--parse-special",
-        "Read markers such as <|im_start|> as single tokens.",
-    ),
-    setting(
-        TextSettings,
-        "context",
-        "-c --ctx-size",
-        "Tokens in a window; 0 is the model's length.  [default: 512, or the longest sample's]",
-    ),
-    setting(
-        TextSettings,
-        "data_format",
-        "--data-format",
-        "Overrides the detected format.",
-        type=choice(DATA_FORMATS),
-    ),
-    setting(
-        TextSettings, "data_kind", "--data-kind", "Overrides the detected kind.", type=choice(DATA_KINDS)
-    ),
-    click.option(
-        "--field",
-        "fields",
-        multiple=True,
-        callback=_fields,
-        metavar="FIELD=NAME",
-        help="The data's name for a field, such as prompt=query.",
-    ),
-    setting(TextSettings, "skip_invalid", "--skip-invalid", "Leave out bad records, and count them."),
-    setting(
-        TextSettings, "train_on_prompts", "--train-on-prompts", "Count prompts in the loss, not only replies."
-    ),
 )
 
-run = together(
-    heading("Memory and devices"),
-    setting(
-        RunSettings,
-        "max_memory",
-        "--max-memory",
-        "Host memory to stay within, such as 8G.  [default: what is free]",
-        type=size,
-        metavar="SIZE",
-    ),
-    setting(RunSettings, "threads", "-t --threads", "CPU threads; 0 is one for each physical core."),
-    setting(
-        RunSettings,
-        "matmul",
-        "--matmul",
-        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  "
-        "[default: bf16 for training steps on a GPU, else f32]",
-        type=click.Choice(MATMULS),
-    ),
-    setting(
-        RunSettings,
-        "gpu_layers",
-        "-ngl --gpu-layers --n-gpu-layers",
-        "Layers on the GPU; auto is as many as fit.",
-        type=_gpu_layers,
-        metavar="N|all|auto",
-    ),
-    setting(
-        RunSettings,
-        "devices",
-        "-dev --device",
-        "The cards to use, such as CUDA0,CUDA1, or none.",
-        type=_devices,
-        metavar="LIST",
-    ),
-    setting(
-        RunSettings,
-        "override_tensors",
-        "-ot --override-tensor",
-        "Put the matching weights in CPU, CPU_Mapped, CUDA0 or CUDA_Host.",
-        multiple=True,
-        callback=_split_overrides,
-        metavar="REGEX=BUFFER",
-    ),
+llama_cpp_only = together(
     ignored("-fa --flash-attn", is_flag=False, flag_value="on"),
     ignored("-ctk --cache-type-k"),
     ignored("-ctv --cache-type-v"),
@@ -319,6 +199,7 @@ run = together(
     ignored("--numa"),
 )
 
-modelfile = click.option(
-    "--modelfile", metavar="FILE", help="Also write a Modelfile, to serve the result with Ollama."
+output_file = together(
+    heading("Output"),
+    click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF to write."),
 )

@@ -41,7 +41,8 @@ def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        say(prefix + record.getMessage())
 
 
 @contextmanager
@@ -55,6 +56,10 @@ def notices_on_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def describe_written(model: Any) -> str:
+    return f"Wrote {model.output}: {model.parameters:,} parameters as {model.type}."
 
 
 def describe_modelfile(path: str | None) -> list[str]:

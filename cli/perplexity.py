@@ -1,7 +1,6 @@
 """`nbllm perplexity`."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import click
@@ -18,9 +17,6 @@ from .profile import describe_profile
 from .progress import show_progress
 
 GATE_FAILED = 3
-setting = functools.partial(options.setting, nbllm.PerplexitySettings)
-gate = functools.partial(setting, type=float, metavar="LIMIT")
-path = functools.partial(setting, type=str, metavar="FILE")
 
 
 def _task_flags(kind: str, help: str) -> options.Decorator:
@@ -40,34 +36,8 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
 @options.model
 @options.adapters
 @options.text
-@options.run
-@setting(
-    "micro_batch_size",
-    "-b --batch-size -ub --ubatch-size",
-    "Tokens in memory at once.  [default: 512, or one window]",
-)
-@options.heading("Scoring")
-@setting("chunks", "--chunks", "Score only the first so many windows of each text.")
-@setting("stride", "--ppl-stride", "Score every token once, in windows so many tokens apart.")
-@options.heading("Comparing")
-@setting(
-    "compare",
-    "--compare",
-    "A model or adapter to compare with -m. It may repeat.",
-    multiple=True,
-    metavar="MODEL",
-)
-@path(
-    "kl_divergence_base", "--kl-divergence-base --save-all-logits", "A logits file to write, as llama.cpp's."
-)
-@setting("kl_divergence", "--kl-divergence", "Read that file instead, and compare the model with it.")
-@options.heading("Gates")
-@gate("max_perplexity", "--max-ppl", "Exit 3 if the perplexity is above this.")
-@gate("max_perplexity_ratio", "--max-ppl-ratio", "The same for its ratio to the reference's.")
-@gate("max_kl", "--max-kl", "The same for the mean KL divergence.")
-@options.heading("Scoring")
-@path("token_losses", "--token-losses", "Write a JSON line for each scored token.")
-@path("report", "--report", "Write a page with the text coloured by loss, or by change.", metavar="FILE.html")
+@options.flags_of(nbllm.PerplexitySettings)
+@options.llama_cpp_only
 @options.heading("Choice tasks")
 @_task_flags("hellaswag", "The file has HellaSwag tasks, six lines each.")
 @_task_flags("winogrande", "The file has Winogrande tasks, as CSV.")
@@ -76,7 +46,6 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
 )
 @options.ignored("-s --seed", type=int)
 @options.ignored("-np --parallel", type=int)
-@options.profile
 @options.as_json
 def perplexity(model: str, as_json: bool, **flags: Any) -> None:
     """Score a model on a text, a data set's replies or choice tasks, and compare others with it."""
@@ -95,7 +64,8 @@ def _take_tasks(flags: dict[str, Any]) -> tuple[str, int | None] | None:
         is_asked, count = (flags.pop(kind.replace("-", "_") + end) for end in ("", "_tasks"))
         if count is not None and not is_asked:
             raise click.UsageError(f"--{kind}-tasks needs --{kind}.", context)
-        asked += [(kind, count)] * is_asked
+        if is_asked:
+            asked.append((kind, count))
     if len(asked) > 1:
         raise click.UsageError(f"Give either --{asked[0][0]} or --{asked[1][0]}.", context)
     return asked[0] if asked else None
@@ -106,7 +76,7 @@ def _score_text(
 ) -> None:
     with show_progress() as on_progress:
         result = nbllm.perplexity(model, text, settings, on_progress=on_progress)
-    from nbllm.evaluation import wording  # not at the top, where NumPy would slow --help
+    from nbllm.summary import wording  # not at the top, where NumPy would slow --help
 
     lines = [
         *describe_profile(result.profile),
@@ -135,7 +105,7 @@ def _score_tasks(
     settings = nbllm.ChoiceSettings(kind=kind, tasks=count, **{name: flags[name] for name in used})
     with show_progress() as on_progress:
         result = nbllm.choice_accuracy(model, text, settings, on_progress=on_progress)
-    from nbllm.evaluation import wording
+    from nbllm.summary import wording
 
     lines = [wording.describe_accuracy(result)]
     show_result(

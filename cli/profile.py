@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .output import table
 
 if TYPE_CHECKING:
-    from nbllm.evaluation.profile import OpProfile
+    from nbllm.planning.profile import OpProfile
 
 
 def describe_profile(profile: list[OpProfile] | None) -> list[str]:

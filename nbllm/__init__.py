@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbllm.errors import Cancel, NbllmError
+from nbllm.progress import Progress
 from nbllm.settings import (
     ChoiceSettings,
     ConvertSettings,
@@ -20,17 +21,19 @@ from nbllm.settings import (
 )
 
 if TYPE_CHECKING:
-    from nbllm.evaluation.choices import ChoiceResult, choice_accuracy
-    from nbllm.evaluation.perplexity import perplexity
-    from nbllm.evaluation.results import PerplexityResult
-    from nbllm.evaluation.scores import Progress
-    from nbllm.generation.generate import GenerateResult, generate
-    from nbllm.hardware import devices
-    from nbllm.inspection import tokenize
-    from nbllm.training.finetune import finetune, plan_finetune
-    from nbllm.training.outline import FinetunePlan
-    from nbllm.training.result import FinetuneResult
-    from nbllm.utilities import convert, init, merge
+    from nbllm.jobs.choice_accuracy import choice_accuracy
+    from nbllm.jobs.convert import convert
+    from nbllm.jobs.devices import devices
+    from nbllm.jobs.finetune import finetune
+    from nbllm.jobs.generate import GenerateResult, generate
+    from nbllm.jobs.init import init
+    from nbllm.jobs.merge import merge
+    from nbllm.jobs.perplexity import perplexity
+    from nbllm.jobs.plan_finetune import FinetunePlan, plan_finetune
+    from nbllm.jobs.tokenize import tokenize
+    from nbllm.summary.choice_result import ChoiceResult
+    from nbllm.summary.finetune_result import FinetuneResult
+    from nbllm.summary.perplexity_result import PerplexityResult
 
 __all__ = [
     "Cancel",
@@ -61,26 +64,20 @@ __all__ = [
     "tokenize",
 ]
 
-_MODULES = {
-    "evaluation.perplexity": ("perplexity",),
-    "evaluation.results": ("PerplexityResult",),
-    "evaluation.choices": ("choice_accuracy", "ChoiceResult"),
-    "generation.generate": ("generate", "GenerateResult"),
-    "evaluation.scores": ("Progress",),
-    "training.finetune": ("finetune", "plan_finetune"),
-    "training.result": ("FinetuneResult",),
-    "training.outline": ("FinetunePlan",),
-    "hardware": ("devices",),
-    "utilities": ("convert", "init", "merge"),
-    "inspection": ("tokenize",),
+#: The job that gives each result.
+_JOBS = {
+    "ChoiceResult": "choice_accuracy",
+    "FinetunePlan": "plan_finetune",
+    "FinetuneResult": "finetune",
+    "GenerateResult": "generate",
+    "PerplexityResult": "perplexity",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.jobs.{_JOBS.get(name, name)}"), name)
 
 
 def __dir__() -> list[str]:

@@ -17,5 +17,9 @@ class SettingError(NbllmError, ValueError):
         return f"{self.setting} {self.problem}"
 
 
+class NotFiniteError(NbllmError):
+    """A loss, a gradient or a logit is NaN or infinite."""
+
+
 class Cancel(Exception):
     """A progress callback raises this to stop its job."""

@@ -15,10 +15,14 @@ def format_largest(sizes: Counter[str]) -> str:
     return ", ".join(f"{format_bytes(size)} of {use}" for use, size in sizes.most_common(3))
 
 
-def parse_bytes(text: str) -> int | None:
+def parse_size(text: str) -> int:
     """24G, 24GB and 24GiB all mean 24 · 2³⁰, as they do on a graphics card's box."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else None
+    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
+    lacks_unit = text.replace(".", "").isdecimal() and size < 2**20
+    if not size or lacks_unit:
+        raise ValueError(f"must be a size such as 24G or 512M, not {text!r}")
+    return size
 
 
 def parse_duration(text: str) -> float | None:

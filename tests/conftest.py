@@ -34,7 +34,7 @@ def cpu_unless_marked(request, monkeypatch):
         raise nbllm.NbllmError("this test hides them")
 
     if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setattr("nbllm.models.placement.find_cards", no_cards)
+        monkeypatch.setattr("nbllm.planning.placement.find_cards", no_cards)
 
 
 @pytest.fixture(scope="session")

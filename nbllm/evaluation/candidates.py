@@ -70,12 +70,9 @@ def require_same_work(candidates: Sequence[Candidate], windows: Windows) -> None
         data = zlib.crc32(windows.table.tobytes())
         for segment in map(windows.segment, windows.table):
             data = zlib.crc32(segment.tokens.tobytes() + segment.scored.tobytes(), data)
-        adapters = [each for candidate in candidates for each in candidate.tuning.adapters]
         return {
             "the model": [content_digest(each.file) for each in candidates],
-            "the adapters": [
-                (content_digest(x.file), [pair.scale for pair in x.pairs.values()]) for x in adapters
-            ],
+            "the adapters": [each.tuning.adapter_digests() for each in candidates],
             "the data": data,
         }
 

@@ -1,98 +1,113 @@
-"""Choice tasks, scored as llama-perplexity scores them: the choice with the lowest mean loss wins."""
+"""Draws the tasks to score, and turns each of their choices into tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nbllm import cluster
-from nbllm.datasets.tasks import Task
+from nbllm.datasets.corpus import SEQUENCE
+from nbllm.datasets.records import RecordError
+from nbllm.datasets.sources import opened
+from nbllm.datasets.tasks import Task, read_tasks
+from nbllm.datasets.tokens import HeldTokens
+from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
-from nbllm.evaluation.candidates import open_candidates, require_same_work
-from nbllm.evaluation.intervals import Interval, Verdict, mean_with_interval, wilson_interval
-from nbllm.evaluation.preparation import note_long_context, note_widened_types, sample_limit
-from nbllm.evaluation.scorer import Scorer
-from nbllm.evaluation.scores import OnProgress
-from nbllm.evaluation.scoring import Scored
-from nbllm.evaluation.task_set import TaskSet
-from nbllm.settings import ChoiceSettings, DataSource, PathLike
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.errors import NbllmError
+from nbllm.planning.budget import EFFICIENT_ROWS
+from nbllm.settings import ChoiceSettings, DataSource, TextSettings
+from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS
+from nbllm.text.tokenizer import Tokenizer, shared_start
+
+log = logging.getLogger(__name__)
+
+#: Winogrande scores only what follows the choice, if more tokens than these follow the shared beginning.
+FEW_TOKENS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Accuracy:
-    model: str
-    accuracy: float
-    #: Wilson's, at 95%.
-    interval: Interval
-    #: For each task, the index of the choice that the model made.
-    chosen: list[int]
+def _drawn(tasks: list[Task], settings: ChoiceSettings) -> list[Task]:
+    """llama.cpp's draws, from a Mersenne Twister with seed 1. HellaSwag's are those of its Linux builds."""
+    is_hellaswag = settings.kind == "hellaswag"
+    count = DEFAULT_HELLASWAG_TASKS * is_hellaswag if settings.tasks is None else settings.tasks
+    if not 0 < count < len(tasks):
+        return tasks
+    log.info("Scoring %d of the %d tasks. --%s-tasks 0 scores all.", count, len(tasks), settings.kind)
+    left, drawn = list(tasks), []
+    for bits in np.random.RandomState(1).randint(2**32, size=count, dtype=np.uint32).tolist():
+        if is_hellaswag:
+            drawn.append(left.pop(bits * len(left) >> 32))
+        else:
+            at = min(len(left) - 1, int(np.float32(bits / 2**32) * np.float32(len(left))))
+            left[at], left[-1] = left[-1], left[at]
+            drawn.append(left.pop())
+    return drawn
 
 
-@dataclass(frozen=True, kw_only=True)
-class ComparedAccuracy(Accuracy):
-    #: Its accuracy less the reference's, and the 95% interval of that difference, paired by task.
-    difference: float
-    difference_interval: Interval | None
-    verdict: Verdict
+def _marked(task: Task, tokenizer: Tokenizer, is_winogrande: bool) -> list[Array]:
+    """Each choice's text as tokens, of which those that are only context are ~token."""
+
+    def encode(text: str) -> list[int]:
+        return [*([] if tokenizer.bos is None else [tokenizer.bos]), *tokenizer.encode(text).tolist()]
+
+    texts, marked = [encode(task.before + choice + task.after) for choice in task.choices], []
+    shortest = min(map(len, texts))
+    if shortest < 2:
+        raise RecordError("one of its texts is a single token, which nothing predicts")
+    shared = max(1, min(shortest - 1, *(shared_start(texts[0], text) for text in texts)))
+    for choice, text in zip(task.choices, texts, strict=True):
+        first, end = shared, len(text)
+        if is_winogrande:
+            after_choice = len(encode(task.before + choice))
+            first = after_choice if shortest - shared > FEW_TOKENS and 0 < after_choice < end else shared
+            end -= end - first > 1
+        marked.append(np.array([~token for token in text[:first]] + text[first:end], np.int32))
+    return marked
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChoiceResult(Accuracy):
-    tasks: int
-    #: The accuracy of guessing.
-    chance: float
-    comparisons: list[ComparedAccuracy]
+class TaskSet:
+    """Those that are to be scored, with their tokens."""
 
+    def __init__(self, source: DataSource, settings: ChoiceSettings) -> None:
+        self._settings, self._skipped, tasks = settings, list[str](), []
+        with opened(source, TextSettings(encoding=settings.encoding, verbatim=True)) as files:
+            for each in itertools.chain.from_iterable(read_tasks(file, settings.kind) for file in files):
+                if isinstance(each, Task):
+                    tasks.append(each)
+                else:
+                    self._reject(*each)
+        self._name, self._drawn = files[0].name, _drawn(tasks, settings)
+        self.usable: list[Task] = []
+        self._require_some(tasks)
 
-def _accuracy(name: str, tasks: Sequence[Task], scored: Scored, last_wins: bool) -> tuple[Accuracy, Array]:
-    """Also whether each task's choice was right."""
-    by_choice, ends = scored.by_unit, np.cumsum([len(task.choices) for task in tasks])
-    means = np.split(np.divide(by_choice.sums, by_choice.counts), ends[:-1])
-    chosen = [int(np.flatnonzero(each == each.min())[-last_wins]) for each in means]
-    hits = np.array([choice in task.right for choice, task in zip(chosen, tasks, strict=True)], int)
-    interval = wilson_interval(int(hits.sum()), len(tasks))
-    return Accuracy(model=name, accuracy=float(hits.mean()), interval=interval, chosen=chosen), hits
+    def _reject(self, origin: str, error: RecordError) -> None:
+        if not self._settings.skip_invalid:
+            raise NbllmError(f"{origin}: {error}. --skip-invalid leaves such tasks out.")
+        self._skipped.append(f"{origin}: {error}")
 
+    def _require_some(self, tasks: Sequence[Task]) -> None:
+        if not tasks:
+            raise NbllmError(" ".join([f"{self._name} has no task to score.", *self._skipped[:1]]))
 
-def _compared(accuracy: Accuracy, gains: Array) -> ComparedAccuracy:
-    difference, interval = mean_with_interval(gains, np.ones(len(gains)))
-    low, high = interval or (0, 0)
-    verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
-    return ComparedAccuracy(
-        **vars(accuracy), difference=difference, difference_interval=interval, verdict=verdict
-    )
+    def _texts(self, tokenizer: Tokenizer, limit: int) -> Iterator[Array]:
+        for task in self._drawn:
+            try:
+                texts = _marked(task, tokenizer, self._settings.kind == "winogrande")
+                if (longest := max(map(len, texts)) - 1) > limit:
+                    raise RecordError(f"it needs a context of {longest:,} tokens, and -c is {limit:,}")
+            except RecordError as error:
+                self._reject(task.origin, error)
+            else:
+                self.usable.append(task)
+                yield from texts
 
-
-def choice_accuracy(
-    model: PathLike,
-    tasks: DataSource,
-    settings: ChoiceSettings | None = None,
-    *,
-    on_progress: OnProgress | None = None,
-) -> ChoiceResult:
-    """How often the model finds the right ending or answer the likeliest."""
-    with cluster.together("choices", settings := settings or ChoiceSettings()):
-        return _choice_accuracy(model, tasks, settings, on_progress)
-
-
-def _choice_accuracy(
-    model: PathLike, tasks: DataSource, settings: ChoiceSettings, on_progress: OnProgress | None
-) -> ChoiceResult:
-    read, candidates = TaskSet(tasks, settings), open_candidates(model, settings)
-    file = candidates[0].file
-    windows = read.windows(Tokenizer(file), sample_limit(file, settings))
-    note_long_context(file, context := int(windows.table["inputs"].max()))
-    require_same_work(candidates, windows)
-    results = []
-    for scorer in [Scorer(each, windows, context, settings) for each in candidates]:
-        note_widened_types(scorer.candidate.file)
-        scored = scorer.run(on_progress)
-        results.append(_accuracy(scorer.candidate.name, read.usable, scored, settings.kind == "winogrande"))
-    (reference, reference_hits), *others = results
-    return ChoiceResult(
-        **vars(reference),
-        tasks=len(read.usable),
-        chance=float(np.mean([len(task.right) / len(task.choices) for task in read.usable])),
-        comparisons=[_compared(accuracy, hits - reference_hits) for accuracy, hits in others],
-    )
+    def windows(self, tokenizer: Tokenizer, limit: int) -> Windows:
+        """Every choice is a unit of its own, in the tasks' order."""
+        texts = list(self._texts(tokenizer, limit))
+        self._require_some(self.usable)
+        if self._skipped:
+            log.warning("%d tasks are left out (first: %s).", len(self._skipped), self._skipped[0])
+        table = np.zeros(len(texts), SEQUENCE)
+        table["tokens"], table["targets"] = list(map(len, texts)), [(text >= 0).sum() for text in texts]
+        table["start"], table["sample"] = np.cumsum(table["tokens"]) - table["tokens"], np.arange(len(texts))
+        rows = max(EFFICIENT_ROWS, table["tokens"].max() - 1)
+        return Windows.packed(HeldTokens(np.concatenate(texts)), table, tokenizer.bos, rows, rows)

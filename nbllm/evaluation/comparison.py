@@ -18,12 +18,11 @@ from nbllm import cluster
 from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, UnitLosses
-from nbllm.evaluation.scorer import REFERENCE, Predictions, Scorer
-from nbllm.evaluation.scores import OnProgress
-from nbllm.evaluation.scoring import Scored
+from nbllm.evaluation.scoring import REFERENCE, Predictions, Scored, Scorer
 from nbllm.evaluation.texts import Texts
 from nbllm.formats.logits import RANGE, LogitsFile, logits_writer
 from nbllm.formats.output import check_space, writing
+from nbllm.progress import OnProgress
 from nbllm.settings import PerplexitySettings
 
 log = logging.getLogger(__name__)
@@ -140,7 +139,7 @@ def score_all(
     if not others:
         return _run_reference(first, texts, None, logits_path, on_progress), []
 
-    width, folder, results = first.network.hidden.shape[1], Path(tempfile.gettempdir()), []
+    width, folder, results = first.body.hidden.shape[1], Path(tempfile.gettempdir()), []
     what = f"The reference's state goes to {folder}, or wherever TMPDIR says. It"
     check_space(folder / "state", 4 * width * int(texts.windows.targets.sum()), what)
     with tempfile.TemporaryFile() as kept:

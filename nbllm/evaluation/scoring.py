@@ -1,30 +1,97 @@
-"""Runs windows through a model's forward graph."""
+"""Runs windows through a model, and gives the loss of each of their targets."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from nbllm import cluster
 from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
-from nbllm.errors import NbllmError
-from nbllm.evaluation.intervals import UnitLosses
-from nbllm.evaluation.profile import OpProfile
-from nbllm.evaluation.scores import OnProgress, Phase, Progress, Score
-from nbllm.models.network import Network
-from nbllm.runtime.program import Program
+from nbllm.errors import NbllmError, NotFiniteError
+from nbllm.evaluation.candidates import Candidate
+from nbllm.evaluation.intervals import UnitLosses, perplexity_of
+from nbllm.graph.graph import Graph
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.models.blocks import Head
+from nbllm.models.body import Body
+from nbllm.models.weights import Weights
+from nbllm.planning.budget import Budget, micro_batches, start
+from nbllm.planning.profile import OpProfile, profile_of
+from nbllm.progress import OnProgress, Phase, Progress
+from nbllm.runtime.program import Program, Timing
+from nbllm.settings import MachineSettings, RunSettings
 from nbllm.text.batches import Batch
 
-#: The name of the forward graph in a program.
-SCORE = "score"
+#: The names in a program of the forward graph, and of the heads that turn hidden states into logits.
+SCORE, OWN, REFERENCE = "score", "own", "reference"
+#: The logits exist for so many rows at a time.
+HEAD_ROWS = 128
 
 
-class NotFiniteError(NbllmError):
-    pass
+@dataclass(frozen=True)
+class Score:
+    """Sums over some tokens. Scores add up."""
+
+    tokens: int = 0
+    loss_sum: float = 0.0
+    squared_loss_sum: float = 0.0
+    top_choices: int = 0
+
+    @classmethod
+    def of(cls, losses: Array, hits: Array) -> "Score":
+        return cls(len(losses), float(losses.sum()), float((losses * losses).sum()), int(hits.sum()))
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(
+            *(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.tokens
+
+    @property
+    def stderr(self) -> float:
+        """The standard error of the mean loss, as llama-perplexity has it: as if tokens were independent."""
+        variance = max(0.0, self.squared_loss_sum / self.tokens - self.loss * self.loss)
+        return math.sqrt(variance / max(1, self.tokens - 1))
+
+    @property
+    def accuracy(self) -> float:
+        return self.top_choices / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity_of(self.loss)
+
+    def progress(self, phase: Phase, done: int, total: int, **more: Any) -> Progress:
+        more |= {"loss": self.loss, "stderr": self.stderr, "accuracy": self.accuracy}
+        return Progress(phase=phase, done=done, total=total, **more)
+
+
+class TokenLosses:
+    """A body and its head: the graph from a batch to each target's cross-entropy."""
+
+    def __init__(self, body: Body) -> None:
+        self.body, self.rows, self.graph = body, body.rows, Graph([*body.graph.nodes])
+        targets, count = body.blocks.input("targets"), body.blocks.input("count")
+        self.losses, self.top = body.head.losses(self.graph, body.hidden, targets, count)
+        self.losses.role = self.top.role = Role.RESULT
+
+    def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:
+        """Runs a graph that contains this one. Gives each target's loss, and if it was the top choice."""
+        ids = np.concatenate([batch.tokens, batch.targets])
+        if not 0 <= ids.min() <= ids.max() < self.body.head.weight.shape[0]:  # kernels check no bounds
+            raise NbllmError("The data has a token that is not in the model's vocabulary.")
+        self.body.write_inputs(program, batch.input)
+        program.run(graph)
+        losses, top = (program.read(result)[: batch.count] for result in (self.losses, self.top))
+        return losses.astype(np.float64), top == batch.targets[: batch.count]
 
 
 @dataclass(frozen=True)
@@ -50,7 +117,7 @@ class Scored:
 
 
 def score_windows(
-    network: Network,
+    token_losses: TokenLosses,
     program: Program,
     windows: Windows,
     phase: Phase,
@@ -64,15 +131,13 @@ def score_windows(
     """
     ranks, started, rows = cluster.current(), time.perf_counter(), list[Array]()
     own, score, done, seconds = windows.dealt(ranks.rank, ranks.size), Score(), 0, 0.0
-    for group in itertools.chain(own.groups(network.rows), itertools.repeat(None)):
+    for group in itertools.chain(own.groups(token_losses.rows), itertools.repeat(None)):
         if group:
-            batch, start = Batch(own.segments(group), network.rows), time.perf_counter()
-            losses, hits = network.run(program, SCORE, batch)
-            score, done, seconds = (
-                score + Score.of(losses, hits),
-                group.stop,
-                seconds + time.perf_counter() - start,
-            )
+            batch, start = Batch(own.segments(group), token_losses.rows), time.perf_counter()
+            losses, hits = token_losses.run(program, SCORE, batch)
+            seconds += time.perf_counter() - start
+            score += Score.of(losses, hits)
+            done = group.stop
             figures = on_batch(batch) if math.isfinite(score.loss_sum) else None
             rows.append(np.column_stack([losses, hits, *([] if figures is None else [figures])]))
         scores, counts, times = zip(*ranks.gather((score, done, seconds)), strict=True)
@@ -84,7 +149,7 @@ def score_windows(
         if on_progress:
             speed = int(windows.lengths[:count].sum() + count) / seconds
             left = (time.perf_counter() - started) / count * (len(windows) - count)
-            on_progress(Progress.of(phase, total, count, len(windows), speed, left))
+            on_progress(total.progress(phase, count, len(windows), tokens_per_s=speed, seconds_left=left))
         if count == len(windows) or seconds > allowed_seconds:
             break
     table = _in_order(ranks.gather(rows), windows := windows.first(count))
@@ -97,3 +162,95 @@ def _in_order(rows_by_rank: list[list[Array]], windows: Windows) -> Array:
         if len(places := windows.targets_dealt(rank, len(rows_by_rank))):
             table[places] = np.concatenate(rows)[: len(places)]
     return table
+
+
+class Scoring:
+    """The workload of a job that only scores. Each head that is added has a graph of its own."""
+
+    def __init__(self, body: Body) -> None:
+        self.body, self.weights = body, body.weights
+        self.token_losses = TokenLosses(body)
+        self.graphs = {SCORE: self.token_losses.graph}
+        self.on_host: list[Tensor] = []
+        self.at_head = [self.token_losses.losses]
+        body.hidden.role = Role.RESULT
+        self.heads: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def add_head(self, name: str, head: Head) -> None:
+        shape = min(HEAD_ROWS, self.body.rows), head.weight.shape[1]
+        hidden, self.graphs[name] = Tensor("hidden", shape, role=Role.INPUT), Graph()
+        logits = head.logits(self.graphs[name], hidden)
+        self.heads[name], logits.role = (hidden, logits), Role.RESULT
+        self.at_head.append(logits)
+
+
+class Predictions:
+    """What a model has just made of one batch, for each scored token."""
+
+    def __init__(self, work: Scoring, program: Program, batch: Batch) -> None:
+        self._work, self._program = work, program
+        self.targets = batch.targets[: batch.count]
+        self.hidden = program.read(work.body.hidden)[: batch.count]
+
+    def log_probabilities(self, head: str = OWN, hidden: Array | None = None) -> Iterator[Array]:
+        (given, logits), hidden = self._work.heads[head], self.hidden if hidden is None else hidden
+        for first in range(0, len(hidden), given.shape[0]):
+            rows = hidden[first : first + given.shape[0]]
+            self._program.write(given, np.pad(rows, [(0, given.shape[0] - len(rows)), (0, 0)]))
+            self._program.run(head)
+            for row in self._program.read(logits)[: len(rows)]:
+                shifted = row - row.max()
+                yield shifted - np.log(np.exp(shifted).sum())
+
+
+class Scorer:
+    """One model's pass over some windows. It is planned at once, and holds memory only while it runs."""
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        windows: Windows,
+        context: int,
+        settings: MachineSettings,
+        with_logits: bool = False,
+        reference: "Scorer | None" = None,
+    ) -> None:
+        """A `reference` lends its head, so that its predictions can be had again from its hidden states."""
+
+        def work(size: int) -> Scoring:
+            scoring = Scoring(
+                Body(Weights(candidate.file, candidate.tuning), size * windows.longest, context)
+            )
+            if with_logits:
+                scoring.add_head(OWN, scoring.body.head)
+            if reference:
+                theirs = reference.body
+                scoring.weights.borrow("output_of_reference.weight", theirs.head.weight, theirs.weights)
+                scoring.add_head(REFERENCE, theirs.head)
+            return scoring
+
+        budget, self._windows = Budget(settings), windows
+        plan = budget.choose(
+            map(work, micro_batches(settings, windows.longest, -(-len(windows) // cluster.current().size)))
+        )
+        self._plan = budget.checked(plan, lambda: "Lower -c or -b, or use a smaller quantization.")
+        self._is_profiled = isinstance(settings, RunSettings) and settings.profile
+        self.candidate, self.body = candidate, plan.work.body
+
+    def run(
+        self,
+        on_progress: OnProgress | None,
+        on_predictions: Callable[[Predictions], Array | None] | None = None,
+        phase: Phase = "score",
+    ) -> Scored:
+        timings = list[Timing]() if self._is_profiled else None
+        program = start(self._plan, phase != "score", timings)
+
+        def on_batch(batch: Batch) -> Array | None:
+            return on_predictions(Predictions(self._plan.work, program, batch)) if on_predictions else None
+
+        on_progress = cluster.current().cancellable(on_progress)
+        scored = score_windows(
+            self._plan.work.token_losses, program, self._windows, phase, on_progress, on_batch=on_batch
+        )
+        return replace(scored, profile=profile_of(timings, self._windows))

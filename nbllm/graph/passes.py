@@ -20,18 +20,19 @@ def prune(graph: Graph) -> Graph:
     return Graph(kept[::-1])
 
 
-def interleave(graph: Graph, steps: Sequence[Node], in_order: bool = False) -> Graph:
-    """Adds each of `steps` just after the last node that shares a tensor.
+def interleave(graph: Graph, steps: Sequence[Sequence[Node]], in_order: bool = False) -> Graph:
+    """Adds the nodes of each of `steps` just after the last node that shares a tensor with them.
 
     An optimizer step then runs as soon as its gradient is complete and its weight has been read for the
     last time, so the gradients of the whole model never exist together. `in_order` holds a step back
     until the ones before it have run.
     """
     last_use = {tensor.root: at for at, node in enumerate(graph.nodes) for tensor in node.tensors}
-    after, place = defaultdict(list), 0
+    after, place = defaultdict[int, list[Node]](list), 0
     for step in steps:
-        place = max(place * in_order, *(last_use.get(tensor.root, 0) for tensor in step.tensors))
-        after[place].append(step)
+        earliest = max(last_use.get(tensor.root, 0) for node in step for tensor in node.tensors)
+        place = max(place, earliest) if in_order else earliest
+        after[place] += step
     return Graph([each for at, node in enumerate(graph.nodes) for each in (node, *after[at])])
 
 

@@ -108,7 +108,7 @@ class Hyperparameters:
         if self.get(key, type(supported), supported) != supported:
             raise self.refuse(key, f"and nbllm supports only {supported!r}")
 
-    def unheeded(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """The settings that nothing has asked for, apart from those that are off."""
         keys = {
             key.removeprefix(self._prefix): key for key in self.model.metadata if key.startswith(self._prefix)

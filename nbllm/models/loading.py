@@ -15,9 +15,10 @@ from nbllm.formats.ollama.dialect import as_in_llama_cpp
 from nbllm.formats.ollama.store import ANOTHER_COPY, PREFIX, find_pulled
 from nbllm.formats.other_parts import set_apart
 from nbllm.models.architectures import architectures
+from nbllm.models.body import Body
 from nbllm.models.hf.importing import import_folder
 from nbllm.models.hf.peft_importing import import_adapter
-from nbllm.models.network import Network
+from nbllm.models.weights import Weights
 from nbllm.settings import Adapters, PathLike
 
 log = logging.getLogger(__name__)
@@ -64,9 +65,9 @@ def is_adapter(file: ModelFile) -> bool:
     return file.get("general.type", str, "model") == "adapter"
 
 
-def _network(file: ModelFile) -> Network:
+def _body(file: ModelFile) -> Body:
     try:
-        return Network(file, rows=1)
+        return Body(Weights(file))
     except NbllmError as error:
         if file.respelling and file.architecture in architectures():
             raise NbllmError(
@@ -83,11 +84,11 @@ def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
         raise file.error("this is a checkpoint, not a model. Its run's command plus --resume uses it.")
     if file.get("general.type", str, "model") == "prompt_cache":
         raise file.error("this is a prompt cache, not a model. Give it as --prompt-cache.")
-    if weights and 0 < (network := _network(file)).ignored_window < network.size.context:
+    if weights and 0 < (body := _body(file)).ignored_window < body.blocks.size.context:
         log.info(
             "%s records a sliding window of %d tokens, which is ignored, as in llama.cpp.",
             file.name,
-            network.ignored_window,
+            body.ignored_window,
         )
     return file
 

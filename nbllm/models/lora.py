@@ -1,4 +1,4 @@
-"""Starting and merging adapters. `Blocks.linear` applies them."""
+"""Starting and merging adapters. `parametrization.Lora` applies them."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence

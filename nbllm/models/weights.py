@@ -1,14 +1,20 @@
 """Finds a graph's weights in the model's file and its adapters, and decides how each is held."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbllm.dtypes import DECODED_TYPES, DType, Shape
+from nbllm.dtypes import DECODED_TYPES, DType, Shape, byte_size
 from nbllm.formats.adapter import HALVES, Adapter, Pair
 from nbllm.formats.model_file import HEAD, ModelFile, stays_float32
+from nbllm.formats.snapshot import content_digest
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.lora import merged
+from nbllm.models.parametrization import Dense, Frozen, Lora, Parametrization, Reader
+from nbllm.units import format_bytes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,12 +32,17 @@ class Tuning:
         """Its rank and scale stand for the adapter's."""
         return next((pair for adapter in self.adapters for pair in adapter.pairs.values()), None)
 
+    def adapter_digests(self) -> list[tuple[str, list[float]]]:
+        """Each adapter's contents and scales."""
+        return [(content_digest(x.file), [pair.scale for pair in x.pairs.values()]) for x in self.adapters]
+
 
 class Weights(Mapping[str, Tensor]):
     """The weights that have been asked for so far, by name."""
 
-    def __init__(self, model: ModelFile, tuning: Tuning) -> None:
-        self._model, self._tuning = model, tuning
+    def __init__(self, model: ModelFile, tuning: Tuning | None = None) -> None:
+        self.model, self.tuning = model, tuning or Tuning()
+        self._layers: dict[str, Parametrization] = {}
         self._tensors: dict[str, Tensor] = {}
         self.unused = set(model.tensors)
         #: Those that are used just as they lie in the model's file.
@@ -50,10 +61,18 @@ class Weights(Mapping[str, Tensor]):
 
     @property
     def trained(self) -> list[Tensor]:
-        return [tensor for name, tensor in self.items() if name in self._tuning.trained]
+        return [tensor for layer in self._layers.values() for tensor in layer.parameters()]
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(tensor.size for tensor in self.trained)
+
+    def export(self, read: Reader) -> dict[str, StoredTensor]:
+        """What has trained, as the model's file or the adapter's is to hold it."""
+        return {name: x for layer in self._layers.values() for name, x in layer.export(read).items()}
 
     def stored(self, name: str, shape: Shape) -> StoredTensor:
-        model = self._model
+        model = self.model
         stored = model.tensors.get(name)
         if stored is None:
             hint = "" if model.tensors else " It holds only a vocabulary."
@@ -65,36 +84,57 @@ class Weights(Mapping[str, Tensor]):
         self.unused.discard(name)
         return stored
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def plain(self, name: str, *shape: int) -> Frozen:
+        """The weight as one tensor. The head needs that, since its product is fused with the loss."""
         stored = self.stored(name, shape)
-        if name == HEAD and any(name in adapter.pairs for adapter in self._tuning.adapters):
-            # The head's product is fused with the loss, which leaves no place for a second one.
-            return self._hold(name, merged(self._model, name, self._tuning.adapters))
-        tensor = self._hold(name, stored)
-        if tensor.dtype is stored.dtype and name not in self._tuning.trained:
-            self.mapped.add(name)
-        return tensor
+        if name == HEAD and any(name in adapter.pairs for adapter in self.tuning.adapters):
+            plain = self._hold(name, merged(self.model, name, self.tuning.adapters))
+        else:
+            plain = self._hold(name, stored)
+            if plain.weight.dtype is stored.dtype and not plain.parameters():
+                self.mapped.add(name)
+        self._layers.setdefault(name, plain)
+        return plain
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.plain(name, *shape).weight
+
+    def layer(self, name: str, *shape: int) -> Parametrization:
+        """The weight, with every adapter that has a pair for it."""
+        layer: Parametrization = self.plain(name, *shape)
+        for number, adapter in enumerate(self.tuning.adapters):
+            if pair := adapter.pairs.get(name):
+                a, b = (name + end + (f".{number}" if number else "") for end in HALVES)
+                self.adapted[a] = self.adapted[b] = name
+                layer = Lora(layer, self._hold(a, pair.a), self._hold(b, pair.b), pair.scale)
+        self._layers[name] = layer
+        return layer
 
     def borrow(self, name: str, weight: Tensor, owner: "Weights") -> None:
         """Adds another model's weight, under a name that says which layer it goes with."""
         self._tensors[name] = weight
-        self.mapped.update([name] * (weight.name in owner.mapped))
+        if weight.name in owner.mapped:
+            self.mapped.add(name)
 
-    def pairs(self, name: str) -> Iterator[tuple[Tensor, Tensor, float]]:
-        """Each adapter's halves and scale for a weight."""
-        for number, adapter in enumerate(self._tuning.adapters):
-            if pair := adapter.pairs.get(name):
-                a, b = (name + end + (f".{number}" if number else "") for end in HALVES)
-                self.adapted[a] = self.adapted[b] = name
-                yield self._hold(a, pair.a), self._hold(b, pair.b), pair.scale
-
-    def _hold(self, name: str, stored: StoredTensor) -> Tensor:
+    def _hold(self, name: str, stored: StoredTensor) -> Frozen:
+        shape = stored.shape
         if stays_float32(name, stored.shape):
             stored = stored.as_type(DType.F32)
-        elif name in self._tuning.trained or stored.dtype not in DECODED_TYPES:
-            stored = stored.as_type(self._tuning.dtype)
+        elif name in self.tuning.trained or stored.dtype not in DECODED_TYPES:
+            stored = stored.as_type(self.tuning.dtype)
         if len(stored.shape) == 3:  # the graph has the experts' matrices one below the other
             stored = stored.reshaped((stored.shape[0] * stored.shape[1], stored.shape[2]))
-        return self._tensors.setdefault(
+        weight = self._tensors.setdefault(
             name, Tensor(name, stored.shape, stored.dtype, Role.WEIGHT, stored.load)
+        )
+        return Dense(weight, shape) if name in self.tuning.trained else Frozen(weight)
+
+
+def note_widened_types(model: ModelFile, dtype: DType = DType.F32) -> None:
+    if widened := [tensor for tensor in model.tensors.values() if tensor.dtype not in DECODED_TYPES]:
+        log.info(
+            "No kernel reads %s, so the gguf package widens those tensors to %s, which takes %s.",
+            " or ".join(sorted({tensor.dtype.name for tensor in widened})),
+            dtype.name,
+            format_bytes(sum(byte_size(tensor.shape, dtype) for tensor in widened)),
         )

@@ -39,6 +39,9 @@ class Program:
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
         self._launches = {name: self._bind_graph(name) for name in plan.schedule.splits}
 
+    def has(self, graph: str) -> bool:
+        return graph in self._launches
+
     def run(self, graph: str) -> None:
         for backend, launches in self._launches[graph]:
             backend.run(launches)

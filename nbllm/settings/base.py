@@ -1,10 +1,15 @@
-"""What all the settings classes share: the types of paths, and the checks of ranges."""
+"""How an option is declared. Its default, range, flag and part in a run's identity all stand in its field.
 
+The field's annotation may carry a `Rule`, a `Sameness`, and a function that makes the value from the flag's
+text, or from all its texts if it repeats. Its value is a call of `option`, with the default, flags and help.
+"""
+
+import enum
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import BinaryIO, TextIO, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, BinaryIO, TextIO, TypeAlias, get_args, get_origin
 
 from nbllm.errors import SettingError
 
@@ -15,11 +20,92 @@ DataSource: TypeAlias = TextSource | Sequence[TextSource]
 #: A LoRA adapter's path, or a list whose entries are paths or (path, strength) pairs. Their effects add up.
 Adapters: TypeAlias = PathLike | Sequence[PathLike | tuple[PathLike, float]]
 
-_OF_A_MACHINE = {"threads", "micro_batch_size", "max_memory", "recompute", "offline"}
-_OF_A_MACHINE |= {"gpu_layers", "devices", "override_tensors", "offload_optimizer"}
-#: The last is a function, and the tensors that it chooses are compared.
-_FILES = {"val_file", "watch_file", "chat_template", "lora", "compare", "kl_divergence_base"}
-_FILES |= {"log", "report", "modelfile", "token_losses", "checkpoint_dir", "tensor_filter"}
+
+class Sameness(enum.Enum):
+    """Where an option must have the same value."""
+
+    #: In a resumed run, and on every rank.
+    FIXED = enum.auto()
+    #: On every rank. If it changes the tokens or the tensors that train, a resumed run notices by those.
+    CHANGEABLE = enum.auto()
+    #: Nowhere, but every rank or none must give it. The contents of input files are compared apart.
+    FILE = enum.auto()
+    #: Nowhere.
+    PER_MACHINE = enum.auto()
+
+
+FIXED, CHANGEABLE, FILE, PER_MACHINE = Sameness
+
+
+@dataclass(frozen=True)
+class Rule:
+    #: It completes "must be …".
+    text: str
+    holds: Callable[[Any], bool]
+    choices: Collection[str] = ()
+
+
+def count(least: int = 1, most: int | None = None) -> Rule:
+    def holds(value: Any) -> bool:
+        return value is None or (hasattr(value, "__index__") and least <= value <= (most or value))
+
+    return Rule(f"a whole number from {least} " + (f"to {most}" if most else "up"), holds)
+
+
+def one_of(choices: Collection[str]) -> Rule:
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices, choices)
+
+
+SHARE = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
+Count: TypeAlias = Annotated[int | None, count()]
+File: TypeAlias = Annotated[PathLike | None, FILE]
+
+
+@dataclass(frozen=True)
+class Option:
+    #: Its flags, if it has any, and perhaps a word for their value, which ends in ... if they may repeat.
+    #: The first flag names the option in a checkpoint, and so must stay first.
+    usage: str = ""
+    help: str = ""
+    #: Its section of the help, or None to leave it out.
+    heading: str | None = "General"
+    sameness: Sameness = FIXED
+    #: The one optimizer that it applies to, or the one that it does not.
+    only_for: str | None = None
+    not_for: str | None = None
+    #: These come from the annotation.
+    kind: Any = None
+    rule: Rule | None = None
+    parse: Callable[[Any], Any] | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        return [word for word in self.usage.split() if word.startswith("-")]
+
+    @property
+    def repeats(self) -> bool:
+        return self.usage.endswith("...")
+
+    def applies_to(self, optimizer: str) -> bool:
+        return self.only_for in (None, optimizer) and self.not_for != optimizer
+
+
+def option(default: Any, usage: str = "", help: str = "", **details: Any) -> Any:
+    metadata = {Option: Option(usage, help, **details)}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def _annotated(declared: Option, annotation: Any) -> Option:
+    kind, *marks = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    details = {{Rule: "rule", Sameness: "sameness"}.get(type(mark), "parse"): mark for mark in marks}
+    return replace(declared, kind=kind, **details)
+
+
+def options_of(settings: type) -> Mapping[str, Option]:
+    """By the names of a settings class's fields. A field that a user's subclass adds is none of ours."""
+    return {x.name: _annotated(x.metadata[Option], x.type) for x in fields(settings) if Option in x.metadata}
 
 
 def compiled(setting: str, pattern: str) -> re.Pattern[str]:
@@ -32,33 +118,22 @@ def compiled(setting: str, pattern: str) -> re.Pattern[str]:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     def __post_init__(self) -> None:
-        pass
+        for name, declared in options_of(type(self)).items():
+            value, default = getattr(self, name), getattr(type(self), name, {})
+            if declared.repeats and default == () and isinstance(value, str | os.PathLike):
+                object.__setattr__(self, name, (value,))  # one value, not a list of letters
+            if declared.rule and value is not default:
+                self._require(name, declared.rule)
+
+    def _require(self, name: str, rule: Rule) -> None:
+        if not rule.holds(value := getattr(self, name)):
+            raise SettingError(name, f"must be {rule.text}, not {value!r}")
 
     def shared(self) -> dict[str, object]:
-        """What the ranks of a job must agree on. Files may have other paths, and are compared apart."""
-        values = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.name not in _OF_A_MACHINE
-        }
-        return {name: bool(value) if name in _FILES else value for name, value in values.items()}
-
-    def _require(self, setting: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise SettingError(setting, f"must be {rule}, not {getattr(self, setting)!r}")
-
-    def _require_counts(self, *settings: str, least: int = 1) -> None:
-        for setting in settings:
-            value = getattr(self, setting)
-            holds = value is None or (hasattr(value, "__index__") and value >= least)
-            self._require(setting, holds, f"a whole number from {least} up")
-
-    def _require_one_of(self, setting: str, choices: tuple[str, ...]) -> None:
-        is_default = getattr(self, setting) == getattr(type(self), setting)
-        self._require(
-            setting, is_default or getattr(self, setting) in choices, f"one of {', '.join(choices)}"
-        )
-
-    def _require_patterns(self, setting: str) -> None:
-        if isinstance(patterns := getattr(self, setting), str):  # one pattern, not a list of letters
-            object.__setattr__(self, setting, patterns := (patterns,))
-        for pattern in patterns:
-            compiled(setting, pattern)
+        """What the ranks of a job must agree on."""
+        values: dict[str, object] = {}
+        for name, declared in options_of(type(self)).items():
+            if declared.sameness is not PER_MACHINE:
+                value = getattr(self, name)
+                values[name] = bool(value) if declared.sameness is FILE else value
+        return values

@@ -1,54 +1,69 @@
 """The settings for measuring a model, and for letting it write."""
 
+import functools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import Adapters, PathLike, Settings
+from nbllm.settings.base import FILE, SHARE, Adapters, File, PathLike, Rule, Settings, count, one_of, option
 from nbllm.settings.running import InputSettings, MachineSettings, ReadingSettings, RunSettings
 
 TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")
 DEFAULT_HELLASWAG_TASKS = 400
 
+_Limit: TypeAlias = Annotated[float | None, Rule("a number from 0 up", lambda value: value >= 0)]
+_PENALTY = Rule("a number, usually below 2", lambda value: abs(value) <= 1e6)
+_TEMPERATURE = Rule("a number from 0 up", lambda value: 0 <= value < math.inf)
+_DIVISOR = Rule("a positive number, usually near 1", lambda value: 1e-6 <= value <= 1e6)
+_scoring = functools.partial(option, heading="Scoring")
+_comparing = functools.partial(option, heading="Comparing")
+_gate = functools.partial(option, None, heading="Gates")
+_prompt = functools.partial(option, heading="Prompt")
+_ending = functools.partial(option, heading="Length and ending")
+_sampling = functools.partial(option, heading="Sampling")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ComparingSettings(Settings):
-    lora: Adapters = ()
-    #: Models to score against the given one. An adapter is applied to that model, in place of `lora`.
-    compare: Sequence[PathLike] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.compare, str | os.PathLike):
-            object.__setattr__(self, "compare", (self.compare,))
+    lora: Annotated[Adapters, FILE] = option(())
+    #: An adapter is applied to the given model, in place of `lora`.
+    compare: Annotated[Sequence[PathLike], FILE] = _comparing(
+        (), "--compare MODEL...", "A model or adapter to compare with -m. It may repeat."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PerplexitySettings(RunSettings, ComparingSettings):
-    #: Score only the first so many windows of each text. None or -1 is all of them.
-    chunks: int | None = None
-    #: Score every token once, in windows that begin so many tokens apart. 0 is llama-perplexity's method.
-    stride: int = 0
-    #: A JSON Lines file to write, with a line for each scored token.
-    token_losses: PathLike | None = None
-    #: A logits file in llama.cpp's format. It is written, or with `kl_divergence` read and compared with.
-    kl_divergence_base: PathLike | None = None
-    kl_divergence: bool = False
+    #: None or -1 is all of them.
+    chunks: int | None = _scoring(None, "--chunks", "Score only the first so many windows of each text.")
+    #: 0 is llama-perplexity's method.
+    stride: Annotated[int, count(least=0)] = _scoring(
+        0, "--ppl-stride", "Score every token once, in windows so many tokens apart."
+    )
+    token_losses: File = _scoring(None, "--token-losses FILE", "Write a JSON line for each scored token.")
+    report: File = _scoring(
+        None, "--report FILE.html", "Write a page with the text coloured by loss, or by change."
+    )
+    kl_divergence_base: File = _comparing(
+        None, "--kl-divergence-base --save-all-logits FILE", "A logits file to write, as llama.cpp's."
+    )
+    kl_divergence: bool = _comparing(
+        False, "--kl-divergence", "Read that file instead, and compare the model with it."
+    )
     #: Limits for the compared models, or else for the given one. The result lists those that are exceeded.
-    max_perplexity: float | None = None
-    max_perplexity_ratio: float | None = None
-    max_kl: float | None = None
+    max_perplexity: _Limit = _gate("--max-ppl LIMIT", "Exit 3 if the perplexity is above this.")
+    max_perplexity_ratio: _Limit = _gate(
+        "--max-ppl-ratio LIMIT", "The same for its ratio to the reference's."
+    )
+    max_kl: _Limit = _gate("--max-kl LIMIT", "The same for the mean KL divergence.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("context", self.context not in (1, 2), "at least 3 for a window to score a token")
-        self._require_counts("stride", least=0)
+        self._require("context", Rule("at least 3 for a window to score a token", lambda x: x not in (1, 2)))
         if self.chunks != -1:
-            self._require_counts("chunks")
-        for setting in ("max_perplexity", "max_perplexity_ratio", "max_kl"):
-            self._require(setting, (getattr(self, setting) or 0) >= 0, "a number from 0 up")
+            self._require("chunks", count())
         for setting in ("max_perplexity_ratio", "max_kl"):
             if getattr(self, setting) is not None and not (self.compare or self.kl_divergence):
                 raise SettingError(setting, "needs a comparison: give --compare or --kl-divergence")
@@ -64,63 +79,69 @@ class PerplexitySettings(RunSettings, ComparingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ChoiceSettings(InputSettings, MachineSettings, ComparingSettings):
-    kind: str = "multiple-choice"
+    kind: Annotated[str, one_of(TASK_KINDS)] = option("multiple-choice")
     #: Score so many tasks, drawn as llama.cpp draws them. 0 is all, and None is all but for HellaSwag's 400.
-    tasks: int | None = None
+    tasks: Annotated[int | None, count(least=0)] = option(None)
     #: Leave out the tasks that cannot be read or do not fit the context, and count them.
-    skip_invalid: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_one_of("kind", TASK_KINDS)
-        self._require_counts("tasks", least=0)
+    skip_invalid: bool = option(False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(ReadingSettings, MachineSettings):
-    """`context` limits the prompt and its continuation together, and is the model's length by default."""
+    """The sampling options mean what they do in llama.cpp."""
 
-    lora: Adapters = ()
-    parse_special: bool = True
-    #: -1 is until the model ends its text; but at most 4,096 unless `context` is given.
-    max_tokens: int = 128
-    #: The prompt is a user's turn in the chat template. A template or a system prompt implies it.
-    chat: bool = False
-    system_prompt: str | None = None
-    #: Texts that end the continuation.
-    stop: Sequence[str] = ()
-    #: Never choose a token that ends the text.
-    ignore_eos: bool = False
-    #: A file that keeps the KV cache, so that a later prompt with the same beginning starts sooner.
-    prompt_cache: PathLike | None = None
-    #: -1 is a new one each time.
-    seed: int = 0
-    #: These mean what they do in llama.cpp. A temperature of 0 always takes the likeliest token.
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_last_n: int = 64
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    lora: Adapters = option(())
+    #: A template or a system prompt implies it.
+    chat: bool = _prompt(
+        False, "--chat -cnv --conversation", "The prompt is a user's turn, and the model replies."
+    )
+    system_prompt: str | None = _prompt(None, "-sys --system-prompt TEXT", "A system turn before it.")
+    parse_special: bool = _prompt(
+        True, "--parse-special/--no-parse-special", "Read markers as tokens.  [default: do]"
+    )
+    prompt_cache: PathLike | None = _prompt(
+        None, "--prompt-cache FILE", "Keep the KV cache here for later prompts."
+    )
+    #: With -1 it is at most 4,096, unless `context` is given.
+    max_tokens: Annotated[int, count(least=-1)] = _ending(
+        128, "-n --predict --n-predict", "The most tokens to write; -1 is until the text ends."
+    )
+    context: Annotated[int | None, count(least=0)] = _ending(
+        None, "-c --ctx-size", "The most tokens in all.  [default: the model's length]"
+    )
+    stop: Annotated[Sequence[str], Rule("texts that are not empty", all)] = _ending(
+        (), "-r --reverse-prompt --stop TEXT...", "End before this text. It may repeat."
+    )
+    ignore_eos: bool = _ending(False, "--ignore-eos", "Never choose a token that ends the text.")
+    seed: Annotated[int, count(least=-1)] = _sampling(
+        0, "-s --seed", "Seeds the sampling; -1 is a new seed each time."
+    )
+    temperature: Annotated[float, _TEMPERATURE] = _sampling(
+        0.8, "--temp --temperature", "0 always takes the likeliest token."
+    )
+    top_k: Annotated[int, count(least=0)] = _sampling(40, "--top-k", "Choose among so many tokens; 0 is all.")
+    top_p: Annotated[float, SHARE] = _sampling(
+        0.95, "--top-p", "And among the fewest that have this probability together."
+    )
+    min_p: Annotated[float, SHARE] = _sampling(
+        0.05, "--min-p", "And among those with this share of the likeliest one's probability."
+    )
+    repeat_last_n: Annotated[int, count(least=-1)] = _sampling(
+        64, "--repeat-last-n", "The tokens that the penalties look back on; -1 is all."
+    )
+    repeat_penalty: Annotated[float, _DIVISOR] = _sampling(
+        1.0, "--repeat-penalty", "Divides those tokens' logits; 1 is none."
+    )
+    presence_penalty: Annotated[float, _PENALTY] = _sampling(
+        0.0, "--presence-penalty", "Is taken from their logits once."
+    )
+    frequency_penalty: Annotated[float, _PENALTY] = _sampling(
+        0.0, "--frequency-penalty", "Is taken from them for each time that they came."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.stop, str):
-            object.__setattr__(self, "stop", (self.stop,))
-        self._require("stop", all(self.stop), "texts that are not empty")
-        self._require_counts("max_tokens", "seed", "repeat_last_n", least=-1)
-        self._require("max_tokens", self.max_tokens != 0, "at least 1, or -1 for no limit")
-        self._require_counts("top_k", least=0)
-        self._require("temperature", 0 <= self.temperature < math.inf, "a number from 0 up")
-        self._require(
-            "repeat_penalty", 1e-6 <= self.repeat_penalty <= 1e6, "a positive number, usually near 1"
-        )
-        for setting in ("top_p", "min_p"):
-            self._require(setting, 0 <= getattr(self, setting) <= 1, "between 0 and 1")
-        for setting in ("presence_penalty", "frequency_penalty"):
-            self._require(setting, abs(getattr(self, setting)) <= 1e6, "a number, usually below 2")
+        self._require("max_tokens", Rule("at least 1, or -1 for no limit", lambda value: value != 0))
 
     @property
     def is_chat(self) -> bool:

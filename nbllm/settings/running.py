@@ -1,12 +1,26 @@
 """The settings for reading data and for running a model on it."""
 
+import functools
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import PathLike, Settings, compiled
+from nbllm.settings.base import (
+    CHANGEABLE,
+    FIXED,
+    PER_MACHINE,
+    File,
+    Rule,
+    Settings,
+    compiled,
+    count,
+    one_of,
+    option,
+)
+from nbllm.units import parse_size
 
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
@@ -26,64 +40,115 @@ MATMULS = ("f32", "bf16", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
+def _is_encoding(name: str) -> bool:
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"must be a JSON object ({error})") from None
+
+
+def _parse_fields(texts: Sequence[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    if not all(name for _, _, name in pairs):
+        raise ValueError("must be FIELD=NAME, such as prompt=query")
+    return {field.strip().lower(): name for field, _, name in pairs}
+
+
+def _parse_gpu_layers(text: str) -> int | str:
+    word = {"-1": "auto", "-2": "all"}.get(text, text.lower())  # llama.cpp's numbers for the two words
+    return int(word) if word.isdecimal() else word
+
+
+def _parse_devices(text: str) -> tuple[str, ...]:
+    return () if text.lower() in ("none", "cpu") else tuple(name.strip().upper() for name in text.split(","))
+
+
+def _parse_overrides(texts: Sequence[str]) -> tuple[str, ...]:
+    """A comma separates two overrides only after a buffer's name, so a pattern can hold one."""
+    return tuple(each for text in texts for each in re.sub(r"(=\w+),", r"\1\n", text).split("\n"))
+
+
+_ENCODING = Rule("the name of an encoding, such as cp1252 or utf-16-le", _is_encoding)
+_OBJECT = Rule("a JSON object", lambda value: isinstance(value, Mapping))
+_LAYERS = Rule("a count, auto or all", lambda x: x in ("auto", "all") or (type(x) is int and x >= 0))
+_CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
+data_option = functools.partial(option, heading="Data", sameness=CHANGEABLE)
+machine_option = functools.partial(option, heading="Memory and devices", sameness=PER_MACHINE)
+
+
 @dataclass(frozen=True, kw_only=True)
-class InputSettings(Settings):
+class ModelSettings(Settings):
+    """What every job has that opens a model."""
+
+    offline: bool = machine_option(False, "--offline", "Use only what is on disk.", heading="Model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(ModelSettings):
     """What every job has that gives a model a file to read."""
 
-    #: Use no network: a hub id must already be on disk.
-    offline: bool = False
-    #: Tokens in a window; 0 is the model's length. None is 512, or enough for the longest sample up to 4,096.
-    context: int | None = None
-    #: Of the files that have no byte-order mark. None is UTF-8.
-    encoding: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_counts("context", least=0)
-        try:
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, ValueError):
-            self._require("encoding", False, "the name of an encoding, such as cp1252 or utf-16-le")
+    #: None is 512, or enough for the longest sample up to 4,096.
+    context: Annotated[int | None, count(least=0), FIXED] = data_option(
+        None,
+        "-c --ctx-size",
+        "Tokens in a window; 0 is the model's length.  [default: 512, or the longest sample's]",
+    )
+    #: It applies to the files that have no byte-order mark.
+    encoding: Annotated[str | None, _ENCODING] = data_option(
+        None, "--encoding", "Of the files, such as cp1252.  [default: UTF-8]"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingSettings(InputSettings):
     """How a text or a conversation becomes tokens."""
 
-    #: Expand \n, \r, \t, \', \", \\ and \xHH.
-    escape: bool = False
-    #: Read control tokens such as <|im_start|> as tokens, not as their letters.
-    parse_special: bool = False
-    #: A Jinja file, a template's source, "chatml" or "none". None is the model's own.
-    chat_template: PathLike | None = None
-    #: More variables for the template, such as {"enable_thinking": False}.
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require("chat_template_kwargs", isinstance(self.chat_template_kwargs, Mapping), "a JSON object")
+    escape: bool = data_option(False, "-e --escape/--no-escape", r"Expand \n, \t, \xHH and the like.")
+    parse_special: bool = data_option(
+        False, "--parse-special", "Read markers such as <|im_start|> as single tokens."
+    )
+    chat_template: File = data_option(
+        None,
+        "--chat-template --chat-template-file TEMPLATE",
+        "A Jinja file or template, chatml, or none.  [default: the model's]",
+    )
+    #: Such as {"enable_thinking": False}.
+    chat_template_kwargs: Annotated[Mapping[str, Any], _OBJECT, _parse_json] = data_option(
+        {}, "--chat-template-kwargs JSON", "More variables for the template."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(ReadingSettings):
     """How files become samples."""
 
-    #: Keep the file's byte-order mark, carriage returns and final newline.
-    verbatim: bool = False
-    #: None is detected for each file, and for each record.
-    data_format: str | None = None
-    data_kind: str | None = None
-    #: The names that the data has for our fields, such as {"prompt": "query", "completion": "sql"}.
-    fields: Mapping[str, str] = field(default_factory=dict)
-    #: Leave out the records that cannot be read, and count them.
-    skip_invalid: bool = False
-    #: Count every token of a conversation, not only the replies.
-    train_on_prompts: bool = False
+    #: Keep the file's byte-order mark, carriage returns and final newline, as -bf does.
+    verbatim: bool = data_option(False)
+    data_format: Annotated[str | None, one_of(DATA_FORMATS)] = data_option(
+        None, "--data-format", "Overrides the detected format."
+    )
+    data_kind: Annotated[str | None, one_of(DATA_KINDS)] = data_option(
+        None, "--data-kind", "Overrides the detected kind."
+    )
+    #: Such as {"prompt": "query", "completion": "sql"}.
+    fields: Annotated[Mapping[str, str], _parse_fields] = data_option(
+        {}, "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
+    )
+    skip_invalid: bool = data_option(False, "--skip-invalid", "Leave out bad records, and count them.")
+    train_on_prompts: Annotated[bool, FIXED] = data_option(
+        False, "--train-on-prompts", "Count prompts in the loss, not only replies."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_one_of("data_format", DATA_FORMATS)
-        self._require_one_of("data_kind", DATA_KINDS)
         if unknown := [name for name in self.fields if name not in FIELDS]:
             raise SettingError("fields", f"can name {', '.join(FIELDS)}; not {unknown[0]!r}")
 
@@ -92,21 +157,42 @@ class TextSettings(ReadingSettings):
 class MachineSettings(Settings):
     """Where a model runs, and in how much memory."""
 
-    #: Tokens in memory at once, in whole windows. None is 512 tokens, or whatever fits in memory.
-    micro_batch_size: int | None = None
-    #: Bytes of host memory for the whole process. None is what is free, within any container's limit.
-    max_memory: int | None = None
-    #: Zero or less is one for each physical core.
-    threads: int = 0
-    #: For speed, "int8" rounds the activations that meet quantized weights on the CPU, and "bf16" rounds
-    #: both operands for a card's tensor cores. None is "bf16" for training steps, and "f32" for scores.
-    matmul: str | None = None
-    #: Layers on the GPU: the head, then the blocks from the last down. "auto" is as many as fit.
-    gpu_layers: int | Literal["auto", "all"] = "auto"
-    #: The cards to use, such as ("CUDA0", "CUDA1"). None is the first, and the others if it is too small.
-    devices: tuple[str, ...] | None = None
-    #: Each is "REGEX=BUFFER", and places the weights whose names contain a match. The first match wins.
-    override_tensors: tuple[str, ...] = ()
+    micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
+        None,
+        "-b --batch-size -ub --ubatch-size",
+        "Tokens in memory at once.  [default: what fits, about 512]",
+    )
+    #: In bytes, for the whole process.
+    max_memory: Annotated[int | None, count(), parse_size] = machine_option(
+        None, "--max-memory SIZE", "Host memory to stay within, such as 8G.  [default: what is free]"
+    )
+    threads: Annotated[int, Rule("at most 1024", lambda value: value <= 1024)] = machine_option(
+        0, "-t --threads", "CPU threads; 0 is one for each physical core."
+    )
+    matmul: Annotated[str | None, one_of(MATMULS), FIXED] = machine_option(
+        None,
+        "--matmul",
+        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  "
+        "[default: bf16 for training steps on a GPU, else f32]",
+    )
+    #: The head goes first, and then the blocks from the last down.
+    gpu_layers: Annotated[int | Literal["auto", "all"], _LAYERS, _parse_gpu_layers] = machine_option(
+        "auto", "-ngl --gpu-layers --n-gpu-layers N|all|auto", "Layers on the GPU; auto is as many as fit."
+    )
+    #: None is the first card, and the others if it is too small.
+    devices: Annotated[tuple[str, ...] | None, _CARDS, _parse_devices] = machine_option(
+        None, "-dev --device LIST", "The cards to use, such as CUDA0,CUDA1, or none."
+    )
+    #: The first that matches a weight's name wins.
+    override_tensors: Annotated[tuple[str, ...], _parse_overrides] = machine_option(
+        (),
+        "-ot --override-tensor REGEX=BUFFER...",
+        "Put the matching weights in CPU, CPU_Mapped, CUDA0 or CUDA_Host.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.overrides()
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -124,24 +210,9 @@ class MachineSettings(Settings):
             pairs.append((compiled("override_tensors", pattern), buffer))
         return pairs
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        is_count = type(self.gpu_layers) is int and self.gpu_layers >= 0
-        self._require("gpu_layers", is_count or self.gpu_layers in ("auto", "all"), "a count, auto or all")
-        are_cards = all(re.fullmatch(r"CUDA\d+", name) for name in self.devices or ())
-        self._require("devices", are_cards, "cards such as CUDA0")
-        self.overrides()
-        self._require_one_of("matmul", MATMULS)
-        self._require_counts("micro_batch_size", least=0)
-        self._require_counts("max_memory")
-        self._require("threads", self.threads <= 1024, "at most 1024")
-
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(TextSettings, MachineSettings):
     """What scoring and training share."""
 
-    #: A self-contained HTML page to write.
-    report: PathLike | None = None
-    #: Time each op, for the result's `profile`.
-    profile: bool = False
+    profile: Annotated[bool, CHANGEABLE] = option(False, "--profile", "Show each op's time and speed.")

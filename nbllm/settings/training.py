@@ -1,20 +1,43 @@
 """The settings of a fine-tuning run."""
 
+import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import DataSource, PathLike
-from nbllm.settings.running import RunSettings
-from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES
+from nbllm.settings.base import (
+    CHANGEABLE,
+    FILE,
+    FIXED,
+    SHARE,
+    Count,
+    DataSource,
+    File,
+    Rule,
+    compiled,
+    count,
+    one_of,
+    option,
+    options_of,
+)
+from nbllm.settings.running import RunSettings, machine_option
+from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
 from nbllm.units import parse_duration
 
 #: A number of steps, where 0 is never, or a duration such as "30m".
 Interval: TypeAlias = int | str
 
-OPTIMIZERS = ("adamw", "sgd", "adamw8bit", "lbfgs")
+#: Each class is named and not imported, so that --help needs no NumPy.
+OPTIMIZERS = {
+    "adamw": "nbllm.training.optimizers.adamw:AdamW",
+    "sgd": "nbllm.training.optimizers.sgd:Sgd",
+    "adamw8bit": "nbllm.training.optimizers.adamw:AdamW8bit",
+    "lbfgs": "nbllm.training.optimizers.lbfgs:Lbfgs",
+}
+OBJECTIVES = {"sft": "nbllm.training.objectives.cross_entropy:CrossEntropy"}
 LINE_SEARCHES = ("armijo", "wolfe", "strong-wolfe")
 SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
@@ -22,161 +45,212 @@ DEFAULT_EPOCHS, DEFAULT_ITERATIONS = 2, 100
 DEFAULT_LORA_RANK = 16
 DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
 
-_ONLY_FOR_LBFGS = ("lbfgs_history", "line_search", "lbfgs_armijo", "lbfgs_wolfe", "lbfgs_tolerance")
-_NOT_FOR_LBFGS = (
-    "batch_size",
-    "learning_rate",
-    "learning_rate_min",
-    "schedule",
-    "warmup",
-    "grad_clip",
-    "weight_decay",
-    "dtype",
-)
+
+def _parse_steps_or_time(text: str) -> Interval:
+    return int(text) if text.isdecimal() else text
+
+
+def _parse_patterns(texts: Sequence[str]) -> tuple[str, ...]:
+    """A comma within braces or brackets belongs to its pattern."""
+    parts = (part.strip() for text in texts for part in re.split(r",(?![^{\[]*[}\]])", text))
+    return tuple(filter(None, parts)) or tuple(texts)
+
+
+def _is_interval(value: Interval) -> bool:
+    return bool(parse_duration(value)) if isinstance(value, str) else count(least=0).holds(value)
+
+
+_POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
+_FROM_ZERO = Rule("a number from 0 up", lambda value: 0 <= value < 1e38)
+_HELD_OUT = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
+_FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
+_NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
+_output = functools.partial(option, heading="Output", sameness=CHANGEABLE)
+_what_trains = functools.partial(option, heading="What trains")
+# A resumed run compares the tensors that these choose.
+_selection = functools.partial(_what_trains, sameness=CHANGEABLE)
+_steps = functools.partial(option, heading="Steps")
+_judging = functools.partial(option, heading="Judging the result", sameness=CHANGEABLE)
+_checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
+_optimizer = functools.partial(option, heading="Optimizer")
+_descent = functools.partial(_optimizer, not_for="lbfgs")
+_lbfgs = functools.partial(_optimizer, only_for="lbfgs")
+_INTERVAL = Rule("a number of steps or a time such as 10m", _is_interval)
+_Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(RunSettings):
-    #: Tokens in an optimizer step, rounded to whole windows. None is one window.
-    batch_size: int | None = None
-    #: Tokens from the start of one window to the next. None is the context.
-    stride: int | None = None
-    #: None is 2, or 100 for L-BFGS, which takes one step in each.
-    epochs: int | None = None
-    #: Overrides `epochs`.
-    steps: int | None = None
-    #: Seconds, or a duration such as "8h". The run and its schedule are shortened to end within it.
-    max_time: float | str | None = None
-    shuffle: bool = True
-    seed: int = 0
-    #: The share that is held out: the end of one text, or else whole samples.
-    val_split: float = 0.05
-    #: Data to hold out instead.
-    val_file: DataSource | None = None
-    #: More data to score whenever the held-out data is, to show what the model forgets.
-    watch_file: DataSource | None = None
-    #: None is after each epoch, and at least every half hour.
-    eval_every: Interval | None = None
-    #: Write the weights whose held-out loss was lowest.
-    keep_best: bool = False
-    #: Stop after so many held-out scores without a new lowest. It implies `keep_best`.
-    patience: int | None = None
-    #: None is the output's name plus ".checkpoints".
-    checkpoint_dir: PathLike | None = None
-    #: None is every ten minutes. If this or the folder is given, the last checkpoint outlasts the run.
-    checkpoint_every: Interval | None = None
-    #: Go on from the checkpoint, if there is one.
-    resume: bool = False
-    optimizer: str = "adamw"
-    #: For SGD.
-    momentum: float = 0.0
-    #: For L-BFGS: the steps that it remembers, the conditions for a step with their two constants, and the
-    #: ratio of the gradient's norm to the weights' at which it has converged.
-    lbfgs_history: int = 6
-    line_search: str = "wolfe"
-    lbfgs_armijo: float = 1e-4
-    lbfgs_wolfe: float = 0.9
-    lbfgs_tolerance: float = 1e-5
-    #: None is 1e-5, or 2e-4 for LoRA.
-    learning_rate: float | None = None
-    #: None is exponential, as in llama-finetune, if there is a minimum; else constant. For LoRA it is linear.
-    schedule: str | None = None
-    #: Steps, or below 1 a share of the run, over which the rate rises. None is 0, or 0.03 for LoRA.
-    warmup: float | None = None
-    #: The largest norm of the whole gradient; 0 is no limit. None is 0, or 1 for LoRA.
-    grad_clip: float | None = None
-    #: If positive, the rate that the schedule ends at.
-    learning_rate_min: float = -1.0
-    #: The epochs that the fall takes. If not positive, all of them.
-    decay_epochs: float = -1.0
-    weight_decay: float = 0.0
-    #: Keep the optimizer's state in host memory, and take its steps on the CPU.
-    offload_optimizer: bool = False
-    #: Compute each block's activations again in the backward pass. None does so if memory is short.
-    recompute: bool | None = None
-    #: The type of the matrices that train.
-    dtype: str = "f32"
-    #: The type that they are written in. None is `dtype`.
-    out_type: str | None = None
-    #: Where to write a Modelfile for Ollama. An adapter is then also merged, into OUTPUT-merged.gguf.
-    modelfile: PathLike | None = None
-    #: Train only so many blocks at the end, the final norm and an untied head.
-    last_layers: int | None = None
-    #: Regular expressions. A tensor trains only if its name has a match of `train` and none of `freeze`.
-    train: Sequence[str] = ()
-    freeze: Sequence[str] = ()
+    out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
+        None, "--out-type", "The type of the trained matrices in it.  [default: --dtype]"
+    )
+    #: An adapter is then also merged, into OUTPUT-merged.gguf.
+    modelfile: File = _output(None, *MODELFILE)
+
+    objective: Annotated[str, one_of(OBJECTIVES)] = option(
+        "sft", "--objective", "What is minimized.", heading=None
+    )
+    dtype: Annotated[str, one_of(TRAINED_TYPES)] = _what_trains(
+        "f32", "--dtype", "The type of the matrices while they train.", not_for="lbfgs"
+    )
+    last_layers: Count = _selection(
+        None, "--last-layers N", "Train only the last N blocks, the final norm and an untied head."
+    )
+    train: Sequence[str] = _selection((), "--train REGEX...", "Train only the tensors that match.")
+    freeze: Sequence[str] = _selection((), "--freeze REGEX...", "Do not train the tensors that match.")
     #: Train only the tensors for whose names this is true.
-    tensor_filter: Callable[[str], bool] | None = None
-    #: Train a quantized model itself, not an adapter.
-    full: bool = False
-    #: Any of these four trains an adapter. The rank is 16 and alpha twice the rank, unless they are given.
-    lora_rank: int | None = None
-    lora_alpha: float | None = None
-    #: Regular expressions. The default is every linear layer in the blocks.
-    lora_targets: Sequence[str] = ()
-    #: An adapter to go on training.
-    lora: PathLike | None = None
-    #: A JSON Lines file with a line for each step and each held-out score.
-    log: PathLike | None = None
-    #: The prompts that the report continues, before and after. By default they come from the held-out data.
-    report_prompts: Sequence[str] = ()
+    tensor_filter: Annotated[Callable[[str], bool] | None, FILE] = option(None)
+    full: bool = _selection(False, "--full", "Widen and train a quantized model itself, not an adapter.")
+    #: Any of these four trains an adapter.
+    lora_rank: Annotated[int | None, count(most=4096)] = _what_trains(
+        None, "--lora-rank", "Train a LoRA adapter of this rank.  [default: 16 for a quantized model]"
+    )
+    lora_alpha: Annotated[float | None, _POSITIVE] = _what_trains(
+        None, "--lora-alpha", "The adapter's scale is alpha / rank.  [default: twice the rank]"
+    )
+    lora_targets: Annotated[Sequence[str], _parse_patterns] = _selection(
+        (),
+        "--lora-targets LIST...",
+        "Patterns for the layers to adapt, such as attn_q,attn_v.  [default: the blocks' linear layers]",
+    )
+    lora: File = _what_trains(None, "--lora FILE", "Go on training this adapter.")
+
+    #: It is rounded to whole windows.
+    batch_size: Count = _steps(
+        None, "-b --batch-size", "Tokens in an optimizer step.  [default: one window]", not_for="lbfgs"
+    )
+    stride: Count = _steps(None, "--stride", "Tokens from one window to the next.  [default: a window]")
+    epochs: Annotated[int | None, count(), CHANGEABLE] = _steps(
+        None, "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]"
+    )
+    steps: Annotated[int | None, count(), CHANGEABLE] = _steps(
+        None, "--steps", "Take this many steps, whatever the epochs."
+    )
+    #: A number is seconds.
+    max_time: Annotated[float | str | None, _parse_steps_or_time, CHANGEABLE] = _steps(
+        None, "--max-time TIME", "Shorten the run and its schedule to end in a time, such as 8h."
+    )
+    shuffle: bool = _steps(
+        True, "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
+    )
+    seed: Annotated[int, count(least=0)] = _steps(
+        0, "--seed -s", "Seeds the shuffling, the rounding and a new adapter."
+    )
+
+    micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
+        None, "-ub --ubatch-size", "Tokens in memory at once.  [default: what fits, about 512]"
+    )
+    recompute: bool | None = machine_option(
+        None,
+        "--recompute/--no-recompute",
+        "Save memory by computing activations twice.  [default: if needed]",
+    )
+    offload_optimizer: bool = machine_option(
+        False, "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
+    )
+
+    val_split: Annotated[float, _HELD_OUT, FIXED] = _judging(
+        0.05, "-val-split --val-split", "The share that is held out: a text's end, or whole samples."
+    )
+    val_file: Annotated[DataSource | None, FILE] = _judging(
+        None, "--val-file FILE...", "Data to hold out instead. It may repeat."
+    )
+    watch_file: Annotated[DataSource | None, FILE] = _judging(
+        None, "--watch-file FILE...", "More data to score, which shows what is forgotten."
+    )
+    eval_every: _Every = _judging(
+        None,
+        "--eval-every STEPS|TIME",
+        "Score the held-out data so often.  [default: each epoch, and every 30m]",
+    )
+    keep_best: Annotated[bool, FIXED] = _judging(
+        False, "--keep-best", "Write the weights whose held-out loss was lowest."
+    )
+    patience: Count = _judging(
+        None, "--patience N", "Stop after N held-out scores with no new lowest, and keep the best."
+    )
+    log: File = _judging(None, "--log FILE", "Write a JSON line for each step.")
+    report: File = _judging(None, "--report FILE.html", "Write a page with curves and samples.")
+    report_prompts: Sequence[str] = _judging(
+        (),
+        "--report-prompt TEXT...",
+        "A prompt for its samples. It may repeat.  [default: from the held-out data]",
+    )
+
+    #: If either of these two is given, the last checkpoint outlasts the run.
+    checkpoint_dir: File = _checkpoints(
+        None,
+        "--checkpoint-dir FOLDER",
+        "Where checkpoints go.  [default: the output's name plus .checkpoints]",
+    )
+    checkpoint_every: _Every = _checkpoints(
+        None, "--checkpoint-every STEPS|TIME", "Write a checkpoint so often; 0 is never.  [default: 10m]"
+    )
+    resume: bool = _checkpoints(False, "--resume", "Go on from the checkpoint, if there is one.")
+
+    optimizer: Annotated[str, one_of(OPTIMIZERS)] = _optimizer(
+        "adamw", "--optimizer -opt", "The update rule."
+    )
+    learning_rate: Annotated[float | None, _POSITIVE] = _descent(
+        None, "-lr --learning-rate", "The learning rate.  [default: 1e-5; 2e-4 for LoRA]"
+    )
+    #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
+    schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
+        None, "--schedule", "How the rate falls.  [default: constant; linear for LoRA]"
+    )
+    warmup: Annotated[float | None, _FROM_ZERO] = _descent(
+        None, "--warmup", "Steps, or a share of them, for the rate to rise.  [default: 0; 0.03 for LoRA]"
+    )
+    #: These two are off unless they are positive.
+    learning_rate_min: Annotated[float, _FLOAT32] = _descent(
+        -1.0, "-lr-min --learning-rate-min", "Decay the rate to this."
+    )
+    decay_epochs: Annotated[float, Rule("a finite number", math.isfinite)] = _optimizer(
+        -1.0, "-decay-epochs --learning-rate-decay-epochs", "Epochs that the decay takes.  [default: all]"
+    )
+    grad_clip: Annotated[float | None, _FROM_ZERO] = _descent(
+        None, "--grad-clip", "Limit the gradient's norm; 0 does not.  [default: 0; 1 for LoRA]"
+    )
+    weight_decay: Annotated[float, SHARE] = _descent(
+        0.0, "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains."
+    )
+    momentum: Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)] = _optimizer(
+        0.0, "--momentum", "SGD's momentum.", only_for="sgd"
+    )
+    lbfgs_history: Annotated[int, count(most=100)] = _lbfgs(
+        6, "--lbfgs-history", "The steps that L-BFGS remembers."
+    )
+    line_search: Annotated[str, one_of(LINE_SEARCHES)] = _lbfgs(
+        "wolfe", "--line-search", "L-BFGS's conditions for a step."
+    )
+    lbfgs_armijo: float = _lbfgs(1e-4, "--lbfgs-armijo", "The constant of the sufficient-decrease condition.")
+    lbfgs_wolfe: float = _lbfgs(0.9, "--lbfgs-wolfe", "The constant of the curvature condition.")
+    lbfgs_tolerance: Annotated[float, _NOT_NEGATIVE, CHANGEABLE] = _lbfgs(
+        1e-5, "--lbfgs-tolerance", "The gradient's norm, relative to the weights', that is convergence."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts(
-            "batch_size", "stride", "epochs", "steps", "last_layers", "lora_rank", "patience", "lbfgs_history"
-        )
-        self._require_counts("seed", least=0)
-        self._require(
-            "val_split", 0 <= self.val_split < 1, "at least 0 and below 1, to leave text to train on"
-        )
-        for setting in ("learning_rate", "lora_alpha"):
-            value = getattr(self, setting)
-            self._require(setting, value is None or 0 < value < 1e38, "a positive float32 number")
-        for setting in ("warmup", "grad_clip"):
-            self._require(setting, 0 <= (getattr(self, setting) or 0) < 1e38, "a number from 0 up")
-        self._require("lora_rank", (self.lora_rank or 0) <= 4096, "at most 4096")
-        self._require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
-        self._require("learning_rate_min", -math.inf < self.learning_rate_min < 1e38, "a float32 number")
-        self._require("decay_epochs", math.isfinite(self.decay_epochs), "a finite number")
-        self._require("weight_decay", 0 <= self.weight_decay <= 1, "between 0 and 1")
-        self._require_one_of("optimizer", OPTIMIZERS)
-        self._require_one_of("schedule", SCHEDULES)
-        self._require_one_of("dtype", TRAINED_TYPES)
-        self._require_one_of("out_type", FILE_TYPES)
         for setting in ("train", "freeze", "lora_targets"):
-            self._require_patterns(setting)
-        if isinstance(self.report_prompts, str):
-            object.__setattr__(self, "report_prompts", (self.report_prompts,))
-        for setting in ("eval_every", "checkpoint_every"):
-            if isinstance(every := getattr(self, setting), str):
-                self._require(setting, bool(parse_duration(every)), "a number of steps or a time such as 10m")
-            else:
-                self._require_counts(setting, least=0)
-        self._require("max_time", self.max_seconds > 0, "a time such as 8h or 90m")
-        self._require("lbfgs_history", self.lbfgs_history <= 100, "at most 100")
+            for pattern in getattr(self, setting):
+                compiled(setting, pattern)
+        self._require("max_time", Rule("a time such as 8h or 90m", lambda _: self.max_seconds > 0))
         if problem := self.line_search_problem():
             raise problem
         self._refuse_conflicts()
 
     def line_search_problem(self) -> SettingError | None:
-        if self.line_search not in LINE_SEARCHES:
-            return SettingError("line_search", f"must be one of {', '.join(LINE_SEARCHES)}")
-        if not 0 < self.lbfgs_armijo < self.lbfgs_wolfe < 1:
-            return SettingError(
-                "lbfgs_wolfe", "must lie below 1 and above Armijo's constant, which is above 0"
-            )
-        return None if self.lbfgs_tolerance >= 0 else SettingError("lbfgs_tolerance", "cannot be negative")
+        if 0 < self.lbfgs_armijo < self.lbfgs_wolfe < 1:
+            return None
+        return SettingError("lbfgs_wolfe", "must lie below 1 and above Armijo's constant, which is above 0")
 
     def _refuse_conflicts(self) -> None:
         """A setting that would have no effect is an error too."""
-        is_lbfgs = self.optimizer == "lbfgs"
-        for setting in _NOT_FOR_LBFGS if is_lbfgs else _ONLY_FOR_LBFGS:
-            if getattr(self, setting) != getattr(type(self), setting):
-                why = "searches for each step on all the data, in float32" if is_lbfgs else "is not L-BFGS"
-                raise SettingError(setting, f"does not apply to {self.optimizer}, which {why}")
-        if self.momentum and self.optimizer != "sgd":
-            raise SettingError("momentum", f"is for sgd, and the optimizer is {self.optimizer}")
+        for name, declared in options_of(type(self)).items():
+            if not declared.applies_to(self.optimizer) and getattr(self, name) != getattr(type(self), name):
+                why = ", which searches for each step on all the data, in float32"
+                why = f": it is for {declared.only_for}" if declared.only_for else why
+                raise SettingError(name, f"does not apply to {self.optimizer}{why}")
         if self.report_prompts and self.report is None:
             raise SettingError("report_prompts", "needs --report")
         if self.full and self.asks_for_lora:
@@ -210,9 +284,6 @@ class FinetuneSettings(RunSettings):
         if lora and self.out_type not in (None, *ADAPTER_TYPES):
             way_out = "`nbllm merge` quantizes the result, and --full trains the model itself"
             raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {way_out}")
-        settled = replace(self, keep_best=self.keep_best or self.patience is not None)
-        if self.optimizer == "lbfgs":
-            return settled
         decay = "exponential" if self.learning_rate_min > 0 else "constant"
         defaults: dict[str, Any] = {
             "learning_rate": 2e-4 if lora else 1e-5,
@@ -220,4 +291,10 @@ class FinetuneSettings(RunSettings):
             "warmup": 0.03 if lora else 0,
             "grad_clip": 1.0 if lora else 0,
         }
-        return replace(settled, **{key: each for key, each in defaults.items() if getattr(self, key) is None})
+        options = options_of(type(self))
+        unset = {
+            name: x
+            for name, x in defaults.items()
+            if getattr(self, name) is None and options[name].applies_to(self.optimizer)
+        }
+        return replace(self, keep_best=self.keep_best or self.patience is not None, **unset)

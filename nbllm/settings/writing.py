@@ -1,84 +1,84 @@
 """The settings of the jobs that write a model without training it."""
 
+import functools
 from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import DataSource, PathLike, Settings
+from nbllm.settings.base import Count, DataSource, File, PathLike, Settings, count, one_of, option
+from nbllm.settings.running import ModelSettings
 
 FORMATS = ("gguf", "hf")
 ADAPTER_TYPES = ("f32", "f16", "bf16")
 FILE_TYPES = (*ADAPTER_TYPES, "q8_0", "q6_k", "q5_k_m", "q5_1", "q5_0", "q4_k_m", "q4_1", "q4_0")
 
-PRESETS = {
-    name: dict(
-        zip(
-            ("width", "feed_forward", "layers", "heads", "kv_heads", "vocabulary", "context", "tied"),
-            values,
-            strict=True,
-        )
-    )
-    for name, values in {
-        "tiny": (128, 384, 4, 4, 2, 1024, 512, True),
-        "135m": (576, 1536, 30, 9, 3, 49152, 8192, True),
-        "1b": (2048, 8192, 16, 32, 8, 128256, 8192, True),
-        "9b": (4096, 14336, 37, 32, 8, 128256, 8192, False),
-    }.items()
+_DIMENSIONS = ("width", "feed_forward", "layers", "heads", "kv_heads", "vocabulary", "context", "tied")
+_PRESETS = {
+    "tiny": (128, 384, 4, 4, 2, 1024, 512, True),
+    "135m": (576, 1536, 30, 9, 3, 49152, 8192, True),
+    "1b": (2048, 8192, 16, 32, 8, 128256, 8192, True),
+    "9b": (4096, 14336, 37, 32, 8, 128256, 8192, False),
 }
+PRESETS = {name: dict(zip(_DIMENSIONS, values, strict=True)) for name, values in _PRESETS.items()}
+
+_output = functools.partial(option, heading="Output")
+_dimension = functools.partial(option, None, heading="Shape")
+_FileType: TypeAlias = Annotated[str, one_of(FILE_TYPES)]
+MODELFILE = "--modelfile FILE", "Also write a Modelfile, to serve the result with Ollama."
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertSettings(Settings):
-    #: The type of the matrices. Vectors stay float32, as llama.cpp expects.
-    type: str = "f32"
-    #: "gguf" for a file, or "hf" for a transformers or PEFT folder.
-    to: str = "gguf"
-    #: An adapter of the model, as a GGUF or a PEFT folder, to convert in the model's place.
-    lora: PathLike | None = None
-    #: Leave out the vision, audio and draft tensors, and write a file of Ollama's as llama.cpp needs it.
-    text_only: bool = False
-    offline: bool = False
+class ConvertSettings(ModelSettings):
+    #: Vectors stay float32, as llama.cpp expects.
+    type: _FileType = _output("f32", "--type", "The type of its matrices.")
+    to: Annotated[str, one_of(FORMATS)] = _output("gguf", "--to", "A GGUF, or a transformers or PEFT folder.")
+    #: A GGUF or a PEFT folder.
+    lora: PathLike | None = _output(None, "--lora ADAPTER", "Convert this adapter of the model instead.")
+    #: This leaves out the vision, audio and draft tensors.
+    text_only: bool = _output(
+        False, "--text-only", "Write the text model alone, as llama.cpp needs a model of Ollama's."
+    )
 
     def __post_init__(self) -> None:
-        self._require_one_of("to", FORMATS)
-        self._require_one_of("type", ADAPTER_TYPES if self.to == "hf" else FILE_TYPES)
+        super().__post_init__()
+        if self.to == "hf":
+            self._require("type", one_of(ADAPTER_TYPES))
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeSettings(Settings):
-    #: The type of the matrices that change. None is their own, or q8_0 in a quantized model.
-    type: str | None = None
-    #: Where to write a Modelfile, from which `ollama create` makes a model of the result.
-    modelfile: PathLike | None = None
-    offline: bool = False
-
-    def __post_init__(self) -> None:
-        self._require_one_of("type", FILE_TYPES)
+class MergeSettings(ModelSettings):
+    type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
+        None, "--type", "The type of the changed matrices.  [default: their own; q8_0 if quantized]"
+    )
+    modelfile: File = _output(None, *MODELFILE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class InitSettings(Settings):
     """A random llama model. Each dimension that is None comes from the preset."""
 
-    preset: str = "tiny"
-    type: str = "f32"
-    seed: int = 0
-    #: A text to learn the vocabulary from. Without one, the tokens are single bytes.
-    vocabulary_text: DataSource | None = None
-    width: int | None = None
-    feed_forward: int | None = None
-    layers: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    vocabulary: int | None = None
-    context: int | None = None
-    tied: bool | None = None
+    preset: Annotated[str, one_of(PRESETS)] = _output(
+        "tiny", "--preset", "The shape; the flags below override it."
+    )
+    type: _FileType = _output("f32", "--type", "The type of its matrices.")
+    vocabulary_text: DataSource | None = _output(
+        None, "-f --file FILE", "Learn the vocabulary from this text.  [default: single bytes]"
+    )
+    seed: Annotated[int, count(least=0)] = _output(0, "-s --seed", "Seeds the weights.")
+    width: Count = _dimension("--width", "The size of the hidden state.")
+    feed_forward: Count = _dimension("--feed-forward", "The size of the feed-forward layer.")
+    layers: Count = _dimension("--layers", "Transformer blocks.")
+    heads: Count = _dimension("--heads", "Query heads.")
+    kv_heads: Count = _dimension("--kv-heads", "Key and value heads.")
+    #: The least is the bytes, the end marker and one merge.
+    vocabulary: Annotated[int | None, count(least=258)] = _dimension(
+        "--vocab-size", "Tokens in the vocabulary."
+    )
+    context: Count = _dimension("-c --ctx-size", "The context length to record.")
+    tied: bool | None = _dimension("--tied/--untied", "Use the embedding as the output head, or not.")
 
     def __post_init__(self) -> None:
-        self._require_one_of("preset", tuple(PRESETS))
-        self._require_one_of("type", FILE_TYPES)
-        self._require_counts("seed", least=0)
-        self._require_counts("width", "feed_forward", "layers", "heads", "kv_heads", "context")
-        self._require_counts("vocabulary", least=258)  # the bytes, the end marker and one merge
+        super().__post_init__()
         width, heads, kv_heads = map(self.dimension, ("width", "heads", "kv_heads"))
         if width % (2 * heads):
             raise SettingError("width", f"must be a multiple of twice the {heads} heads, not {width}")

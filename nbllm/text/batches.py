@@ -41,7 +41,11 @@ class Batch:
             self.scored_rows[scored] = start + chosen
             self.targets[scored] = segment.tokens[chosen + 1]
             start, self.count = rows.stop, scored.stop
+        #: The rows before the padding.
+        self.length = start
 
-    def starts_within(self, window: int) -> Array:
-        """`starts`, where each row sees no more than the last `window` rows."""
-        return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)
+    def input(self, name: str, window: int = 0) -> Array:
+        """The values for a body's input. With a `window`, each row sees no more than so many rows."""
+        if window:
+            return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)
+        return np.array(getattr(self, name), ndmin=1)

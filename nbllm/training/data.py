@@ -10,7 +10,7 @@ from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
-from nbllm.evaluation.scores import Phase
+from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
 
@@ -29,6 +29,7 @@ class TrainingData:
         bos: int | None,
         context: int,
         settings: FinetuneSettings,
+        is_full_batch: bool = False,
     ) -> None:
         self.context = context
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
@@ -60,7 +61,6 @@ class TrainingData:
         wanted = max(1, round(batch_size / context))
         if wanted * context != batch_size:
             log.info("A step is whole windows, so it has %d tokens, not %d.", wanted * context, batch_size)
-        is_full_batch = settings.optimizer == "lbfgs"
         self.windows_per_step = len(self.training) if is_full_batch else min(wanted, len(self.training))
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
         epochs = settings.epochs or (DEFAULT_ITERATIONS if is_full_batch else DEFAULT_EPOCHS)
@@ -73,8 +73,9 @@ class TrainingData:
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
+        kind = " of plain text" if is_one_text else ""
         lines = [
-            f"{tokens[0]:,} tokens{' of plain text' * is_one_text} to train on and {tokens[1]:,} held out; "
+            f"{tokens[0]:,} tokens{kind} to train on and {tokens[1]:,} held out; "
             f"{self.steps:,} steps of {self.windows_per_step * windows.longest:,} tokens."
         ]
         if not is_one_text:

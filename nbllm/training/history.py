@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nbllm import cluster
 from nbllm.errors import NbllmError
 from nbllm.evaluation.intervals import UnitLosses
-from nbllm.evaluation.scores import Phase
-from nbllm.evaluation.scoring import Scored
+from nbllm.evaluation.scoring import Score, Scored
 from nbllm.formats.output import writing
+from nbllm.progress import Phase, Progress
+from nbllm.runtime.program import Timing
+from nbllm.settings import FinetuneSettings
 from nbllm.training.step import Outcome
 
 LOG_VERSION = 1
@@ -38,7 +41,7 @@ class Track:
 
 
 class History:
-    def __init__(self, log_path: Path | None, saved: Mapping[str, Any]) -> None:
+    def __init__(self, settings: FinetuneSettings, saved: Mapping[str, Any]) -> None:
         """`saved` is a checkpoint's description, or empty."""
         self.lines: list[Line] = []
         self.held_out, self.watched = Track("val"), Track("watch")
@@ -46,7 +49,12 @@ class History:
         self.steps = self.tokens = self.tokens_read = 0
         #: In training steps alone.
         self.seconds = 0.0
-        self._log_path, self._logged = log_path, 0
+        #: For --profile, since the run began or resumed.
+        self.timings = list[Timing]() if settings.profile else None
+        self._log_path = Path(settings.log) if settings.log and cluster.current().is_first else None
+        self._logged = 0
+        #: The epoch of the last step since the run began or resumed, and the steps' scores in it.
+        self._epoch, self._epoch_score = 0, Score()
         for line in saved.get("history", ()):
             self._add(line)
         for phase, step, units in saved.get("unit_losses", ()):
@@ -69,16 +77,18 @@ class History:
                 track.losses[line["after_step"]] = line[f"{track.prefix}_loss"]
                 track.windows = line[f"{track.prefix}_windows"]
 
-    def add_step(self, epoch: int, outcome: Outcome, tokens_read: int, seconds: float) -> None:
+    def add_step(self, epoch: int, outcome: Outcome, seconds: float) -> None:
         score = outcome.score
+        self._epoch_score = score + (self._epoch_score if epoch == self._epoch else Score())
+        self._epoch = epoch
         self._add(
             {
                 "step": self.steps + 1,
                 "epoch": epoch,
-                "loss": score.loss,
+                "loss": outcome.loss,
                 "lr": outcome.learning_rate,
                 "tokens": score.tokens,
-                "tokens_read": tokens_read,
+                "tokens_read": outcome.tokens_read,
                 "accuracy": score.accuracy,
                 "grad_norm": outcome.gradient_norm,
                 "seconds": seconds,
@@ -102,6 +112,15 @@ class History:
     @property
     def tokens_per_s(self) -> float:
         return self.tokens_read / self.seconds if self.steps else 0.0
+
+    def progress(self, total: int) -> Progress:
+        """Just after a step."""
+        left = self.seconds / self.steps * (total - self.steps)
+        speed = {"tokens_per_s": self.tokens_per_s, "seconds_left": left}
+        rate = self.lines[-1]["lr"]
+        return self._epoch_score.progress(
+            "train", self.steps, total, epoch=self._epoch, learning_rate=rate, **speed
+        )
 
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""

@@ -1,14 +1,17 @@
 """When things are due, by steps or by the clock, and how many steps --max-time leaves."""
 
+import math
 import time
 
+from nbllm import cluster
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import Interval
+from nbllm.training.inputs import Inputs
 from nbllm.units import parse_duration
 
 #: A cautious guess, for the time to set aside for writing the result.
 WRITTEN_BYTES_PER_S = 200e6
-LONGEST_WITHOUT_EVALUATION, DEFAULT_CHECKPOINT_INTERVAL = "30m", "10m"
+LONGEST_WITHOUT_EVALUATION = "30m"
 #: The share of --max-time that one pass over the held-out data may take.
 EVALUATION_SHARE = 0.1
 
@@ -30,26 +33,17 @@ class Timer:
 
     def is_due(self, steps_done: int) -> bool:
         if self._seconds:
-            return time.monotonic() - self._since >= self._seconds
+            return cluster.current().agreed(time.monotonic() - self._since >= self._seconds)
         return self._steps > 0 and steps_done % self._steps == 0
 
 
 class Pace:
-    def __init__(
-        self,
-        settings: FinetuneSettings,
-        steps_per_epoch: int,
-        started: float,
-        output_bytes: int,
-        closing_passes: int,
-    ) -> None:
-        """`started` lies so far back that it counts the time before any resumption."""
-        self.evaluations = list(map(Timer, evaluation_intervals(settings, steps_per_epoch)))
-        every = settings.checkpoint_every
-        self.checkpoints = Timer(DEFAULT_CHECKPOINT_INTERVAL if every is None else every)
-        self._started, self._limit = started, settings.max_seconds
-        self._saving_seconds, self.evaluation_seconds = output_bytes / WRITTEN_BYTES_PER_S, 0.0
-        self._closing_passes = closing_passes
+    def __init__(self, inputs: Inputs, started: float, output_bytes: int) -> None:
+        """The time before any resumption counts too."""
+        self._started: float = started - inputs.resumed.get("seconds", 0)
+        self._planned, self._limit = inputs.data.steps, inputs.settings.max_seconds
+        self._saving_seconds, self._closing_passes = output_bytes / WRITTEN_BYTES_PER_S, inputs.closing_passes
+        self.evaluation_seconds: float = inputs.resumed.get("evaluation_seconds", 0)
         self._first_step: tuple[float, int] | None = None
 
     @property
@@ -63,12 +57,11 @@ class Pace:
     def begin_step(self, steps_done: int) -> None:
         self._first_step = self._first_step or (time.monotonic(), steps_done)
 
-    def total_steps(self, planned: int, done: int) -> int:
+    def total_steps(self, done: int) -> int:
         """It is estimated again before each step, from a pace that includes evaluations and checkpoints."""
-        left = (
-            self._limit - self.elapsed - self._closing_passes * self.evaluation_seconds - self._saving_seconds
-        )
-        if done == 0 or left == float("inf"):
-            return planned
+        if done == 0 or self._limit == math.inf:
+            return self._planned
+        closing = self._closing_passes * self.evaluation_seconds + self._saving_seconds
         since, steps_then = self._first_step or (self._started, 0)
-        return min(planned, done + max(0, int(left * (done - steps_then) / (time.monotonic() - since))))
+        more = (self._limit - self.elapsed - closing) * (done - steps_then) / (time.monotonic() - since)
+        return cluster.current().agreed(min(self._planned, done + max(0, int(more))))

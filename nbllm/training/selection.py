@@ -8,10 +8,10 @@ from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import HALVES, Adapter
 from nbllm.formats.model_file import EMBEDDING, HEAD, ROUTER, ModelFile, block_of
+from nbllm.models.body import Body
 from nbllm.models.loading import open_adapter
 from nbllm.models.lora import new_adapter
-from nbllm.models.network import Network
-from nbllm.models.weights import Tuning
+from nbllm.models.weights import Tuning, Weights
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_LORA_RANK
 
@@ -45,11 +45,11 @@ def _narrowed(names: list[str], blocks: int, settings: FinetuneSettings, among: 
     return names
 
 
-def _lora_targets(network: Network, settings: FinetuneSettings) -> list[str]:
+def _lora_targets(body: Body, settings: FinetuneSettings) -> list[str]:
     if not settings.lora_targets:
-        return [name for name in network.linear_weights if not name.endswith(ROUTER)]
+        return [name for name in body.blocks.linear_weights if not name.endswith(ROUTER)]
     # llama.cpp cannot run an adapter on an embedding that is also the head.
-    possible = [EMBEDDING] * (HEAD in network.weights) + network.linear_weights
+    possible = ([EMBEDDING] if HEAD in body.weights else []) + body.blocks.linear_weights
     return _matching("--lora-targets", settings.lora_targets, possible, "that can take an adapter")
 
 
@@ -69,15 +69,14 @@ def uses_lora(model: ModelFile, settings: FinetuneSettings) -> bool:
     return settings.asks_for_lora or (model.is_quantized and not settings.full)
 
 
-def choose_tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
-    network, dtype = Network(model, rows=1), dtype_named(settings.dtype)
+def _tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
+    body, dtype = Body(Weights(model)), dtype_named(settings.dtype)
+    blocks = body.blocks.size.layers
     if not uses_lora(model, settings):
-        names = _narrowed(list(network.weights), network.blocks, settings, "of the model")
+        names = _narrowed(list(body.weights), blocks, settings, "of the model")
         return Tuning((), frozenset(names), dtype)
     if settings.lora is None:
-        names = _narrowed(
-            _lora_targets(network, settings), network.blocks, settings, "that LoRA would change"
-        )
+        names = _narrowed(_lora_targets(body, settings), blocks, settings, "that LoRA would change")
         rank = settings.lora_rank or DEFAULT_LORA_RANK
         adapter = new_adapter(model, names, rank, settings.lora_alpha or 2 * rank, settings.seed)
     else:
@@ -85,8 +84,13 @@ def choose_tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
         names = [name for name in adapter.pairs if name != HEAD]
         if settings.lora_targets:
             names = _matching("--lora-targets", settings.lora_targets, names, among)
-        names = _narrowed(names, network.blocks, settings, among)
+        names = _narrowed(names, blocks, settings, among)
     return Tuning((adapter,), frozenset(name + end for name in names for end in HALVES), dtype)
+
+
+def choose_weights(model: ModelFile, settings: FinetuneSettings) -> Weights:
+    """The run's one set of weights. Building a body finds them all."""
+    return Body(Weights(model, _tuning(model, settings))).weights
 
 
 def announce(model: ModelFile, settings: FinetuneSettings, tuning: Tuning) -> None:

@@ -147,7 +147,7 @@ def test_help(benchmark):
 # Stops the process as the first step begins.
 UNTIL_FIRST_STEP = """
 import os, nbllm.training.step, nbllm_cli.main
-nbllm.training.step.DescentStep.take = lambda *_: os._exit(42)
+nbllm.training.step.Step.take = lambda *_: os._exit(42)
 nbllm_cli.main.main("finetune -m f32.gguf -f 10kB.txt -val-split 0".split())
 """
 

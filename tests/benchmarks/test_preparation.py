@@ -12,9 +12,10 @@ from tests.support import SMOLLM, chat, public_data, run
 
 # Stops as the first step would begin, with the model not yet loaded.
 PREPARE = """
-import json, sys, time, nbllm, nbllm.host, nbllm.training.job as job
+import json, sys, time, nbllm, nbllm.host
+from nbllm.jobs.finetune import open_run
 started = time.perf_counter()
-data = job.Job(sys.argv[1], sys.argv[2], sys.argv[3], nbllm.FinetuneSettings(devices=())).data
+data = open_run(*sys.argv[1:4], nbllm.FinetuneSettings(devices=()), None)[0].data
 fill = data.training.lengths.mean() / data.context
 print(json.dumps([time.perf_counter() - started, nbllm.host.peak_memory() / 1e6, fill]))
 """

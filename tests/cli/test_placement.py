@@ -9,12 +9,13 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cuda.card import Card
-from nbllm.evaluation.scorer import Scoring
+from nbllm.evaluation.scoring import Scoring
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.models.network import Network
-from nbllm.models.placement import Machine
+from nbllm.models.body import Body
+from nbllm.models.weights import Weights
+from nbllm.planning.placement import Machine
 from nbllm.settings import RunSettings
-from nbllm.units import format_bytes, parse_bytes
+from nbllm.units import format_bytes, parse_size
 from tests.support import HARBOUR, TINY, run
 
 TUNE = "finetune -m model.gguf -f text.txt -c 32"
@@ -32,7 +33,7 @@ def owners(plan, buffer):
 @pytest.fixture
 def cards(monkeypatch):
     cards = []
-    monkeypatch.setattr("nbllm.models.placement.find_cards", lambda *_: cards)
+    monkeypatch.setattr("nbllm.planning.placement.find_cards", lambda *_: cards)
     return cards
 
 
@@ -174,7 +175,7 @@ def test_with_no_gpu_ngl_says_so_and_goes_on(nbllm, layers):
     ],
 )
 def test_a_placement_that_cannot_work_is_explained(nbllm, monkeypatch, flags, code, message):
-    monkeypatch.setattr("nbllm.evaluation.budget.Program", lambda _: pytest.fail("memory was allocated"))
+    monkeypatch.setattr("nbllm.planning.budget.Program", lambda _: pytest.fail("memory was allocated"))
     assert re.search(message, nbllm(f"{TUNE} {flags}", code).stderr.splitlines()[-1])
 
 
@@ -202,7 +203,7 @@ def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog)
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
     monkeypatch.setattr("nbllm.backends.cuda.first_use.check_kernels", lambda *_: {})
     monkeypatch.setattr("nbllm.backends.cuda.first_use.check_bf16_products", lambda _: {"Linear": False})
-    work = Scoring(Network(read_gguf(TINY), 64))
+    work = Scoring(Body(Weights(read_gguf(TINY)), 64))
     plain, rounding = (Machine(RunSettings(matmul=each)) for each in ("f32", "bf16"))
     sizes = [
         machine.tested(work, machine.place(work)).memory.size(machine.gpus[0].buffer_type)
@@ -259,14 +260,18 @@ def test_devices_lists_buffers_and_checks_every_op(nbllm, monkeypatch):
     def no_cards():
         raise NbllmError("this test hides them")
 
-    monkeypatch.setattr("nbllm.hardware.find_cards", no_cards)
+    monkeypatch.setattr("nbllm.jobs.devices.find_cards", no_cards)
     found = json.loads(nbllm("devices --check --json").stdout)
     assert found["checks"] == {"CPU": dict.fromkeys(found["buffers"]["CPU"], True)}
     assert re.search(r"AdamW +yes +no\n", nbllm("devices").stdout)
 
 
-@pytest.mark.parametrize(
-    ("text", "size"), [("48G", 48 * 2**30), ("1.5 gb", 3 * 2**29), ("512MiB", 2**29), ("big", None)]
-)
+@pytest.mark.parametrize(("text", "size"), [("48G", 48 * 2**30), ("1.5 gb", 3 * 2**29), ("512MiB", 2**29)])
 def test_sizes(text, size):
-    assert parse_bytes(text) == size
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["big", "0G", "24"])
+def test_what_is_no_size(text):
+    with pytest.raises(ValueError, match="must be a size"):
+        parse_size(text)

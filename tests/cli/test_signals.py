@@ -58,7 +58,7 @@ def test_a_stop_during_the_verdict_says_that_the_result_is_there(nbllm, monkeypa
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("nbllm.training.finetune.judge", interrupted)
+    monkeypatch.setattr("nbllm.jobs.finetune.judge", interrupted)
     stderr = nbllm(f"{TUNE} --steps 1 -o out.gguf", code=130).stderr
     assert stderr.endswith("its result is in out.gguf.\n")
     assert Path("out.gguf").exists()

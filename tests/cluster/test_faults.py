@@ -13,7 +13,7 @@ import pytest
 
 import nbllm
 from nbllm import cluster, host
-from nbllm.training.checkpoints import Checkpoints
+from nbllm.training.checkpoints.store import CheckpointStore
 from tests.cluster.launching import LIMIT, finish, nbllm_on, needs_mpi, on_ranks, start
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, TINY, edited, logged, run
 
@@ -36,7 +36,7 @@ def rank_of(process, rank):
 
 
 def steps_in_checkpoint():
-    return Checkpoints(Path("out.gguf"), nbllm.FinetuneSettings()).open(resume=True)["steps_done"]
+    return CheckpointStore(Path("out.gguf"), nbllm.FinetuneSettings()).open(resume=True)["steps_done"]
 
 
 def test_only_the_first_rank_prints_and_ranks_share_the_cores():

@@ -13,7 +13,7 @@ import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.snapshot import Snapshot
 from nbllm.training import exchange
-from nbllm.training.description import Description
+from nbllm.training.checkpoints.schema import Description
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import (
     HARBOUR,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.evaluation.scores import Score
+from nbllm.evaluation.scoring import Score
 from nbllm.formats.stored_tensor import StoredTensor
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, SMALL, TINY, edited, logged, run
 

@@ -13,7 +13,8 @@ from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.network import Network
+from nbllm.models.body import Body
+from nbllm.models.weights import Weights
 from nbllm.text.tokenizer import Tokenizer
 from tests.support import edited, weights_of
 
@@ -114,7 +115,7 @@ def test_a_corrupted_header_loads_or_is_refused_cleanly(tmp_path, small_model):
         (tmp_path / "model.gguf").write_bytes(damaged)
         with contextlib.suppress(NbllmError):
             model = read_gguf(tmp_path / "model.gguf")
-            embedding = Network(model, 4).weights["token_embd.weight"]
+            embedding = Body(Weights(model), 4).weights["token_embd.weight"]
             assert Tokenizer(model).encode("Some  text.").max() < embedding.shape[0]
             loaded += 1
     assert 0 < loaded < 600

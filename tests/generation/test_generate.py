@@ -6,9 +6,9 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.generation.generator import load_generator
 from nbllm.generation.sampling import Sampler
-from nbllm.generation.writer import Writer
-from nbllm.models.weights import Tuning
+from nbllm.models.weights import Weights
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, TINY, edited, random_adapter
@@ -99,9 +99,9 @@ def test_a_recurrent_state_serves_the_same_prompt_or_a_longer_one(tmp_path, prom
 
 def test_a_recurrent_state_is_cleared_between_prompts(tmp_path):
     model = random_gguf(tmp_path / "model.gguf", "qwen35")
-    writer = Writer(read_gguf(model), Tuning(), 30, 2, nbllm.GenerateSettings())
+    generator = load_generator(Weights(read_gguf(model)), 30, 2, nbllm.GenerateSettings())
     greedy = Sampler(nbllm.GenerateSettings(temperature=0), ())
-    first, second = (list(itertools.islice(writer.continuation([5, 6], greedy), 20)) for _ in range(2))
+    first, second = (list(itertools.islice(generator.continuation([5, 6], greedy), 20)) for _ in range(2))
     assert first == second
 
 

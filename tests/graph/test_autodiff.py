@@ -130,7 +130,8 @@ def test_a_step_runs_once_its_weight_is_done_with():
     forward, output, upstream, weights = chain(3)
     graph, gradients = differentiate(forward, output, upstream, weights)
     steps = [Node(Sgd(), (weight,), (gradient,)) for weight, gradient in gradients.items()]
-    names = [node.op.name.removeprefix("LinearBackward") for node in interleave(graph, steps).nodes[3:]]
+    nodes = interleave(graph, [[step] for step in steps]).nodes
+    names = [node.op.name.removeprefix("LinearBackward") for node in nodes[3:]]
     assert names == ["Input", "Weight", "Sgd", "Input", "Weight", "Sgd", "Weight", "Sgd"]
 
 

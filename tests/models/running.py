@@ -5,11 +5,12 @@ from dataclasses import asdict
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.evaluation.scoring import TokenLosses
 from nbllm.graph import ops
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.tensor import Role
-from nbllm.models.network import Network
-from nbllm.models.weights import Tuning
+from nbllm.models.body import Body
+from nbllm.models.weights import Tuning, Weights
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
@@ -23,28 +24,24 @@ class Passes:
     def __init__(self, model, samples, context=1):
         count = sum(len(sample) - 1 for sample in samples)
         self.batch = Batch([Segment(x, np.ones(len(x) - 1, bool)) for x in samples], count + 3)
-        self.network = network = Network(model, count + 3, Tuning(trained=frozenset(model.tensors)), context)
+        self.weights = Weights(model, Tuning(trained=frozenset(model.tensors)))
+        self.forward = forward = TokenLosses(Body(self.weights, count + 3, context))
         self.upstream = np.random.default_rng(0).normal(size=count).astype(np.float32)
-        upstream, loss = network.losses.like("upstream", Role.INPUT), network.graph.nodes[-1]
-        sums = {weight: weight.like("gradient", Role.STATE) for weight in network.weights.values()}
-        graph, _ = differentiate(network.graph, network.losses, upstream, list(sums), sums)
+        upstream, loss = forward.losses.like("upstream", Role.INPUT), forward.graph.nodes[-1]
+        sums = {weight: weight.like("gradient", Role.STATE) for weight in self.weights.values()}
+        graph, _ = differentiate(forward.graph, forward.losses, upstream, list(sums), sums)
         logits = graph.apply(ops.Linear(), *loss.inputs[:2], name="logits")
         logits.role = Role.RESULT
         program = Program(plan_memory(schedule({"both": graph}, Placement([CpuBackend()]))))
         program.write(upstream, np.pad(self.upstream, (0, 3)))
-        self.losses, _ = network.run(program, "both", self.batch)
+        self.losses, _ = forward.run(program, "both", self.batch)
         self.logits, cap = program.read(logits)[:count], loss.op.cap
         self.logits = cap * np.tanh(self.logits / cap) if cap else self.logits
         self.gradients = {x.name: program.read(sums[x]).reshape(model.tensors[x.name].shape) for x in sums}
 
     def slope(self, directions):
         """A finite difference with an imaginary step, through the reference ops. Also the losses."""
-        values = {
-            tensor: self.batch.starts_within(window)
-            if window
-            else np.array(getattr(self.batch, name), ndmin=1)
-            for (name, window), tensor in self.network.inputs.items()
-        }
+        values = {tensor: self.batch.input(*key) for key, tensor in self.forward.body.blocks.inputs.items()}
 
         def value(x):
             if x.load:
@@ -52,8 +49,8 @@ class Passes:
                 return x.load().astype(np.float64) + step
             return values[x.root][x.index]
 
-        for node in self.network.graph.nodes:
+        for node in self.forward.graph.nodes:
             results = REFERENCES[type(node.op)](*map(value, node.inputs), **asdict(node.op))
             values.update(zip(node.outputs, results, strict=True))
-        losses = values[self.network.losses][: self.batch.count]
+        losses = values[self.forward.losses][: self.batch.count]
         return losses.imag @ self.upstream / 1e-30, losses.real

@@ -10,14 +10,12 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.architectures import architectures
-from nbllm.models.network import Network
-from nbllm.models.weights import Tuning
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.training.step import DescentStep
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, changes, edited, relative_error, stored_bytes
+from tests.training.steps import adamw_step
 
 each_model = pytest.mark.parametrize("name", ZOO)
 SCORING = {"context": 32, "chunks": 2}
@@ -93,9 +91,7 @@ def test_a_recurrent_models_memory_is_linear_in_the_context(tmp_path):
     model = random_gguf(tmp_path / "model.gguf", "qwen35", context_length=2**14)
     sizes = []
     for rows in 2**12, 2**13, 2**14:
-        step = DescentStep(
-            Network(read_gguf(model), rows, Tuning(trained={"blk.0.ssm_a"})), nbllm.FinetuneSettings()
-        )
+        step = adamw_step(read_gguf(model), rows, train="blk.0.ssm_a$")
         sizes.append(plan_memory(schedule(step.graphs, Placement([CpuBackend(2)]))).total)
     assert sizes[2] - sizes[1] == pytest.approx(2 * (sizes[1] - sizes[0]), rel=0.02)
 

@@ -8,8 +8,9 @@ from nbllm import NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.network import Network
+from nbllm.models.body import Body
 from nbllm.models.random_model import random_model
+from nbllm.models.weights import Weights
 from tests.support import HARBOUR, SMALL, TINY, edited, relative_error, weights_of
 
 QUANTIZED = StoredTensor((2, 32), DType.Q8_1, lambda: np.zeros((2, 40), np.uint8))
@@ -65,7 +66,7 @@ def test_a_fused_qkv_matrix_trains_like_its_parts(tmp_path):
     ("preset", "parameters"), [("135m", 134_515_008), ("1b", 1_235_814_400), ("9b", 9_120_821_248)]
 )
 def test_presets_have_their_models_sizes(preset, parameters):
-    weights = Network(random_model(nbllm.InitSettings(preset=preset)), 1).weights
+    weights = Body(Weights(random_model(nbllm.InitSettings(preset=preset)))).weights
     assert sum(math.prod(weight.shape) for weight in weights.values()) == parameters
 
 

@@ -9,8 +9,8 @@ from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.blocks import Blocks
+from nbllm.models.body import Body
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, new_metadata
-from nbllm.models.network import Network
 from nbllm.models.weights import Weights
 from nbllm.text.vocabulary import new_vocabulary
 
@@ -107,6 +107,6 @@ def random_gguf(path, name, width=64, **changes):
             Blocks, "_bias", lambda blocks, name, size: blocks.weights.take(f"{name}.bias", size)
         ),
     ):
-        Network(model, rows=1)
+        Body(Weights(model))
     write_gguf(model, path)
     return path

@@ -71,7 +71,7 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     expected = with_values(theirs, lambda parameter: parameter.grad, saved(family), tmp_path / "gradients")
     offsets = with_values(theirs, torch.zeros_like, saved(family), tmp_path / "zeros")  # Gemma's norms
     for name in (name for name in expected if name.endswith("ssm_a")):  # which is −exp of theirs
-        expected[name], offsets[name] = np.log(-expected[name]) / ours.network.weights[name].load(), 0
+        expected[name], offsets[name] = np.log(-expected[name]) / ours.weights[name].load(), 0
     worst = max(relative_error(each, expected[name] - offsets[name]) for name, each in ours.gradients.items())
     record_property("errors", f"{logits_error:.1e} {worst:.1e}")
     assert worst < 1e-4

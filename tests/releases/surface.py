@@ -38,10 +38,10 @@ def flags():
         for option in command.params:
             for flag in option.opts + option.secondary_opts:
                 yield f"flag {name} {flag}" + ("" if option.is_flag else " VALUE")
-            if option.multiple:
-                yield f"repeatable {name} {option.opts[0]}"
-            for choice in getattr(option.type, "choices", ()):
-                yield f"choice {name} {option.opts[0]} {choice}"
+                if option.multiple:
+                    yield f"repeatable {name} {flag}"
+                for choice in getattr(option.type, "choices", ()):
+                    yield f"choice {name} {flag} {choice}"
 
 
 def python_names():

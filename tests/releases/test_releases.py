@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbllm
+from nbllm.jobs.finetune import open_run
 from tests.releases.surface import surface
 from tests.support import relative_error, weights_of
 
@@ -58,6 +59,15 @@ def test_a_checkpoint_resumes_to_the_releases_log_and_result(release, facts, nam
     ours, pinned = weights_of(result.output), weights_of(release / f"{name}.gguf")
     assert ours.keys() == pinned.keys()
     assert max(relative_error(ours[tensor], pinned[tensor]) for tensor in pinned) < 1e-3
+
+
+@every_release
+def test_every_setting_in_a_checkpoint_is_still_compared(facts):
+    """An option is known there by its first flag, so another spelling in that place would go unnoticed."""
+    run = facts["runs"]["adamw"]
+    settings = nbllm.FinetuneSettings(**run["settings"], resume=True)
+    inputs, *_ = open_run(run["model"], run["data"], "adamw.gguf", settings, None)
+    assert inputs.resumed["identity"]["settings"].items() <= inputs.identity["settings"].items()
 
 
 @every_release

@@ -5,21 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scorer import Scoring
+from nbllm.evaluation.scoring import Scoring
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
-from nbllm.models.network import Network
-from nbllm.models.placement import Machine
+from nbllm.models.body import Body
+from nbllm.models.weights import Weights
+from nbllm.planning.placement import Machine
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.settings import FinetuneSettings, RunSettings
-from nbllm.training.selection import choose_tuning
-from nbllm.training.step import GRADIENTS, DescentStep
+from nbllm.settings import RunSettings
+from nbllm.training.step import GRADIENTS
 from tests.support import TINY
+from tests.training.steps import adamw_step
 
 
 @given(st.data())
@@ -52,15 +53,14 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
 
 
 def test_scoring_uses_the_weights_where_they_lie():
-    network = Network(read_gguf(TINY), 64)
-    plan = Machine(RunSettings()).place(Scoring(network)).memory
-    assert {plan.schedule.homes[weight] for weight in network.weights.values()} == {CPU_MAPPED}
+    body = Body(Weights(read_gguf(TINY)), 64)
+    plan = Machine(RunSettings()).place(Scoring(body)).memory
+    assert {plan.schedule.homes[weight] for weight in body.weights.values()} == {CPU_MAPPED}
     assert plan.usage[CPU]["weights"] == 64  # RoPE's frequencies
 
 
 def training_plan(rows):
-    model, settings = read_gguf(TINY), FinetuneSettings()
-    step = DescentStep(Network(model, rows, choose_tuning(model, settings)), settings)
+    step = adamw_step(read_gguf(TINY), rows)
     return plan_memory(schedule(step.graphs, Placement([CpuBackend()])))
 
 

@@ -92,7 +92,7 @@ def training_problems(draw):
         each: Node(AdamW(), (each, *moments[each], squares), (gradients[each], rates, ids))
         for each in trained
     }
-    graphs = {"train": interleave(graph, [steps[each] for each in trained if each not in sums])}
+    graphs = {"train": interleave(graph, [[steps[each]] for each in trained if each not in sums])}
     graphs["update"] = Graph([steps[each] for each in sums])
 
     pins = {each: draw(st.sampled_from(WRITABLE + [CPU_MAPPED] * (each not in trained))) for each in used}

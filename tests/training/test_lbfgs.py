@@ -6,12 +6,15 @@ import pytest
 
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.graph.graph import Graph, Node
+from nbllm.graph.ops import Zero
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings.training import LINE_SEARCHES
-from nbllm.training.lbfgs import Lbfgs, Status
+from nbllm.training.optimizers.base import UPDATE, OptimizerStoppedError
+from nbllm.training.optimizers.lbfgs import Lbfgs
 from tests.peers.tools import import_peer
 from tests.support import TINY, logged
 
@@ -31,8 +34,10 @@ class Problem:
         self.function, self.settings = function, nbllm.FinetuneSettings(optimizer="lbfgs", **settings)
         self.weights = [Tensor("x", x.shape, role=Role.WEIGHT, load=x.copy) for x in np.split(start, [1])]
         self.gradients = [weight.like("gradient", Role.STATE) for weight in self.weights]
-        self.lbfgs = Lbfgs(dict(zip(self.weights, self.gradients, strict=True)), self.settings)
-        self.program = Program(plan_memory(schedule(self.lbfgs.graphs, Placement([CpuBackend()]))))
+        self.lbfgs = Lbfgs(self.weights, self.settings, schedule=None)
+        updates = [nodes[0] for nodes, _ in map(self.lbfgs.update, self.weights, self.gradients)]
+        graphs = self.lbfgs.graphs | {UPDATE: Graph(updates + [Node(Zero(), (x,)) for x in self.gradients])}
+        self.program = Program(plan_memory(schedule(graphs, Placement([CpuBackend()]))))
 
     @property
     def x(self):
@@ -44,13 +49,16 @@ class Problem:
             self.program.write(tensor, self.program.read(tensor) + part)
         return float(loss)
 
-    def iterate(self, limit=500):
-        return self.lbfgs.iterate(self.program, self.evaluate, limit)
+    def iterate(self):
+        """Gives the status with which it stops, if it does."""
+        try:
+            self.lbfgs.step(self.program, self.evaluate, done=0, total=0)
+        except (OptimizerStoppedError, nbllm.Cancel) as stop:
+            return str(stop) or "cancelled"
+        return None
 
     def minimize(self, limit=500):
-        while (status := self.iterate(limit)) is Status.RUNNING:
-            pass
-        return status
+        return next(filter(None, (self.iterate() for _ in range(limit))), None)
 
 
 @pytest.mark.parametrize("size", [2, 5])
@@ -61,7 +69,7 @@ def test_rosenbrock_ends_at_scipys_answer(line_search, size):
         optimize.rosen, START[:size], jac=optimize.rosen_der, method="L-BFGS-B", tol=1e-12
     )
     problem = Problem(start=START[:size], line_search=line_search)
-    assert problem.minimize() is Status.CONVERGED
+    assert problem.minimize() == "converged"
     assert problem.x == pytest.approx(expected.x, abs=1e-4)
     assert problem.lbfgs.memory["iterations"] < 2 * expected.nit
 
@@ -83,11 +91,11 @@ def test_every_accepted_step_meets_its_conditions(line_search):
     assert min(ratios) >= -0.3 or line_search != "strong-wolfe"
 
 
-def test_the_iteration_limit_and_invalid_parameters():
-    problem = Problem()
-    assert (problem.minimize(limit=3), problem.lbfgs.memory["iterations"]) == (Status.ITERATION_LIMIT, 3)
-    object.__setattr__(problem.settings, "lbfgs_wolfe", 1.5)
-    assert problem.iterate() is Status.INVALID_PARAMETERS
+def test_the_iteration_limit_and_invalid_parameters(tune):
+    result = tune(optimizer="lbfgs", steps=3)
+    assert (result.status, result.steps) == ("iteration_limit", 3)
+    with pytest.raises(nbllm.NbllmError, match="lbfgs_wolfe must lie below 1"):
+        tune(optimizer="lbfgs", lbfgs_wolfe=1.5)
 
 
 def test_a_loss_that_is_not_finite_only_shortens_the_step():
@@ -95,7 +103,7 @@ def test_a_loss_that_is_not_finite_only_shortens_the_step():
         return (np.nan, x * np.nan) if abs(x - 1).max() > 0.25 else rosenbrock(x)
 
     problem = Problem(fenced, np.array([1.1, 0.9]))
-    assert problem.minimize() is Status.CONVERGED
+    assert problem.minimize() == "converged"
     assert problem.x == pytest.approx([1, 1], abs=1e-4)
 
 
@@ -104,13 +112,13 @@ def cancel(_):
 
 
 @pytest.mark.parametrize(
-    ("function", "status"), [(cancel, Status.CANCELLED), (lambda x: (np.nan, x), Status.SEARCH_FAILED)]
+    ("function", "status"), [(cancel, "cancelled"), (lambda x: (np.nan, x), "search_failed")]
 )
 def test_a_search_that_ends_badly_restores_the_accepted_weights(function, status):
     problem = Problem()
     problem.minimize(limit=4)
     accepted, problem.function = problem.x, function
-    assert problem.iterate() is status
+    assert problem.iterate() == status
     assert (problem.x == accepted).all()
 
 

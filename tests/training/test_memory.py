@@ -19,7 +19,7 @@ from tests.support import LIGHTHOUSE, TINY, edited, weights_of
 def steady_process(monkeypatch):
     monkeypatch.setattr("nbllm.host.resident_memory", lambda: 0)
     for name in ("LOADING_KERNELS", "COMPILING_KERNELS"):
-        monkeypatch.setattr(f"nbllm.evaluation.budget.{name}", 0)
+        monkeypatch.setattr(f"nbllm.planning.budget.{name}", 0)
 
 
 def size(planned):

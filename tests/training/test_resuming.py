@@ -13,8 +13,9 @@ import pytest
 import nbllm
 from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.training.checkpoints import Checkpoints
-from nbllm.training.job import Job
+from nbllm.jobs.finetune import open_run
+from nbllm.training.checkpoints.store import CheckpointStore
+from nbllm.training.plan import plan_training
 from nbllm.units import parse_duration
 from tests.datasets.templates import TEMPLATES
 from tests.support import HARBOUR, LIGHTHOUSE, SMALL, TINY, chat, edited, json_lines, logged, weights_of
@@ -92,7 +93,10 @@ def test_with_no_checkpoint_resuming_starts_afresh(tune):
     ("changed", "message"),
     [
         ({"learning_rate": 0.5}, "-lr was 0.001 and is now 0.5"),
-        ({"seed": 1, "context": 81}, "--seed was 0 and is now 1; -c was 80 and is now 81"),
+        (
+            {"seed": 1, "context": 81},
+            "-c was 80 and is now 81; -b was 80 and is now 81; --seed was 0 and is now 1",
+        ),
         ({"optimizer": "sgd"}, "--optimizer was adamw"),
         ({"lora_rank": 2}, "--lora-rank was None and is now 2"),
         ({"freeze": "norm"}, "the choice of tensors to train differs"),
@@ -134,7 +138,7 @@ def test_a_template_that_prints_the_date_resumes_on_a_later_day(tune, tmp_path, 
     }
     tune(on_progress=cancel_at(1), **common)
     later = SimpleNamespace(today=lambda: date(2099, 1, 1), fromisoformat=date.fromisoformat)
-    monkeypatch.setattr("nbllm.training.job.date", later)
+    monkeypatch.setattr("nbllm.training.inputs.date", later)
     assert tune(resume=True, **common).steps == 3
 
 
@@ -145,14 +149,10 @@ def test_the_recorded_threads_micro_batch_and_recomputation_are_reused(
     tune(on_progress=cancel_at(2), threads=3, micro_batch_size=64, recompute=True, **common)
     for cores, threads in ((8, 3), (1, 1)):
         monkeypatch.setattr("nbllm.host.default_threads", lambda cores=cores: cores)
-        job = Job(
-            small_model, short_text, tmp_path / "out.gguf", nbllm.FinetuneSettings(resume=True, **common)
-        )
-        assert (job.step.network.rows, job.step.recompute, job.budget.machine.cpu.workers) == (
-            64,
-            True,
-            threads,
-        )
+        settings = nbllm.FinetuneSettings(resume=True, **common)
+        inputs, _, optimizer = open_run(small_model, short_text, tmp_path / "out.gguf", settings, None)
+        plan = plan_training(inputs, optimizer, settings)
+        assert (plan.work.body.rows, plan.work.recompute, plan.threads) == (64, True, threads)
 
 
 def test_a_run_at_a_constant_rate_can_be_made_longer(tune):
@@ -208,7 +208,7 @@ def test_a_checkpoint_has_a_version_and_is_no_model(tune):
 
 
 def test_two_runs_cannot_share_a_folder(tune, tmp_path):
-    other = Checkpoints(tmp_path / "out.gguf", nbllm.FinetuneSettings())
+    other = CheckpointStore(tmp_path / "out.gguf", nbllm.FinetuneSettings())
     other.claim(create=True)
     with pytest.raises(NbllmError, match="Another run is using"):
         tune(steps=1)
@@ -303,8 +303,8 @@ def test_if_no_step_helps_the_best_is_the_start(tune):
 
 def test_max_time_fits_the_run_and_its_schedule(tune, tmp_path, monkeypatch):
     now = [0.0]
-    for module in ("pace", "job"):
-        monkeypatch.setattr(f"nbllm.training.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
+    for module in ("training.pace", "jobs.finetune"):
+        monkeypatch.setattr(f"nbllm.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def a_minute_a_step(progress):
         now[0] += 60 * (progress.phase == "train")
@@ -318,7 +318,7 @@ def test_max_time_fits_the_run_and_its_schedule(tune, tmp_path, monkeypatch):
 
 
 def test_a_dry_run_estimates_the_time(plan, monkeypatch):
-    monkeypatch.setattr("nbllm.training.estimate._speeds", lambda _: (1e6, 1e30))
+    monkeypatch.setattr("nbllm.planning.estimate._speeds", lambda _: (1e6, 1e30))
     planned = plan(TINY, LIGHTHOUSE, context=8, steps=10, val_split=0)
     assert planned.estimated_seconds == pytest.approx(6 * planned.trainable_parameters * 80 / 1e6, rel=0.03)
     assert (
@@ -327,7 +327,7 @@ def test_a_dry_run_estimates_the_time(plan, monkeypatch):
 
 
 def test_the_cpu_is_not_timed_beside_an_assumed_card(plan, monkeypatch):
-    monkeypatch.setattr("nbllm.training.estimate._measured", measured := {})
+    monkeypatch.setattr("nbllm.planning.estimate._measured", measured := {})
     planned = plan(assume_gpu=2**30, gpu_layers=1)
     assert set(planned.splits) == {"CPU", "CUDA0"}
     assert (planned.estimated_seconds, measured) == (None, {})

@@ -1,13 +1,13 @@
 import pytest
 
 import nbllm
-from nbllm.training.schedule import learning_rate
+from nbllm.training.optimizers.schedule import Schedule
 from tests.support import logged
 
 
 def rates(steps, steps_per_epoch=1, lora=False, **settings):
     settings = nbllm.FinetuneSettings(**settings).with_defaults(lora)
-    return [learning_rate(settings, done, steps, steps_per_epoch) for done in range(steps)]
+    return [Schedule(settings, steps_per_epoch).rate(done, steps) for done in range(steps)]
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,12 @@ import re
 
 import pytest
 
-import nbllm
 from nbllm import NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.models.network import Network
-from nbllm.training.selection import choose_tuning
-from nbllm.training.step import GRADIENTS, DescentStep
+from nbllm.training.step import GRADIENTS
 from tests.support import TINY, changes, relative_error, stored_bytes
+from tests.training.steps import adamw_step
 
 
 @pytest.mark.parametrize(
@@ -58,8 +56,7 @@ def test_frozen_tensors_stay_mapped_and_have_no_state(plan, quantized_model):
 
 
 def test_the_backward_pass_stops_at_the_lowest_trained_tensor():
-    model, settings = read_gguf(TINY), nbllm.FinetuneSettings(last_layers=1)
-    step = DescentStep(Network(model, 8, choose_tuning(model, settings)), settings)
+    step = adamw_step(read_gguf(TINY), 8, last_layers=1)
     assert [node.op.name for node in step.graphs[GRADIENTS].nodes].count("AttentionBackward") == 1
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from nbllm.dtypes import Array, DType
-from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ModelFile
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
 from nbllm.graph.graph import Graph, Op
@@ -20,17 +20,11 @@ from nbllm.models.weights import Weights
 
 class Blocks:
     def __init__(
-        self,
-        model: ModelFile,
-        rows: int,
-        context: int,
-        weights: Weights,
-        biased: Collection[str],
-        cache: KvCache | None = None,
+        self, weights: Weights, rows: int, context: int, biased: Collection[str], cache: KvCache | None = None
     ) -> None:
         """A batch has `rows` tokens, in sequences of up to `context`. Only `biased` layers take a bias."""
-        self.model, self.rows, self.context, self._biased = model, rows, context, biased
-        self.size = Hyperparameters(model)
+        self.model, self.rows, self.context, self._biased = weights.model, rows, context, biased
+        self.size = Hyperparameters(self.model)
         self.graph = Graph()
         self.weights, self.cache = weights, cache
         #: By the name of what fills each, and the sliding window that limits it, if any.
@@ -81,15 +75,8 @@ class Blocks:
         return self.weights.take(f"{name}.bias", size) if f"{name}.bias" in self.model.tensors else None
 
     def embedding(self) -> Tensor:
-        table, tokens = (
-            self.weights.take(EMBEDDING, self.size.vocabulary, self.size.width),
-            self.input("tokens"),
-        )
-        y = self.apply(ops.GetRows(), table, tokens, name="token_embd")
-        for a, b, scale in self.weights.pairs(EMBEDDING):
-            narrow = self.apply(ops.Copy(scale), self.apply(ops.GetRows(), a, tokens))
-            y = self.apply(ops.Linear(), narrow, b, y, name=y.name)
-        return y
+        table = self.weights.layer(EMBEDDING, self.size.vocabulary, self.size.width)
+        return table.look_up(self.graph, self.input("tokens"))
 
     def plus_positions(self, x: Tensor) -> Tensor:
         learnt = self.size.context
@@ -100,25 +87,16 @@ class Blocks:
         table = self.weights.take(POSITIONS, learnt, self.size.width)
         return self.add(x, self.apply(ops.GetRows(), table, self.input("positions")))
 
-    def _product(
-        self, op: Op, x: Tensor, weight: Tensor, addend: Tensor | None, bounds: Tensor | None = None
-    ) -> Tensor:
-        """An adapter works on the activations, so that no matrix of the weight's size is ever formed."""
-        self.linear_weights.append(weight.name)
-        y = self.apply(op, x, weight, bounds, addend, name=weight.name.removesuffix(".weight"))
-        for a, b, scale in self.weights.pairs(weight.name):
-            narrow = self.apply(ops.Copy(scale), self.apply(op, x, a, bounds, name=f"{y.name}.lora"))
-            y = self.apply(op, narrow, b, bounds, y, name=y.name)
-        return y
-
     def linear(self, name: str, x: Tensor, outputs: int, residual: Tensor | None = None) -> Tensor:
-        weight = self.weights.take(f"{name}.weight", outputs, x.shape[1])
+        self.linear_weights.append(f"{name}.weight")
+        layer = self.weights.layer(f"{name}.weight", outputs, x.shape[1])
         bias = self._bias(name, outputs) if name.rpartition(".")[2] in self._biased else None
-        return self._product(ops.Linear(), x, weight, self.add(residual, bias) if residual else bias)
+        return layer.apply(self.graph, ops.Linear(), x, addend=self.add(residual, bias) if residual else bias)
 
     def expert_linear(self, name: str, x: Tensor, outputs: int, bounds: Tensor) -> Tensor:
-        weight = self.weights.take(f"{name}.weight", bounds.shape[0] - 1, outputs, x.shape[1])
-        return self._product(experts.ExpertLinear(self.rows), x, weight, None, bounds)
+        self.linear_weights.append(f"{name}.weight")
+        layer = self.weights.layer(f"{name}.weight", bounds.shape[0] - 1, outputs, x.shape[1])
+        return layer.apply(self.graph, experts.ExpertLinear(self.rows), x, bounds)
 
     def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
         """Over each run of `size` columns; by default, over all."""
@@ -137,4 +115,4 @@ class Blocks:
     def head(self) -> Head:
         """A model with no head of its own uses its embedding."""
         name = HEAD if HEAD in self.model.tensors else EMBEDDING
-        return Head(self.weights.take(name, self.size.vocabulary, self.size.width), self.logit_cap)
+        return Head(self.weights.plain(name, self.size.vocabulary, self.size.width), self.logit_cap)

@@ -5,17 +5,22 @@ from dataclasses import dataclass
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Tensor
+from nbllm.models.parametrization import Frozen
 
 
 @dataclass(frozen=True)
 class Head:
-    weight: Tensor
+    layer: Frozen
     #: Softly bounds the logits, unless it is zero.
     cap: float
 
+    @property
+    def weight(self) -> Tensor:
+        return self.layer.weight
+
     def logits(self, graph: Graph, x: Tensor) -> Tensor:
         """For a few rows at a time: they take 4 bytes for each token of the vocabulary."""
-        y = graph.apply(ops.Linear(), x, self.weight, name="logits")
+        y = self.layer.apply(graph, ops.Linear(), x)
         return graph.apply(ops.Activation(ops.Curve.SOFT_CAP, self.cap), y, name=y.name) if self.cap else y
 
     def losses(self, graph: Graph, x: Tensor, targets: Tensor, count: Tensor) -> tuple[Tensor, ...]:

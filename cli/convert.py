@@ -1,0 +1,23 @@
+"""`nbllm convert`."""
+
+from typing import Any
+
+import click
+
+import nbllm
+
+from . import options
+from .command import Command
+from .output import describe_written, show_result
+
+
+@click.command(cls=Command, example="nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
+@options.model
+@options.heading("Output")
+@click.option("-o", "--output", required=True, metavar="PATH", help="The GGUF or the new folder to write.")
+@options.flags_of(nbllm.ConvertSettings)
+@options.as_json
+def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
+    """Convert between GGUF and Hugging Face folders, or quantize or widen a GGUF."""
+    result = nbllm.convert(model, output, nbllm.ConvertSettings(**flags))
+    show_result(result, as_json, [describe_written(result)])

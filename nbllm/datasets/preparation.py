@@ -1,0 +1,69 @@
+"""Tokenizes a job's files, and chooses the context that suits them and the model."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import date
+
+from nbllm.datasets.corpus import Corpus, OnReading, load_corpus
+from nbllm.datasets.samples import SampleReader
+from nbllm.formats.model_file import ModelFile
+from nbllm.progress import OnProgress, Progress
+from nbllm.settings import InputSettings, TextSettings
+from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
+from nbllm.text.reading import TextFile
+from nbllm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def model_length(model: ModelFile) -> int:
+    """A vocabulary-only file may not say."""
+    return max(1, model.get(f"{model.architecture}.context_length", int, LONGEST_DEFAULT_CONTEXT))
+
+
+def sample_limit(model: ModelFile, settings: InputSettings) -> int:
+    """The most inputs that a window can come to have."""
+    if settings.context is None:
+        return min(LONGEST_DEFAULT_CONTEXT, model_length(model))
+    return settings.context or model_length(model)
+
+
+def _reporter(on_progress: OnProgress) -> OnReading:
+    started = time.monotonic()
+
+    def report(done: int, total: int, tokens: int) -> None:
+        seconds = max(1e-3, time.monotonic() - started)
+        left = seconds * (total - done) / max(1, done)
+        on_progress(
+            Progress(
+                phase="prepare", done=done, total=total, tokens_per_s=tokens / seconds, seconds_left=left
+            )
+        )
+
+    return report
+
+
+def note_long_context(model: ModelFile, context: int) -> None:
+    if context > (length := model_length(model)):
+        log.warning(
+            "A window of %d tokens is longer than the %d that the model was made for.", context, length
+        )
+
+
+def prepare_data(
+    model: ModelFile,
+    groups: Sequence[Sequence[TextFile]],
+    settings: TextSettings,
+    on_progress: OnProgress | None,
+    today: date | None = None,
+) -> tuple[list[Corpus], Tokenizer, int]:
+    """A corpus for each group that has files, their tokenizer, and the context."""
+    note_long_context(model, context := sample_limit(model, settings))
+    reader = SampleReader(model, settings, context, today or date.today())
+    corpora = [
+        load_corpus(files, reader, on_progress and _reporter(on_progress)) for files in groups if files
+    ]
+    if settings.context is None:
+        context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
+    return corpora, reader.tokenizer, context

@@ -1,0 +1,71 @@
+"""Changes the format or the weight types of a model or an adapter."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from nbllm.dtypes import FLOAT_TYPES, dtype_named
+from nbllm.errors import NbllmError, SettingError
+from nbllm.formats.adapter import Adapter, as_adapter
+from nbllm.formats.file_types import as_file_type
+from nbllm.formats.huggingface import write_folder
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.other_parts import note_other_parts, text_model_alone
+from nbllm.formats.output import check_new_folder, check_output, check_space
+from nbllm.models.hf.exporting import export_model
+from nbllm.models.hf.peft_exporting import export_adapter
+from nbllm.models.hf.peft_importing import import_adapter, named_base
+from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_model
+from nbllm.settings import ConvertSettings, PathLike
+from nbllm.settings.writing import ADAPTER_TYPES
+from nbllm.summary.written_model import WrittenModel, describe_written, write_model
+
+log = logging.getLogger(__name__)
+
+
+def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[ModelFile, Adapter | None]:
+    """An adapter that is given by itself comes with what it knows of its base: settings, but no tensors."""
+    is_folder = os.path.isdir(model) and settings.lora is None  # noqa: PTH112
+    if is_folder and (name := named_base(Path(model))) is not None:
+        try:
+            base = open_model(name or "Its base", settings.offline, weights=False)
+        except NbllmError as error:
+            raise NbllmError(f"{model} is an adapter, so give -m BASE --lora {model}. {error}") from None
+        return base, as_adapter(import_adapter(Path(model), base))
+    file = find_file(model, settings.offline)
+    if is_adapter(file) and settings.lora is None:
+        if settings.to == "hf" and f"{file.architecture}.block_count" not in file.metadata:
+            raise file.error(f"this adapter does not describe its base. Give -m BASE --lora {file.name}.")
+        return replace(file, tensors={}), as_adapter(file)
+    return checked_model(file), None if settings.lora is None else open_adapter(file, settings.lora)
+
+
+def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
+    """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
+    settings, path = settings or ConvertSettings(), Path(output)
+    if settings.to == "hf":
+        check_new_folder(path, [model])
+    else:
+        check_output(path, [model, settings.lora])
+    file, adapter = _base_and_adapter(model, settings)
+    if adapter and settings.type not in ADAPTER_TYPES:
+        raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")
+    if not adapter:
+        note_other_parts(file, are_kept=settings.to == "gguf" and not settings.text_only)
+        file = text_model_alone(file) if settings.text_only else file
+    if settings.to == "hf":
+        dtype = dtype_named(settings.type)
+        folder = export_adapter(adapter, file, dtype) if adapter else export_model(file, dtype)
+        check_space(path, folder.nbytes)
+        write_folder(folder, path)
+        return describe_written(path, settings.type, folder.tensors)
+    check_output(path, file.paths + (adapter.file.paths if adapter else []))
+    if adapter:
+        halves = {name: x.as_type(dtype_named(settings.type)) for name, x in adapter.file.tensors.items()}
+        return write_model(replace(adapter.file, tensors=halves), path, settings.type)
+    converted = as_file_type(file, settings.type)
+    changes = ((file.tensors[name].dtype, tensor.dtype) for name, tensor in converted.tensors.items())
+    if any(old is not new and old not in FLOAT_TYPES and new not in FLOAT_TYPES for old, new in changes):
+        log.warning("%s is quantized already. Quantizing the original would lose less.", file.name)
+    return write_model(converted, path, settings.type)

@@ -1,0 +1,192 @@
+"""Trains a model or an adapter, and says whether that helped."""
+
+import functools
+import logging
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from nbllm import cluster
+from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.template import given_template
+from nbllm.errors import Cancel, NbllmError, SettingError
+from nbllm.evaluation.scoring import score_windows
+from nbllm.formats.output import check_outputs, refuse_ollamas_folder
+from nbllm.models.loading import open_model
+from nbllm.models.weights import note_widened_types
+from nbllm.planning.budget import Plan, start
+from nbllm.progress import OnProgress
+from nbllm.settings import DataSource, FinetuneSettings, PathLike
+from nbllm.summary.before_and_after import BeforeAndAfter, sample_prompts, samples
+from nbllm.summary.finetune_result import FinetuneResult, result_of
+from nbllm.summary.verdict import Judgement, judge
+from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
+from nbllm.training.checkpoints.identity import require_same_run
+from nbllm.training.history import History
+from nbllm.training.inputs import Inputs, read_inputs
+from nbllm.training.loop import Loop
+from nbllm.training.optimizers.base import Optimizer, optimizer_class
+from nbllm.training.optimizers.schedule import Schedule
+from nbllm.training.outputs import Outputs, choose_outputs, result_bytes, write_for_ollama, write_result
+from nbllm.training.pace import Pace
+from nbllm.training.plan import plan_training
+from nbllm.training.selection import announce, choose_weights, uses_lora
+from nbllm.training.step import Step
+from nbllm.training.validation import DivergedError, Validator
+
+log = logging.getLogger(__name__)
+
+_ENDINGS = {
+    "early_stopped": "The held-out loss has stopped falling, so the run ends early.",
+    "converged": "L-BFGS has converged.",
+    "search_failed": "The line search found no lower loss, so the run ends with the last accepted weights.",
+}
+
+
+def finetune(
+    model: PathLike,
+    text: DataSource,
+    output: PathLike | None = None,
+    settings: FinetuneSettings | None = None,
+    *,
+    on_progress: OnProgress | None = None,
+) -> FinetuneResult:
+    """Trains `model` on `text`, and writes a GGUF with the same metadata, or an adapter, to `output`.
+
+    If `on_progress` raises `Cancel` once training has begun, the run writes a checkpoint and returns.
+    """
+    with cluster.together("finetune", settings := settings or FinetuneSettings()) as ranks:
+        started = time.monotonic()
+        inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
+        plan = plan_training(inputs, optimizer, settings)
+        prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
+
+        history = History(settings, inputs.resumed)
+        try:
+            ranks.on_first(outputs.checkpoints.claim)
+            status = _train(inputs, outputs, plan, history, started, on_progress)
+        finally:
+            outputs.checkpoints.release()
+        return ranks.on_first(
+            lambda: _summarize(inputs, outputs, plan, history, status, prompts, on_progress)
+        )
+
+
+def open_run(
+    model: PathLike,
+    text: DataSource,
+    output: PathLike | None,
+    given: FinetuneSettings,
+    on_progress: OnProgress | None,
+) -> tuple[Inputs, Outputs, Optimizer]:
+    """The cheapest checks come first, so that a slip in a path is found before a download."""
+    ranks = cluster.current()
+    if ranks.size > 1 and optimizer_class(given).sharding == "none":
+        raise SettingError("optimizer", f"is {given.optimizer}, which runs in one process. Leave out mpiexec")
+    sources = text, given.val_file, given.watch_file
+    data = [each for source in sources for each in listed(source)]
+    named = [model, *data, given.lora, given.chat_template]
+    ranks.on_first(lambda: check_outputs([output], named))
+    ranks.on_first(lambda: check_outputs([given.log, given.report, given.modelfile], [*named, output], data))
+    if given.checkpoint_dir:
+        refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
+    template = given_template(given)
+
+    with ExitStack() as stack:
+        files = [stack.enter_context(opened(source, given)) for source in sources]
+        file = open_model(model, given.offline)
+        settings = given.with_defaults(uses_lora(file, given))
+        paths = [*named, *file.paths, *(each.path for group in files for each in group)]
+        outputs = choose_outputs(file, output, template, settings, paths)
+        weights = choose_weights(file, settings)
+        resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
+        announce(file, given, weights.tuning)
+        note_widened_types(file, weights.tuning.dtype)
+        inputs = read_inputs(weights, text, files, settings, resumed, on_progress)
+
+    ranks.require_same(lambda: inputs.identity["contents"] | inputs.identity["settings"])
+    if resumed:
+        require_same_run(resumed, inputs.identity, inputs.data.steps, outputs.checkpoints.folder)
+    elif settings.resume:
+        log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
+    schedule = Schedule(settings, inputs.data.steps_per_epoch)
+    return inputs, outputs, optimizer_class(settings)(weights.trained, settings, schedule)
+
+
+def _train(
+    inputs: Inputs,
+    outputs: Outputs,
+    plan: Plan[Step],
+    history: History,
+    started: float,
+    on_progress: OnProgress | None,
+) -> str:
+    """Writes the result too, and gives the status. The run's memory is free on return."""
+    ranks, step, store = cluster.current(), plan.work, outputs.checkpoints
+    on_progress = ranks.cancellable(on_progress)
+    size = result_bytes(inputs.weights, outputs)
+    interval = ranks.on_first(lambda: affordable_interval(step, outputs, size, inputs.settings))
+    program = start(plan, timings=history.timings)
+    pace = Pace(inputs, started, size)
+    checkpointer = Checkpointer(inputs, store, plan, program, history, pace, interval)
+    score = functools.partial(score_windows, step.cross_entropy, program)
+    validator = Validator(inputs, score, history, pace, checkpointer.save_if_best, on_progress)
+    loop = Loop(step, program, inputs.data, history, pace, validator, checkpointer, on_progress)
+
+    def write(kept_step: int | None) -> None:
+        """The weights that were kept at a step, or else those in the program."""
+        read = program.read if kept_step is None else store.best_weights(kept_step)
+        write_result(inputs.weights, outputs, read)
+
+    with checkpointer.reassuring():
+        try:
+            status = loop.run()
+        except DivergedError as error:
+            if checkpointer.best_step:  # those weights were good when they were kept
+                ranks.on_first(lambda: write(checkpointer.best_step))
+            raise error.explained(history.steps, checkpointer.best_step, outputs.result) from None
+        if status == "cancelled":
+            return status
+        if status == "search_failed" and not history.steps:
+            raise NbllmError("The first line search found no lower loss, so nothing was trained or written.")
+        kept_step = None if checkpointer.best_step == history.steps else checkpointer.best_step
+        with checkpointer.finishing():
+            ranks.on_first(lambda: write(kept_step))
+    if status in _ENDINGS:
+        log.info("%s", _ENDINGS[status])
+    elif history.steps < inputs.data.steps:
+        log.info("--max-time left room for %d of the %d steps.", history.steps, inputs.data.steps)
+    return status
+
+
+def _summarize(
+    inputs: Inputs,
+    outputs: Outputs,
+    plan: Plan[Step],
+    history: History,
+    status: str,
+    prompts: list[list[int]],
+    on_progress: OnProgress | None,
+) -> FinetuneResult:
+    """Whatever goes wrong now, the user must learn that the training is not lost."""
+    result_with = functools.partial(result_of, inputs, outputs, plan, history, status)
+    if status == "cancelled":
+        return result_with(Judgement())
+    done = f"The run itself is done, and its result is in {outputs.result}."
+    try:
+        write_for_ollama(inputs.model, outputs)
+        models = BeforeAndAfter(inputs, outputs.result, plan.work.body.rows)
+        result = result_with(judge(inputs, models, history, on_progress))
+        if inputs.settings.report is not None:
+            from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
+
+            written = samples(inputs, models, prompts)
+            write_run_report(Path(inputs.settings.report), inputs, plan, history, result, written)
+    except Cancel:
+        return result_with(Judgement(findings=("Stopped before the verdict.",)))
+    except NbllmError as error:
+        raise NbllmError(f"{error} {done}") from None
+    except BaseException as interruption:
+        interruption.add_note(done)
+        raise
+    return result

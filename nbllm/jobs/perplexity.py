@@ -1,0 +1,86 @@
+"""Scores models on texts and data sets, and compares them."""
+
+import logging
+from contextlib import ExitStack
+from datetime import date
+from pathlib import Path
+
+from nbllm import cluster
+from nbllm.datasets.preparation import note_long_context, prepare_data
+from nbllm.datasets.sources import listed, opened
+from nbllm.errors import NbllmError
+from nbllm.evaluation.candidates import open_candidates, require_same_work
+from nbllm.evaluation.comparison import against_file, score_all
+from nbllm.evaluation.texts import texts_in, texts_of
+from nbllm.formats.logits import LogitsFile
+from nbllm.formats.output import check_outputs
+from nbllm.models.weights import note_widened_types
+from nbllm.progress import OnProgress
+from nbllm.settings import DataSource, PathLike, PerplexitySettings
+from nbllm.summary.perplexity_result import PerplexityResult, result_of
+from nbllm.summary.reports.scoring import write_scoring_report
+from nbllm.summary.token_losses import write_token_losses
+from nbllm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def perplexity(
+    model: PathLike,
+    text: DataSource | None,
+    settings: PerplexitySettings | None = None,
+    *,
+    on_progress: OnProgress | None = None,
+) -> PerplexityResult:
+    """Scores each text or data set. With `kl_divergence`, `text` may be None: the logits file has it."""
+    with cluster.together("perplexity", settings := settings or PerplexitySettings()) as ranks:
+        if ranks.size > 1 and settings.kl_divergence_base is not None and not settings.kl_divergence:
+            log.info("A logits file is written in order, so the first rank does all the work.")
+            return ranks.on_first(lambda: _perplexity(model, text, settings, on_progress))
+        return _perplexity(model, text, settings, on_progress)
+
+
+def _perplexity(
+    model: PathLike, text: DataSource | None, settings: PerplexitySettings, on_progress: OnProgress | None
+) -> PerplexityResult:
+    base, sources, ranks = settings.kl_divergence_base, listed(text), cluster.current()
+    read, written = (base, None) if settings.kl_divergence else (None, base)
+    outputs = [written, settings.token_losses, settings.report]
+    inputs = [model, *settings.compare, *sources, read, settings.chat_template]
+    ranks.on_first(lambda: check_outputs(outputs, inputs, sources))
+    if not sources and read is None:
+        raise NbllmError("No text was given.")
+
+    with ExitStack() as stack:
+        groups = [stack.enter_context(opened(each, settings)) for each in sources if read is None]
+        given, *_ = candidates = open_candidates(model, settings)
+        inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
+        ranks.on_first(lambda: check_outputs(outputs, inputs))
+        if read is None:
+            texts = texts_of(
+                *prepare_data(given.file, groups, settings, on_progress, ranks.agreed(date.today())), settings
+            )
+    for each in candidates:
+        note_widened_types(each.file)
+
+    if read is None:
+        require_same_work(candidates, texts.windows)
+        scored, pairs = score_all(candidates, texts, settings, on_progress)
+    else:
+        tokenizer = Tokenizer(given.file)
+        file = LogitsFile(Path(read), len(tokenizer.tokens))
+        if sources:
+            log.info("%s holds its own text, so the one that was given is not read.", file.name)
+        note_long_context(given.file, file.context)
+        texts = texts_in(file, tokenizer, settings)
+        require_same_work(candidates, texts.windows)
+        ranks.require_same(lambda: {"the logits file": file.log_probabilities(0).tobytes()})
+        pairs = [against_file(given, file, texts, settings, on_progress)]
+        scored = pairs[0].scored
+
+    result = result_of(given, texts, scored, [each.summary() for each in pairs], settings)
+    if settings.token_losses is not None and ranks.is_first:
+        write_token_losses(Path(settings.token_losses), texts, scored, pairs)
+    if settings.report is not None and ranks.is_first:
+        write_scoring_report(Path(settings.report), result, texts, scored, pairs)
+    return result

@@ -1,0 +1,122 @@
+"""What a run would do, for --dry-run."""
+
+import math
+from dataclasses import dataclass
+
+from nbllm import cluster
+from nbllm.evaluation.scoring import SCORE
+from nbllm.graph import ops
+from nbllm.jobs.finetune import open_run
+from nbllm.planning.budget import Plan
+from nbllm.planning.estimate import graph_timer
+from nbllm.progress import OnProgress
+from nbllm.settings import DataSource, FinetuneSettings, PathLike
+from nbllm.training.inputs import Inputs
+from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
+from nbllm.training.plan import plan_training
+from nbllm.training.step import Step
+from nbllm.units import parse_duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetunePlan:
+    status: str
+    output: str
+    steps: int
+    tokens_trained: int
+    trainable_parameters: int
+    #: Of training and held-out scoring. None if a card is only assumed.
+    estimated_seconds: float | None
+    #: All buffers, and the process around them.
+    planned_memory_mib: float
+    fits: bool
+    #: Tokens in memory at once.
+    micro_batch_size: int
+    recompute: bool
+    devices: list[str]
+    gpu_layers: int
+    #: The names of the weights in each buffer type.
+    placement: dict[str, list[str]]
+    #: In one step: the device of each run of ops between two changes of device.
+    splits: list[str]
+    #: In one step.
+    copies: int
+    copied_bytes: int
+    #: Bytes by buffer type and purpose.
+    buffers: dict[str, dict[str, int]]
+
+
+def plan_finetune(
+    model: PathLike,
+    text: DataSource,
+    output: PathLike | None = None,
+    settings: FinetuneSettings | None = None,
+    *,
+    assume_gpu: int | None = None,
+    on_progress: OnProgress | None = None,
+) -> FinetunePlan:
+    """What `finetune` would do. `assume_gpu` plans for one card of so many bytes, present or not."""
+    with cluster.together("plan", settings := settings or FinetuneSettings()):
+        inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
+        plan = plan_training(inputs, optimizer, settings, dry_run=True, assumed_gpu_memory=assume_gpu)
+        return _outline(inputs, plan, str(outputs.result))
+
+
+def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | None]:
+    data, settings, work = inputs.data, inputs.settings, plan.work
+    scored_share = data.training.targets.mean() / data.window_length
+    seconds = graph_timer(plan.placed, data.training.mean_context, scored_share)
+    if seconds is None:
+        return data.steps, None
+    step = work.optimizer.gradients_per_step * sum(map(seconds, work.graph_order(data.windows_per_step)))
+    batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
+    scoring = min(batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
+    apart = [
+        each * step if isinstance(each, int) else parse_duration(each)
+        for each in evaluation_intervals(settings, data.steps_per_epoch)
+    ]
+    between = min(filter(None, apart), default=math.inf)
+    closing = inputs.closing_passes
+    affordable = (settings.max_seconds - (1 + closing) * scoring) / (step + scoring * step / between)
+    steps = max(1, int(min(data.steps, affordable)))
+    left = steps - inputs.resumed.get("steps_done", 0)
+    passes = closing + max(1, math.ceil(left * step / between - 1e-6))
+    return steps, left * step + passes * scoring
+
+
+def _outline(inputs: Inputs, plan: Plan[Step], output: str) -> FinetunePlan:
+    memory, weights = plan.placed.memory, plan.work.weights
+    homes, placement = memory.schedule.homes, dict[str, list[str]]()
+    for name, weight in weights.items():
+        placement.setdefault(homes[weight].name, []).append(name)
+    splits = [
+        split
+        for graph in plan.work.graph_order(inputs.data.windows_per_step)
+        for split in memory.schedule.splits[graph]
+    ]
+    copied = [
+        node.outputs[0].nbytes
+        for split in splits
+        for node in split.nodes
+        if isinstance(node.op, ops.Transfer)
+    ]
+    steps, seconds = _steps_and_seconds(inputs, plan)
+    return FinetunePlan(
+        status="planned",
+        output=output,
+        steps=steps,
+        tokens_trained=inputs.data.tokens_trained(steps),
+        estimated_seconds=seconds,
+        trainable_parameters=weights.trainable_parameters,
+        planned_memory_mib=plan.planned_bytes / 2**20,
+        fits=plan.runs,
+        micro_batch_size=plan.work.body.rows,
+        recompute=plan.work.recompute,
+        devices=list(map(str, plan.placed.backends)),
+        gpu_layers=plan.placed.gpu_layers,
+        placement=placement,
+        splits=[split.backend.name for split in splits],
+        copies=len(copied),
+        copied_bytes=sum(copied),
+        buffers={buffer.name: dict(+usage) for buffer, usage in memory.usage.items()},
+    )

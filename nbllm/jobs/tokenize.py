@@ -1,0 +1,54 @@
+"""Shows a text's tokens, and which of a data set's would train."""
+
+import functools
+from dataclasses import dataclass
+from datetime import date
+
+import numpy as np
+
+from nbllm.datasets.preparation import sample_limit
+from nbllm.datasets.samples import SampleReader, Tally
+from nbllm.datasets.sources import name_of, opened
+from nbllm.models.loading import open_model
+from nbllm.settings import DataSource, PathLike, TextSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizedSample:
+    #: Its file and line. A conversation that needs several sequences appears once for each.
+    origin: str
+    tokens: list[int]
+    pieces: list[str]
+    #: For each token, whether it is a target.
+    trained: list[bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenization:
+    tokens: list[int]
+    #: Each token's text. A byte that is only part of a character is spelt \xHH.
+    pieces: list[str]
+    #: None for one plain text.
+    samples: list[TokenizedSample] | None
+
+
+def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = None) -> Tokenization:
+    """One plain text gets its tokens with nothing added or dropped. A vocabulary-only GGUF will do."""
+    settings, samples, tally = settings or TextSettings(), [], Tally()
+    with opened(text, settings) as files:
+        file = open_model(model, settings.offline, weights=False)
+        reader = SampleReader(file, settings, sample_limit(file, settings), date.today())
+        spell = functools.cache(lambda token: reader.tokenizer.spell(token).decode(errors="backslashreplace"))
+        if reader.is_one_text(files):
+            tokens = np.concatenate(list(reader.text_pieces(files[0], keep_final_newline=True))).tolist()
+            return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=None)
+        for sample in reader.read(files, tally):
+            for marked in (np.concatenate(list(pieces)) for pieces in sample.sequences):
+                tokens, trained = np.maximum(marked, ~marked).tolist(), [False, *(marked[1:] >= 0).tolist()]
+                pieces = list(map(spell, tokens))
+                samples.append(
+                    TokenizedSample(origin=sample.origin, tokens=tokens, pieces=pieces, trained=trained)
+                )
+    tally.report(name_of(files), bool(samples))
+    tokens = [token for sample in samples for token in sample.tokens]
+    return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=samples)

@@ -1,0 +1,46 @@
+"""A model's forward graph, from tokens to hidden states. Training, scoring and generation all build on it."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nbllm.graph import ops
+from nbllm.models.architectures import architecture_of
+from nbllm.models.blocks import Blocks, KvCache
+from nbllm.models.hyperparameters import WINDOW
+from nbllm.models.weights import Weights
+from nbllm.runtime.program import Program
+
+
+class Body:
+    """Bodies that are given the same `Weights` can run in one program, which then holds each weight once."""
+
+    def __init__(
+        self, weights: Weights, rows: int = 1, context: int = 1, cache: KvCache | None = None
+    ) -> None:
+        """Checks every tensor and setting of the file, and loads none. `context` is the window's length."""
+        model, architecture = weights.model, architecture_of(weights.model)
+        model.require_readable_tensors()
+        self.blocks = blocks = Blocks(weights, rows, context, architecture.BIASED, cache)
+        self.weights, self.rows, self.graph = weights, rows, blocks.graph
+        x = architecture.forward(blocks)
+        self.head = blocks.head
+        #: What the head gets: the rows that are scored, or in generation the last one.
+        self.hidden = blocks.apply(ops.GetRows(), x, blocks.input("last_row" if cache else "scored_rows"))
+
+        unused_keys = blocks.size.unused_keys()
+        #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.
+        self.ignored_window = blocks.size.count(WINDOW) if WINDOW in unused_keys else 0
+        unused = [f"tensor {name}" for name in sorted(weights.unused)]
+        unused += [f"setting {model.architecture}.{key}" for key in unused_keys if key != WINDOW]
+        if unused:
+            raise model.error(
+                f"nbllm's {model.architecture} has no use for the {unused[0]}, "
+                "and ignoring it could give wrong results."
+            )
+
+    def write_inputs(self, program: Program, values_of: Callable[[str, int], ArrayLike]) -> None:
+        """`values_of` gets each input's name, and the sliding window that limits it, or 0."""
+        for (name, window), tensor in self.blocks.inputs.items():
+            program.write(tensor, np.array(values_of(name, window), np.int32, ndmin=1))

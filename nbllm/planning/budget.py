@@ -1,0 +1,152 @@
+"""Chooses the first way of running a job that fits in memory, before anything is allocated."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nbllm import cluster, host
+from nbllm.backends.cpu.compiler import has_cached_kernels
+from nbllm.dtypes import BLOCK_TYPES
+from nbllm.errors import NbllmError
+from nbllm.planning.placement import Machine, Placed, Workload
+from nbllm.runtime.backend import Backend
+from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
+from nbllm.runtime.precision import EXACT
+from nbllm.runtime.program import Program, Timing
+from nbllm.settings import MachineSettings
+from nbllm.units import format_bytes, format_largest
+
+log = logging.getLogger(__name__)
+
+Work = TypeVar("Work", bound=Workload)
+#: What the process grows by, beside its tensors, when it loads the kernels and when it must compile them.
+LOADING_KERNELS, COMPILING_KERNELS = 45 * 2**20, 180 * 2**20
+PROCESS = "Python and kernels"
+#: Fewer rows than this do not repay packing the weights; more only take memory.
+EFFICIENT_ROWS = 512
+
+
+def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:
+    """How many of the `available` windows may go through the model at once, in order of preference."""
+
+    def even(tokens: int) -> int:  # padding is not free
+        batches = -(-available // max(1, tokens // context))
+        return -(-available // batches)
+
+    if settings.micro_batch_size == 0:  # llama.cpp's way to ask for the whole batch
+        return [available]
+    if settings.micro_batch_size is not None:
+        return [even(settings.micro_batch_size)]
+    return list(dict.fromkeys(even(EFFICIENT_ROWS // parts) for parts in (1, 2, 4, EFFICIENT_ROWS)))
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Work]):
+    work: Work
+    placed: Placed
+    threads: int
+    #: Bytes of host memory by purpose, for the whole process.
+    on_host: Counter[str]
+    fits_host: bool
+    #: It fits the host if the system drops the mapped weights' pages, and reads them again in every pass.
+    fits_by_paging: bool
+
+    @property
+    def runs(self) -> bool:
+        return (self.fits_host or self.fits_by_paging) and not self.placed.refused
+
+    @property
+    def planned_bytes(self) -> int:
+        return self.placed.memory.total + self.on_host[PROCESS]
+
+    def bytes_in(self, card: Backend | None) -> int:
+        return self.placed.memory.size(card.buffer_type) if card else self.on_host.total()
+
+    @property
+    def scarce_bytes(self) -> int:
+        """What it needs of the memory that is short: a card's, or else the host's."""
+        return self.bytes_in(self.placed.refused)
+
+
+def _has_quantized_weights_on_host(plan: Plan[Work]) -> bool:
+    homes = plan.placed.memory.schedule.homes
+    return any(
+        x.dtype in BLOCK_TYPES and isinstance(homes.get(x), HostBuffer) for x in plan.work.weights.values()
+    )
+
+
+class Budget:
+    def __init__(self, settings: MachineSettings, assumed_gpu_memory: int | None = None) -> None:
+        self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
+        self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
+        self._is_explicit = settings.max_memory is not None
+        self._limit = (
+            settings.max_memory or resident + host.available_memory() // cluster.current().local_size
+        )
+
+    def _weigh(self, work: Work, placed: Placed) -> Plan[Work]:
+        usage = placed.memory.usage
+        on_host = sum(
+            (usage[x] for x in usage if isinstance(x, HostBuffer)), Counter({PROCESS: self._process})
+        )
+        excess = on_host.total() - self._limit
+        by_paging = not self._is_explicit and excess <= placed.memory.size(CPU_MAPPED)
+        return Plan(work, placed, self.machine.cpu.workers, on_host, excess <= 0, by_paging)
+
+    def choose(self, candidates: Iterable[Work]) -> Plan[Work]:
+        """They come in order of preference. Fitting comes before that order, and so do layers on a card."""
+        plans = []
+        for work in candidates:
+            plans.append(plan := self._weigh(work, self.machine.place(work)))
+            if plan.fits_host and not plan.placed.shortage:
+                return plan
+        if fitting := [plan for plan in plans if plan.runs and plan.fits_host]:
+            return max(fitting, key=lambda plan: plan.placed.gpu_layers)
+        return min(plans, key=lambda plan: (not plan.runs, plan.scarce_bytes))
+
+    def refusal(self, plan: Plan[Work], suggestions: Callable[[], str]) -> str | None:
+        if plan.runs:
+            return None
+        if plan.placed.refused:
+            return f"{plan.placed.shortage} {suggestions()}"
+        limit = "--max-memory is" if self._is_explicit else "it can have"
+        return (
+            f"This run needs at least {format_bytes(plan.on_host.total())} of memory "
+            f"({format_largest(plan.on_host)}), and {limit} {format_bytes(self._limit)}. {suggestions()}"
+        )
+
+    def checked(self, plan: Plan[Work], suggestions: Callable[[], str]) -> Plan[Work]:
+        """Tests any card that the plan uses, which may move the work to the CPU."""
+        if plan.runs:
+            plan = self._weigh(plan.work, self.machine.tested(plan.work, plan.placed))
+        if problem := self.refusal(plan, suggestions):
+            raise NbllmError(problem)
+        if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(plan):
+            log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
+        on_tensor_cores = any(
+            gpu.precision != EXACT and gpu in plan.placed.backends for gpu in self.machine.gpus
+        )
+        if self.machine.settings.matmul == "bf16" and not on_tensor_cores:
+            log.warning("--matmul bf16 changes nothing here: no GPU's bf16 tensor cores are in use.")
+        return plan
+
+
+def note_compromises(plan: Plan[Work]) -> None:
+    if plan.placed.shortage:
+        log.info("%s", plan.placed.shortage)
+    if not plan.fits_host:
+        log.warning("The frozen weights do not fit in memory, so every pass will read them from disk.")
+
+
+def start(plan: Plan[Work], quietly: bool = False, timings: list[Timing] | None = None) -> Program:
+    memory = plan.placed.memory
+    if not quietly:
+        note_compromises(plan)
+        sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
+        uses = cluster.current().gather((" and ".join(map(str, plan.placed.backends)), sizes))
+        for devices, count in Counter(devices for devices, _ in uses).items():
+            ranks = f" on {count} of {len(uses)} ranks" if len(uses) > 1 else ""
+            log.info("Using %s%s. Memory: %s.", devices, ranks, dict(uses[::-1])[devices])
+    return Program(memory, timings)

@@ -1,0 +1,1 @@
+"""What a job tells its user: results, the verdict and reports."""

@@ -1,0 +1,67 @@
+"""What `choice_accuracy` reports. As in llama-perplexity, the choice with the lowest mean loss wins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbllm.datasets.tasks import Task
+from nbllm.dtypes import Array
+from nbllm.evaluation.intervals import Interval, Verdict, mean_with_interval, wilson_interval
+from nbllm.evaluation.scoring import Scored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    model: str
+    accuracy: float
+    #: Wilson's, at 95%.
+    interval: Interval
+    #: For each task, the index of the choice that the model made.
+    chosen: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedAccuracy(Accuracy):
+    #: Its accuracy less the reference's, and the 95% interval of that difference, paired by task.
+    difference: float
+    difference_interval: Interval | None
+    verdict: Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoiceResult(Accuracy):
+    tasks: int
+    #: The accuracy of guessing.
+    chance: float
+    comparisons: list[ComparedAccuracy]
+
+
+def _accuracy(name: str, tasks: Sequence[Task], scored: Scored, last_wins: bool) -> tuple[Accuracy, Array]:
+    """Also whether each task's choice was right."""
+    by_choice, ends = scored.by_unit, np.cumsum([len(task.choices) for task in tasks])
+    means = np.split(np.divide(by_choice.sums, by_choice.counts), ends[:-1])
+    chosen = [int(np.flatnonzero(each == each.min())[-last_wins]) for each in means]
+    hits = np.array([choice in task.right for choice, task in zip(chosen, tasks, strict=True)], int)
+    interval = wilson_interval(int(hits.sum()), len(tasks))
+    return Accuracy(model=name, accuracy=float(hits.mean()), interval=interval, chosen=chosen), hits
+
+
+def _compared(accuracy: Accuracy, gains: Array) -> ComparedAccuracy:
+    difference, interval = mean_with_interval(gains, np.ones(len(gains)))
+    low, high = interval or (0, 0)
+    verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
+    return ComparedAccuracy(
+        **vars(accuracy), difference=difference, difference_interval=interval, verdict=verdict
+    )
+
+
+def result_of(scores: Sequence[tuple[str, Scored]], tasks: Sequence[Task], last_wins: bool) -> ChoiceResult:
+    """`scores` has each model's name and losses. The first is the reference."""
+    (reference, reference_hits), *others = (_accuracy(name, tasks, x, last_wins) for name, x in scores)
+    return ChoiceResult(
+        **vars(reference),
+        tasks=len(tasks),
+        chance=float(np.mean([len(task.right) / len(task.choices) for task in tasks])),
+        comparisons=[_compared(accuracy, hits - reference_hits) for accuracy, hits in others],
+    )

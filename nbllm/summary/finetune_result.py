@@ -1,0 +1,83 @@
+"""What `finetune` reports."""
+
+from dataclasses import dataclass
+
+from nbllm import host
+from nbllm.evaluation.intervals import Change, Verdict
+from nbllm.planning.budget import Plan
+from nbllm.planning.profile import OpProfile, profile_of
+from nbllm.summary.verdict import Judgement
+from nbllm.training.history import History
+from nbllm.training.inputs import Inputs
+from nbllm.training.outputs import Outputs
+from nbllm.training.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneResult:
+    #: completed, early_stopped or cancelled. For L-BFGS also converged, iteration_limit or search_failed.
+    status: str
+    #: None if the run was cancelled.
+    output: str | None
+    #: The output is a LoRA adapter, not a whole model.
+    is_adapter: bool
+    #: The model with that adapter folded in, which is written for a Modelfile.
+    merged: str | None
+    #: The folder to resume from, if a checkpoint remains.
+    checkpoint: str | None
+    #: These counts include what was done before a resumption.
+    steps: int
+    #: The targets that counted in a loss, over all epochs.
+    tokens_trained: int
+    trainable_parameters: int
+    #: Of the given model, and of the file as it was written. None if nothing was held out.
+    val_loss_before: float | None
+    val_loss_after: float | None
+    #: The step whose held-out loss was lowest. `keep_best` writes its weights.
+    best_step: int | None
+    #: That of `held_out`, or "unclear" if there is none.
+    verdict: Verdict
+    held_out: Change | None
+    watched: Change | None
+    #: After the best step, the held-out loss rose while the training loss fell.
+    overfitted: bool
+    #: All of that in sentences.
+    findings: tuple[str, ...]
+    #: Tokens read, targets or not, over the time in training steps.
+    tokens_per_s: float
+    planned_memory_mib: float
+    peak_memory_mib: float
+    #: Of the steps and the held-out passes since the run began or resumed.
+    profile: list[OpProfile] | None
+
+
+def result_of(
+    inputs: Inputs, outputs: Outputs, plan: Plan[Step], history: History, status: str, judgement: Judgement
+) -> FinetuneResult:
+    change = judgement.held_out
+    return FinetuneResult(
+        **vars(judgement),
+        status=status,
+        output=None if status == "cancelled" else str(outputs.result),
+        is_adapter=bool(inputs.weights.tuning.adapters),
+        merged=str(outputs.merged) if outputs.merged and status != "cancelled" else None,
+        checkpoint=str(outputs.checkpoints.folder) if outputs.checkpoints.latest.exists() else None,
+        steps=history.steps,
+        tokens_trained=history.tokens,
+        trainable_parameters=inputs.weights.trainable_parameters,
+        val_loss_before=change.loss_before if change else history.held_out.losses.get(0),
+        val_loss_after=change.loss if change else None,
+        best_step=history.held_out.best_step,
+        verdict=change.verdict if change else "unclear",
+        tokens_per_s=history.tokens_per_s,
+        planned_memory_mib=plan.planned_bytes / 2**20,
+        peak_memory_mib=host.peak_memory() / 2**20,
+        profile=profile_of(history.timings, inputs.data.training),
+    )
+
+
+def describe_run(result: FinetuneResult) -> str:
+    return (
+        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} tokens "
+        f"in {result.steps:,} step{'' if result.steps == 1 else 's'}, at {result.tokens_per_s:,.0f} tokens/s."
+    )

@@ -1,0 +1,91 @@
+"""The page of a run: its verdict, curves, samples and settings."""
+
+import os
+from pathlib import Path
+
+from nbllm.evaluation.intervals import perplexity_of
+from nbllm.planning.budget import Plan
+from nbllm.settings import FinetuneSettings
+from nbllm.summary.before_and_after import WRITTEN_TOKENS
+from nbllm.summary.finetune_result import FinetuneResult, describe_run
+from nbllm.summary.reports.charts import BLUE, GREEN, GREY, ORANGE, Curve, chart
+from nbllm.summary.reports.page import write_page
+from nbllm.training.history import History
+from nbllm.training.inputs import Inputs
+from nbllm.training.step import Step
+
+_ALWAYS_SHOWN = ("optimizer", "dtype", "seed")
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_spelt, value))
+    if hasattr(value, "read") or callable(value):
+        return "a function" if callable(value) else "a stream"
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _settings(inputs: Inputs, plan: Plan[Step], output: str | None) -> list[list[str]]:
+    """What the run settled on, and whatever else is not a default."""
+    defaults, data = vars(FinetuneSettings()), inputs.data
+    pair = inputs.weights.tuning.first_pair
+    values: dict[str, object] = {"model": inputs.model.name, "data": inputs.sources, "output": output}
+    values |= {
+        name: x for name, x in vars(inputs.settings).items() if x != defaults[name] or name in _ALWAYS_SHOWN
+    }
+    values |= {"lora_rank": pair.rank, "lora_alpha": f"{pair.scale * pair.rank:g}"} if pair else {}
+    values |= {"context": data.context, "batch_size": data.windows_per_step * data.context}
+    values |= {"steps_per_epoch": data.steps_per_epoch, "devices": plan.placed.backends}
+    return [
+        ["Setting", "Value"],
+        *([name.replace("_", " "), _spelt(value)] for name, value in values.items()),
+    ]
+
+
+def _scores(history: History) -> list[list[str]]:
+    tracks = {phase: track.losses for phase, track in history.tracks.items() if track.losses}
+    rows = (
+        [
+            f"{step:,}",
+            *(f"{perplexity_of(each[step]):.5g}" if step in each else "" for each in tracks.values()),
+        ]
+        for step in sorted(set().union(*tracks.values()))
+    )
+    return [["Step", *(f"{phase.capitalize()} perplexity" for phase in tracks)], *rows]
+
+
+def write_run_report(
+    path: Path,
+    inputs: Inputs,
+    plan: Plan[Step],
+    history: History,
+    result: FinetuneResult,
+    samples: list[list[str]],
+) -> None:
+    held_out, seconds = history.held_out.losses, history.by_step("seconds")
+    speeds = {step: tokens / seconds[step] for step, tokens in history.by_step("tokens_read").items()}
+    small = {
+        "Step length" if plan.work.optimizer.is_full_batch else "Learning rate": history.by_step("lr"),
+        "Gradient norm": history.by_step("grad_norm"),
+        "Tokens a second": speeds,
+    }
+    losses = chart(
+        Curve("training", history.by_step("loss"), GREY if held_out else BLUE),
+        Curve("held out", held_out, ORANGE, is_dotted=True),
+        Curve("watched", history.watched.losses, GREEN, is_dotted=True),
+        best=None if result.best_step is None else (result.best_step, held_out[result.best_step]),
+        is_main=True,
+    )
+    write_page(
+        path,
+        "run.html",
+        title=f"Fine-tuning {inputs.model.name}",
+        verdict=result.verdict,
+        summary=[*result.findings, describe_run(result)],
+        losses=losses,
+        charts={name: chart(Curve(name, values)) for name, values in small.items() if values},
+        scores=_scores(history),
+        samples=samples,
+        sample_tokens=WRITTEN_TOKENS,
+        settings=_settings(inputs, plan, result.output),
+    )

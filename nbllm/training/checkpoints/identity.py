@@ -1,0 +1,63 @@
+"""What makes two runs the same run, so that a checkpoint is never resumed into another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbllm.errors import NbllmError
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.snapshot import content_digest, digest
+from nbllm.models.weights import Tuning
+from nbllm.settings import FinetuneSettings
+from nbllm.settings.base import FIXED, options_of
+from nbllm.training.data import TrainingData
+
+#: By their flags, the settings that a resumed run may not change.
+_OPTIONS = options_of(FinetuneSettings)
+_FIXED = {x.flags[0].partition("/")[0]: name for name, x in _OPTIONS.items() if x.sameness is FIXED}
+
+
+def identity(
+    model: ModelFile, tuning: Tuning, data: TrainingData, settings: FinetuneSettings
+) -> dict[str, Any]:
+    """It reads the whole model. The keys are the words of the message that names a difference."""
+    pair = tuning.first_pair
+    settled = vars(settings) | {
+        "context": data.context,
+        "batch_size": data.windows_per_step * data.context if settings.batch_size else data.context,
+        "matmul": settings.matmul or "f32",
+        "lora_rank": pair.rank if pair else None,
+        "lora_alpha": round(pair.scale * pair.rank, 6) if pair else None,
+    }
+    return {
+        "settings": {flag: settled[name] for flag, name in _FIXED.items()},
+        "contents": {
+            "the model": content_digest(model),
+            "the training data (or its chat template or fields)": data.digests[0],
+            "the held-out data": data.digests[1],
+            "the watched data": data.digests[2],
+            "the choice of tensors to train": digest(sorted(tuning.trained)),
+            "the --lora adapter": settings.lora and content_digest(tuning.adapters[0].file),
+        },
+    }
+
+
+def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: int, folder: object) -> None:
+    """The length may change if the rates so far do not depend on it, or to stop at the checkpoint."""
+    theirs, settings = saved["identity"], ours["settings"]
+    # A checkpoint that is older than an option was made with that option's default.
+    earlier = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()} | theirs["settings"]
+    differences = [
+        f"{flag} was {earlier[flag]} and is now {x}" for flag, x in settings.items() if earlier[flag] != x
+    ]
+    differences += [
+        f"{what} differs" for what, value in ours["contents"].items() if theirs["contents"].get(what) != value
+    ]
+    is_paced = settings["--schedule"] not in ("constant", None) or 0 < (settings["--warmup"] or 0) < 1
+    if steps < saved["steps_done"] or (is_paced and steps not in (saved["steps"], saved["steps_done"])):
+        length = f"the run had {saved['steps']:,} steps, of which {saved['steps_done']:,} are done"
+        differences = differences or [f"{length}, and --steps or -epochs now gives {steps:,}"]
+    if differences:
+        raise NbllmError(
+            f"Cannot resume from {folder}: {'; '.join(differences)}. "
+            "Repeat the first command, or choose another -o to start afresh."
+        )

@@ -1,0 +1,96 @@
+"""What a run starts from: its model, its data, its settings and any checkpoint."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from nbllm import cluster
+from nbllm.datasets.preparation import prepare_data
+from nbllm.datasets.sources import listed
+from nbllm.dtypes import DType
+from nbllm.formats.model_file import ModelFile
+from nbllm.models.weights import Weights
+from nbllm.progress import OnProgress
+from nbllm.settings import DataSource, FinetuneSettings, TextSource
+from nbllm.text.reading import TextFile
+from nbllm.text.tokenizer import Tokenizer
+from nbllm.training.checkpoints.identity import identity
+from nbllm.training.data import TrainingData
+from nbllm.training.optimizers.base import optimizer_class
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    weights: Weights
+    tokenizer: Tokenizer
+    data: TrainingData
+    #: With the defaults that depend on the model and the data.
+    settings: FinetuneSettings
+    #: The data to train on, as it was named.
+    sources: list[TextSource]
+    #: The day on which the run began, for the templates that print it.
+    today: date
+    #: The description of the checkpoint that the run goes on from, or nothing.
+    resumed: Mapping[str, Any]
+
+    @property
+    def model(self) -> ModelFile:
+        return self.weights.model
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.model, self.weights.tuning, self.data, self.settings)
+
+    @property
+    def rounds_at_start(self) -> bool:
+        """The weights that training begins with are not quite the model's. A new adapter adds zero anyway."""
+        adapters = self.weights.tuning.adapters
+        sources = self.model.tensors | (adapters[0].file.tensors if self.settings.lora else {})
+        held = ((x.dtype, sources[name].dtype) for name, x in self.weights.items() if name in sources)
+        return any(ours not in (DType.F32, theirs) for ours, theirs in held)
+
+    @property
+    def rounds_at_end(self) -> bool:
+        """The weights in the result are not quite those that training ends with."""
+        return self.settings.out_type not in (None, "f32", self.settings.dtype)
+
+    @property
+    def closing_passes(self) -> int:
+        """How often the held-out data is scored after the last step."""
+        return 1 + self.rounds_at_start + self.rounds_at_end
+
+
+def _batch_size(settings: FinetuneSettings, context: int, resumed: Mapping[str, Any]) -> int:
+    if settings.batch_size:
+        return settings.batch_size
+    if resumed and resumed["identity"]["settings"]["-c"] == context:
+        return int(resumed["identity"]["settings"]["-b"])
+    ranks = cluster.current().size
+    if ranks > 1:
+        log.info("A step is one window for each rank. Give -b for a result that is the same on any number.")
+    return ranks * context
+
+
+def read_inputs(
+    weights: Weights,
+    text: DataSource,
+    files: Sequence[Sequence[TextFile]],
+    settings: FinetuneSettings,
+    resumed: Mapping[str, Any],
+    on_progress: OnProgress | None,
+) -> Inputs:
+    """`files` are those to train on, to hold out and to watch."""
+    today = date.fromisoformat(resumed["date"]) if resumed else cluster.current().agreed(date.today())
+    corpora, tokenizer, context = prepare_data(weights.model, files, settings, on_progress, today)
+    held_out = corpora[1] if files[1] else None
+    watched = corpora[-1] if files[2] else None
+    is_full_batch = optimizer_class(settings).is_full_batch
+    if not is_full_batch:
+        settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
+    data = TrainingData(corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch)
+    return Inputs(weights, tokenizer, data, settings, listed(text), today, resumed)

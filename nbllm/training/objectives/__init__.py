@@ -1,0 +1,1 @@
+"""What a run minimizes. Each is listed in `settings.training.OBJECTIVES`."""

@@ -1,0 +1,23 @@
+"""Supervised fine-tuning: the mean loss over a step's targets."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nbllm import cluster
+from nbllm.dtypes import Array
+from nbllm.text.batches import Batch, in_groups
+from nbllm.training.objectives.base import Objective, Runner
+
+
+class CrossEntropy(Objective):
+    def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
+        ranks = cluster.current()
+        own = self.data.windows_of_step(done)[ranks.rank :: ranks.size]
+        for windows in in_groups(own, runner.windows_at_once):
+            yield Batch(self.data.training.segments(windows), runner.rows)
+
+    def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
+        """One divisor for the whole step, so that its division into micro-batches and ranks cannot matter."""
+        targets = self.data.training.targets[self.data.windows_of_step(done)].sum()
+        return np.full(batch.count, 1 / targets)

@@ -1,0 +1,1 @@
+"""How gradients move the weights. Each is listed in `settings.training.OPTIMIZERS`."""

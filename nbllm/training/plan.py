@@ -1,0 +1,145 @@
+"""Fits a training run into memory, or says what would."""
+
+import logging
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbllm import cluster
+from nbllm.errors import NbllmError
+from nbllm.formats.model_file import ModelFile
+from nbllm.models.body import Body
+from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.weights import Weights
+from nbllm.planning.budget import Budget, Plan, micro_batches, note_compromises
+from nbllm.settings import FinetuneSettings
+from nbllm.settings.training import DEFAULT_LORA_RANK, OBJECTIVES
+from nbllm.training.data import TrainingData
+from nbllm.training.distributed import ShardedStep
+from nbllm.training.inputs import Inputs
+from nbllm.training.optimizers.base import Optimizer, optimizer_class
+from nbllm.training.optimizers.schedule import Schedule
+from nbllm.training.selection import choose_weights, uses_lora
+from nbllm.training.step import Step
+from nbllm.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+
+def plan_training(
+    inputs: Inputs,
+    optimizer: Optimizer,
+    given: FinetuneSettings,
+    dry_run: bool = False,
+    assumed_gpu_memory: int | None = None,
+) -> Plan[Step]:
+    """A resumed run keeps its threads, micro-batch and recomputation where it can."""
+    settings, resumed = inputs.settings, inputs.resumed
+    if resumed and settings.threads <= 0 and resumed["threads"] <= cluster.current().default_threads:
+        settings = replace(settings, threads=resumed["threads"])
+    budget = Budget(settings, assumed_gpu_memory)
+    earlier = (resumed["windows_at_once"], resumed["recompute"]) if resumed else None
+    plan = budget.choose(candidate_steps(inputs.weights, optimizer, inputs.data, settings, earlier))
+    _note_surprises(inputs, plan)
+
+    def suggestions() -> str:
+        return memory_suggestions(inputs.model, inputs.data, given, budget, plan)
+
+    if not dry_run:
+        return budget.checked(plan, suggestions)
+    problem = budget.refusal(plan, suggestions)
+    if problem is None:
+        note_compromises(plan)
+    elif plan.placed.refused or settings.max_memory:
+        raise NbllmError(problem)
+    else:  # the plan may be for a machine with more memory
+        log.warning("%s", problem)
+    return plan
+
+
+def candidate_steps(
+    weights: Weights,
+    optimizer: Optimizer,
+    data: TrainingData,
+    settings: FinetuneSettings,
+    earlier: tuple[int, bool] | None = None,
+) -> Iterator[Step]:
+    """They differ only by rounding. An `earlier` micro-batch comes first, and slow recomputation last."""
+    ranks = cluster.current().size
+    own_windows = -(-data.windows_per_step // ranks)
+    sizes = micro_batches(settings, data.context, own_windows)
+    if settings.micro_batch_size is None and not optimizer.is_full_batch:
+        sizes.append(own_windows)  # more activations, but no sums of gradients
+    recomputes = [False, True] if settings.recompute is None else [settings.recompute]
+    if 0 < (settings.micro_batch_size or 0) < data.context:
+        recomputes = recomputes[-1:]
+    layouts = [(windows, recompute) for recompute in recomputes for windows in sizes]
+    if earlier and settings.micro_batch_size is None:
+        layouts = [
+            (min(earlier[0], own_windows), each) for each in recomputes if each >= earlier[1]
+        ] + layouts
+    step_class = ShardedStep if ranks > 1 else Step
+    for windows, recompute in dict.fromkeys(layouts):
+        body = Body(weights, windows * data.window_length, data.context)
+        objective = pkgutil.resolve_name(OBJECTIVES[settings.objective])(data, settings)
+        yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute)
+
+
+def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:
+    settings, resumed, data, step = inputs.settings, inputs.resumed, inputs.data, plan.work
+    if resumed and (step.windows_at_once, plan.threads) != (resumed["windows_at_once"], resumed["threads"]):
+        log.info("The micro-batch or the threads are not the checkpoint's, so the rounding will differ.")
+    if data.windows_per_step < cluster.current().size:
+        log.warning("A step has fewer windows than there are ranks, so some are idle. Raise -b or lower -c.")
+    if settings.offload_optimizer and not step.optimizer_state:
+        log.info("SGD without momentum keeps no state, so there is nothing to offload.")
+    if 0 < (settings.micro_batch_size or 0) < data.context:
+        instead = ", and recomputes activations to save memory" if step.recompute else ""
+        log.info("A micro-batch is whole windows, so it has %d tokens%s.", data.context, instead)
+    elif step.recompute and not settings.recompute and plan.runs:
+        log.info("Recomputing activations to fit in memory. The result stays the same.")
+
+
+def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[tuple[str, dict[str, Any]]]:
+    if settings.recompute is False:
+        yield "--recompute", {"recompute": True}
+    if settings.micro_batch_size is not None:
+        yield "no -ub", {"micro_batch_size": None}
+    if settings.grad_clip:
+        yield "--grad-clip 0", {"grad_clip": 0}
+    yield "--offload-optimizer", {"offload_optimizer": True}
+    yield "--dtype bf16", {"dtype": "bf16"}
+    if settings.optimizer == "adamw":
+        yield "-opt adamw8bit", {"optimizer": "adamw8bit"}
+        yield "--dtype bf16 -opt adamw8bit", {"dtype": "bf16", "optimizer": "adamw8bit"}
+    yield "--dtype bf16 -opt sgd", {"dtype": "bf16", "optimizer": "sgd", "momentum": 0}
+    quarter = max(1, (settings.last_layers or Hyperparameters(model).layers) // 4)
+    yield f"--last-layers {quarter}", {"last_layers": quarter}
+    rank = (settings.lora_rank or DEFAULT_LORA_RANK) // 4 if uses_lora(model, settings) else DEFAULT_LORA_RANK
+    flags = f"--lora-rank {rank} without --full" if settings.full else f"--lora-rank {rank}"
+    yield flags, {"lora_rank": rank, "full": False, "out_type": None}
+
+
+def memory_suggestions(
+    model: ModelFile, data: TrainingData, settings: FinetuneSettings, budget: Budget, refused: Plan[Step]
+) -> str:
+    """These change the result, so the choice is the user's. `settings` are as given, without defaults."""
+    offers, sizes = [], set()
+    for flags, changes in _leaner_settings(model, settings):
+        try:
+            leaner = replace(settings, **changes)
+            leaner = leaner.with_defaults(uses_lora(model, leaner))
+            weights = choose_weights(model, leaner)
+            optimizer = optimizer_class(leaner)(
+                weights.trained, leaner, Schedule(leaner, data.steps_per_epoch)
+            )
+            plan = budget.choose(candidate_steps(weights, optimizer, data, leaner))
+        except NbllmError:  # it conflicts with another setting
+            continue
+        size = plan.bytes_in(refused.placed.refused)
+        if size < refused.scarce_bytes and size not in sizes:
+            sizes.add(size)
+            offers.append(f"{flags} needs {format_bytes(size)}" + (" and fits" if plan.runs else ""))
+    options = f"Leaner ways: {'; '.join(offers)}. " if offers else ""
+    return f"{options}A lower -c cuts the activations, and LoRA on a quantized file cuts the weights."

@@ -1,0 +1,100 @@
+"""Scores the held-out and watched data as a run goes."""
+
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from nbllm.errors import NbllmError, NotFiniteError
+from nbllm.evaluation.scoring import Scored
+from nbllm.progress import OnProgress, Phase
+from nbllm.training.history import History
+from nbllm.training.inputs import Inputs
+from nbllm.training.pace import Pace, Timer, evaluation_intervals
+
+log = logging.getLogger(__name__)
+
+
+class DivergedError(Exception):
+    """The argument names what is not finite."""
+
+    def explained(self, steps: int, best_step: int | None, result: Path) -> NbllmError:
+        if steps == 0:
+            return NbllmError(
+                f"The {self} is not finite before any training: the model's weights are damaged."
+            )
+        written = (
+            f"{result} has the best weights, those of step {best_step}"
+            if best_step
+            else "no result was written"
+        )
+        return NbllmError(
+            f"The {self} is not finite after step {steps}, so the run stopped and {written}. "
+            "Try a lower learning rate (-lr), or --grad-clip 1."
+        )
+
+
+class Validator:
+    def __init__(
+        self,
+        inputs: Inputs,
+        score: Callable[..., Scored],
+        history: History,
+        pace: Pace,
+        on_held_out_score: Callable[[], None],
+        on_progress: OnProgress,
+    ) -> None:
+        """`score` is `score_windows` for the model that is being trained."""
+        self._data, self._patience = inputs.data, inputs.settings.patience
+        self._score, self._history, self._pace = score, history, pace
+        self._on_held_out_score, self._on_progress = on_held_out_score, on_progress
+        self._timers = list(map(Timer, evaluation_intervals(inputs.settings, inputs.data.steps_per_epoch)))
+
+    def is_due(self) -> bool:
+        return any(timer.is_due(self._history.steps) for timer in self._timers)
+
+    def has_lost_patience(self) -> bool:
+        return self._patience is not None and self._history.held_out.scores_since_best >= self._patience
+
+    def validate(self) -> None:
+        """Scores whatever has no score at this step yet."""
+        history = self._history
+        due = [phase for phase in self._data.scored if history.steps not in history.tracks[phase].losses]
+        if due:
+            self._pace.evaluation_seconds = sum(self._validate(phase).seconds for phase in due)
+            for timer in self._timers:
+                timer.restart()
+
+    def _validate(self, phase: Phase) -> Scored:
+        data, history, track = self._data, self._history, self._history.tracks[phase]
+        windows = data.scored[phase].first(track.windows)
+        allowance = math.inf if track.windows else self._pace.evaluation_allowance / len(data.scored)
+        try:
+            scored = self._score(windows, phase, self._on_progress, allowance)
+        except NotFiniteError:
+            raise DivergedError(f"{phase} loss") from None
+        if (count := len(scored.windows)) < len(windows):
+            log.info("--max-time leaves room to score %d of the %d %s windows.", count, len(windows), phase)
+        history.add_score(track, scored)
+        history.write_log()
+        score, (epochs, rest) = scored.score, divmod(history.steps, data.steps_per_epoch)
+        log.info(
+            "%s, %s: loss %.4f ± %.4f, perplexity %.5g, accuracy %.1f%%",
+            phase.capitalize().replace("-", " "),
+            f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training",
+            score.loss,
+            score.stderr,
+            score.perplexity,
+            100 * score.accuracy,
+        )
+        if track is history.held_out:
+            self._on_held_out_score()
+        return scored
+
+    def require_sound_weights(self) -> None:
+        """A step's loss is that before its update, so only another pass shows what the update has done."""
+        if self._history.steps and self._history.steps not in self._history.held_out.losses:
+            try:
+                self._score(self._data.training.first(1), "score")
+            except NotFiniteError:
+                raise DivergedError("loss") from None

@@ -1,0 +1,51 @@
+"""A new objective is one class and its row in the table."""
+
+import itertools
+
+import numpy as np
+
+import nbllm
+from nbllm.generation.generator import Decoder, Generator
+from nbllm.generation.sampling import Sampler
+from nbllm.settings.training import OBJECTIVES
+from nbllm.text.batches import Batch, Segment
+from nbllm.training.objectives.base import Objective
+from tests.support import TINY, logged
+
+PROMPT, WRITTEN = [5, 6], 12
+
+
+class Confidence(Objective):
+    """Raises the likelihood p of the model's own greedy text: the loss is the mean of 1 − p."""
+
+    texts = []  # noqa: RUF012
+
+    def build(self, cross_entropy):
+        self.decoder = Decoder(cross_entropy.body.weights, len(PROMPT) + WRITTEN, len(PROMPT))
+        self.graphs |= self.decoder.graphs
+        return cross_entropy
+
+    def batches(self, done, runner):
+        greedy = Sampler(nbllm.GenerateSettings(temperature=0))
+        continuation = Generator(self.decoder, runner.program).continuation(PROMPT, greedy)
+        tokens = np.int32([*PROMPT, *itertools.islice(continuation, WRITTEN)])
+        yield Batch([Segment(tokens, np.arange(1, len(tokens)) >= len(PROMPT))], runner.rows)
+
+    def weights(self, done, batch, runner):
+        losses, are_top_choices = runner.score(batch)
+        assert are_top_choices.all()  # so it wrote with the weights as they are now
+        self.texts.append(batch.targets[: batch.count].tolist())
+        self.likelihoods = np.exp(-losses)
+        return self.likelihoods / WRITTEN
+
+    def loss(self, score):
+        return 1 - self.likelihoods.mean()
+
+
+def test_it_generates_from_the_live_weights_and_trains_on_that(tune, tmp_path, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "confidence", f"{__name__}:Confidence")
+    result = tune(TINY, objective="confidence", learning_rate=1e-3, steps=20)
+    losses = logged(tmp_path / "log.jsonl", "loss")
+    assert losses[0] > 0.5 > 0.05 > losses[-1] > 0
+    assert Confidence.texts[0] != Confidence.texts[-1]
+    assert result.tokens_trained == 20 * WRITTEN
