@@ -28,15 +28,18 @@ def new_metadata(architecture: str, name: str, settings: Mapping[str, Any]) -> g
 
 
 class Hyperparameters:
-    """It notes what has been asked for, so that no setting of the file can go unheeded."""
+    """It notes what has been asked for, so that no setting of the file is ignored in silence."""
 
     def __init__(self, model: ModelFile) -> None:
-        self.model, self._prefix, self._asked = model, f"{model.architecture}.", set(_HARMLESS)
-        self.context, self.layers = self.count("context_length"), self.count("block_count")
-        self.layers -= self.count(DRAFT_LAYERS, 0, least=0)
+        self.model = model
+        self._prefix = f"{model.architecture}."
+        self._asked = set(_HARMLESS)
+        self.context = self.count("context_length")
+        self.layers = self.count("block_count") - self.count(DRAFT_LAYERS, 0, least=0)
         if not 0 < self.layers <= 2**14:
             raise self.refuse("block_count", "which cannot be right")
-        self.width, self.heads = self.count("embedding_length"), self.count("attention.head_count")
+        self.width = self.count("embedding_length")
+        self.heads = self.count("attention.head_count")
         self.kv_heads = self._kv_heads()
         self.head_size = self.count("attention.key_length", self.width // self.heads)
         if self.heads % self.kv_heads:
@@ -110,11 +113,6 @@ class Hyperparameters:
 
     def unused_keys(self) -> list[str]:
         """The settings that nothing has asked for, apart from those that are off."""
-        keys = {
-            key.removeprefix(self._prefix): key for key in self.model.metadata if key.startswith(self._prefix)
-        }
-        return [
-            key
-            for key in keys
-            if key not in self._asked and self.model.metadata[keys[key]].value not in (0, "none")
-        ]
+        in_effect = [key for key, given in self.model.metadata.items() if given.value not in (0, "none")]
+        own = [key.removeprefix(self._prefix) for key in in_effect if key.startswith(self._prefix)]
+        return [key for key in own if key not in self._asked]

@@ -69,7 +69,8 @@ def _move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, fir
         floats = viewed_as(weight, np.float32)
         store(floats, 0, j, load(floats, 0, j) * kept - change)
     else:
-        halves, noise = viewed_as(weight, np.uint16), bitwise.scramble(lane_indices() + (first_draw + j))
+        halves = viewed_as(weight, np.uint16)
+        noise = bitwise.scramble(lane_indices() + (first_draw + j))
         moved = from_bits(load_narrow(halves, 0, j) << 16) * kept - change
         store_narrow(halves, 0, j, bitwise.round_to_bf16(bits_of(moved), noise))
 
@@ -77,8 +78,8 @@ def _move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, fir
 @inline
 def _adam(g: Vector, m: Vector, v: Vector, rates: Floats, constants: Constants) -> tuple[Vector, ...]:
     """The new moments, and the weight's change."""
-    new_mean, new_variance, epsilon = constants
-    m, v = _flush(m + (g - m) * new_mean), _flush(v + (g * g - v) * new_variance)
+    one_minus_beta1, one_minus_beta2, epsilon = constants
+    m, v = _flush(m + (g - m) * one_minus_beta1), _flush(v + (g * g - v) * one_minus_beta2)
     return m, v, m * (rates[0] * rates[3]) / (sqrt(v * rates[4]) + epsilon)
 
 
@@ -96,7 +97,8 @@ def sgd(
     velocity: Out,
     momentum: float,
 ) -> None:
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
+    size = gradient.shape[1]
+    first_draw = bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
         total = 0.0
         for start in _blocks(size, worker, len(by_worker)):
@@ -126,11 +128,12 @@ def adamw(
     by_worker: OutFloats,
     mean: Out,
     variance: Out,
-    new_mean: float,
-    new_variance: float,
+    one_minus_beta1: float,
+    one_minus_beta2: float,
     epsilon: float,
 ) -> None:
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
+    size = gradient.shape[1]
+    first_draw = bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
         total = 0.0
         for start in _blocks(size, worker, len(by_worker)):
@@ -141,8 +144,9 @@ def adamw(
                     prefetch(mean, 0, line)
                     prefetch(variance, 0, line)
                     prefetch(weight, 0, line * (4 if dtype == F32 else 2))
-                g, m, v = load(gradient, 0, j) * rates[2], load(mean, 0, j), load(variance, 0, j)
-                m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+                g = load(gradient, 0, j) * rates[2]
+                m, v = load(mean, 0, j), load(variance, 0, j)
+                m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
                 store(mean, 0, j, m)
                 store(variance, 0, j, v)
                 _move(weight, dtype, j, rates[1], change, first_draw)
@@ -171,14 +175,16 @@ def adamw_8bit(
     codes: OutBytes,
     floors: OutInts,
     rounded: Scratch,
-    new_mean: float,
-    new_variance: float,
+    one_minus_beta1: float,
+    one_minus_beta2: float,
     epsilon: float,
 ) -> None:
     """A block's new moments wait in `rounded` until their floors are known."""
-    size, first_draw = gradient.shape[1], bitwise.scramble(key[0] ^ stream) + first
+    size = gradient.shape[1]
+    first_draw = bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):
-        total, waiting = 0.0, rounded[worker]
+        total = 0.0
+        waiting = rounded[worker]
         for start in _blocks(size, worker, len(by_worker)):
             at = start // MOMENT_BLOCK * 2
             sums = mean_peaks = variance_peaks = splat(0.0)
@@ -186,7 +192,7 @@ def adamw_8bit(
                 g = load(gradient, 0, j) * rates[2]
                 m = from_bits(bitwise.decode_mean(load_narrow(codes, 0, j), floors[at]))
                 v = from_bits(bitwise.decode_variance(load_narrow(codes, 1, j), floors[at + 1]))
-                m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+                m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
                 _move(weight, dtype, j, rates[1], change, first_draw)
                 noise = bitwise.scramble(lane_indices() + (first + j + ~(first_draw - first)))
                 m = from_bits(bitwise.round_moment(bits_of(m), noise))
@@ -239,8 +245,8 @@ def _common(node: Node[updates.Update], arrays: Sequence[Array]) -> tuple[Any, .
     """The arguments that every step begins with."""
     squares, gradient, rates, key, by_worker = arrays[len(node.outputs) - 1 :][:5]
     weight = _flat(arrays[0])[:, node.op.first :][:, : gradient.size].view(np.uint8)
-    dtype, draws = int(node.outputs[0].dtype), (node.op.stream, node.op.first)
-    return weight, dtype, squares, _flat(gradient), rates, key, *draws, by_worker
+    dtype = int(node.outputs[0].dtype)
+    return weight, dtype, squares, _flat(gradient), rates, key, node.op.stream, node.op.first, by_worker
 
 
 @implements(updates.Sgd, _by_worker, weight=UPDATED)

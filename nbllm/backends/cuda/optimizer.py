@@ -74,15 +74,16 @@ def _move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -
 @device
 def _adam(g: Any, m: Any, v: Any, rates: Floats, constants: tuple[float, ...]) -> tuple[Any, ...]:
     """The new moments, and the weight's change."""
-    new_mean, new_variance, epsilon = constants
-    m, v = m + (g - m) * new_mean, v + (g * g - v) * new_variance
+    one_minus_beta1, one_minus_beta2, epsilon = constants
+    m, v = m + (g - m) * one_minus_beta1, v + (g * g - v) * one_minus_beta2
     return m, v, m * (rates[0] * rates[3]) / (math.sqrt(v * rates[4]) + epsilon)
 
 
 @kernel
 def sgd(table: Table, squares: OutFloats, rates: Floats, key: Ints, momentum: float) -> None:
     slots = cuda.shared.array(WARPS, float32)
-    (entry, gradient, weight), total = _entry(table, key), ZERO
+    entry, gradient, weight = _entry(table, key)
+    total = ZERO
     # Without momentum there is no velocity, and the last address is the weight's.
     velocity = hardware.at_address(entry[len(entry) - 1], entry[SIZE], float32)
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
@@ -100,17 +101,18 @@ def adamw(
     squares: OutFloats,
     rates: Floats,
     key: Ints,
-    new_mean: float,
-    new_variance: float,
+    one_minus_beta1: float,
+    one_minus_beta2: float,
     epsilon: float,
 ) -> None:
     slots = cuda.shared.array(WARPS, float32)
-    (entry, gradient, weight), total = _entry(table, key), ZERO
+    entry, gradient, weight = _entry(table, key)
+    total = ZERO
     mean = hardware.at_address(entry[WEIGHT + 1], entry[SIZE], float32)
     variance = hardware.at_address(entry[WEIGHT + 2], entry[SIZE], float32)
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
         g = gradient[j] * rates[2]
-        m, v, change = _adam(g, mean[j], variance[j], rates, (new_mean, new_variance, epsilon))
+        m, v, change = _adam(g, mean[j], variance[j], rates, (one_minus_beta1, one_minus_beta2, epsilon))
         _move(weight, j, rates[1], change)
         mean[j], variance[j] = m, v
         total += g * g
@@ -123,32 +125,33 @@ def adamw_8bit(
     squares: OutFloats,
     rates: Floats,
     key: Ints,
-    new_mean: float,
-    new_variance: float,
+    one_minus_beta1: float,
+    one_minus_beta2: float,
     epsilon: float,
 ) -> None:
     slots = cuda.shared.array(WARPS, float32)
-    (entry, gradient, weight), total = _entry(table, key), ZERO
-    padded, first_draw = (entry[SIZE] + MOMENT_BLOCK - 1) // MOMENT_BLOCK * MOMENT_BLOCK, weight[3]
+    entry, gradient, weight = _entry(table, key)
+    total = ZERO
+    first_draw = weight[3]
+    padded = (entry[SIZE] + MOMENT_BLOCK - 1) // MOMENT_BLOCK * MOMENT_BLOCK
     codes = hardware.at_address(entry[WEIGHT + 1], 2 * padded, uint8)
     floors = hardware.at_address(entry[WEIGHT + 2], padded // MOMENT_BLOCK * 2, int32)
     for j in range(_first_element(), padded, cuda.gridDim.x * THREADS):
-        at, m, v = j // MOMENT_BLOCK * 2, ZERO, ZERO
+        at = j // MOMENT_BLOCK * 2
+        m = v = ZERO
         if j < entry[SIZE]:
             g = gradient[j] * rates[2]
             m = _from_bits(bitwise.decode_mean(int64(codes[j]), int64(floors[at])))
             v = _from_bits(bitwise.decode_variance(int64(codes[padded + j]), int64(floors[at + 1])))
-            m, v, change = _adam(g, m, v, rates, (new_mean, new_variance, epsilon))
+            m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
             _move(weight, j, rates[1], change)
             total += g * g
         noise = bitwise.scramble(entry[FIRST] + j + ~(first_draw - entry[FIRST]))
         m, v = bitwise.round_moment(_bits_of(m), noise), bitwise.round_moment(_bits_of(v), noise >> 16)
         mean_floor = bitwise.floor_below(_bits_of(block_max(abs(_from_bits(m)), slots)), LARGEST_MEAN)
         variance_floor = bitwise.floor_below(_bits_of(block_max(_from_bits(v), slots)), LARGEST_VARIANCE)
-        codes[j], codes[padded + j] = (
-            bitwise.encode_mean(m, mean_floor),
-            bitwise.encode_variance(v, variance_floor),
-        )
+        codes[j] = bitwise.encode_mean(m, mean_floor)
+        codes[padded + j] = bitwise.encode_variance(v, variance_floor)
         if cuda.threadIdx.x == 0:
             floors[at], floors[at + 1] = mean_floor, variance_floor
     _add_up(squares, total, slots)
@@ -157,11 +160,10 @@ def adamw_8bit(
 @kernel
 def dot(table: Table, result: OutFloats) -> None:
     slots = cuda.shared.array(WARPS, float32)
-    entry, total = table[cuda.blockIdx.y], ZERO
-    a, b = (
-        hardware.at_address(entry[1], entry[SIZE], float32),
-        hardware.at_address(entry[2], entry[SIZE], float32),
-    )
+    entry = table[cuda.blockIdx.y]
+    a = hardware.at_address(entry[1], entry[SIZE], float32)
+    b = hardware.at_address(entry[2], entry[SIZE], float32)
+    total = ZERO
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
         total += a[j] * b[j]
     _add_up(result, total, slots)
@@ -176,7 +178,8 @@ def combine(y: Out, x: In, factors: Floats) -> None:
 def _step(
     function: kernel, node: Node[updates.Update], arrays: Sequence[CardArray], *constants: float
 ) -> Launch:
-    (weight, *state, squares, gradient, rates, key), op = arrays, node.op
+    weight, *state, squares, gradient, rates, key = arrays
+    op = node.op
     part = weight.flat()[:, op.first : op.first + node.inputs[0].size]
     entry = Entry([gradient], [part, *state], (int(node.outputs[0].dtype), op.stream, op.first))
     return Sweep(function, [entry], (squares, rates, key, *constants))
