@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Generic
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from nbllm.graph.tensor import Role, Tensor
 
@@ -35,7 +33,10 @@ class Op:
         raise NotImplementedError(f"{self.name} has no gradient")
 
 
-AnOp = TypeVar("AnOp", bound=Op, default=Op, covariant=True)
+if TYPE_CHECKING:  # a type variable takes a default at run time only from Python 3.13 on
+    AnOp = TypeVar("AnOp", bound=Op, default=Op, covariant=True)
+else:
+    AnOp = TypeVar("AnOp")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,14 @@
 """What the back end needs of a card, be it real, simulated or only planned for."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
 
-if TYPE_CHECKING:
-    from nbllm.backends.cuda.commands import Command
-    from nbllm.backends.cuda.compiler import kernel
-
-
+OLDEST_CAPABILITY = (7, 5)
 #: The first compute capability whose tensor cores take bf16.
 TENSOR_CORES = (8, 0)
 
@@ -25,6 +19,26 @@ class CardError(NbllmError):
     def __init__(self, cause: str, way_out: str = "-ngl 0 runs on the CPU") -> None:
         super().__init__(f"{cause}. {way_out}.")
         self.cause = cause
+
+
+class Kernel(Protocol):
+    """What a card needs of a kernel. The simulator runs its function, and a real card its binary."""
+
+    function: Callable[..., None]
+    name: str
+    threads: int
+    signature: tuple[Any, ...]
+
+    def binary(self, capability: tuple[int, int]) -> bytes: ...
+
+
+class Command:
+    #: Ranges of addresses. One that is both read and written need only be among the latter.
+    reads: list[range]
+    writes: list[range]
+
+    def __call__(self) -> None:
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -61,7 +75,7 @@ class Card:
         """Queues a copy between any two addresses, on the host or on a card."""
         raise NotImplementedError
 
-    def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+    def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         raise NotImplementedError
 
     def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:

@@ -1,33 +1,20 @@
 """What a card is told to do. Each command knows the memory that it touches, so unrelated ones can overlap."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.card import Card, Command, Kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.runtime.backend import InTurn, Launch
-
-if TYPE_CHECKING:
-    from nbllm.backends.cuda.compiler import kernel
-
-
-class Command:
-    #: Ranges of addresses. One that is both read and written need only be among the latter.
-    reads: list[range]
-    writes: list[range]
-
-    def __call__(self) -> None:
-        raise NotImplementedError
 
 
 class Call(Command):
     """A kernel's annotations say which of its arguments it may write."""
 
-    def __init__(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
-        self.function, self.grid, self.arguments = function, (*grid, 1, 1)[:3], arguments
+    def __init__(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+        self.function, self.arguments = function, arguments
+        self.grid = (*grid, 1, 1)[:3]
         arrays = [x for x in zip(function.signature, arguments, strict=True) if isinstance(x[1], CardArray)]
         self.reads = [array.span for kind, array in arrays if not kind.mutable]
         self.writes = [array.span for kind, array in arrays if kind.mutable]
@@ -64,16 +51,20 @@ def dependencies(commands: Sequence[Command]) -> list[list[int]]:
         return list(itertools.chain.from_iterable(range(cuts[x.start], cuts[x.stop]) for x in spans))
 
     # Sets of commands are the bits of an integer. A piece of memory lies between two neighbouring cuts.
-    writer, users, ancestors, result = [0] * len(cuts), [0] * len(cuts), list[int](), []
+    writer, users = [0] * len(cuts), [0] * len(cuts)
+    ancestors: list[int] = []
+    result = []
     for number, command in enumerate(commands):
-        reads, writes, own, conflicts = pieces(command.reads), pieces(command.writes), 1 << number, 0
-        for piece in reads:
+        own = 1 << number
+        conflicts = 0
+        for piece in pieces(command.reads):
             conflicts |= writer[piece]
             users[piece] |= own
-        for piece in writes:
+        for piece in pieces(command.writes):
             conflicts |= users[piece] & ~own
             writer[piece] = users[piece] = own
-        direct, implied = [], own
+        direct = []
+        implied = own
         while conflicts := conflicts & ~implied:
             direct.append(conflicts.bit_length() - 1)
             implied |= ancestors[direct[-1]]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from nbllm.backends.cuda.card import CardError
+from nbllm.backends.cuda import SIMULATED
+from nbllm.backends.cuda.card import OLDEST_CAPABILITY, CardError
 from nbllm.backends.cuda.commands import Call
-from nbllm.backends.cuda.discovery import OLDEST_CAPABILITY, SIMULATED
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
 from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.backends.registry import Registry
@@ -19,16 +19,7 @@ if TYPE_CHECKING or not COMPILED:
 else:
     from nbllm.backends.cuda import intrinsics as hardware
 
-__all__ = [
-    "KERNELS",
-    "THREADS",
-    "assemble",
-    "cooperative",
-    "device",
-    "hardware",
-    "implements",
-    "kernel",
-]
+__all__ = ["KERNELS", "THREADS", "assemble", "cooperative", "device", "hardware", "implements", "kernel"]
 
 KERNELS = Registry()
 implements = KERNELS.implements
@@ -61,8 +52,10 @@ class kernel:
         oldest: tuple[int, int] = OLDEST_CAPABILITY,
     ) -> None:
         """The compiler limits the registers so that `blocks` blocks fit on a multiprocessor."""
-        self.bounds, self.oldest = (threads, blocks), oldest
-        self.function, self.threads, self.name = function, threads, function.__name__ + variant
+        self.function = function
+        self.name = function.__name__ + variant
+        self.threads, self.blocks = threads, blocks
+        self.oldest = oldest
         self.signature = signature_of(function)
         self.by_name[self.name] = self
 
@@ -75,7 +68,7 @@ class kernel:
 
     def ptx(self, capability: tuple[int, int]) -> str:
         def build() -> bytes:
-            text = compile_ptx(self.function, self.signature, capability, self.bounds)
+            text = compile_ptx(self.function, self.signature, capability, (self.threads, self.blocks))
             # Numba's name for the entry differs from run to run.
             return text.replace(re.findall(r"\.entry\s+(\w+)", text)[0], self.name).encode()
 
@@ -104,7 +97,8 @@ def assemble(ptx: str, capability: tuple[int, int], *options: str) -> tuple[byte
     from cuda.bindings import nvjitlink
 
     flags = ["-arch=sm_{}{}".format(*capability), *options]
-    linker, source = nvjitlink.create(len(flags), flags), ptx.encode()
+    source = ptx.encode()
+    linker = nvjitlink.create(len(flags), flags)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
         nvjitlink.complete(linker)

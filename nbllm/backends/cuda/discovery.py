@@ -1,15 +1,11 @@
 """Finds the cards, quickly where there are none."""
 
-import importlib.util
-import os
+import importlib
 from collections.abc import Iterable
 
-from nbllm.backends.cuda.card import Card, CardError
+from nbllm.backends.cuda import INSTALLED, SIMULATED
+from nbllm.backends.cuda.card import OLDEST_CAPABILITY, Card, CardError
 from nbllm.errors import NbllmError
-
-INSTALLED = importlib.util.find_spec("numba_cuda") is not None
-SIMULATED = INSTALLED and os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
-OLDEST_CAPABILITY = (7, 5)
 
 
 def find_cards(names: Iterable[str] | None = None, turn: int | None = None) -> list[Card]:

@@ -4,8 +4,6 @@ A split is captured as one CUDA graph. Numba's own launcher types and unpacks ev
 which takes longer than most of a small model's kernels run.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import logging
@@ -13,20 +11,17 @@ import math
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
-from nbllm.backends.cuda.card import Card, CardError
-from nbllm.backends.cuda.commands import Call, Command, Copy, dependencies
+from nbllm.backends.cuda.card import Card, CardError, Command, Kernel
+from nbllm.backends.cuda.commands import Call, Copy, dependencies
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
-
-if TYPE_CHECKING:
-    from nbllm.backends.cuda.compiler import kernel
 
 log = logging.getLogger(__name__)
 
@@ -139,14 +134,14 @@ class DriverCard(Card):
     def copy(self, target: int, source: int, size: int) -> None:
         _call(driver.cuMemcpyAsync, target, source, size, self._stream)
 
-    def _function(self, function: kernel) -> Any:
+    def _function(self, function: Kernel) -> Any:
         if function.name not in self._functions:
             self._enter()
             module = _call(driver.cuModuleLoadData, function.binary(self.capability))
             self._functions[function.name] = _call(driver.cuModuleGetFunction, module, function.name.encode())
         return self._functions[function.name]
 
-    def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+    def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         address, owner = pack_arguments(function.signature, arguments)
         fixed = self._function(function), *grid, function.threads, 1, 1, 0, self._stream, address, 0
 
@@ -162,10 +157,8 @@ class DriverCard(Card):
             return [_call(driver.cuGraphAddMemcpyNode, *where, x, self._context) for x in _pieces(command)]
         assert isinstance(command, Call)
         node = driver.CUDA_KERNEL_NODE_PARAMS()
-        node.func, (node.gridDimX, node.gridDimY, node.gridDimZ) = (
-            self._function(command.function),
-            command.grid,
-        )
+        node.func = self._function(command.function)
+        node.gridDimX, node.gridDimY, node.gridDimZ = command.grid
         node.blockDimX, node.blockDimY, node.blockDimZ = command.function.threads, 1, 1
         node.kernelParams, _owner = pack_arguments(command.function.signature, command.arguments)
         return [_call(driver.cuGraphAddKernelNode, *where, node)]
@@ -179,7 +172,8 @@ class DriverCard(Card):
 
     def _as_graph(self, commands: Sequence[Command]) -> Launch:
         self._enter()
-        graph, nodes = _call(driver.cuGraphCreate, 0), list[list[Any]]()
+        graph = _call(driver.cuGraphCreate, 0)
+        nodes: list[list[Any]] = []
         try:
             for command, earlier in zip(commands, dependencies(commands), strict=True):
                 nodes.append(self._add(graph, command, [node for at in earlier for node in nodes[at]]))

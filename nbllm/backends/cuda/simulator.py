@@ -10,8 +10,7 @@ import numpy as np
 
 from nbllm import host
 from nbllm.backends.cuda import twins
-from nbllm.backends.cuda.card import TENSOR_CORES, Card
-from nbllm.backends.cuda.compiler import kernel
+from nbllm.backends.cuda.card import TENSOR_CORES, Card, Kernel
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.backends.cuda.toolkit import cuda, simulator
 from nbllm.backends.cuda.turns import Meeting, Turns
@@ -41,8 +40,9 @@ class _Block:
         self._function, self._block_dim = function, block
 
     def run(self, place: tuple[int, ...], *arguments: Any) -> None:
-        count, turns = self._block_dim[0], Turns()
-        barrier, warps = Meeting(count), [twins.Warp() for _ in range(count // twins.WARP)]
+        count = self._block_dim[0]
+        turns, barrier = Turns(), Meeting(count)
+        warps = [twins.Warp() for _ in range(count // twins.WARP)]
 
         def work() -> None:
             with np.errstate(all="ignore"):  # a card makes infinities and NaN without complaint
@@ -52,7 +52,9 @@ class _Block:
             simulator.BlockThread(turns.taking(work), self, place, (at, 0, 0), False) for at in range(count)
         ]
         for at, thread in enumerate(threads):
-            thread.wait_at, thread.warp, thread.copies = turns.wait_at, warps[at // twins.WARP], [[]]
+            thread.wait_at = turns.wait_at
+            thread.warp = warps[at // twins.WARP]
+            thread.copies = [[]]
             thread.syncthreads = lambda: turns.wait_at(barrier)
         turns.run(threads)
 
@@ -73,7 +75,7 @@ class SimulatedCard(Card):
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
 
-    def bind(self, function: kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+    def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         values = [_as_argument(*pair) for pair in zip(function.signature, arguments, strict=True)]
         # The simulator would copy arrays and wrap them in slow proxies, so it is handed a closure. It
         # replaces `cuda` in the globals of the function that it launches, which must be the kernel's.

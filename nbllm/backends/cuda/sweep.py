@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nbllm.backends.cuda.commands import Call, Command
-from nbllm.backends.cuda.compiler import THREADS, kernel
+from nbllm.backends.cuda.card import Command, Kernel
+from nbllm.backends.cuda.commands import Call
+from nbllm.backends.cuda.compiler import THREADS
 from nbllm.backends.cuda.memory import CardArray, CardBuffer
 
 #: Enough blocks that a card has others to run while some wait for memory, in multiples of those resident.
@@ -35,9 +36,10 @@ class Entry:
 class Sweep(Call):
     """The kernel takes the table and then `shared`. The grid's second axis is the entries."""
 
-    def __init__(self, function: kernel, entries: Sequence[Entry], shared: tuple[Any, ...]) -> None:
+    def __init__(self, function: Kernel, entries: Sequence[Entry], shared: tuple[Any, ...]) -> None:
         self.entries, self.shared = entries, shared
-        rows, memory = np.array([entry.row for entry in entries], np.int64), CardBuffer(shared[0].card)
+        rows = np.array([entry.row for entry in entries], np.int64)
+        memory = CardBuffer(shared[0].card)
         table = replace(memory.allocate(rows.nbytes), element=rows.dtype).reshape(rows.shape)
         memory.write(table, rows)
         blocks = min(-(-int(rows[:, 0].max()) // THREADS), WAVES * memory.card.resident_blocks)

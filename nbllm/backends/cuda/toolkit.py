@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from nbllm.backends.cuda.discovery import INSTALLED, SIMULATED
+from nbllm.backends.cuda import INSTALLED, SIMULATED
 
 COMPILED = INSTALLED and not SIMULATED
 
