@@ -42,27 +42,23 @@ def shards_of(folder: Path) -> list[Path]:
 
 
 def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """The library reads and checks the header. It can neither map a tensor nor give NumPy a BF16 one."""
     tensors = {}
     for path in paths:
         mapped = MappedFile.at(path)
         try:
-            with safe_open(path, "numpy"):
-                pass
+            file: Any = safe_open(path, "numpy")
         except SafetensorError as error:
             raise NbllmError(
                 f"{path} is truncated or damaged ({error}). Download or copy it again."
             ) from None
-        # The library has checked the header, but can neither map a tensor nor give NumPy a BF16 one.
-        start = 8 + int.from_bytes(mapped.bytes[:8], "little")
-        entries = json.loads(mapped.bytes[8:start])
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            if entry["dtype"] not in [dtype.name for dtype in FLOAT_TYPES]:
-                raise NbllmError(
-                    f"{path}: {name} is {entry['dtype']}; nbllm imports F32, F16 and BF16 weights."
-                )
-            offset = start + entry["data_offsets"][0]
-            tensors[name] = mapped.tensor(offset, tuple(entry["shape"]), dtype_named(entry["dtype"]))
+        offset = 8 + int.from_bytes(mapped.bytes[:8], "little")  # the tensors follow the header with no gaps
+        for name in file.offset_keys():
+            dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+            if dtype not in [each.name for each in FLOAT_TYPES]:
+                raise NbllmError(f"{path}: {name} is {dtype}; nbllm imports F32, F16 and BF16 weights.")
+            tensors[name] = mapped.tensor(offset, tuple(shape), dtype_named(dtype))
+            offset += tensors[name].nbytes
     return tensors
 
 
