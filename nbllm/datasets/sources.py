@@ -13,12 +13,13 @@ from typing import IO, Any
 from nbllm.errors import NbllmError
 from nbllm.formats.output import writing
 from nbllm.settings import DataSource, TextSettings, TextSource
-from nbllm.text.reading import CHUNK_BYTES, BinaryFileError, TextFile
+from nbllm.text.reading import CHUNK_SIZE, BinaryFileError, TextFile
 
 log = logging.getLogger(__name__)
 
 PARQUET_MAGIC = b"PAR1"
 MOST_NAMES_LISTED = 10
+_TEXT_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def listed(source: DataSource | None) -> list[TextSource]:
@@ -33,14 +34,15 @@ def name_of(files: Sequence[TextFile]) -> str:
 
 def _require_text(file: TextFile) -> None:
     if not file.start().startswith(PARQUET_MAGIC):
-        file.find_encoding()
+        file.require_text()
 
 
 def _in_folder(folder: Path, settings: TextSettings) -> list[TextFile]:
     def refuse(error: OSError) -> None:
         raise NbllmError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    files, skipped, seen = [], [], set()
+    files, skipped = [], []
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := Path(parent).resolve()) in seen:  # a link may lead back up
             folders.clear()
@@ -55,18 +57,21 @@ def _in_folder(folder: Path, settings: TextSettings) -> list[TextFile]:
             try:
                 _require_text(TextFile(str(path), path, settings.encoding))
                 files.append(TextFile(str(path), path, settings.encoding, settings.verbatim))
-            except BinaryFileError:
+            except BinaryFileError as error:
+                if path.name.lower().removesuffix(".gz").endswith(_TEXT_SUFFIXES):  # it was meant to be read
+                    log.warning("%s It is left out.", error)
                 skipped.append(f"{path} (binary)")
     if skipped:
         more = len(skipped) - MOST_NAMES_LISTED
-        log.info("Skipped %s%s.", ", ".join(skipped[:MOST_NAMES_LISTED]), f" and {more:,} more" * (more > 0))
+        rest = f" and {more:,} more" if more > 0 else ""
+        log.info("Skipped %s%s.", ", ".join(skipped[:MOST_NAMES_LISTED]), rest)
     if not files:
         raise NbllmError(f"The folder {folder} holds no text or data file.")
     return files
 
 
 def _spooled(stream: IO[Any], name: str, path: Path, settings: TextSettings) -> TextFile:
-    start = stream.read(CHUNK_BYTES)
+    start = stream.read(CHUNK_SIZE)
     is_text = isinstance(start, str)
     file = TextFile(name, path, None if is_text else settings.encoding, is_text or settings.verbatim)
     with writing(path), path.open("wb") as copy:

@@ -132,7 +132,8 @@ def _from_json(origin: str, record: Any) -> Task:
 
 def _binary_rows(file: TextFile) -> Iterator[tuple[str, tuple[str, list[str], list[int]]]]:
     """A count and each task's offset. A task is a string, a count, that many strings and as many labels."""
-    content, at, place = file.content(), 0, "its table of tasks"
+    content = file.content()
+    at, place = 0, "its table of tasks"
 
     def take(size: int) -> bytes:
         nonlocal at
@@ -151,7 +152,8 @@ def _binary_rows(file: TextFile) -> Iterator[tuple[str, tuple[str, list[str], li
 
     for number, offset in enumerate(numbers(*numbers(1)), 1):
         at, place = offset, f"task {number}"
-        question, (count,) = string(), numbers(1)
+        question = string()
+        (count,) = numbers(1)
         if count > MOST_CHOICES:
             raise NbllmError(f"{file.name}, {place}: it claims {count:,} choices, so the file is damaged.")
         choices = [string() for _ in range(count)]
@@ -165,7 +167,7 @@ def _format(file: TextFile, kind: str) -> tuple[Iterator[tuple[str, Any]], Any]:
     if kind == "winogrande":
         return _winogrande_rows(file), _winogrande
     try:
-        file.find_encoding()
+        file.require_text()
     except BinaryFileError:
         return _binary_rows(file), lambda origin, row: _question(origin, *row)
     is_array = next(file.chunks()).lstrip().startswith("[") and not looks_like_json_lines(file)

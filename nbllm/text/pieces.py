@@ -29,7 +29,8 @@ def _is_clean_cut(tokenizer: Tokenizer, text: str, at: int, parse_special: bool)
 def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], parse_special: bool, name: str) -> Iterator[str]:
     text, searched = "", PIECE
     for chunk in chunks:
-        text, start = text + chunk, 0
+        text += chunk
+        start = 0
         while searched + 2 * MARGIN <= len(text):
             ends = itertools.islice(_WORD_END.finditer(text, searched, searched + MARGIN), 4)
             cuts = (end.start() for end in ends if _is_clean_cut(tokenizer, text, end.start(), parse_special))

@@ -4,15 +4,17 @@ import codecs
 import gzip
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import TextIOWrapper
 from pathlib import Path
-from typing import IO, cast
+from typing import BinaryIO, cast
 
 from nbllm.errors import NbllmError
 
-CHUNK_BYTES = 2**16
+CHUNK_SIZE = 2**16
 #: The most characters in a record, or in a stretch of text with no break between words.
 LONGEST_RECORD = 2**24
 
@@ -45,96 +47,86 @@ class TextFile:
     position: int = 0
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    def _opened(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         """The stored bytes, and the same unpacked."""
         try:
             with self.path.open("rb") as stored:
                 is_packed = stored.peek(2).startswith(b"\x1f\x8b")
-                yield stored, cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_packed else stored
+                yield stored, cast(BinaryIO, gzip.GzipFile(fileobj=stored)) if is_packed else stored
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise NbllmError(f"{self.name} is a truncated or damaged gzip file ({error}).") from None
         except OSError as error:
             raise NbllmError(f"Cannot read {self.name}: {error.strerror}.") from None
 
+    def content(self, size: int = -1) -> bytes:
+        with self._opened() as (_, content):
+            return content.read(size)
+
     def start(self) -> bytes:
-        with self._opened() as (_, content):
-            return content.read(4096)
+        return self.content(4096)
 
-    def content(self) -> bytes:
-        with self._opened() as (_, content):
-            return content.read()
+    def _codec(self) -> str:
+        start = b"" if self.verbatim else self.start()
+        marked = (name for mark, name in _MARKS.items() if start.startswith(mark))
+        return next(marked, self.encoding or "utf-8")
 
-    def find_encoding(self) -> str:
+    def require_text(self) -> None:
         """Refuses a model or an archive from its first bytes."""
-        if self.verbatim:
-            return self.encoding or "utf-8"
+        if self.verbatim or len("aa".encode(self._codec())) > 2:  # text in UTF-16 has zero bytes too
+            return
         start = self.start()
-        if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-            return marked
-        if self.encoding and len("aa".encode(self.encoding)) > 2:  # its text has zero bytes
-            return self.encoding
-        for order, high, low in (("le", start[1::2], start[::2]), ("be", start[::2], start[1::2])):
-            if high.count(0) > max(2, len(high) / 4, 20 * low.count(0)) and not start.startswith(b"GGUF"):
-                raise NbllmError(
-                    f"{self.name} looks like UTF-16 with no byte-order mark. "
-                    f"If it is, give --encoding utf-16-{order}."
-                )
         if b"\0" in start or start.startswith(b"%PDF-") or len(_CONTROL.findall(start)) > 8 + len(start) / 50:
             raise BinaryFileError(
-                f"{self.name} is a binary file. Give text, JSON, CSV or Parquet; "
-                "text in UTF-16 or UTF-32 with no byte-order mark needs --encoding."
+                f"{self.name} is a binary file, or UTF-16 with no byte-order mark. Give text, JSON, CSV or "
+                "Parquet, or name its encoding: --encoding utf-16-le, utf-16-be, utf-32-le or utf-32-be."
             )
-        return self.encoding or "utf-8"
 
-    def _decoded(self) -> Iterator[str]:
-        encoding = self.find_encoding()
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-        with self._opened() as (stored, content):
-            while True:
-                raw, self.position = content.read(CHUNK_BYTES), stored.tell()
-                try:
-                    text = decoder.decode(raw, final=not raw)
-                except UnicodeError as error:
-                    line += raw.count(b"\n", 0, getattr(error, "start", 0))
-                    raise NbllmError(
-                        f"{self.name} is not valid {encoding.removesuffix('-sig').upper()} at line {line}. "
-                        "Name its encoding, as in --encoding cp1252, or save it as UTF-8."
-                    ) from None
-                line += text.count("\n")
-                yield text
-                if not raw:
-                    return
+    def _decoded(self, size: int, by_line: bool) -> Iterator[str]:
+        """At most `size` characters at a time. Windows line ends may still be there."""
+        self.require_text()
+        codec = self._codec()
+        number = 1
+        try:
+            # A lone carriage return ends a line only in a file whose first line ends so.
+            with self._opened() as (_, content), TextIOWrapper(content, codec, newline="") as text:
+                is_old_mac = not self.verbatim and text.readline(LONGEST_RECORD).endswith("\r")
+            newline = None if is_old_mac else "\n"
+            with self._opened() as (stored, content), TextIOWrapper(content, codec, newline=newline) as text:
+                while piece := text.readline(size) if by_line else text.read(size):
+                    self.position = stored.tell()
+                    number += piece.count("\n")
+                    yield piece
+        except UnicodeError as error:
+            if not by_line:  # only reading by lines shows where the error is
+                deque(self._decoded(size, by_line=True), maxlen=0)
+            if isinstance(error, UnicodeDecodeError):
+                number += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            raise NbllmError(
+                f"{self.name} is not valid {codec.removesuffix('-sig').upper()} at line {number}. "
+                "Name its encoding, as in --encoding cp1252, or save it as UTF-8."
+            ) from None
+
+    def _plain(self, text: str) -> str:
+        """Text that was converted for Windows twice has two carriage returns."""
+        return text if self.verbatim else text.replace("\r\n", "\n").replace("\r\n", "\n")
 
     def chunks(self, keep_final_newline: bool = True) -> Iterator[str]:
         """One final newline is dropped unless it is kept, as llama.cpp's -f drops it."""
-        if self.verbatim:
-            yield from self._decoded()
-            return
-        held, line_end = "", ""
-        for chunk in self._decoded():
+        held = ""
+        for chunk in self._decoded(CHUNK_SIZE, by_line=False):
             text = held + chunk
-            if not line_end and (first := re.search(r"\r?\n|\r(?=.)", text)):
-                # A lone carriage return ends a line only in a file whose first line ends so.
-                line_end = "\r" if first[0] == "\r" else "\r\n"
             end = len(text.removesuffix("\n").removesuffix("\r"))
-            yield text[:end].replace("\r\n", "\n").replace(line_end or "\r\n", "\n")
+            yield self._plain(text[:end])
             held = text[end:]
-        held = held.replace(line_end or "\r", "\n")
-        yield held if keep_final_newline else held.removesuffix("\n")
+        held = self._plain(held)
+        yield held if keep_final_newline or self.verbatim else held.removesuffix("\n")
 
     def lines(self) -> Iterator[str]:
         """Each with its newline."""
-        waiting, size, number = list[str](), 0, 1
-        for chunk in self.chunks():
-            *ends, rest = chunk.split("\n")
-            for end in ends:
-                yield "".join([*waiting, end, "\n"])
-                waiting, size, number = [], 0, number + 1
-            waiting.append(rest)
-            if (size := size + len(rest)) > LONGEST_RECORD:
+        for number, line in enumerate(self._decoded(2 * LONGEST_RECORD, by_line=True), 1):
+            if len(line) > LONGEST_RECORD + len("\r\n"):
                 raise too_long(f"{self.name}, line {number}")
-        if size:
-            yield "".join(waiting)
+            yield self._plain(line)
 
 
 def too_long(origin: str) -> NbllmError:

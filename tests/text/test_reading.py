@@ -20,7 +20,7 @@ def read(tmp_path, content, **settings):
 )
 @pytest.mark.parametrize("chunk", [1, 3, 1000])
 def test_the_way_a_file_was_saved_does_not_matter(tmp_path, monkeypatch, encoding, mark, line_end, chunk):
-    monkeypatch.setattr("nbllm.text.reading.CHUNK_BYTES", chunk)
+    monkeypatch.setattr("nbllm.text.reading.CHUNK_SIZE", chunk)
     content = (mark + CLEAN.replace("\n", line_end)).encode(encoding)
     assert read(tmp_path, content) == read(tmp_path, gzip.compress(content)) == CLEAN[:-1]
 
@@ -32,6 +32,16 @@ def test_an_encoding_can_be_named(tmp_path, encoding):
 
 def test_a_stray_carriage_return_is_text(tmp_path):
     assert read(tmp_path, b"one\r\n10%\r20%\n") == "one\n10%\r20%"
+
+
+def test_line_ends_that_were_converted_twice_are_one_newline(tmp_path):
+    assert read(tmp_path, b"one\r\ntwo\r\r\nthree") == "one\ntwo\nthree"
+
+
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\xff"), ("utf-16", b"\0\xdc")])
+def test_a_bad_byte_far_into_a_file_is_placed(tmp_path, encoding, bad):
+    with pytest.raises(NbllmError, match=f"not valid {encoding.upper()} at line 50001"):
+        read(tmp_path, ("上 line\n" * 50_000).encode(encoding) + bad + b"  ")
 
 
 def test_exactly_one_final_newline_is_dropped(tmp_path):
