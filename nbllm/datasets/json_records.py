@@ -1,86 +1,126 @@
 """Reads JSON Lines, a JSON array or a run of JSON values, one record at a time."""
 
+import itertools
 import json
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+import ijson
 
 from nbllm.datasets.records import RecordError, Schema, plain_name
 from nbllm.errors import NbllmError
 from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
 #: A byte-order mark stays behind where files were joined.
-_PADDING = " \t\r\n\ufeff\x1a"
-_NOT_PADDING = re.compile(f"[^{_PADDING}]")
+PADDING = " \t\r\n\ufeff\x1a"
+_OPEN_STRING = r'"(?:[^"\\]++|\\.)*+'
+_BEFORE_OPEN_STRING = re.compile(rf'(?:[^"]*+(?=")(?:{_OPEN_STRING}")?)*+', re.DOTALL)
+_LEXEMES = re.compile(rf'{_OPEN_STRING}"?|NaN|-?Infinity|[\ufeff\x1a]|,(?=[{PADDING}]*\])', re.DOTALL)
+#: ijson refuses NaN and infinities, and turns half of a surrogate pair into "?". Those are quoted behind a
+#: NUL, and so is a string that itself begins with one.
+_NEEDS_QUOTING = re.compile(r'[NI-]|"\\u0000|".*?\\u[dD]')
+_NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_PARSE_ERRORS = ijson.JSONError, ValueError, ArithmeticError
+_TRUNCATED = "a value is unfinished, so the file is probably truncated"
 
 
-def _cause(error: Exception) -> str:
-    return f"it is not valid JSON ({getattr(error, 'msg', None) or 'too deep or too long a value'})"
+def _not_json(error: Exception) -> str:
+    cause = "too deep a value" if isinstance(error, RecursionError) else getattr(error, "msg", error.args[0])
+    text = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
+    return f"it is not valid JSON ({text.splitlines()[0].rstrip('.'):.100})"
 
 
 def json_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
     """Each record's place, and its value or its `RecordError`."""
     for number, line in enumerate(file.lines(), 1):
-        if line := line.strip(_PADDING):
+        if line := line.strip(PADDING):
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
-                value = RecordError(_cause(error))
+                value = RecordError(_not_json(error))
             yield f"line {number}", value
 
 
-class Values:
-    """Holds only as much of the file as the value that it is reading needs."""
+def _standard(lexeme: re.Match[str]) -> str:
+    """Drops padding and a last comma. What only Python's json can read passes through ijson as a string."""
+    if _NEEDS_QUOTING.match(lexeme[0]):
+        with suppress(ValueError):  # ijson will report a broken string
+            return json.dumps("\0" + json.dumps(json.loads(lexeme[0])))
+    return lexeme[0] if lexeme[0].startswith('"') else " "
+
+
+class Parser:
+    """Gives ijson one line at a time, since its events do not say where they are."""
 
     def __init__(self, file: TextFile) -> None:
-        self._name, self._chunks = file.name, file.chunks()
-        self._text, self._at, self.line = "", 0, 1
+        self._file = file
+        self.line = 1
+        self.in_array = False
+        #: Where the value that is being built began, or None between values.
+        self._value_line: int | None = None
+        self._read_since_value = 0
+        self.events = self._events()
 
-    def _read_more(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
-        parts = [self._text[self._at :]]
-        wanted, size = len(parts[0]), 0
-        while size <= wanted and (chunk := next(self._chunks, None)) is not None:
-            parts.append(chunk)
-            size += len(chunk)
-        self._text, self._at = "".join(parts), 0
-        return size > 0
+    def _pieces(self) -> Iterator[str]:
+        """None ends inside a string. What is held doubles, so a long string is scanned only a few times."""
+        held, wanted = "", 0
+        for chunk in self._file.chunks():
+            held += chunk
+            self._read_since_value += len(chunk)
+            if self._read_since_value > 2 * LONGEST_RECORD:  # a wrapping object holds many records
+                raise too_long(f"{self._file.name}, line {self._value_line or self.line}")
+            if len(held) >= wanted and (whole := _BEFORE_OPEN_STRING.match(held)):
+                yield whole[0]
+                held = held[whole.end() :]
+                wanted = 2 * len(held)
+        yield held
+        if '"' in _BEFORE_OPEN_STRING.sub("", held, count=1):  # outside an array, ijson would drop it
+            raise self._error(_TRUNCATED)
 
-    def _advance(self, to: int) -> None:
-        self.line, self._at = self.line + self._text.count("\n", self._at, to), to
+    def _error(self, cause: str) -> NbllmError:
+        return NbllmError(f"{self._file.name}, line {self.line}: {cause}. The rest cannot be read.")
 
-    def peek(self) -> str:
-        """The next character that is not padding, or nothing at the end."""
-        while not (found := _NOT_PADDING.search(self._text, self._at)):
-            self._advance(len(self._text))
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
+    def _events(self) -> Iterator[tuple[str, Any]]:
+        events = ijson.sendable_list()
+        parser = ijson.get_backend("yajl2_c").basic_parse_coro(events, multiple_values=True)
+        for piece in self._pieces():
+            for line in _LEXEMES.sub(_standard, piece).encode().splitlines(keepends=True):
+                try:
+                    parser.send(line)
+                except _PARSE_ERRORS as error:
+                    yield from events  # the records before the error come first
+                    comma = "a comma is missing, or " if self.in_array and not self._value_line else ""
+                    raise self._error(comma + _not_json(error)) from None
+                yield from events
+                events.clear()
+                self.line += line.count(b"\n")
+        try:
+            parser.close()
+        except _PARSE_ERRORS:
+            raise self._error(_TRUNCATED) from None
+        yield from events
 
-    def skip(self, sign: str) -> bool:
-        if is_next := self.peek() == sign:
-            self._at += 1
-        return is_next
-
-    def error(self, cause: str, line: int) -> NbllmError:
-        return NbllmError(f"{self._name}, line {line}: {cause}. The records after it cannot be told apart.")
-
-    def take(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
-            except (ValueError, RecursionError) as error:
-                line = self.line + self._text.count("\n", self._at, getattr(error, "pos", self._at))
-                is_cut_off = "Unterminated" in str(error) or getattr(error, "pos", 0) > len(self._text) - 16
-                if is_cut_off and len(self._text) - self._at > LONGEST_RECORD:
-                    raise too_long(f"{self._name}, line {self.line}") from None
-                if not is_cut_off or not self._read_more():
-                    raise self.error(_cause(error), line) from None
-            else:
-                self._advance(end)
-                return value
+    def value(self, first: tuple[str, Any]) -> Any:
+        """The value that begins with the event `first`."""
+        self._value_line = self.line
+        builder = ijson.ObjectBuilder()
+        depth = 0
+        for event, content in itertools.chain([first], self.events):
+            if event == "number" and not isinstance(content, int):
+                content = float(content)
+            elif isinstance(content, str) and content.startswith("\0"):
+                content = json.loads(content[1:])
+            builder.event(event, content)
+            if (depth := depth + _NESTING.get(event, 0)) == 0:
+                break
+            if depth > sys.getrecursionlimit():
+                raise self._error("it has too deep a value")
+        self._value_line = None
+        self._read_since_value = 0
+        return builder.value
 
 
 def _is_turn(value: Any) -> bool:
@@ -89,11 +129,13 @@ def _is_turn(value: Any) -> bool:
 
 def json_values(file: TextFile, schema: Schema) -> Iterator[tuple[str, Any]]:
     """An array is opened, unless it is one conversation's turns. So is the only list of a wrapping object."""
-    values = Values(file)
-    while values.peek():
-        place = f"line {values.line}"
-        if not values.skip("["):
-            value = values.take()
+    if not any(chunk.strip(PADDING) for chunk in file.chunks()):
+        return
+    parser = Parser(file)
+    for first in parser.events:
+        place = f"line {parser.line}"
+        if first[0] != "start_array":
+            value = parser.value(first)
             is_unknown = isinstance(value, dict) and not schema.kind_of(list(map(plain_name, value)))
             lists = [each for each in value.values() if isinstance(each, list)] if is_unknown else []
             if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict) and not _is_turn(lists[0][0]):
@@ -101,16 +143,14 @@ def json_values(file: TextFile, schema: Schema) -> Iterator[tuple[str, Any]]:
             else:
                 yield place, value
             continue
-        turns, number = list[Any](), 0
-        while not values.skip("]"):
-            if not values.peek():
-                raise NbllmError(f"{file.name} ends inside its JSON array, so it is probably truncated.")
-            line, number, value = values.line, number + 1, values.take()
+        turns: list[Any] = []
+        parser.in_array = True
+        for number, event in enumerate(itertools.takewhile(lambda x: x[0] != "end_array", parser.events), 1):
+            line, value = parser.line, parser.value(event)
             if _is_turn(value) and len(turns) == number - 1 and schema.kind_of(list(value)) is None:
                 turns.append(value)
             else:
                 yield f"line {line}, record {number}", value
-            if not values.skip(",") and values.peek() not in ("]", ""):
-                raise values.error("a comma is missing", values.line)
+        parser.in_array = False
         if turns:
             yield place, turns

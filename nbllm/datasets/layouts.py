@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from nbllm.datasets.json_records import Values, json_lines, json_values
+from nbllm.datasets.json_records import PADDING, Parser, json_lines, json_values
 from nbllm.datasets.records import Schema, plain_name
 from nbllm.datasets.sources import PARQUET_MAGIC
 from nbllm.datasets.tables import find_header, parquet_records, table_records
@@ -19,11 +19,11 @@ _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "cs
 
 
 def _starts_with_record(file: TextFile, schema: Schema) -> bool:
-    values = Values(file)
-    with suppress(NbllmError):
-        values.skip("[")
-        if values.peek() == "{":
-            return schema.kind_of(list(map(plain_name, values.take()))) is not None
+    if next(file.chunks()).lstrip(PADDING).removeprefix("[").lstrip(PADDING).startswith("{"):
+        parser = Parser(file)
+        with suppress(NbllmError):
+            record = parser.value(next(event for event in parser.events if event[0] == "start_map"))
+            return schema.kind_of(list(map(plain_name, record))) is not None
     return False
 
 
@@ -44,7 +44,8 @@ def format_of(file: TextFile, settings: TextSettings) -> str:
         return settings.data_format or "text"
     if file.start().startswith(PARQUET_MAGIC):
         return "parquet"
-    schema, start = Schema(settings), next(file.chunks()).lstrip()
+    schema = Schema(settings)
+    start = next(file.chunks()).lstrip()
     found = _SUFFIXES.get(PurePath(file.name.lower().removesuffix(".gz")).suffix)
     if found in ("json", "jsonl") or (found is None and _starts_with_record(file, schema)):
         # The content decides between the two, since each is often saved under the other's name.

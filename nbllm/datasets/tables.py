@@ -39,9 +39,19 @@ def find_header(lines: list[str], schema: Schema) -> Header | None:
 
 
 def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    row_size, has_ended = 0, False
+
+    def lines() -> Iterator[str]:
+        """Notes what csv has asked for, since its errors are all of one type."""
+        nonlocal row_size, has_ended
+        for line in itertools.islice(file.lines(), header.lines_above + 1, None):
+            row_size += len(line)
+            yield line
+        has_ended = True
+
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     reader = csv.reader(
-        itertools.islice(file.lines(), header.lines_above + 1, None),
+        lines(),
         delimiter=header.separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=header.is_spaced,
@@ -49,14 +59,15 @@ def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, l
     )
     while True:
         line = header.lines_above + reader.line_num + 2
+        row_size = 0
         try:
             yield line, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if "field limit" in str(error):
+            if row_size > LONGEST_RECORD:
                 raise too_long(f"{file.name}, line {line}") from None
-            if "end of data" in str(error) and header.separator != "\t":
+            if has_ended and header.separator != "\t":
                 raise NbllmError(
                     f"{file.name}, line {line}: a quote is never closed, so the rows after it cannot be read."
                 ) from None

@@ -11,6 +11,9 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
+from nbllm.datasets.json_records import json_values
+from nbllm.datasets.records import Schema
+from nbllm.text.reading import TextFile
 from tests.support import chat, json_lines, replies_of
 
 PAIRS = [('Why, "friend"?', "Déjà vu;\ntwice."), ("When?", "Now"), ("a|b\tc", "42")]
@@ -41,6 +44,8 @@ FILES = {
     "array.jsonl": json.dumps(RECORDS, indent=2),
     "array.txt": json.dumps(RECORDS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "last-comma.json": json.dumps(RECORDS, indent=2).removesuffix("\n]") + ",\n]\x1a",
+    "joined.json": json.dumps(RECORDS[:1], indent=2) + "\ufeff" + json.dumps(RECORDS[1:]),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "keys.jsonl": as_lines(lambda a, b: {" Prompt": a, "COMPLETION ": b, "id": 7}),
     "question.jsonl": as_lines(lambda a, b: {"question": a, "answer": b}),
@@ -86,10 +91,31 @@ def expected(chat_model):
     + [(name, saving) for name in ("lines.json", "array.jsonl", "title.csv") for saving in list(SAVINGS)[1:]],
 )
 def test_every_form_gives_the_same_tokens(samples, tmp_path, monkeypatch, expected, name, saving):
-    monkeypatch.setattr("nbllm.text.reading.CHUNK_BYTES", 300 if saving == "clean" else 199)
+    monkeypatch.setattr("nbllm.text.reading.CHUNK_SIZE", 300 if saving == "clean" else 199)
     path = tmp_path / (name + ".gz" * (saving == "gzip"))
     path.write_bytes(SAVINGS[saving](FILES[name]))
     assert tokens(samples(path)) == expected
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "[NaN, Infinity, -Infinity, 1e999, -0.0, 0.1, 1E2, 1" + "0" * 30 + "]",
+        r'["NaN, ]", "\"-Infinity\\", "\ud83d", "\ude00", "\ud83e\udd99", "\u0000NaN", "\\ud", "\u0000"]',
+        '{"\\ud83d": "\ufeff", "a": 1, "a": [[], {}]}',
+    ],
+)
+def test_a_json_array_holds_what_pythons_json_reads(tmp_path, monkeypatch, value, chunk):
+    monkeypatch.setattr("nbllm.text.reading.CHUNK_SIZE", chunk)
+    (tmp_path / "a.json").write_bytes(f'[\n{{"text": {value}}}]'.encode())
+    found = list(json_values(TextFile("a.json", tmp_path / "a.json"), Schema(nbllm.TextSettings())))
+    assert repr(found) == repr([("line 2, record 1", {"text": json.loads(value)})])
+
+
+def test_a_wrapping_object_may_be_longer_than_a_record(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"data": [{"text": "a" * 2**20}] * 30}))
+    assert len(list(json_values(TextFile("a.json", tmp_path / "a.json"), Schema(nbllm.TextSettings())))) == 30
 
 
 def test_parquet(samples, tmp_path, expected):
@@ -168,6 +194,13 @@ def test_a_folder_is_read_in_order_without_its_hidden_and_binary_files(samples, 
     assert "d.txt" in empty
 
 
+def test_a_text_file_that_a_folder_leaves_out_is_warned_about(samples, tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes("Some text".encode("utf-16-le"))
+    json_lines(tmp_path / "b.jsonl", [{"text": "J"}])
+    assert len(samples(tmp_path)) == 1
+    assert "a.txt is a binary file, or UTF-16 with no byte-order mark" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -207,6 +240,11 @@ def test_a_bad_record_gives_its_file_line_and_cause(samples, tmp_path, caplog, l
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: a comma is missing"),
         ("a.json", '[\n{"text": "a"},\n{"txt": "b"}]', "line 3, record 2: its fields"),
         ("a.json", '[{"text": "a"},', "probably truncated"),
+        ("a.json", '{\n"text": "a"}\n"b', "line 3: .*probably truncated"),
+        ("a.json", '[\n{"text": "a\nb"}]', "line 2: it is not valid JSON"),
+        ("a.json", '[{"text": "\\ud83d"}]', "line 1, record 1: .*surrogate"),
+        pytest.param("a.json", "[" * 5000, "too deep", id="deep"),
+        ("a.csv", 'prompt,completion\na,b\n"c"d,e', "line 3: its quotes are out of place"),
         ("a.jsonl", '{"text": ""}', "no usable sample"),
     ],
 )
@@ -224,3 +262,9 @@ def test_an_endless_record_is_refused_without_reading_it_all(samples, tmp_path, 
     path.write_bytes(gzip.compress(start.encode()) + gzip.compress(b"a " * 2**23) * 3 + b"never reached")
     with pytest.raises(NbllmError, match="passes the limit of 16,777,216 characters"):
         samples(path)
+
+
+def test_an_endless_cell_of_many_lines_is_refused(samples, tmp_path):
+    (tmp_path / "data.csv").write_text('text\nfirst\n"' + ("a" * 1023 + "\n") * (2**14 + 1))
+    with pytest.raises(NbllmError, match="line 3: this record passes the limit"):
+        samples(tmp_path / "data.csv")
