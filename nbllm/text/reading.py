@@ -115,7 +115,7 @@ class TextFile:
         held = ""
         for chunk in self._decoded(CHUNK_SIZE, by_line=False):
             text = held + chunk
-            end = len(text.removesuffix("\n").removesuffix("\r"))
+            end = len(text.removesuffix("\n").removesuffix("\r").removesuffix("\r"))
             yield self._plain(text[:end])
             held = text[end:]
         held = self._plain(held)

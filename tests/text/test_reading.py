@@ -34,7 +34,9 @@ def test_a_stray_carriage_return_is_text(tmp_path):
     assert read(tmp_path, b"one\r\n10%\r20%\n") == "one\n10%\r20%"
 
 
-def test_line_ends_that_were_converted_twice_are_one_newline(tmp_path):
+@pytest.mark.parametrize("chunk", [1, 2, 1000])
+def test_line_ends_that_were_converted_twice_are_one_newline(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr("nbllm.text.reading.CHUNK_SIZE", chunk)
     assert read(tmp_path, b"one\r\ntwo\r\r\nthree") == "one\ntwo\nthree"
 
 
