@@ -44,9 +44,8 @@ def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DT
         if kind == "attn_output" and usual is DType.Q4_K:
             return DType.Q5_K
     if kind == "attn_v":  # not every block need have one
-        having = [
-            block_of(x) or 0 for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight"))
-        ]
+        with_values = (x for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight")))
+        having = [block_of(x) or 0 for x in with_values]
         block, blocks = sum(each < block for each in having), len(having)
     is_sensitive = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
     if is_falcon and kind == "ffn_down" and usual is DType.Q4_K and block >= blocks // 16:

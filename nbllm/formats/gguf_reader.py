@@ -17,19 +17,8 @@ from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
-_SCALAR_FORMATS = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+#: The `struct` code of each type of number.
+_SCALAR_FORMATS = gguf.GGUFWriter._simple_value_packing
 #: How the name of each file of a split model ends.
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _LENGTH = struct.Struct("<Q")

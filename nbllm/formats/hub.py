@@ -41,15 +41,13 @@ def _fetching(repository: str, offline: bool) -> Iterator[None]:
 def download_folder(repository: str, offline: bool, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = _DESCRIPTIONS + _WEIGHTS * weights
+    patterns = _DESCRIPTIONS + _WEIGHTS if weights else _DESCRIPTIONS
     with suppress(OSError, ValueError, NbllmError):
         folder = Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=True))
         has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-        needed = [
-            folder / "config.json",
-            folder / "tokenizer_config.json",
-            *(shards_of(folder) if weights else []),
-        ]
+        needed = [folder / "config.json", folder / "tokenizer_config.json"]
+        if weights:
+            needed += shards_of(folder)
         if offline or (has_tokenizer and all(path.exists() for path in needed)):
             return folder
     with _fetching(repository, offline):
@@ -96,7 +94,7 @@ def download_gguf(repository: str, quantization: str | None, offline: bool) -> P
 
     if cached := _cached_gguf(repository, quantization, offline):
         return cached
-    with _fetching(repository + f":{quantization}" * bool(quantization), offline):
+    with _fetching(f"{repository}:{quantization}" if quantization else repository, offline):
         models = _models_among(list_repo_files(repository))
         if not models:
             raise NbllmError(

@@ -48,22 +48,15 @@ def _with_minimums(values: Array, bits: int) -> Array:
     low = np.minimum(groups.min(axis=0), 0)
     importance = np.abs(groups) + np.sqrt(np.square(groups).mean(axis=0))  # large weights matter more
     scales, offsets = _searched((groups.max(axis=0) - low) / highest, low, groups, importance, 0, highest)
-    (unit, scale_bits, scales), (minimum_unit, minimum_bits, minimums) = (
-        _in_units(each, each.max(axis=1) / 63, 0, 63)
-        for each in (scales.reshape(-1, 8), -offsets.reshape(-1, 8))
-    )
+    scales, minimums = scales.reshape(-1, 8), -offsets.reshape(-1, 8)
+    unit, scale_bits, scales = _in_units(scales, scales.max(axis=1) / 63, 0, 63)
+    minimum_unit, minimum_bits, minimums = _in_units(minimums, minimums.max(axis=1) / 63, 0, 63)
     positions = _ratio(values.reshape(-1, 32) + minimums[:, None], scales[:, None])
     codes = np.rint(positions).clip(0, highest).astype(np.uint8).reshape(-1, 256)
-    return np.hstack(
-        [
-            unit,
-            minimum_unit,
-            *(each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scale_bits, minimum_bits)),
-            scale_bits[:, 4:] & 15 | minimum_bits[:, 4:] << 4,
-            *([_packed(codes >> 4, 1, 32)] if bits == 5 else []),
-            _packed(codes, 4, 32),
-        ]
-    )
+    six_bit_fields = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scale_bits, minimum_bits)]
+    six_bit_fields.append(scale_bits[:, 4:] & 15 | minimum_bits[:, 4:] << 4)
+    fifth_bits = [_packed(codes >> 4, 1, 32)] if bits == 5 else []
+    return np.hstack([unit, minimum_unit, *six_bit_fields, *fifth_bits, _packed(codes, 4, 32)])
 
 
 def _q6_k(values: Array) -> Array:

@@ -29,7 +29,7 @@ def _record(vocabulary: int) -> np.dtype[np.void]:
 
 
 def _size(context: int, vocabulary: int, chunks: int) -> int:
-    record = 8 + 2 * (vocabulary + vocabulary % 2)
+    record = _record(vocabulary).itemsize
     return _HEADER.size + chunks * (4 * context + (context - 1 - context // 2) * record)
 
 

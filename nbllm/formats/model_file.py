@@ -80,9 +80,8 @@ class ModelFile:
     def as_stored(self) -> ModelFile:
         """As it is to be written."""
         spelling = self.respelling or Respelling({}, {})
-        metadata = {
-            key: each for key, each in (self.metadata | spelling.metadata).items() if each is not None
-        }
+        respelt = self.metadata | spelling.metadata
+        metadata = {key: each for key, each in respelt.items() if each is not None}
         tensors = {spelling.tensor_names.get(name, name): each for name, each in self.tensors.items()}
         return ModelFile(self.name, metadata, tensors | self.other_tensors, self.paths)
 

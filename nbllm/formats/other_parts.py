@@ -18,10 +18,8 @@ _BEGINNINGS = {
 
 def _blocks(model: ModelFile) -> tuple[int, int]:
     """All of them, and the last ones that only draft."""
-    total, drafting = (
-        model.get(f"{model.architecture}.{key}", int, 0) for key in ("block_count", DRAFT_LAYERS)
-    )
-    return total, drafting
+    prefix = f"{model.architecture}."
+    return model.get(f"{prefix}block_count", int, 0), model.get(prefix + DRAFT_LAYERS, int, 0)
 
 
 def _parts(model: ModelFile) -> dict[str, str]:

@@ -54,25 +54,21 @@ def _gemma3(given: dict[str, Any]) -> Changes:
 def _mistral3(given: dict[str, Any]) -> Changes:
     """It writes zeros for what a model does not have."""
     unset = [key for key, value in given.items() if key.startswith("rope.scaling.") and not value]
-    unset += ["rope.scaling.mscale"] * (given.get("rope.scaling.mscale") == 1)
-    return dict.fromkeys(unset + ["rope.scaling.type"] * (given.get("rope.scaling.type") == "default"))
+    neutral = {"rope.scaling.mscale": 1, "rope.scaling.type": "default"}
+    return dict.fromkeys(unset + [key for key, value in neutral.items() if given.get(key) == value])
 
 
 def _qwen35(given: dict[str, Any]) -> Changes:
-    changes: Changes = dict.fromkeys(
-        ("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "ssm.v_head_reordered")
-    )
-    if (
-        not given.get("ssm.v_head_reordered", True)
-        and given["ssm.group_count"] != given["ssm.time_step_rank"]
-    ):
+    dropped = "mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "ssm.v_head_reordered"
+    changes: Changes = dict.fromkeys(dropped)
+    is_reordered = given.get("ssm.v_head_reordered", True)
+    if not is_reordered and given["ssm.group_count"] != given["ssm.time_step_rank"]:
         raise ValueError("ssm.v_head_reordered is false")
     if isinstance(kv_heads := given.get("attention.head_count_kv"), list):
         changes["attention.head_count_kv"] = max(kv_heads)
     sections = given.get("rope.dimension_sections") or given.get("mrope_sections") or [11, 11, 10]
-    return changes | {
-        "rope.dimension_sections": GGUFValue([*sections, 0][:4], GGUFValueType.ARRAY, GGUFValueType.INT32)
-    }
+    four_sections = GGUFValue([*sections, 0][:4], GGUFValueType.ARRAY, GGUFValueType.INT32)
+    return changes | {"rope.dimension_sections": four_sections}
 
 
 def _settings(model: ModelFile) -> Changes:
@@ -80,9 +76,8 @@ def _settings(model: ModelFile) -> Changes:
     stored = {
         key.removeprefix(prefix): each for key, each in model.metadata.items() if key.startswith(prefix)
     }
-    changes: Changes = dict.fromkeys(renamed) | {
-        renamed[old]: stored[old] for old in renamed if old in stored
-    }
+    changes: Changes = dict.fromkeys(renamed)
+    changes |= {renamed[old]: stored[old] for old in renamed if old in stored}
     given = {renamed.get(key, key): each.value for key, each in stored.items()}
     if mend := {"gemma3": _gemma3, "mistral3": _mistral3, "qwen35": _qwen35}.get(model.architecture):
         changes |= mend(given)
@@ -96,10 +91,9 @@ def _vocabulary(model: ModelFile) -> Changes:
         is_llama3 = model.architecture == "llama" and tokens[128_009:128_010] == ["<|eot_id|>"]
         if name := "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(model.architecture):
             changes[_PRE] = name
-    if model.architecture == "gemma4" and "tokenizer.ggml.merges" in model.metadata:
-        changes |= (
-            {"tokenizer.ggml.model": "gemma4"} if model.get("tokenizer.ggml.model", str) == "llama" else {}
-        )
+    has_merges = "tokenizer.ggml.merges" in model.metadata
+    if model.architecture == "gemma4" and has_merges and model.get("tokenizer.ggml.model", str) == "llama":
+        changes["tokenizer.ggml.model"] = "gemma4"
     if model.architecture == "gemma3" and (embedding := model.tensors.get(EMBEDDING)):
         for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type")):
             if len(values := model.get(key, list, [])) > embedding.shape[0]:  # an image's marker has no row
@@ -122,26 +116,22 @@ def _our_name(name: str) -> str:
     return name
 
 
+def _typed(value: Any) -> GGUFValue | None:
+    return value if value is None or isinstance(value, GGUFValue) else GGUFValue(value, _TYPES[type(value)])
+
+
 def as_in_llama_cpp(model: ModelFile) -> ModelFile:
     if not is_from_ollama(model):
         return model
     try:
-        changes = _settings(model) | _vocabulary(model)
-        typed = {
-            key: value
-            if value is None or isinstance(value, GGUFValue)
-            else GGUFValue(value, _TYPES[type(value)])
-            for key, value in changes.items()
-        }
+        changes = {key: _typed(value) for key, value in (_settings(model) | _vocabulary(model)).items()}
     except (TypeError, ValueError, KeyError) as error:
         raise model.error(
             f"its settings are of a variant that nbllm does not know ({error}). {ANOTHER_COPY}"
         ) from None
-    return replace(
-        model,
-        metadata={key: value for key, value in (model.metadata | typed).items() if value is not None},
-        tensors={_our_name(name): tensor for name, tensor in model.tensors.items()},
-        respelling=Respelling(
-            {key: model.metadata.get(key) for key in typed}, {_our_name(name): name for name in model.tensors}
-        ),
-    )
+    metadata = {key: value for key, value in (model.metadata | changes).items() if value is not None}
+    tensors = {_our_name(name): tensor for name, tensor in model.tensors.items()}
+    their_metadata = {key: model.metadata.get(key) for key in changes}
+    their_names = {_our_name(name): name for name in model.tensors}
+    respelling = Respelling(their_metadata, their_names)
+    return replace(model, metadata=metadata, tensors=tensors, respelling=respelling)

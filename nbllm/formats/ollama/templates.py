@@ -42,9 +42,8 @@ def template_as_served(model: ModelFile, own: str) -> str | None:
     if own:
         return own if renderer or _markers(go) <= _markers(own) else None
     if renderer:  # "gemma4" stands for another format in the large models, which have no such embedding
-        is_small = renderer == "gemma4-small" or (
-            renderer == "gemma4" and PER_LAYER_EMBEDDING in model.tensors
-        )
+        has_embedding = PER_LAYER_EMBEDDING in model.tensors
+        is_small = renderer == "gemma4-small" or (renderer == "gemma4" and has_embedding)
         return _PLAIN_ONLY + _GEMMA4 if is_small else None
     if model.architecture == "gemma3" and _markers(go) == {"<start_of_turn>"}:
         return _PLAIN_ONLY + _GEMMA3
