@@ -1,6 +1,7 @@
-"""Byte-level BPE, as in GPT-2, Llama 3 and SmolLM, run by the tokenizers library."""
+"""The two kinds of BPE that the tokenizers library runs: over bytes, and over characters."""
 
 import logging
+import re
 
 import numpy as np
 from gguf.vocab import bytes_to_unicode
@@ -8,13 +9,14 @@ from tokenizers import Tokenizer, models
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.pretokenizers import PRE_TOKENIZERS
+from nbllm.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
 log = logging.getLogger(__name__)
 
 #: The printable letter that stands for each byte in the vocabulary.
 BYTE_LETTERS: dict[int, str] = bytes_to_unicode()
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def checked_merges(model: ModelFile, ids: dict[str, int]) -> list[tuple[str, str]]:
@@ -27,7 +29,15 @@ def checked_merges(model: ModelFile, ids: dict[str, int]) -> list[tuple[str, str
     return merges
 
 
+def byte_level_tokenizer(model: ModelFile, ids: dict[str, int], family: PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, checked_merges(model, ids), ignore_merges=family.whole_words))
+    tokenizer.pre_tokenizer = family.build()
+    return tokenizer
+
+
 class BytePairEncoder:
+    """Byte-level BPE, as in GPT-2, Llama 3 and SmolLM."""
+
     default_bos = default_eos = 11
     prefix = ""
 
@@ -50,10 +60,7 @@ class BytePairEncoder:
         ids = {letter: self._size + byte for byte, letter in BYTE_LETTERS.items()}
         ids.update(zip(tokens, range(self._size), strict=True))
         self.family = family
-        self._tokenizer = Tokenizer(
-            models.BPE(ids, checked_merges(model, ids), ignore_merges=family.whole_words)
-        )
-        self._tokenizer.pre_tokenizer = family.build()
+        self._tokenizer = byte_level_tokenizer(model, ids, family)
 
     def encode(self, texts: list[str]) -> list[Array]:
         encoded = [np.array(each.ids, np.int32) for each in self._tokenizer.encode_batch_fast(texts)]
@@ -64,3 +71,31 @@ class BytePairEncoder:
 
     def spell(self, token: str) -> bytes:
         return b"".join(_LETTER_BYTES.get(letter) or letter.encode() for letter in token)
+
+
+def spell_piece(token: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+
+
+class CharacterPairEncoder:
+    """Gemma 4's BPE: merges by rank over characters, with ▁ for a space and bytes for unknown characters."""
+
+    default_bos, default_eos, adds_bos, prefix = -1, -1, True, ""
+    spell = staticmethod(spell_piece)
+
+    def __init__(self, model: ModelFile, tokens: list[str]) -> None:
+        self._ids = ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        if missing := [byte for byte in range(256) if f"<0x{byte:02X}>" not in ids]:
+            raise model.error(f"its vocabulary has no token for the byte {missing[0]:#04x}.")
+        self._tokenizer = Tokenizer(models.BPE(ids, checked_merges(model, ids), byte_fallback=True))
+
+    def _encode_one(self, text: str) -> Array:
+        """As in llama.cpp, nothing merges across a line's end, and a run of newlines is taken whole."""
+        pieces = re.findall(r"[^\n]+|\n+", text.replace(" ", "▁"))
+        encoded = zip(pieces, self._tokenizer.encode_batch_fast(pieces), strict=True)
+        ids = ([self._ids[x]] if x[0] == "\n" and x in self._ids else each.ids for x, each in encoded)
+        return np.array([number for each in ids for number in each], np.int32)
+
+    def encode(self, texts: list[str]) -> list[Array]:
+        return [self._encode_one(text) for text in texts]

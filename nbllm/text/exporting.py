@@ -6,27 +6,17 @@ from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from nbllm.formats.huggingface import as_json
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.bpe import BytePairEncoder, checked_merges
-from nbllm.text.character_bpe import CharacterPairEncoder
+from nbllm.text.bpe import BytePairEncoder, CharacterPairEncoder, byte_level_tokenizer, checked_merges
 from nbllm.text.special import token_types
 from nbllm.text.tokenizer import Tokenizer
 
 _TEMPLATE = "tokenizer.chat_template"
 
 
-def _byte_level(model: ModelFile, ids: dict[str, int], encoder: BytePairEncoder) -> tokenizers.Tokenizer:
-    theirs = tokenizers.Tokenizer(
-        models.BPE(ids, checked_merges(model, ids), ignore_merges=encoder.family.whole_words)
-    )
-    theirs.pre_tokenizer, theirs.decoder = encoder.family.build(), decoders.ByteLevel()
-    return theirs
-
-
 def _by_characters(ids: dict[str, int], merges: list[tuple[str, str]], prefixes: int) -> tokenizers.Tokenizer:
     theirs = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    theirs.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * prefixes + [normalizers.Replace(" ", "▁")]
-    )
+    prepending = [normalizers.Prepend("▁")] * prefixes
+    theirs.normalizer = normalizers.Sequence([*prepending, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     theirs.decoder = decoders.Sequence([*steps, decoders.Strip(" ", prefixes)])
     return theirs
@@ -42,9 +32,8 @@ def _sentencepiece(
     description = empty_description(adds_space=bool(ours.encoder.prefix))
     for token, score, kind in zip(ours.tokens, scores, kinds, strict=True):
         description.pieces.add(piece=token, score=score, type=kind or TokenType.NORMAL)
-    best_first = sorted(
-        (token for token, at in ids.items() if kinds[at] == TokenType.NORMAL), key=lambda x: -scores[ids[x]]
-    )
+    normal = [token for token, at in ids.items() if kinds[at] == TokenType.NORMAL]
+    best_first = sorted(normal, key=lambda token: -scores[ids[token]])
     halves = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
     return _by_characters(ids, merges, len(ours.encoder.prefix)), description.SerializeToString()
@@ -62,36 +51,29 @@ def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int
     ours, files = Tokenizer(model), {}
     ids = {token: number for number, token in enumerate(ours.tokens)}
     if isinstance(ours.encoder, BytePairEncoder):
-        theirs = _byte_level(model, ids, ours.encoder)
+        theirs = byte_level_tokenizer(model, ids, ours.encoder.family)
+        theirs.decoder = decoders.ByteLevel()
     elif isinstance(ours.encoder, CharacterPairEncoder):
         theirs = _by_characters(ids, checked_merges(model, ids), 0)
     else:
         theirs, files["tokenizer.model"] = _sentencepiece(model, ids, ours)
-    special = ours.special
-    theirs.add_tokens(
-        [
-            AddedToken(
-                token, special=at in special.control, rstrip=at in special.swallowing, normalized=False
-            )
-            for at, token in special.spellings.items()
-        ]
-    )
+    control, swallowing = ours.special.control, ours.special.swallowing
+    special_tokens = [
+        AddedToken(token, special=at in control, rstrip=at in swallowing, normalized=False)
+        for at, token in ours.special.spellings.items()
+    ]
+    theirs.add_tokens(special_tokens)
     added = {role: at for role, at in (("bos", ours.bos), ("eos", ours.eos)) if at is not None}
     if added:
         names = {role: ours.tokens[at] for role, at in added.items()}
         sequence = [names.get(role, role) for role in ("bos", "$A", "eos") if role in (*names, "$A")]
-        theirs.post_processor = processors.TemplateProcessing(
-            sequence, special_tokens=[(x, ids[x]) for x in names.values()]
-        )
+        framing = [(name, ids[name]) for name in names.values()]
+        theirs.post_processor = processors.TemplateProcessing(sequence, special_tokens=framing)
     files["tokenizer.json"] = theirs.to_str().encode()
-    config: dict[str, object] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        **ours.named_tokens,
-        "chat_template": _templates(model),
-    }
+    config: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast", **ours.named_tokens}
+    if templates := _templates(model):
+        config["chat_template"] = templates
     config |= {f"add_{role}_token": role in added for role in ("bos", "eos")}
-    files["tokenizer_config.json"] = as_json(
-        {key: value for key, value in config.items() if value is not None}
-    )
+    files["tokenizer_config.json"] = as_json(config)
     roles = {"bos": "bos", "eos": "eos", "pad": "padding"}
     return files, {f"{name}_token_id": ours.named_id(role) for name, role in roles.items()}

@@ -20,9 +20,8 @@ class PreTokenizer:
     def build(self, original: bool = False) -> Any:
         patterns = self.original if original and self.original else self.patterns
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        return pre_tokenizers.Sequence(
-            [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-        )
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*splits, as_bytes])
 
 
 _CONTRACTION = r"'(?:[stmd]|re|ve|ll)"
@@ -60,14 +59,8 @@ def _llama3(digits: str, letters: str = r"\p{L}") -> tuple[str]:
 
 def _deepseek(exact: bool = False) -> tuple[str, ...]:
     signs = _any_of(f"21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F {3000 if exact else 3001}-3002")
-    return (
-        r"[\r\n]",
-        rf"\s?{_CASED}+",
-        rf"\s?{signs}+",
-        r"\s+\z",
-        _east_asian(exact),
-        _DIGIT if exact else _DIGITS,
-    )
+    digits = _DIGIT if exact else _DIGITS
+    return r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{signs}+", r"\s+\z", _east_asian(exact), digits
 
 
 def _deepseek_coder(exact: bool = False) -> tuple[str, ...]:
@@ -84,11 +77,8 @@ def _deepseek_3(exact: bool = False) -> tuple[str, ...]:
     """llama.cpp does not count the tilde as a symbol."""
     sign = r"[\p{P}\p{S}]" if exact else r"[\p{P}\p{S}&&[^~]]"
     words = _any_of("21-2F 3A-40 5B-60 7B-7E") + rf"[A-Za-z]+|[^\r\n\p{{L}}{sign}]?[\p{{L}}\p{{M}}]+"
-    return (
-        _UP_TO_THREE,
-        _any_of("4E00-9FA5 3040-30FF") + "+",
-        rf"{words}| ?{sign}+[\r\n]*|\s*[\r\n]+|{_SPACES}",
-    )
+    han_and_kana = _any_of("4E00-9FA5 3040-30FF") + "+"
+    return _UP_TO_THREE, han_and_kana, rf"{words}| ?{sign}+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str = "", exact: bool = False) -> tuple[str]:

@@ -11,30 +11,10 @@ from nbllm.formats.model_file import ModelFile
 Part: TypeAlias = str | int
 
 # These are control tokens, whatever type the file gives them.
-_END_MARKERS = frozenset(
-    [
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|end|>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<end_of_turn>",
-        "<end_of_utterance>",
-        "</s>",
-        "<eos>",
-        "<turn|>",
-        "<|tool_response>",
-        "<EOT>",
-        "_<EOT>",
-        "[EOT]",
-        "[EOS]",
-        "<|return|>",
-        "<|call|>",
-        "<|calls|>",
-        "<|flush|>",
-        "<｜end▁of▁sentence｜>",
-    ]
+_END_MARKERS = (
+    "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> "
+    "<end_of_utterance> </s> <eos> <turn|> <|tool_response> <EOT> _<EOT> [EOT] [EOS] "
+    "<|return|> <|call|> <|calls|> <|flush|> <｜end▁of▁sentence｜>"
 )
 # So are these, unless the file names the token for their role under one of these keys.
 _INFILL_MARKERS = {
@@ -63,7 +43,9 @@ def token_types(model: ModelFile, count: int) -> list[int]:
 class SpecialTokens:
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         # In Gemma 4, which this token tells, </s> is only HTML.
-        promoted, plain = set(_END_MARKERS), "</s>" * ("<|tool_response>" in tokens)
+        plain = "</s>" if "<|tool_response>" in tokens else ""
+        endings = set(_END_MARKERS.split())
+        promoted = set(endings)
         for roles, markers in _INFILL_MARKERS.items():
             if not any(f"tokenizer.ggml.{role}_token_id" in model.metadata for role in roles.split()):
                 promoted.update(markers.split())
@@ -74,12 +56,12 @@ class SpecialTokens:
         self.control: set[int] = set()
         for number, (token, kind) in enumerate(zip(tokens, token_types(model, len(tokens)), strict=True)):
             is_control = (kind in controls or token in promoted) and token not in _ALWAYS_USER_DEFINED
-            if token not in ("", plain) and (
-                is_control or kind == user_defined or token in _ALWAYS_USER_DEFINED
-            ):
+            is_special = is_control or kind == user_defined or token in _ALWAYS_USER_DEFINED
+            if is_special and token not in ("", plain):
                 self.spellings[number] = token
-                self.control.update([number] * is_control)
-        self.end_markers = {at for at, token in self.spellings.items() if token in _END_MARKERS}
+                if is_control:
+                    self.control.add(number)
+        self.end_markers = {at for at, token in self.spellings.items() if token in endings}
         is_phi3 = is_named_phi3(model.get("general.name", str, ""))
         self.swallowing = {at for at, token in self.spellings.items() if is_phi3 and token not in PHI3_PLAIN}
         # A vocabulary can have thousands of special tokens, but they begin in few ways.

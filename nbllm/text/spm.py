@@ -6,7 +6,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.character_bpe import spell_piece
+from nbllm.text.bpe import spell_piece
 
 _Piece = ModelProto.SentencePiece
 
@@ -32,7 +32,7 @@ class SentencePieceEncoder:
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         self._model = model
-        self.prefix = " " * model.get("tokenizer.ggml.add_space_prefix", bool, True)
+        self.prefix = " " if model.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
         scores, ids = scores_of(model, len(tokens)), dict(zip(tokens, range(len(tokens)), strict=True))
         description = empty_description(adds_space=False)
         # The library insists on one unknown piece and all 256 bytes, so it gets a numbering of its own.

@@ -48,7 +48,7 @@ def _make_encoder(model: ModelFile, tokens: list[str]) -> Encoder:
 
             return SentencePieceEncoder(model, tokens)
         case "gemma4":
-            from nbllm.text.character_bpe import CharacterPairEncoder
+            from nbllm.text.bpe import CharacterPairEncoder
 
             return CharacterPairEncoder(model, tokens)
         case other:

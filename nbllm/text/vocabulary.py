@@ -162,19 +162,18 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_identify_pre_tokenizer(json_path, description))
         writer.add_token_merges([" ".join(pair) for pair in _merges(description)])
-        entries = {
-            number: (token, TokenType.NORMAL, 0.0) for token, number in description["model"]["vocab"].items()
-        }
+        ids = description["model"]["vocab"]
+        entries = {number: (token, TokenType.NORMAL, 0.0) for token, number in ids.items()}
     elif architecture == "gemma4" and kind == "BPE":
         entries, _ = _from_sentencepiece_json(description)
         writer.add_tokenizer_model("gemma4")
         writer.add_token_merges([" ".join(pair) for pair in _merges(description)])
         writer.add_add_space_prefix(False)
     else:
-        has_model = model_path.exists()
-        entries, adds_space = (
-            _from_sentencepiece_model(model_path) if has_model else _from_sentencepiece_json(description)
-        )
+        if model_path.exists():
+            entries, adds_space = _from_sentencepiece_model(model_path)
+        else:
+            entries, adds_space = _from_sentencepiece_json(description)
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_add_space_prefix(adds_space)
@@ -208,9 +207,8 @@ def new_vocabulary(writer: gguf.GGUFWriter, size: int, text: str | None) -> None
         merges = _merges(json.loads(learner.to_str()))
     merges = merges or [[BYTE_LETTERS[ord(" ")]] * 2]  # llama.cpp needs at least one
     tokens = list(dict.fromkeys([*tokens, *map("".join, merges)]))
-    entries = {
-        at: (token, TokenType.NORMAL if at else TokenType.CONTROL, 0.0) for at, token in enumerate(tokens)
-    }
+    entries = {at: (token, TokenType.NORMAL, 0.0) for at, token in enumerate(tokens)}
+    entries[0] = END_OF_TEXT, TokenType.CONTROL, 0.0
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     _add_tokens(writer, entries, size, with_scores=False)
