@@ -29,29 +29,25 @@ def _shapes(settings: InitSettings) -> dict[str, Shape]:
         "ffn_up": (feed_forward, width),
         "ffn_down": (width, feed_forward),
     }
-    return {
-        "token_embd": (vocabulary, width),
-        **{
-            f"blk.{layer}.{name}": shape
-            for layer in range(settings.dimension("layers"))
-            for name, shape in block.items()
-        },
-        "output_norm": (width,),
-        **({} if settings.dimension("tied") else {"output": (vocabulary, width)}),
-    }
+    shapes: dict[str, Shape] = {"token_embd": (vocabulary, width)}
+    for layer in range(settings.dimension("layers")):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    shapes["output_norm"] = (width,)
+    if not settings.dimension("tied"):
+        shapes["output"] = (vocabulary, width)
+    return shapes
 
 
 def _random_tensor(name: str, shape: Shape, seed: int) -> StoredTensor:
     def draw() -> Iterator[Array]:
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
         for rows in piece_rows(shape):
-            yield generator.standard_normal((len(rows), shape[1]), np.float32) * np.float32(
-                STANDARD_DEVIATION
-            )
+            normal = generator.standard_normal((len(rows), shape[1]), np.float32)
+            yield normal * np.float32(STANDARD_DEVIATION)
 
-    return (
-        StoredTensor.of(np.ones(shape)) if len(shape) == 1 else StoredTensor.streamed(shape, DType.F32, draw)
-    )
+    if len(shape) == 1:
+        return StoredTensor.of(np.ones(shape))
+    return StoredTensor.streamed(shape, DType.F32, draw)
 
 
 def random_model(settings: InitSettings, vocabulary_text: str | None = None) -> ModelFile:

@@ -6,7 +6,7 @@ from nbllm.formats.model_file import HEAD
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks, Rope, gated_feed_forward, self_attention
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart
+from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hf.layouts import Layout, neighbours_from_halves
 from nbllm.models.hyperparameters import Hyperparameters
 
@@ -47,11 +47,7 @@ COUNTERPARTS = (
     Counterpart(
         "baichuan",
         "BaichuanForCausalLM",
-        settings={
-            key: name
-            for key, name in SETTINGS.items()
-            if key not in ("attention.head_count_kv", "attention.key_length")
-        }
+        settings=without(SETTINGS, "attention.head_count_kv", "attention.key_length")
         | {"context_length": "model_max_length max_sequence_length max_position_embeddings"},
         block_modules=BLOCK_MODULES | dict.fromkeys(("attn_q", "attn_k", "attn_v"), "self_attn.W_pack"),
         layouts=_layouts,

@@ -1,12 +1,12 @@
 """BLOOM: ALiBi, and a LayerNorm straight after the embedding."""
 
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, feed_forward, self_attention
+from nbllm.models.blocks import LINEARS, Blocks, feed_forward, self_attention
 from nbllm.models.hf.counterpart import Counterpart
 from nbllm.models.hf.layouts import Layout, parts_from_groups
 from nbllm.models.hyperparameters import EPSILON
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 
 
 def forward(blocks: Blocks) -> Tensor:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from nbllm.graph.tensor import Tensor
+from nbllm.models.architectures import bloom
 from nbllm.models.blocks import Blocks, Rope, feed_forward, self_attention
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import TANH_GELU, Counterpart
+from nbllm.models.hf.counterpart import TANH_GELU, Counterpart, without
 from nbllm.models.hf.layouts import Layout, parts_from_groups
 from nbllm.models.hyperparameters import EPSILON, Hyperparameters
 
@@ -39,12 +40,8 @@ def _write(size: Hyperparameters) -> Entries:
     }
 
 
-_LINEAR = {
-    "attn_qkv": "self_attention.query_key_value",
-    "attn_output": "self_attention.dense",
-    "ffn_up": "mlp.dense_h_to_4h",
-    "ffn_down": "mlp.dense_4h_to_h",
-}
+(_BLOOM,) = bloom.COUNTERPARTS
+_LINEAR = without(_BLOOM.block_modules, "attn_norm", "ffn_norm")
 _ONE_NORM = Counterpart(
     "falcon",
     "FalconForCausalLM",
@@ -63,11 +60,7 @@ _ONE_NORM = Counterpart(
         "tie_word_embeddings": True,
     },
     fixed={"activation": TANH_GELU, "parallel_attn": (True,), "alibi": (False,), "bias": (False,)},
-    modules={
-        "token_embd": "transformer.word_embeddings",
-        "output_norm": "transformer.ln_f",
-        "output": "lm_head",
-    },
+    modules=without(_BLOOM.modules, "token_embd_norm"),
     block="transformer.h",
     block_modules={"attn_norm": "input_layernorm"} | _LINEAR,
     layouts=lambda size: {"attn_qkv": Layout(parts_from_groups(size))},

@@ -51,19 +51,13 @@ def forward(blocks: Blocks) -> Tensor:
 
 
 def _read(config: Config) -> Entries:
-    layers, *rest = (
-        config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")
-    )
-    config.require("query_pre_attn_scalar", _score_divisor(layers, *rest))
-    period, kinds = (
-        config.get("sliding_window_pattern _sliding_window_pattern") or 6,
-        config.get("layer_types"),
-    )
-    if kinds:
-        sliding = [kind == "sliding_attention" for kind in kinds]
-        period = next(
-            (each for each in (period, *range(layers + 1)) if _sliding(layers, each) == sliding), None
-        )
+    sizes = [config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")]
+    config.require("query_pre_attn_scalar", _score_divisor(*sizes))
+    period = config.get("sliding_window_pattern _sliding_window_pattern") or 6
+    if kinds := config.get("layer_types"):
+        layers, sliding = sizes[0], [kind == "sliding_attention" for kind in kinds]
+        candidates = period, *range(layers + 1)
+        period = next((each for each in candidates if _sliding(layers, each) == sliding), None)
         if period is None:
             raise config.error("layer_types does not repeat regularly, which a gemma3 GGUF cannot express.")
     local = config.rope("sliding_attention")
@@ -79,6 +73,7 @@ def _write(size: Hyperparameters) -> Entries:
     }
 
 
+_NORMS = [name for name in (*GEMMA_MODULES, *MODULES) if name.endswith("norm")]
 _TEXT = Counterpart(
     "gemma3_text",
     "Gemma3ForCausalLM",
@@ -89,13 +84,9 @@ _TEXT = Counterpart(
     fixed={"hidden_activation": TANH_GELU, "attn_logit_softcapping": (None,)}
     | {"attention_bias": (False,), "use_bidirectional_attention": (False,)},
     block_modules=GEMMA_MODULES,
-    layouts=lambda _: {
-        name: Layout(offset=1) for name in (*GEMMA_MODULES, *MODULES) if name.endswith("norm")
-    },
+    layouts=lambda _: dict.fromkeys(_NORMS, Layout(offset=1)),
     read=_read,
     write=_write,
 )
-COUNTERPARTS = (
-    _TEXT,
-    replace(_TEXT, model_type="gemma3", other_parts=("vision_tower.", "multi_modal_projector.")),
-)
+_OTHER_PARTS = "vision_tower.", "multi_modal_projector."
+COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="gemma3", other_parts=_OTHER_PARTS))

@@ -35,9 +35,8 @@ def _per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
     size = blocks.size
     table = blocks.weights.take(PER_LAYER_EMBEDDING, size.vocabulary, size.layers * width)
     own = blocks.apply(ops.Copy(width**0.5), blocks.apply(ops.GetRows(), table, blocks.input("tokens")))
-    y = blocks.apply(
-        ops.Linear(), x, blocks.weights.take(PER_LAYER_PROJECTION, size.layers * width, size.width)
-    )
+    projection = blocks.weights.take(PER_LAYER_PROJECTION, size.layers * width, size.width)
+    y = blocks.apply(ops.Linear(), x, projection)
     y = blocks.rms_norm("per_layer_proj_norm", blocks.apply(ops.Copy(size.width**-0.5), y), width)
     return blocks.split(blocks.apply(ops.Copy(0.5**0.5), blocks.add(y, own)), *[width] * size.layers)
 
@@ -53,35 +52,30 @@ def _keys_and_values(blocks: Blocks, layer: str, x: Tensor, rope: Rope, heads: i
 def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
     size, width = blocks.size, blocks.size.count("expert_feed_forward_length")
     scale = blocks.weights.take(f"{layer}.ffn_gate_inp.scale", size.width)
-    seen = blocks.apply(
-        ops.Copy(size.width**-0.5), blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
-    )
+    normed = blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
+    seen = blocks.apply(ops.Copy(size.width**-0.5), normed)
     shares, chosen, places, tokens, bounds = route(blocks, layer, seen)
     rows = blocks.apply(ops.GetRows(), blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x), tokens)
     if blocks.has(f"{layer}.ffn_gate_up_exps"):
         both = blocks.expert_linear(f"{layer}.ffn_gate_up_exps", rows, 2 * width, bounds)
         gate, up = blocks.split(both, width, width)
     else:
-        gate, up = (
-            blocks.expert_linear(f"{layer}.ffn_{x}_exps", rows, width, bounds) for x in ("gate", "up")
-        )
+        gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, bounds)
+        up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, bounds)
     rows = blocks.apply(ops.Activation(Curve.GELU), gate, up)
     rows = blocks.expert_linear(f"{layer}.ffn_down_exps", rows, size.width, bounds)
 
-    weights = blocks.repeated(
-        blocks.weights.take(f"{layer}.ffn_down_exps.scale", size.count("expert_count")), 1
-    )
+    by_expert = blocks.weights.take(f"{layer}.ffn_down_exps.scale", size.count("expert_count"))
+    weights = blocks.repeated(by_expert, 1)
     weights = blocks.apply(ops.GetRows(), blocks.apply(ops.Reshape(1), weights), chosen)
     shares = blocks.multiply(shares, blocks.apply(ops.Reshape(shares.shape[1]), weights))
-    return blocks.rms_norm(
-        f"{layer}.post_ffw_norm_2", blocks.apply(experts.MixExperts(), rows, shares, places)
-    )
+    mixed = blocks.apply(experts.MixExperts(), rows, shares, places)
+    return blocks.rms_norm(f"{layer}.post_ffw_norm_2", mixed)
 
 
 def _feed_forward(blocks: Blocks, layer: str, x: Tensor, width: int) -> Tensor:
-    y = gated_feed_forward(
-        blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU, width=width
-    )
+    normed = blocks.rms_norm(f"{layer}.ffn_norm", x)
+    y = gated_feed_forward(blocks, layer, normed, None, Curve.GELU, width=width)
     if blocks.size.count("expert_count", 0, least=0):
         y = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm_1", y), _experts(blocks, layer, x))
     return blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
@@ -110,12 +104,10 @@ def forward(blocks: Blocks) -> Tensor:
         x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
         x = _feed_forward(blocks, layer, x, widths[number])
         if inputs:
-            y = blocks.apply(
-                ops.Activation(Curve.GELU), blocks.linear(f"{layer}.inp_gate", x, each), inputs[number]
-            )
-            x = blocks.add(
-                blocks.rms_norm(f"{layer}.post_norm", blocks.linear(f"{layer}.proj", y, size.width)), x
-            )
+            gate = blocks.linear(f"{layer}.inp_gate", x, each)
+            y = blocks.apply(ops.Activation(Curve.GELU), gate, inputs[number])
+            y = blocks.linear(f"{layer}.proj", y, size.width)
+            x = blocks.add(blocks.rms_norm(f"{layer}.post_norm", y), x)
         if blocks.has(f"{layer}.layer_output_scale"):  # a constant, in transformers too
             factor = blocks.weights.stored(f"{layer}.layer_output_scale.weight", (1,)).floats()
             x = blocks.apply(ops.Copy(float(factor[0])), x)

@@ -1,12 +1,12 @@
 """GPT-2: learnt positions, LayerNorm, GELU, and a bias in every layer."""
 
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, feed_forward, self_attention
+from nbllm.models.blocks import LINEARS, Blocks, feed_forward, self_attention
 from nbllm.models.hf.counterpart import TANH_GELU, Counterpart
 from nbllm.models.hf.layouts import Layout
 from nbllm.models.hyperparameters import EPSILON
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 
 
 def forward(blocks: Blocks) -> Tensor:

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.blocks import LINEARS, Blocks, Rope, attend, gated_feed_forward, project
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
 from nbllm.models.hf.layouts import rotating_neighbours, stacked
 from nbllm.models.hyperparameters import Hyperparameters
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 #: Granite's files say with this whether there is RoPE at all.
 _HAS_ROPE = "rope.scaling.finetuned"
 _SCALES = {
@@ -36,9 +36,8 @@ def forward(blocks: Blocks) -> Tensor:
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         if size.get(_HAS_ROPE, bool, True):
             q, k = rope(q), rope(k)
-        x = blocks.add(
-            blocks.apply(ops.Copy(of_residual), attend(blocks, layer, q, k, v, scale=of_scores)), x
-        )
+        y = attend(blocks, layer, q, k, v, scale=of_scores)
+        x = blocks.add(blocks.apply(ops.Copy(of_residual), y), x)
         y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None)
         x = blocks.add(blocks.apply(ops.Copy(of_residual), y), x)
     return blocks.apply(ops.Copy(1 / of_logits), blocks.rms_norm("output_norm", x))

@@ -3,19 +3,11 @@
 from dataclasses import replace
 
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import (
-    FEED_FORWARD,
-    QKV,
-    Blocks,
-    Rope,
-    gated_feed_forward,
-    mixture_of_experts,
-    self_attention,
-)
+from nbllm.models.blocks import LINEARS, Blocks, Rope, gated_feed_forward, mixture_of_experts, self_attention
 from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
 from nbllm.models.hf.layouts import rotating_neighbours
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 
 
 def forward(blocks: Blocks) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.blocks import LINEARS, Blocks, Rope, attend, gated_feed_forward, project
 from nbllm.models.blocks.rotary import RopeSettings
 from nbllm.models.hf.config import ORIGINAL, Config, Entries
 from nbllm.models.hf.counterpart import Counterpart
@@ -15,7 +15,7 @@ from nbllm.models.hf.layouts import rotating_neighbours
 from nbllm.models.hf.rope import ORIGINAL_KEY, write_rope
 from nbllm.models.hyperparameters import Hyperparameters
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 TEMPERATURE, _BETA, _SCALINGS = "attention.temperature_scale", "llama_4_scaling_beta", ("mscale",)
 
 
@@ -60,7 +60,5 @@ _TEXT = Counterpart(
     write=_write,
     scalings=_SCALINGS,
 )
-COUNTERPARTS = (
-    _TEXT,
-    replace(_TEXT, model_type="mistral3", other_parts=("vision_tower.", "multi_modal_projector.")),
-)
+_OTHER_PARTS = "vision_tower.", "multi_modal_projector."
+COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="mistral3", other_parts=_OTHER_PARTS))

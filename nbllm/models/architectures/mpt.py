@@ -4,12 +4,12 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import gpt2
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, attend, feed_forward, project
+from nbllm.models.blocks import LINEARS, Blocks, attend, feed_forward, project
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import Counterpart
 from nbllm.models.hyperparameters import EPSILON, Hyperparameters
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 _ALIBI, _CLAMP = "attention.max_alibi_bias", "attention.clamp_kqv"
 
 
@@ -35,12 +35,8 @@ def _read(config: Config) -> Entries:
     attention.require("rope", False)
     alibi = float(attention["alibi_bias_max"] * attention["alibi"])
     config.note_exact_gelu()
-    if (
-        alibi != 8
-        or attention.get("qk_ln")
-        or config.get("no_bias") is False
-        or config["expansion_ratio"] != 4
-    ):
+    has_biases = config.get("no_bias") is False
+    if alibi != 8 or attention.get("qk_ln") or has_biases or config["expansion_ratio"] != 4:
         config.note(
             "transformers' MPT ignores alibi, alibi_bias_max, qk_ln, no_bias and expansion_ratio. "
             "A GGUF heeds them, as MPT's own code does."
@@ -60,9 +56,10 @@ def _write(size: Hyperparameters) -> Entries:
         "alibi": alibi > 0,
         "alibi_bias_max": round(alibi) or 8,
         "clip_qkv": size.number(_CLAMP, 0.0) or None,
+        "qk_ln": "blk.0.attn_q_norm.weight" in tensors,
     }
     return {
-        "attn_config": attention | {"qk_ln": "blk.0.attn_q_norm.weight" in tensors},
+        "attn_config": attention,
         "expansion_ratio": int(ratio) if ratio.is_integer() else ratio,
         "no_bias": "output_norm.bias" not in tensors,
     }

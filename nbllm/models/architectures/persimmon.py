@@ -5,12 +5,12 @@ from dataclasses import replace
 from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import FEED_FORWARD, QKV, Blocks, Rope, RopeSettings, attend, feed_forward
+from nbllm.models.blocks import LINEARS, Blocks, Rope, RopeSettings, attend, feed_forward
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import MODULES, SETTINGS, Counterpart
+from nbllm.models.hf.counterpart import MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
 
-BIASED = (*QKV, "attn_output", *FEED_FORWARD)
+BIASED = LINEARS
 
 
 def _project(blocks: Blocks, layer: str, x: Tensor) -> list[Tensor]:
@@ -54,10 +54,7 @@ COUNTERPARTS = (
     Counterpart(
         "persimmon",
         "PersimmonForCausalLM",
-        settings={
-            key: name for key, name in SETTINGS.items() if key not in ("attention.head_count_kv", RMS_EPSILON)
-        }
-        | {EPSILON: "layer_norm_eps"},
+        settings=without(SETTINGS, "attention.head_count_kv", RMS_EPSILON) | {EPSILON: "layer_norm_eps"},
         defaults={"layer_norm_eps": 1e-5, "partial_rotary_factor": 0.5},
         fixed={"hidden_act": ("relu2",)},
         modules=MODULES | {"output_norm": "model.final_layernorm"},

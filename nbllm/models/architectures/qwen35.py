@@ -10,7 +10,7 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks, Rope, delta_heads, delta_net, gated_feed_forward, mix, with_earlier
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart
+from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hf.layouts import Layout
 from nbllm.models.hf.rope import write_rope
 from nbllm.models.hyperparameters import Hyperparameters
@@ -50,11 +50,10 @@ def forward(blocks: Blocks) -> Tensor:
     _check_sections(size, rope.settings.columns // 2)
     for layer, kind in zip(blocks.layers(), _kinds(size.layers, size.count(_PERIOD, 4)), strict=True):
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
-        x = (
-            _attention(blocks, layer, y, x, rope)
-            if kind == "full_attention"
-            else delta_net(blocks, layer, y, x)
-        )
+        if kind == "full_attention":
+            x = _attention(blocks, layer, y, x, rope)
+        else:
+            x = delta_net(blocks, layer, y, x)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.post_attention_norm", x), x)
     return blocks.rms_norm("output_norm", x)
 
@@ -67,11 +66,8 @@ def _read(config: Config) -> Entries:
     if kinds != _kinds(layers, period):
         raise config.error("layer_types does not repeat regularly, which a qwen35 GGUF cannot express.")
     sections = [*map(int, config.rope().get("mrope_section") or (11, 11, 10)), 0][:4]
-    return {
-        _PERIOD: period,
-        _SECTIONS: sections,
-        "ssm.inner_size": config["linear_num_value_heads"] * head_size,
-    }
+    inner_size = config["linear_num_value_heads"] * head_size
+    return {_PERIOD: period, _SECTIONS: sections, "ssm.inner_size": inner_size}
 
 
 def _write(size: Hyperparameters) -> Entries:
@@ -116,7 +112,7 @@ _TEXT = Counterpart(
     | {"linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 4, _PERIOD: 4}
     | {"partial_rotary_factor": 0.25, "max_position_embeddings": 32_768},
     fixed={"hidden_act": ("silu", "swish"), "attention_bias": (False,)},
-    block_modules={name: module for name, module in BLOCK_MODULES.items() if name != "ffn_norm"}
+    block_modules=without(BLOCK_MODULES, "ffn_norm")
     | {"post_attention_norm": "post_attention_layernorm"}
     | {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
     | {"attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z"}

@@ -10,9 +10,8 @@ BIASED = QKV
 
 def forward(blocks: Blocks) -> Tensor:
     size, x, rope = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
-    width = size.count("expert_feed_forward_length", 0, least=0) or size.feed_forward // size.count(
-        "expert_used_count"
-    )
+    width = size.count("expert_feed_forward_length", 0, least=0)
+    width = width or size.feed_forward // size.count("expert_used_count")
     for layer in blocks.layers():
         x = qwen3.attention(blocks, layer, x, rope)
         x = mixture_of_experts(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x, width)

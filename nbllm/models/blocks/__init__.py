@@ -4,18 +4,15 @@ from nbllm.models.blocks.attention import QKV, attend, mix, project, self_attent
 from nbllm.models.blocks.cache import KvCache
 from nbllm.models.blocks.core import Blocks
 from nbllm.models.blocks.delta_net import delta_heads, delta_net
-from nbllm.models.blocks.feed_forward import (
-    FEED_FORWARD,
-    feed_forward,
-    gated_feed_forward,
-    mixture_of_experts,
-    route,
-)
+from nbllm.models.blocks.feed_forward import feed_forward, gated_feed_forward, mixture_of_experts, route
 from nbllm.models.blocks.head import Head
 from nbllm.models.blocks.rotary import Rope, RopeSettings
 
+#: All the linear layers of a dense transformer block.
+LINEARS = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+
 __all__ = [
-    "FEED_FORWARD",
+    "LINEARS",
     "QKV",
     "Blocks",
     "Head",

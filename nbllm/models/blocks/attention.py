@@ -34,9 +34,9 @@ def with_earlier(blocks: Blocks, layer: str, k: Tensor, v: Tensor) -> tuple[Tens
     if not (cache := blocks.cache):
         return k, v
     past = blocks.input("past")
-    return cache.extended(blocks.graph, f"{layer}.k", k, past), cache.extended(
-        blocks.graph, f"{layer}.v", v, past
-    )
+    k = cache.extended(blocks.graph, f"{layer}.k", k, past)
+    v = cache.extended(blocks.graph, f"{layer}.v", v, past)
+    return k, v
 
 
 def mix(
@@ -56,10 +56,9 @@ def mix(
     if q.shape[1] % k.shape[1]:
         raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
     slopes = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
-    op, inputs = (ops.CachedAttention, [blocks.input("past"), q]) if blocks.cache else (ops.Attention, [q])
-    return blocks.apply(
-        op(head_size, scale or head_size**-0.5), *inputs, k, v, starts, slopes, name=f"{layer}.attn"
-    )
+    kind, inputs = (ops.CachedAttention, [blocks.input("past"), q]) if blocks.cache else (ops.Attention, [q])
+    op = kind(head_size, scale or head_size**-0.5)
+    return blocks.apply(op, *inputs, k, v, starts, slopes, name=f"{layer}.attn")
 
 
 def attend(

@@ -15,9 +15,8 @@ LENGTH_EPSILON = 1e-6
 
 def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
     """The groups that have queries and keys, the heads, and the size of each."""
-    groups, heads, head_size = (
-        size.count(f"ssm.{x}") for x in ("group_count", "time_step_rank", "state_size")
-    )
+    groups, heads = size.count("ssm.group_count"), size.count("ssm.time_step_rank")
+    head_size = size.count("ssm.state_size")
     if heads % groups:
         raise size.refuse("ssm.group_count", f"which does not divide the {heads} heads")
     if head_size > recurrent.LARGEST_HEAD or heads > 1024:
@@ -45,9 +44,8 @@ def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int)
         return blocks.apply(recurrent.DeltaRule(), *inputs, blocks.input("starts"), name=name)
     y, state = inputs[2].like(name), blocks.cache.state(name, head_size, inputs[2].shape[1])
     blocks.graph.nodes.append(Node(ops.Zero(), (y,)))
-    blocks.graph.nodes.append(
-        Node(recurrent.CachedDeltaRule(), (y, state), (*inputs, blocks.input("last_row")))
-    )
+    last_row = blocks.input("last_row")
+    blocks.graph.nodes.append(Node(recurrent.CachedDeltaRule(), (y, state), (*inputs, last_row)))
     return y
 
 

@@ -5,15 +5,12 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
 
-FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
-
 
 def feed_forward(
     blocks: Blocks, layer: str, x: Tensor, residual: Tensor, curve: Curve = Curve.GELU
 ) -> Tensor:
-    hidden = blocks.apply(
-        ops.Activation(curve), blocks.linear(f"{layer}.ffn_up", x, blocks.size.feed_forward)
-    )
+    up = blocks.linear(f"{layer}.ffn_up", x, blocks.size.feed_forward)
+    hidden = blocks.apply(ops.Activation(curve), up)
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
 
@@ -48,9 +45,8 @@ def route(blocks: Blocks, layer: str, x: Tensor) -> tuple[Tensor, ...]:
 def mixture_of_experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int) -> Tensor:
     shares, _, places, tokens, bounds = route(blocks, layer, x)
     rows = blocks.apply(ops.GetRows(), x, tokens)
-    gate, up = (
-        blocks.expert_linear(f"{layer}.ffn_{part}_exps", rows, width, bounds) for part in ("gate", "up")
-    )
+    gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, bounds)
+    up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, bounds)
     hidden = blocks.apply(ops.Activation(Curve.SILU), gate, up, name=f"{layer}.ffn")
     rows = blocks.expert_linear(f"{layer}.ffn_down_exps", hidden, blocks.size.width, bounds)
     return blocks.add(blocks.apply(experts.MixExperts(), rows, shares, places), residual)

@@ -41,10 +41,8 @@ class RopeSettings:
     @classmethod
     def read(cls, size: Hyperparameters, damped: bool = False) -> "RopeSettings":
         """Few architectures heed YARN_DAMPING in llama.cpp, so it is read only if `damped`."""
-        columns, scaling = (
-            size.count("rope.dimension_count", size.head_size),
-            size.get("rope.scaling.type", str, "linear"),
-        )
+        columns = size.count("rope.dimension_count", size.head_size)
+        scaling = size.get("rope.scaling.type", str, "linear")
         if size.head_size % 2 or columns % 2 or columns > size.head_size:
             raise size.model.error(
                 f"RoPE cannot rotate {columns} dimensions of heads of size {size.head_size}."
@@ -58,14 +56,9 @@ class RopeSettings:
         if damped:
             damping = size.number(YARN_DAMPING, 0.0) * (scaling == "yarn")
             magnitude /= 1 + 0.1 * damping * math.log(max(1, stretch))
-        return cls(
-            columns,
-            read_base(size, "rope.freq_base"),
-            scaling,
-            1.0 if scaling == "none" else stretch,
-            magnitude,
-            size.count("rope.scaling.original_context_length", 0, least=0) or size.context,
-        )
+        base = read_base(size, "rope.freq_base")
+        original = size.count("rope.scaling.original_context_length", 0, least=0) or size.context
+        return cls(columns, base, scaling, 1.0 if scaling == "none" else stretch, magnitude, original)
 
     @property
     def frequencies(self) -> Array:
@@ -129,9 +122,8 @@ class Rope:
     def _table(self) -> Tensor:
         blocks = self._blocks
         op = ops.RopeTable(self.head_size, self._distance, self.settings.scaled_magnitude)
-        return blocks.apply(
-            op, blocks.input("positions"), blocks.constant("rope_freqs", self._frequencies), name="rope_table"
-        )
+        inputs = blocks.input("positions"), blocks.constant("rope_freqs", self._frequencies)
+        return blocks.apply(op, *inputs, name="rope_table")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._blocks.apply(ops.Rope(self._distance), x, self._table)

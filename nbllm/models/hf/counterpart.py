@@ -45,6 +45,10 @@ GEMMA_MODULES = BLOCK_MODULES | {
 }
 
 
+def without(table: dict[str, str], *keys: str) -> dict[str, str]:
+    return {key: name for key, name in table.items() if key not in keys}
+
+
 def biases_of(size: Hyperparameters) -> Entries:
     tensors = size.model.tensors
     return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
@@ -52,9 +56,8 @@ def biases_of(size: Hyperparameters) -> Entries:
 
 def bare(name: str) -> str:
     """Without what depends on the class, or the version of transformers, that saved the model."""
-    return re.sub(r"^((base_model|model|transformer|language_model)\.)+", "", name).replace(
-        ".block_sparse_moe.", ".mlp."
-    )
+    unprefixed = re.sub(r"^((base_model|model|transformer|language_model)\.)+", "", name)
+    return unprefixed.replace(".block_sparse_moe.", ".mlp.")
 
 
 @dataclass(frozen=True)

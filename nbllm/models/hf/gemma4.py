@@ -7,7 +7,7 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
+from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
 from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 
 PATTERN, SHARED = "attention.sliding_window_pattern", "attention.shared_kv_layers"
@@ -64,9 +64,8 @@ def _read_rope(config: Config, head: int, local_head: int) -> Entries:
 
 
 def _read(config: Config) -> Entries:
-    layers, width, local_head = (
-        int(config[x]) for x in ("num_hidden_layers", "intermediate_size", "head_dim")
-    )
+    layers, width = int(config["num_hidden_layers"]), int(config["intermediate_size"])
+    local_head = int(config["head_dim"])
     kinds = config.get("layer_types") or [_KINDS[(number + 1) % 6 > 0] for number in range(layers)]
     sliding = [*(kind == "sliding_attention" for kind in kinds[:-1]), False]  # as transformers has it
     (head, kv_heads), shared = _wide_heads(config, sliding), int(config["num_kv_shared_layers"])
@@ -96,10 +95,8 @@ def _write_rope(size: Hyperparameters) -> Entries:
 
 def _write(size: Hyperparameters) -> Entries:
     sliding, widths = size.by_layer(PATTERN, least=0, most=1), size.by_layer("feed_forward_length")
-    kv_heads, shared = (
-        dict(zip(sliding, size.by_layer(_KV_HEADS), strict=True)),
-        size.count(SHARED, 0, least=0),
-    )
+    kv_heads = dict(zip(sliding, size.by_layer(_KV_HEADS), strict=True))
+    shared = size.count(SHARED, 0, least=0)
     wide = {"head_dim": size.head_size, "num_key_value_heads": kv_heads.get(False)}
     owners = [number for number in range(size.layers - shared) if not sliding[number]]
     return {
@@ -124,7 +121,7 @@ def _write(size: Hyperparameters) -> Entries:
 _TEXT = Counterpart(
     "gemma4_text",
     "Gemma4ForCausalLM",
-    settings={key: name for key, name in SETTINGS.items() if key not in (_KV_HEADS, "feed_forward_length")}
+    settings=without(SETTINGS, _KV_HEADS, "feed_forward_length")
     | {WINDOW: "sliding_window", "final_logit_softcapping": "final_logit_softcapping"},
     defaults={"vocab_size": 262_144, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
     | {"global_head_dim": 512, "max_position_embeddings": 131_072, "sliding_window": 512}
@@ -148,11 +145,5 @@ _TEXT = Counterpart(
     write=_write,
     scalings=None,
 )
-COUNTERPARTS = (
-    _TEXT,
-    replace(
-        _TEXT,
-        model_type="gemma4",
-        other_parts=("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."),
-    ),
-)
+_OTHER_PARTS = "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."
+COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="gemma4", other_parts=_OTHER_PARTS))

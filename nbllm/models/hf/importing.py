@@ -56,10 +56,8 @@ class Sources:
         parts = [link.layout.to_gguf(part) for part in parts]
         if not link.has_experts:
             return parts[0]
-        dtype = parts[0].dtype
-        return StoredTensor(
-            (len(parts), *parts[0].shape), dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts])
-        )
+        shape, dtype = (len(parts), *parts[0].shape), parts[0].dtype
+        return StoredTensor(shape, dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts]))
 
     def drop(self, unwanted: Callable[[str], bool]) -> int:
         dropped = list(filter(unwanted, self._left))
@@ -80,9 +78,8 @@ def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -
         for ending in link.endings:
             if tensor := sources.take(link, ending):
                 name = link.module + ending
-                model.tensors[name] = (
-                    tensor.as_type(DType.F32) if stays_float32(name, tensor.shape) else tensor
-                )
+                dtype = DType.F32 if stays_float32(name, tensor.shape) else tensor.dtype
+                model.tensors[name] = tensor.as_type(dtype)
     sources.drop(lambda name: name.endswith(_BUFFERS))
     if others := sources.drop(lambda name: name.startswith(counterpart.other_parts)):
         log.warning(
@@ -103,9 +100,8 @@ def _import(folder: Path, name: str, weights: bool) -> ModelFile:
     settings, factors = read_settings(counterpart, config)
     writer = new_metadata(architecture, Path(name).absolute().name, settings)
     import_vocabulary(writer, folder, settings["vocab_size"], architecture)
-    inputs = [
-        path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".model", ".jinja")
-    ]
+    suffixes = ".json", ".safetensors", ".model", ".jinja"
+    inputs = [path for path in folder.iterdir() if path.suffix in suffixes]
     model = ModelFile(name, writer.kv_data[0], {}, inputs)
     if not weights:
         return model

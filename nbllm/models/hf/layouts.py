@@ -79,9 +79,8 @@ def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
     if layout.offset:
         return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
     if layout.height is None:
-        return layout._turned(
-            _with_columns(first, None if layout.columns is None else layout.columns.argsort())
-        )
+        columns = None if layout.columns is None else layout.columns.argsort()
+        return layout._turned(_with_columns(first, columns))
     shape: Shape = (layout.height, *first.shape[1:])
 
     def load() -> Array:
@@ -109,16 +108,12 @@ def rotating_neighbours(size: Hyperparameters) -> dict[str, Layout]:
 
 def parts_from_groups(size: Hyperparameters) -> Array:
     """transformers has each KV head's queries, key and value together. GGUF has all queries first."""
-    groups = np.arange((size.heads + 2 * size.kv_heads) * size.head_size).reshape(
-        size.kv_heads, -1, size.head_size
-    )
+    rows = np.arange((size.heads + 2 * size.kv_heads) * size.head_size)
+    groups = rows.reshape(size.kv_heads, -1, size.head_size)
     return np.concatenate([groups[:, :-2], groups[:, -2], groups[:, -1]], axis=None)
 
 
 def stacked(height: int, *modules: str) -> dict[str, Layout]:
     """For modules that transformers has one below the other."""
-    whole = np.arange(len(modules) * height)
-    return {
-        name: Layout(rows, len(whole))
-        for name, rows in zip(modules, np.split(whole, len(modules)), strict=True)
-    }
+    total = len(modules) * height
+    return {name: Layout(at * height + np.arange(height), total) for at, name in enumerate(modules)}

@@ -18,11 +18,8 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 def adapter_links(base: ModelFile) -> dict[str, Link]:
     """By weight."""
     size = Hyperparameters(base)
-    return {
-        f"{link.module}.weight": link
-        for link in counterpart_of(size).links(size)
-        if ".weight" in link.endings
-    }
+    links = counterpart_of(size).links(size)
+    return {f"{link.module}.weight": link for link in links if ".weight" in link.endings}
 
 
 def halves_of(link: Link) -> tuple[Link, Link]:

@@ -14,13 +14,7 @@ from nbllm.models.hf.config import Entries
 from nbllm.models.hf.counterpart import Link
 from nbllm.models.hf.exporting import by_source
 from nbllm.models.hf.layouts import Layout, from_gguf
-from nbllm.models.hf.peft import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    adapter_links,
-    halves_of,
-    times,
-)
+from nbllm.models.hf.peft import CONFIG_FILE, WEIGHTS_FILE, adapter_links, halves_of, times
 from nbllm.models.hf.settings import counterpart_of
 from nbllm.models.hyperparameters import Hyperparameters
 
@@ -40,19 +34,18 @@ def _targets(adapter: Adapter, links: dict[str, Link]) -> Entries:
     kinds = {name: link.sources[0].rpartition(".")[2] for name, link in links.items() if link.sources}
     chosen, blocks = {kinds[name] for name in adapter.pairs}, set(map(block_of, adapter.pairs))
     implied = {name for name, kind in kinds.items() if kind in chosen and block_of(name) in blocks}
-    if {links[name].sources[0] for name in implied} == {links[name].sources[0] for name in adapter.pairs}:
+    modules = {links[name].sources[0] for name in adapter.pairs}
+    if modules == {links[name].sources[0] for name in implied}:
         if blocks >= {block_of(name) for name in links} - {None}:
             return {"target_modules": sorted(chosen)}
         if None not in blocks:
-            return {
-                "target_modules": sorted(chosen),
-                "layers_to_transform": sorted(x for x in blocks if x is not None),
-            }
+            numbers = sorted(x for x in blocks if x is not None)
+            return {"target_modules": sorted(chosen), "layers_to_transform": numbers}
     if any(links[name].has_experts for name in adapter.pairs):
         raise adapter.file.error(
             "PEFT needs the same kinds of tensor to be adapted in each block of a mixture."
         )
-    return {"target_modules": sorted({links[name].sources[0] for name in adapter.pairs})}
+    return {"target_modules": sorted(modules)}
 
 
 def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType) -> Folder:

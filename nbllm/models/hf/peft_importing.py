@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nbllm.errors import NbllmError
 from nbllm.formats.adapter import new_adapter_file
 from nbllm.formats.huggingface import read_json, read_safetensors
 from nbllm.formats.model_file import ModelFile
@@ -16,13 +17,7 @@ from nbllm.models.hf.config import Config
 from nbllm.models.hf.counterpart import Link
 from nbllm.models.hf.importing import Sources, reading_folder
 from nbllm.models.hf.layouts import Layout
-from nbllm.models.hf.peft import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    adapter_links,
-    halves_of,
-    times,
-)
+from nbllm.models.hf.peft import CONFIG_FILE, WEIGHTS_FILE, adapter_links, halves_of, times
 from nbllm.models.hyperparameters import Hyperparameters
 
 #: The GGUF weight, PEFT's name for it, and the two halves.
@@ -80,10 +75,8 @@ def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterato
 
 
 def _import(folder: Path, base: ModelFile) -> ModelFile:
-    config, paths = (
-        Config(str(folder), read_json(folder / CONFIG_FILE)),
-        [folder / CONFIG_FILE, folder / WEIGHTS_FILE],
-    )
+    config = Config(str(folder), read_json(folder / CONFIG_FILE))
+    paths = [folder / CONFIG_FILE, folder / WEIGHTS_FILE]
     for key, supported in _FIXED.items():
         config.require(key, *supported)
     if not paths[1].exists():
@@ -107,10 +100,9 @@ def _is_unchanged(copy: StoredTensor, base: ModelFile, name: str) -> bool:
         raise base.error(f"the adapter holds a copy of {name}. To check it, give -m BASE --lora ADAPTER.")
     if copy.shape != own.shape:
         return False
+    tolerance = 0.5 if base.is_quantized else 0.01
     pairs = zip(copy.float_pieces(), own.float_pieces(), strict=True)
-    return all(
-        np.linalg.norm(x - y) <= (0.5 if base.is_quantized else 0.01) * np.linalg.norm(y) for x, y in pairs
-    )
+    return all(np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y) for x, y in pairs)
 
 
 def named_base(folder: Path) -> str | None:
@@ -123,9 +115,7 @@ def named_base(folder: Path) -> str | None:
 def import_adapter(folder: Path, base: ModelFile) -> ModelFile:
     """The base's settings are enough, without its tensors."""
     if not (folder / CONFIG_FILE).exists():
-        raise Config(str(folder), {}).error(
-            f"it has no {CONFIG_FILE}. An adapter is a GGUF file or a PEFT folder."
-        )
+        raise NbllmError(f"{folder}: it has no {CONFIG_FILE}. An adapter is a GGUF file or a PEFT folder.")
     with reading_folder(str(folder)):
         try:
             return _import(folder, base)

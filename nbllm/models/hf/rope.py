@@ -22,13 +22,10 @@ def _llama3_factors(
 
 
 def _read_yarn(rope: Config, settings: RopeSettings, takes_mscale: bool) -> Entries:
-    for key, supported in {
-        "beta_fast": YARN_FAST,
-        "beta_slow": YARN_SLOW,
-        "truncate": True,
-        "mscale" if takes_mscale else "mscale_all_dim": int(takes_mscale),
-    }.items():
-        rope.require(key, supported)
+    rope.require("beta_fast", YARN_FAST)
+    rope.require("beta_slow", YARN_SLOW)
+    rope.require("truncate", True)
+    rope.require("mscale" if takes_mscale else "mscale_all_dim", int(takes_mscale))
     entries = {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": settings.stretch,
@@ -51,10 +48,8 @@ def _read_longrope(rope: Config, settings: RopeSettings) -> tuple[Entries, dict[
         f"transformers takes LongRoPE's long factors in texts over {settings.original_context:,} tokens. "
         "A GGUF takes them for the whole run if its context does."
     )
-    return entries | {"rope.scaling.type": "longrope", ORIGINAL_KEY: settings.original_context}, {
-        _SHORT: short,
-        _LONG: long,
-    }
+    scaling = {"rope.scaling.type": "longrope", ORIGINAL_KEY: settings.original_context}
+    return entries | scaling, {_SHORT: short, _LONG: long}
 
 
 def read_rope(
@@ -63,21 +58,13 @@ def read_rope(
     """GGUF's settings, and its tensors of factors."""
     rope = config.rope()
     kind = "longrope" if rope.get("long_factor") else rope["rope_type"]  # it has had three names
-    if kind not in (
-        known := [
-            "default",
-            "linear",
-            "yarn",
-            *(each for each in scalings if each not in ("partial", "mscale")),
-        ]
-    ):
+    known = ["default", "linear", "yarn", *(each for each in scalings if each not in ("partial", "mscale"))]
+    if kind not in known:
         raise config.error(f"rope_type is {kind!r}, and its GGUF can express only {', '.join(known)}.")
     if "partial" not in scalings:
         rope.require("partial_rotary_factor", 1)
-    columns, original = (
-        int(head_size * (rope.get("partial_rotary_factor") or 1)),
-        int(rope.get(ORIGINAL) or context),
-    )
+    columns = int(head_size * (rope.get("partial_rotary_factor") or 1))
+    original = int(rope.get(ORIGINAL) or context)
     stretch = float(rope.get("factor") or context / original)
     settings = RopeSettings(columns, float(rope["rope_theta"]), kind, stretch, 1.0, original)
     entries: Entries = {"rope.freq_base": settings.base, "rope.dimension_count": columns}
@@ -100,20 +87,15 @@ def _as_llama3(factors: Array, settings: RopeSettings) -> Entries | None:
     factor = float(factors.max())
     for original in (8192, *(2**power for power in range(4, 21))):
         if np.allclose(_llama3_factors(settings.frequencies, factor, original), factors, rtol=1e-5):
-            return {
-                "rope_type": "llama3",
-                "factor": factor,
-                ORIGINAL: original,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-            }
+            bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            return {"rope_type": "llama3", "factor": factor, ORIGINAL: original} | bounds
     return None
 
 
 def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str, ...]) -> Entries | None:
     tensors = size.model.tensors
     factors = [tensors[name].floats() for name in (_PLAIN, _SHORT, _LONG) if name in tensors]
-    stretched = {"factor": settings.stretch, ORIGINAL: settings.original_context}
+    original = settings.original_context
     if factors:
         is_plain = len(factors) == settings.magnitude == settings.stretch == 1
         if "llama3" in scalings and is_plain and (found := _as_llama3(factors[0], settings)):
@@ -121,18 +103,10 @@ def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str,
         slowing = settings.frequencies / settings.scaled_frequencies
         short, long = ((each * slowing).tolist() for each in (factors[0], factors[-1]))
         lists = {"short_factor": short, "long_factor": long, "attention_factor": settings.scaled_magnitude}
-        return (
-            {"rope_type": "longrope"}
-            | stretched
-            | lists
-            | {"factor": size.context / settings.original_context}
-        )
+        return {"rope_type": "longrope", "factor": size.context / original, ORIGINAL: original} | lists
     if settings.scaling == "yarn":
-        return (
-            {"rope_type": "yarn"}
-            | stretched
-            | ({"attention_factor": settings.scaled_magnitude} if settings.magnitude != 1 else {})
-        )
+        magnitude = {"attention_factor": settings.scaled_magnitude} if settings.magnitude != 1 else {}
+        return {"rope_type": "yarn", "factor": settings.stretch, ORIGINAL: original} | magnitude
     if settings.magnitude != 1:
         raise size.refuse("rope.scaling.attn_factor", "which transformers has only with YaRN or LongRoPE")
     return {"rope_type": "linear", "factor": settings.stretch} if settings.stretch != 1 else None

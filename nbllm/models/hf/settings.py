@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
 from nbllm.formats.model_file import HEAD
 from nbllm.models.architectures import architecture_of, architectures
 from nbllm.models.hf.config import Config, Entries
@@ -31,9 +32,7 @@ def _is_fraction(key: str) -> bool:
 
 def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config]:
     """The GGUF architecture of a config.json, its counterpart, and the text model's entries."""
-    known = [
-        (each, counterpart) for each, module in architectures().items() for counterpart in module.COUNTERPARTS
-    ]
+    known = [(key, each) for key, module in architectures().items() for each in module.COUNTERPARTS]
     for architecture, counterpart in known:
         text = given.get("text_config") or {} if counterpart.other_parts else {}
         tied = {_TIED: True} if given.get(_TIED) else {}  # either part may say so
@@ -41,9 +40,7 @@ def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config
         if counterpart.model_type == given.get("model_type") and counterpart.suits(config):
             return architecture, counterpart, config
     types = ", ".join(sorted({counterpart.model_type for _, counterpart in known}))
-    raise Config(name, given).error(
-        f"its architecture {given.get('model_type')!r} is unknown. Known: {types}."
-    )
+    raise NbllmError(f"{name}: its architecture {given.get('model_type')!r} is unknown. Known: {types}.")
 
 
 def _check_fixed(counterpart: Counterpart, config: Config) -> None:
@@ -68,24 +65,19 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
     own = counterpart.read(config)
     tensors = {key: value for key, value in own.items() if isinstance(value, np.ndarray)}
     settings |= {key: value for key, value in own.items() if value is not None and key not in tensors}
-    width, heads, context = (
-        settings[key] for key in ("embedding_length", "attention.head_count", "context_length")
-    )
+    width, heads = settings["embedding_length"], settings["attention.head_count"]
+    context = settings["context_length"]
     settings.setdefault("feed_forward_length", 4 * width)
     settings.setdefault("attention.head_count_kv", heads)
     head_size = int(settings.get("attention.key_length") or width // heads)
     settings["attention.key_length"] = settings["attention.value_length"] = head_size
-    rope, factors = (
-        ({}, {})
-        if counterpart.scalings is None
-        else read_rope(config, counterpart.scalings, head_size, context)
-    )
-    for key, value in (settings | rope).items():
-        limit, numbers = (
-            (_LIMITS.get(key, 2**31), value)
-            if isinstance(value, list)
-            else (_LIMITS.get(key, 2**32), [value])
-        )
+    if counterpart.scalings is not None:
+        rope, factors = read_rope(config, counterpart.scalings, head_size, context)
+        settings |= rope
+        tensors = factors | tensors
+    for key, value in settings.items():
+        numbers = value if isinstance(value, list) else [value]
+        limit = _LIMITS.get(key, 2**31 if isinstance(value, list) else 2**32)
         if not isinstance(value, str) and not all(0 <= each < limit for each in numbers):
             raise config.error(f"its configuration makes {key} {value}, which cannot be right.")
     window = config.get("sliding_window") if config.get("use_sliding_window") is not False else None
@@ -94,7 +86,7 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
             f"transformers attends to a window of {window:,} tokens. "
             "A GGUF attends to all, here and in llama.cpp."
         )
-    return settings | rope, factors | tensors
+    return settings, tensors
 
 
 def _written(counterpart: Counterpart, size: Hyperparameters) -> Entries:
@@ -103,13 +95,12 @@ def _written(counterpart: Counterpart, size: Hyperparameters) -> Entries:
     config: Entries = {"architectures": [counterpart.model_class], "model_type": counterpart.model_type}
     config[_TIED] = HEAD not in size.model.tensors
     for key, names in counterpart.settings.items():
-        # The shortest decimal that gives the same float32.
-        value = (
-            float(str(np.float32(size.number(key, 0.0))))
-            if _is_fraction(key)
-            else implied.get(key) or size.get(key, int, 0)
-        )
-        config |= {names.split()[0]: value} if value or key not in _OPTIONAL else {}
+        if _is_fraction(key):  # the shortest decimal that gives the same float32
+            value = float(str(np.float32(size.number(key, 0.0))))
+        else:
+            value = implied.get(key) or size.get(key, int, 0)
+        if value or key not in _OPTIONAL:
+            config[names.split()[0]] = value
     config |= {key: supported[0] for key, supported in counterpart.fixed.items()}
     return config | counterpart.write(size)
 
