@@ -29,11 +29,9 @@ def default_threads() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    try:
+    with suppress(OSError, ValueError):  # not in a container, or its quota is "max"
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text("utf-8").split()
         limits.append(math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        pass  # not in a container, or its quota is "max"
     return min(limits)
 
 

@@ -44,9 +44,8 @@ class MpiRanks(Ranks):
         self._endings: dict[int, str | None] = {}
         self._machine = MPI.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        local = {
-            at: x[1] for at, x in enumerate(self.gather((self._machine, cores))) if x[0] == self._machine
-        }
+        everyone = self.gather((self._machine, cores))
+        local = {rank: theirs for rank, (machine, theirs) in enumerate(everyone) if machine == self._machine}
         self.local_rank, self.local_size = list(local).index(self.rank), len(local)
         self.core_sharers = sum(bool(cores & theirs) for theirs in local.values())
 
@@ -78,10 +77,9 @@ class MpiRanks(Ranks):
         try:
             yield
         except BaseException as error:
+            failure = f"Rank {self.rank}, on {self._machine}: {_described(error)[-LONGEST_MESSAGE:]}"
             is_own = not any(self._endings.values())
-            self._end(
-                f"Rank {self.rank}, on {self._machine}: {_described(error)[-LONGEST_MESSAGE:]}" * is_own
-            )
+            self._end(failure if is_own else "")
             raise
         self._end("")
         self._raise_any_failure()

@@ -108,15 +108,13 @@ def _write(
 def _key(files: Sequence[TextFile], reader: SampleReader) -> str:
     """Of the contents and of all that bears on the tokens, this code included."""
     package, settings = Path(__file__).parent.parent, reader.settings
+    code = sorted([*package.glob("datasets/*.py"), *package.glob("text/*.py")])
     digest = hashlib.sha256()
-    for path in sorted([*package.glob("datasets/*.py"), *package.glob("text/*.py")]) + [
-        x.path for x in files
-    ]:
+    for path in code + [each.path for each in files]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    vocabulary = {
-        key: each.value for key, each in reader.model.metadata.items() if key.startswith("tokenizer.")
-    }
+    metadata = reader.model.metadata
+    vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
     about = [[(x.name, x.verbatim) for x in files], vocabulary, chosen, reader.template.setup]
     digest.update(json.dumps([*about, reader.is_one_text(files) or reader.limit], default=str).encode())

@@ -26,16 +26,13 @@ _REQUIRED: dict[str, dict[str, tuple[str, ...]]] = {
     "text": {"text": ("text",)},
 }
 _OPTIONAL = {"system": ("system", "system_prompt"), "tools": ("tools",), "input": ("input", "context")}
-_ROLES = {
-    alias: role
-    for role, aliases in {
-        "system": "system developer",
-        "user": "user human",
-        "assistant": "assistant gpt chatgpt bot model function_call",
-        "tool": "tool function observation function_response ipython",
-    }.items()
-    for alias in aliases.split()
+_ROLE_NAMES = {
+    "system": "system developer",
+    "user": "user human",
+    "assistant": "assistant gpt chatgpt bot model function_call",
+    "tool": "tool function observation function_response ipython",
 }
+_ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases.split()}
 
 
 class RecordError(Exception):
@@ -109,9 +106,8 @@ def _message(turn: Any, number: int) -> Message:
         content, message["tool_calls"] = "", calls if isinstance(calls, list) else [calls]
     if _ROLES[role] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    if thoughts := [
-        message[name] for name in ("reasoning_content", "thinking", "reasoning") if name in message
-    ]:
+    thoughts = [message[name] for name in ("reasoning_content", "thinking", "reasoning") if name in message]
+    if thoughts:
         message |= {"reasoning_content": thoughts[0], "thinking": thoughts[0]}  # templates read either
     if calls := _list(message.pop("tool_calls", None), "tool_calls"):
         message["tool_calls"] = list(map(_tool_call, calls))
@@ -178,10 +174,8 @@ def _conversation(kind: str, fields: Mapping[str, Any]) -> Conversation:
         rest = _messages(_list(fields[field], field))
     else:
         asked, answered = _REQUIRED[kind]
-        prompt, rest = (
-            _as_turns(fields[asked], "user", asked),
-            _as_turns(fields[answered], "assistant", answered),
-        )
+        prompt = _as_turns(fields[asked], "user", asked)
+        rest = _as_turns(fields[answered], "assistant", answered)
         if prompt and (extra := _text(fields["input"], "input")).strip():
             prompt[-1]["content"] += f"\n\n{extra}"
     system = _text(fields["system"], "system")

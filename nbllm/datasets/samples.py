@@ -65,9 +65,8 @@ class Tally:
             for loss, count in self.losses.items()
         ]
         if not has_samples:
-            raise NbllmError(
-                " ".join([f"{name} has no usable sample." if losses else f"{name} is empty.", *losses])
-            )
+            problem = "has no usable sample" if losses else "is empty"
+            raise NbllmError(" ".join([f"{name} {problem}.", *losses]))
         log.info("%s: %s.", name, "; ".join(f"{count:,} × {kind}" for kind, count in self.kinds.items()))
         for line in losses:
             log.warning("%s", line)

@@ -36,7 +36,7 @@ def given_template(settings: ReadingSettings) -> str | None:
     if "{{" in given or "{%" in given:
         return given
     if given.lower() in ("chatml", "none"):
-        return CHATML * (given.lower() == "chatml")
+        return CHATML if given.lower() == "chatml" else ""
     if not os.path.lexists(given):
         raise NbllmError(f"--chat-template {given!r} is not a file, a Jinja template, chatml or none.")
     source = "".join(TextFile(given, Path(given)).chunks()).strip()  # blank lines would be rendered
@@ -98,15 +98,14 @@ class ChatTemplate:
                 "Give one with --chat-template, or get the model from Hugging Face with -hf OWNER/NAME."
             )
         system, opening = self.setup["opening"]  # which Ollama puts before every conversation
-        needs_system = bool(system) and not (messages and messages[0]["role"] == "system")
-        messages = [{"role": "system", "content": system}] * needs_system + opening + messages
-        variables = {"messages": messages, "add_generation_prompt": prompt}
+        if system and not (messages and messages[0]["role"] == "system"):
+            opening = [{"role": "system", "content": system}, *opening]
+        variables = {"messages": opening + messages, "add_generation_prompt": prompt}
         if tools or "tools" not in self.setup["variables"]:
             variables["tools"] = tools
         line = self._ask(["tool_use" if tools and "tool_use" in self._sources else "default", variables])
-        answer = (
-            json.loads(line) if line else {"fault": f"it crashed or ran past {LIMITS['seconds']} seconds"}
-        )
+        no_answer = {"fault": f"it crashed or ran past {LIMITS['seconds']} seconds"}
+        answer = json.loads(line) if line else no_answer
         if "fault" in answer:
             raise NbllmError(
                 f"{self.name} cannot be used: {answer['fault']}. Give another with --chat-template."

@@ -65,9 +65,8 @@ class Windows:
         self.table, self._windows = segments[order], windows[order]
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(windows))])
         #: Each window's inputs and targets.
-        self.lengths, self.targets = (
-            np.bincount(windows, segments[name]).astype(np.int64) for name in ("inputs", "targets")
-        )
+        self.lengths = np.bincount(windows, segments["inputs"]).astype(np.int64)
+        self.targets = np.bincount(windows, segments["targets"]).astype(np.int64)
 
     @classmethod
     def packed(
@@ -91,9 +90,8 @@ class Windows:
     def chunks(cls, tokens: Tokens, bos: int | None, context: int) -> "Windows":
         """llama-perplexity's: whole ones only, each scored on its second half."""
         numbers = np.arange(len(tokens) // context)
-        segments = np.full(
-            len(numbers), np.array((0, context - 1, (context - 1) // 2, context // 2, 0), SEGMENT)
-        )
+        each = np.array((0, context - 1, (context - 1) // 2, context // 2, 0), SEGMENT)
+        segments = np.full(len(numbers), each)
         segments["start"] = segments["unit"] = numbers * context
         return cls(tokens, bos, segments, numbers)
 

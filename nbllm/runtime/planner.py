@@ -83,9 +83,8 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         for home, size in sizes.items():
             usage[home] |= Counter({Role.TEMPORARY.value: size})
         for split in splits:
-            needs = (
-                sum(aligned(part.nbytes) for part in split.backend.scratch(node)) for node in split.nodes
-            )
+            scratches = map(split.backend.scratch, split.nodes)
+            needs = (sum(aligned(part.nbytes) for part in parts) for parts in scratches)
             usage[split.backend.buffer_type] |= Counter({SCRATCH: max(needs, default=0)})
     return MemoryPlan(schedule, dict(usage), lasting, temporaries)
 

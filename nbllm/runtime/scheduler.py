@@ -127,9 +127,8 @@ class _Router:
             if root not in local:
                 local[root] = root if backend.reaches(self._homes[root]) else self._new_copy(root, backend)
             self._current[root] = [local[root]]
-        outputs, inputs = (
-            tuple(x.within(local[x.root]) for x in part) for part in (node.outputs, node.inputs)
-        )
+        outputs = tuple(x.within(local[x.root]) for x in node.outputs)
+        inputs = tuple(x.within(local[x.root]) for x in node.inputs)
         self._append(replace(node, outputs=outputs, inputs=inputs), backend)
         for output in filter(self._placement.pin_of, node.outputs):
             self._send_home(output.root)
