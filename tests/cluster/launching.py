@@ -27,7 +27,14 @@ LIMIT = 300
 def start(*commands, **environment):
     """One command for each rank."""
     words = [word for command in commands for word in (":", "-n", "1", *map(str, command))][1:]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": str(LIMIT)} | environment
+    environment = (
+        os.environ
+        | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "MPIEXEC_TIMEOUT": str(LIMIT),
+        }
+        | environment
+    )
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([MPIEXEC, *words], env=environment, text=True, **pipes)
 
