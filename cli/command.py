@@ -36,9 +36,8 @@ def _respelt(words: list[str], options: dict[str, click.Option], context: click.
             flag = flag.replace("_", "-")  # as llama.cpp allows
             # Click would read an unknown -mg as -m with the value "g".
             if flag not in options and flag[2:3].isalpha() and not flag.startswith("--"):
-                raise click.NoSuchOption(
-                    flag, possibilities=difflib.get_close_matches(flag, options), ctx=context
-                )
+                alike = difflib.get_close_matches(flag, options)
+                raise click.NoSuchOption(flag, possibilities=alike, ctx=context)
             if flag in options:
                 word, is_value = flag + equals + value, not equals and _needs_value(options[flag])
         respelt.append(word)
@@ -71,19 +70,13 @@ class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # for a shell's completion
             return super().parse_args(ctx, args)
-        options = {
-            flag: option
-            for option in self.get_params(ctx)
-            if isinstance(option, click.Option)
-            for flag in option.opts + option.secondary_opts
-        }
+        known = [option for option in self.get_params(ctx) if isinstance(option, click.Option)]
+        options = {flag: option for option in known for flag in option.opts + option.secondary_opts}
         words = _respelt(args, options, ctx)
         values, _, given = self.make_parser(ctx).parse_args(list(words))
         if options["--config"] in given:
-            words = (
-                config_words(values["config"], ctx, options, [x for x in options.values() if x in given])
-                + words
-            )
+            overriding = [option for option in known if option in given]
+            words = config_words(values["config"], ctx, options, overriding) + words
         return super().parse_args(ctx, words)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -96,9 +89,8 @@ class Command(click.Command):
         except NbllmError as error:
             raise click.ClickException(printable(str(error))) from None
         except MemoryError:
-            raise click.ClickException(
-                "Out of memory. Lower -c or -ub, or use a smaller model or text."
-            ) from None
+            way_out = "Lower -c or -ub, or use a smaller model or text."
+            raise click.ClickException(f"Out of memory. {way_out}") from None
         except Signalled as stop:
             notes = " ".join(getattr(stop, "__notes__", ()))
             say(f"Stopped. {notes}" if notes else "Stopped before the end; no result was written.")

@@ -44,11 +44,8 @@ def _config_words(
     path: str, context: click.Context, options: Mapping[str, click.Option], given: Collection[click.Option]
 ) -> Iterator[str]:
     entries, chosen = _read(path), dict[click.Option, list[str]]()
-    sections = {
-        name: entries.pop(name)
-        for name in getattr(context.find_root().command, "commands", ())
-        if isinstance(entries.get(name), dict)
-    }
+    commands = getattr(context.find_root().command, "commands", ())
+    sections = {name: entries.pop(name) for name in commands if isinstance(entries.get(name), dict)}
     flags = {flag.lstrip("-"): flag for flag in options if flag not in ("--config", "--help", "-h")}
     for table in (entries, sections.get(context.command.name, {})):
         seen: dict[click.Option, str] = {}

@@ -14,7 +14,7 @@ from .output import describe_written, show_result
 @click.command(cls=Command, example="nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
 @options.model
 @options.heading("Output")
-@click.option("-o", "--output", required=True, metavar="PATH", help="The GGUF or the new folder to write.")
+@options.flag("-o --output PATH", "The GGUF or the new folder to write.", required=True)
 @options.flags_of(nbllm.ConvertSettings)
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:

@@ -11,9 +11,8 @@ from nbllm.units import parse_size
 
 from . import options
 from .command import Command
-from .output import describe_modelfile, say, show_result
+from .output import describe_modelfile, describe_profile, say, show_result
 from .plan import describe
-from .profile import describe_profile
 from .progress import show_progress
 from .stopping import GentleStop
 
@@ -22,22 +21,17 @@ from .stopping import GentleStop
 @options.model
 @options.text
 @options.heading("Output")
-@click.option(
-    "-o",
-    "--output",
-    "--output-file",
-    metavar="FILE",
-    help=f"The GGUF to write.  [default: {DEFAULT_OUTPUT}, or {DEFAULT_ADAPTER}]",
+@options.flag(
+    "-o --output --output-file FILE", f"The GGUF to write.  [default: {DEFAULT_OUTPUT}, or {DEFAULT_ADAPTER}]"
 )
 @options.flags_of(nbllm.FinetuneSettings)
 @options.llama_cpp_only
 @options.heading("Memory and devices")
-@click.option("--dry-run", is_flag=True, help="Show the steps, time, memory and placement, and stop.")
-@click.option(
-    "--assume-gpu",
+@options.flag("--dry-run", "Show the steps, time, memory and placement, and stop.", is_flag=True)
+@options.flag(
+    "--assume-gpu SIZE",
+    "With --dry-run: plan for a card of this size, such as 24G.",
     callback=options.parsed_by(parse_size),
-    metavar="SIZE",
-    help="With --dry-run: plan for a card of this size, such as 24G.",
 )
 @options.as_json
 def finetune(
@@ -60,12 +54,9 @@ def finetune(
     if result.status == "cancelled":
         say(_how_to_resume(result))
         show_result(result, as_json, [])
-        context.exit(stop.exit_code)
-    show_result(
-        result,
-        as_json,
-        describe_profile(result.profile) + _summary(result) + describe_modelfile(flags["modelfile"]),
-    )
+    else:
+        lines = describe_profile(result.profile) + _summary(result) + describe_modelfile(flags["modelfile"])
+        show_result(result, as_json, lines)
     context.exit(stop.exit_code)
 
 

@@ -25,8 +25,8 @@ _ENDINGS = {
 @options.model
 @options.adapters
 @options.heading("Prompt")
-@click.option("-p", "--prompt", metavar="TEXT", help="The text to continue.")
-@click.option("-f", "--file", metavar="FILE", help="A file with that text, or - for standard input.")
+@options.flag("-p --prompt TEXT", "The text to continue.")
+@options.flag("-f --file FILE", "A file with that text, or - for standard input.")
 @options.flags_of(nbllm.GenerateSettings, Data="Prompt")
 @options.llama_cpp_only
 @options.ignored("-no-cnv --no-conversation", is_flag=True)
@@ -35,9 +35,8 @@ _ENDINGS = {
 @options.as_json
 def generate(model: str, prompt: str | None, file: str | None, as_json: bool, **flags: Any) -> None:
     """Let a model continue a text, or reply to it."""
-    context = click.get_current_context()
     if (prompt is None) == (file is None):
-        raise click.UsageError("Give a prompt, either with -p TEXT or with -f FILE.", context)
+        raise click.UsageError("Give a prompt, either with -p TEXT or with -f FILE.")
     source = (prompt or "") if file is None else sys.stdin.buffer if file == "-" else Path(file)
     flags["lora"] = options.take_adapters(flags)
     settings = nbllm.GenerateSettings(**flags)

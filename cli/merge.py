@@ -21,6 +21,6 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     """Fold a LoRA adapter into its model."""
     adapters = options.take_adapters(flags)
     if not adapters:
-        raise click.UsageError("Give an adapter with --lora FILE.", click.get_current_context())
+        raise click.UsageError("Give an adapter with --lora FILE.")
     result = nbllm.merge(model, adapters, output, nbllm.MergeSettings(**flags))
     show_result(result, as_json, [describe_written(result), *describe_modelfile(flags["modelfile"])])

@@ -52,12 +52,19 @@ def parsed_by(parse: Callable[[Any], Any], default: Any = None) -> Callable[...,
     return callback
 
 
-def _flag(name: str, declared: Option, default: Any) -> Decorator:
-    kinds = typing.get_args(declared.kind) or (declared.kind,)
-    choices = list(declared.rule.choices) if declared.rule else []
-    details: dict[str, Any] = {"default": default, "help": declared.help, "multiple": declared.repeats}
-    if (word := declared.usage.split()[-1]) not in declared.flags:
+def flag(usage: str, help: str, *name: str, **details: Any) -> Decorator:
+    """`usage` is spelt as an `Option`'s is."""
+    declared = Option(usage)
+    if (word := usage.split()[-1]) not in declared.flags:
         details["metavar"] = word.removesuffix("...")
+    return click.option(*declared.flags, *name, help=help, multiple=declared.repeats, **details)
+
+
+def _flag_of(name: str, declared: Option, default: Any) -> Decorator:
+    kinds = typing.get_args(declared.kind) or (declared.kind,)
+    choices, help = list(declared.rule.choices) if declared.rule else [], declared.help
+    details: dict[str, Any] = {"default": default, "hidden": declared.heading is None}
+    details["show_default"] = bool not in kinds and default not in (None, -1, (), {})
     if declared.parse:
         details |= {"type": str, "callback": parsed_by(declared.parse, default), "default": default or None}
     elif choices:
@@ -67,9 +74,8 @@ def _flag(name: str, declared: Option, default: Any) -> Decorator:
     else:
         details["type"] = kinds[0] if kinds[0] in (int, float) else str
     if len(choices) > MOST_CHOICES_IN_A_LINE:
-        details |= {"metavar": "TYPE", "help": declared.help.replace(".", f": {', '.join(choices)}.", 1)}
-    details["show_default"] = bool not in kinds and default not in (None, -1, (), {})
-    return click.option(*declared.flags, name, hidden=declared.heading is None, **details)
+        details["metavar"], help = "TYPE", help.replace(".", f": {', '.join(choices)}.", 1)
+    return flag(declared.usage, help, name, **details)
 
 
 def flags_of(settings: type, **headings: str) -> Decorator:
@@ -78,23 +84,19 @@ def flags_of(settings: type, **headings: str) -> Decorator:
     for name, declared in options_of(settings).items():
         if declared.flags:
             title = declared.heading or "General"
-            decorators += [
-                heading(headings.get(title, title)),
-                _flag(name, declared, getattr(defaults, name)),
-            ]
+            decorators.append(heading(headings.get(title, title)))
+            decorators.append(_flag_of(name, declared, getattr(defaults, name)))
     return together(*decorators)
 
 
 def ignored(flags: str, **details: Any) -> Decorator:
     """A llama.cpp flag that means nothing here, so that its command lines run unchanged."""
-    return click.option(*flags.split(), hidden=True, expose_value=False, **details)
+    return flag(flags, "", hidden=True, expose_value=False, **details)
 
 
 def sources(paths: Sequence[str]) -> list[TextSource]:
     if "-" in paths and cluster.current().size > 1:
-        raise click.UsageError(
-            "Standard input reaches only the first rank. Give a file.", click.get_current_context()
-        )
+        raise click.UsageError("Standard input reaches only the first rank. Give a file.")
     return [sys.stdin.buffer if path == "-" else path for path in paths]
 
 
@@ -102,12 +104,10 @@ def take_text(flags: dict[str, Any], is_needed: bool = True) -> list[TextSource]
     """Removes the flags that name the data, and sets `verbatim`."""
     files, binary_files, prompt = flags.pop("file"), flags.pop("binary_file"), flags.pop("prompt")
     if files and binary_files:
-        raise click.UsageError(
-            "Give the files either all with -f or all with -bf.", click.get_current_context()
-        )
+        raise click.UsageError("Give the files either all with -f or all with -bf.")
     found = sources(files + binary_files) + ([] if prompt is None else [io.StringIO(prompt)])
     if is_needed and not found:
-        raise click.UsageError("Give a text or a data set with -f FILE.", click.get_current_context())
+        raise click.UsageError("Give a text or a data set with -f FILE.")
     flags["verbatim"] = bool(binary_files)
     return found
 
@@ -129,13 +129,11 @@ def take_adapters(flags: dict[str, Any]) -> Adapters:
 
 
 adapters = together(
-    click.option("--lora", multiple=True, metavar="FILE", help="An adapter: GGUF or PEFT. Several add up."),
-    click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", help="The same, at another strength."),
+    flag("--lora FILE...", "An adapter: GGUF or PEFT. Several add up."),
+    flag("--lora-scaled FILE:SCALE...", "The same, at another strength."),
 )
-
 as_json = together(
-    heading("General"),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+    heading("General"), flag("--json", "Print the result as one JSON object.", "as_json", is_flag=True)
 )
 
 
@@ -154,40 +152,25 @@ def _model(context: click.Context, parameter: click.Parameter, value: str | None
 
 model = together(
     heading("Model"),
-    click.option(
-        "-m",
-        "--model",
-        callback=_model,
-        metavar="MODEL",
-        help="A GGUF file, a Hugging Face folder, a hub id, or ollama:NAME.",
+    flag(
+        "-m --model MODEL", "A GGUF file, a Hugging Face folder, a hub id, or ollama:NAME.", callback=_model
     ),
-    click.option(
-        *("-hf", "-hfr", "--hf-repo"),
+    flag(
+        "-hf -hfr --hf-repo REPO[:QUANT]",
+        "Instead of -m, a GGUF on the hub; Q4_K_M by default.",
         callback=_note_repository,
         is_eager=True,
         expose_value=False,
-        metavar="REPO[:QUANT]",
-        help="Instead of -m, a GGUF on the hub; Q4_K_M by default.",
     ),
 )
 
 text = together(
     heading("Data"),
-    click.option(
-        "-f",
-        "--file",
-        multiple=True,
-        metavar="FILE",
-        help="A text, a data set, a folder of them, or - for standard input. It may repeat.",
+    flag(
+        "-f --file FILE...", "A text, a data set, a folder of them, or - for standard input. It may repeat."
     ),
-    click.option(
-        "-bf",
-        "--binary-file",
-        multiple=True,
-        metavar="FILE",
-        help="The text, with its line ends left as they are.",
-    ),
-    click.option("-p", "--prompt", metavar="TEXT", help="The text itself."),
+    flag("-bf --binary-file FILE...", "The text, with its line ends left as they are."),
+    flag("-p --prompt TEXT", "The text itself."),
 )
 
 llama_cpp_only = together(
@@ -199,7 +182,4 @@ llama_cpp_only = together(
     ignored("--numa"),
 )
 
-output_file = together(
-    heading("Output"),
-    click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF to write."),
-)
+output_file = together(heading("Output"), flag("-o --output FILE", "The GGUF to write.", required=True))

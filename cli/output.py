@@ -1,5 +1,7 @@
 """Results go to stdout and notices to stderr. Text from files and models never acts on the terminal."""
 
+from __future__ import annotations
+
 import json
 import logging
 import os
@@ -7,11 +9,14 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from nbllm.printing import inert, printable
+
+if TYPE_CHECKING:
+    from nbllm.planning.timing import OpProfile
 
 
 def say(text: str) -> None:
@@ -64,3 +69,14 @@ def describe_written(model: Any) -> str:
 
 def describe_modelfile(path: str | None) -> list[str]:
     return [f"Wrote {path}. Next: ollama create NAME -f {shlex.quote(path)}"] if path else []
+
+
+def describe_profile(profile: list[OpProfile] | None) -> list[str]:
+    if not profile:
+        return []
+    rows, total = [["Op", "Device", "Calls", "Seconds", "Share", "Speed"]], sum(x.seconds for x in profile)
+    for each in profile:
+        work, unit = (each.operations, "GFLOP/s") if each.operations else (each.bytes, "GB/s")
+        times = f"{each.calls:,}", f"{each.seconds:.3f}", f"{each.seconds / total:.1%}"
+        rows.append([each.op, each.device, *times, f"{work / each.seconds / 1e9:,.1f} {unit}"])
+    return [*table(rows), ""]

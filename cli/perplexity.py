@@ -12,8 +12,7 @@ from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS, TASK_KINDS
 
 from . import options
 from .command import Command
-from .output import say, show_result, table
-from .profile import describe_profile
+from .output import describe_profile, say, show_result, table
 from .progress import show_progress
 
 GATE_FAILED = 3
@@ -21,15 +20,9 @@ GATE_FAILED = 3
 
 def _task_flags(kind: str, help: str) -> options.Decorator:
     default = DEFAULT_HELLASWAG_TASKS if kind == "hellaswag" else "all"
-    return options.together(
-        click.option(f"--{kind}", is_flag=True, help=help),
-        click.option(
-            f"--{kind}-tasks",
-            type=click.IntRange(0),
-            metavar="N",
-            help=f"How many; 0 is all.  [default: {default}]",
-        ),
-    )
+    how_many = f"How many; 0 is all.  [default: {default}]"
+    count = options.flag(f"--{kind}-tasks N", how_many, type=click.IntRange(0))
+    return options.together(options.flag(f"--{kind}", help, is_flag=True), count)
 
 
 @click.command(cls=Command, example="nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf")
@@ -108,6 +101,6 @@ def _score_tasks(
     from nbllm.summary import wording
 
     lines = [wording.describe_accuracy(result)]
-    show_result(
-        result, as_json, lines + (["", *table(wording.accuracy_table(result))] if result.comparisons else [])
-    )
+    if result.comparisons:
+        lines += ["", *table(wording.accuracy_table(result))]
+    show_result(result, as_json, lines)

@@ -19,10 +19,8 @@ MOST_SPLITS_SHOWN = 9
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = [
-        [number for _, number in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
-    ]
+    groups = itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
+    runs = [[number for _, number in run] for _, run in groups]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 

@@ -49,10 +49,8 @@ class _Lines:
         if progress.phase in ("held-out", "watched", "search"):
             if progress.done == 1:
                 self._started = now
-            due = (
-                now - max(self._last, self._started) >= SECONDS_BETWEEN_LINES
-                and progress.done < progress.total
-            )
+            quiet_seconds = now - max(self._last, self._started)
+            due = quiet_seconds >= SECONDS_BETWEEN_LINES and progress.done < progress.total
         else:
             due = progress.done in (1, progress.total) or now - self._last >= SECONDS_BETWEEN_LINES
         if due:

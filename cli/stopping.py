@@ -45,11 +45,9 @@ class GentleStop(ExitStack):
         if self.exit_code or not self._has_begun:
             stop_now(number)
         self.exit_code = 128 + number
+        notice = b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n"
         with suppress(OSError):  # not print, which the signal may have interrupted
-            os.write(
-                sys.stderr.fileno(),
-                b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n",
-            )
+            os.write(sys.stderr.fileno(), notice)
 
     def on_progress(self, progress: Progress) -> None:
         self._has_begun = progress.phase != "prepare"

@@ -35,11 +35,8 @@ def _reporter(on_progress: OnProgress) -> OnReading:
     def report(done: int, total: int, tokens: int) -> None:
         seconds = max(1e-3, time.monotonic() - started)
         left = seconds * (total - done) / max(1, done)
-        on_progress(
-            Progress(
-                phase="prepare", done=done, total=total, tokens_per_s=tokens / seconds, seconds_left=left
-            )
-        )
+        speed = tokens / seconds
+        on_progress(Progress(phase="prepare", done=done, total=total, tokens_per_s=speed, seconds_left=left))
 
     return report
 
@@ -61,9 +58,7 @@ def prepare_data(
     """A corpus for each group that has files, their tokenizer, and the context."""
     note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
-    corpora = [
-        load_corpus(files, reader, on_progress and _reporter(on_progress)) for files in groups if files
-    ]
+    corpora = [load_corpus(each, reader, on_progress and _reporter(on_progress)) for each in groups if each]
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
     return corpora, reader.tokenizer, context

@@ -21,7 +21,7 @@ from nbllm.models.blocks import Head
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import Budget, micro_batches, start
-from nbllm.planning.profile import OpProfile, profile_of
+from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.progress import OnProgress, Phase, Progress
 from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings, RunSettings

@@ -20,18 +20,8 @@ from nbllm.errors import NbllmError
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.precision import BF16
 
-_NOTABLE_FEATURES = (
-    "sse4.2",
-    "avx",
-    "avx2",
-    "fma",
-    "f16c",
-    "avx512f",
-    "avx512bf16",
-    "neon",
-    "dotprod",
-    "sve",
-)
+_X86_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bf16")
+_ARM_FEATURES = ("neon", "dotprod", "sve")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +48,8 @@ def devices(*, check: bool = False) -> Devices:
         gpus, reason = [], str(error)
     buffers = {CPU.name: _op_names(CPU_KERNELS), CPU_MAPPED.name: _op_names(CPU_KERNELS, read_only=True)}
     if gpus:
-        buffers |= {PageLockedBuffer.NAME: buffers[CPU.name]} | {
-            gpu.name: _op_names(CUDA_KERNELS) for gpu in gpus
-        }
+        buffers[PageLockedBuffer.NAME] = buffers[CPU.name]
+        buffers |= {gpu.name: _op_names(CUDA_KERNELS) for gpu in gpus}
     checks = {}
     if check:
         checks[CpuBackend.name] = check_kernels(CpuBackend(max(2, host.default_threads())))
@@ -73,7 +62,7 @@ def devices(*, check: bool = False) -> Devices:
     return Devices(
         cpu={
             "model": f"{platform.machine()} {binding.get_host_cpu_name()}",
-            "features": [name for name in _NOTABLE_FEATURES if features.get(name)],
+            "features": [name for name in _X86_FEATURES + _ARM_FEATURES if features.get(name)],
             "vectors": INSTRUCTION_SET,
             "threads": host.default_threads(),
             "free_bytes": host.available_memory(),

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,8 +27,6 @@ from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 Ending = Literal["end", "stop", "length", "context", "cancelled"]
 
@@ -117,10 +114,9 @@ def generate(
     sampler = Sampler(settings, tokenizer.end_ids if settings.ignore_eos else ())
     tokens, stream = list[int](), TextStream(settings.stop, on_text)
     ending: Ending = "cancelled"
+    continuation = generator.continuation(given, sampler, cached, save if saves_early else None)
     with suppress(Cancel):
-        for token in itertools.islice(
-            generator.continuation(given, sampler, cached, save if saves_early else None), room
-        ):
+        for token in itertools.islice(continuation, room):
             tokens.append(token)
             stream.add(tokenizer.spell_text(token))
             if token in tokenizer.end_ids or stream.is_stopped:

@@ -9,7 +9,7 @@ from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.merging import merged_model, modelfile_for
+from nbllm.models.lora import merged_model, modelfile_for
 from nbllm.settings import Adapters, MergeSettings, PathLike
 from nbllm.summary.written_model import MergedModel, write_model
 

@@ -57,9 +57,8 @@ def _perplexity(
         inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
         ranks.on_first(lambda: check_outputs(outputs, inputs))
         if read is None:
-            texts = texts_of(
-                *prepare_data(given.file, groups, settings, on_progress, ranks.agreed(date.today())), settings
-            )
+            today = ranks.agreed(date.today())
+            texts = texts_of(*prepare_data(given.file, groups, settings, on_progress, today), settings)
     for each in candidates:
         note_widened_types(each.file)
 

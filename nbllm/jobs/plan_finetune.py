@@ -8,7 +8,7 @@ from nbllm.evaluation.scoring import SCORE
 from nbllm.graph import ops
 from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
-from nbllm.planning.estimate import graph_timer
+from nbllm.planning.timing import graph_timer
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.training.inputs import Inputs
@@ -71,10 +71,8 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
     step = work.optimizer.gradients_per_step * sum(map(seconds, work.graph_order(data.windows_per_step)))
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
     scoring = min(batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
-    apart = [
-        each * step if isinstance(each, int) else parse_duration(each)
-        for each in evaluation_intervals(settings, data.steps_per_epoch)
-    ]
+    intervals = evaluation_intervals(settings, data.steps_per_epoch)
+    apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)
     closing = inputs.closing_passes
     affordable = (settings.max_seconds - (1 + closing) * scoring) / (step + scoring * step / between)
@@ -89,17 +87,10 @@ def _outline(inputs: Inputs, plan: Plan[Step], output: str) -> FinetunePlan:
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)
-    splits = [
-        split
-        for graph in plan.work.graph_order(inputs.data.windows_per_step)
-        for split in memory.schedule.splits[graph]
-    ]
-    copied = [
-        node.outputs[0].nbytes
-        for split in splits
-        for node in split.nodes
-        if isinstance(node.op, ops.Transfer)
-    ]
+    graphs = plan.work.graph_order(inputs.data.windows_per_step)
+    splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
+    nodes = [node for split in splits for node in split.nodes]
+    copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
     steps, seconds = _steps_and_seconds(inputs, plan)
     return FinetunePlan(
         status="planned",

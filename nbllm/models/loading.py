@@ -17,7 +17,7 @@ from nbllm.formats.other_parts import set_apart
 from nbllm.models.architectures import architectures
 from nbllm.models.body import Body
 from nbllm.models.hf.importing import import_folder
-from nbllm.models.hf.peft_importing import import_adapter
+from nbllm.models.hf.peft import import_adapter
 from nbllm.models.weights import Weights
 from nbllm.settings import Adapters, PathLike
 

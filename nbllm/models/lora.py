@@ -1,7 +1,9 @@
-"""Starting and merging adapters. `parametrization.Lora` applies them."""
+"""Starts adapters, and folds them into their model. `parametrization.Lora` applies them."""
 
+import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,8 +11,12 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
+from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import EMBEDDING, ModelFile
+from nbllm.formats.ollama.modelfile import modelfile_text
+from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
+from nbllm.text.tokenizer import Tokenizer
 
 
 def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
@@ -54,3 +60,22 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
             yield result
 
     return StoredTensor.streamed(weight.shape, DType.F32, stream)
+
+
+def merged_model(
+    file: ModelFile, adapters: Sequence[Adapter], file_type: str | None, loss: RoundingLoss
+) -> tuple[ModelFile, str]:
+    """Also gives the type of the changed tensors. `loss` is filled as the model is written."""
+    tuned = {name: merged(file, name, adapters) for adapter in adapters for name in adapter.pairs}
+    own_type = statistics.mode(file.tensors[name].dtype for name in tuned).name.lower()
+    file_type = file_type or ("q8_0" if file.is_quantized else own_type)
+    return loss.watching(with_tensors(file, tuned, file_type), file, tuned), file_type
+
+
+def modelfile_for(base: ModelFile, result: Path, modelfile: Path) -> str:
+    """Its text. Making it before the work finds what a Modelfile cannot say."""
+    if base.serving:
+        return modelfile_text(modelfile, result, base.serving, ())
+    tokenizer = Tokenizer(base)
+    stops = [tokenizer.spell(each).decode(errors="ignore") for each in sorted(tokenizer.end_ids)]
+    return modelfile_text(modelfile, result, None, list(filter(None, stops)))

@@ -72,9 +72,8 @@ class Plan(Generic[Work]):
 
 def _has_quantized_weights_on_host(plan: Plan[Work]) -> bool:
     homes = plan.placed.memory.schedule.homes
-    return any(
-        x.dtype in BLOCK_TYPES and isinstance(homes.get(x), HostBuffer) for x in plan.work.weights.values()
-    )
+    quantized = (weight for weight in plan.work.weights.values() if weight.dtype in BLOCK_TYPES)
+    return any(isinstance(homes.get(weight), HostBuffer) for weight in quantized)
 
 
 class Budget:
@@ -82,15 +81,13 @@ class Budget:
         self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
-        self._limit = (
-            settings.max_memory or resident + host.available_memory() // cluster.current().local_size
-        )
+        own_share = host.available_memory() // cluster.current().local_size
+        self._limit = settings.max_memory or resident + own_share
 
     def _weigh(self, work: Work, placed: Placed) -> Plan[Work]:
         usage = placed.memory.usage
-        on_host = sum(
-            (usage[x] for x in usage if isinstance(x, HostBuffer)), Counter({PROCESS: self._process})
-        )
+        host_buffers = (usage[buffer] for buffer in usage if isinstance(buffer, HostBuffer))
+        on_host = sum(host_buffers, Counter({PROCESS: self._process}))
         excess = on_host.total() - self._limit
         by_paging = not self._is_explicit and excess <= placed.memory.size(CPU_MAPPED)
         return Plan(work, placed, self.machine.cpu.workers, on_host, excess <= 0, by_paging)
@@ -125,10 +122,8 @@ class Budget:
             raise NbllmError(problem)
         if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(plan):
             log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
-        on_tensor_cores = any(
-            gpu.precision != EXACT and gpu in plan.placed.backends for gpu in self.machine.gpus
-        )
-        if self.machine.settings.matmul == "bf16" and not on_tensor_cores:
+        rounding = [x for x in self.machine.gpus if x.precision != EXACT and x in plan.placed.backends]
+        if self.machine.settings.matmul == "bf16" and not rounding:
             log.warning("--matmul bf16 changes nothing here: no GPU's bf16 tensor cores are in use.")
         return plan
 

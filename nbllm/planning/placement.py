@@ -54,9 +54,8 @@ class Placed:
     @property
     def backends(self) -> list[Backend]:
         """Those that run something."""
-        return list(
-            dict.fromkeys(split.backend for each in self.memory.schedule.splits.values() for split in each)
-        )
+        graphs = self.memory.schedule.splits.values()
+        return list(dict.fromkeys(split.backend for splits in graphs for split in splits))
 
 
 class _Placer:
@@ -72,9 +71,8 @@ class _Placer:
         overridden: dict[str, BufferType] = {}
         for pattern, buffer in settings.overrides():
             if buffer not in self.buffers:
-                raise NbllmError(
-                    f"-ot names the buffer {buffer}, and this run has only {', '.join(self.buffers)}."
-                )
+                known = ", ".join(self.buffers)
+                raise NbllmError(f"-ot names the buffer {buffer}, and this run has only {known}.")
             matched = [name for name in (*self.work.weights, HEAD) if pattern.search(name)]
             if not matched:
                 raise NbllmError(
@@ -98,9 +96,8 @@ class _Placer:
             if name in self.overridden:
                 return self.overridden[name]
             if layer >= first:
-                return gpus[
-                    bisect.bisect(shares, (layer - first + 0.5) / gpu_layers * shares[-1])
-                ].buffer_type
+                middle = (layer - first + 0.5) / gpu_layers
+                return gpus[bisect.bisect(shares, middle * shares[-1])].buffer_type
             return CPU_MAPPED if name in weights.mapped else CPU
 
         def beside(name: str) -> BufferType:
@@ -111,14 +108,12 @@ class _Placer:
         pins |= dict.fromkeys(self.work.on_host, CPU) | dict.fromkeys(self.work.at_head, beside(HEAD))
         used = [gpu for gpu in self.gpus if gpu.buffer_type in pins.values()]
         staging = self.buffers[PageLockedBuffer.NAME] if used else CPU
-        return Placed(
-            plan_memory(schedule(self.work.graphs, Placement([self.cpu, *used], pins, staging))), gpu_layers
-        )
+        placement = Placement([self.cpu, *used], pins, staging)
+        return Placed(plan_memory(schedule(self.work.graphs, placement)), gpu_layers)
 
     def overfull(self, placed: Placed) -> CudaBackend | None:
-        return next(
-            (gpu for gpu in self.gpus if placed.memory.size(gpu.buffer_type) > gpu.card.usable_memory), None
-        )
+        overfull = (gpu for gpu in self.gpus if placed.memory.size(gpu.buffer_type) > gpu.card.usable_memory)
+        return next(overfull, None)
 
     def best_plan(self, gpu_layers: int, spread: bool) -> Placed:
         """One card is faster than several, which take turns, so the others join only if they must."""
@@ -144,12 +139,9 @@ def _cards(settings: MachineSettings, assumed_memory: int | None) -> list[Card]:
     if (settings.gpu_layers == 0 and not _needs_cuda(settings)) or settings.devices in ((), []):
         return []
     turn = cluster.current().local_rank if cluster.current().local_size > 1 else None
+    assumed = [Card("CUDA0", "assumed", assumed_memory)] if assumed_memory else []
     try:
-        cards = (
-            [Card("CUDA0", "assumed", assumed_memory)]
-            if assumed_memory
-            else find_cards(settings.devices, turn)
-        )
+        cards = assumed or find_cards(settings.devices, turn)
     except NbllmError as reason:
         if need := _needs_cuda(settings):
             raise NbllmError(f"{need}, but there is no usable GPU: {reason}.") from None
@@ -193,10 +185,8 @@ class Machine:
     """The back ends and buffer types that the settings allow."""
 
     def __init__(self, settings: MachineSettings, assumed_memory: int | None = None) -> None:
-        self.settings, self.cpu = (
-            settings,
-            CpuBackend(settings.threads, INT8 if settings.matmul == "int8" else EXACT),
-        )
+        self.settings = settings
+        self.cpu = CpuBackend(settings.threads, INT8 if settings.matmul == "int8" else EXACT)
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
         cards = _cards(settings, assumed_memory)

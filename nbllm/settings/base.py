@@ -6,12 +6,12 @@ text, or from all its texts if it repeats. Its value is a call of `option`, with
 
 import enum
 import os
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, BinaryIO, TextIO, TypeAlias, get_args, get_origin
 
 from nbllm.errors import SettingError
+from nbllm.settings.rules import Rule
 
 PathLike: TypeAlias = str | os.PathLike[str]
 #: The path of a file or a folder, or an open stream such as `io.StringIO`.
@@ -35,29 +35,6 @@ class Sameness(enum.Enum):
 
 
 FIXED, CHANGEABLE, FILE, PER_MACHINE = Sameness
-
-
-@dataclass(frozen=True)
-class Rule:
-    #: It completes "must be …".
-    text: str
-    holds: Callable[[Any], bool]
-    choices: Collection[str] = ()
-
-
-def count(least: int = 1, most: int | None = None) -> Rule:
-    def holds(value: Any) -> bool:
-        return value is None or (hasattr(value, "__index__") and least <= value <= (most or value))
-
-    return Rule(f"a whole number from {least} " + (f"to {most}" if most else "up"), holds)
-
-
-def one_of(choices: Collection[str]) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices, choices)
-
-
-SHARE = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
-Count: TypeAlias = Annotated[int | None, count()]
 File: TypeAlias = Annotated[PathLike | None, FILE]
 
 
@@ -106,13 +83,6 @@ def _annotated(declared: Option, annotation: Any) -> Option:
 def options_of(settings: type) -> Mapping[str, Option]:
     """By the names of a settings class's fields. A field that a user's subclass adds is none of ours."""
     return {x.name: _annotated(x.metadata[Option], x.type) for x in fields(settings) if Option in x.metadata}
-
-
-def compiled(setting: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise SettingError(setting, f"has the invalid pattern {pattern!r}: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)

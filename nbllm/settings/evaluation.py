@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import FILE, SHARE, Adapters, File, PathLike, Rule, Settings, count, one_of, option
+from nbllm.settings.base import FILE, Adapters, File, PathLike, Settings, option
+from nbllm.settings.rules import SHARE, Rule, count, one_of
 from nbllm.settings.running import InputSettings, MachineSettings, ReadingSettings, RunSettings
 
 TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")

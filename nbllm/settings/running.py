@@ -8,34 +8,14 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import (
-    CHANGEABLE,
-    FIXED,
-    PER_MACHINE,
-    File,
-    Rule,
-    Settings,
-    compiled,
-    count,
-    one_of,
-    option,
-)
+from nbllm.settings.base import CHANGEABLE, FIXED, PER_MACHINE, File, Settings, option
+from nbllm.settings.rules import Rule, compiled, count, one_of
 from nbllm.units import parse_size
 
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
-FIELDS = (
-    "text",
-    "prompt",
-    "completion",
-    "messages",
-    "conversations",
-    "instruction",
-    "input",
-    "output",
-    "system",
-    "tools",
-)
+_ALPACA_FIELDS = ("instruction", "input", "output")
+FIELDS = ("text", "prompt", "completion", "messages", "conversations", *_ALPACA_FIELDS, "system", "tools")
 MATMULS = ("f32", "bf16", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 

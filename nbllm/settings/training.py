@@ -8,21 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import (
-    CHANGEABLE,
-    FILE,
-    FIXED,
-    SHARE,
-    Count,
-    DataSource,
-    File,
-    Rule,
-    compiled,
-    count,
-    one_of,
-    option,
-    options_of,
-)
+from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
+from nbllm.settings.rules import SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import RunSettings, machine_option
 from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
 from nbllm.units import parse_duration

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import Count, DataSource, File, PathLike, Settings, count, one_of, option
+from nbllm.settings.base import DataSource, File, PathLike, Settings, option
+from nbllm.settings.rules import Count, count, one_of
 from nbllm.settings.running import ModelSettings
 
 FORMATS = ("gguf", "hf")

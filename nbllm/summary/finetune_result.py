@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nbllm import host
 from nbllm.evaluation.intervals import Change, Verdict
 from nbllm.planning.budget import Plan
-from nbllm.planning.profile import OpProfile, profile_of
+from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.summary.verdict import Judgement
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs

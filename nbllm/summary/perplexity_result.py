@@ -13,7 +13,7 @@ from nbllm.evaluation.comparison import Comparison
 from nbllm.evaluation.intervals import perplexity_of
 from nbllm.evaluation.scoring import Score, Scored
 from nbllm.evaluation.texts import Texts
-from nbllm.planning.profile import OpProfile
+from nbllm.planning.timing import OpProfile
 from nbllm.settings import PerplexitySettings
 
 

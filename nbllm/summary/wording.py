@@ -23,7 +23,7 @@ def describe_change(change: Change) -> str:
 
 def too_few_units(change: Change) -> str:
     units = f"{change.units:,} windows or samples" if change.units > 1 else "1 window"
-    tokens = f"{change.tokens:,} token{'s' * (change.tokens > 1)}"
+    tokens = f"{change.tokens:,} token{'s' if change.tokens > 1 else ''}"
     return f"{tokens} in {units}, and an interval needs {LEAST_UNITS} of like size"
 
 
@@ -42,13 +42,10 @@ def describe_scoring(result: PerplexityResult) -> list[str]:
 
 def files_table(result: PerplexityResult) -> list[list[str]]:
     named = [*((each.file, each) for each in result.files), ("All, by tokens", result)]
-    return [
-        ["File", "Tokens", "Perplexity", "Top-1", "Bits/byte"],
-        *(
-            [name, f"{x.tokens_scored:,}", f"{x.perplexity:.4f}", f"{x.accuracy:.2%}", _bits(x)]
-            for name, x in named
-        ),
-    ]
+    rows = [["File", "Tokens", "Perplexity", "Top-1", "Bits/byte"]]
+    for name, x in named:
+        rows.append([name, f"{x.tokens_scored:,}", f"{x.perplexity:.4f}", f"{x.accuracy:.2%}", _bits(x)])
+    return rows
 
 
 def _compared_row(each: Comparison) -> list[str]:
@@ -67,19 +64,8 @@ def _compared_row(each: Comparison) -> list[str]:
 
 
 def comparison_table(result: PerplexityResult) -> list[list[str]]:
-    header = [
-        "Model",
-        "Size",
-        "PPL",
-        "Ratio",
-        "95% interval",
-        "Verdict",
-        "KL mean",
-        "median",
-        "99%",
-        "max",
-        "Same top",
-    ]
+    header = ["Model", "Size", "PPL", "Ratio", "95% interval", "Verdict"]
+    header += ["KL mean", "median", "99%", "max", "Same top"]
     reference = [result.model, format_bytes(result.size_bytes), f"{result.perplexity:.4f}"]
     if base := result.against_base:
         reference = [result.files[0].file, "", f"{base.perplexity_before:.4f}"]
@@ -104,10 +90,8 @@ def accuracy_table(result: ChoiceResult) -> list[list[str]]:
     def row(each: Accuracy, *more: str) -> list[str]:
         return [each.model, f"{each.accuracy:.2%}", "{:.2%} to {:.2%}".format(*each.interval), *more]
 
-    rows = [
-        ["Model", "Accuracy", "95% interval", "Change", "95% interval", "Verdict"],
-        row(result, "", "", "reference"),
-    ]
+    header = ["Model", "Accuracy", "95% interval", "Change", "95% interval", "Verdict"]
+    rows = [header, row(result, "", "", "reference")]
     for each in result.comparisons:
         bounds = "{:+.2%} to {:+.2%}".format(*each.difference_interval) if each.difference_interval else "-"
         rows.append(row(each, f"{each.difference:+.2%}", bounds, each.verdict))

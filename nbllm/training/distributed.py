@@ -1,21 +1,29 @@
-"""A step that several ranks divide. Each takes some of its windows, and updates one part of every weight."""
+"""A step that several ranks divide. Each takes some of its windows, and updates one part of every weight.
+
+Gradients and weights move in buckets of one size. A bucket has a row for each rank, and that rank's parts of
+some tensors flow through the row end to end, so small tensors share a message and large ones fill several.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from nbllm import cluster
 from nbllm.dtypes import Array, element_of
+from nbllm.dtypes.rounding import MOMENT_BLOCK
 from nbllm.graph import ops, passes
 from nbllm.graph.graph import Node
-from nbllm.graph.tensor import Tensor
+from nbllm.graph.tensor import Role, Tensor
+from nbllm.runtime.backend import InTurn, Launch
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
-from nbllm.training.exchange import Exchange, in_buckets, parts_of
 from nbllm.training.objectives.base import Runner
 from nbllm.training.optimizers.base import UPDATE, ElementWise
 from nbllm.training.step import GRADIENTS, Step
@@ -23,8 +31,106 @@ from nbllm.training.step import GRADIENTS, Step
 if TYPE_CHECKING:
     from nbllm.cluster.mpi import MpiRanks
 
+
 #: The graph of every micro-batch but a step's last, which alone sends its gradients.
 ACCUMULATE = "accumulate"
+#: A bucket fits the cache, unless its rows would be too short to repay a message.
+BUCKET_BYTES, SHORTEST_ROW = 2**22, 2**17
+#: So many buckets are under way while the backward pass goes on.
+BUCKETS = 4
+#: A rank, a place in its row of a bucket, and the bytes of a tensor that belong there.
+Piece = tuple[int, slice, Array]
+
+
+def parts_of(size: int, ranks: int) -> list[range]:
+    """Each rank's elements, in whole blocks of the 8-bit moments. The first rank's are never empty."""
+    blocks = -(-size // MOMENT_BLOCK)
+    bounds = [min(size, -(-blocks * rank // ranks) * MOMENT_BLOCK) for rank in range(ranks + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
+
+
+def in_buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    group: list[Tensor] = []
+    for tensor in tensors:
+        if group and sum(each.nbytes for each in (*group, tensor)) > BUCKET_BYTES:
+            yield group
+            group = []
+        group.append(tensor)
+    yield group
+
+
+class Exchange:
+    def __init__(self, ranks: MpiRanks) -> None:
+        self._ranks, self._row = ranks, max(SHORTEST_ROW, BUCKET_BYTES // ranks.size // 64 * 64)
+        self._memory = Tensor("buckets", (BUCKETS, ranks.size * self._row // 4), role=Role.EXCHANGED)
+        self._under_way = deque[tuple[Any, Launch | None]]()
+        self._turns = itertools.cycle(range(BUCKETS))
+
+    def summing(self, gradients: Sequence[Tensor]) -> tuple[Node, list[Tensor | None]]:
+        """A node that starts to sum these over the ranks, and this rank's part of each sum, if it has any."""
+        parts = [parts_of(each.size, self._ranks.size) for each in gradients]
+        *starts, total = itertools.accumulate((max(map(len, each)) for each in parts), initial=0)
+        sums = Tensor("summed_gradients", (total,), role=Role.EXCHANGED)
+        sizes = (len(each[self._ranks.rank]) for each in parts)
+        own = [sums.rows(at, at + size) if size else None for at, size in zip(starts, sizes, strict=True)]
+        return Node(ops.SumGradients(self._bind_summing), (self._memory, sums), tuple(gradients)), own
+
+    def sharing(self, weights: Sequence[Tensor]) -> Node:
+        """A node that gives every rank the others' parts of these."""
+        return Node(ops.ShareWeights(self._bind_sharing), (self._memory, *weights))
+
+    def finish(self, left: int = 0) -> None:
+        while len(self._under_way) > left:
+            self._ranks.wait(self._under_way[0][0])
+            if afterwards := self._under_way.popleft()[1]:
+                afterwards()
+
+    def _layout(self, arrays: Sequence[Array]) -> Iterator[tuple[slice, list[Piece]]]:
+        """For each bucket, the bytes of a rank's stream that it carries, and what they are."""
+        placed, total = [], 0
+        for flat in (array.reshape(-1) for array in arrays):
+            parts = [flat[x.start : x.stop].view(np.uint8) for x in parts_of(len(flat), self._ranks.size)]
+            placed += [(rank, total, part) for rank, part in enumerate(parts)]
+            total += max(map(len, parts))
+        for start in range(0, total, self._row):
+            stop, pieces = min(total, start + self._row), []
+            for rank, at, part in placed:
+                if (first := max(start, at)) < (last := min(stop, at + len(part))):
+                    pieces.append((rank, slice(first - start, last - start), part[first - at : last - at]))
+            yield slice(start, stop), pieces
+
+    def _filled(self, memory: Array, span: slice, pieces: Sequence[Piece]) -> Array:
+        self.finish(BUCKETS - 1)
+        size = self._ranks.size * (span.stop - span.start)
+        bucket: Array = memory[next(self._turns)].view(np.uint8)[:size].reshape(self._ranks.size, -1)
+        for rank, place, values in pieces:
+            bucket[rank, place] = values
+        return bucket
+
+    def _bind_summing(self, memory: Array, sums: Array, *gradients: Array) -> Launch:
+        def start(span: slice, pieces: list[Piece]) -> None:
+            rows = self._filled(memory, span, pieces).view(np.float32)
+            request = self._ranks.start_summing(sums.view(np.uint8)[span].view(np.float32), rows)
+            self._under_way.append((request, None))
+            request.Test()  # MPI moves data only while it is called
+
+        return self._for_each_bucket(start, gradients)
+
+    def _bind_sharing(self, memory: Array, *weights: Array) -> Launch:
+        def start(span: slice, pieces: list[Piece]) -> None:
+            bucket = self._filled(memory, span, [x for x in pieces if x[0] == self._ranks.rank])
+
+            def unpack() -> None:
+                for rank, place, values in pieces:
+                    if rank != self._ranks.rank:
+                        values[:] = bucket[rank, place]
+
+            self._under_way.append((self._ranks.start_sharing(bucket), unpack))
+
+        return InTurn([self._for_each_bucket(start, weights), self.finish])
+
+    def _for_each_bucket(self, start: Callable[..., None], arrays: Sequence[Array]) -> Launch:
+        return InTurn([functools.partial(start, *each) for each in self._layout(arrays)])
 
 
 class ShardedStep(Step):

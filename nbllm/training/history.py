@@ -81,19 +81,9 @@ class History:
         score = outcome.score
         self._epoch_score = score + (self._epoch_score if epoch == self._epoch else Score())
         self._epoch = epoch
-        self._add(
-            {
-                "step": self.steps + 1,
-                "epoch": epoch,
-                "loss": outcome.loss,
-                "lr": outcome.learning_rate,
-                "tokens": score.tokens,
-                "tokens_read": outcome.tokens_read,
-                "accuracy": score.accuracy,
-                "grad_norm": outcome.gradient_norm,
-                "seconds": seconds,
-            }
-        )
+        line = {"step": self.steps + 1, "epoch": epoch, "loss": outcome.loss, "lr": outcome.learning_rate}
+        line |= {"tokens": score.tokens, "tokens_read": outcome.tokens_read, "accuracy": score.accuracy}
+        self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds})
 
     def add_score(self, track: Track, scored: Scored) -> None:
         score, windows = scored.score, len(scored.windows)
@@ -116,19 +106,16 @@ class History:
     def progress(self, total: int) -> Progress:
         """Just after a step."""
         left = self.seconds / self.steps * (total - self.steps)
-        speed = {"tokens_per_s": self.tokens_per_s, "seconds_left": left}
-        rate = self.lines[-1]["lr"]
+        rates = {"tokens_per_s": self.tokens_per_s, "learning_rate": self.lines[-1]["lr"]}
         return self._epoch_score.progress(
-            "train", self.steps, total, epoch=self._epoch, learning_rate=rate, **speed
+            "train", self.steps, total, epoch=self._epoch, seconds_left=left, **rates
         )
 
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""
         if self._log_path and self._logged < len(self.lines):
-            with (
-                writing(self._log_path),
-                self._log_path.open("a" if self._logged else "w", encoding="utf-8") as file,
-            ):
+            mode = "a" if self._logged else "w"
+            with writing(self._log_path), self._log_path.open(mode, encoding="utf-8") as file:
                 for line in self.lines[self._logged :]:
                     file.write(json.dumps(line | {"version": LOG_VERSION}) + "\n")
             self._logged = len(self.lines)

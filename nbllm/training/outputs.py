@@ -18,7 +18,7 @@ from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_adapter
-from nbllm.models.merging import merged_model, modelfile_for
+from nbllm.models.lora import merged_model, modelfile_for
 from nbllm.models.parametrization import Reader
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings, PathLike

@@ -78,15 +78,10 @@ class Validator:
         history.add_score(track, scored)
         history.write_log()
         score, (epochs, rest) = scored.score, divmod(history.steps, data.steps_per_epoch)
-        log.info(
-            "%s, %s: loss %.4f ± %.4f, perplexity %.5g, accuracy %.1f%%",
-            phase.capitalize().replace("-", " "),
-            f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training",
-            score.loss,
-            score.stderr,
-            score.perplexity,
-            100 * score.accuracy,
-        )
+        when = f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training"
+        figures = f"loss {score.loss:.4f} ± {score.stderr:.4f}, perplexity {score.perplexity:.5g}"
+        name = phase.capitalize().replace("-", " ")
+        log.info("%s, %s: %s, accuracy %.1f%%", name, when, figures, 100 * score.accuracy)
         if track is history.held_out:
             self._on_held_out_score()
         return scored

@@ -14,7 +14,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
-from nbllm.training.exchange import Exchange
+from nbllm.training.distributed import Exchange
 from tests.benchmarks.turns import alternate, ratios, spread
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import SMOLLM, logged, public_data

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.snapshot import Snapshot
-from nbllm.training import exchange
+from nbllm.training import distributed
 from nbllm.training.checkpoints.schema import Description
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import (
@@ -166,7 +166,7 @@ def test_token_losses_and_choices_are_in_order(folder, alone, ranks):
 
 @given(st.integers(1, 10**5), st.integers(1, 9))
 def test_parts_cover_a_tensor_in_whole_blocks(size, ranks):
-    parts = exchange.parts_of(size, ranks)
+    parts = distributed.parts_of(size, ranks)
     assert [part.start for part in parts[1:]] == [part.stop for part in parts[:-1]]
     assert (parts[0].start, parts[-1].stop, len(parts)) == (0, size, ranks)
     assert all(part.start % 256 == 0 and len(part) < size / ranks + 256 for part in parts if part)

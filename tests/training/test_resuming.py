@@ -318,7 +318,7 @@ def test_max_time_fits_the_run_and_its_schedule(tune, tmp_path, monkeypatch):
 
 
 def test_a_dry_run_estimates_the_time(plan, monkeypatch):
-    monkeypatch.setattr("nbllm.planning.estimate._speeds", lambda _: (1e6, 1e30))
+    monkeypatch.setattr("nbllm.planning.timing._speeds", lambda _: (1e6, 1e30))
     planned = plan(TINY, LIGHTHOUSE, context=8, steps=10, val_split=0)
     assert planned.estimated_seconds == pytest.approx(6 * planned.trainable_parameters * 80 / 1e6, rel=0.03)
     assert (
@@ -327,7 +327,7 @@ def test_a_dry_run_estimates_the_time(plan, monkeypatch):
 
 
 def test_the_cpu_is_not_timed_beside_an_assumed_card(plan, monkeypatch):
-    monkeypatch.setattr("nbllm.planning.estimate._measured", measured := {})
+    monkeypatch.setattr("nbllm.planning.timing._measured", measured := {})
     planned = plan(assume_gpu=2**30, gpu_layers=1)
     assert set(planned.splits) == {"CPU", "CUDA0"}
     assert (planned.estimated_seconds, measured) == (None, {})

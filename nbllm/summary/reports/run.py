@@ -30,28 +30,22 @@ def _settings(inputs: Inputs, plan: Plan[Step], output: str | None) -> list[list
     defaults, data = vars(FinetuneSettings()), inputs.data
     pair = inputs.weights.tuning.first_pair
     values: dict[str, object] = {"model": inputs.model.name, "data": inputs.sources, "output": output}
-    values |= {
-        name: x for name, x in vars(inputs.settings).items() if x != defaults[name] or name in _ALWAYS_SHOWN
-    }
+    given = vars(inputs.settings)
+    values |= {name: x for name, x in given.items() if x != defaults[name] or name in _ALWAYS_SHOWN}
     values |= {"lora_rank": pair.rank, "lora_alpha": f"{pair.scale * pair.rank:g}"} if pair else {}
     values |= {"context": data.context, "batch_size": data.windows_per_step * data.context}
     values |= {"steps_per_epoch": data.steps_per_epoch, "devices": plan.placed.backends}
-    return [
-        ["Setting", "Value"],
-        *([name.replace("_", " "), _spelt(value)] for name, value in values.items()),
-    ]
+    rows = [[name.replace("_", " "), _spelt(value)] for name, value in values.items()]
+    return [["Setting", "Value"], *rows]
 
 
 def _scores(history: History) -> list[list[str]]:
     tracks = {phase: track.losses for phase, track in history.tracks.items() if track.losses}
-    rows = (
-        [
-            f"{step:,}",
-            *(f"{perplexity_of(each[step]):.5g}" if step in each else "" for each in tracks.values()),
-        ]
-        for step in sorted(set().union(*tracks.values()))
-    )
-    return [["Step", *(f"{phase.capitalize()} perplexity" for phase in tracks)], *rows]
+    rows = [["Step", *(f"{phase.capitalize()} perplexity" for phase in tracks)]]
+    for step in sorted(set().union(*tracks.values())):
+        cells = (f"{perplexity_of(each[step]):.5g}" if step in each else "" for each in tracks.values())
+        rows.append([f"{step:,}", *cells])
+    return rows
 
 
 def write_run_report(

@@ -1,17 +1,20 @@
-"""Estimates the time of graphs from the speed of one product and one copy on each device."""
+"""Where a job's time will go, from one product and one copy on each device, and where it went."""
 
 import functools
 import timeit
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.datasets.windows import Windows
 from nbllm.graph import cost, ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.planning.placement import Placed
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.planner import plan_memory
-from nbllm.runtime.program import Program
+from nbllm.runtime.program import Program, Timing
 from nbllm.runtime.scheduler import Placement, schedule
 
 #: Attention's many small products reach about half of a large one's speed.
@@ -70,3 +73,35 @@ def graph_timer(placed: Placed, seen: float, scored: float) -> Callable[[str], f
         )
 
     return seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpProfile:
+    op: str
+    device: str
+    calls: int
+    seconds: float
+    #: Over all the calls. `operations` counts only those of products.
+    operations: float
+    bytes: int
+
+
+def profile_of(timings: list[Timing] | None, windows: Windows) -> list[OpProfile] | None:
+    """The slowest first. The work of attention and of the head is that of an average one of `windows`."""
+    if timings is None:
+        return None
+    shape, groups = (windows.mean_context, windows.targets.mean() / windows.longest), defaultdict(list)
+    for timing in (timing for timing in timings if timing.calls):
+        groups[timing.node.op.name, timing.backend.name].append(timing)
+    profiles = [
+        OpProfile(
+            op=op,
+            device=device,
+            calls=sum(each.calls for each in group),
+            seconds=sum(each.seconds for each in group),
+            operations=sum(each.calls * cost.operations(each.node, *shape) for each in group),
+            bytes=sum(each.calls * cost.traffic(each.node) for each in group),
+        )
+        for (op, device), group in groups.items()
+    ]
+    return sorted(profiles, key=lambda each: -each.seconds)
