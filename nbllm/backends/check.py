@@ -69,7 +69,8 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Attention(8, 0.35), q, k, v, starts, _given(np.array([0.1, 0.2])), trained=3)
     for rows in (1, 3):
         yield applied(ops.CachedAttention(8, 0.35), whole(32), normal(rows, 16), k, v, whole(*[2] * rows))
-    yield Graph([Node(ops.SetRows(), (normal(4, 70),), (normal(2, 70), whole(1)))])
+    yield applied(ops.DecodeAttention(8, 0.35), whole(34, 3), normal(2, 16), k, v, whole(5, 0))
+    yield Graph([Node(ops.SetRows(), (normal(4, 70),), (normal(2, 70), whole(3, 1)))])
     for curve in ops.Curve:
         yield applied(ops.Activation(curve, 0.5), normal(2, 70), normal(2, 70), trained=2)
     starts = whole(0, 0, 0, 3)

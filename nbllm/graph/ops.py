@@ -120,7 +120,7 @@ class GetRowsBackward(Op):
 
 
 class SetRows(Op):
-    """table[first[0] + t] = x[t], for each row of x (T, C). This writes the KV cache."""
+    """table[places[t]] = x[t], for each row of x (T, C). This writes the KV cache."""
 
     in_place = True
 
@@ -291,6 +291,30 @@ class AttentionBackward(Op):
 
     head_size: int
     scale: float
+
+
+@dataclass(frozen=True)
+class DecodeAttention(Op):
+    """Attention's y for one new token of each of T sequences, from places (T) and Attention's inputs.
+
+    k and v are a cache that all the sequences lie in, and row t sees its rows starts[t] … places[t].
+    """
+
+    head_size: int
+    scale: float
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        places, q, k, v, starts, *slopes = inputs
+        kv_heads = k.shape[1] // self.head_size
+        heads = q.shape[1] // k.shape[1] * kv_heads
+        q.expect((q.shape[0], heads * self.head_size))
+        for tensor in (k, v):
+            tensor.expect((k.shape[0], kv_heads * self.head_size))
+        for tensor in (places, starts):
+            tensor.expect(q.shape[:1], DType.I32)
+        for tensor in slopes:
+            tensor.expect((heads,))
+        return (q.like(name),)
 
 
 #: As (1 + tanh u) / 2 = sigmoid(2u), GELU's tanh form is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³).

@@ -26,8 +26,9 @@ class Body:
         self.weights, self.rows, self.graph = weights, rows, blocks.graph
         x = architecture.forward(blocks)
         self.head = blocks.head
-        #: What the head gets: the rows that are scored, or in generation the last one.
-        self.hidden = blocks.apply(ops.GetRows(), x, blocks.input("last_row" if cache else "scored_rows"))
+        #: What the head gets: the rows that are scored, or the last one of a prompt's stretch.
+        rows_for_head = blocks.input("last_row" if cache and not cache.is_decoding else "scored_rows")
+        self.hidden = blocks.apply(ops.GetRows(), x, rows_for_head)
 
         unused_keys = blocks.size.unused_keys()
         #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.

@@ -1,6 +1,5 @@
 """The model before a run and after it, as their files have them, and samples of what each writes."""
 
-import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -65,15 +64,12 @@ def _continuations(
     inputs: Inputs, model: Candidate, prompts: list[list[int]], settings: FinetuneSettings
 ) -> list[list[int]]:
     longest, length = max(map(len, prompts)), model_length(inputs.model)
-    context = min(length, longest + WRITTEN_TOKENS)
-    generator = load_generator(Weights(model.file, model.tuning), context, longest, settings, quietly=True)
-    greedy, written = Sampler(GenerateSettings(temperature=0)), []
-    for prompt in prompts:
-        tokens = itertools.islice(
-            generator.continuation(prompt, greedy), min(WRITTEN_TOKENS, length - len(prompt) + 1)
-        )
-        written.append(list(itertools.takewhile(lambda token: token not in inputs.tokenizer.end_ids, tokens)))
-    return written
+    context, end_ids = min(length, longest + WRITTEN_TOKENS), inputs.tokenizer.end_ids
+    weights = Weights(model.file, model.tuning)
+    generator = load_generator(weights, context, longest, settings, len(prompts), quietly=True)
+    greedy = [Sampler(GenerateSettings(temperature=0))] * len(prompts)
+    written = generator.continuations(prompts, greedy, WRITTEN_TOKENS, end_ids)
+    return [[token for token in tokens if token not in end_ids] for tokens in written]
 
 
 def sample_prompts(inputs: Inputs) -> list[list[int]]:

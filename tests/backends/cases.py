@@ -44,6 +44,7 @@ REFERENCES = {
     ops.RopeTable: reference.rope_table,
     ops.Rope: reference.rope,
     ops.Attention: reference.attention,
+    ops.DecodeAttention: reference.decode_attention,
     ops.CachedAttention: reference.cached_attention,
     ops.Activation: reference.activation,
     ops.OutputLoss: reference.output_loss,
@@ -94,6 +95,18 @@ def cached_attention(past, tokens, heads, kv_heads, head_size, window=10**6, ali
         f"{past}+{tokens}x{heads}x{kv_heads}x{head_size}",
     )
     return Case(label, op, [np.int32([past]), q, kv, kv, starts, *slopes], **flags)
+
+
+def decode_attention(spans, heads, kv_heads, head_size, alibi=False, **flags):
+    """Each span is the first and the last row of the cache that a token sees."""
+    starts, places = np.int32(spans).T.copy()
+    q, kv = Values((len(spans), heads * head_size)), Values((places.max() + 3, kv_heads * head_size))
+    slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] if alibi else []
+    op, label = (
+        ops.DecodeAttention(head_size, head_size**-0.5),
+        f"{len(spans)}x{heads}x{kv_heads}x{head_size}",
+    )
+    return Case(label, op, [places, q, kv, kv, starts, *slopes], **flags)
 
 
 def starts_of(segments):
@@ -220,6 +233,10 @@ CASES = [
 
 #: These have no gradient.
 GENERATION_CASES = [
+    decode_attention([(0, 0)], 1, 1, 2),
+    decode_attention([(20, 37), (0, 4), (9, 9)], 2, 1, 18, alibi=True),
+    decode_attention([(3, 600), (700, 790)], 9, 3, 64, large=True),
+    decode_attention([(0, 5)], 2, 2, 520, large=True),
     cached_attention(0, 1, 1, 1, 2),
     cached_attention(37, 1, 4, 2, 18, window=20, alibi=True),
     cached_attention(30, 5, 2, 1, 6, window=9, alibi=True),

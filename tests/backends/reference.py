@@ -81,6 +81,11 @@ def cached_attention(past, q, k, v, starts, slopes=0, *, head_size, scale):
     return (np.exp(scores - total[..., None]) @ v).transpose(1, 0, 2).reshape(tokens, -1), total
 
 
+def decode_attention(places, q, k, v, starts, slopes=0, **op):
+    rows = (cached_attention([at], q[[t]], k, v, starts[[t]], slopes, **op)[0] for t, at in enumerate(places))
+    return (np.vstack(list(rows)),)
+
+
 def activation(x, up=1, *, curve, limit):
     curves = {
         "SILU": x / (1 + np.exp(-x)),

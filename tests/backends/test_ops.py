@@ -91,11 +91,13 @@ def test_nan_is_never_swallowed(case, backend):
 
 def test_set_rows_changes_those_rows_alone(backend):
     bench, (before, new) = Bench(backend), np.random.default_rng(0).normal(size=(2, 7, 67)).astype(np.float32)
-    table, x, first = Tensor("table", (7, 67)), Tensor("x", (3, 67)), Tensor("first", (1,), DType.I32)
-    for tensor, values in {table: before, x: new[:3], first: [2]}.items():
+    table, x, places = Tensor("table", (7, 67)), Tensor("x", (3, 67)), Tensor("places", (3,), DType.I32)
+    for tensor, values in {table: before, x: new[:3], places: [5, 0, 2]}.items():
         bench.write(tensor, values)
-    bench.run([Node(ops.SetRows(), (table,), (x, first))])
-    np.testing.assert_array_equal(bench.read(table), np.vstack([before[:2], new[:3], before[5:]]))
+    bench.run([Node(ops.SetRows(), (table,), (x, places))])
+    expected = before.copy()
+    expected[[5, 0, 2]] = new[:3]
+    np.testing.assert_array_equal(bench.read(table), expected)
 
 
 def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backend):

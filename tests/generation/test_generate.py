@@ -32,6 +32,20 @@ def test_the_cache_gives_the_choices_of_a_whole_pass(tmp_path, name):
     assert written == logits.argmax(axis=1).tolist()
 
 
+@pytest.mark.parametrize("name", ZOO)
+def test_many_sequences_at_once_are_what_each_is_alone(tmp_path, name):
+    """There are more prompts than slots, and they end by their end token, their limit and a full slot."""
+    model, random = read_gguf(random_gguf(tmp_path / "model.gguf", name)), np.random.default_rng(0)
+    prompts = [random.integers(256, size=length).tolist() for length in (5, 1, 30, 9, 17, 2, 26)]
+    settings = nbllm.GenerateSettings(temperature=0, micro_batch_size=8)
+    greedy, alone = Sampler(settings), load_generator(Weights(model), 32, 30, settings)
+    expected = [list(itertools.islice(alone.continuation(x, greedy), min(12, 33 - len(x)))) for x in prompts]
+    end = expected[0][3]
+    expected = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in expected]
+    together = load_generator(Weights(model), 32, 30, settings, slots=3)
+    assert together.continuations(prompts, [greedy] * len(prompts), 12, {end}) == expected
+
+
 def test_an_adapter_writes_as_its_merge_does(tmp_path):
     adapter = random_adapter(tmp_path / "lora.gguf", TINY, ["blk.0.attn_v.weight"], spread=0.3)
     nbllm.merge(TINY, adapter, tmp_path / "merged.gguf", nbllm.MergeSettings(type="f32"))

@@ -1,4 +1,4 @@
-"""Attention over a KV cache. A single query would fill one lane of a tile, so it has a kernel of its own."""
+"""Attention over a KV cache. In decoding a sequence has one query, which would fill one lane of a tile."""
 
 import math
 
@@ -18,8 +18,8 @@ from nbllm.runtime.backend import Launch
 
 
 @subroutine
-def _attend_one(y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: float) -> float:
-    """One head. y and q are (1, D), k and v (keys, D), and scores (1, keys). It gives the logsumexp."""
+def _attend_one(y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: float) -> None:
+    """One head. y and q are (1, D), k and v (keys, D), and scores (1, keys)."""
     keys, peak, totals = len(k), -math.inf, splat(0.0)
     for i in range(keys):
         products = splat(0.0)
@@ -37,14 +37,12 @@ def _attend_one(y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: f
         for i in range(keys):
             sums = sums + broadcast(scores, 0, i) * load(v, i, j)
         store(y, 0, j, sums / total)
-    return peak + math.log(total)
 
 
 @kernel
-def attention_of_one(
+def decode_attention(
     y: Out,
-    logsumexp: Out,
-    past: Ints,
+    places: Ints,
     q: In,
     k: In,
     v: In,
@@ -54,30 +52,33 @@ def attention_of_one(
     size: int,
     scale: float,
 ) -> None:
-    group, first, end = q.shape[1] // k.shape[1], starts[0], past[0] + 1
+    """y, q (T, H·D); k, v (rows, KV·D)."""
+    group, heads = q.shape[1] // k.shape[1], q.shape[1] // size
     for worker in prange(len(scores)):
         # Neighbouring heads share their keys and values, so they share a worker.
-        low, high = share(len(logsumexp), 1, np.int64(worker), len(scores))
-        for head in range(low, high):
-            own, shared = slice(head * size, (head + 1) * size), head // group * size
-            logsumexp[head, 0] = _attend_one(
-                y[:, own],
-                scores[worker, :, : end - first],
-                q[:, own],
-                k[first:end, shared : shared + size],
-                v[first:end, shared : shared + size],
-                scale,
-                slopes[head] if len(slopes) else 0.0,
-            )
+        low, high = share(len(q) * heads, 1, np.int64(worker), len(scores))
+        for task in range(low, high):
+            t, head = divmod(task, heads)
+            keys = slice(starts[t], places[t] + 1)
+            own = slice(head * size, (head + 1) * size)
+            shared = slice(head // group * size, (head // group + 1) * size)
+            weights = scores[worker, :, : places[t] + 1 - starts[t]]
+            slope = slopes[head] if len(slopes) else 0.0
+            _attend_one(y[t:, own], weights, q[t:, own], k[keys, shared], v[keys, shared], scale, slope)
 
 
-def _scratch(node: Node[ops.CachedAttention], workers: int) -> list[Shape]:
-    _, q, k = node.inputs[:3]
-    return [(workers, 1, k.shape[0])] if q.shape[0] == 1 else forward_scratch(node, workers)
+def _decode_scratch(node: Node, workers: int) -> list[Shape]:
+    return [(workers, 1, node.inputs[2].shape[0])]
 
 
-@implements(ops.CachedAttention, _scratch)
+@implements(ops.DecodeAttention, _decode_scratch)
+def _decode_attention(node: Node[ops.DecodeAttention], y: Array, *arrays: Array) -> Launch:
+    *inputs, scores = arrays
+    slopes = inputs[5:] or [NO_SLOPES]
+    return decode_attention.bind(y, *inputs[:5], *slopes, scores, node.op.head_size, node.op.scale)
+
+
+@implements(ops.CachedAttention, forward_scratch)
 def _cached_attention(node: Node[ops.CachedAttention], *arrays: Array) -> Launch:
     no_slopes, given = [NO_SLOPES] * (len(node.inputs) == 5), len(node.tensors)
-    chosen = attention_of_one if len(arrays[0]) == 1 else attention
-    return chosen.bind(*arrays[:given], *no_slopes, *arrays[given:], node.op.head_size, node.op.scale)
+    return attention.bind(*arrays[:given], *no_slopes, *arrays[given:], node.op.head_size, node.op.scale)

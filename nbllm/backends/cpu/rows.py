@@ -47,6 +47,15 @@ def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
             store(dtable, rows[t], j, load(dtable, rows[t], j) + load(dy, t, j))
 
 
+@kernel
+def set_rows(table: Out, x: In, places: Ints) -> None:
+    """Workers take columns, since padding rows share a place."""
+    for vector in prange((x.shape[1] + WIDTH - 1) // WIDTH):
+        j = np.int64(vector) * WIDTH
+        for t in range(len(x)):
+            store(table, places[t], j, load(x, t, j))
+
+
 @implements(ops.Zero)
 def _zero(node: Node, y: Array) -> Launch:
     return zero.bind(np.atleast_2d(y))
@@ -84,9 +93,5 @@ def _get_rows_backward(node: Node, dtable: Array, dy: Array, rows: Array) -> Lau
 
 
 @implements(ops.SetRows)
-def _set_rows(node: Node, table: Array, x: Array, first: Array) -> Launch:
-    def run() -> None:
-        copy.bind(table[first[0] :][: len(x)], x, x, 1.0, False)()
-
-    copy.bind()  # compiles now, not in the first step
-    return run
+def _set_rows(node: Node, table: Array, x: Array, places: Array) -> Launch:
+    return set_rows.bind(table, x, places)

@@ -6,6 +6,7 @@ from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file regist
     activation,
     attention,
     convolution,
+    decode_attention,
     delta_rule,
     experts,
     linear,

@@ -42,10 +42,10 @@ def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
 
 
 @kernel
-def set_rows(table: Out, x: In, first: Ints) -> None:
+def set_rows(table: Out, x: In, places: Ints) -> None:
     for t in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
         for j in range(cuda.threadIdx.x, x.shape[1], THREADS):
-            table[first[0] + t, j] = x[t, j]
+            table[places[t], j] = x[t, j]
 
 
 @implements(ops.Zero)
@@ -86,5 +86,5 @@ def _get_rows_backward(node: Node, dtable: CardArray, dy: CardArray, rows: CardA
 
 
 @implements(ops.SetRows)
-def _set_rows(node: Node, table: CardArray, x: CardArray, first: CardArray) -> Launch:
-    return set_rows.bind_rows(x.rows, table, x, first)
+def _set_rows(node: Node, table: CardArray, x: CardArray, places: CardArray) -> Launch:
+    return set_rows.bind_rows(x.rows, table, x, places)

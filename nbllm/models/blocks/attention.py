@@ -33,9 +33,9 @@ def with_earlier(blocks: Blocks, layer: str, k: Tensor, v: Tensor) -> tuple[Tens
     """In generation, the cache's keys and values once these have joined them."""
     if not (cache := blocks.cache):
         return k, v
-    past = blocks.input("past")
-    k = cache.extended(blocks.graph, f"{layer}.k", k, past)
-    v = cache.extended(blocks.graph, f"{layer}.v", v, past)
+    places = blocks.input("places")
+    k = cache.extended(blocks.graph, f"{layer}.k", k, places)
+    v = cache.extended(blocks.graph, f"{layer}.v", v, places)
     return k, v
 
 
@@ -56,6 +56,9 @@ def mix(
     if q.shape[1] % k.shape[1]:
         raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
     slopes = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
+    if blocks.cache and blocks.cache.is_decoding:
+        decode = ops.DecodeAttention(head_size, scale or head_size**-0.5)
+        return blocks.apply(decode, blocks.input("places"), q, k, v, starts, slopes, name=f"{layer}.attn")
     kind, inputs = (ops.CachedAttention, [blocks.input("past"), q]) if blocks.cache else (ops.Attention, [q])
     op = kind(head_size, scale or head_size**-0.5)
     return blocks.apply(op, *inputs, k, v, starts, slopes, name=f"{layer}.attn")
