@@ -3,7 +3,7 @@
 Every block type comes in runs of 16 values that share a scale and an offset. Its decoder takes a row's bytes,
 the number of a run in that row and a lane of the run, and gives the code, scale and offset of
 value = code · scale + offset. A card decodes one lane at a time. The CPU passes all 16 lanes as a vector and
-replaces `lane_byte`, so a code may use only integer operators, and no branch.
+replaces `lane_byte` and `with_lane_bit`, so a code may use only integer operators, and no branch.
 
 Each docstring lists a block's fields with their sizes in bytes. d and min are float16.
 """
@@ -44,6 +44,11 @@ def lane_byte(row: Row, at: int, lane: Lanes) -> Lanes:
     return _byte(row, at + lane)
 
 
+def with_lane_bit(nibble: Lanes, bits: int, lane: Lanes) -> Lanes:
+    """The lane's own bit of `bits` becomes the nibble's fifth."""
+    return (bits >> lane & 1) << 4 | nibble
+
+
 def _word(row: Row, at: int) -> Any:
     return _byte(row, at) | _byte(row, at + 1) << 8
 
@@ -73,7 +78,7 @@ def _q4_1(row: Row, run: int, lane: Lanes) -> Decoded:
 
 
 def _five_bits(row: Row, at: int, half: int, lane: Lanes) -> Lanes:
-    return (_word(row, at + 2 * half) >> lane & 1) << 4 | _nibble(row, at + 4, half, lane)
+    return with_lane_bit(_nibble(row, at + 4, half, lane), _word(row, at + 2 * half), lane)
 
 
 def _q5_0(row: Row, run: int, lane: Lanes) -> Decoded:

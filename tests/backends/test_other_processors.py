@@ -1,26 +1,43 @@
-"""Cross-compiles the micro-kernel and the byte products, for processors that this machine need not have."""
+"""The micro-kernels of processors that this machine need not have: cross-compiled, and Arm's under QEMU."""
 
-import ctypes
 import os
 import re
+import shutil
 import sys
+from pathlib import Path
 
-import numpy as np
 import pytest
-from llvmlite import binding, ir
+from llvmlite import binding
 
-from nbllm.backends.cpu.byte_products import METHODS, _portable
-from nbllm.backends.cpu.target import FEATURES
-from tests.support import run
+from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from tests.support import ROOT, run
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-MICRO_KERNEL = """
-import numba
-from nbllm.backends.cpu.tile import multiply
+ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
+#: Prints the LLVM IR of the named micro-kernel, before it is made into this machine's code.
+SOURCE = """
+import sys, numba
+from numba.core import codegen
+from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
 from nbllm.backends.signatures import signature_of
+
+def show(library):
+    if "multiply" in library.name:
+        print(library.get_llvm_str())
+        sys.exit()
+    finish(library)
+
+finish = codegen.CPUCodeLibrary._finalize_final_module
+codegen.CPUCodeLibrary._finalize_final_module = show
+multiply = MICRO_KERNELS[sys.argv[1]].multiply
 options = dict(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-compiled = numba.njit([signature_of(multiply)], **options)(multiply)
-print(compiled.inspect_llvm(compiled.signatures[0]))
+numba.njit([signature_of(multiply)], **options)(multiply)
+"""
+CHOICES = """
+from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS, fastest_products, micro_kernel_for
+names = {micro: name for name, micro in MICRO_KERNELS.items()}
+print(names[micro_kernel_for("int8")], names[micro_kernel_for("bf16")], sep=",", end=",")
+print(fastest_products(quantized=True), fastest_products(quantized=False), sep=",")
 """
 
 
@@ -34,68 +51,80 @@ def assembly(source, triple, cpu):
 
 
 @pytest.mark.parametrize(
-    ("vectors", "triple", "cpu", "product", "spill", "sizes"),
+    ("name", "vectors", "cpu", "product", "sizes"),
     [
-        (
-            "avx512",
-            X86,
-            "skylake-avx512",
-            r"vfmadd\d+ps.*zmm",
-            r"\(%r[sb]p\).*zmm|zmm.*\(%rsp\)",
-            [24, 4 * 24],
-        ),
-        ("neon", ARM, "neoverse-n1", r"fmla\s+v\d+\.4s", r"\b[qds]\d+, \[sp", [24]),
+        ("float32", "avx512", "skylake-avx512", r"vfmadd\d+ps.*zmm", [24, 4 * 24]),
+        ("float32", "neon", "neoverse-n1", r"fmla\s+v\d+\.4s", [24]),
+        ("AVX-512 VNNI", "avx512", "znver4", r"vpdpbusd.*zmm", [4 * 24]),
+        ("AVX-512 int8", "avx512", "skylake-avx512", r"vpmaddubsw.*zmm", [16]),
+        ("AVX-VNNI", "avx2", "alderlake", r"\{vex\}\s+vpdpbusd.*ymm", [4 * 12]),
+        ("AVX2 int8", "avx2", "znver3", r"vpmaddubsw.*ymm", [8]),
+        ("Arm i8mm", "neon", "neoverse-v1", r"smmla", [24]),
+        ("Arm sdot", "neon", "neoverse-n1", r"sdot", [24]),
+        ("AVX-512 BF16", "avx512", "znver4", r"vdpbf16ps.*zmm", [4 * 24]),
+        ("Arm bf16", "neon", "neoverse-v1", r"bfmmla", [24]),
     ],
-    ids=["avx512", "neon"],
+    ids=lambda value: value if value in list(MICRO_KERNELS) else "",
 )
-def test_the_tile_stays_in_registers(vectors, triple, cpu, product, spill, sizes):
+def test_the_tile_stays_in_registers(name, vectors, cpu, product, sizes):
     # Tuned for this machine's processor, the loops might be unrolled further before they get to the other's.
     environment = os.environ | {"NBLLM_CPU_VECTORS": vectors, "NUMBA_CPU_NAME": "generic"}
-    source = run(sys.executable, "-c", MICRO_KERNEL, env=environment)
-    blocks = re.split(r"\n\.LBB\w+:", assembly(source, triple, cpu))
+    source = run(sys.executable, "-c", SOURCE, name, env=environment)
+    triple, spill = (
+        (ARM, r"\b[qds]\d+, \[sp") if vectors == "neon" else (X86, r"\(%rsp\).*[yz]mm|[yz]mm.*\(%rsp\)")
+    )
+    blocks = re.split(r"\n(?:\.LBB\w+:|\s+(?:j|b\.|cb)[a-z]+\s)", assembly(source, triple, cpu))
     loops = {len(re.findall(product, block)): block for block in blocks}
-    assert sorted(count for count in loops if count >= 24) == sizes
+    assert sorted(count for count in loops if count >= sizes[0]) == sizes
     assert not any(re.search(spill, loops[count]) for count in sizes)
 
 
-def byte_products(lanes, emit):
-    """The source of a function that takes the addresses of the sums and of the two factors."""
-    module, vector = ir.Module(), ir.VectorType(ir.IntType(32), lanes)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [vector.as_pointer()] * 3), "add")
-    build = ir.IRBuilder(function.append_basic_block())
-    build.store(
-        emit(build, *(build.load(each, align=1) for each in function.args)), function.args[0], align=1
-    )
-    build.ret_void()
-    return str(module)
-
-
 @pytest.mark.parametrize(
-    ("method", "triple", "cpu", "instruction"),
+    ("cpu", "vectors", "features", "expected"),
     [
-        ("avx512vnni", X86, "znver4", r"vpdpbusd.*zmm"),
-        ("avx512bw", X86, "skylake-avx512", r"vpmaddubsw.*zmm"),
-        ("avxvnni", X86, "alderlake", r"\{vex\}\s+vpdpbusd.*ymm"),
-        ("avx2", X86, "znver3", r"vpmaddubsw.*ymm"),
-        ("dotprod", ARM, "apple-m1", r"sdot"),
+        ("x86-64", "sse", "sse2", "float32,float32,f32,f32"),
+        ("znver3", "avx2", "avx2", "AVX2 int8,float32,int8,f32"),
+        ("alderlake", "avx2", "avx2 avxvnni", "AVX-VNNI,float32,int8,f32"),
+        ("skylake-avx512", "avx512", "avx2 avx512bw", "AVX-512 int8,float32,int8,f32"),
+        (
+            "sapphirerapids",
+            "avx512",
+            "avx2 avx512bw avx512vnni avx512bf16",
+            "AVX-512 VNNI,AVX-512 BF16,int8,f32",
+        ),
+        ("znver4", "avx512", "avx2 avx512bw avx512vnni avx512bf16", "AVX-512 VNNI,AVX-512 BF16,int8,bf16"),
+        ("znver4", "avx2", "avx2 avx512bw avx512vnni avx512bf16", "AVX2 int8,float32,int8,f32"),
+        ("neoverse-n1", "neon", "dotprod", "Arm sdot,float32,int8,f32"),
+        ("neoverse-v1", "neon", "dotprod i8mm bf16", "Arm i8mm,Arm bf16,int8,bf16"),
+        ("apple-m4", "neon", "i8mm bf16", "Arm i8mm,Arm bf16,int8,f32"),
     ],
 )
-def test_byte_products_become_each_processors_instruction(method, triple, cpu, instruction):
-    assert re.search(instruction, assembly(byte_products(*METHODS[method]), triple, cpu))
+def test_each_processor_gets_its_fastest_kernels(cpu, vectors, features, expected):
+    # Numba itself must keep this machine's design, so only nbllm is told of the other.
+    pretend = f"""
+import nbllm.backends.cpu.target as target
+target.PROCESSOR, target.FEATURES = {cpu!r}, frozenset({features!r}.split())
+"""
+    environment = os.environ | {"NBLLM_CPU_VECTORS": vectors}
+    assert run(sys.executable, "-c", pretend + CHOICES, env=environment).strip() == expected
 
 
-@pytest.mark.parametrize("method", [None, *(name for name in METHODS if name in FEATURES)])
-def test_byte_products_are_exact_at_the_extremes(method):
-    lanes, emit = METHODS[method] if method else (4, _portable)
-    machine = binding.Target.from_default_triple().create_target_machine(
-        features=",".join(f"+{each}" for each in FEATURES)
+def test_arm_kernels_under_qemu():
+    """NBLLM_TEST_ARM names a folder that is set up as docs/products.md says."""
+    qemu, folder = shutil.which("qemu-aarch64-static"), os.environ.get("NBLLM_TEST_ARM")
+    if not qemu or not folder:
+        pytest.skip("needs qemu-aarch64-static, and Python for Arm in the folder that NBLLM_TEST_ARM names")
+    python, site = Path(folder, "arm"), Path(folder, "arm-site")
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(site)]),
+        "NBLLM_CPU_VECTORS": "neon",
+        # LLVM would look for the features in the host's /proc/cpuinfo.
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CPU_FEATURES": "+neon,+dotprod,+i8mm,+bf16",
+        "NUMBA_NUM_THREADS": "1",
+    }
+    emulator = [qemu, "-cpu", "max,sve=off", "-L", python / "aarch64-conda-linux-gnu/sysroot"]
+    output = run(
+        *emulator, python / "bin/python3.12", "-m", "tests.backends.rounded", *ARM_KERNELS, env=environment
     )
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(byte_products(lanes, emit)), machine)
-    engine.finalize_object()
-    add = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(engine.get_function_address("add"))
-    random = np.random.default_rng(0)
-    small, signed = (random.integers(least, 128, (lanes, 4), np.int8) for least in (0, -127))
-    small[:2], signed[0], signed[1] = 127, 127, -127
-    sums = np.full(lanes, 5, np.int32)
-    add(*(each.ctypes.data for each in (sums, small, signed)))
-    np.testing.assert_array_equal(sums, 5 + (small.astype(int) * signed).sum(axis=1))
+    assert output.splitlines() == [f"{name} agrees on aarch64" for name in ARM_KERNELS]

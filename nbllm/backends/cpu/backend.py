@@ -62,7 +62,7 @@ class CpuBackend:
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, OnHost):
             return node.op.bind(*arrays)
-        return KERNELS.bind(node, arrays, integers=self.precision.products_of(node) == "int8")
+        return KERNELS.bind(node, arrays, products=self.precision.products_of(node))
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
         return launches

@@ -1,7 +1,8 @@
-"""The three decorators that turn annotated Python into machine code."""
+"""The decorators that turn annotated Python into machine code."""
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -43,24 +44,66 @@ def _signature(function: Callable[..., Any]) -> Any:
     return numba_type(function.__annotations__["return"])(*signature_of(function))
 
 
+def _function_type(context: Any, function: Callable[..., Any]) -> ir.FunctionType:
+    signature = _signature(function)
+    result, *parameters = map(context.get_value_type, (signature.return_type, *signature.args))
+    return ir.FunctionType(result, parameters)
+
+
+def _declare(key: Callable[..., Any], signature: Any, call: Callable[..., ir.Value]) -> None:
+    template = type(key.__name__, (ConcreteTemplate,), {"key": key, "cases": [signature]})
+    infer_global(key, numba.types.Function(template))
+    lower_builtin(key, *signature.args)(call)
+
+
 def subroutine(function: Function) -> Function:
     """A single-threaded function that kernels call by its symbol.
 
     Numba would link a copy into each caller and optimize it again there, which doubles the compile time.
     """
 
-    def call(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        result, *parameters = map(context.get_value_type, (signature.return_type, *signature.args))
-        kind = ir.FunctionType(result, parameters)
+    def call(context: Any, build: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        kind = _function_type(context, function)
         return build.call(cgutils.get_or_insert_function(build.module, kind, _symbol(function)), arguments)
 
-    template = type(
-        function.__name__, (ConcreteTemplate,), {"key": function, "cases": [_signature(function)]}
-    )
-    infer_global(function, numba.types.Function(template))
-    lower_builtin(function, *signature_of(function))(call)
+    _declare(function, _signature(function), call)
     function.is_subroutine = True  # type: ignore[attr-defined]
     return function
+
+
+def by_address(example: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives kernels `call(address, *arguments)`, for any subroutine that is annotated like `example`.
+
+    So one kernel serves many subroutines, and a run compiles only those whose address it asks for.
+    """
+
+    def key() -> None:
+        """Numba knows a function by its identity."""
+
+    def call(context: Any, build: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        address, *rest = arguments
+        return build.call(build.inttoptr(address, _function_type(context, example).as_pointer()), rest)
+
+    signature = _signature(example)
+    _declare(key, signature.return_type(numba.types.int64, *signature.args), call)
+    return key
+
+
+def address_of(function: Callable[..., Any]) -> int:
+    """Compiles the subroutine, or loads it from the cache."""
+    return int(_load_subroutine(function).address)
+
+
+def variant(function: Function, name: str, **constants: Any) -> Function:
+    """A subroutine like `function`, with other values for some of its module's globals.
+
+    Numba cannot cache a closure over compiled functions. It caches a variant by name, so `name` must
+    determine the constants.
+    """
+    copy = FunctionType(function.__code__, function.__globals__ | constants, f"{function.__name__}_{name}")
+    copy.__qualname__ = copy.__name__
+    copy.__annotations__ = function.__annotations__
+    return cast(Function, subroutine(copy))
 
 
 def _load_callees(function: Any) -> None:
@@ -72,7 +115,7 @@ def _load_callees(function: Any) -> None:
 
 
 @functools.cache
-def _load_subroutine(function: Callable[..., Any]) -> object:
+def _load_subroutine(function: Callable[..., Any]) -> Any:
     _load_callees(function)
     # Numba lets a view be returned only with reference counts.
     options = _OPTIONS | {"_nrt": function.__annotations__["return"] is In}

@@ -19,6 +19,7 @@ from nbllm.dtypes import Array
 from nbllm.graph import experts as ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.precision import Products
 
 per_token = compiled_copy(routing, inline)
 
@@ -80,7 +81,8 @@ def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slic
             if start < stop:
                 bind(slice(start, stop), slice(expert * size, (expert + 1) * size))()
 
-    bind(slice(1), slice(size))  # compiles now, not in the first step
+    for routes in slice(1), slice(None):  # compiles the kernels for few and for many now, not in a step
+        bind(routes, slice(size))
     return run
 
 
@@ -92,7 +94,7 @@ def _linear(
     weight: Array,
     bounds: Array,
     *rest: Array,
-    integers: bool = False,
+    products: Products = "f32",
 ) -> Launch:
     addend, scratch = (rest[0], rest[1:]) if node.inputs[3:] else (None, rest)
 
@@ -102,7 +104,7 @@ def _linear(
         return (
             bind_matvec(*operands, sums)
             if node.op.longest == 1
-            else bind_matmul(*operands, True, sums, integers)
+            else bind_matmul(*operands, True, sums, products)
         )
 
     return _for_each_expert(bounds, weight, bind)
@@ -110,12 +112,18 @@ def _linear(
 
 @implements(ops.ExpertLinearBackwardInput, matmul_scratch, weight=1)
 def _backward_input(
-    node: Node, dx: Array, dy: Array, weight: Array, bounds: Array, *scratch: Array, integers: bool = False
+    node: Node,
+    dx: Array,
+    dy: Array,
+    weight: Array,
+    bounds: Array,
+    *scratch: Array,
+    products: Products = "f32",
 ) -> Launch:
     def bind(routes: slice, own: slice) -> Launch:
         addend = dx[routes] if node.accumulate else None
         return bind_matmul(
-            dx[routes], dy[routes], weight[own], scratch, node.inputs[1].dtype, False, addend, integers
+            dx[routes], dy[routes], weight[own], scratch, node.inputs[1].dtype, False, addend, products
         )
 
     return _for_each_expert(bounds, weight, bind)
@@ -123,10 +131,18 @@ def _backward_input(
 
 @implements(ops.ExpertLinearBackwardWeight, matmul_scratch)
 def _backward_weight(
-    node: Node, dweight: Array, dy: Array, x: Array, bounds: Array, *scratch: Array
+    node: Node,
+    dweight: Array,
+    dy: Array,
+    x: Array,
+    bounds: Array,
+    *scratch: Array,
+    products: Products = "f32",
 ) -> Launch:
     def bind(routes: slice, own: slice) -> Launch:
-        return bind_matmul(dweight[own], dy[routes].T, x[routes], scratch, addend=dweight[own])
+        return bind_matmul(
+            dweight[own], dy[routes].T, x[routes], scratch, addend=dweight[own], products=products
+        )
 
     add = _for_each_expert(bounds, dweight, bind)
     return add if node.accumulate else InTurn([zero.bind(dweight), add])  # an expert may have no routes

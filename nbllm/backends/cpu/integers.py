@@ -89,25 +89,3 @@ def load_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value) 
 @primitive(types.void)
 def store_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
     store_lanes(build, matrix, row, column, build.trunc(value, ir.VectorType(matrix.element, WIDTH)))
-
-
-@primitive(CODES)
-def run_lanes(build: Builder) -> Value:
-    return ir.VectorType(INT32, RUN)(list(range(RUN)))
-
-
-@primitive(CODES)
-def run_bytes(build: Builder, row: Value, at: Value, _: Value) -> Value:
-    """`decoders.lane_byte` for all lanes at once."""
-    pointer = build.bitcast(build.gep(row, [at]), ir.VectorType(ir.IntType(8), RUN).as_pointer())
-    return build.zext(build.load(pointer, align=1), ir.VectorType(INT32, RUN))
-
-
-@primitive(types.void)
-def store_run(build: Builder, row: Value, at: Value, decoded: Value) -> None:
-    """row[at : at + RUN] = code · scale + offset."""
-    code, scale, offset = (build.extract_value(decoded, part) for part in range(3))
-    floats = ir.VectorType(FLOAT, RUN)
-    product = build.fmul(build.sitofp(code, floats), repeat(build, scale, RUN), flags=["contract"])
-    values = build.fadd(product, repeat(build, offset, RUN), flags=["contract"])
-    build.store(values, build.bitcast(build.gep(row, [at]), floats.as_pointer()), align=4)

@@ -29,6 +29,7 @@ from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
+from nbllm.runtime.precision import Products
 
 #: Enough rows to repay packing the whole output matrix. Its gradient is also rewritten for each chunk, so
 #: there twice as many pay, while the logits stay a small part of what training the matrix takes.
@@ -86,7 +87,7 @@ def _scratch(node: Node, workers: int) -> list[Shape]:
 @implements(ops.OutputLoss, _scratch, weight=1)
 @implements(ops.OutputLossBackward, _scratch, weight=1)
 @implements(ops.OutputLossBackwardInput, _scratch, weight=1)
-def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, integers: bool = False) -> Launch:
+def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products = "f32") -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *upstream = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
@@ -97,7 +98,7 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, integers: bool = Fa
         rows, padded_logits = slice(start, stop), chunk[: stop - start]
         logits = padded_logits[:, :vocabulary]
         launches = [
-            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True, integers=integers),
+            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True, products=products),
             cross_entropy.bind(
                 losses[rows],
                 top[rows],
@@ -110,10 +111,12 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, integers: bool = Fa
             ),
         ]
         for dx in gradients[:1]:
-            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype, integers=integers))
+            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype, products=products))
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
-            launches.append(bind_matmul(dweight, logits.T, x[rows], scratch, addend=addend))
+            launches.append(
+                bind_matmul(dweight, logits.T, x[rows], scratch, addend=addend, products=products)
+            )
         return launches
 
     @functools.lru_cache(maxsize=4)

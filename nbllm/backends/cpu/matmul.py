@@ -1,7 +1,7 @@
-"""One GEMM for Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X, on every weight type.
+"""One GEMM for Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X, on every weight type and with every micro-kernel.
 
-A worker packs a panel of B's columns, transposing and decoding as needed, and that panel stays in the L2
-cache while the rows of A pass by it. Each sum is made in one order, whichever worker makes it.
+A worker packs a panel of B's columns, and that panel stays in the L2 cache while the rows of A pass by it.
+Each sum is made in one order, whichever worker makes it.
 """
 
 from collections.abc import Sequence
@@ -9,45 +9,28 @@ from collections.abc import Sequence
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import kernel, subroutine
-from nbllm.backends.cpu.integer_tile import GROUP, multiply_integers, round_activations, round_weights
-from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, padded, share
+from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine
+from nbllm.backends.cpu.micro_kernels import FLOAT32, MicroKernel, micro_kernel_for
+from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, WORD_PANEL
+from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, padded, reshaped, share
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.tile import LINE, TILE_ROWS, copy_block, fill_block, multiply, transpose_block
-from nbllm.backends.cpu.weights import F32, PAIR, read_block
+from nbllm.backends.cpu.thin import THIN, bind_thin
+from nbllm.backends.cpu.tile import BLOCK_DEPTH, LINE, TILE_ROWS, fill_block
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape
 from nbllm.runtime.backend import Launch
+from nbllm.runtime.precision import Products
 
 BLOCK_ROWS = 172 * TILE_ROWS  # rows of A that share one packing of B
-BLOCK_DEPTH = 576  # TILE_ROWS rows of A fill under half of a 32 KiB L1 cache
 PANEL = padded(96)  # columns of B, which fill about half of a 512 KiB L2 cache
+#: The same where the depth is thin. Writing C is then most of the work, and that goes fastest in long rows.
+SHALLOW_PANEL = 1536
 TASK_ROWS = 8 * TILE_ROWS
-STRIP_ROWS = 8  # rows of B that are decoded at a time, into the L1 cache
+STAGING_ROWS = 16
 
-
-@subroutine
-def _pack_a(packed: Out, a: In, integers: bool) -> None:
-    if integers:
-        round_activations(packed, a)
-    elif a.strides[1] == 4:
-        copy_block(packed, a)
-    else:
-        transpose_block(packed, a.T)
-
-
-@subroutine
-def _pack_b(packed: Out, staging: Out, b: Bytes, dtype: int, p: int, j: int, transposed: bool) -> None:
-    """Fills `packed` with B from row p and column j on."""
-    depth, width = packed.shape
-    stored, first, count = (b[j : j + width], p, depth) if transposed else (b[p : p + depth], j, width)
-    rows = len(stored) if dtype == F32 else STRIP_ROWS
-    for row in range(0, len(stored), rows):
-        strip = read_block(staging, stored[row : row + rows], dtype, first, count)
-        if transposed:
-            transpose_block(packed[:, row:], strip)
-        else:
-            copy_block(packed[row:], strip)
+call_pack_a = by_address(FLOAT32.pack_a)
+call_pack_b = by_address(FLOAT32.pack_b)
+call_multiply = by_address(FLOAT32.multiply)
 
 
 @subroutine
@@ -60,33 +43,32 @@ def _multiply_panels(
     dtype: int,
     p: int,
     transpose_b: bool,
-    integers: bool,
+    pack_b: int,
+    multiply: int,
+    tile_rows: int,
     packed: Out,
     staging: Out,
     claims: Out,
     worker: int,
 ) -> None:
     """One worker's part of c = a (m, k) · B[p : p + k]. A task is a few rows of one panel."""
-    (m, k), panels = a.shape, (c.shape[1] + PANEL - 1) // PANEL
-    rows = block_size(m, TILE_ROWS, max(TILE_ROWS, min(TASK_ROWS, m * panels // (8 * len(claims)))))
+    (m, k), panel = a.shape, packed.shape[1]
+    panels = (c.shape[1] + panel - 1) // panel
+    rows = block_size(m, tile_rows, max(tile_rows, min(TASK_ROWS, m * panels // (8 * len(claims)))))
     strips, held = (m + rows - 1) // rows, -1
     while True:
         task = next_task(claims, worker, panels * strips)
         if task < 0:
             break
-        i, j = task % strips * rows, task // strips * PANEL
-        target, sums = c[i : i + rows, j : j + PANEL], addend[i:, j : j + PANEL]
+        i, j = task % strips * rows, task // strips * panel
+        target = c[i : i + rows, j : j + panel]
         if j != held:
             held, width = j, target.shape[1]
             if width % WIDTH:  # leftovers in the idle lanes could be subnormal numbers, which are slow
-                fill_block(packed[:k, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
-            _pack_b(packed[:k, :width], staging, b, dtype, p, j, transpose_b)
-            if integers:
-                round_weights(packed[:k, :width])
-        if integers:
-            multiply_integers(target, a[i : i + rows], packed, sums, add)
-        else:
-            multiply(target, a[i : i + rows], packed, sums, add)
+                fill_block(packed[:, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
+            stored, first, count = (b[j : j + width], p, k) if transpose_b else (b[p : p + k], j, width)
+            call_pack_b(pack_b, packed, staging, stored, dtype, first, count, transpose_b)
+        call_multiply(multiply, target, a[i : i + rows], packed, addend[i:, j : j + panel], add)
 
 
 @kernel
@@ -98,25 +80,30 @@ def matmul(
     b: Bytes,
     dtype: int,
     transpose_b: bool,
-    integers: bool,
+    pack_a: int,
+    pack_b: int,
+    multiply: int,
+    tile_rows: int,
+    depth_unit: int,
     packed_a: Out,
     claims: Out,
     packed_b: Scratch,
     staging: Scratch,
 ) -> None:
-    """c (m, n) = a (m, k) · B (k, n), plus addend if `add`. `a` may be a transpose."""
+    """c (m, n) = a (m, k) · B (k, n), plus addend if `add`. `a` may be a transpose.
+
+    The micro-kernel's subroutines come as addresses. Where `pack_a` is zero, `a` is read in place.
+    """
     (m, k), workers = a.shape, len(claims)
-    # Rows that are a multiple of 2 KiB apart compete for the same cache sets.
-    packs_a = integers or a.strides[1] != 4 or (a.strides[0] % 2048 == 0 and c.shape[1] > 8 * PANEL)
-    rows, depth = block_size(m, TILE_ROWS, BLOCK_ROWS), block_size(k, PAIR, BLOCK_DEPTH)
+    rows, depth = block_size(m, tile_rows, BLOCK_ROWS), block_size(k, depth_unit, BLOCK_DEPTH)
     for i in range(0, m, rows):
         for p in range(0, k, depth):
             c_block, given = c[i : i + rows], a[i : i + rows, p : p + depth]
-            if packs_a:
+            if pack_a:
                 for part in prange(workers):
                     top, bottom = share(len(given), LINE, np.int64(part), workers)
-                    _pack_a(packed_a[top:], given[top:bottom], integers)
-            a_block: In = packed_a[: len(given), : given.shape[1]] if packs_a else given
+                    call_pack_a(pack_a, packed_a[top:], given[top:bottom])
+            a_block: In = packed_a[: len(given), : given.shape[1]] if pack_a else given
             sums: In = c_block if p > 0 else addend[i : i + rows]
             fill_block(claims, 0.0)
             for worker in prange(workers):
@@ -129,7 +116,9 @@ def matmul(
                     dtype,
                     p,
                     transpose_b,
-                    integers,
+                    pack_b,
+                    multiply,
+                    tile_rows,
                     packed_b[worker],
                     staging[worker],
                     claims,
@@ -139,11 +128,49 @@ def matmul(
 
 def matmul_scratch(_: object, workers: int) -> list[Shape]:
     return [
-        (BLOCK_ROWS, BLOCK_DEPTH + LINE),  # an odd number of cache lines spreads rows over the sets
+        (BLOCK_ROWS, PACKED_A_COLUMNS),
         (workers, CLAIMS),
         (workers, BLOCK_DEPTH, PANEL),
-        (workers, STRIP_ROWS, BLOCK_DEPTH),
+        (workers, STAGING_ROWS, BLOCK_DEPTH),
     ]
+
+
+def bind_gemm(
+    c: Array,
+    a: Array,
+    b: Array,
+    scratch: Sequence[Array],
+    dtype: DType,
+    transpose_b: bool,
+    addend: Array | None,
+    micro: MicroKernel,
+) -> Launch:
+    packed_a, claims, packed_b, staging = scratch
+    # Rows that are a multiple of 2 KiB apart compete for the same cache sets.
+    competes = a.strides[0] % 2048 == 0 and c.shape[1] > 8 * PANEL
+    packs_a = micro is not FLOAT32 or a.strides[1] != 4 or competes
+    if micro is not FLOAT32:
+        packed_b = reshaped(packed_b, BLOCK_DEPTH, WORD_PANEL)
+    elif dtype is DType.F32 and a.shape[1] <= THIN:
+        packed_b = reshaped(packed_b, a.shape[1], SHALLOW_PANEL + LINE)[:, :, :SHALLOW_PANEL]
+    return matmul.bind(
+        c,
+        c if addend is None else addend,
+        addend is not None,
+        a,
+        b.view(np.uint8),
+        int(dtype),
+        transpose_b,
+        address_of(micro.pack_a) if packs_a else 0,
+        address_of(micro.pack_b),
+        address_of(micro.multiply),
+        micro.rows,
+        micro.depth_unit,
+        packed_a,
+        claims,
+        packed_b,
+        staging,
+    )
 
 
 def bind_matmul(
@@ -154,9 +181,22 @@ def bind_matmul(
     dtype: DType = DType.F32,
     transpose_b: bool = False,
     addend: Array | None = None,
-    integers: bool = False,
+    products: Products = "f32",
 ) -> Launch:
-    """`integers` allows them, where `b` is quantized and the depth is whole groups."""
-    integers = integers and dtype in BLOCK_TYPES and a.shape[1] % GROUP == 0
-    sums = (c, False) if addend is None else (addend, True)
-    return matmul.bind(c, *sums, a, b.view(np.uint8), int(dtype), transpose_b, integers, *scratch)
+    """c = a · B + addend, by the kernel that suits its shape. `b` holds B or its transpose, as `dtype`.
+
+    `products` allows rounding. int8 is for quantized weights only, and a thin product would gain nothing.
+    """
+    (m, n), k = c.shape, a.shape[1]
+    if k * THIN <= scratch[0].size:
+        if n <= THIN and n < m and dtype is DType.F32:
+            turned = a.strides[1] != 4
+            stored, thin = a.T if turned else a, b.T if transpose_b else b
+            return bind_thin(c, addend, stored, dtype, turned, thin, scratch)
+        if m <= THIN:  # cᵀ = Bᵀ · aᵀ
+            return bind_thin(
+                c.T, None if addend is None else addend.T, b, dtype, not transpose_b, a.T, scratch
+            )
+    stays_exact = k <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
+    micro = FLOAT32 if stays_exact else micro_kernel_for(products)
+    return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro)

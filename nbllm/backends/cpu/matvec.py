@@ -1,50 +1,115 @@
-"""The product for a single token. Each weight is used once, so it is read where it lies and never packed."""
+"""The product for a single token. Each weight is used once, so it is read where it lies and never packed.
 
-from collections.abc import Sequence
+Memory sets the pace. One stream of addresses leaves it idle at every new page, so a worker reads several
+parts of its share side by side.
+"""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gguf
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import kernel
+from nbllm.backends.cpu.compiler import address_of, by_address, inline, kernel, subroutine, variant
 from nbllm.backends.cpu.partition import share
+from nbllm.backends.cpu.runs import add_run_products, run_lanes, run_values, sum_run, zero_run
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.vector import load, splat, sum_lanes
-from nbllm.backends.cpu.weights import read_block
+from nbllm.backends.cpu.tile import LINE
+from nbllm.backends.cpu.vector import load, prefetch, splat, sum_lanes
+from nbllm.backends.cpu.weights import PAIR, decode, read_block, row_pointer
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
-from nbllm.dtypes import Array, DType
+from nbllm.dtypes import BLOCK_TYPES, Array, DType
+from nbllm.dtypes.decoders import RUN
 from nbllm.runtime.backend import Launch
 
-#: Rows that are read side by side, which keeps several streams from memory going.
 STREAMS = 4
+#: How far each stream asks ahead.
+AHEAD_BYTES = 1024
+
+
+@subroutine
+def _dot_floats(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int, staging: Out) -> None:
+    apart, depth = (len(weight) + STREAMS - 1) // STREAMS, staging.shape[1]
+    for i in range(apart):
+        rows = weight[i::apart]
+        last = len(rows) - 1  # at the edge it stands in for the missing rows
+        a = b = c = d = splat(0.0)
+        for p in range(0, x.shape[1], depth):
+            block = read_block(staging, rows, dtype, p, min(depth, x.shape[1] - p))
+            for j in range(0, block.shape[1], WIDTH):
+                for r in range(STREAMS):
+                    for line in range(j, j + WIDTH, LINE):
+                        prefetch(block, r, line + AHEAD_BYTES // 4)
+                value = load(x, 0, p + j)
+                a = a + value * load(block, 0, j)
+                b = b + value * load(block, min(1, last), j)
+                c = c + value * load(block, min(2, last), j)
+                d = d + value * load(block, last, j)
+        totals = sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)
+        for r in range(last + 1):
+            y[0, i + r * apart] = totals[r] + addend[0, i + r * apart] if add else totals[r]
+
+
+# Each variant of `_dot_blocks` has its own values of these.
+DTYPE = PAIRS_IN_BLOCK = BLOCK_BYTES = 0
+
+
+@inline
+def _add_pair(sums: Any, dtype: int, weight: Bytes, i: int, run: int, x: Any, ahead: int) -> Any:
+    prefetch(weight, i, ahead)
+    row = row_pointer(weight, i, np.uint8)
+    low = run_values(decode.decode_run(dtype, row, run, run_lanes()))
+    high = run_values(decode.decode_run(dtype, row, run + 1, run_lanes()))
+    return add_run_products(add_run_products(sums, low, x, run * RUN), high, x, (run + 1) * RUN)
+
+
+def _dot_blocks(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int, staging: Out) -> None:
+    """It decodes into registers, as a detour through the cache would be slower than the memory."""
+    apart, last = (len(weight) + STREAMS - 1) // STREAMS, len(weight) - 1
+    values = row_pointer(x, 0, np.float32)
+    for i in range(apart):
+        rows = i, min(i + apart, last), min(i + 2 * apart, last), min(i + 3 * apart, last)
+        a = b = c = d = zero_run()
+        for pair in range(x.shape[1] // PAIR):
+            ahead = pair * BLOCK_BYTES // PAIRS_IN_BLOCK + AHEAD_BYTES
+            a = _add_pair(a, DTYPE, weight, rows[0], 2 * pair, values, ahead)
+            b = _add_pair(b, DTYPE, weight, rows[1], 2 * pair, values, ahead)
+            c = _add_pair(c, DTYPE, weight, rows[2], 2 * pair, values, ahead)
+            d = _add_pair(d, DTYPE, weight, rows[3], 2 * pair, values, ahead)
+        totals = sum_run(a), sum_run(b), sum_run(c), sum_run(d)
+        for r in range(STREAMS):
+            if i + r * apart <= last:
+                y[0, rows[r]] = totals[r] + addend[0, rows[r]] if add else totals[r]
+
+
+@functools.cache
+def _dot_for(dtype: DType) -> Callable[..., None]:
+    if dtype not in BLOCK_TYPES:
+        return _dot_floats
+    values, size = gguf.GGML_QUANT_SIZES[dtype]
+    return variant(_dot_blocks, dtype.name, DTYPE=int(dtype), PAIRS_IN_BLOCK=values // PAIR, BLOCK_BYTES=size)
+
+
+call_dot = by_address(_dot_floats)
 
 
 @kernel
-def matvec(y: Out, addend: In, x: In, weight: Bytes, dtype: int, add: bool, staging: Scratch) -> None:
-    """y (1, N) = x (1, C) · weight (N, C)ᵀ, plus addend if `add`."""
-    workers, _, depth = staging.shape
-    for index in prange(workers):
-        worker = np.int64(index)
-        top, bottom = share(len(weight), STREAMS, worker, workers)
-        for i in range(top, bottom, STREAMS):
-            rows = weight[i : i + STREAMS]
-            last = len(rows) - 1  # at the edge it stands in for the missing rows
-            a = b = c = d = splat(0.0)
-            for p in range(0, x.shape[1], depth):
-                block = read_block(staging[worker], rows, dtype, p, min(depth, x.shape[1] - p))
-                for j in range(0, block.shape[1], WIDTH):
-                    value = load(x, 0, p + j)
-                    a = a + value * load(block, 0, j)
-                    b = b + value * load(block, min(1, last), j)
-                    c = c + value * load(block, min(2, last), j)
-                    d = d + value * load(block, last, j)
-            totals = sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)
-            for r in range(last + 1):
-                y[0, i + r] = totals[r] + addend[0, i + r] if add else totals[r]
+def matvec(
+    y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int, dot: int, staging: Scratch
+) -> None:
+    """y (1, N) = x (1, C) · weight (N, C)ᵀ, plus addend if `add`. `dot` is a subroutine's address."""
+    for worker in prange(len(staging)):
+        top, bottom = share(len(weight), STREAMS, np.int64(worker), len(staging))
+        call_dot(dot, y[:, top:], addend[:, top:], add, x, weight[top:bottom], dtype, staging[worker])
 
 
 def bind_matvec(
     y: Array, x: Array, weight: Array, scratch: Sequence[Array], dtype: DType, addend: Array | None
 ) -> Launch:
     """`scratch` is the GEMM's."""
-    operands = x, weight.view(np.uint8), int(dtype), addend is not None
-    return matvec.bind(y, y if addend is None else addend, *operands, scratch[-1])
+    sums = (y, False) if addend is None else (addend, True)
+    return matvec.bind(
+        y, *sums, x, weight.view(np.uint8), int(dtype), address_of(_dot_for(dtype)), scratch[-1]
+    )

@@ -9,6 +9,7 @@ from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.primitives import INT64, MatrixValue, primitive
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Out
+from nbllm.dtypes import Array
 
 #: The length of a worker's row of `claims`: a cache line, so that workers do not contend for one.
 CLAIMS = 16
@@ -18,6 +19,11 @@ _FROM_THE_BACK = 1 << 32
 def padded(columns: int) -> int:
     """A row length that whole vectors fill."""
     return -(-columns // WIDTH) * WIDTH
+
+
+def reshaped(scratch: Array, rows: int, columns: int) -> Array:
+    """The start of each worker's matrix, in another shape."""
+    return scratch.reshape(len(scratch), -1)[:, : rows * columns].reshape(-1, rows, columns)
 
 
 @inline

@@ -18,18 +18,19 @@ FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
 class LanesType(types.Type):
-    """WIDTH values of one LLVM type, which LLVM spreads over as many registers as it takes."""
+    """Values of one LLVM type, which LLVM spreads over as many registers as it takes."""
 
-    def __init__(self, element: str) -> None:
+    def __init__(self, element: str, count: int = WIDTH) -> None:
         self.element = element
-        super().__init__(f"{WIDTH} x {element}")
+        self.count = count
+        super().__init__(f"{count} x {element}")
 
 
 @register_model(LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: LanesType) -> None:
         element = FLOAT if lanes.element == "float" else ir.IntType(1)
-        super().__init__(manager, lanes, ir.VectorType(element, WIDTH))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
 VECTOR, MASK = LanesType("float"), LanesType("bool")
@@ -63,11 +64,24 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: lis
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
 
+def split(builder: ir.IRBuilder, lanes: ir.Value, count: int) -> list[ir.Value]:
+    """The lanes in order, as vectors of `count`."""
+    starts = range(0, lanes.type.count, count)
+    return [shuffle(builder, lanes, lanes, list(range(start, start + count))) for start in starts]
+
+
+def join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    """The reverse of `split`, for a number of parts that is a power of two."""
+    while len(parts) > 1:
+        both = list(range(2 * parts[0].type.count))
+        parts = [shuffle(builder, low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def fold(builder: ir.IRBuilder, lanes: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     """One value from all lanes, by `combine(builder, low half, high half)`."""
     while (half := lanes.type.count // 2) > 0:
-        halves = (shuffle(builder, lanes, lanes, list(range(start, start + half))) for start in (0, half))
-        lanes = combine(builder, *halves)
+        lanes = combine(builder, *split(builder, lanes, half))
     return builder.extract_element(lanes, INT32(0))
 
 

@@ -1,4 +1,4 @@
-"""The micro-kernel behind every product, in the GEMM and in attention, and the copies that feed it."""
+"""The float32 micro-kernel of the GEMM and of attention, and the copies that feed it."""
 
 from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.target import INSTRUCTION_SET, WIDTH
@@ -15,6 +15,8 @@ from nbllm.backends.cpu.vector import (
 from nbllm.backends.signatures import In, Out
 
 TILE_ROWS = 6
+#: The most depth that a tile sums at a time. TILE_ROWS rows of A then fill under half of a 32 KiB L1 cache.
+BLOCK_DEPTH = 576
 #: The floats in a cache line.
 LINE = 16
 #: NEON holds each row's factor in a register of its own, so unrolling would push sums out of theirs.

@@ -66,24 +66,30 @@ def load_whole(build: Builder, matrix: MatrixValue, row: Value, column: Value) -
     return build.load(matrix.pointer(row, column, _LANES), align=4)
 
 
-def _lanes_below(build: Builder, count: Value) -> Value:
-    return build.icmp_signed("<", _INT_LANES(list(range(WIDTH))), repeat(build, build.trunc(count, INT32)))
+@primitive(types.void)
+def store_whole(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
+    build.store(value, matrix.pointer(row, column, _LANES), align=4)
 
 
-def _place(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> tuple[Any, ...]:
+def _lanes_below(build: Builder, limit: Value, count: int) -> Value:
+    numbers = ir.VectorType(INT32, count)(list(range(count)))
+    return build.icmp_signed("<", numbers, repeat(build, build.trunc(limit, INT32), count))
+
+
+def _place(build: Builder, matrix: MatrixValue, row: Value, column: Value, count: int) -> tuple[Any, ...]:
     """A vector's type and address, the elements from there to the row's end, and LLVM's name for the type."""
-    lanes = ir.VectorType(matrix.element, WIDTH)
-    suffix = f"v{WIDTH}{matrix.element.intrinsic_name}.p0"
+    lanes = ir.VectorType(matrix.element, count)
+    suffix = f"v{count}{matrix.element.intrinsic_name}.p0"
     return lanes, matrix.pointer(row, column, lanes), build.sub(matrix.shape[1], column), suffix
 
 
-def load_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    lanes, pointer, left, suffix = _place(build, matrix, row, column)
-    with build.if_else(build.icmp_signed(">=", left, INT64(WIDTH)), likely=True) as (inside, at_edge):
+def load_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value, count: int = WIDTH) -> Value:
+    lanes, pointer, left, suffix = _place(build, matrix, row, column, count)
+    with build.if_else(build.icmp_signed(">=", left, INT64(count)), likely=True) as (inside, at_edge):
         with inside:
             whole = build.load(pointer, align=matrix.element_size), build.block
         with at_edge:
-            arguments = pointer, INT32(matrix.element_size), _lanes_below(build, left), lanes(None)
+            arguments = pointer, INT32(matrix.element_size), _lanes_below(build, left, count), lanes(None)
             part = call_llvm(build, f"llvm.masked.load.{suffix}", lanes, *arguments), build.block
     result = build.phi(lanes)
     result.add_incoming(*whole)
@@ -92,12 +98,13 @@ def load_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value) -
 
 
 def store_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value, value: Value) -> None:
-    _, pointer, left, suffix = _place(build, matrix, row, column)
-    with build.if_else(build.icmp_signed(">=", left, INT64(WIDTH)), likely=True) as (inside, at_edge):
+    count = value.type.count
+    _, pointer, left, suffix = _place(build, matrix, row, column, count)
+    with build.if_else(build.icmp_signed(">=", left, INT64(count)), likely=True) as (inside, at_edge):
         with inside:
             build.store(value, pointer, align=matrix.element_size)
         with at_edge:
-            arguments = value, pointer, INT32(matrix.element_size), _lanes_below(build, left)
+            arguments = value, pointer, INT32(matrix.element_size), _lanes_below(build, left, count)
             call_llvm(build, f"llvm.masked.store.{suffix}", ir.VoidType(), *arguments)
 
 
@@ -112,11 +119,21 @@ def store(build: Builder, matrix: MatrixValue, row: Value, column: Value, value:
     store_lanes(build, matrix, row, column, value)
 
 
+def prefetch_line(build: Builder, pointer: Value, cache_level: int = 1) -> None:
+    line = build.bitcast(pointer, ir.IntType(8).as_pointer())
+    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(4 - cache_level), INT32(1))
+
+
 @primitive(types.void)
 def prefetch(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> None:
     """Asks for a cache line that will soon be read. The place may lie outside the matrix."""
-    pointer = matrix.pointer(row, column, ir.IntType(8))
-    call_llvm(build, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+    prefetch_line(build, matrix.pointer(row, column, FLOAT))
+
+
+@primitive(types.void)
+def prefetch_far(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> None:
+    """The same into the L2 cache only, which can wait for more lines at once."""
+    prefetch_line(build, matrix.pointer(row, column, FLOAT), cache_level=2)
 
 
 @primitive(types.void)

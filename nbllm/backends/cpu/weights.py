@@ -9,8 +9,8 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from nbllm.backends.cpu.compiler import inline, subroutine
-from nbllm.backends.cpu.integers import run_bytes, run_lanes, store_run
 from nbllm.backends.cpu.primitives import primitive
+from nbllm.backends.cpu.runs import run_bytes, run_lanes, run_values, run_with_bit, store_run
 from nbllm.backends.cpu.target import WIDENS_HALVES
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Out
@@ -18,7 +18,7 @@ from nbllm.dtypes import DType, decoders
 from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
-Q8_0, Q5_0, Q4_K = int(DType.Q8_0), int(DType.Q5_0), int(DType.Q4_K)
+Q8_0, Q5_0, Q4_K, Q6_K = int(DType.Q8_0), int(DType.Q5_0), int(DType.Q4_K), int(DType.Q6_K)
 PAIR = 2 * RUN
 
 
@@ -28,7 +28,7 @@ def _widen_half(build: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 
 _NATIVE = {"decode_f16": _widen_half} if WIDENS_HALVES else {}
-decode = compiled_copy(decoders, inline, lane_byte=run_bytes, **_NATIVE)
+decode = compiled_copy(decoders, inline, lane_byte=run_bytes, with_lane_bit=run_with_bit, **_NATIVE)
 
 
 @intrinsic
@@ -51,7 +51,7 @@ def viewed_as(_: Any, stored: Any, element: Any) -> Any:
 
 
 @intrinsic
-def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
+def row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
     """A row's start as a pointer. Loops over pointers vectorize, as their indices cannot wrap around."""
     result = types.CPointer(element.instance_type)
 
@@ -65,14 +65,15 @@ def _row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 
 @inline
-def _decode_row(target: Any, stored: Bytes, i: int, dtype: int, first: int, count: int) -> None:
-    row = _row_pointer(stored, i, np.uint8)
-    for j in range(0, count, PAIR):  # the two runs of a pair share most of their scalar work
-        run = (first + j) // PAIR * 2
-        low = decode.decode_run(dtype, row, run, run_lanes())
-        high = decode.decode_run(dtype, row, run + 1, run_lanes())
-        store_run(target, j, low)
-        store_run(target, j + RUN, high)
+def _decode_rows(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> None:
+    for i in range(len(stored)):
+        target, row = row_pointer(staging, i, np.float32), row_pointer(stored, i, np.uint8)
+        for pair in range(count // PAIR):  # the two runs of a pair share most of their scalar work
+            run = (first // PAIR + pair) * 2
+            low = run_values(decode.decode_run(dtype, row, run, run_lanes()))
+            high = run_values(decode.decode_run(dtype, row, run + 1, run_lanes()))
+            store_run(target, pair * PAIR, low)
+            store_run(target, pair * PAIR + RUN, high)
 
 
 @subroutine
@@ -84,21 +85,24 @@ def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) 
     if dtype == F32:
         floats: In = viewed_as(stored, np.float32)
         return floats[:, first : first + count]
-    for i in range(stored.shape[0]):
-        target, source = _row_pointer(staging, i, np.float32), _row_pointer(stored, i, np.uint16)
-        if dtype == BF16:
-            for j in range(count):
-                target[j] = decode.decode_bf16(source[first + j])
-        elif dtype == F16:
-            for j in range(count):
-                target[j] = decode.decode_f16(source[first + j])
-        # A constant type takes the choice among the decoders out of the loop. These make up most files.
-        elif dtype == Q8_0:
-            _decode_row(target, stored, i, Q8_0, first, count)
-        elif dtype == Q5_0:
-            _decode_row(target, stored, i, Q5_0, first, count)
-        elif dtype == Q4_K:
-            _decode_row(target, stored, i, Q4_K, first, count)
-        else:
-            _decode_row(target, stored, i, dtype, first, count)
+    if dtype in (BF16, F16):
+        for i in range(len(stored)):
+            target, source = row_pointer(staging, i, np.float32), row_pointer(stored, i, np.uint16)
+            if dtype == BF16:
+                for j in range(count):
+                    target[j] = decode.decode_bf16(source[first + j])
+            else:
+                for j in range(count):
+                    target[j] = decode.decode_f16(source[first + j])
+    # A constant type takes the choice among the decoders out of the loop. These make up most files.
+    elif dtype == Q8_0:
+        _decode_rows(staging, stored, Q8_0, first, count)
+    elif dtype == Q5_0:
+        _decode_rows(staging, stored, Q5_0, first, count)
+    elif dtype == Q4_K:
+        _decode_rows(staging, stored, Q4_K, first, count)
+    elif dtype == Q6_K:
+        _decode_rows(staging, stored, Q6_K, first, count)
+    else:
+        _decode_rows(staging, stored, dtype, first, count)
     return staging[: stored.shape[0], :count]

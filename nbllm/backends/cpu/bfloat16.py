@@ -1,0 +1,67 @@
+"""bf16 products: rounding both operands to the nearest bfloat16, two to a word, and multiplying those."""
+
+from llvmlite import ir
+from numba import types
+
+from nbllm.backends.cpu.compiler import subroutine
+from nbllm.backends.cpu.instructions import HALF_WORD
+from nbllm.backends.cpu.integers import INTEGERS, from_bits
+from nbllm.backends.cpu.packing import WORD_BLOCK, Format, padded_depth
+from nbllm.backends.cpu.primitives import FLOAT, INT32, INT64, MatrixValue, primitive
+from nbllm.backends.cpu.register_tile import Operands, RegisterTile
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.vector import (
+    Builder,
+    Value,
+    load_lanes,
+    load_whole,
+    store_whole,
+)
+from nbllm.backends.signatures import Out
+
+QUIET_NAN = 0x7FC0
+
+
+@primitive(INTEGERS)
+def _nearest(build: Builder, x: Value) -> Value:
+    """In the low half of each word. A tie goes to the even neighbour."""
+    words = ir.VectorType(INT32, x.type.count)
+    bits = build.bitcast(x, words)
+    is_odd = build.and_(build.lshr(bits, words(16)), words(1))
+    rounded = build.lshr(build.add(build.add(bits, words(0x7FFF)), is_odd), words(16))
+    return build.select(build.fcmp_unordered("uno", x, x), words(QUIET_NAN), rounded)
+
+
+@primitive(types.void)
+def _round_row(
+    build: Builder, target: MatrixValue, at: Value, source: MatrixValue, i: Value, p: Value, _: Value
+) -> None:
+    halves = ir.VectorType(HALF_WORD, WORD_BLOCK)
+    rounded = _nearest(build, load_lanes(build, source, i, p, WORD_BLOCK))
+    build.store(build.trunc(rounded, halves), target.pointer(i, at, halves), align=4)
+
+
+@subroutine
+def _round_columns(target: Out, source: Out) -> None:
+    for word in range(len(source) // 2):
+        for j in range(0, source.shape[1], WIDTH):
+            low, high = load_whole(source, 2 * word, j), load_whole(source, 2 * word + 1, j)
+            store_whole(target, word, j, from_bits(_nearest(low) | _nearest(high) << 16))
+
+
+def _sum_tile(build: Builder, tile: RegisterTile, operands: Operands) -> list[Value]:
+    floats, words = ir.VectorType(FLOAT, WIDTH), build.udiv(padded_depth(build, operands.a), INT64(2))
+    sums = tile.multiply(build, [floats(0.0)] * tile.rows, operands, INT64(0), words)
+    return [build.bitcast(row, floats) for row in sums]
+
+
+BFLOAT16_PAIRS = Format(
+    "bfloat16",
+    "bf16",
+    group=WORD_BLOCK,
+    header_words=0,
+    values_per_word=2,
+    round_row=_round_row,
+    round_columns=_round_columns,
+    sum_tile=_sum_tile,
+)

@@ -1,0 +1,115 @@
+"""What a micro-kernel should give, in float64 NumPy. It needs no pytest, so that it also runs under QEMU.
+
+As a program, it checks the micro-kernels that its arguments name.
+"""
+
+import platform
+import sys
+
+import numpy as np
+
+from nbllm.backends.cpu.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.matvec import bind_matvec
+from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.dtypes import DType, from_float32, to_float32
+
+TOLERANCE = 1e-5
+#: For each int8 format, the values that share a scale and the largest code.
+CODES = {"unsigned": (192, 127), "signed": (192, 127), "small": (64, 90)}
+#: Rows, depth, columns and B's type. They leave parts of tiles, groups, panels and blocks over.
+SHAPES = [
+    (1, 33, 1, DType.F32),
+    (7, 96, 160, DType.Q5_1),
+    (50, 1184, 288, DType.Q8_0),
+    (13, 601, 131, DType.BF16),
+    (1040, 64, 32, DType.Q4_0),
+]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def hadamard(x):
+    """Of every 64 columns, in float32 and in the kernels' order, so that both round the same numbers."""
+    for span in (1, 2, 4, 8, 16, 32):
+        pairs = x.reshape(-1, 2, span)
+        x = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1).reshape(x.shape)
+    return x
+
+
+def to_int8(x, group, largest):
+    """The rows of x, mixed and rounded."""
+    mixed = hadamard(np.pad(x, [(0, 0), (0, -x.shape[1] % group)])).reshape(len(x), -1, group)
+    peak = abs(mixed).max(axis=-1, keepdims=True)
+    codes = np.rint(np.float64(mixed) * (np.float32(largest) / (peak + np.float32(1e-35))))
+    return (codes * peak / largest / 8).reshape(len(x), -1)
+
+
+def rounded(micro, x):
+    if micro.products == "int8":
+        return to_int8(x, *CODES[micro.form.name])
+    if micro.products == "bf16":
+        x = to_float32(from_float32(np.ascontiguousarray(x), DType.BF16), DType.BF16)
+    return np.float64(x)
+
+
+def expected_product(micro, a, b):
+    return rounded(micro, a) @ rounded(micro, b.T).T
+
+
+def poisoned_scratch(workers):
+    return [np.full(shape, np.nan, np.float32) for shape in matmul_scratch(None, workers)]
+
+
+def product(micro, a, stored, dtype=DType.F32, transpose_b=False, addend=None, workers=3):
+    """It also checks that nothing around the result is written."""
+    columns = len(stored) if transpose_b else to_float32(stored[:1], dtype).shape[1]
+    fenced = np.full((len(a) + 8, columns + 70), 7, np.float32)
+    c = fenced[1 : 1 + len(a), 3 : 3 + columns]
+    bind_gemm(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, addend, micro)()
+    result = c.copy()
+    c[:] = 7
+    assert (fenced == 7).all()
+    return result
+
+
+def assert_close(actual, expected):
+    assert abs(actual - expected).max() <= TOLERANCE * abs(expected).max()
+
+
+def check_every_form(micro):
+    for m, k, n, dtype in SHAPES:
+        a, addend = normal(m, k), normal(m, n)
+        a[0, :20] = 0
+        stored = from_float32(normal(n, k), dtype)
+        y = product(micro, a, stored, dtype, transpose_b=True, addend=addend)
+        assert_close(y, expected_product(micro, a, to_float32(stored, dtype).T) + addend)
+        stored = from_float32(normal(k, n), dtype)
+        for given in a, np.asfortranarray(a):
+            dx = product(micro, given, stored, dtype)
+            assert_close(dx, expected_product(micro, a, to_float32(stored, dtype)))
+
+
+def check_the_largest_codes(micro):
+    """A lone value is mixed into 64 of one size, so every code is at its limit."""
+    a, b = np.zeros((2, 192), np.float32), np.zeros((192, 2), np.float32)
+    a[0, ::64], a[1, ::64], b[::64, 0], b[::64, 1] = 1, -1, 1, -1
+    assert_close(product(micro, a, b), np.float64([[3, -3], [-3, 3]]))
+
+
+def check_few_rows():
+    x, stored = normal(20, 96), from_float32(normal(45, 96), DType.Q5_0)
+    y, expected = np.zeros((20, 45), np.float32), np.float64(x) @ to_float32(stored, DType.Q5_0).T
+    bind_matvec(y[:1], x[:1], stored, poisoned_scratch(2), DType.Q5_0, None)()
+    bind_matmul(y[1:], x[1:], stored, poisoned_scratch(2), DType.Q5_0, transpose_b=True)()
+    assert_close(y, expected)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        assert MICRO_KERNELS[name].runs_here
+        check_every_form(MICRO_KERNELS[name])
+        check_the_largest_codes(MICRO_KERNELS[name])
+        print(f"{name} agrees on {platform.machine()}")
+    check_few_rows()

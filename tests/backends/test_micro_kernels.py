@@ -1,0 +1,77 @@
+"""Every row of the table of micro-kernels: as its plain twin anywhere, and itself where it can run."""
+
+import numpy as np
+import pytest
+
+from nbllm.backends.cpu.matmul import bind_matmul
+from nbllm.backends.cpu.micro_kernels import FLOAT32, MICRO_KERNELS
+from nbllm.backends.cpu.target import FEATURES
+from nbllm.dtypes import DType, from_float32
+from tests.backends import rounded
+from tests.backends.rounded import normal, poisoned_scratch, product
+
+TWINS = {f"{name} twin": micro.twin() for name, micro in MICRO_KERNELS.items() if micro is not FLOAT32}
+RUNNABLE = {name: micro for name, micro in MICRO_KERNELS.items() if micro.runs_here}
+if "avx512vnni" in FEATURES:  # it has AVX-VNNI's instruction too, in another encoding
+    RUNNABLE["AVX-VNNI"] = MICRO_KERNELS["AVX-VNNI"]
+
+
+@pytest.fixture(params=[*RUNNABLE, *TWINS])
+def micro(request):
+    return (RUNNABLE | TWINS)[request.param]
+
+
+def test_every_form_matches_float64_on_the_rounded_operands(micro):
+    rounded.check_every_form(micro)
+
+
+def test_the_largest_codes_do_not_overflow(micro):
+    rounded.check_the_largest_codes(micro)
+
+
+def test_no_bit_depends_on_the_workers_or_on_the_other_rows(micro):
+    a, b = normal(100, 700), normal(700, 300)
+    whole = product(micro, a, b, workers=1)
+    np.testing.assert_array_equal(product(micro, a, b, workers=64), whole)
+    np.testing.assert_array_equal(product(micro, a[5:42], b, workers=7), whole[5:42])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_rounding_hides_no_overflow(micro, value, transpose_b):
+    a, b = normal(3, 200), normal(200, 9)
+    a[1, 37] = b[199, 4] = value
+    c = product(micro, a, b.T.copy() if transpose_b else b, transpose_b=transpose_b)
+    spoilt = np.zeros(c.shape, bool)
+    spoilt[1] = spoilt[:, 4] = True
+    np.testing.assert_array_equal(~np.isfinite(c), spoilt)
+
+
+def test_an_outlier_does_not_erase_its_neighbours(micro):
+    """Rounded as they stand, values of 1 beside one of 300 would all become zero."""
+    a, b = np.sign(normal(40, 64)), normal(64, 40)
+    a[:, 5], b[5] = 300, 0
+    exact = np.float64(a) @ b
+    assert np.linalg.norm(product(micro, a, b) - exact) < 0.5 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("workers", [1, 5])
+@pytest.mark.parametrize("turn_a", [False, True])
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "dtype"),
+    [
+        (515, 1201, 16, DType.F32),
+        (77, 50, 27, DType.F32),
+        (16, 700, 603, DType.F32),
+        (2, 1184, 288, DType.Q5_0),
+        (32, 96, 608, DType.Q8_0),
+        (17, 45, 70, DType.F16),
+    ],
+)
+def test_a_thin_product_has_the_gemms_bits(m, k, n, dtype, transpose_b, turn_a, workers):
+    a, c = np.asfortranarray(normal(m, k)) if turn_a else normal(m, k), normal(m, n)
+    stored = from_float32(normal(n, k) if transpose_b else normal(k, n), dtype)
+    expected = product(FLOAT32, a, stored, dtype, transpose_b, addend=c)
+    bind_matmul(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, c, products="int8")()
+    np.testing.assert_array_equal(c, expected)
