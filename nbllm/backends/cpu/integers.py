@@ -25,6 +25,16 @@ class _IntegersModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: IntegersType) -> None:
         super().__init__(manager, lanes, ir.VectorType(INT32, lanes.count))
 
+    # In a tuple that a function returns, the vector is unaligned. LLVM would carry the padding through loops.
+    def get_data_type(self) -> ir.Type:
+        return ir.LiteralStructType([self.be_type], packed=True)
+
+    def as_data(self, build: Builder, value: Value) -> Value:
+        return build.insert_value(self.get_data_type()(ir.Undefined), value, 0)
+
+    def from_data(self, build: Builder, value: Value) -> Value:
+        return build.extract_value(value, 0)
+
 
 #: As many as a `Vector` has, and as many as share a scale in a block type.
 INTEGERS, CODES = IntegersType(WIDTH), IntegersType(RUN)

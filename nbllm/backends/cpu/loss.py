@@ -13,12 +13,14 @@ from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.rows import zero
 from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.tile import LINE
 from nbllm.backends.cpu.vector import (
     exp,
     lane_numbers,
     load,
     max_lane,
     maximum,
+    prefetch,
     splat,
     store,
     sum_lanes,
@@ -34,6 +36,8 @@ from nbllm.runtime.precision import Products
 #: Enough rows to repay packing the whole output matrix. Its gradient is also rewritten for each chunk, so
 #: there twice as many pay, while the logits stay a small part of what training the matrix takes.
 CHUNK_ROWS = 256
+#: A chunk is larger than the caches, so the first pass over a row asks for the logits this far ahead.
+AHEAD = 1024
 
 
 @kernel
@@ -48,7 +52,7 @@ def cross_entropy(
     backward: bool,
 ) -> None:
     """logits (rows, V padded to whole vectors) are replaced by their gradient, if `backward`."""
-    columns = logits.shape[1]
+    columns, bend = logits.shape[1], 1 / (cap * cap) if cap else 0.0
     for t in prange(logits.shape[0]):
         for j in range(0, columns if cap else 0, WIDTH):
             store(logits, t, j, soft_cap(load(logits, t, j), cap))
@@ -56,6 +60,8 @@ def cross_entropy(
             logits[t, j] = -math.inf
         peaks, places = splat(-math.inf), splat(0.0)
         for j in range(0, columns, WIDTH):
+            for line in range(j, j + WIDTH, LINE):
+                prefetch(logits, t, line + AHEAD)
             places = where(peaks < load(logits, t, j), float(j), places)
             peaks = maximum(load(logits, t, j), peaks)
         peak = max_lane(peaks)
@@ -64,16 +70,23 @@ def cross_entropy(
         )  # first on a tie
         shortfall = peak - logits[t, targets[t]]
         totals = splat(0.0)
+        keeps_weights = backward and not cap  # a cap's slope needs the logits once more
+        at_target = dlosses[t] * (1 - logits[t, targets[t]] * bend * logits[t, targets[t]])
         for j in range(0, columns, WIDTH):
-            totals = totals + exp(load(logits, t, j) - peak)
+            weights = exp(load(logits, t, j) - peak)
+            totals = totals + weights
+            if keeps_weights:
+                store(logits, t, j, weights)
         total = sum_lanes(totals)
         losses[t] = math.log(total) + shortfall
         if backward:
-            factor, bend = dlosses[t] / total, 1 / (cap * cap) if cap else 0.0
-            at_target = dlosses[t] * (1 - logits[t, targets[t]] * bend * logits[t, targets[t]])
+            factor = dlosses[t] / total
             for j in range(0, vocabulary, WIDTH):
-                logit = load(logits, t, j)
-                store(logits, t, j, exp(logit - peak) * factor * (1.0 - logit * bend * logit))
+                value = load(logits, t, j)
+                if keeps_weights:
+                    store(logits, t, j, value * factor)
+                else:
+                    store(logits, t, j, exp(value - peak) * factor * (1.0 - value * bend * value))
             logits[t, targets[t]] -= at_target
 
 

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gguf
 import numpy as np
 from numba import prange
 
@@ -18,7 +17,7 @@ from nbllm.backends.cpu.runs import add_run_products, run_lanes, run_values, sum
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import LINE
 from nbllm.backends.cpu.vector import load, prefetch, splat, sum_lanes
-from nbllm.backends.cpu.weights import PAIR, decode, read_block, row_pointer
+from nbllm.backends.cpu.weights import PAIR, byte_of_run, decode, read_block, row_pointer
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType
 from nbllm.dtypes.decoders import RUN
@@ -52,8 +51,8 @@ def _dot_floats(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int,
             y[0, i + r * apart] = totals[r] + addend[0, i + r * apart] if add else totals[r]
 
 
-# Each variant of `_dot_blocks` has its own values of these.
-DTYPE = PAIRS_IN_BLOCK = BLOCK_BYTES = 0
+# Each variant of `_dot_blocks` has its own value of this.
+DTYPE = 0
 
 
 @inline
@@ -73,7 +72,7 @@ def _dot_blocks(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int,
         rows = i, min(i + apart, last), min(i + 2 * apart, last), min(i + 3 * apart, last)
         a = b = c = d = zero_run()
         for pair in range(x.shape[1] // PAIR):
-            ahead = pair * BLOCK_BYTES // PAIRS_IN_BLOCK + AHEAD_BYTES
+            ahead = byte_of_run(DTYPE, 2 * pair) + AHEAD_BYTES
             a = _add_pair(a, DTYPE, weight, rows[0], 2 * pair, values, ahead)
             b = _add_pair(b, DTYPE, weight, rows[1], 2 * pair, values, ahead)
             c = _add_pair(c, DTYPE, weight, rows[2], 2 * pair, values, ahead)
@@ -88,8 +87,7 @@ def _dot_blocks(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int,
 def _dot_for(dtype: DType) -> Callable[..., None]:
     if dtype not in BLOCK_TYPES:
         return _dot_floats
-    values, size = gguf.GGML_QUANT_SIZES[dtype]
-    return variant(_dot_blocks, dtype.name, DTYPE=int(dtype), PAIRS_IN_BLOCK=values // PAIR, BLOCK_BYTES=size)
+    return variant(_dot_blocks, dtype.name, DTYPE=int(dtype))
 
 
 call_dot = by_address(_dot_floats)

@@ -25,6 +25,10 @@ class Operands:
     own_registers: bool = False
 
 
+def _load(build: Builder, place: Value, kind: ir.Type) -> Value:
+    return build.load(build.bitcast(place, kind.as_pointer()), align=4)
+
+
 def _keep_order(build: Builder) -> None:
     """No load may cross this. LLVM would gather the steps of each sum, which then wait for one another."""
     build.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
@@ -59,13 +63,12 @@ class RegisterTile:
                 operands.prefetch(first)
             starts = self._row_starts(build, operands, first)
             for word in range(0, self.unroll, step):
-                columns = self._load_b(build, operands.b, build.add(first, INT64(word)), operands.column)
-                distance = build.mul(INT64(word), operands.a.strides[1])
+                p, distance = build.add(first, INT64(word)), build.mul(INT64(word), operands.a.strides[1])
                 places = [build.gep(start, [distance]) for start in starts]
-                for r, row in enumerate(sums):
-                    factor = self._load_a(build, places[step * r : step * (r + 1)])
-                    for total, column in zip(row, columns, strict=True):
-                        build.store(self.instruction.emit(build, build.load(total), factor, column), total)
+                if self.instruction.is_matrix:
+                    self._step_by_matrices(build, sums, places, operands, p)
+                else:
+                    self._step_by_lanes(build, sums, places, operands, p)
                 if self.unroll > 1:
                     _keep_order(build)
         return self._to_rows(build, [[build.load(total) for total in row] for row in sums])
@@ -75,24 +78,32 @@ class RegisterTile:
         starts = [a.pointer(row, p, BYTE, a.strides[1]) for row in operands.rows]
         return [_in_register(build, start) for start in starts] if operands.own_registers else starts
 
-    def _load_a(self, build: Builder, places: list[Value]) -> Value:
-        kind = ir.VectorType(INT32, 2) if self.instruction.is_matrix else INT32
-        words = [build.load(build.bitcast(place, kind.as_pointer()), align=4) for place in places]
-        return (
-            join(build, words)
-            if self.instruction.is_matrix
-            else repeat(build, words[0], self.instruction.lanes)
-        )
+    def _step_by_lanes(
+        self, build: Builder, sums: list[list[Value]], places: list[Value], operands: Operands, p: Value
+    ) -> None:
+        """B's registers are held, while each word of A in turn fills one more."""
+        columns = [self._load_b(build, operands, p, n) for n in range(len(sums[0]))]
+        for row, place in zip(sums, places, strict=True):
+            factor = repeat(build, _load(build, place, INT32), self.instruction.lanes)
+            for total, column in zip(row, columns, strict=True):
+                build.store(self.instruction.emit(build, build.load(total), factor, column), total)
 
-    def _load_b(self, build: Builder, b: MatrixValue, p: Value, j: Value) -> list[Value]:
-        """For a matrix instruction, the packer has interleaved rows p and p + 1."""
+    def _step_by_matrices(
+        self, build: Builder, sums: list[list[Value]], places: list[Value], operands: Operands, p: Value
+    ) -> None:
+        """Here A's registers are the fewer, so they are held. The packer interleaved B's rows p and p + 1."""
+        words = [_load(build, place, ir.VectorType(INT32, 2)) for place in places]
+        factors = [join(build, words[r : r + 2]) for r in range(0, self.rows, 2)]
+        in_row = self.columns // self.instruction.lanes
+        for n in range(2 * in_row):
+            column = self._load_b(build, operands, build.add(p, INT64(n // in_row)), n % in_row)
+            for row, factor in zip(sums, factors, strict=True):
+                build.store(self.instruction.emit(build, build.load(row[n]), factor, column), row[n])
+
+    def _load_b(self, build: Builder, operands: Operands, p: Value, register: int) -> Value:
         lanes = self.instruction.lanes
-        rows = [p, build.add(p, INT64(1))] if self.instruction.is_matrix else [p]
-        return [
-            build.load(b.pointer(row, build.add(j, INT64(column)), ir.VectorType(INT32, lanes)), align=4)
-            for row in rows
-            for column in range(0, self.columns, lanes)
-        ]
+        column = build.add(operands.column, INT64(register * lanes))
+        return build.load(operands.b.pointer(p, column, ir.VectorType(INT32, lanes)), align=4)
 
     def _to_registers(self, build: Builder, rows: list[Value]) -> list[list[Value]]:
         rows = [build.bitcast(row, ir.VectorType(INT32, self.columns)) for row in rows]

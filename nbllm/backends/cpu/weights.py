@@ -12,14 +12,21 @@ from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.primitives import primitive
 from nbllm.backends.cpu.runs import run_bytes, run_lanes, run_values, run_with_bit, store_run
 from nbllm.backends.cpu.target import WIDENS_HALVES
+from nbllm.backends.cpu.vector import prefetch_far
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes, In, Out
-from nbllm.dtypes import DType, decoders
+from nbllm.dtypes import BLOCK_TYPES, DType, byte_size, decoders
 from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
 Q8_0, Q5_0, Q4_K, Q6_K = int(DType.Q8_0), int(DType.Q5_0), int(DType.Q4_K), int(DType.Q6_K)
 PAIR = 2 * RUN
+#: By a type's number, the bytes that 256 of its values take.
+BYTES_OF_256 = np.array(
+    [byte_size((256,), DType(n)) if n in BLOCK_TYPES else 0 for n in range(max(BLOCK_TYPES) + 1)]
+)
+#: Decoding asks for the bytes of a later row, as the pieces of rows are too short for the hardware to notice.
+ROWS_AHEAD = 8
 
 
 @primitive(types.float32)
@@ -65,11 +72,18 @@ def row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 
 @inline
+def byte_of_run(dtype: int, run: int) -> int:
+    """About where in its row a run lies."""
+    return int(run * BYTES_OF_256[dtype] // (256 // RUN))
+
+
+@inline
 def _decode_rows(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> None:
     for i in range(len(stored)):
         target, row = row_pointer(staging, i, np.float32), row_pointer(stored, i, np.uint8)
         for pair in range(count // PAIR):  # the two runs of a pair share most of their scalar work
             run = (first // PAIR + pair) * 2
+            prefetch_far(stored, i + ROWS_AHEAD, byte_of_run(dtype, run))
             low = run_values(decode.decode_run(dtype, row, run, run_lanes()))
             high = run_values(decode.decode_run(dtype, row, run + 1, run_lanes()))
             store_run(target, pair * PAIR, low)

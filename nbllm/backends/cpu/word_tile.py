@@ -28,13 +28,16 @@ def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
     At the bottom edge a tile reads the rows that follow in the scratch space, and their sums are dropped.
     """
     m = len(a)
+    addend_is_apart = add and addend.ctypes.data != c.ctypes.data
     for j in range(0, c.shape[1], WIDTH):
         for i in range(0, m, ROWS):
-            if LINES == 1:
-                for r in range(ROWS):
+            for r in range(ROWS):
+                if LINES == 1:
                     prefetch(c, i + r, j)
-                    prefetch(addend, i + r, j)
-            sums = sum_tile(a, i, b, j, c, addend)
+                if addend_is_apart:
+                    for line in range(j, j + WIDTH, LINE):
+                        prefetch(addend, i + r, line)
+            sums = sum_tile(a, i, b, j, c)
             for r in range(ROWS):
                 if i + r < m:
                     store(c, i + r, j, sums[r] + load(addend, i + r, j) if add else sums[r])
@@ -42,16 +45,13 @@ def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
 
 def word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
     @primitive(types.UniTuple(VECTOR, tile.rows))
-    def sum_tile(
-        build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, *results: MatrixValue
-    ) -> Value:
+    def sum_tile(build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue) -> Value:
         def fetch_results(p: Value) -> None:
             """A line a turn, as a wide tile has more of them than the cache can wait for at once."""
             turn = build.udiv(p, INT64(tile.unroll))
             row = build.add(i, build.udiv(turn, INT64(LINES)))
             column = build.add(j, build.mul(build.urem(turn, INT64(LINES)), INT64(LINE)))
-            for matrix in results:
-                prefetch_line(build, matrix.pointer(row, column, FLOAT))
+            prefetch_line(build, c.pointer(row, column, FLOAT))
 
         # Known strides turn every address into a constant distance from one register.
         a.strides, b.strides = [INT64(4 * PACKED_A_COLUMNS), INT64(4)], [INT64(4 * WORD_PANEL), INT64(4)]
