@@ -11,10 +11,10 @@ from numba import prange
 
 from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine
 from nbllm.backends.cpu.micro_kernels import FLOAT32, MicroKernel, micro_kernel_for
-from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, WORD_PANEL
-from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, padded, reshaped, share
+from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, PANEL
+from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, reshaped, share
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.thin import THIN, bind_thin
+from nbllm.backends.cpu.thin import THIN, bind_few_columns, bind_few_rows
 from nbllm.backends.cpu.tile import BLOCK_DEPTH, LINE, TILE_ROWS, fill_block
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape
@@ -22,8 +22,7 @@ from nbllm.runtime.backend import Launch
 from nbllm.runtime.precision import Products
 
 BLOCK_ROWS = 172 * TILE_ROWS  # rows of A that share one packing of B
-PANEL = padded(96)  # columns of B, which fill about half of a 512 KiB L2 cache
-#: The same where the depth is thin. Writing C is then most of the work, and that goes fastest in long rows.
+#: The columns of B where the depth is thin. Writing C is then most of the work, and goes best in long rows.
 SHALLOW_PANEL = 1536
 TASK_ROWS = 8 * TILE_ROWS
 STAGING_ROWS = 16
@@ -149,9 +148,7 @@ def bind_gemm(
     # Rows that are a multiple of 2 KiB apart compete for the same cache sets.
     competes = a.strides[0] % 2048 == 0 and c.shape[1] > 8 * PANEL
     packs_a = micro is not FLOAT32 or a.strides[1] != 4 or competes
-    if micro is not FLOAT32:
-        packed_b = reshaped(packed_b, BLOCK_DEPTH, WORD_PANEL)
-    elif dtype is DType.F32 and a.shape[1] <= THIN:
+    if micro is FLOAT32 and dtype is DType.F32 and a.shape[1] <= THIN:
         packed_b = reshaped(packed_b, a.shape[1], SHALLOW_PANEL + LINE)[:, :, :SHALLOW_PANEL]
     return matmul.bind(
         c,
@@ -190,13 +187,9 @@ def bind_matmul(
     (m, n), k = c.shape, a.shape[1]
     if k * THIN <= scratch[0].size:
         if n <= THIN and n < m and dtype is DType.F32:
-            turned = a.strides[1] != 4
-            stored, thin = a.T if turned else a, b.T if transpose_b else b
-            return bind_thin(c, addend, stored, dtype, turned, thin, scratch)
-        if m <= THIN:  # cᵀ = Bᵀ · aᵀ
-            return bind_thin(
-                c.T, None if addend is None else addend.T, b, dtype, not transpose_b, a.T, scratch
-            )
+            return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)
+        if m <= THIN:
+            return bind_few_rows(c, a, b, scratch, dtype, transpose_b, addend)
     stays_exact = k <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
     micro = FLOAT32 if stays_exact else micro_kernel_for(products)
     return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro)

@@ -11,6 +11,7 @@ from typing import Any
 from numba import types
 
 from nbllm.backends.cpu.compiler import subroutine, variant
+from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.primitives import INT64, MatrixValue, primitive, shuffle
 from nbllm.backends.cpu.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.target import WIDTH
@@ -22,8 +23,8 @@ from nbllm.runtime.precision import Products
 
 #: An odd number of cache lines spreads the rows over the cache's sets.
 PACKED_A_COLUMNS = BLOCK_DEPTH + LINE
-#: The columns of a packed B that is rounded.
-WORD_PANEL = 128
+#: The columns of a packed B, which in float32 fill about half of a 512 KiB L2 cache.
+PANEL = padded(96)
 STRIP_ROWS = 8  # rows of B that are decoded at a time, into the L1 cache
 #: Zeros pad a rounded depth to a multiple of this.
 WORD_BLOCK = 64
@@ -111,8 +112,8 @@ def _pack_b(
     packed: Out, staging: Out, stored: Bytes, dtype: int, first: int, count: int, transposed: bool
 ) -> None:
     depth, width = (count, len(stored)) if transposed else (len(stored), count)
-    padded = (depth + WORD_BLOCK - 1) // WORD_BLOCK * WORD_BLOCK
-    words = (depth + GROUP - 1) // GROUP * HEADER + padded // PER_WORD
+    whole_depth = (depth + WORD_BLOCK - 1) // WORD_BLOCK * WORD_BLOCK
+    words = (depth + GROUP - 1) // GROUP * HEADER + whole_depth // PER_WORD
     if transposed:  # rounding first leaves fewer words to transpose
         for row in range(0, width, STRIP_ROWS):
             strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
@@ -125,8 +126,8 @@ def _pack_b(
             block = read_block(floats, rows, dtype, first, count)
             if dtype == F32:
                 copy_block(floats, block)
-            fill_block(floats[len(rows) : padded - p], 0.0)
-            round_columns(packed[p // GROUP * STRIDE :], floats[: padded - p])
+            fill_block(floats[len(rows) : whole_depth - p], 0.0)
+            round_columns(packed[p // GROUP * STRIDE :], floats[: whole_depth - p])
     if INTERLEAVES:
         for p in range(0, words, 2):
             if p % STRIDE >= HEADER:

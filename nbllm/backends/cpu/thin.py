@@ -130,9 +130,9 @@ call_accumulate = by_address(_accumulate)
 
 
 @subroutine
-def _write(c: Out, addend: In, add: bool, sums: In, spare: Out) -> None:
-    """c = sums, plus addend if `add`. `c` and `addend` may both be transposes."""
-    if c.strides[1] != 4:
+def _write(c: Out, addend: In, add: bool, c_is_turned: bool, sums: In, spare: Out) -> None:
+    """c = sums, plus addend if `add`."""
+    if c_is_turned:
         transpose_block(spare, sums[: len(c), : c.shape[1]])
         c, addend, sums = c.T, addend.T, spare
     for i in range(len(c)):
@@ -145,6 +145,7 @@ def _do_tasks(
     c: Out,
     addend: In,
     add: bool,
+    c_is_turned: bool,
     large: Bytes,
     dtype: int,
     turned: bool,
@@ -175,7 +176,7 @@ def _do_tasks(
                 else:
                     call_accumulate(accumulate, sums[row:], strip, b)
             earlier: In = target if p > 0 else addend[i : i + rows]
-            _write(target, earlier, add or p > 0, sums, staging)
+            _write(target, earlier, add or p > 0, c_is_turned, sums, staging)
 
 
 @kernel
@@ -183,6 +184,7 @@ def thin_product(
     c: Out,
     addend: In,
     add: bool,
+    c_is_turned: bool,
     large: Bytes,
     dtype: int,
     turned: bool,
@@ -193,7 +195,10 @@ def thin_product(
     sums: Scratch,
     staging: Scratch,
 ) -> None:
-    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `turned`."""
+    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `turned`.
+
+    If `c_is_turned`, `c` and `addend` are transposes.
+    """
     if thin.shape[1] % LANES:  # leftovers in the idle lanes could be subnormal numbers, which are slow
         fill_block(packed, 0.0)
     pack_float_a(packed, thin)
@@ -203,6 +208,7 @@ def thin_product(
             c,
             addend,
             add,
+            c_is_turned,
             large,
             dtype,
             turned,
@@ -215,9 +221,10 @@ def thin_product(
         )
 
 
-def bind_thin(
+def _bind(
     c: Array,
     addend: Array | None,
+    c_is_turned: bool,
     large: Array,
     dtype: DType,
     turned: bool,
@@ -231,6 +238,7 @@ def bind_thin(
         c,
         c if addend is None else addend,
         addend is not None,
+        c_is_turned,
         large.view(np.uint8),
         int(dtype),
         turned,
@@ -241,3 +249,22 @@ def bind_thin(
         reshaped(staging, TURNED_TASK_ROWS, columns),
         reshaped(packed_b, THIN, BLOCK_DEPTH + LANES),
     )
+
+
+def bind_few_columns(c: Array, a: Array, b: Array, scratch: Sequence[Array], addend: Array | None) -> Launch:
+    """c = a · b + addend, in float32. Either operand may be a transpose."""
+    turned = a.strides[1] != 4
+    return _bind(c, addend, False, a.T if turned else a, DType.F32, turned, b, scratch)
+
+
+def bind_few_rows(
+    c: Array,
+    a: Array,
+    b: Array,
+    scratch: Sequence[Array],
+    dtype: DType,
+    transpose_b: bool,
+    addend: Array | None,
+) -> Launch:
+    """c = a · B + addend, computed as cᵀ = Bᵀ · aᵀ."""
+    return _bind(c.T, None if addend is None else addend.T, True, b, dtype, not transpose_b, a.T, scratch)

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from nbllm.backends.cpu.compiler import variant
-from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, WORD_PANEL, Format
+from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, PANEL, Format
 from nbllm.backends.cpu.primitives import FLOAT, INT64, VECTOR, MatrixValue, primitive
 from nbllm.backends.cpu.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.target import WIDTH
@@ -54,7 +54,7 @@ def word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
             prefetch_line(build, c.pointer(row, column, FLOAT))
 
         # Known strides turn every address into a constant distance from one register.
-        a.strides, b.strides = [INT64(4 * PACKED_A_COLUMNS), INT64(4)], [INT64(4 * WORD_PANEL), INT64(4)]
+        a.strides, b.strides = [INT64(4 * PACKED_A_COLUMNS), INT64(4)], [INT64(4 * PANEL), INT64(4)]
         rows = [build.add(i, INT64(r)) for r in range(tile.rows)]
         operands = Operands(a, rows, b, j, fetch_results if LINES > 1 and tile.unroll > 1 else None)
         return cgutils.pack_array(build, form.sum_tile(build, tile, operands))
