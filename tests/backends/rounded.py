@@ -9,7 +9,6 @@ import sys
 import numpy as np
 
 from nbllm.backends.cpu.matmul import bind_gemm, bind_matmul, matmul_scratch
-from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
 from nbllm.dtypes import DType, from_float32, to_float32
 
@@ -101,8 +100,8 @@ def check_the_largest_codes(micro):
 def check_few_rows():
     x, stored = normal(20, 96), from_float32(normal(45, 96), DType.Q5_0)
     y, expected = np.zeros((20, 45), np.float32), np.float64(x) @ to_float32(stored, DType.Q5_0).T
-    bind_matvec(y[:1], x[:1], stored, poisoned_scratch(2), DType.Q5_0, None)()
-    bind_matmul(y[1:], x[1:], stored, poisoned_scratch(2), DType.Q5_0, transpose_b=True)()
+    for rows in slice(2), slice(2, None):
+        bind_matmul(y[rows], x[rows], stored, poisoned_scratch(2), DType.Q5_0, transpose_b=True)()
     assert_close(y, expected)
 
 

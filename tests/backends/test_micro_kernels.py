@@ -64,8 +64,9 @@ def test_an_outlier_does_not_erase_its_neighbours(micro):
         (515, 1201, 16, DType.F32),
         (77, 50, 27, DType.F32),
         (16, 700, 603, DType.F32),
-        (2, 1184, 288, DType.Q5_0),
+        (5, 1184, 288, DType.Q5_0),
         (32, 96, 608, DType.Q8_0),
+        (9, 45, 1, DType.F16),
         (17, 45, 70, DType.F16),
     ],
 )

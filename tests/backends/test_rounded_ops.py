@@ -56,10 +56,20 @@ def test_int8_rounds_both_products_of_every_block_type(dtype):
 
 
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
-def test_a_single_token_is_exact_on_every_block_type(dtype):
-    stored, x = random_blocks(np.random.default_rng(0), (43, 512), dtype, 3), normal(1, 512)
-    y = product(ops.Linear(), INT8, x, (stored, (43, 512), dtype), (1, 43))
-    assert_close(y, np.float64(x) @ to_float32(stored, dtype).T, FORWARD_TOLERANCE)
+def test_a_few_tokens_are_exact_on_every_block_type(dtype):
+    stored = random_blocks(np.random.default_rng(0), (43, 512), dtype, 3)
+    for tokens in 1, 4, 5, 32:
+        x = normal(tokens, 512)
+        y = product(ops.Linear(), INT8, x, (stored, (43, 512), dtype), (tokens, 43))
+        assert_close(y, np.float64(x) @ to_float32(stored, dtype).T, FORWARD_TOLERANCE)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9, 20])
+@pytest.mark.parametrize("outputs", [1, 45])
+def test_a_few_tokens_each_get_the_bias(tokens, outputs):
+    x, stored, bias = normal(tokens, 70), from_float32(normal(outputs, 70), DType.F16), normal(outputs)
+    (y,) = run_op(ops.Linear(), EXACT, [((tokens, outputs),)], x, (stored, stored.shape, DType.F16), bias)
+    assert_close(y, np.float64(x) @ to_float32(stored, DType.F16).T + bias, FORWARD_TOLERANCE)
 
 
 @pytest.mark.usefixtures("bf16_anywhere")

@@ -9,9 +9,9 @@ from numba import prange
 from nbllm.backends import routing
 from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
-from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.backends.cpu.rows import zero
 from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.cpu.thin import THIN
 from nbllm.backends.cpu.vector import load, splat, store, sum_lanes
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import In, Ints, Out, OutInts
@@ -81,8 +81,8 @@ def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slic
             if start < stop:
                 bind(slice(start, stop), slice(expert * size, (expert + 1) * size))()
 
-    for routes in slice(1), slice(None):  # compiles the kernels for few and for many now, not in a step
-        bind(routes, slice(size))
+    for routes in 1, THIN // 2, THIN, None:  # each count has its kernel, which compiles now and not in a step
+        bind(slice(routes), slice(size))
     return run
 
 
@@ -99,12 +99,9 @@ def _linear(
     addend, scratch = (rest[0], rest[1:]) if node.inputs[3:] else (None, rest)
 
     def bind(routes: slice, own: slice) -> Launch:
-        operands = y[routes], x[routes], weight[own], scratch, node.inputs[1].dtype
         sums = None if addend is None else addend[routes]
-        return (
-            bind_matvec(*operands, sums)
-            if node.op.longest == 1
-            else bind_matmul(*operands, True, sums, products)
+        return bind_matmul(
+            y[routes], x[routes], weight[own], scratch, node.inputs[1].dtype, True, sums, products
         )
 
     return _for_each_expert(bounds, weight, bind)

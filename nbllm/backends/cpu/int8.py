@@ -20,7 +20,7 @@ from nbllm.backends.cpu.instructions import BYTE
 from nbllm.backends.cpu.integers import bits_of, from_bits
 from nbllm.backends.cpu.packing import WORD_BLOCK, Format, padded_depth
 from nbllm.backends.cpu.primitives import FLOAT, INT32, INT64, MatrixValue, fold, primitive, repeat, shuffle
-from nbllm.backends.cpu.register_tile import Operands, RegisterTile
+from nbllm.backends.cpu.register_tile import Operands, RegisterTile, on_stack
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import (
     Builder,
@@ -101,8 +101,7 @@ def _row_rounder(codes: Codes) -> Callable[..., None]:
 def _sum_tile(group: int, build: Builder, tile: RegisterTile, operands: Operands) -> list[Value]:
     a, b, floats = operands.a, operands.b, ir.VectorType(FLOAT, WIDTH)
     groups = build.udiv(build.add(a.shape[1], INT64(group - 1)), INT64(group))
-    # The integer sums fill the registers, so LLVM keeps these on the stack.
-    totals = [cgutils.alloca_once_value(build, floats(0.0)) for _ in operands.rows]
+    totals = on_stack(build, floats(0.0), tile.rows)  # the integer sums fill the registers
     with cgutils.for_range(build, groups) as loop:
         at = build.mul(loop.index, INT64(CODES + group // 4))
         scale, start, first = (build.add(at, INT64(word)) for word in (SCALE, START, CODES))
@@ -114,8 +113,8 @@ def _sum_tile(group: int, build: Builder, tile: RegisterTile, operands: Operands
         for total, row, integers in zip(totals, operands.rows, sums, strict=True):
             scaled = build.fmul(build.sitofp(integers, floats), scales)
             term = build.fmul(scaled, broadcast(build, a, row, scale), flags=["contract"])
-            build.store(build.fadd(build.load(total), term, flags=["contract"]), total)
-    return [build.load(total) for total in totals]
+            build.store(build.fadd(build.load(total, align=4), term, flags=["contract"]), total, align=4)
+    return [build.load(total, align=4) for total in totals]
 
 
 # Each variant of `_round_columns` has its own values of these.

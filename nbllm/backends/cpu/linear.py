@@ -4,7 +4,6 @@ import numpy as np
 
 from nbllm.backends.cpu.compiler import implements
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
-from nbllm.backends.cpu.matvec import bind_matvec
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -17,8 +16,6 @@ def _linear(
     node: Node, y: Array, x: Array, weight: Array, *rest: Array, products: Products = "f32"
 ) -> Launch:
     addend, scratch = (np.broadcast_to(rest[0], y.shape), rest[1:]) if node.inputs[2:] else (None, rest)
-    if len(y) == 1:
-        return bind_matvec(y, x, weight, scratch, node.inputs[1].dtype, addend)
     return bind_matmul(y, x, weight, scratch, node.inputs[1].dtype, True, addend, products)
 
 

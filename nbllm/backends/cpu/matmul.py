@@ -10,6 +10,7 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine
+from nbllm.backends.cpu.matvec import MOST_TOKENS, bind_matvec
 from nbllm.backends.cpu.micro_kernels import FLOAT32, MicroKernel, micro_kernel_for
 from nbllm.backends.cpu.packing import PACKED_A_COLUMNS, PANEL
 from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, reshaped, share
@@ -185,6 +186,8 @@ def bind_matmul(
     `products` allows rounding. int8 is for quantized weights only, and a thin product would gain nothing.
     """
     (m, n), k = c.shape, a.shape[1]
+    if m <= MOST_TOKENS and transpose_b and a.strides[1] == 4:
+        return bind_matvec(c, a, b, scratch, dtype, addend)
     if k * THIN <= scratch[0].size:
         if n <= THIN and n < m and dtype is DType.F32:
             return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)

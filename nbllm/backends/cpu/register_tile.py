@@ -39,6 +39,17 @@ def _in_register(build: Builder, pointer: Value) -> Value:
     return build.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
+def on_stack(build: Builder, initial: Value, count: int) -> list[Value]:
+    """Variables that stay in memory. LLVM's own spills are unaligned, and one that spans two pages is slow."""
+    space = cgutils.alloca_once(build, initial.type, size=count)
+    space.align = 64
+    start = _in_register(build, space)
+    places = [build.gep(start, [INT64(n)]) for n in range(count)]
+    for place in places:
+        build.store(initial, place, align=4)
+    return places
+
+
 @dataclass(frozen=True)
 class RegisterTile:
     """Sums that stay in registers while the rows of A and the columns of B pass by, a word at a time."""
