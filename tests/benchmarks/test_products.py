@@ -1,5 +1,9 @@
-"""Each form of the GEMM beside PyTorch's and NumPy's: pytest -s tests/benchmarks/test_products.py"""
+"""Each form of the GEMM beside PyTorch's and NumPy's, and its kernels beside each other.
 
+pytest -s tests/benchmarks/test_products.py
+"""
+
+import functools
 import itertools
 import math
 import statistics
@@ -9,7 +13,9 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.dtypes import DType, from_float32
 from nbllm.runtime.buffers import CPU
 from nbllm.settings.writing import PRESETS
 from tests.benchmarks.turns import alternate, ratios, spread
@@ -73,3 +79,60 @@ def test_product(benchmark, inputs, outputs, form):
     ratio = spread(ratios(own, speeds[peer]), 2)
     print(f"\n{inputs} to {outputs}, {form}: {spread(own, 0)} GFLOP/s, {ratio}× {peer}")
     assert len(own) == ROUNDS
+
+
+def random_weights(outputs, inputs, dtype):
+    """Endless copies of one matrix, which together are larger than the caches."""
+    stored = from_float32(np.random.default_rng(0).normal(size=(outputs, inputs)).astype(np.float32), dtype)
+    return itertools.cycle(np.repeat(stored[None], 2**28 // stored.nbytes, axis=0))
+
+
+def calls_a_second(cpu, bind, weights):
+    def speed():
+        launches = [bind(next(weights)) for _ in range(10)]
+        start = time.perf_counter()
+        cpu.run(launches)
+        return len(launches) / (time.perf_counter() - start)
+
+    return speed
+
+
+@pytest.mark.parametrize("form", ["y", "dx"])
+def test_micro_kernels(benchmark, form, inputs=576, outputs=1536):
+    cpu, weights = CpuBackend(), random_weights(outputs, inputs, DType.Q8_0)
+    scratch = [filled(0, *shape) for shape in matmul_scratch(None, cpu.workers)]
+    x, y = filled(1, TOKENS, inputs), filled(1, TOKENS, outputs)
+    c, a = (y, x) if form == "y" else (x, y)
+
+    def bind(micro, weight):
+        return bind_gemm(c, a, weight, scratch, DType.Q8_0, form == "y", None, micro)
+
+    contestants = {
+        name: calls_a_second(cpu, functools.partial(bind, micro), weights)
+        for name, micro in MICRO_KERNELS.items()
+        if micro.runs_here
+    }
+    speeds = alternate(benchmark, contestants, ROUNDS)
+    for name, own in speeds.items():
+        rates = [each * 2 * TOKENS * inputs * outputs / 1e9 for each in own]
+        ratio = spread(ratios(own, speeds["float32"]), 2)
+        print(f"\n{name}, {form}: {spread(rates, 0)} Gop/s, {ratio}× float32")
+        assert len(own) == ROUNDS
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.Q8_0], ids=lambda dtype: dtype.name)
+def test_few_rows(benchmark, dtype, inputs=576, outputs=1536):
+    cpu, weights = CpuBackend(), random_weights(outputs, inputs, dtype)
+    scratch = [filled(0, *shape) for shape in matmul_scratch(None, cpu.workers)]
+    x, y = filled(1, 32, inputs), filled(1, 32, outputs)
+
+    def bind(rows, weight):
+        return bind_matmul(y[:rows], x[:rows], weight, scratch, dtype, transpose_b=True)
+
+    contestants = {
+        rows: calls_a_second(cpu, functools.partial(bind, rows), weights) for rows in (1, 2, 4, 16, 32)
+    }
+    speeds = alternate(benchmark, contestants, ROUNDS)
+    for rows, own in speeds.items():
+        print(f"\n{rows} rows of {dtype.name}: {spread(ratios(speeds[1], own), 2)}× the time of one")
+        assert len(own) == ROUNDS

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 
@@ -62,7 +63,8 @@ class CpuBackend:
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, OnHost):
             return node.op.bind(*arrays)
-        return KERNELS.bind(node, arrays, products=self.precision.products_of(node))
+        options: dict[str, Any] = {"products": self.precision.products_of(node)}
+        return KERNELS.bind(node, arrays, **options)
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
         return launches

@@ -26,6 +26,7 @@ BLOCK_ROWS = 172 * TILE_ROWS  # rows of A that share one packing of B
 #: The columns of B where the depth is thin. Writing C is then most of the work, and goes best in long rows.
 SHALLOW_PANEL = 1536
 TASK_ROWS = 8 * TILE_ROWS
+#: It holds the rows that are being decoded, and the thin kernel's sums.
 STAGING_ROWS = 16
 
 call_pack_a = by_address(FLOAT32.pack_a)
@@ -191,8 +192,8 @@ def bind_matmul(
     if k * THIN <= scratch[0].size:
         if n <= THIN and n < m and dtype is DType.F32:
             return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)
-        if m <= THIN:
+        if m <= THIN and (transpose_b or dtype is not DType.F32):  # otherwise packing B is a cheap copy
             return bind_few_rows(c, a, b, scratch, dtype, transpose_b, addend)
-    stays_exact = k <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
+    stays_exact = min(m, n, k) <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
     micro = FLOAT32 if stays_exact else micro_kernel_for(products)
     return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro)

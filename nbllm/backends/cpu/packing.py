@@ -84,9 +84,8 @@ def _round_rows(target: Out, source: In, is_b: bool) -> None:
     """It may work in place, as a group's words end before the next group's values begin."""
     for i in range(len(source)):
         for p in range(0, source.shape[1], GROUP):
-            if not is_b:  # B has just been decoded or fetched
-                for line in range(p, p + GROUP, LINE):
-                    prefetch(source, i + 2, line)
+            for line in range(p, p + GROUP, LINE):
+                prefetch(source, i + 2, line)
             round_row(target, p // GROUP * STRIDE, source, i, p, is_b)
 
 

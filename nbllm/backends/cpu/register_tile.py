@@ -40,7 +40,7 @@ def _in_register(build: Builder, pointer: Value) -> Value:
 
 
 def on_stack(build: Builder, initial: Value, count: int) -> list[Value]:
-    """Variables that stay in memory. LLVM's own spills are unaligned, and one that spans two pages is slow."""
+    """Variables that stay in memory. LLVM's own spills are unaligned, and slow where they span two pages."""
     space = cgutils.alloca_once(build, initial.type, size=count)
     space.align = 64
     start = _in_register(build, space)

@@ -34,6 +34,7 @@ LANES = FMA.lanes
 TASK_ROWS, TURNED_TASK_ROWS = 64, 256
 #: The stored rows that are decoded at a time.
 STRIP_ROWS = 16
+#: How far ahead a tile asks for the rows of A.
 ROWS_AHEAD = 8
 #: The sums that fill half of the registers.
 TILE_SUMS = {"avx512": 256, "avx2": 64, "neon": 64, "sse": 32}

@@ -15,6 +15,7 @@ from nbllm.backends.cpu.tile import LINE
 from nbllm.backends.cpu.vector import Builder, Value, load, prefetch, prefetch_line, store
 from nbllm.backends.signatures import In, Out
 
+#: The cache lines in a row of the tile.
 LINES = max(1, WIDTH // LINE)
 
 # Each variant of `_multiply` has its own values of these.
