@@ -14,6 +14,8 @@ settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
+    # So that tests, and the processes that they start, are exact whatever products the processor has.
+    os.environ["NBLLM_CPU_EXACT"] = "1"
     if config.getoption("numprocesses", None):  # the workers fill the cores, so more threads would only wait
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -35,6 +37,12 @@ def cpu_unless_marked(request, monkeypatch):
 
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr("nbllm.planning.placement.find_cards", no_cards)
+
+
+@pytest.fixture
+def rounding_by_default(monkeypatch):
+    """--matmul auto as users have it."""
+    monkeypatch.delenv("NBLLM_CPU_EXACT")
 
 
 @pytest.fixture(scope="session")

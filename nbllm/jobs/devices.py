@@ -20,8 +20,8 @@ from nbllm.errors import NbllmError
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.precision import BF16
 
-_X86_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bf16")
-_ARM_FEATURES = ("neon", "dotprod", "sve")
+_X86_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512vnni", "avxvnni", "avx512bf16")
+_ARM_FEATURES = ("neon", "dotprod", "i8mm", "bf16", "sve")
 
 
 @dataclass(frozen=True, kw_only=True)

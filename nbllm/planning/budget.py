@@ -13,7 +13,7 @@ from nbllm.errors import NbllmError
 from nbllm.planning.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
-from nbllm.runtime.precision import EXACT
+from nbllm.runtime.precision import EXACT, Products
 from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -77,8 +77,11 @@ def _has_quantized_weights_on_host(plan: Plan[Work]) -> bool:
 
 
 class Budget:
-    def __init__(self, settings: MachineSettings, assumed_gpu_memory: int | None = None) -> None:
-        self.machine, resident = Machine(settings, assumed_gpu_memory), host.resident_memory()
+    def __init__(
+        self, settings: MachineSettings, assumed_gpu_memory: int | None = None, cpu_training: Products = "f32"
+    ) -> None:
+        self.machine = Machine(settings, assumed_gpu_memory, cpu_training)
+        resident = host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
         own_share = host.available_memory() // cluster.current().local_size
@@ -120,11 +123,11 @@ class Budget:
             plan = self._weigh(plan.work, self.machine.tested(plan.work, plan.placed))
         if problem := self.refusal(plan, suggestions):
             raise NbllmError(problem)
-        if self.machine.settings.matmul == "int8" and not _has_quantized_weights_on_host(plan):
+        asked = self.machine.settings.matmul
+        if asked == "int8" and not _has_quantized_weights_on_host(plan):
             log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")
-        rounding = [x for x in self.machine.gpus if x.precision != EXACT and x in plan.placed.backends]
-        if self.machine.settings.matmul == "bf16" and not rounding:
-            log.warning("--matmul bf16 changes nothing here: no GPU's bf16 tensor cores are in use.")
+        elif asked not in (None, "f32") and all(each.precision == EXACT for each in plan.placed.backends):
+            log.warning("--matmul %s changes nothing here: no device in use has instructions for it.", asked)
         return plan
 
 

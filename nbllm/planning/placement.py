@@ -7,10 +7,11 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from nbllm import cluster
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.micro_kernels import has_products
 from nbllm.backends.cuda.card import Card, CardError
 from nbllm.backends.cuda.discovery import find_cards
 from nbllm.backends.cuda.memory import PageLockedBuffer
@@ -22,7 +23,7 @@ from nbllm.models.weights import Weights
 from nbllm.runtime.backend import Backend, BufferType
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan, plan_memory
-from nbllm.runtime.precision import BF16, EXACT, INT8, Precision
+from nbllm.runtime.precision import BF16, EXACT, Precision, Products
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -184,9 +185,15 @@ def _fit(placer: _Placer, settings: MachineSettings) -> Placed:
 class Machine:
     """The back ends and buffer types that the settings allow."""
 
-    def __init__(self, settings: MachineSettings, assumed_memory: int | None = None) -> None:
-        self.settings = settings
-        self.cpu = CpuBackend(settings.threads, INT8 if settings.matmul == "int8" else EXACT)
+    def __init__(
+        self, settings: MachineSettings, assumed_memory: int | None = None, cpu_training: Products = "f32"
+    ) -> None:
+        """`cpu_training` is what --matmul auto means for training steps on the CPU."""
+        self.settings, asked = settings, cast(Products | None, settings.matmul)
+        training, scoring = (asked, asked) if asked else (cpu_training, EXACT.scoring)
+        self.cpu = CpuBackend(
+            settings.threads, Precision(training, scoring) if has_products(training) else EXACT
+        )
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
         cards = _cards(settings, assumed_memory)

@@ -16,7 +16,7 @@ DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
 _ALPACA_FIELDS = ("instruction", "input", "output")
 FIELDS = ("text", "prompt", "completion", "messages", "conversations", *_ALPACA_FIELDS, "system", "tools")
-MATMULS = ("f32", "bf16", "int8")
+MATMULS = ("auto", "f32", "bf16", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
@@ -149,11 +149,12 @@ class MachineSettings(Settings):
     threads: Annotated[int, Rule("at most 1024", lambda value: value <= 1024)] = machine_option(
         0, "-t --threads", "CPU threads; 0 is one for each physical core."
     )
+    #: "auto" becomes None.
     matmul: Annotated[str | None, one_of(MATMULS), FIXED] = machine_option(
         None,
         "--matmul",
-        "Rounds for speed: int8 for a quantized model on the CPU, bf16 for a GPU.  "
-        "[default: bf16 for training steps on a GPU, else f32]",
+        "What matrix products round to. auto is the fastest type for training steps, and f32 for scores.  "
+        "[default: auto]",
     )
     #: The head goes first, and then the blocks from the last down.
     gpu_layers: Annotated[int | Literal["auto", "all"], _LAYERS, _parse_gpu_layers] = machine_option(
@@ -173,6 +174,8 @@ class MachineSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.overrides()
+        if self.matmul == "auto":
+            object.__setattr__(self, "matmul", None)
 
     @property
     def uses_tensor_cores(self) -> bool:

@@ -249,8 +249,12 @@ class FinetuneSettings(RunSettings):
 
     @property
     def uses_tensor_cores(self) -> bool:
-        """A line search compares losses that differ by less than bf16's rounding."""
-        return super().uses_tensor_cores or (self.matmul is None and self.optimizer != "lbfgs")
+        return super().uses_tensor_cores or self.rounds_training_steps
+
+    @property
+    def rounds_training_steps(self) -> bool:
+        """With --matmul auto. A line search compares losses that differ by less than the rounding."""
+        return self.matmul is None and self.optimizer != "lbfgs"
 
     @property
     def asks_for_lora(self) -> bool:

@@ -6,6 +6,7 @@ from nbllm import host
 from nbllm.evaluation.intervals import Change, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
+from nbllm.runtime.buffers import CPU
 from nbllm.summary.verdict import Judgement
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
@@ -49,6 +50,8 @@ class FinetuneResult:
     peak_memory_mib: float
     #: Of the steps and the held-out passes since the run began or resumed.
     profile: list[OpProfile] | None
+    #: What the products of the training steps were rounded to: f32, bf16 or int8. A card's, if one was used.
+    matmul: str = "f32"
 
 
 def result_of(
@@ -73,6 +76,7 @@ def result_of(
         planned_memory_mib=plan.planned_bytes / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, inputs.data.training),
+        matmul=min(plan.placed.backends, key=lambda device: device.buffer_type is CPU).precision.training,
     )
 
 

@@ -2,18 +2,21 @@
 
 import functools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
+from typing import Any, cast
 
 from nbllm import cluster
+from nbllm.backends.cpu.micro_kernels import fastest_products
 from nbllm.datasets.preparation import prepare_data
 from nbllm.datasets.sources import listed
-from nbllm.dtypes import DType
+from nbllm.dtypes import BLOCK_TYPES, DType
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.weights import Weights
 from nbllm.progress import OnProgress
+from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings, TextSource
 from nbllm.text.reading import TextFile
 from nbllm.text.tokenizer import Tokenizer
@@ -33,6 +36,8 @@ class Inputs:
     settings: FinetuneSettings
     #: The data to train on, as it was named.
     sources: list[TextSource]
+    #: What --matmul auto means for training steps on the CPU.
+    cpu_products: Products
     #: The day on which the run began, for the templates that print it.
     today: date
     #: The description of the checkpoint that the run goes on from, or nothing.
@@ -76,6 +81,16 @@ def _batch_size(settings: FinetuneSettings, context: int, resumed: Mapping[str, 
     return ranks * context
 
 
+def _cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping[str, Any]) -> Products:
+    """A run keeps the precision that it began in, though another processor may be faster in another."""
+    if resumed:
+        return cast(Products, resumed["cpu_products"])
+    if not settings.rounds_training_steps or os.environ.get("NBLLM_CPU_EXACT") == "1":
+        return "f32"
+    is_quantized = any(weight.dtype in BLOCK_TYPES for weight in weights.values())
+    return cluster.current().agreed(fastest_products(is_quantized))
+
+
 def read_inputs(
     weights: Weights,
     text: DataSource,
@@ -93,4 +108,7 @@ def read_inputs(
     if not is_full_batch:
         settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
     data = TrainingData(corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch)
-    return Inputs(weights, tokenizer, data, settings, listed(text), today, resumed)
+    if resumed and settings.matmul is None:
+        settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
+    products = _cpu_products(weights, settings, resumed)
+    return Inputs(weights, tokenizer, data, settings, listed(text), products, today, resumed)

@@ -38,7 +38,7 @@ def plan_training(
     settings, resumed = inputs.settings, inputs.resumed
     if resumed and settings.threads <= 0 and resumed["threads"] <= cluster.current().default_threads:
         settings = replace(settings, threads=resumed["threads"])
-    budget = Budget(settings, assumed_gpu_memory)
+    budget = Budget(settings, assumed_gpu_memory, inputs.cpu_products)
     earlier = (resumed["windows_at_once"], resumed["recompute"]) if resumed else None
     plan = budget.choose(candidate_steps(inputs.weights, optimizer, inputs.data, settings, earlier))
     _note_surprises(inputs, plan)

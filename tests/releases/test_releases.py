@@ -17,7 +17,7 @@ every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release:
 
 
 @pytest.fixture
-def facts(release, tmp_path, monkeypatch):
+def facts(release, tmp_path, monkeypatch, rounding_by_default):
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "files"))
     return json.loads(Path("facts.json").read_text())
 
@@ -68,6 +68,14 @@ def test_every_setting_in_a_checkpoint_is_still_compared(facts):
     settings = nbllm.FinetuneSettings(**run["settings"], resume=True)
     inputs, *_ = open_run(run["model"], run["data"], "adamw.gguf", settings, None)
     assert inputs.resumed["identity"]["settings"].items() <= inputs.identity["settings"].items()
+
+
+@pytest.mark.parametrize("matmul", [None, "f32"])
+@pytest.mark.parametrize("release", [Path(__file__).with_name("388006f")], ids=["388006f"])
+def test_a_checkpoint_from_before_auto_goes_on_in_float32(facts, matmul):
+    run = facts["runs"]["lora"]
+    settings = nbllm.FinetuneSettings(**run["settings"], resume=True, matmul=matmul)
+    assert nbllm.finetune(run["model"], run["data"], "lora.gguf", settings).matmul == "f32"
 
 
 @every_release

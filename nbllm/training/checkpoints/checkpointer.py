@@ -108,6 +108,7 @@ class Checkpointer:
             "windows_at_once": self._step.windows_at_once,
             "recompute": self._step.recompute,
             "threads": self._threads,
+            "cpu_products": self._inputs.cpu_products,
         }
         self._write(description)
         self.saved_step = self._history.steps

@@ -24,7 +24,7 @@ def identity(
     settled = vars(settings) | {
         "context": data.context,
         "batch_size": data.windows_per_step * data.context if settings.batch_size else data.context,
-        "matmul": settings.matmul or "f32",
+        "matmul": settings.matmul or "auto",
         "lora_rank": pair.rank if pair else None,
         "lora_alpha": round(pair.scale * pair.rank, 6) if pair else None,
     }

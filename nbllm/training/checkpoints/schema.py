@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from nbllm.runtime.precision import Products
+
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 #: Finite, and far enough from overflow that sums and squares are too.
@@ -52,13 +54,16 @@ class _Lbfgs(Struct, forbid_unknown_fields=True):
     pairs: list[tuple[Count, Annotated[float, Meta(ge=1e-100, le=1e100)]]] = []
 
 
-class _Sizes(Struct, rename={"context": "-c", "batch": "-b"}):
+class _Settings(Struct, rename={"context": "-c", "batch": "-b", "matmul": "--matmul"}):
+    """Those that a resumed run takes over."""
+
     context: Positive
     batch: Positive
+    matmul: Literal["auto"] | Products
 
 
 class _Identity(Struct):
-    settings: _Sizes
+    settings: _Settings
     contents: dict[str, str | None]
 
 
@@ -80,6 +85,7 @@ class Description(BestWeights):
     windows_at_once: Positive
     recompute: bool
     threads: Annotated[int, Meta(ge=1, le=1024)]
+    cpu_products: Products | None = None
 
     def __post_init__(self) -> None:
         steps = [msgspec.convert(line, _Step).step for line in self.history if "step" in line]
@@ -95,3 +101,16 @@ class Description(BestWeights):
         _require(self.optimizer.iterations <= self.steps_done, "It has more iterations than steps")
         slots = sorted(slot for slot, _ in self.optimizer.pairs)
         _require(slots == list(range(len(slots))), "Its L-BFGS history has gaps")
+
+
+def migrated(description: dict[str, Any], matmul: str | None) -> dict[str, Any]:
+    """Without `cpu_products`, "f32" also stands for the default, which was f32 on the CPU and bf16 on a card.
+
+    `matmul` is the setting of the run that resumes, which tells the two apart.
+    """
+    if description.get("cpu_products"):
+        return description
+    identity = description["identity"]
+    if identity["settings"]["--matmul"] == "f32" and matmul is None:
+        identity = identity | {"settings": identity["settings"] | {"--matmul": "auto"}}
+    return description | {"identity": identity, "cpu_products": "f32"}

@@ -16,7 +16,7 @@ from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.models.parametrization import Reader
 from nbllm.settings import FinetuneSettings
-from nbllm.training.checkpoints.schema import BestWeights, Description
+from nbllm.training.checkpoints.schema import BestWeights, Description, migrated
 
 
 def _stored(tensors: Sequence[Tensor], read: Reader) -> dict[str, StoredTensor]:
@@ -34,6 +34,7 @@ class CheckpointStore:
     def __init__(self, output: Path, settings: FinetuneSettings) -> None:
         self.folder = Path(settings.checkpoint_dir or f"{output}.checkpoints")
         self.latest = self.folder / "latest.checkpoint"
+        self._matmul = settings.matmul
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
         self._resumed: Snapshot | None = None
@@ -63,7 +64,7 @@ class CheckpointStore:
                 f"Add --resume to go on with it; or choose another -o, or delete {self.latest}."
             )
         self._resumed = snapshot if resume else None
-        return snapshot.description if resume else {}
+        return migrated(snapshot.description, self._matmul) if resume else {}
 
     def take_resumed(self) -> Snapshot | None:
         """The checkpoint to go on from. It is let go, as a file that stays mapped keeps its disk space."""

@@ -1,0 +1,25 @@
+"""The real models that benchmarks run, and commands on them."""
+
+import json
+
+import nbllm
+from nbllm.settings.writing import PRESETS
+from tests.support import GPT2, NBLLM, SMOLLM, run
+
+MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m"), "gpt2": (GPT2, "f32")}
+MODELS |= {"instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m"), "1b-q4": ("1b", "q4_k_m")}
+
+
+def model_in(folder, name):
+    if not (path := folder / f"{name}.gguf").exists():
+        source, file_type = MODELS[name]
+        if source in PRESETS:
+            nbllm.init(path, nbllm.InitSettings(preset=source, type=file_type))
+        else:
+            nbllm.convert(source, path, nbllm.ConvertSettings(type=file_type))
+    return path
+
+
+def command(folder, job, model, flags):
+    line = f"{flags} -ngl 0 --json".split()
+    return json.loads(run(*NBLLM, job, "-m", model_in(folder, model), *line, cwd=folder))

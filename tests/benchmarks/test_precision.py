@@ -1,0 +1,32 @@
+"""The share of f32's gain that auto keeps in 100 steps: pytest -s tests/benchmarks/test_precision.py"""
+
+import pytest
+
+from nbllm.backends.cpu.micro_kernels import fastest_products
+from tests.benchmarks.models import command
+from tests.support import public_data
+
+BANKING = "--field prompt=text --field completion=category -val-split 0.02"
+JOBS = {
+    "every weight on a text": ("f32", "shakespeare.txt", "-val-split 0.01"),
+    "LoRA on Banking77": ("instruct-q4", "banking77/train.csv", BANKING),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_auto_keeps_the_gain(benchmark, folder, job):
+    model, data, flags = JOBS[job]
+
+    def fall(matmul):
+        line = f"-f {public_data(data)} {flags} -c 512 --steps 100 --matmul {matmul} -o {matmul}.gguf"
+        result = command(folder, "finetune", model, line)
+        print(
+            f"\n{job}, {result['matmul']}: {result['val_loss_before']:.4f} to {result['val_loss_after']:.4f}"
+        )
+        return result["val_loss_before"] - result["val_loss_after"]
+
+    if fastest_products(quantized=model != "f32") == "f32":
+        pytest.skip("auto is f32 for this job on this processor")
+    kept = benchmark.pedantic(lambda: fall("auto") / fall("f32"), rounds=1)
+    print(f"auto keeps {kept:.1%}")
+    assert kept >= 0.97

@@ -1,0 +1,65 @@
+"""--matmul auto: what it chooses, and that a run keeps its precision."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from nbllm import NbllmError
+from nbllm.backends.cpu.micro_kernels import fastest_products, has_products
+from tests.training.test_resuming import cancel_at
+
+pytestmark = pytest.mark.usefixtures("rounding_by_default")
+needs_int8 = pytest.mark.skipif(not has_products("int8"), reason="this processor has no int8 products")
+
+
+@pytest.fixture
+def tune(tune):
+    """Products of up to 32 rows are never rounded."""
+    return functools.partial(tune, context=64)
+
+
+def content(result):
+    return Path(result.output).read_bytes()
+
+
+@needs_int8
+def test_auto_rounds_the_steps_and_not_the_scores(tune, quantized_model):
+    auto, rounded, exact = (
+        tune(quantized_model, output=f"{matmul}.gguf", matmul=matmul, steps=3)
+        for matmul in ("auto", "int8", "f32")
+    )
+    assert (auto.matmul, rounded.matmul, exact.matmul) == ("int8", "int8", "f32")
+    assert content(auto) == content(rounded) != content(exact)
+    assert auto.val_loss_before == exact.val_loss_before != rounded.val_loss_before
+
+
+def test_auto_is_the_default_and_goes_by_the_weights(tune, quantized_model):
+    assert tune(steps=1).matmul == fastest_products(quantized=False)
+    assert tune(quantized_model, steps=1).matmul == fastest_products(quantized=True)
+    assert tune(quantized_model, steps=1, full=True).matmul == fastest_products(quantized=False)
+
+
+def test_a_line_search_stays_exact(tune, quantized_model):
+    assert tune(quantized_model, optimizer="lbfgs", steps=1, lora_rank=1).matmul == "f32"
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    ("matmul", "first", "later"), [(None, "int8", "f32"), (None, "f32", "int8"), ("f32", "f32", "int8")]
+)
+def test_a_run_resumes_in_the_precision_that_it_began_in(
+    tune, quantized_model, monkeypatch, matmul, first, later
+):
+    monkeypatch.setattr("nbllm.training.inputs.fastest_products", lambda _: first)
+    whole = tune(quantized_model, output="whole.gguf", steps=4, matmul=matmul)
+    tune(quantized_model, on_progress=cancel_at(2), steps=4, matmul=matmul)
+    monkeypatch.setattr("nbllm.training.inputs.fastest_products", lambda _: later)
+    resumed = tune(quantized_model, resume=True, steps=4)
+    assert (resumed.matmul, content(resumed)) == (first, content(whole))
+
+
+def test_another_precision_is_refused_on_resuming(tune):
+    tune(on_progress=cancel_at(1), matmul="f32")
+    with pytest.raises(NbllmError, match="--matmul was f32 and is now bf16"):
+        tune(resume=True, matmul="bf16")
