@@ -22,6 +22,8 @@ _LEXEMES = re.compile(rf'{_OPEN_STRING}"?|NaN|-?Infinity|[\ufeff\x1a]|,(?=[{PADD
 #: ijson refuses NaN and infinities, and turns half of a surrogate pair into "?". Those are quoted behind a
 #: NUL, and so is a string that itself begins with one.
 _NEEDS_QUOTING = re.compile(r'[NI-]|"\\u0000|".*?\\u[dD]')
+#: Without one of these, a piece needs no rewriting, which is slow.
+_UNUSUAL = re.compile(rf"NaN|Infinity|[\ufeff\x1a]|\\u(?:0000|[dD])|,[{PADDING}]*\]")
 _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _PARSE_ERRORS = ijson.JSONError, ValueError, ArithmeticError
 _TRUNCATED = "a value is unfinished, so the file is probably truncated"
@@ -87,7 +89,8 @@ class Parser:
         events = ijson.sendable_list()
         parser = ijson.get_backend("yajl2_c").basic_parse_coro(events, multiple_values=True)
         for piece in self._pieces():
-            for line in _LEXEMES.sub(_standard, piece).encode().splitlines(keepends=True):
+            standard = _LEXEMES.sub(_standard, piece) if _UNUSUAL.search(piece) else piece
+            for line in standard.encode().splitlines(keepends=True):
                 try:
                     parser.send(line)
                 except _PARSE_ERRORS as error:
