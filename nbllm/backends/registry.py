@@ -23,7 +23,7 @@ class Implementation:
     weight: int | None
 
 
-def _taken_by(function: Callable[..., Any], options: dict[str, bool]) -> dict[str, bool]:
+def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
     """A binder or a scratch rule gets those of the back end's options for which it has a keyword."""
     return {name: options[name] for name in function.__kwdefaults__ or () if name in options}
 
@@ -60,11 +60,11 @@ class Registry:
                 return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"
         return None
 
-    def scratch(self, node: Node, workers: int, **options: bool) -> list[Tensor]:
+    def scratch(self, node: Node, workers: int, **options: Any) -> list[Tensor]:
         rule = self.implementations[type(node.op)].scratch
         shapes = rule(node, workers, **_taken_by(rule, options)) if rule else []
         return [Tensor("scratch", shape) for shape in shapes]
 
-    def bind(self, node: Node, arrays: Sequence[DeviceArray], **options: bool) -> Launch:
+    def bind(self, node: Node, arrays: Sequence[DeviceArray], **options: Any) -> Launch:
         bind = self.implementations[type(node.op)].bind
         return bind(node, *arrays, **_taken_by(bind, options))

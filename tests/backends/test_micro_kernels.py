@@ -16,7 +16,9 @@ if "avx512vnni" in FEATURES:  # it has AVX-VNNI's instruction too, in another en
     RUNNABLE["AVX-VNNI"] = MICRO_KERNELS["AVX-VNNI"]
 
 
-@pytest.fixture(params=[*RUNNABLE, *TWINS])
+@pytest.fixture(
+    params=[*RUNNABLE, *(pytest.param(name, marks=pytest.mark.other_processors) for name in TWINS)]
+)
 def micro(request):
     return (RUNNABLE | TWINS)[request.param]
 

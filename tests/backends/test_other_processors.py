@@ -12,6 +12,8 @@ from llvmlite import binding
 from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
 from tests.support import ROOT, run
 
+pytestmark = pytest.mark.other_processors
+
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
 #: Prints the LLVM IR of the named micro-kernel, before it is made into this machine's code.

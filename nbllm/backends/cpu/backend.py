@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numba
 
@@ -63,8 +62,7 @@ class CpuBackend:
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, OnHost):
             return node.op.bind(*arrays)
-        options: dict[str, Any] = {"products": self.precision.products_of(node)}
-        return KERNELS.bind(node, arrays, **options)
+        return KERNELS.bind(node, arrays, products=self.precision.products_of(node))
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
         return launches
