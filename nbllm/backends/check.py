@@ -26,6 +26,11 @@ def _given(values: Array, dtype: DType = DType.F32) -> Tensor:
     return Tensor("given", values.shape, dtype, Role.WEIGHT, lambda: stored)
 
 
+def _two_samples(first: int, second: int, shared: int) -> list[Tensor]:
+    """Attention's ranges for samples of so many rows. The second also sees the start of the first."""
+    return [_given(np.repeat([0, row], [first, second]), DType.I32) for row in (first, 0, shared)]
+
+
 def _applied(draw: Callable[..., Tensor], op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
     """With the gradients of the first `trained` inputs, for one of the result that is drawn."""
     graph = Graph()
@@ -65,8 +70,16 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
     table = _given(np.array([[0.6, 0.6, -0.8, 0.8]]))
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)
-    q, k, v, starts = normal(35, 16), normal(35, 8), normal(35, 8), whole(*[0] * 5, *[5] * 30)
-    yield applied(ops.Attention(8, 0.35), q, k, v, starts, _given(np.array([0.1, 0.2])), trained=3)
+    q, k, v = normal(35, 16), normal(35, 8), normal(35, 8)
+    yield applied(
+        ops.Attention(8, 0.35),
+        q,
+        k,
+        v,
+        *_two_samples(5, 30, shared=3),
+        _given(np.array([0.1, 0.2])),
+        trained=3,
+    )
     for rows in (1, 3):
         yield applied(ops.CachedAttention(8, 0.35), whole(32), normal(rows, 16), k, v, whole(*[2] * rows))
     yield applied(ops.DecodeAttention(8, 0.35), whole(34, 3), normal(2, 16), k, v, whole(5, 0))
@@ -142,6 +155,6 @@ def check_bf16_products(backend: Backend) -> dict[str, bool]:
         _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
         for dtype, trained in ((DType.F32, 2), (DType.BF16, 1), (DType.F16, 1))
     ]
-    inputs = exact(70, 144), exact(70, 72), exact(70, 72), _given(np.repeat([0, 5], [5, 65]), DType.I32)
+    inputs = exact(70, 144), exact(70, 72), exact(70, 72), *_two_samples(5, 65, shared=3)
     attention = _applied(exact, ops.Attention(72, 0.125), *inputs, trained=3)
     return _agreement(backend, products) | _agreement(backend, [attention], ROUNDED_TOLERANCE)

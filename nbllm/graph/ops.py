@@ -244,16 +244,23 @@ class Rope(Op):
 class Attention(Op):
     """y (T, H·D) = softmax(scale · q·kᵀ) · v per head, and each softmax's logsumexp (H, T).
 
-    Row t sees the rows starts[t] … t, and starts never decreases. k and v (T, KV·D) may have fewer
-    heads, each serving a group. With a fifth input, ALiBi's slopes (H), a score is lowered by its head's
-    slope times the distance between its two rows.
+    The inputs are q, k, v, starts, prefix_starts and prefix_stops. Row t sees its own sample, the rows
+    starts[t] … t, and a prefix that it shares, the rows prefix_starts[t] … prefix_stops[t] − 1. The prefix
+    may be empty, and stops by starts[t]. Neither kind of start ever decreases.
+
+    k and v (T, KV·D) may have fewer heads, each serving a group. With a last input, ALiBi's slopes (H), a
+    score is lowered by its head's slope times the distance between its two tokens. That leaves out the rows
+    between a prefix and the sample.
     """
 
     head_size: int
     scale: float
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._outputs(name, inputs[0].shape[0], *inputs)
+        q, k, v, starts, prefix_starts, prefix_stops, *slopes = inputs
+        prefix_starts.expect(starts.shape, DType.I32)
+        prefix_stops.expect(starts.shape, DType.I32)
+        return self._outputs(name, q.shape[0], q, k, v, starts, *slopes)
 
     def _outputs(self, name: str, keys: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v, starts, *slopes = inputs
@@ -273,7 +280,7 @@ class Attention(Op):
 
 
 class CachedAttention(Attention):
-    """The same from past (1) and Attention's inputs, where k and v have past[0] earlier rows before q's own.
+    """The same from past (1), q, k, v, starts and any slopes. k and v have past[0] rows before q's own.
 
     So row t sees their rows starts[t] … past[0] + t. They may have more rows after those.
     """

@@ -46,6 +46,8 @@ class Batch:
 
     def input(self, name: str, window: int = 0) -> Array:
         """The values for a body's input. With a `window`, each row sees no more than so many rows."""
+        if name in ("prefix_starts", "prefix_stops"):  # every prefix is empty
+            name = "starts"
         if window:
             return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)
         return np.array(getattr(self, name), ndmin=1)

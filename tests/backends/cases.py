@@ -76,13 +76,19 @@ def rope(tokens, heads, head_size, distance=1):
     return Case(f"{tokens}x{heads}x{head_size}-{distance}", ops.Rope(distance), inputs)
 
 
-def attention(segments, heads, kv_heads, head_size, spread=1.0, window=10**6, alibi=False, **flags):
-    starts = starts_of(segments)
+def attention(
+    segments, heads, kv_heads, head_size, spread=1.0, window=10**6, alibi=False, shared=(), **flags
+):
+    """Each segment also sees its number of `shared` rows, of the last segment that has none."""
+    starts, lengths = starts_of(segments), np.repeat(shared or 0, segments if shared else sum(segments))
+    prefix_starts = np.maximum.accumulate(starts * (lengths == 0))
+    prefixes = [prefix_starts, (prefix_starts + lengths).astype(np.int32)]
     starts = np.maximum(starts, np.arange(len(starts)) - window + 1).astype(np.int32)
     q, kv = (Values((len(starts), count * head_size), spread) for count in (heads, kv_heads))
     label = f"{'+'.join(map(str, segments))}x{heads}x{kv_heads}x{head_size}" + "-alibi" * alibi
     slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] * alibi
-    return Case(label, ops.Attention(head_size, head_size**-0.5), [q, kv, kv, starts, *slopes], **flags)
+    inputs = [q, kv, kv, starts, *prefixes, *slopes]
+    return Case(label + "-shared" * bool(shared), ops.Attention(head_size, head_size**-0.5), inputs, **flags)
 
 
 def cached_attention(past, tokens, heads, kv_heads, head_size, window=10**6, alibi=False, **flags):
@@ -197,6 +203,11 @@ CASES = [
     attention([229], 6, 2, 64, large=True),
     attention([130, 3, 150], 3, 3, 80, large=True),
     attention([200], 2, 1, 16, spread=3.0, large=True),
+    attention([5, 2, 1], 2, 1, 6, shared=[0, 5, 3]),
+    attention([9, 58, 4], 1, 1, 8, alibi=True, shared=[0, 4, 7]),
+    attention([230, 31, 90, 1, 70, 40, 9], 6, 2, 64, shared=[0, 201, 33, 229, 0, 64, 5], large=True),
+    attention([3, 140, 100, 30, 67], 2, 1, 80, alibi=True, shared=[0, 0, 1, 130, 32], large=True),
+    attention([210, 70, 30, 50], 2, 2, 16, window=100, shared=[0, 20, 70, 0], large=True),
     Case("1x1", ops.Activation(ops.Curve.SILU), [Values((1, 1)), Values((1, 1))]),
     Case("7x67", ops.Activation(ops.Curve.SILU), [Values((7, 67), 3.0), Values((7, 67))]),
     Case("saturated", ops.Activation(ops.Curve.SILU), [Values((4, 40), 80.0), Values((4, 40))]),

@@ -65,17 +65,25 @@ def logsumexp(x):
     return np.log(np.exp(x - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def attention(q, k, v, starts, slopes=0, *, head_size, scale):
-    return cached_attention([0], q, k, v, starts, slopes, head_size=head_size, scale=scale)
+def attention(q, k, v, starts, prefix_starts, prefix_stops, slopes=0, *, head_size, scale):
+    keys = np.arange(len(k))
+    in_sample = (keys >= starts[:, None]) & (keys <= keys[:, None])
+    in_prefix = (keys >= prefix_starts[:, None]) & (keys < prefix_stops[:, None])
+    return masked_attention(q, k, v, in_sample | in_prefix, slopes, head_size, scale)
 
 
 def cached_attention(past, q, k, v, starts, slopes=0, *, head_size, scale):
+    keys, own = np.arange(len(k)), past[0] + np.arange(len(q))[:, None]
+    return masked_attention(q, k, v, (keys >= starts[:, None]) & (keys <= own), slopes, head_size, scale)
+
+
+def masked_attention(q, k, v, visible, slopes, head_size, scale):
+    """A key's distance is the number of later keys that the query sees."""
     tokens, group = len(q), q.shape[1] // k.shape[1]
     q, k, v = (x.reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
     k, v = k.repeat(group, axis=0), v.repeat(group, axis=0)
-    keys, own = np.arange(k.shape[1]), past[0] + np.arange(tokens)[:, None]
-    visible = (keys >= starts[:, None]) & (keys <= own)
-    alibi = np.reshape(slopes, (-1, 1, 1)) * (keys - own)
+    distances = visible.sum(axis=1, keepdims=True) - visible.cumsum(axis=1)
+    alibi = -np.reshape(slopes, (-1, 1, 1)) * distances
     scores = np.where(visible, q @ k.transpose(0, 2, 1) * scale + alibi, -1e300)
     total = logsumexp(scores)
     return (np.exp(scores - total[..., None]) @ v).transpose(1, 0, 2).reshape(tokens, -1), total

@@ -33,7 +33,7 @@ both_tools = pytest.mark.parametrize("tool", ["nbllm", "pytorch"])
 def pytorch_equivalent(torch, op):
     functional = torch.nn.functional
 
-    def attention(q, k, v, _):
+    def attention(q, k, v, *_):
         q, k, v = (x.view(1, len(x), -1, op.head_size).transpose(1, 2) for x in (q, k, v))
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 

@@ -26,15 +26,30 @@ FEWEST_LOTS = 16
 LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
 NO_SLOPES, NO_PAST = np.zeros(0, np.float32), np.zeros(1, np.int32)
 
-# The rows of a worker's (3, QUERIES) statistics.
-START, PEAK, TOTAL = 0, 1, 2
-LOGSUMEXP, DELTA = 1, 2  # in the backward pass; DELTA is dy · y
+# The rows of a worker's (STATS, QUERIES) statistics.
+STATS = 5
+START, PREFIX_START, PREFIX_STOP, PEAK, TOTAL = range(STATS)
+LOGSUMEXP, DELTA = PEAK, TOTAL  # in the backward pass; DELTA is dy · y
 
 
 @subroutine
-def _note_starts(stats: Out, starts: Ints) -> None:
-    for i in range(len(starts)):
-        stats[START, i] = starts[i]
+def _note_ranges(stats: Out, starts: Ints, prefix_starts: Ints, prefix_stops: Ints, first: int) -> None:
+    """The keys that each query sees, from the query `first` on."""
+    for i in range(stats.shape[1]):
+        stats[START, i] = starts[first + i]
+        stats[PREFIX_START, i] = prefix_starts[first + i]
+        stats[PREFIX_STOP, i] = prefix_stops[first + i]
+
+
+@inline
+def _key_spans(stats: In, end: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The two runs of keys that hold all that some queries see. The keys between are other samples'."""
+    start, prefix_start = int(stats[START, 0]), int(stats[PREFIX_START, 0])
+    prefix_stop = prefix_start
+    for i in range(stats.shape[1]):
+        if stats[PREFIX_START, i] < start:
+            prefix_stop = max(prefix_stop, int(stats[PREFIX_STOP, i]))
+    return (prefix_start, min(prefix_stop, start)), (start, end)
 
 
 @subroutine
@@ -47,10 +62,16 @@ def _masked_scores(
         return
     for j in range(0, scores.shape[1], WIDTH):
         start, query = load(stats, START, j), lane_numbers() + float(first_query + j)
+        prefix_start, prefix_stop = load(stats, PREFIX_START, j), load(stats, PREFIX_STOP, j)
+        skipped = (start - prefix_stop) * slope
         for i in range(scores.shape[0]):
             key = splat(float(first_key + i))
             score = load(scores, i, j) + (key - query) * slope
-            store(scores, i, j, where(key < start, -math.inf, where(query < key, -math.inf, score)))
+            in_prefix = where(
+                key < prefix_start, -math.inf, where(key < prefix_stop, score + skipped, -math.inf)
+            )
+            in_sample = where(query < key, -math.inf, score)
+            store(scores, i, j, where(key < start, in_prefix, in_sample))
 
 
 @inline
@@ -85,7 +106,7 @@ def _attend(
     q: In,
     k: In,
     v: In,
-    starts: Ints,
+    stats: Out,
     first: int,
     scale: float,
     slope: float,
@@ -94,19 +115,18 @@ def _attend(
     """One head. y and q are (queries, D), and k and v (T, D). The first query's own key is `first`."""
     queries, size = q.shape
     work = work[:, :queries]
-    stats, q_t, y_t = work[:3], work[3 : 3 + size], work[3 + size : 3 + 2 * size]
+    q_t, y_t = work[:size], work[size : 2 * size]
     transpose_block(q_t, q)
     fill_block(y_t, 0.0)
-    fill_block(stats, 0.0)
     fill_block(stats[PEAK : PEAK + 1], LOWEST)
-    end = first + queries
-    _note_starts(stats, starts)
-    for key in range(starts[0], end, KEYS):
-        key_end = min(key + KEYS, end)
-        scores = work[3 + 2 * size :][: key_end - key]
-        _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
-        _online_softmax(scores, y_t, stats, scale)
-        multiply(y_t, v[key:key_end].T, scores, y_t, True)
+    fill_block(stats[TOTAL : TOTAL + 1], 0.0)
+    for start, stop in _key_spans(stats, first + queries):
+        for key in range(start, stop, KEYS):
+            key_end = min(key + KEYS, stop)
+            scores = work[2 * size :][: key_end - key]
+            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
+            _online_softmax(scores, y_t, stats, scale)
+            multiply(y_t, v[key:key_end].T, scores, y_t, True)
     for j in range(0, queries, WIDTH):
         inverse = 1.0 / load(stats, TOTAL, j)
         for i in range(size):
@@ -125,6 +145,8 @@ def attention(
     k: In,
     v: In,
     starts: Ints,
+    prefix_starts: Ints,
+    prefix_stops: Ints,
     slopes: Floats,
     claims: Out,
     work: Scratch,
@@ -144,17 +166,19 @@ def attention(
             rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
             shared = slice(head // group * size, (head // group + 1) * size)
             keys, values, slope = k[:, shared], v[:, shared], _slope(slopes, head, scale)
+            stats = work[worker, :STATS, : tokens - first]
+            _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
             _attend(
                 y[rows, own],
                 logsumexp[head:, first:],
                 q[rows, own],
                 keys,
                 values,
-                starts[first : first + QUERIES],
+                stats,
                 past[0] + first,
                 scale,
                 slope,
-                work[worker],
+                work[worker, STATS:],
             )
 
 
@@ -179,7 +203,7 @@ def _attend_backward(
     q: In,
     k: In,
     v: In,
-    starts: Ints,
+    stats: Out,
     first: int,
     scale: float,
     slope: float,
@@ -189,8 +213,8 @@ def _attend_backward(
     """Like `_attend`. It writes dq, and adds to dk and dv, which lie side by side in sums (T, 2D)."""
     queries, size = q.shape
     work = work[:, :queries]
-    stats, q_t, dy_t = work[:3], work[3 : 3 + size], work[3 + size : 3 + 2 * size]
-    dq_t, tiles = work[3 + 2 * size : 3 + 3 * size], work[3 + 3 * size :]
+    q_t, dy_t = work[:size], work[size : 2 * size]
+    dq_t, tiles = work[2 * size : 3 * size], work[3 * size :]
     q_padded, dy_padded = copies[:QUERIES], copies[QUERIES:]
     transpose_block(q_t, q)
     transpose_block(dy_t, dy)
@@ -202,18 +226,17 @@ def _attend_backward(
         for j in range(0, size, WIDTH):
             products = products + load(dy, i, j) * load(y, i, j)
         stats[LOGSUMEXP, i], stats[DELTA, i] = logsumexp[0, first + i], sum_lanes(products)
-    end = first + queries
-    _note_starts(stats, starts[first:end])
-    for key in range(starts[first], end, KEYS):
-        key_end = min(key + KEYS, end)
-        scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
-        dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]
-        _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
-        multiply(dscores, v[key:key_end], dy_t, dscores, False)
-        _softmax_backward(scores, dscores, stats, scale)
-        multiply(dv, scores, dy_padded, dv, True)
-        multiply(dk, dscores, q_padded, dk, True)
-        multiply(dq_t, k[key:key_end].T, dscores, dq_t, True)
+    for start, stop in _key_spans(stats, first + queries):
+        for key in range(start, stop, KEYS):
+            key_end = min(key + KEYS, stop)
+            scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
+            dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]
+            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
+            multiply(dscores, v[key:key_end], dy_t, dscores, False)
+            _softmax_backward(scores, dscores, stats, scale)
+            multiply(dv, scores, dy_padded, dv, True)
+            multiply(dk, dscores, q_padded, dk, True)
+            multiply(dq_t, k[key:key_end].T, dscores, dq_t, True)
     transpose_block(dq, dq_t)
 
 
@@ -243,6 +266,8 @@ def attention_backward(
     k: In,
     v: In,
     starts: Ints,
+    prefix_starts: Ints,
+    prefix_stops: Ints,
     slopes: Floats,
     claims: Out,
     work: Scratch,
@@ -264,6 +289,8 @@ def attention_backward(
             for task in range(lot % lots, (tokens + QUERIES - 1) // QUERIES * group, lots):
                 first, head = task // group * QUERIES, lot // lots * group + task % group
                 rows, own = slice(first, first + QUERIES), slice(head * size, (head + 1) * size)
+                stats = work[worker, :STATS, : tokens - first]
+                _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
                 _attend_backward(
                     dq[rows, own],
                     sums[lot],
@@ -273,11 +300,11 @@ def attention_backward(
                     q[rows, own],
                     k[:, shared],
                     v[:, shared],
-                    starts,
+                    stats,
                     first,
                     scale,
                     _slope(slopes, head, scale),
-                    work[worker],
+                    work[worker, STATS:],
                     copies[worker],
                 )
     for t in prange(tokens):
@@ -285,21 +312,21 @@ def attention_backward(
 
 
 def forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
-    return [(workers, CLAIMS), (workers, 3 + 2 * node.op.head_size + KEYS, QUERIES)]
+    return [(workers, CLAIMS), (workers, STATS + 2 * node.op.head_size + KEYS, QUERIES)]
 
 
 def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[Shape]:
     size, (tokens, width) = node.op.head_size, node.outputs[1].shape
     # As many lots for each worker, and enough of them that a slow worker's can be taken over.
     even = math.lcm(width // size, workers)
-    work, lots = (workers, 3 + 3 * size + 2 * KEYS, QUERIES), even * math.ceil(FEWEST_LOTS / even)
+    work, lots = (workers, STATS + 3 * size + 2 * KEYS, QUERIES), even * math.ceil(FEWEST_LOTS / even)
     return [(workers, CLAIMS), work, (workers, 2 * QUERIES, padded(size)), (lots, tokens, 2 * size)]
 
 
 @implements(ops.Attention, forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
     y, logsumexp, *inputs, claims, work = arrays
-    no_slopes = [NO_SLOPES] * (len(inputs) == 4)
+    no_slopes = [NO_SLOPES] * (len(inputs) == 6)
     return attention.bind(
         y, logsumexp, NO_PAST, *inputs, *no_slopes, claims, work, node.op.head_size, node.op.scale
     )
@@ -307,5 +334,5 @@ def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
-    no_slopes = [NO_SLOPES] * (len(node.inputs) == 7)
+    no_slopes = [NO_SLOPES] * (len(node.inputs) == 9)
     return attention_backward.bind(*arrays[:-4], *no_slopes, *arrays[-4:], node.op.head_size, node.op.scale)

@@ -80,5 +80,7 @@ def _decode_attention(node: Node[ops.DecodeAttention], y: Array, *arrays: Array)
 
 @implements(ops.CachedAttention, forward_scratch)
 def _cached_attention(node: Node[ops.CachedAttention], *arrays: Array) -> Launch:
-    no_slopes, given = [NO_SLOPES] * (len(node.inputs) == 5), len(node.tensors)
-    return attention.bind(*arrays[:given], *no_slopes, *arrays[given:], node.op.head_size, node.op.scale)
+    *first, starts = arrays[:7]
+    *slopes, claims, work = arrays[7:]
+    rest = *(slopes or [NO_SLOPES]), claims, work, node.op.head_size, node.op.scale
+    return attention.bind(*first, starts, starts, starts, *rest)  # every prefix is empty

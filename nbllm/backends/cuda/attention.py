@@ -52,13 +52,17 @@ def attention_delta(delta: Out, dy: In, y: In, size: int) -> None:
 def _attention(
     node: Node[ops.Attention], y: CardArray, logsumexp: CardArray, *inputs: CardArray, bf16: bool = False
 ) -> Launch:
-    past, q, k, v, starts, *slopes = (
-        inputs if isinstance(node.op, ops.CachedAttention) else (y.nothing(), *inputs)
-    )
+    if isinstance(node.op, ops.CachedAttention):
+        past, q, k, v, starts, *slopes = inputs
+        prefix_starts = prefix_stops = starts  # every prefix is empty
+    else:
+        q, k, v, starts, prefix_starts, prefix_stops, *slopes = inputs
+        past = y.nothing()
+    ranges = starts, prefix_starts, prefix_stops
     size, matrices = node.op.head_size, [each.as_bytes() for each in (q, k, v)]
     constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
     kernels = _BF16 if bf16 else _FLOAT32
-    return kernels.forward.bind(kernels.grid(y, size), y, logsumexp, past, *matrices, starts, *constants)
+    return kernels.forward.bind(kernels.grid(y, size), y, logsumexp, past, *matrices, *ranges, *constants)
 
 
 def _backward_scratch(node: Node, _: int) -> list[Shape]:
@@ -68,10 +72,11 @@ def _backward_scratch(node: Node, _: int) -> list[Shape]:
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, bf16: bool = False) -> Launch:
-    dq, dk, dv, dy, y, logsumexp, q, k, v, starts, *slopes, delta, dk_parts, dv_parts = arrays
+    dq, dk, dv, dy, y, logsumexp, q, k, v, *masking, delta, dk_parts, dv_parts = arrays
+    ranges, slopes = masking[:3], masking[3:]
     size, matrices = node.op.head_size, [each.as_bytes() for each in (dy, q, k, v)]
     constants = *(slopes or [y.nothing(float32)]), q.shape[1] // k.shape[1], size, node.op.scale
-    common, kernels = (*matrices, logsumexp, delta, starts, *constants), _BF16 if bf16 else _FLOAT32
+    common, kernels = (*matrices, logsumexp, delta, *ranges, *constants), _BF16 if bf16 else _FLOAT32
     return InTurn(
         [
             attention_delta.bind_rows(y.rows, delta, dy, y, size),

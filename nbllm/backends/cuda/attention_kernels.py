@@ -22,11 +22,38 @@ from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
 
 LOWEST = float32(-1e38)  # finite, so that a tile that is wholly masked gives no ∞ − ∞
+#: For each query: the start of its sample, and the start and the stop of the prefix that it shares.
+Ranges = tuple[Ints, Ints, Ints]
 
 
 @device
-def _sees(query: int, key: int, starts: Ints, past: int) -> bool:
-    return key <= past + query and query < len(starts) and starts[query] <= key
+def _distance(query: int, key: int, ranges: Ranges, past: int) -> int:
+    """In tokens. It is negative if the query does not see the key."""
+    starts, prefix_starts, prefix_stops = ranges
+    if query >= len(starts):
+        return -1
+    if starts[query] <= key:
+        return past + query - key
+    if prefix_starts[query] <= key < prefix_stops[query]:
+        return past + query - int(starts[query]) + int(prefix_stops[query]) - key
+    return -1
+
+
+@device
+def _unseen_keys(ranges: Ranges, first: int, rows: int) -> tuple[int, int]:
+    """The keys that lie between the prefixes of so many queries and the sample of the first."""
+    starts, prefix_starts, prefix_stops = ranges
+    start, stop = int(prefix_starts[first]), int(starts[first])
+    for query in range(first, min(first + rows, len(starts))):
+        if prefix_starts[query] >= stop:
+            break
+        start = max(start, int(prefix_stops[query]))
+    return start, stop
+
+
+@device
+def _skip(key: int, unseen: tuple[int, int]) -> int:
+    return unseen[1] if unseen[0] <= key < unseen[1] else key
 
 
 @device
@@ -46,16 +73,17 @@ def _softmax_backward(
     scores: Out,
     dscores: Out,
     at: tuple[int, int],
-    stats: tuple[In, In, Ints, Floats],
+    stats: tuple[In, In, Ranges, Floats],
     head: int,
     query: int,
     key: int,
     scale: float,
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score."""
-    logsumexp, delta, starts, slopes = stats
-    if _sees(query, key, starts, 0):
-        bias = slopes[head] * float32(int32(key - query)) if len(slopes) else ZERO
+    logsumexp, delta, ranges, slopes = stats
+    distance = _distance(query, key, ranges, 0)
+    if distance >= 0:
+        bias = slopes[head] * float32(int32(-distance)) if len(slopes) else ZERO
         scores[at] = math.exp(scores[at] * scale + bias - logsumexp[head, query])
         dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * scale
     else:
@@ -85,6 +113,8 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         k: Bytes,
         v: Bytes,
         starts: Ints,
+        prefix_starts: Ints,
+        prefix_stops: Ints,
         slopes: Floats,
         group: int,
         size: int,
@@ -101,14 +131,17 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         clear(sums)
         for i in range(held_rows):
             peaks[i], totals[i] = LOWEST, ZERO
-        for first_key in range(int(starts[first]), past + min(first + rows, len(starts)), OTHER_ROWS):
+        ranges = starts, prefix_starts, prefix_stops
+        unseen = _unseen_keys(ranges, first, rows)
+        first_key = _skip(int(prefix_starts[first]), unseen)
+        while first_key < past + min(first + rows, len(starts)):
             tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
             for i in range(held_rows):
                 query, peak = first + tile.own_row(thread, i), peaks[i]
                 for j in range(held_scores):
-                    key = first_key + tile.other_row(thread, j)
-                    scores[i, j] -= slope * float32(int32(past + query - key))
-                    if not _sees(query, key, starts, past):
+                    distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
+                    scores[i, j] -= slope * float32(int32(distance))
+                    if distance < 0:
                         scores[i, j] = -INFINITY
                     peak = larger(scores[i, j], peak)
                 peak = lanes_max(peak, lanes)
@@ -120,6 +153,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
                 for j in range(held_sums):
                     sums[i, j] *= correction
             tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
+            first_key = _skip(first_key + OTHER_ROWS, unseen)
         for i in range(held_rows):
             query, total = first + tile.own_row(thread, i), lanes_sum(totals[i], lanes)
             if query < len(starts):
@@ -138,6 +172,8 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         logsumexp: In,
         delta: In,
         starts: Ints,
+        prefix_starts: Ints,
+        prefix_stops: Ints,
         slopes: Floats,
         group: int,
         size: int,
@@ -147,9 +183,12 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
         sums = cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), _first_query(rows)
-        kv_head, stats = head // group, (logsumexp, delta, starts, slopes)
+        ranges = starts, prefix_starts, prefix_stops
+        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes)
         clear(sums)
-        for first_key in range(int(starts[first]), min(first + rows, len(starts)), OTHER_ROWS):
+        unseen = _unseen_keys(ranges, first, rows)
+        first_key = _skip(int(prefix_starts[first]), unseen)
+        while first_key < min(first + rows, len(starts)):
             tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
             tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
             for i in range(held_rows):
@@ -157,6 +196,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
                     query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
                     _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale)
             tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
+            first_key = _skip(first_key + OTHER_ROWS, unseen)
         write(dq, sums, first, head, size)
 
     def attention_backward_keys(
@@ -169,6 +209,8 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         logsumexp: In,
         delta: In,
         starts: Ints,
+        prefix_starts: Ints,
+        prefix_stops: Ints,
         slopes: Floats,
         group: int,
         size: int,
@@ -179,12 +221,15 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
         dk_sums, dv_sums = cuda.local.array(sums_shape, float32), cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), cuda.blockIdx.y * rows
-        kv_head, stats = head // group, (logsumexp, delta, starts, slopes)
+        ranges = starts, prefix_starts, prefix_stops
+        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes)
         clear(dk_sums)
         clear(dv_sums)
         for first_query in range(first, len(starts), OTHER_ROWS):
-            if starts[first_query] >= first + rows:
+            if prefix_starts[first_query] >= first + rows:
                 break
+            if _skip(first, _unseen_keys(ranges, first_query, OTHER_ROWS)) >= first + rows:
+                continue
             tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
             tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
             for i in range(held_rows):

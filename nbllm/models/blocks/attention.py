@@ -56,12 +56,15 @@ def mix(
     if q.shape[1] % k.shape[1]:
         raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
     slopes = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
+    scale, name = scale or head_size**-0.5, f"{layer}.attn"
     if blocks.cache and blocks.cache.is_decoding:
-        decode = ops.DecodeAttention(head_size, scale or head_size**-0.5)
-        return blocks.apply(decode, blocks.input("places"), q, k, v, starts, slopes, name=f"{layer}.attn")
-    kind, inputs = (ops.CachedAttention, [blocks.input("past"), q]) if blocks.cache else (ops.Attention, [q])
-    op = kind(head_size, scale or head_size**-0.5)
-    return blocks.apply(op, *inputs, k, v, starts, slopes, name=f"{layer}.attn")
+        places = blocks.input("places")
+        return blocks.apply(ops.DecodeAttention(head_size, scale), places, q, k, v, starts, slopes, name=name)
+    if blocks.cache:
+        past = blocks.input("past")
+        return blocks.apply(ops.CachedAttention(head_size, scale), past, q, k, v, starts, slopes, name=name)
+    prefixes = blocks.input("prefix_starts", window), blocks.input("prefix_stops", window)
+    return blocks.apply(ops.Attention(head_size, scale), q, k, v, starts, *prefixes, slopes, name=name)
 
 
 def attend(
