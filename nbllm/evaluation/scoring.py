@@ -15,6 +15,7 @@ from nbllm.dtypes import Array
 from nbllm.errors import NbllmError, NotFiniteError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import UnitLosses, perplexity_of
+from nbllm.graph.extent import Extent
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks import Head
@@ -89,7 +90,7 @@ class TokenLosses:
         if not 0 <= ids.min() <= ids.max() < self.body.head.weight.shape[0]:  # kernels check no bounds
             raise NbllmError("The data has a token that is not in the model's vocabulary.")
         self.body.write_inputs(program, batch.input)
-        program.run(graph)
+        program.run(graph, Extent.covering(batch.length, self.rows))
         losses, top = (program.read(result)[: batch.count] for result in (self.losses, self.top))
         return losses.astype(np.float64), top == batch.targets[: batch.count]
 

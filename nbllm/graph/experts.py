@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbllm.dtypes import DType
+from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 
@@ -30,7 +31,7 @@ class Route(Op):
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         (logits,) = inputs
         logits.expect((logits.shape[0], max(self.used, logits.shape[1])))
-        routes = logits.shape[0] * self.used
+        routes = derived(logits.shape[0], lambda tokens: tokens * self.used)
         sizes = {"experts": routes, "places": routes, "tokens": routes, "bounds": logits.shape[1] + 1}
         indices = [Tensor(f"{name}.{kind}", (size,), DType.I32) for kind, size in sizes.items()]
         return Tensor(name, (logits.shape[0], self.used)), *indices

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbllm.dtypes import DType
+from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 
@@ -65,9 +66,10 @@ class Reshape(Op):
     columns: int
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        rows, rest = divmod(math.prod(inputs[0].shape), self.columns)
-        if rest:
-            raise ValueError(f"{inputs[0]} does not fill rows of {self.columns}")
+        (x,) = inputs
+        if x.size % self.columns:
+            raise ValueError(f"{x} does not fill rows of {self.columns}")
+        rows = derived(x.shape[0], lambda count: count * math.prod(x.shape[1:]) // self.columns)
         return (Tensor(name, (rows, self.columns)),)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbllm.dtypes import DType
+from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 
@@ -63,7 +64,8 @@ class DeltaRule(Op):
         k.expect(q.shape)
         beta.expect(g.shape)
         starts.expect((tokens,), DType.I32)
-        states = Tensor(f"{name}.states", (-(-tokens // CHUNK) * size, heads * size))
+        state_rows = derived(tokens, lambda count: -(-count // CHUNK) * size)
+        states = Tensor(f"{name}.states", (state_rows, heads * size))
         return v.like(name), v.like(f"{name}.errors"), states
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:

@@ -75,5 +75,6 @@ class Tensor:
         return self.root._view(tuple(index))
 
     def _view(self, index: tuple[slice, ...]) -> Tensor:
-        shape = tuple(part.stop - part.start for part in index)
+        # An axis that is kept whole keeps its own size, which may be marked as `Rows`.
+        shape = tuple(part.stop - part.start if part.start else part.stop for part in index)
         return Tensor(self.name, shape, self.dtype, self.role, base=self, index=index)

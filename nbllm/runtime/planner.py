@@ -5,9 +5,11 @@ An arena holds the lasting tensors, then the temporaries, which all graphs overl
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from nbllm.graph.extent import PARTS, Extent
+from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import BufferType, aligned
 from nbllm.runtime.scheduler import Schedule
@@ -83,10 +85,19 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         for home, size in sizes.items():
             usage[home] |= Counter({Role.TEMPORARY.value: size})
         for split in splits:
-            scratches = map(split.backend.scratch, split.nodes)
+            scratches = map(split.backend.scratch, _at_every_extent(split.nodes))
             needs = (sum(aligned(part.nbytes) for part in parts) for parts in scratches)
             usage[split.backend.buffer_type] |= Counter({SCRATCH: max(needs, default=0)})
     return MemoryPlan(schedule, dict(usage), lasting, temporaries)
+
+
+def _at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
+    """A shorter product may need more scratch space, because a card divides it into more parts."""
+    yield from nodes
+    # A model repeats its blocks, so few of its nodes differ in anything that scratch space depends on.
+    distinct = {(x.op, x.trains, *((each.shape, each.dtype) for each in x.tensors)): x for x in nodes}
+    for parts in range(1, PARTS):
+        yield from map(Extent(parts).node, distinct.values())
 
 
 def _overlay(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nbllm.dtypes import Array
+from nbllm.graph.extent import WHOLE, Extent, follows_batch
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import Backend, DeviceArray, Launch, aligned
@@ -37,13 +38,16 @@ class Program:
         self._homes = plan.schedule.homes
         self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
-        self._launches = {name: self._bind_graph(name) for name in plan.schedule.splits}
+        self._launches = {(name, WHOLE): self._bind_graph(name, WHOLE) for name in plan.schedule.splits}
 
     def has(self, graph: str) -> bool:
-        return graph in self._launches
+        return graph in self.plan.schedule.splits
 
-    def run(self, graph: str) -> None:
-        for backend, launches in self._launches[graph]:
+    def run(self, graph: str, extent: Extent = WHOLE) -> None:
+        """The first run at a shorter extent binds the kernels to that much of the same memory."""
+        if (graph, extent) not in self._launches:
+            self._launches[graph, extent] = self._bind_graph(graph, extent)
+        for backend, launches in self._launches[graph, extent]:
             backend.run(launches)
 
     def write(self, tensor: Tensor, values: Array) -> None:
@@ -53,9 +57,9 @@ class Program:
         """The tensor's values, valid until the next run."""
         return self._homes[tensor].read(self._lasting[tensor])
 
-    def _view(self, tensor: Tensor, offset: int) -> DeviceArray:
+    def _view(self, tensor: Tensor, offset: int, extent: Extent = WHOLE) -> DeviceArray:
         home = self._homes[tensor]
-        return home.view(self._arenas[home], offset, tensor)
+        return home.view(self._arenas[home], offset, extent.tensor(tensor))
 
     def _set_up(self, tensor: Tensor, offset: int) -> DeviceArray:
         if tensor.load is None:
@@ -66,27 +70,30 @@ class Program:
         self._homes[tensor].write(array, tensor.load())
         return array
 
-    def _bind_graph(self, name: str) -> list[tuple[Backend, Sequence[Launch]]]:
-        temporaries = self.plan.temporaries[name].items()
-        arrays = self._lasting | {tensor: self._view(tensor, offset) for tensor, offset in temporaries}
-        return [(split.backend, self._bind(split, arrays)) for split in self.plan.schedule.splits[name]]
+    def _bind_graph(self, name: str, extent: Extent) -> list[tuple[Backend, Sequence[Launch]]]:
+        offsets = {tensor: offset for tensor, offset in self.plan.lasting.items() if follows_batch(tensor)}
+        offsets |= self.plan.temporaries[name]
+        arrays = self._lasting | {tensor: self._view(tensor, at, extent) for tensor, at in offsets.items()}
+        splits = self.plan.schedule.splits[name]
+        return [(split.backend, self._bind(split, arrays, extent)) for split in splits]
 
-    def _bind(self, split: Split, arrays: dict[Tensor, DeviceArray]) -> Sequence[Launch]:
+    def _bind(self, split: Split, arrays: dict[Tensor, DeviceArray], extent: Extent) -> Sequence[Launch]:
         backend, launches = split.backend, []
-        for node, scratch in zip(split.nodes, self._scratch(split), strict=True):
-            own = [arrays[each.base][each.index] if each.base else arrays[each] for each in node.tensors]
+        nodes = list(map(extent.node, split.nodes))
+        for planned, node, scratch in zip(split.nodes, nodes, self._scratch(backend, nodes), strict=True):
+            own = [arrays[each.base][each.index] if each.base else arrays[each] for each in planned.tensors]
             launches.append(backend.bind(node, own + scratch))
         if self._timings is None:
             return backend.capture(launches)
-        timings = [Timing(node, backend) for node in split.nodes]
+        timings = [Timing(node, backend) for node in nodes]
         self._timings += timings
         return list(map(Timing.timed, timings, launches))
 
-    def _scratch(self, split: Split) -> Iterator[list[DeviceArray]]:
+    def _scratch(self, backend: Backend, nodes: Sequence[Node]) -> Iterator[list[DeviceArray]]:
         """Nodes that may overlap go round the space. Others reuse its start, which is in the cache."""
-        backend, home = split.backend, split.backend.buffer_type
+        home = backend.buffer_type
         start = offset = self.plan.scratch_offset(home)
-        for parts in map(backend.scratch, split.nodes):
+        for parts in map(backend.scratch, nodes):
             *places, size = itertools.accumulate((aligned(part.nbytes) for part in parts), initial=0)
             if not backend.overlap or offset + size > self.plan.size(home):
                 offset = start

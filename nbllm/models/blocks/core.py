@@ -10,6 +10,7 @@ from nbllm.dtypes import Array, DType
 from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
+from nbllm.graph.extent import Rows
 from nbllm.graph.graph import Graph, Op
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks.cache import KvCache
@@ -23,7 +24,9 @@ class Blocks:
         self, weights: Weights, rows: int, context: int, biased: Collection[str], cache: KvCache | None = None
     ) -> None:
         """A batch has `rows` tokens, in sequences of up to `context`. Only `biased` layers take a bias."""
-        self.model, self.rows, self.context, self._biased = weights.model, rows, context, biased
+        self.model, self.context, self._biased = weights.model, context, biased
+        #: Generation has a graph for each of its sizes. Any other graph can run on fewer rows.
+        self.rows = rows if cache else Rows(rows)
         self.size = Hyperparameters(self.model)
         self.graph = Graph()
         self.weights, self.cache = weights, cache
@@ -66,7 +69,9 @@ class Blocks:
         return self.apply(ops.Activation(ops.Curve.CLAMP, math.inf), x, factors)
 
     def repeated(self, vector: Tensor, rows: int) -> Tensor:
-        return self.add(self.constant("zeros", np.zeros((rows, *vector.shape))), vector)
+        zeros = self.constant("zeros", np.zeros((rows, *vector.shape)))
+        zeros.shape = (rows, *vector.shape)  # NumPy has dropped any mark on `rows`
+        return self.add(zeros, vector)
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
@@ -96,7 +101,7 @@ class Blocks:
     def expert_linear(self, name: str, x: Tensor, outputs: int, bounds: Tensor) -> Tensor:
         self.linear_weights.append(f"{name}.weight")
         layer = self.weights.layer(f"{name}.weight", bounds.shape[0] - 1, outputs, x.shape[1])
-        return layer.apply(self.graph, experts.ExpertLinear(self.rows), x, bounds)
+        return layer.apply(self.graph, experts.ExpertLinear(int(self.rows)), x, bounds)
 
     def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
         """Over each run of `size` columns; by default, over all."""
