@@ -10,7 +10,7 @@ import numpy as np
 
 from nbllm.datasets.tokens import JoinedTokens, Tokens, unmarked
 from nbllm.dtypes import Array
-from nbllm.text.batches import Segment
+from nbllm.text.batches import Batch, Segment, rows_needed
 
 #: A segment's first `skipped` inputs are context only. A `unit` is one window of a text, or one sample.
 SEGMENT = np.dtype([(name, np.int64) for name in ("start", "inputs", "targets", "skipped", "unit")])
@@ -136,13 +136,28 @@ class Windows:
         """That of each target."""
         return np.repeat(self.table["unit"], self.table["targets"])
 
-    def groups(self, capacity: int) -> Iterator[range]:
-        """Runs of windows that fit so many rows."""
-        start, ends = 0, np.concatenate([[0], np.cumsum(self.lengths)])
-        while start < len(self):
-            stop = int(np.searchsorted(ends, ends[start] + capacity, "right")) - 1
-            yield range(start, stop)
-            start = stop
+    def batches(
+        self, windows: Sequence[int], capacity: int, sharing_limit: int
+    ) -> Iterator[tuple[Batch, int]]:
+        """The windows in their order, in batches of as many as fit, each with that number."""
+        while len(windows):
+            count = self._fitting(windows, capacity, sharing_limit)
+            yield Batch(self.segments(windows[:count]), capacity, sharing_limit), count
+            windows = windows[count:]
+
+    def _fitting(self, windows: Sequence[int], capacity: int, sharing_limit: int) -> int:
+        """Only a layout tells what sharing saves, so this searches: first by doubling, then by halves."""
+
+        def overflows(count: int) -> bool:
+            if self.lengths[windows[:count]].sum() <= capacity:
+                return False
+            return rows_needed(self.segments(windows[:count]), sharing_limit) > capacity
+
+        fitting = 1
+        while 2 * fitting <= len(windows) and not overflows(2 * fitting):
+            fitting *= 2
+        untried = range(fitting + 1, min(2 * fitting, len(windows) + 1))
+        return fitting + bisect.bisect_left(untried, True, key=overflows)
 
     def segments(self, windows: Iterable[int]) -> list[Segment]:
         rows = (row for at in windows for row in self.table[self._bounds[at] : self._bounds[at + 1]])

@@ -25,7 +25,7 @@ from nbllm.planning.budget import Budget, micro_batches, start
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.progress import OnProgress, Phase, Progress
 from nbllm.runtime.program import Program, Timing
-from nbllm.settings import MachineSettings, RunSettings
+from nbllm.settings import BatchSettings, RunSettings
 from nbllm.text.batches import Batch
 
 #: The names in a program of the forward graph, and of the heads that turn hidden states into logits.
@@ -132,13 +132,14 @@ def score_windows(
     """
     ranks, started, rows = cluster.current(), time.perf_counter(), list[Array]()
     own, score, done, seconds = windows.dealt(ranks.rank, ranks.size), Score(), 0, 0.0
-    for group in itertools.chain(own.groups(token_losses.rows), itertools.repeat(None)):
-        if group:
-            batch, start = Batch(own.segments(group), token_losses.rows), time.perf_counter()
+    batches = own.batches(range(len(own)), token_losses.rows, token_losses.body.sharing_limit)
+    for batch, held in itertools.chain(batches, itertools.repeat((None, 0))):
+        if batch:
+            start = time.perf_counter()
             losses, hits = token_losses.run(program, SCORE, batch)
             seconds += time.perf_counter() - start
             score += Score.of(losses, hits)
-            done = group.stop
+            done += held
             figures = on_batch(batch) if math.isfinite(score.loss_sum) else None
             rows.append(np.column_stack([losses, hits, *([] if figures is None else [figures])]))
         scores, counts, times = zip(*ranks.gather((score, done, seconds)), strict=True)
@@ -212,15 +213,16 @@ class Scorer:
         candidate: Candidate,
         windows: Windows,
         context: int,
-        settings: MachineSettings,
+        settings: BatchSettings,
         with_logits: bool = False,
         reference: "Scorer | None" = None,
     ) -> None:
         """A `reference` lends its head, so that its predictions can be had again from its hidden states."""
 
         def work(size: int) -> Scoring:
+            weights = Weights(candidate.file, candidate.tuning)
             scoring = Scoring(
-                Body(Weights(candidate.file, candidate.tuning), size * windows.longest, context)
+                Body(weights, size * windows.longest, context, share_prefix=settings.share_prefix)
             )
             if with_logits:
                 scoring.add_head(OWN, scoring.body.head)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nbllm.graph import ops
+from nbllm.graph import ops, recurrent
 from nbllm.models.architectures import architecture_of
 from nbllm.models.blocks import Blocks, KvCache
 from nbllm.models.hyperparameters import WINDOW
@@ -13,11 +13,23 @@ from nbllm.models.weights import Weights
 from nbllm.runtime.program import Program
 
 
+def _sharing_limit(blocks: Blocks) -> int:
+    """A recurrent layer reads its rows in order, and a sliding window must reach a prefix's first token."""
+    if any(isinstance(node.op, recurrent.DeltaRule) for node in blocks.graph.nodes):
+        return 0
+    return min((window for _, window in blocks.inputs if window), default=int(blocks.rows))
+
+
 class Body:
     """Bodies that are given the same `Weights` can run in one program, which then holds each weight once."""
 
     def __init__(
-        self, weights: Weights, rows: int = 1, context: int = 1, cache: KvCache | None = None
+        self,
+        weights: Weights,
+        rows: int = 1,
+        context: int = 1,
+        cache: KvCache | None = None,
+        share_prefix: bool = True,
     ) -> None:
         """Checks every tensor and setting of the file, and loads none. `context` is the window's length."""
         model, architecture = weights.model, architecture_of(weights.model)
@@ -29,6 +41,8 @@ class Body:
         #: What the head gets: the rows that are scored, or the last one of a prompt's stretch.
         rows_for_head = blocks.input("last_row" if cache and not cache.is_decoding else "scored_rows")
         self.hidden = blocks.apply(ops.GetRows(), x, rows_for_head)
+        #: The most inputs that a segment may have and still share a prefix.
+        self.sharing_limit = _sharing_limit(blocks) if share_prefix else 0
 
         unused_keys = blocks.size.unused_keys()
         #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.

@@ -2,12 +2,20 @@
 
 from nbllm.settings.base import Adapters, DataSource, PathLike, TextSource
 from nbllm.settings.evaluation import ChoiceSettings, GenerateSettings, PerplexitySettings
-from nbllm.settings.running import InputSettings, MachineSettings, ReadingSettings, RunSettings, TextSettings
+from nbllm.settings.running import (
+    BatchSettings,
+    InputSettings,
+    MachineSettings,
+    ReadingSettings,
+    RunSettings,
+    TextSettings,
+)
 from nbllm.settings.training import FinetuneSettings
 from nbllm.settings.writing import ConvertSettings, InitSettings, MergeSettings
 
 __all__ = [
     "Adapters",
+    "BatchSettings",
     "ChoiceSettings",
     "ConvertSettings",
     "DataSource",

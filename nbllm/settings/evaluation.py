@@ -9,7 +9,7 @@ from typing import Annotated, TypeAlias
 from nbllm.errors import SettingError
 from nbllm.settings.base import FILE, Adapters, File, PathLike, Settings, option
 from nbllm.settings.rules import SHARE, Rule, count, one_of
-from nbllm.settings.running import InputSettings, MachineSettings, ReadingSettings, RunSettings
+from nbllm.settings.running import BatchSettings, InputSettings, MachineSettings, ReadingSettings, RunSettings
 
 TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")
 DEFAULT_HELLASWAG_TASKS = 400
@@ -79,7 +79,7 @@ class PerplexitySettings(RunSettings, ComparingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChoiceSettings(InputSettings, MachineSettings, ComparingSettings):
+class ChoiceSettings(InputSettings, BatchSettings, ComparingSettings):
     kind: Annotated[str, one_of(TASK_KINDS)] = option("multiple-choice")
     #: Score so many tasks, drawn as llama.cpp draws them. 0 is all, and None is all but for HellaSwag's 400.
     tasks: Annotated[int | None, count(least=0)] = option(None)

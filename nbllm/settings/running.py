@@ -195,7 +195,18 @@ class MachineSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(TextSettings, MachineSettings):
+class BatchSettings(MachineSettings):
+    """What every job has that packs samples into batches."""
+
+    share_prefix: Annotated[bool, CHANGEABLE] = machine_option(
+        True,
+        "--share-prefix/--no-share-prefix",
+        "Compute a prefix that samples share only once.  [default: do]",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TextSettings, BatchSettings):
     """What scoring and training share."""
 
     profile: Annotated[bool, CHANGEABLE] = option(False, "--profile", "Show each op's time and speed.")

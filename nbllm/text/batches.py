@@ -1,11 +1,19 @@
-"""The one shape of batch that every job feeds to a model."""
+"""The one shape of batch that every job feeds to a model.
+
+Segments that begin alike can share rows. One of them, the leader, lies in the batch whole. Those that follow
+it have rows only for the rest of their tokens, and see the leader's rows in place of their own first ones.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from nbllm.dtypes import Array
+
+#: Sharing only a BOS and a word or two would change the rounding and save nothing.
+SHORTEST_PREFIX = 4
 
 
 @dataclass(frozen=True)
@@ -16,38 +24,98 @@ class Segment:
     #: For each input, whether its prediction counts.
     scored: Array
 
+    @property
+    def inputs(self) -> int:
+        return len(self.scored)
+
+
+class Place(NamedTuple):
+    #: The segment's index, and how many of its first inputs it leaves to the latest leader.
+    segment: int
+    shared: int
+
 
 def in_groups(windows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
     return (windows[start : start + size] for start in range(0, len(windows), size))
 
 
-class Batch:
-    """Segments end to end in one row of `capacity` tokens. Padding sees only itself and is not scored."""
+def _shareable(segment: Segment, leader: Segment, sharing_limit: int) -> int:
+    """The prefix ends before the first scored input, so every target has a row of its own."""
+    length = min(int(segment.scored.argmax()), leader.inputs)
+    if length < SHORTEST_PREFIX or segment.inputs > sharing_limit:
+        return 0
+    differences = np.flatnonzero(segment.tokens[:length] != leader.tokens[:length])
+    common = int(differences[0]) if len(differences) else length
+    return common if common >= SHORTEST_PREFIX else 0
 
-    def __init__(self, segments: Sequence[Segment], capacity: int) -> None:
+
+def layout(segments: Sequence[Segment], sharing_limit: int) -> list[Place]:
+    """The segments in the order of their rows. One with more inputs than the limit follows no leader."""
+    # Sorting makes neighbours of those that begin alike.
+    order = sorted(range(len(segments)), key=lambda at: segments[at].tokens.tobytes())
+    places: list[Place] = []
+    leader = None
+    for at, next_at in zip(order, [*order[1:], None], strict=False):
+        segment = segments[at]
+        shared = _shareable(segment, leader, sharing_limit) if leader else 0
+        # To lead costs this segment `shared` rows, which the next one may more than win back.
+        if next_at is not None and _shareable(segments[next_at], segment, sharing_limit) > 2 * shared:
+            shared = 0
+        if not shared:
+            leader = segment
+        places.append(Place(at, shared))
+    return places if any(place.shared for place in places) else sorted(places)
+
+
+def rows_needed(segments: Sequence[Segment], sharing_limit: int) -> int:
+    return sum(segments[at].inputs - shared for at, shared in layout(segments, sharing_limit))
+
+
+class Batch:
+    """Segments end to end in `capacity` rows. Padding sees only itself and is not scored."""
+
+    def __init__(self, segments: Sequence[Segment], capacity: int, sharing_limit: int = 0) -> None:
         self.tokens, self.positions = np.zeros((2, capacity), np.int32)
-        #: The first row that each row attends to.
+        #: A row attends to its own segment from `starts` on, and to a range of its leader's rows.
         self.starts = np.arange(capacity, dtype=np.int32)
-        #: The first `count` entries of these two name each scored row and its target.
+        self.prefix_starts, self.prefix_stops = self.starts.copy(), self.starts.copy()
+        #: The rows before the padding, and those that there would be without sharing.
+        self.length = 0
+        self.inputs = sum(segment.inputs for segment in segments)
+        origins = self._lay_out(segments, sharing_limit)
+
+        #: The first `count` entries of these two name each scored row and its target, in the segments' order.
         self.scored_rows, self.targets = np.zeros((2, capacity), np.int32)
         self.count = 0
-        start = 0
-        for segment in segments:
-            length, chosen = len(segment.scored), np.flatnonzero(segment.scored)
-            rows, scored = slice(start, start + length), slice(self.count, self.count + len(chosen))
-            self.tokens[rows] = segment.tokens[:-1]
-            self.positions[rows] = np.arange(length)
-            self.starts[rows] = start
-            self.scored_rows[scored] = start + chosen
+        for at, segment in enumerate(segments):
+            chosen = np.flatnonzero(segment.scored)
+            scored = slice(self.count, self.count + len(chosen))
+            self.scored_rows[scored] = origins[at] + chosen
             self.targets[scored] = segment.tokens[chosen + 1]
-            start, self.count = rows.stop, scored.stop
-        #: The rows before the padding.
-        self.length = start
+            self.count = scored.stop
+
+    def _lay_out(self, segments: Sequence[Segment], sharing_limit: int) -> dict[int, int]:
+        """Gives what each segment adds to a position to get its row."""
+        origins = {}
+        leader_start = 0
+        for at, shared in layout(segments, sharing_limit):
+            segment, start = segments[at], self.length
+            if not shared:
+                leader_start = start
+            rows = slice(start, start + segment.inputs - shared)
+            self.tokens[rows] = segment.tokens[shared:-1]
+            self.positions[rows] = np.arange(shared, segment.inputs)
+            self.starts[rows] = start
+            self.prefix_starts[rows] = leader_start
+            self.prefix_stops[rows] = leader_start + shared
+            origins[at] = start - shared
+            self.length = rows.stop
+        return origins
 
     def input(self, name: str, window: int = 0) -> Array:
         """The values for a body's input. With a `window`, each row sees no more than so many rows."""
-        if name in ("prefix_starts", "prefix_stops"):  # every prefix is empty
-            name = "starts"
-        if window:
+        is_shared = self.length < self.inputs
+        # Empty prefixes move along with the window, which tells a kernel where it can stop looking.
+        if window and (name == "starts" or not is_shared):
             return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)
         return np.array(getattr(self, name), ndmin=1)

@@ -81,7 +81,7 @@ def candidate_steps(
         ] + layouts
     step_class = ShardedStep if ranks > 1 else Step
     for windows, recompute in dict.fromkeys(layouts):
-        body = Body(weights, windows * data.window_length, data.context)
+        body = Body(weights, windows * data.window_length, data.context, share_prefix=settings.share_prefix)
         objective = pkgutil.resolve_name(OBJECTIVES[settings.objective])(data, settings)
         yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute)
 

@@ -100,7 +100,7 @@ class Step:
         self, program: Program, done: int, total: int, on_batch: Callable[[int, Score], object]
     ) -> Outcome:
         """`on_batch` hears how a full-batch step is going, with the batches so far, and may cancel it."""
-        runner = Runner(program, self.cross_entropy, self.windows_at_once, self.body.rows)
+        runner = Runner(program, self.cross_entropy, self.body.rows, self.body.sharing_limit)
         evaluations: list[tuple[float, Score, int]] = []
 
         def evaluate() -> float:
@@ -109,7 +109,7 @@ class Step:
                 token_weights = self.objective.weights(done, batch, runner).astype(np.float32)
                 program.write(self._token_weights, np.pad(token_weights, (0, self.body.rows - batch.count)))
                 score += Score.of(*self._trained.run(program, graph, batch))
-                tokens_read += batch.length
+                tokens_read += batch.inputs
                 if self.optimizer.is_full_batch:
                     on_batch(number, score)
             scores, counts = zip(*cluster.current().gather((score, tokens_read)), strict=True)

@@ -23,9 +23,9 @@ class Runner:
 
     program: Program
     cross_entropy: TokenLosses
-    #: What one batch holds.
-    windows_at_once: int
+    #: What a `Batch` for this model is made with.
     rows: int
+    sharing_limit: int
 
     def score(self, batch: Batch) -> tuple[Array, Array]:
         """Each target's cross-entropy, and whether it was the top choice."""

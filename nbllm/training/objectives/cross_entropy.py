@@ -6,7 +6,7 @@ import numpy as np
 
 from nbllm import cluster
 from nbllm.dtypes import Array
-from nbllm.text.batches import Batch, in_groups
+from nbllm.text.batches import Batch
 from nbllm.training.objectives.base import Objective, Runner
 
 
@@ -14,8 +14,8 @@ class CrossEntropy(Objective):
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
         ranks = cluster.current()
         own = self.data.windows_of_step(done)[ranks.rank :: ranks.size]
-        for windows in in_groups(own, runner.windows_at_once):
-            yield Batch(self.data.training.segments(windows), runner.rows)
+        for batch, _ in self.data.training.batches(own, runner.rows, runner.sharing_limit):
+            yield batch
 
     def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
         """One divisor for the whole step, so that its division into micro-batches and ranks cannot matter."""
