@@ -90,7 +90,7 @@ class TokenLosses:
         if not 0 <= ids.min() <= ids.max() < self.body.head.weight.shape[0]:  # kernels check no bounds
             raise NbllmError("The data has a token that is not in the model's vocabulary.")
         self.body.write_inputs(program, batch.input)
-        program.run(graph, Extent.covering(batch.length, self.rows))
+        program.run(graph, Extent.covering(batch.length, batch.count, self.rows))
         losses, top = (program.read(result)[: batch.count] for result in (self.losses, self.top))
         return losses.astype(np.float64), top == batch.targets[: batch.count]
 

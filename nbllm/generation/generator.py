@@ -87,7 +87,6 @@ class Decoder:
             "places": np.where(is_token, places, self.cache.rows - 1),
             "past": places[0],
             "last_row": len(tokens) - 1,
-            "scored_rows": np.arange(body.rows),
             "zeros": 0,
         }
 

@@ -30,6 +30,10 @@ class Rows(int):
         return rows
 
 
+class ScoredRows(Rows):
+    """A size that follows only the tokens that are scored."""
+
+
 def derived(size: int, rule: Callable[[int], int]) -> int:
     """rule(size), which follows the batch if `size` does. Plain arithmetic would drop the mark."""
     if not isinstance(size, Rows):
@@ -42,15 +46,17 @@ class Extent:
     """How much of a batch is computed, in parts of its capacity."""
 
     tokens: int = PARTS
+    scored: int = PARTS
 
     @classmethod
-    def covering(cls, tokens: int, capacity: int) -> Extent:
-        return cls(max(1, -(-tokens * PARTS // capacity)))
+    def covering(cls, tokens: int, scored: int, capacity: int) -> Extent:
+        return cls(*(max(1, -(-count * PARTS // capacity)) for count in (tokens, scored)))
 
     def size(self, size: int) -> int:
         if not isinstance(size, Rows):
             return size
-        units = -(-size.capacity * self.tokens // (PARTS * ROW_UNIT))
+        parts = self.scored if isinstance(size, ScoredRows) else self.tokens
+        units = -(-size.capacity * parts // (PARTS * ROW_UNIT))
         return size.for_tokens(min(size.capacity, units * ROW_UNIT))
 
     def tensor(self, tensor: Tensor) -> Tensor:

@@ -39,8 +39,9 @@ class Body:
         x = architecture.forward(blocks)
         self.head = blocks.head
         #: What the head gets: the rows that are scored, or the last one of a prompt's stretch.
-        rows_for_head = blocks.input("last_row" if cache and not cache.is_decoding else "scored_rows")
-        self.hidden = blocks.apply(ops.GetRows(), x, rows_for_head)
+        self.hidden = blocks.scored(x)
+        if cache and not cache.is_decoding:
+            self.hidden = blocks.apply(ops.GetRows(), x, blocks.input("last_row"))
         #: The most inputs that a segment may have and still share a prefix.
         self.sharing_limit = _sharing_limit(blocks) if share_prefix else 0
 

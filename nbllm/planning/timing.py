@@ -87,10 +87,11 @@ class OpProfile:
 
 
 def profile_of(timings: list[Timing] | None, windows: Windows) -> list[OpProfile] | None:
-    """The slowest first. The work of attention and of the head is that of an average one of `windows`."""
+    """The slowest first. The work of attention is that of an average one of `windows`."""
     if timings is None:
         return None
-    shape, groups = (windows.mean_context, windows.targets.mean() / windows.longest), defaultdict(list)
+    # A timed node has the rows that it ran on, so the head's are those that are scored.
+    shape, groups = (windows.mean_context, 1.0), defaultdict(list)
     for timing in (timing for timing in timings if timing.calls):
         groups[timing.node.op.name, timing.backend.name].append(timing)
     profiles = [

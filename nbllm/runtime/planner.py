@@ -97,7 +97,7 @@ def _at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
     # A model repeats its blocks, so few of its nodes differ in anything that scratch space depends on.
     distinct = {(x.op, x.trains, *((each.shape, each.dtype) for each in x.tensors)): x for x in nodes}
     for parts in range(1, PARTS):
-        yield from map(Extent(parts).node, distinct.values())
+        yield from map(Extent(parts, parts).node, distinct.values())
 
 
 def _overlay(

@@ -41,8 +41,8 @@ def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Ro
     k, v = (blocks.linear(f"{layer}.attn_{part}", x, size.kv_heads * head) for part in "kv")
     k = blocks.rms_norm(f"{layer}.attn_k_norm", k, head)
     y = mix(blocks, layer, rope(q), *with_earlier(blocks, layer, rope(k), v))
-    y = blocks.apply(ops.Activation(Curve.SIGMOID), gate, blocks.apply(ops.Reshape(head), y))
-    return blocks.linear(f"{layer}.attn_output", blocks.apply(ops.Reshape(width), y), size.width, residual)
+    y = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.apply(ops.Reshape(width), gate), y)
+    return blocks.linear(f"{layer}.attn_output", y, size.width, residual)
 
 
 def forward(blocks: Blocks) -> Tensor:

@@ -64,7 +64,9 @@ def mix(
         past = blocks.input("past")
         return blocks.apply(ops.CachedAttention(head_size, scale), past, q, k, v, starts, slopes, name=name)
     prefixes = blocks.input("prefix_starts", window), blocks.input("prefix_stops", window)
-    return blocks.apply(ops.Attention(head_size, scale), q, k, v, starts, *prefixes, slopes, name=name)
+    mixed = blocks.apply(ops.Attention(head_size, scale), q, k, v, starts, *prefixes, slopes, name=name)
+    # After the last attention no row bears on another, so those that are not scored can be dropped.
+    return blocks.scored(mixed) if blocks.is_in_last_layer else mixed
 
 
 def attend(

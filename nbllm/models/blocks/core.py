@@ -10,7 +10,7 @@ from nbllm.dtypes import Array, DType
 from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
-from nbllm.graph.extent import Rows
+from nbllm.graph.extent import Rows, ScoredRows
 from nbllm.graph.graph import Graph, Op
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks.cache import KvCache
@@ -50,6 +50,8 @@ class Blocks:
         return f"{name}.weight" in self.model.tensors
 
     def input(self, name: str, window: int = 0, size: int | None = None) -> Tensor:
+        if name in ("scored_rows", "targets"):
+            size = ScoredRows(int(self.rows))
         shape = (size or (1 if name in ("count", "past", "last_row") else self.rows),)
         return self.inputs.setdefault((name, window), Tensor(name, shape, DType.I32, Role.INPUT))
 
@@ -59,7 +61,25 @@ class Blocks:
 
     def apply(self, op: Op, x: Tensor, *rest: Tensor | None, name: str = "") -> Tensor:
         """Inputs that are None are left out."""
-        return self.graph.apply(op, x, *filter(None, rest), name=name or f"{x.name}.{op.name}")
+        inputs = self._with_the_same_rows(x, *filter(None, rest))
+        return self.graph.apply(op, *inputs, name=name or f"{x.name}.{op.name}")
+
+    @property
+    def is_in_last_layer(self) -> bool:
+        return len(self.spans) == self.size.layers - 1
+
+    def scored(self, x: Tensor) -> Tensor:
+        """The rows that are scored, of a matrix that has one for each token. Any other tensor as it is."""
+        if type(x.shape[0]) is not Rows:
+            return x
+        x.expect((self.rows, x.shape[1]))
+        return self.graph.apply(ops.GetRows(), x, self.input("scored_rows"), name=f"{x.name}.scored")
+
+    def _with_the_same_rows(self, *tensors: Tensor) -> list[Tensor]:
+        """Once only the scored rows are left, whatever joins them, such as a residual, is cut down too."""
+        if any(isinstance(x.shape[0], ScoredRows) for x in tensors):
+            return list(map(self.scored, tensors))
+        return list(tensors)
 
     def add(self, x: Tensor, addend: Tensor | None) -> Tensor:
         return self.apply(ops.Add(), x, addend) if addend else x
@@ -96,6 +116,8 @@ class Blocks:
         self.linear_weights.append(f"{name}.weight")
         layer = self.weights.layer(f"{name}.weight", outputs, x.shape[1])
         bias = self._bias(name, outputs) if name.rpartition(".")[2] in self._biased else None
+        if residual:
+            x, residual = self._with_the_same_rows(x, residual)
         return layer.apply(self.graph, ops.Linear(), x, addend=self.add(residual, bias) if residual else bias)
 
     def expert_linear(self, name: str, x: Tensor, outputs: int, bounds: Tensor) -> Tensor:
