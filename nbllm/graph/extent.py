@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
 
-#: Each extent is bound once and kept, so there must be few: a batch is rounded up to eighths.
+#: Kernels are bound for each extent, so there must be few: a batch is rounded up to eighths.
 PARTS = 8
 #: A product's tile has about so many rows, so fewer would save nothing.
 ROW_UNIT = 16

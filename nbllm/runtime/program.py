@@ -14,6 +14,10 @@ from nbllm.runtime.buffers import CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan
 from nbllm.runtime.scheduler import Split
 
+#: A graph's bound kernels take about a kilobyte a node, so only so many shorter extents are kept.
+KEPT_EXTENTS = 16
+Bound = list[tuple[Backend, Sequence[Launch]]]
+
 
 @dataclass
 class Timing:
@@ -38,16 +42,15 @@ class Program:
         self._homes = plan.schedule.homes
         self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
-        self._launches = {(name, WHOLE): self._bind_graph(name, WHOLE) for name in plan.schedule.splits}
+        self._launches = {name: self._bind_graph(name, WHOLE) for name in plan.schedule.splits}
+        #: In the order of their last use.
+        self._shorter: dict[tuple[str, Extent], Bound] = {}
 
     def has(self, graph: str) -> bool:
-        return graph in self.plan.schedule.splits
+        return graph in self._launches
 
     def run(self, graph: str, extent: Extent = WHOLE) -> None:
-        """The first run at a shorter extent binds the kernels to that much of the same memory."""
-        if (graph, extent) not in self._launches:
-            self._launches[graph, extent] = self._bind_graph(graph, extent)
-        for backend, launches in self._launches[graph, extent]:
+        for backend, launches in self._bound(graph, extent):
             backend.run(launches)
 
     def write(self, tensor: Tensor, values: Array) -> None:
@@ -56,6 +59,16 @@ class Program:
     def read(self, tensor: Tensor) -> Array:
         """The tensor's values, valid until the next run."""
         return self._homes[tensor].read(self._lasting[tensor])
+
+    def _bound(self, graph: str, extent: Extent) -> Bound:
+        """The first run at a shorter extent binds the kernels to that much of the same memory."""
+        if extent == WHOLE:
+            return self._launches[graph]
+        bound = self._shorter.pop((graph, extent), None) or self._bind_graph(graph, extent)
+        self._shorter[graph, extent] = bound
+        if len(self._shorter) > KEPT_EXTENTS:
+            del self._shorter[next(iter(self._shorter))]
+        return bound
 
     def _view(self, tensor: Tensor, offset: int, extent: Extent = WHOLE) -> DeviceArray:
         home = self._homes[tensor]
@@ -70,7 +83,7 @@ class Program:
         self._homes[tensor].write(array, tensor.load())
         return array
 
-    def _bind_graph(self, name: str, extent: Extent) -> list[tuple[Backend, Sequence[Launch]]]:
+    def _bind_graph(self, name: str, extent: Extent) -> Bound:
         offsets = {tensor: offset for tensor, offset in self.plan.lasting.items() if follows_batch(tensor)}
         offsets |= self.plan.temporaries[name]
         arrays = self._lasting | {tensor: self._view(tensor, at, extent) for tensor, at in offsets.items()}

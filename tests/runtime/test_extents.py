@@ -17,7 +17,7 @@ from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.runtime.buffers import CPU
 from nbllm.runtime.planner import plan_memory
-from nbllm.runtime.program import Program
+from nbllm.runtime.program import KEPT_EXTENTS, Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.text.batches import Batch, Segment
 from nbllm.training.step import GRADIENTS
@@ -73,6 +73,15 @@ def test_a_short_run_touches_only_its_rows():
     assert program.read(y)[:, 0].tolist() == [2] * 32 + [0] * 96
     program.run("double")
     assert (program.read(y) == 2).all()
+
+
+def test_only_the_latest_extents_stay_bound():
+    timings = []  # one for each time that the graph's one node is bound
+    program = Program(doubling(CpuBackend(1))[2], timings)
+    extents = [Extent(1 + at % PARTS, 1 + at // PARTS) for at in range(KEPT_EXTENTS + 1)]
+    for extent in *extents, *extents[1:], extents[0]:
+        program.run("double", extent)
+    assert len(timings) == 1 + len(extents) + 1
 
 
 def test_the_plan_has_room_for_the_scratch_space_of_shorter_runs():
