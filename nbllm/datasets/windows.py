@@ -10,10 +10,11 @@ import numpy as np
 
 from nbllm.datasets.tokens import JoinedTokens, Tokens, unmarked
 from nbllm.dtypes import Array
-from nbllm.text.batches import Batch, Segment, rows_needed
+from nbllm.text.batches import Batch, Segment, layout, rows_needed
 
 #: A segment's first `skipped` inputs are context only. A `unit` is one window of a text, or one sample.
 SEGMENT = np.dtype([(name, np.int64) for name in ("start", "inputs", "targets", "skipped", "unit")])
+SAMPLED_WINDOWS = 16
 
 
 def _cut(sequences: Array, context: int, stride: int, once: bool) -> Array:
@@ -135,6 +136,13 @@ class Windows:
     def units(self) -> Array:
         """That of each target."""
         return np.repeat(self.table["unit"], self.table["targets"])
+
+    @property
+    def common_prefix(self) -> int:
+        """The inputs that a typical segment could share with others."""
+        sample = range(0, len(self), max(1, len(self) // SAMPLED_WINDOWS))
+        places = layout(self.segments(sample), self.longest)
+        return int(np.median([place.shared for place in places]))
 
     def batches(
         self, windows: Sequence[int], capacity: int, sharing_limit: int

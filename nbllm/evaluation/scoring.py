@@ -166,6 +166,16 @@ def _in_order(rows_by_rank: list[list[Array]], windows: Windows) -> Array:
     return table
 
 
+def with_room_to_share(
+    sizes: list[int], windows: Windows, available: int, settings: BatchSettings
+) -> list[int]:
+    """Puts a larger micro-batch before `sizes` if a shared prefix would fill most of the first."""
+    may_grow = settings.share_prefix and settings.micro_batch_size is None and sizes[0] < available
+    if may_grow and 2 * windows.common_prefix > sizes[0] * windows.longest:
+        return [min(available, 2 * sizes[0]), *sizes]
+    return sizes
+
+
 class Scoring:
     """The workload of a job that only scores. Each head that is added has a graph of its own."""
 
@@ -233,9 +243,9 @@ class Scorer:
             return scoring
 
         budget, self._windows = Budget(settings), windows
-        plan = budget.choose(
-            map(work, micro_batches(settings, windows.longest, -(-len(windows) // cluster.current().size)))
-        )
+        own_windows = -(-len(windows) // cluster.current().size)
+        sizes = micro_batches(settings, windows.longest, own_windows)
+        plan = budget.choose(map(work, with_room_to_share(sizes, windows, own_windows, settings)))
         self._plan = budget.checked(plan, lambda: "Lower -c or -b, or use a smaller quantization.")
         self._is_profiled = isinstance(settings, RunSettings) and settings.profile
         self.candidate, self.body = candidate, plan.work.body

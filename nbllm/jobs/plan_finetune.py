@@ -12,6 +12,7 @@ from nbllm.planning.timing import graph_timer
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.training.inputs import Inputs
+from nbllm.training.optimizers.base import NORM, UPDATE
 from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
 from nbllm.training.plan import plan_training
 from nbllm.training.step import Step
@@ -68,9 +69,12 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
     seconds = graph_timer(plan.placed, data.training.mean_context, scored_share)
     if seconds is None:
         return data.steps, None
-    step = work.optimizer.gradients_per_step * sum(map(seconds, work.graph_order(data.windows_per_step)))
+    computed = data.computed_share(work.body.rows, work.body.sharing_limit)
+    graphs = work.graph_order(data.windows_per_step)
+    step = sum(seconds(graph) * (1 if graph in (NORM, UPDATE) else computed) for graph in graphs)
+    step *= work.optimizer.gradients_per_step
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
-    scoring = min(batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
+    scoring = min(computed * batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
     intervals = evaluation_intervals(settings, data.steps_per_epoch)
     apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)

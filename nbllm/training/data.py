@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.progress import Phase
@@ -94,6 +94,12 @@ class TrainingData:
         """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
         epoch, step = divmod(done, self.steps_per_epoch)
         return list(self._order(epoch)[step * self.windows_per_step :][: self.windows_per_step])
+
+    def computed_share(self, rows: int, sharing_limit: int) -> float:
+        """The share of the first step's inputs that need a row, once prefixes are shared."""
+        windows = self.windows_of_step(0)[:SAMPLED_WINDOWS]
+        batches = [batch for batch, _ in self.training.batches(windows, rows, sharing_limit)]
+        return sum(batch.length for batch in batches) / sum(batch.inputs for batch in batches)
 
     def tokens_trained(self, steps: int) -> int:
         epochs, more_steps = divmod(steps, self.steps_per_epoch)

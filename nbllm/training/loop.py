@@ -59,9 +59,9 @@ class Loop:
                 return str(stop)
 
     def _take_step(self, done: int, total: int) -> None:
-        def on_batch(batches: int, score: Score) -> None:
+        def on_batch(score: Score) -> None:
             windows = self.data.windows_per_step
-            seen = min(batches * self.step.windows_at_once, windows)
+            seen = math.ceil(windows * score.tokens / self.data.training.targets.sum())
             self.on_progress(score.progress("search", seen, windows))
 
         self.pace.begin_step(done)

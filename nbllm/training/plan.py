@@ -8,6 +8,7 @@ from typing import Any
 
 from nbllm import cluster
 from nbllm.errors import NbllmError
+from nbllm.evaluation.scoring import with_room_to_share
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.body import Body
 from nbllm.models.hyperparameters import Hyperparameters
@@ -69,6 +70,7 @@ def candidate_steps(
     ranks = cluster.current().size
     own_windows = -(-data.windows_per_step // ranks)
     sizes = micro_batches(settings, data.context, own_windows)
+    sizes = with_room_to_share(sizes, data.training, own_windows, settings)
     if settings.micro_batch_size is None and not optimizer.is_full_batch:
         sizes.append(own_windows)  # more activations, but no sums of gradients
     recomputes = [False, True] if settings.recompute is None else [settings.recompute]

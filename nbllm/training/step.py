@@ -96,22 +96,20 @@ class Step:
             self.graphs[NORM] = Graph([self._reset, *dots])
         self.graphs[UPDATE] = Graph([self._reset, *(node for nodes in updates for node in nodes)])
 
-    def take(
-        self, program: Program, done: int, total: int, on_batch: Callable[[int, Score], object]
-    ) -> Outcome:
-        """`on_batch` hears how a full-batch step is going, with the batches so far, and may cancel it."""
+    def take(self, program: Program, done: int, total: int, on_batch: Callable[[Score], object]) -> Outcome:
+        """`on_batch` hears how a full-batch step is going, with the score so far, and may cancel it."""
         runner = Runner(program, self.cross_entropy, self.body.rows, self.body.sharing_limit)
         evaluations: list[tuple[float, Score, int]] = []
 
         def evaluate() -> float:
             score, tokens_read = Score(), 0
-            for number, (graph, batch) in enumerate(self._batches(done, runner), 1):
+            for graph, batch in self._batches(done, runner):
                 token_weights = self.objective.weights(done, batch, runner).astype(np.float32)
                 program.write(self._token_weights, np.pad(token_weights, (0, self.body.rows - batch.count)))
                 score += Score.of(*self._trained.run(program, graph, batch))
                 tokens_read += batch.inputs
                 if self.optimizer.is_full_batch:
-                    on_batch(number, score)
+                    on_batch(score)
             scores, counts = zip(*cluster.current().gather((score, tokens_read)), strict=True)
             score = sum(scores, Score())
             evaluations.append((self.objective.loss(score), score, sum(counts)))

@@ -102,6 +102,13 @@ def test_a_run_resumes_to_the_same_bytes_and_may_stop_sharing(tune, samples, tmp
     assert logged(tmp_path / "log.jsonl", "tokens_read") == tokens
 
 
+def test_a_prefix_that_fills_most_of_a_window_gets_a_larger_micro_batch(plan, tmp_path):
+    records = [{"prompt": "A long preamble. " * 25 + str(at), "completion": "yes"} for at in range(10, 30)]
+    common = {"text": json_lines(tmp_path / "long.jsonl", records), "context": 512, "batch_size": 4096}
+    shared, apart = plan(**common), plan(**common, share_prefix=False)
+    assert shared.micro_batch_size == 2 * apart.micro_batch_size
+
+
 def test_perplexity_gives_each_token_its_loss_without_sharing(small_model, samples, tmp_path):
     results, losses = [], []
     for share in True, False:
