@@ -16,7 +16,7 @@ needs_int8 = pytest.mark.skipif(not has_products("int8"), reason="this processor
 @pytest.fixture
 def tune(tune):
     """Products of up to 32 rows are never rounded."""
-    return functools.partial(tune, context=64)
+    return functools.partial(tune, context=64, val_split=0.2)
 
 
 def content(result):
