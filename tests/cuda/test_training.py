@@ -13,7 +13,16 @@ from nbllm.backends.cuda.sweep import Sweep
 from nbllm.graph import ops
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, relative_error, require_cards, weights_of
+from tests.support import (
+    HARBOUR,
+    LIGHTHOUSE,
+    TINY,
+    json_lines,
+    logged,
+    relative_error,
+    require_cards,
+    weights_of,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -244,6 +253,21 @@ def test_every_architecture_trains_as_on_the_cpu(tmp_path, real_size, name):
             results.append(weights_of(tmp_path / "out.gguf"))
         expected, actual = results
         assert max(relative_error(actual[x], expected[x]) for x in expected) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "layers"), [("llama-experts", "all"), ("bloom", "2"), ("qwen35", "all")])
+def test_shared_prefixes_and_short_batches_give_the_cpus_update(tmp_path, real_size, name, layers):
+    """The recurrent model cannot share, and its last batch is short all the same."""
+    model = random_gguf(tmp_path / "model.gguf", name, width=32)
+    records = [{"prompt": f"Which number is this? {3**at}", "completion": str(at)} for at in range(9)]
+    samples = json_lines(tmp_path / "samples.jsonl", records)
+    common = f"-f {samples} -c 64 -b 320 -ub 192 -val-split 0 --steps 1 -opt sgd -lr 1 --matmul f32"
+    updates, before = [], weights_of(model)
+    for flags in ("-dev none --no-share-prefix", f"-ngl {layers}"):
+        invoke(f"finetune -m {model} {common} {flags} -o {tmp_path / 'out.gguf'}")
+        after = weights_of(tmp_path / "out.gguf")
+        updates.append(np.concatenate([after[x] - before[x] for x in before], axis=None))
+    assert relative_error(updates[1], updates[0]) < 1e-5
 
 
 @pytest.mark.parametrize("layers", ["2", "all"])
