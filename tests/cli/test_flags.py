@@ -66,7 +66,8 @@ EFFECTS = {
     "init -o x --layers 1 --vocab-size 300": "--preset 135m, -f text.txt, -s 1, --width 64, "
     "--feed-forward 8, --layers 2, --heads 2, --kv-heads 1, --vocab-size 301, -c 9, --untied, --type bf16",
 }
-#: These need a hub, Ollama's store, a model that stops, a clock or a browser. Each has its test there.
+#: These need a hub, Ollama's store, a model that stops, a clock, a browser or samples that begin alike.
+#: Each has its test there.
 ELSEWHERE = {
     "-hf": "formats/test_hub.py",
     "--offline": "formats/test_hub.py",
@@ -75,6 +76,7 @@ ELSEWHERE = {
     "--max-time": "training/test_resuming.py",
     "--report-prompt": "reports/test_pages.py",
     "--check": "cli/test_placement.py",
+    "--no-share-prefix": "cuda/test_training.py",
 }
 CASES = [(line, flags) for line, listed in EFFECTS.items() for flags in listed.split(", ")]
 
