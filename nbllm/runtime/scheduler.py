@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from nbllm.errors import NbllmError
 from nbllm.graph import ops
+from nbllm.graph.extent import ScoredRows
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import Backend, BufferType
@@ -73,6 +74,9 @@ def _assign(nodes: Sequence[Node], placement: Placement) -> list[Backend]:
     for node in nodes:
         if isinstance(node.op, ops.OnHost):
             chosen.append(placement.backends[0])
+            continue
+        if isinstance(node.op, ops.GetRows) and isinstance(node.inputs[1].shape[0], ScoredRows):
+            chosen.append(None)  # the last block's residual must not draw the work back to an earlier device
             continue
         drawing = [x for x in node.outputs if x.root in placement.pins and x.role is not Role.WEIGHT]
         pins = filter(None, map(placement.pin_of, (*drawing, *node.tensors)))

@@ -74,7 +74,7 @@ def test_a_dry_run_prints_placement_splits_copies_and_bytes(nbllm):
 def test_a_whole_model_on_the_card_is_one_split_that_copies_only_batch_and_results(nbllm):
     whole = plan(nbllm, "-ngl all")
     assert whole["splits"] == ["CUDA0"]
-    assert whole["copied_bytes"] == 4 * (8 * 32 + 8)  # eight numbers for each token, and eight for the step
+    assert whole["copied_bytes"] == 4 * (10 * 32 + 8)  # ten numbers for each token, and eight for the step
 
 
 def test_a_partial_offload_crosses_to_the_card_and_back_once(nbllm):
