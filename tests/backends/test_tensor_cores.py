@@ -99,7 +99,7 @@ def test_the_output_loss_skips_rows_that_are_not_scored(case, backend):
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in CASES + GENERATION_CASES if "Attention" in case.op.name],
+    [case for case in CASES + GENERATION_CASES if isinstance(case.op, ops.Attention)],
     ids=lambda case: case.id,
 )
 def test_attention_under_every_mask(case, backend):
