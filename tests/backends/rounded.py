@@ -45,16 +45,25 @@ def to_int8(x, group, largest):
     return (codes * peak / largest / 8).reshape(len(x), -1)
 
 
-def rounded(micro, x):
+def to_bf16_stochastically(x):
+    """The value's own bits, hashed, say whether it goes up."""
+    bits = np.ascontiguousarray(x).view(np.uint32)
+    chance = bits * np.uint32(0x9E3779B1) >> 16
+    return (bits + chance & np.uint32(0xFFFF0000)).view(np.float32)
+
+
+def rounded(micro, x, is_b=False):
     if micro.products == "int8":
         return to_int8(x, *CODES[micro.form.name])
-    if micro.products == "bf16":
+    if micro.products == "bf16" and is_b:
+        x = to_bf16_stochastically(x)
+    elif micro.products == "bf16":
         x = to_float32(from_float32(np.ascontiguousarray(x), DType.BF16), DType.BF16)
     return np.float64(x)
 
 
 def expected_product(micro, a, b):
-    return rounded(micro, a) @ rounded(micro, b.T).T
+    return rounded(micro, a) @ rounded(micro, b.T, is_b=True).T
 
 
 def poisoned_scratch(workers):

@@ -6,7 +6,7 @@ import pytest
 from nbllm.backends.cpu.matmul import bind_matmul
 from nbllm.backends.cpu.micro_kernels import FLOAT32, MICRO_KERNELS
 from nbllm.backends.cpu.target import FEATURES
-from nbllm.dtypes import DType, from_float32
+from nbllm.dtypes import DType, from_float32, to_float32
 from tests.backends import rounded
 from tests.backends.rounded import normal, poisoned_scratch, product
 
@@ -47,6 +47,19 @@ def test_rounding_hides_no_overflow(micro, value, transpose_b):
     spoilt = np.zeros(c.shape, bool)
     spoilt[1] = spoilt[:, 4] = True
     np.testing.assert_array_equal(~np.isfinite(c), spoilt)
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_bf16_sees_weights_that_moved_by_less_than_half_a_step(transpose_b):
+    micro = RUNNABLE.get("AVX-512 BF16", TWINS["AVX-512 BF16 twin"])
+    published = to_float32(from_float32(normal(512, 64), DType.BF16), DType.BF16)
+    moved = published + abs(published) * abs(normal(64, 512).T) * 2**-11
+    ones = np.ones((1, 512), np.float32)
+    before, after = (
+        product(micro, ones, b.T.copy() if transpose_b else b, transpose_b=transpose_b).sum()
+        for b in (published, moved)
+    )
+    assert after - before == pytest.approx(np.float64(moved - published).sum(), rel=0.1)
 
 
 def test_an_outlier_does_not_erase_its_neighbours(micro):

@@ -94,18 +94,18 @@ def test_the_tile_stays_in_registers(name, vectors, cpu, product, sizes):
             "avx2 avx512bw avx512vnni avx512bf16",
             "AVX-512 VNNI,AVX-512 BF16,int8,f32",
         ),
-        ("znver4", "avx512", "avx2 avx512bw avx512vnni avx512bf16", "AVX-512 VNNI,AVX-512 BF16,int8,f32"),
+        ("znver4", "avx512", "avx2 avx512bw avx512vnni avx512bf16", "AVX-512 VNNI,AVX-512 BF16,int8,bf16"),
         ("znver4", "avx2", "avx2 avx512bw avx512vnni avx512bf16", "AVX2 int8,float32,int8,f32"),
         ("neoverse-n1", "neon", "dotprod", "Arm sdot,float32,int8,f32"),
-        ("neoverse-v1", "neon", "dotprod i8mm bf16", "Arm i8mm,Arm bf16,int8,f32"),
+        ("neoverse-v1", "neon", "dotprod i8mm bf16", "Arm i8mm,Arm bf16,int8,bf16"),
         ("apple-m4", "neon", "i8mm bf16", "Arm i8mm,Arm bf16,int8,f32"),
     ],
 )
 def test_each_processor_gets_its_fastest_kernels(cpu, vectors, features, expected):
-    # Numba itself must keep this machine's features, so only nbllm is told of the other.
+    # Numba itself must keep this machine's design, so only nbllm is told of the other.
     pretend = f"""
 import nbllm.backends.cpu.target as target
-target.FEATURES = frozenset({features!r}.split())
+target.PROCESSOR, target.FEATURES = {cpu!r}, frozenset({features!r}.split())
 """
     environment = os.environ | {"NBLLM_CPU_VECTORS": vectors}
     assert run(sys.executable, "-c", pretend + CHOICES, env=environment).strip() == expected

@@ -7,7 +7,8 @@ from nbllm.settings.writing import PRESETS
 from tests.support import GPT2, NBLLM, SMOLLM, run
 
 MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m"), "gpt2": (GPT2, "f32")}
-MODELS |= {"instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m"), "1b-q4": ("1b", "q4_k_m")}
+MODELS |= {"instruct-f32": (f"{SMOLLM}-Instruct", "f32"), "instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m")}
+MODELS |= {"1b-q4": ("1b", "q4_k_m")}
 
 
 def model_in(folder, name):

@@ -10,6 +10,7 @@ BANKING = "--field prompt=text --field completion=category -val-split 0.02"
 JOBS = {
     "every weight on a text": ("f32", "shakespeare.txt", "-val-split 0.01"),
     "LoRA on Banking77": ("instruct-q4", "banking77/train.csv", BANKING),
+    "every weight on Banking77": ("instruct-f32", "banking77/train.csv", BANKING),
 }
 
 
@@ -18,14 +19,14 @@ def test_auto_keeps_the_gain(benchmark, folder, job):
     model, data, flags = JOBS[job]
 
     def fall(matmul):
-        line = f"-f {public_data(data)} {flags} -c 512 --steps 100 --matmul {matmul} -o {matmul}.gguf"
+        line = f"-f {public_data(data)} {flags} -c 512 --steps 100 --matmul {matmul} -o tuned-{matmul}.gguf"
         result = command(folder, "finetune", model, line)
         print(
             f"\n{job}, {result['matmul']}: {result['val_loss_before']:.4f} to {result['val_loss_after']:.4f}"
         )
         return result["val_loss_before"] - result["val_loss_after"]
 
-    if fastest_products(quantized=model != "f32") == "f32":
+    if fastest_products(quantized=model.endswith("q4")) == "f32":
         pytest.skip("auto is f32 for this job on this processor")
     kept = benchmark.pedantic(lambda: fall("auto") / fall("f32"), rounds=1)
     print(f"auto keeps {kept:.1%}")

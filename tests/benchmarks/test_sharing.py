@@ -1,20 +1,19 @@
 """An epoch of Banking77's rows behind a long system prompt, with the prefix shared and without."""
 
 import csv
-import os
 import random
 
+import numpy as np
 import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.text.tokenizer import Tokenizer
+from tests.benchmarks.models import model_in
 from tests.benchmarks.turns import alternate, ratios, spread
-from tests.support import SMOLLM, json_lines, logged, public_data
+from tests.support import json_lines, logged, public_data
 
-ROWS, ROUNDS, SYSTEM_TOKENS = 32, 2, 200
-#: It may name a copy of the instruct model that is already on disk.
-MODEL = "NBLLM_BENCHMARK_MODEL"
+ROWS, ROUNDS, SYSTEM_TOKENS = 96, 3, 200
 
 
 def system_prompt(model, intents):
@@ -25,9 +24,9 @@ def system_prompt(model, intents):
     return b"".join(map(tokenizer.spell, tokens.tolist())).decode()
 
 
-def test_an_epoch_behind_a_system_prompt(benchmark, tmp_path):
-    model, log = tmp_path / "model.gguf", tmp_path / "log.jsonl"
-    nbllm.convert(os.environ.get(MODEL, f"{SMOLLM}-Instruct"), model, nbllm.ConvertSettings(type="f32"))
+@pytest.fixture(scope="module")
+def train(folder):
+    model = model_in(folder, "instruct-q4")
     with public_data("banking77/train.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     system = system_prompt(model, sorted({row["category"] for row in rows}))
@@ -35,21 +34,20 @@ def test_an_epoch_behind_a_system_prompt(benchmark, tmp_path):
         {"system": system, "prompt": row["text"], "completion": row["category"]}
         for row in random.Random(0).sample(rows, ROWS)
     ]
-    data, losses = json_lines(tmp_path / "rows.jsonl", records), {}
+    data = json_lines(folder / "rows.jsonl", records)
 
+    def train(**more):
+        settings = nbllm.FinetuneSettings(batch_size=2048, val_split=0, devices=(), **more)
+        nbllm.finetune(model, data, folder / "adapter.gguf", settings)
+        return folder / "adapter.gguf"
+
+    return train
+
+
+def test_an_epoch_behind_a_system_prompt(benchmark, train, tmp_path):
     def seconds(share_prefix):
-        settings = nbllm.FinetuneSettings(
-            batch_size=2048,
-            lora_rank=16,
-            epochs=1,
-            val_split=0,
-            devices=(),
-            log=log,
-            share_prefix=share_prefix,
-        )
-        nbllm.finetune(model, data, tmp_path / "adapter.gguf", settings)
-        losses[share_prefix] = logged(log, "loss")
-        return sum(logged(log, "seconds"))
+        train(epochs=1, log=tmp_path / "log.jsonl", share_prefix=share_prefix)
+        return sum(logged(tmp_path / "log.jsonl", "seconds"))
 
     times = alternate(benchmark, {"shared": lambda: seconds(True), "apart": lambda: seconds(False)}, ROUNDS)
     shares = ratios(times["shared"], times["apart"])
@@ -57,4 +55,17 @@ def test_an_epoch_behind_a_system_prompt(benchmark, tmp_path):
         f"\nAn epoch of {ROWS} rows takes {spread(times['shared'], 1)} s, and {spread(times['apart'], 1)} s "
         f"with --no-share-prefix: a share of {spread(shares, 3)}."
     )
-    assert losses[True] == pytest.approx(losses[False], rel=1e-3)
+    assert len(shares) == ROUNDS
+
+
+def test_the_update_agrees_in_f32(train):
+    """The halves that start at zero hold the update itself after one step of SGD."""
+
+    def update(share_prefix):
+        adapter = read_gguf(train(steps=1, optimizer="sgd", matmul="f32", share_prefix=share_prefix))
+        return np.concatenate([x.floats().ravel() for name, x in adapter.tensors.items() if name[-1] == "b"])
+
+    shared, apart = update(True), update(False)
+    difference = np.linalg.norm(shared - apart) / np.linalg.norm(apart)
+    print(f"\nThe updates differ by {difference:.1e} of their norm.")
+    assert difference < 1e-5

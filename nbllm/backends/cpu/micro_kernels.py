@@ -9,11 +9,14 @@ from nbllm.backends.cpu.instructions import Instruction
 from nbllm.backends.cpu.int8 import SIGNED_BYTES, SMALL_BYTES, UNSIGNED_BYTES
 from nbllm.backends.cpu.packing import Format, pack_float_a, pack_float_b, rounding_packers
 from nbllm.backends.cpu.register_tile import RegisterTile
-from nbllm.backends.cpu.target import FEATURES, WIDTH
+from nbllm.backends.cpu.target import FEATURES, PROCESSOR, WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, multiply
 from nbllm.backends.cpu.weights import PAIR
 from nbllm.backends.cpu.word_tile import word_multiplier
 from nbllm.runtime.precision import Products
+
+#: The designs whose bf16 instruction outruns their float32 one. On a Xeon or an Apple core it is slower.
+FAST_AT_BF16 = ("znver", "neoverse-v", "neoverse-n2", "neoverse-n3", "grace")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ def has_products(products: Products) -> bool:
 def fastest_products(quantized: bool) -> Products:
     """What training steps should use here, where the model's frozen weights are quantized or not.
 
-    It times nothing, so that every run on one machine agrees. It never chooses bf16, whose rounding hides a
-    weight's small changes from the forward pass: docs/products.md has the measurement.
+    It goes by the processor's design and times nothing, so that every run on one machine agrees.
     """
-    return "int8" if quantized and has_products("int8") else "f32"
+    if quantized and has_products("int8"):
+        return "int8"
+    if has_products("bf16") and PROCESSOR.startswith(FAST_AT_BF16):
+        return "bf16"
+    return "f32"

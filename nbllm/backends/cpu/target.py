@@ -13,10 +13,14 @@ from nbllm.errors import NbllmError
 WIDTHS = {"avx512": 64, "avx2": 16, "neon": 16, "sse": 8}
 
 
+#: LLVM's name for the design that Numba compiles for, such as "znver4".
+PROCESSOR: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
+
+
 def _features() -> frozenset[str]:
     """Those that Numba compiles for, which its own settings can narrow."""
     listed = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-    if (numba.config.CPU_NAME or binding.get_host_cpu_name()).startswith("apple-m"):
+    if PROCESSOR.startswith("apple-m"):
         listed += ",+dotprod"  # LLVM lists none on macOS, and goes by the name
     return frozenset(each[1:] for each in listed.split(",") if each.startswith("+"))
 
