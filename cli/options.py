@@ -167,7 +167,9 @@ model = together(
 text = together(
     heading("Data"),
     flag(
-        "-f --file FILE...", "A text, a data set, a folder of them, or - for standard input. It may repeat."
+        "-f --file FILE...",
+        "A text, a document, a data set, a folder of them, hf:OWNER/NAME[:SPLIT], or - for standard input. "
+        "It may repeat.",
     ),
     flag("-bf --binary-file FILE...", "The text, with its line ends left as they are."),
     flag("-p --prompt TEXT", "The text itself."),

@@ -20,6 +20,8 @@ from nbllm.formats.gguf_writer import write_gguf
 
 ROOT = Path(__file__).parent.parent
 TINY, LIGHTHOUSE, HARBOUR = (ROOT / "data" / name for name in ("tiny.gguf", "lighthouse.txt", "harbour.txt"))
+#: Model-written records in the shapes that people's data has.
+SHAPES = ROOT / "tests" / "datasets" / "records"
 NBLLM = [sys.executable, "-m", "nbllm_cli"]
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 #: Awkward on purpose: no dimension is a multiple of a vector.

@@ -10,7 +10,6 @@ import struct
 import tempfile
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,14 +18,14 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from nbllm import host
-from nbllm.datasets.samples import SampleReader, Tally
-from nbllm.datasets.sources import name_of
+from nbllm.datasets.files import DataFile, name_of
+from nbllm.datasets.notices import Tally
+from nbllm.datasets.samples import SampleReader
 from nbllm.dtypes import Array, DType
 from nbllm.errors import NbllmError
 from nbllm.formats.mapped import MappedFile
 from nbllm.formats.output import atomic_write, writing
 from nbllm.settings import TextSettings
-from nbllm.text.reading import TextFile
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Corpus:
         start = end - _FOOTER.unpack_from(mapped.bytes, end)[0]
         about = json.loads(mapped.bytes[start:end])
         self.sequences: Array = np.frombuffer(mapped.bytes[4 * about["tokens"] : start], SEQUENCE)
-        self.tally = Tally(Counter(about["kinds"]), Counter(about["losses"]), about["examples"])
+        self.tally = Tally.described(about)
         #: It is one plain text, which has no samples to keep apart.
         self.is_one_text: bool = about["is_one_text"]
         #: The inputs of the longest sequence that came from a record.
@@ -67,7 +66,7 @@ class Corpus:
 
 
 def _write(
-    file: IO[bytes], files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None
+    file: IO[bytes], files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None
 ) -> None:
     tally, table, written, checksum, longest = Tally(), bytearray(), 0, 0, 0
     size, reported = sum(each.path.stat().st_size for each in files), time.monotonic()
@@ -78,10 +77,10 @@ def _write(
             start, context_only, fingerprint = written, 0, hashlib.blake2b(digest_size=8)
             for piece in filter(len, sequence):
                 if piece[-1] < 0:  # what follows the last target has no effect
-                    piece = piece[: np.flatnonzero(piece >= 0)[-1] + 1]
+                    piece = piece[: (piece >= 0).nonzero()[0][-1] + 1]
                 file.write(piece.data)
                 fingerprint.update(piece.data)
-                context_only += int((piece[int(written == start) :] < 0).sum())
+                context_only += int(np.count_nonzero(piece[int(written == start) :] < 0))
                 written, checksum = written + len(piece), zlib.crc32(piece.data, checksum)
                 if on_reading and time.monotonic() - reported > 0.2:
                     on_reading(min(size - 1, sum(each.position for each in files)), size, written)
@@ -91,7 +90,7 @@ def _write(
             longest = max(longest, (count - 1) * sample.is_record)
     if on_reading:
         on_reading(size, size, written)
-    about = vars(tally) | {
+    about = tally.description() | {
         "tokens": written,
         "files": starts,
         "is_one_text": reader.is_one_text(files),
@@ -105,7 +104,7 @@ def _write(
     file.flush()
 
 
-def _key(files: Sequence[TextFile], reader: SampleReader) -> str:
+def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
     """Of the contents and of all that bears on the tokens, this code included."""
     package, settings = Path(__file__).parent.parent, reader.settings
     code = sorted([*package.glob("datasets/*.py"), *package.glob("text/*.py")])
@@ -116,7 +115,8 @@ def _key(files: Sequence[TextFile], reader: SampleReader) -> str:
     metadata = reader.model.metadata
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
-    about = [[(x.name, x.verbatim) for x in files], vocabulary, chosen, reader.template.setup]
+    names = [(each.name, each.verbatim, each.notices) for each in files]
+    about = [names, vocabulary, chosen, reader.template.setup, sorted(reader.finder.endings.untrained)]
     digest.update(json.dumps([*about, reader.is_one_text(files) or reader.limit], default=str).encode())
     return digest.hexdigest()[:32]
 
@@ -149,7 +149,7 @@ def _prune(folder: Path) -> None:
             path.unlink()
 
 
-def _mapped(files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
+def _mapped(files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
     is_large = sum(file.path.stat().st_size for file in files) >= LARGE_BYTES
     folder = _cache_folder() if is_large else None
     if folder is None:
@@ -168,7 +168,7 @@ def _mapped(files: Sequence[TextFile], reader: SampleReader, on_reading: OnReadi
 
 
 def load_corpus(
-    files: Sequence[TextFile], reader: SampleReader, on_reading: OnReading | None = None
+    files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None = None
 ) -> Corpus:
     """Reads every record, so a bad one is found before the long work starts."""
     corpus = Corpus(name_of(files), _mapped(files, reader, on_reading))
@@ -177,4 +177,6 @@ def load_corpus(
     elif not len(corpus.sequences):
         emptiness = "holds only white space" if files[0].start() else "is empty"
         raise NbllmError(f"{corpus.name} {emptiness}. At least 2 tokens of text are needed.")
+    else:
+        corpus.tally.report_notices()
     return corpus

@@ -10,7 +10,10 @@ from typing import Any
 
 import ijson
 
-from nbllm.datasets.records import RecordError, Schema, plain_name
+from nbllm.datasets.messages import is_turn
+from nbllm.datasets.notices import NoteAt, RecordError
+from nbllm.datasets.records import Schema
+from nbllm.datasets.values import is_empty, plain_name, unused_fields
 from nbllm.errors import NbllmError
 from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
@@ -35,15 +38,15 @@ def _not_json(error: Exception) -> str:
     return f"it is not valid JSON ({text.splitlines()[0].rstrip('.'):.100})"
 
 
-def json_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
+def json_lines(file: TextFile, unit: str = "line") -> Iterator[tuple[str, Any]]:
     """Each record's place, and its value or its `RecordError`."""
     for number, line in enumerate(file.lines(), 1):
-        if line := line.strip(PADDING):
+        if line := line.strip(PADDING).removesuffix(","):  # a comma stays where an array was cut into lines
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
                 value = RecordError(_not_json(error))
-            yield f"line {number}", value
+            yield f"{unit} {number}", value
 
 
 def _standard(lexeme: re.Match[str]) -> str:
@@ -126,11 +129,16 @@ class Parser:
         return builder.value
 
 
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and bool({"role", "from"} & set(map(plain_name, value)))
+def _wrapped_key(value: Any, schema: Schema) -> str | None:
+    """Of the only list in an object that is no record itself."""
+    if not isinstance(value, dict) or schema.knows(list(map(plain_name, value))):
+        return None
+    keys = [key for key, each in value.items() if isinstance(each, list)]
+    first = value[keys[0]][0] if len(keys) == 1 and value[keys[0]] else None
+    return keys[0] if isinstance(first, dict) and not is_turn(first) else None
 
 
-def json_values(file: TextFile, schema: Schema) -> Iterator[tuple[str, Any]]:
+def json_values(file: TextFile, schema: Schema, note: NoteAt = lambda *_: None) -> Iterator[tuple[str, Any]]:
     """An array is opened, unless it is one conversation's turns. So is the only list of a wrapping object."""
     if not any(chunk.strip(PADDING) for chunk in file.chunks()):
         return
@@ -139,18 +147,18 @@ def json_values(file: TextFile, schema: Schema) -> Iterator[tuple[str, Any]]:
         place = f"line {parser.line}"
         if first[0] != "start_array":
             value = parser.value(first)
-            is_unknown = isinstance(value, dict) and not schema.kind_of(list(map(plain_name, value)))
-            lists = [each for each in value.values() if isinstance(each, list)] if is_unknown else []
-            if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict) and not _is_turn(lists[0][0]):
-                yield from ((f"record {number}", each) for number, each in enumerate(lists[0], 1))
-            else:
+            if (key := _wrapped_key(value, schema)) is None:
                 yield place, value
+                continue
+            if others := [name for name, each in value.items() if name != key and not is_empty(each)]:
+                note(unused_fields(others, " around its records")._replace(subject="file"), place)
+            yield from ((f"record {number}", each) for number, each in enumerate(value[key], 1))
             continue
         turns: list[Any] = []
         parser.in_array = True
         for number, event in enumerate(itertools.takewhile(lambda x: x[0] != "end_array", parser.events), 1):
             line, value = parser.line, parser.value(event)
-            if _is_turn(value) and len(turns) == number - 1 and schema.kind_of(list(value)) is None:
+            if len(turns) == number - 1 and is_turn(value) and not schema.knows(list(value)):
                 turns.append(value)
             else:
                 yield f"line {line}, record {number}", value

@@ -1,21 +1,33 @@
 """Tells a file's format from its name or its first lines, and reads its records."""
 
+import itertools
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Any
 
+from nbllm.datasets.files import PARQUET_MAGIC, RECORD_SUFFIXES, DataFile, suffix_of
 from nbllm.datasets.json_records import PADDING, Parser, json_lines, json_values
-from nbllm.datasets.records import Schema, plain_name
-from nbllm.datasets.sources import PARQUET_MAGIC
-from nbllm.datasets.tables import find_header, parquet_records, table_records
+from nbllm.datasets.notices import Notice, Tally, reinterpreted
+from nbllm.datasets.records import Schema
+from nbllm.datasets.tables import (
+    LINES_SEARCHED,
+    Header,
+    find_header,
+    is_named,
+    parquet_records,
+    table_records,
+)
+from nbllm.datasets.values import plain_name
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
 from nbllm.text.reading import TextFile
 
 FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "parquet": "Parquet"}
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
+FORMAT_NAMES |= {"csv": "CSV", "tsv": "TSV", "records": "Python"}
+#: The first records of a file tell which fields it has.
+RECORDS_SURVEYED = 8
 
 
 def _starts_with_record(file: TextFile, schema: Schema) -> bool:
@@ -23,42 +35,104 @@ def _starts_with_record(file: TextFile, schema: Schema) -> bool:
         parser = Parser(file)
         with suppress(NbllmError):
             record = parser.value(next(event for event in parser.events if event[0] == "start_map"))
-            return schema.kind_of(list(map(plain_name, record))) is not None
+            return schema.knows(list(map(plain_name, record)))
     return False
 
 
 def looks_like_json_lines(file: TextFile) -> bool:
-    return bool(re.match(r'\s*(\{ ?".*\}[ \t\r]*\n\s*\{|\[ ?\{.*\][ \t\r]*\n\s*\[)', next(file.chunks())))
+    start = next(file.chunks())
+    return bool(re.match(r'\s*(\{ ?".*\},?[ \t\r]*\n\s*\{|\[ ?\{.*\][ \t\r]*\n\s*\[)', start))
 
 
-def _table_format(first_line: str, schema: Schema) -> str | None:
-    header = find_header([first_line], schema)
+def _header_in_text(file: TextFile, schema: Schema) -> Header | None:
+    """Only where there is no suffix to go by may a title stand above it, as a text can quote a table."""
+    lines = next(file.chunks()).lstrip().split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
+    header = find_header(lines[:1] if suffix_of(file.name) else lines, schema)
     if not header or len(header.names) < 2 or any(name.count("_") > 2 for name in header.names):
         return None  # a single word, or a sentence with commas
-    return "tsv" if header.separator == "\t" else "csv"
+    return header
 
 
-def format_of(file: TextFile, settings: TextSettings) -> str:
-    """A file with another suffix is plain text, unless it begins with a known record or header."""
-    if settings.data_format or settings.verbatim:
-        return settings.data_format or "text"
+def format_of(file: DataFile, settings: TextSettings) -> str:
+    """A file with another suffix is plain text, unless a program has plainly written records into it."""
+    if file.layout or settings.data_format or settings.verbatim:
+        return file.layout or settings.data_format or "text"
     if file.start().startswith(PARQUET_MAGIC):
         return "parquet"
-    schema = Schema(settings)
-    start = next(file.chunks()).lstrip()
-    found = _SUFFIXES.get(PurePath(file.name.lower().removesuffix(".gz")).suffix)
+    schema, found = Schema(settings), RECORD_SUFFIXES.get(suffix_of(file.name))
     if found in ("json", "jsonl") or (found is None and _starts_with_record(file, schema)):
         # The content decides between the two, since each is often saved under the other's name.
         if looks_like_json_lines(file):
             return "jsonl"
-        return "json" if re.match(r"\[|\{\s*\n", start) else found or "jsonl"
-    return found or _table_format(start.partition("\n")[0], schema) or "text"
+        return "json" if re.match(r"\[|\{\s*\n", next(file.chunks()).lstrip()) else found or "jsonl"
+    if found is None and (header := _header_in_text(file, schema)) and not header.is_spaced:
+        return "tsv" if header.separator == "\t" else "csv"
+    return found or "text"
 
 
-def records_of(file: TextFile, layout: str, schema: Schema) -> Iterator[tuple[str, Any]]:
-    """Each record's place in the file, and its value or its `RecordError`."""
+def doubt_about_text(file: DataFile, settings: TextSettings) -> Notice | None:
+    if file.layout or settings.data_format or settings.verbatim:
+        return None
+    if looks_like_json_lines(file):
+        return Notice("is read as plain text. If it is JSON Lines, give --data-format jsonl", subject="file")
+    if _header_in_text(file, Schema(settings)):
+        text = "is read as plain text. If it is a table, give --data-format csv"
+        return reinterpreted(text, logging.WARNING, "file")
+    return None
+
+
+def _schema_for(
+    file: DataFile, names: list[str], is_table: bool, settings: TextSettings, tally: Tally
+) -> Schema:
+    schema, columns = Schema(settings).fitted(names), list(filter(is_named, names))
+    if (
+        is_table
+        and len(columns) == 2
+        and not schema.kind_of(names)
+        and settings.data_kind in (None, "completion")
+    ):
+        prompt, completion = schema.for_two_columns(columns)
+        text = f"has two columns, so {prompt!r:.60} is read as the prompt and {completion!r:.60} as the reply"
+        tally.note(Notice(f"{text}. To choose otherwise, give --field", subject="file"), file.name)
+        schema = Schema(settings, schema.fields | {"prompt": prompt, "completion": completion})
+    given = {field: plain_name(name) for field, name in settings.fields.items()}
+    tally.fields_applied |= {
+        field for field, name in schema.fields.items() if given.get(field) == plain_name(name)
+    }
+    tally.field_names = tally.field_names or names[:50]
+    return schema
+
+
+def records_of(
+    file: DataFile, layout: str, settings: TextSettings, tally: Tally
+) -> tuple[Schema, Iterator[tuple[str, Any]]]:
+    """The schema that fits the file, and each record's place with its value or its `RecordError`."""
+
+    def note(notice: Notice, place: str) -> None:
+        tally.note(notice, f"{file.name}, {place}")
+
     if layout == "parquet":
-        return parquet_records(file)
-    if layout == "jsonl":
-        return json_lines(file)
-    return json_values(file, schema) if layout == "json" else table_records(file, schema)
+        records = parquet_records(file, note)
+    elif layout in ("jsonl", "records"):
+        records = json_lines(file, "line" if layout == "jsonl" else "record")
+    else:
+        records = (json_values if layout == "json" else table_records)(file, Schema(settings), note)
+    first = list(itertools.islice(records, RECORDS_SURVEYED))
+    names = dict.fromkeys(
+        plain_name(key) for _, record in first if isinstance(record, dict) for key in record
+    )
+    schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally)
+
+    def rows() -> Iterator[tuple[str, Any]]:
+        for place, record in itertools.chain(first, records):
+            if (columns := schema.columns_of(record)) is None:
+                yield place, record
+                continue
+            note(
+                reinterpreted("is a set of columns, which is read as a row for each index", subject="record"),
+                place,
+            )
+            for at, values in enumerate(zip(*columns.values(), strict=True)):
+                yield f"{place}, index {at}", record | dict(zip(columns, values, strict=True))
+
+    return schema, rows()

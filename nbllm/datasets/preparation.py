@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from datetime import date
 
 from nbllm.datasets.corpus import Corpus, OnReading, load_corpus
+from nbllm.datasets.files import DataFile
+from nbllm.datasets.notices import Tally
 from nbllm.datasets.samples import SampleReader
+from nbllm.datasets.values import quoted
+from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.progress import OnProgress, Progress
 from nbllm.settings import InputSettings, TextSettings
 from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
-from nbllm.text.reading import TextFile
 from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,9 +51,18 @@ def note_long_context(model: ModelFile, context: int) -> None:
         )
 
 
+def require_fields_applied(tallies: Sequence[Tally], settings: TextSettings) -> None:
+    applied = {field for tally in tallies for field in tally.fields_applied}
+    flags = [f"--field {field}={name}" for field, name in settings.fields.items() if field not in applied]
+    if flags:
+        names = next((tally.field_names for tally in tallies if tally.field_names), None)
+        found = f"The data has the fields {quoted(names)}." if names else "The data is plain text."
+        raise NbllmError(f"{' '.join(flags)} fits none of the files. {found}")
+
+
 def prepare_data(
     model: ModelFile,
-    groups: Sequence[Sequence[TextFile]],
+    groups: Sequence[Sequence[DataFile]],
     settings: TextSettings,
     on_progress: OnProgress | None,
     today: date | None = None,
@@ -59,6 +71,7 @@ def prepare_data(
     note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
     corpora = [load_corpus(each, reader, on_progress and _reporter(on_progress)) for each in groups if each]
+    require_fields_applied([corpus.tally for corpus in corpora], settings)
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
     return corpora, reader.tokenizer, context

@@ -1,194 +1,320 @@
 """Recognizes a record by its field names, and turns it into a document or a conversation."""
 
-import ast
-import json
+import logging
 import math
 import re
 import reprlib
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from nbllm.datasets.messages import Conversation, Turn, is_turn, tools_of, turns_in, turns_of
+from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
+from nbllm.datasets.values import (
+    Fields,
+    as_flag,
+    as_list,
+    as_text,
+    is_empty,
+    parsed,
+    plain_name,
+    unused_fields,
+)
 from nbllm.settings import TextSettings
 
-Message: TypeAlias = dict[str, Any]
+#: A kind's fields, with the names that they go by.
+Names: TypeAlias = dict[str, tuple[str, ...]]
 
-#: Each kind's fields, with the names that they go by. The first kind whose fields a record has is its kind.
-_REQUIRED: dict[str, dict[str, tuple[str, ...]]] = {
+_PROMPT = ("prompt", "question", "input")
+#: The first kind whose fields a record has is its kind.
+_REQUIRED: dict[str, Names] = {
     "messages": {"messages": ("messages",)},
     "sharegpt": {"conversations": ("conversations", "conversation")},
     "alpaca": {"instruction": ("instruction",), "output": ("output", "response")},
-    "completion": {
-        "prompt": ("prompt", "question", "input"),
-        "completion": ("completion", "response", "answer", "output"),
-    },
+    "completion": {"prompt": _PROMPT, "completion": ("completion", "response", "answer", "output")},
     "text": {"text": ("text",)},
 }
-_OPTIONAL = {"system": ("system", "system_prompt"), "tools": ("tools",), "input": ("input", "context")}
-_ROLE_NAMES = {
-    "system": "system developer",
-    "user": "user human",
-    "assistant": "assistant gpt chatgpt bot model function_call",
-    "tool": "tool function observation function_response ipython",
+_PAIR: Names = {"chosen": ("chosen",), "rejected": ("rejected",)}
+_PAIR_PROMPT = ("messages", "conversations", "conversation", "instruction", *_PROMPT)
+_OPTIONAL: Names = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "input": ("input", "context"),
 }
-_ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases.split()}
-
-
-class RecordError(Exception):
-    """The cause, without the place."""
+_LABELS = ("label", "kto_tag")
+_HISTORY = reinterpreted("has a history, which is read as earlier exchanges whose replies train")
+_VARIABLES = reinterpreted("has chat_template_kwargs of its own, which are passed to the template")
+_FUNCTIONS = reinterpreted("has functions, which are read as tools")
+_TURNS_IN_A_CELL = reinterpreted("has a list of messages in a cell, which is read as those messages")
+_GIVEN_SYSTEM = Notice("is given the system turn of -sys", logging.INFO)
+_OWN_SYSTEM = Notice("has a system turn already, which -sys does not replace", logging.INFO)
 
 
 @dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    #: The indices of the messages that train.
-    replies: list[int]
-    tools: list[Any] | None = None
+class Pair:
+    """A preferred reply and a worse one, to the same prompt."""
+
+    chosen: Conversation
+    rejected: Conversation
 
 
-def plain_name(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff").strip().lower())
+@dataclass(frozen=True)
+class Labelled:
+    """A reply that is marked as good or as bad."""
+
+    conversation: Conversation
+    is_good: bool
 
 
-def _text(value: Any, field: str) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, list):  # content in parts
-        for part in value:
-            if not isinstance(part, str) and not (isinstance(part, dict) and "text" in part):
-                raise RecordError(f"{field} has a part that is not text: {reprlib.repr(part)}")
-        return "".join(_text(part if isinstance(part, str) else part["text"], field) for part in value)
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise RecordError(f"{field} should be text, and is {reprlib.repr(value)}")
-    return value
+Record: TypeAlias = str | Conversation | Pair | Labelled
 
 
-def _parsed(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas writes it."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value)
-    return value
-
-
-def _list(value: Any, field: str) -> list[Any]:
-    value = _parsed(value or [])
-    if not isinstance(value, list):
-        raise RecordError(f"{field} should be a list, and is {reprlib.repr(value)}")
-    return value
-
-
-def _tool_call(call: Any) -> Message:
-    """Templates expect the arguments as an object, and OpenAI's format has them as a string."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or "name" not in function:
-        raise RecordError(f"a tool call has no function name: {reprlib.repr(call)}")
-    function = function | {"arguments": _parsed(function.get("arguments", {}))}
-    return {"type": "function", **(call if "function" in call else {}), "function": function}
-
-
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise RecordError(f"message {number} should be an object, and is {reprlib.repr(turn)}")
-    message = {plain_name(key): value for key, value in turn.items() if value is not None}
-    role = plain_name(message.pop("role", None) or message.pop("from", ""))
-    if role not in _ROLES:
-        raise RecordError(f"message {number} has the role {role!r}, not system, user, assistant or tool")
-    if not {"content", "value", "tool_calls"} & set(map(plain_name, turn)):
-        raise RecordError(f"message {number} has no content")
-    content = message.pop("content", None) if "value" not in message else message.pop("value")
-    if role == "function_call":
-        calls = _parsed(content)
-        content, message["tool_calls"] = "", calls if isinstance(calls, list) else [calls]
-    if _ROLES[role] == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    thoughts = [message[name] for name in ("reasoning_content", "thinking", "reasoning") if name in message]
-    if thoughts:
-        message |= {"reasoning_content": thoughts[0], "thinking": thoughts[0]}  # templates read either
-    if calls := _list(message.pop("tool_calls", None), "tool_calls"):
-        message["tool_calls"] = list(map(_tool_call, calls))
-    return message | {"role": _ROLES[role], "content": _text(content, f"message {number}")}
-
-
-def _messages(turns: list[Any]) -> list[Message]:
-    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
-
-
-def _as_turns(value: Any, role: str, field: str) -> list[Message]:
-    is_turns = isinstance(value, list) and all(isinstance(x, dict) and "text" not in x for x in value)
-    return _messages(value) if is_turns else [{"role": role, "content": _text(value, field)}]
+class Row(dict[str, Any]):
+    """A record from a text table, whose cells are all strings."""
 
 
 class Schema:
     """The kinds and field names that the settings allow."""
 
-    def __init__(self, settings: TextSettings) -> None:
-        given = {field: (plain_name(name),) for field, name in settings.fields.items()}
+    def __init__(self, settings: TextSettings, fields: Mapping[str, str] | None = None) -> None:
+        """`fields` are those of --field that apply. A schema without them knows only the usual names."""
+        self.settings, self.fields = settings, dict(fields or {})
+        given: Names = {field: (plain_name(name),) for field, name in self.fields.items()}
         kinds = [settings.data_kind] if settings.data_kind else list(_REQUIRED)
         kinds = [kind for kind in kinds if given.keys() & _REQUIRED[kind].keys()] or kinds
         self._optional = {field: given.get(field, names) for field, names in _OPTIONAL.items()}
         self._required = {
             kind: {field: given.get(field, names) for field, names in _REQUIRED[kind].items()}
-            | {field: given[field] for field in given.keys() & _OPTIONAL.keys()}
             for kind in kinds
         }
+        #: --field completion=chosen asks for the good replies of pairs.
+        self._takes_chosen = ("chosen",) in (given.get("completion"), given.get("output"))
+        self._pair_prompt = given.get("prompt") or given.get("instruction") or _PAIR_PROMPT
+        if self._takes_chosen or not (settings.data_kind or given.keys() - _OPTIONAL.keys() - {"prompt"}):
+            self._required["pair"] = _PAIR
+
+    def fitted(self, names: Collection[str]) -> "Schema":
+        """For a file with these fields. --field applies if the file has what it names, and needs no more."""
+        present = {field: name for field, name in self.settings.fields.items() if plain_name(name) in names}
+        if not present:
+            return self
+        given = Schema(self.settings, present)
+        return given if given.kind_of(names) or not self.kind_of(names) else self
 
     def kind_of(self, names: Collection[str]) -> str | None:
+        present = set(names)
         for kind, fields in self._required.items():
-            if all(any(name in names for name in aliases) for aliases in fields.values()):
+            if not any(map(present.isdisjoint, fields.values())):
                 return kind
         return None
+
+    def knows(self, names: Collection[str]) -> bool:
+        return self.fitted(names).kind_of(names) is not None
+
+    def names_read(self, names: Collection[str]) -> set[str]:
+        """Those among a table's columns that go into its samples."""
+        fields = self._optional | self._required.get(self.kind_of(names) or "", {})
+        return {name for aliases in fields.values() for name in aliases if name in names}
+
+    def for_two_columns(self, names: list[str]) -> tuple[str, str]:
+        """The prompt's and the completion's, for a table whose header does not say."""
+        first, second = names
+        known = self._required["completion"]
+        is_reversed = second in (*known["prompt"], "instruction") or first in known["completion"]
+        return (second, first) if is_reversed else (first, second)
 
     def expected(self) -> str:
         kinds = (" and ".join(names[0] for names in fields.values()) for fields in self._required.values())
         return f"{'; or '.join(kinds)}. Name other fields as in --field prompt=NAME --field completion=NAME"
 
-    def read(self, record: Any) -> tuple[str, str | Conversation]:
-        """The record's kind and content."""
+    def columns_of(self, record: Any) -> dict[str, list[Any]] | None:
+        """If the fields that a record needs are all lists of one length, it is many records."""
+        if type(record) is not dict:
+            return None
+        columns = {key: column for key, value in record.items() if (column := _as_column(value))}
+        if not columns:
+            return None
+        by_name = {plain_name(key): column for key, column in columns.items()}
+        kind = self.kind_of(list(map(plain_name, record)))
+        if kind is None or self.kind_of(by_name) != kind:
+            return None
+        if kind in ("messages", "sharegpt") and not any(isinstance(x[0], list) for x in by_name.values()):
+            return None
+        needed = {name for aliases in self._required[kind].values() for name in aliases} & by_name.keys()
+        lengths = {len(by_name[name]) for name in needed}
+        if len(lengths) > 1:
+            return None
+        return {key: column for key, column in columns.items() if len(column) in lengths}
+
+    def read(self, record: Any, note: Note) -> tuple[str, Record]:
+        """The record's kind and content. `note` hears of every field that is not in that content."""
         if isinstance(record, str | list):
             record = {"text" if isinstance(record, str) else "messages": record}
         if not isinstance(record, Mapping):
             raise RecordError(f"a record should be an object, and this is {reprlib.repr(record)}")
-        record = {plain_name(key): value for key, value in record.items()}
-        kind = self.kind_of(record)
+        fields = Fields(_with_turns_parsed(record, note) if isinstance(record, Row) else record, note)
+        kind = self.kind_of(fields.names)
         if kind is None:
-            raise RecordError(f"its fields are {reprlib.repr(list(record))}, and it needs {self.expected()}")
-        names = {
-            field: next((name for name in aliases if name in record), None)
-            for field, aliases in (self._optional | self._required[kind]).items()
-        }
-        if kind == "completion" and names["input"] == names["prompt"]:
-            names["input"] = None
-        fields = {field: record.get(name) for field, name in names.items()}
-        return kind, _text(fields["text"], "text") if kind == "text" else _conversation(kind, fields)
+            raise RecordError(f"its fields are {reprlib.repr(fields.names)}, and it needs {self.expected()}")
+        content: Record
+        if self._is_pair(kind, fields):
+            kind, content = "pair", self._pair(fields, note)
+        elif kind == "text":
+            content = _document(fields, self._required[kind]["text"], note)
+        else:
+            content = self._conversation(kind, fields, note)
+        fields.finish()
+        return kind, content
+
+    def _is_pair(self, kind: str, fields: Fields) -> bool:
+        """Some data sets have the chosen reply in the usual fields too, and those are read as usual."""
+        if kind == "pair" or "pair" not in self._required or not all(name in fields for name in _PAIR):
+            return kind == "pair"
+        if kind in ("messages", "sharegpt"):
+            (names,) = self._required[kind].values()
+            name = next(name for name in names if name in fields)
+            last = turns_of(as_list(fields.peek(name), name)[-1:], lambda _: None)
+            return not last or last[0].message["role"] != "assistant"
+        return self._takes_chosen
+
+    def _pair(self, fields: Fields, note: Note) -> Pair | Conversation:
+        name = next((name for name in self._pair_prompt if name in fields), None)
+        prompt = turns_in(fields.take(name), "user", name, note) if name else []
+        chosen = turns_in(fields.take("chosen"), "assistant", "chosen", note)
+        prompt, chosen = _prompt_once(prompt, chosen, note)
+        good = self._assembled(prompt, chosen, fields, note)
+        if self._takes_chosen:
+            note(reinterpreted("is a preference pair, of which only the chosen reply trains"))
+            fields.take("rejected")
+            return good
+        rejected = _prompt_once([], turns_in(fields.take("rejected"), "assistant", "rejected", note), note)[1]
+        before = good.messages[: len(good.messages) - len(chosen)]
+        messages = before + [turn.message for turn in rejected]
+        return Pair(good, replace(good, messages=messages, replies=list(range(len(before), len(messages)))))
+
+    def _conversation(self, kind: str, fields: Fields, note: Note) -> Conversation | Labelled:
+        prompt: list[Turn] = []
+        if kind in ("messages", "sharegpt"):
+            ((field, names),) = self._required[kind].items()
+            rest = turns_of(as_list(fields.take(*names), field), note)
+        else:
+            (asked, asked_as), (answered, answered_as) = self._required[kind].items()
+            prompt = turns_in(_take_first(fields, asked_as), "user", asked, note)
+            rest = turns_in(_take_first(fields, answered_as), "assistant", answered, note)
+        conversation = self._assembled(prompt, rest, fields, note)
+        for name in _LABELS:
+            if (is_good := as_flag(fields.peek(name))) is not None:
+                fields.take(name)
+                return Labelled(conversation, is_good)
+        return conversation
+
+    def _assembled(self, prompt: list[Turn], rest: list[Turn], fields: Fields, note: Note) -> Conversation:
+        """Adds the optional fields. The prompt's own replies are only context."""
+        if prompt and (extra := as_text(_take_first(fields, self._optional["input"]), "input", note)).strip():
+            prompt[-1].message["content"] += f"\n\n{extra}"
+        turns = [Turn(turn.message, may_train=False) for turn in prompt] + rest
+        opening = int(bool(turns) and turns[0].message["role"] == "system")
+        turns[opening:opening] = _history(fields.take("history"), note)
+        turns = self._system_turn(turns, fields, note) + turns
+        messages = [turn.message for turn in turns]
+        # A reply with nothing before it is a greeting, or a sign that a column is empty.
+        first = next((at for at, x in enumerate(messages) if x["content"].strip()), math.inf)
+        replies = [at for at, turn in enumerate(turns) if at > first and _is_reply(turn)]
+        if not is_empty(fields.peek("functions")) and is_empty(fields.peek("tools")):
+            note(_FUNCTIONS)
+        tools = tools_of(fields.take(*self._optional["tools"]), note)
+        return Conversation(messages, replies, tools, _variables(fields.take("chat_template_kwargs"), note))
+
+    def _system_turn(self, turns: list[Turn], fields: Fields, note: Note) -> list[Turn]:
+        """The one that is to be added, if any. Beside a system turn, a field for one stays unused."""
+        own = [turn.message["content"] for turn in turns if turn.message["role"] == "system"]
+        names, given = self._optional["system"], self.settings.system_prompt
+        if own:
+            fields.take(*(name for name in names if fields.peek(name) == own[0]))
+        system = "" if own else as_text(fields.take(*names), "system", note)
+        if given is not None:
+            note(_OWN_SYSTEM if own or system.strip() else _GIVEN_SYSTEM)
+        if system.strip():
+            return [Turn({"role": "system", "content": system})]
+        return [] if own or given is None else [Turn({"role": "system", "content": given})]
 
 
-def _conversation(kind: str, fields: Mapping[str, Any]) -> Conversation:
-    prompt: list[Message] = []
-    if kind in ("messages", "sharegpt"):
-        (field,) = _REQUIRED[kind]
-        rest = _messages(_list(fields[field], field))
-    else:
-        asked, answered = _REQUIRED[kind]
-        prompt = _as_turns(fields[asked], "user", asked)
-        rest = _as_turns(fields[answered], "assistant", answered)
-        if prompt and (extra := _text(fields["input"], "input")).strip():
-            prompt[-1]["content"] += f"\n\n{extra}"
-    system = _text(fields["system"], "system")
-    if system.strip() and all(message["role"] != "system" for message in prompt + rest):
-        prompt.insert(0, {"role": "system", "content": system})
-    # A reply with nothing before it is a greeting, or a sign that a column is empty.
-    first = next((at for at, message in enumerate(prompt + rest) if message["content"].strip()), math.inf)
-    replies = [
-        at
-        for at, message in enumerate(rest, len(prompt))
-        if at > first
-        and message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or "tool_calls" in message)
-    ]
-    return Conversation(prompt + rest, replies, _list(fields["tools"], "tools") or None)
+def _take_first(fields: Fields, names: tuple[str, ...]) -> Any:
+    """Even if it is empty: a later name may be a field with another meaning."""
+    return fields.take(*[name for name in names if name in fields][:1])
+
+
+def _is_reply(turn: Turn) -> bool:
+    message = turn.message
+    has_body = bool(message["content"].strip()) or "tool_calls" in message
+    return turn.may_train and message["role"] == "assistant" and has_body
+
+
+def _document(fields: Fields, names: tuple[str, ...], note: Note) -> str:
+    value = fields.take(*names)
+    if isinstance(value, dict):
+        raise RecordError(f"text should be text, and is {reprlib.repr(value)}")
+    if len(unused := fields.unused()) == 1 and not re.match(r"(?i)id$|column \d|unnamed|$", unused[0]):
+        flags = f"--field prompt={names[0]} --field completion={unused[0][:60]}"
+        note(Notice(f"{unused_fields(unused).text}. To train it as the reply, give {flags}"))
+        fields.take_rest()
+    return as_text(value, "text", note)
+
+
+def _history(value: Any, note: Note) -> list[Turn]:
+    """Alpaca's is a list of pairs of a question and its answer."""
+    if not (exchanges := as_list(value, "history")):
+        return []
+    note(_HISTORY)
+    if all(map(is_turn, exchanges)):
+        return turns_of(exchanges, note)
+    turns = []
+    for exchange in exchanges:
+        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+            raise RecordError(f"history should be pairs of texts, and has {reprlib.repr(exchange)}")
+        turns += turns_in(exchange[0], "user", "history", note)
+        turns += turns_in(exchange[1], "assistant", "history", note)
+    return turns
+
+
+def _variables(value: Any, note: Note) -> dict[str, Any]:
+    if is_empty(value):
+        return {}
+    if not isinstance(variables := parsed(value), dict):
+        raise RecordError(f"chat_template_kwargs should be an object, and is {reprlib.repr(value)}")
+    note(_VARIABLES)
+    return variables
+
+
+def _prompt_once(prompt: list[Turn], reply: list[Turn], note: Note) -> tuple[list[Turn], list[Turn]]:
+    """A pair's reply may come as a whole conversation, which then repeats the prompt."""
+    if reply[0].message["role"] == "assistant":
+        return prompt, reply
+    repeated = [turn.message["content"] for turn in reply]
+    if any(turn.message["content"] not in ("", *repeated) for turn in prompt):
+        note(Notice("has a prompt that is not used, as its chosen reply is a conversation with another"))
+    return reply[:-1], reply[-1:]
+
+
+def _as_column(value: Any) -> list[Any] | None:
+    """pandas writes a column as an object whose keys are the indices."""
+    if isinstance(value, dict) and value and all(str(key).isdecimal() for key in value):
+        return list(value.values())
+    if isinstance(value, list) and value and dict not in map(type, value):
+        return value
+    return None
+
+
+def _with_turns_parsed(row: Row, note: Note) -> dict[str, Any]:
+    """Only in a table is a text that spells a list of turns taken for one."""
+    record = dict(row)
+    for key, cell in row.items():
+        if re.match(r"""\[\s*\{\s*["'](role|from|content|value)["']\s*:""", cell):
+            turns = parsed(cell)
+            if isinstance(turns, list) and all(map(is_turn, turns)):
+                record[key] = turns
+                if plain_name(key) not in ("messages", "conversations", "conversation"):
+                    note(_TURNS_IN_A_CELL)
+            elif re.search(r"""["']role["']\s*:\s*["'](user|assistant)""", cell):
+                raise RecordError(f"{key} looks like a list of messages, but is not valid JSON or Python")
+    return record

@@ -1,92 +1,152 @@
-"""Finds the replies in a rendered conversation, for any template, by rendering it up to each of them.
+"""Finds what a model must write for each reply of a conversation, for any template.
 
-A reply is what the template adds to the prompt that a server would send. No marker is searched for, so a
-message that quotes one cannot mislead.
+A reply follows the very prompt that a server would send for it, and runs up to a token on which servers stop.
+It is found by rendering the conversation up to it, so a message that quotes a marker cannot mislead.
 """
 
 import functools
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from nbllm.datasets.records import Conversation, Message, RecordError
-from nbllm.datasets.template import ChatTemplate
-from nbllm.text.tokenizer import Tokenizer, shared_start
+from nbllm.datasets.calls import CallShape
+from nbllm.datasets.endings import Endings
+from nbllm.datasets.messages import Conversation, Message, split_reasoning, with_reasoning
+from nbllm.datasets.notices import Note, RecordError, reinterpreted
+from nbllm.datasets.probes import ANSWER, QUESTION, plain_reply
+from nbllm.datasets.template import ChatTemplate, Rendered, text_of
+from nbllm.datasets.thoughts import Thoughts
+from nbllm.formats.model_file import ModelFile
+from nbllm.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+#: Later replies are rendered one by one, as they may not fit a window.
+REPLIES_AHEAD = 8
+#: The last characters of a prompt, by which its end is found in another rendering.
+ANCHOR = 8
+_INLINE = reinterpreted("has a <think> block, which is read as its reasoning", logging.DEBUG)
+_RESHAPED = reinterpreted(
+    "has tool calls that are passed in the shape that the template takes", logging.DEBUG
+)
+_COMPOSED = reinterpreted("has a reply that continues the prompt's thought block, or gets one", logging.DEBUG)
 
 
-@dataclass
-class Transcript:
+class Reply(NamedTuple):
+    prompt: str
     text: str
-    #: The start and stop of each reply with its end marker.
-    spans: list[tuple[int, int]]
-
-
-def _probe(content: str) -> Message:
-    return {"role": "assistant", "content": content}
+    #: The token after the text.
+    stop: int
+    #: What the template writes after that. The model has stopped by then, so it does not train.
+    trailer: str
 
 
 class ReplyFinder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._template, self._tokenizer = template, tokenizer
+    def __init__(self, model: ModelFile, template: ChatTemplate, tokenizer: Tokenizer, limit: int) -> None:
+        """No reply is looked for beyond `limit` tokens, as rendering every one takes quadratic time."""
+        self._template, self._tokenizer, self._limit = template, tokenizer, limit
+        self._calls = CallShape(template)
+        self.thoughts = Thoughts(template)
+        self.endings = Endings(model, template, tokenizer)
+
+    def fitted(self, conversation: Conversation, note: Note) -> Conversation:
+        """With its reasoning and its tool calls where this template looks for them."""
+        if not self._template.exists:
+            return conversation
+        messages = [self._fitted(x, note) if x["role"] == "assistant" else x for x in conversation.messages]
+        return conversation if messages == conversation.messages else replace(conversation, messages=messages)
+
+    def _fitted(self, message: Message, note: Note) -> Message:
+        if "</think>" in message["content"] and "thinking" not in message and not self.thoughts.leaves_inline:
+            reasoning, answer = split_reasoning(message["content"])
+            message = with_reasoning(message | {"content": answer}, reasoning)
+            note(_INLINE)
+        if (reshaped := self._calls.fitted(message)) != message:
+            note(_RESHAPED)
+        return reshaped
+
+    def start(self, conversations: Sequence[Conversation]) -> Callable[[], list[Rendered]]:
+        """Begins the renderings that most conversations need."""
+        if not (conversations and self._template.exists):
+            return lambda: [{} for _ in conversations]
+        wanted = [
+            (each, [cut for at in each.replies[:REPLIES_AHEAD] for cut in ((at, True), (at + 1, False))])
+            for each in conversations
+        ]
+        return self._template.start(wanted)
+
+    def replies(self, conversation: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
+        """None if the template's prompt does not lead to one of them."""
+        replies, next_count = [], self._limit
+        for at in conversation.replies:
+            message = conversation.messages[at]
+            prompt = self._rendered(conversation, at, True, ready)
+            text = self._text_after(prompt, conversation, at, ready, note)
+            if not text:
+                return None
+            if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
+                raise RecordError("the chat template leaves out tool calls, so this reply would train empty")
+            replies.append(Reply(prompt, *self.endings.ended(text, message, note)))
+            if len(prompt) > next_count and at != conversation.replies[-1]:
+                if len(self._tokenizer.encode(prompt, parse_special=True)) > self._limit:
+                    break
+                next_count = 2 * len(prompt)
+        return replies
+
+    def untemplated(self, conversation: Conversation, has_headings: bool, note: Note) -> list[Reply]:
+        *asked, reply = conversation.messages
+        texts = [message["content"] for message in asked]
+        if has_headings:
+            texts[-1] = f"### Instruction:\n{texts[-1]}\n\n### Response:\n"
+        return [
+            Reply(
+                "\n\n".join(texts), *self.endings.ended(reply["content"], plain_reply(reply["content"]), note)
+            )
+        ]
+
+    def _rendered(self, conversation: Conversation, count: int, is_prompt: bool, ready: Rendered) -> str:
+        if (count, is_prompt) in ready:
+            return text_of(ready[count, is_prompt])
+        messages = conversation.messages[:count]
+        return self._template.render(messages, conversation.tools, is_prompt, conversation.variables)
+
+    def _with_last(self, conversation: Conversation, at: int, last: Message) -> str:
+        messages = [*conversation.messages[:at], last]
+        return self._template.render(messages, conversation.tools, variables=conversation.variables)
+
+    def _text_after(
+        self, prompt: str, conversation: Conversation, at: int, ready: Rendered, note: Note
+    ) -> str | None:
+        message = conversation.messages[at]
+        whole = self._rendered(conversation, at + 1, False, ready)
+        reasoning = message.get("reasoning_content", "").strip()
+        if whole.startswith(prompt) and not reasoning:
+            return whole[len(prompt) :]
+        if reasoning:
+            bare = self._with_last(conversation, at, with_reasoning(message, ""))
+            if whole.startswith(prompt) and whole != bare:
+                return whole[len(prompt) :]
+            whole = bare
+        answer = self._answer_in(whole, self.thoughts.before_block(prompt), conversation, at)
+        if answer is None:
+            return None
+        text = self.thoughts.reply_after(prompt, reasoning, answer, conversation.variables)
+        if text != answer or self.thoughts.before_block(prompt) != prompt:
+            note(_COMPOSED)
+        return text
+
+    def _answer_in(self, whole: str, header: str, conversation: Conversation, at: int) -> str | None:
+        if whole.startswith(header):
+            return whole[len(header) :]
+        before, found, _ = self._with_last(conversation, at, plain_reply(ANSWER)).rpartition(ANSWER)
+        anchor = header[-ANCHOR:]
+        start = before.rfind(anchor) + len(anchor)
+        # Some templates move the system turn to the last message, but reach a reply in the same way.
+        is_adjacent = anchor in before and not self.thoughts.without_empty_block(before[start:]).strip()
+        if not is_adjacent:  # others write no header after a tool's result, though their prompt has one
+            start = len(before)
+        is_reached = is_adjacent or anchor == self._usual_anchor
+        return whole[start:] if found and is_reached and whole.startswith(before[:start]) else None
 
     @functools.cached_property
-    def _trailer(self) -> str:
-        """What follows a reply's end marker. The model has stopped by then, so it does not train."""
-        try:
-            text = self._template.render([{"role": "user", "content": "?"}, _probe("\ue000")], None)
-        except RecordError:
-            return ""
-        ending = text.rpartition("\ue000")[2]
-        end = self._tokenizer.end_of_first_marker(ending)
-        if end is None:
-            log.warning(
-                "%s ends a reply with %r, which holds no control token of this vocabulary. "
-                "The tuned model will need that text as a stop string.",
-                self._template.name,
-                ending[:60],
-            )
-        return ending[end:] if end else ""
-
-    def _reply(self, conversation: Conversation, at: int) -> Transcript | None:
-        """The served prompt and one reply. None if the template's prompt does not lead to that reply."""
-        render = functools.partial(self._template.render, tools=conversation.tools)
-        before, message = conversation.messages[:at], conversation.messages[at]
-        prompt, whole = render(before, prompt=True), render([*before, message])
-        if "tool_calls" in message:
-            without = {key: value for key, value in message.items() if key != "tool_calls"}
-            if whole == render([*before, without]):
-                raise RecordError("the chat template leaves out tool calls, so this reply would train empty")
-        if not whole.startswith(prompt):
-            # Some templates move the system turn to the last message, but reach a reply in the same way.
-            probes = [render([*before, _probe(letter)]) for letter in "AB"]
-            header = probes[0][: shared_start(*probes)]
-            start = header.rfind(prompt[-8:]) + len(prompt[-8:])
-            if prompt[-8:] not in header or header[start:].strip() or not whole.startswith(header[:start]):
-                return None
-            whole = prompt + whole[start:]
-        stop = len(whole.removesuffix(self._trailer))
-        return Transcript(whole, [(len(prompt), stop)]) if stop > len(prompt) else None
-
-    def _replies(self, conversation: Conversation, limit: int) -> Iterator[Transcript | None]:
-        """Stops once the text is past `limit` tokens, as rendering every reply takes quadratic time."""
-        next_count = limit
-        for at in conversation.replies:
-            yield (reply := self._reply(conversation, at))
-            if reply and len(reply.text) > next_count:
-                if len(self._tokenizer.encode(reply.text[: reply.spans[-1][0]], parse_special=True)) > limit:
-                    return
-                next_count = 2 * len(reply.text)
-
-    def transcripts(self, conversation: Conversation, limit: int) -> list[Transcript] | None:
-        """Replies share a transcript wherever a later rendering leaves the earlier ones as they were."""
-        transcripts: list[Transcript] = []
-        for reply in self._replies(conversation, limit):
-            if reply is None:
-                return None
-            last = transcripts[-1] if transcripts else None
-            if last and reply.text.startswith(last.text[: last.spans[-1][1]]):
-                reply.spans = transcripts.pop().spans + reply.spans
-            transcripts.append(reply)
-        return transcripts
+    def _usual_anchor(self) -> str:
+        return self.thoughts.before_block(self._template.render([QUESTION], prompt=True))[-ANCHOR:]

@@ -1,38 +1,44 @@
-"""Tokenizes files into samples, and counts what was cut or left out."""
+"""Tokenizes files into samples, and counts what was cut, changed or left out."""
 
 import functools
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
 import numpy as np
 
-from nbllm.datasets.layouts import FORMAT_NAMES, format_of, looks_like_json_lines, records_of
-from nbllm.datasets.records import Conversation, RecordError, Schema
-from nbllm.datasets.replies import ReplyFinder, Transcript
-from nbllm.datasets.template import ChatTemplate
+from nbllm.datasets.files import DataFile
+from nbllm.datasets.layouts import FORMAT_NAMES, doubt_about_text, format_of, records_of
+from nbllm.datasets.messages import Conversation
+from nbllm.datasets.notices import Note, Notice, RecordError, Tally, reinterpreted
+from nbllm.datasets.omissions import Omissions
+from nbllm.datasets.records import Labelled, Pair, Schema
+from nbllm.datasets.replies import Reply, ReplyFinder
+from nbllm.datasets.sequences import ReplyEncoder
+from nbllm.datasets.template import ChatTemplate, Rendered
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.settings import TextSettings
 from nbllm.text.pieces import encode_in_pieces
-from nbllm.text.reading import TextFile, expand_escapes
+from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
+#: Records are rendered and tokenized in batches of at most this size.
+BATCH_RECORDS, BATCH_CHARACTERS = 256, 2**18
 _KIND_NAMES = {"completion": "prompt/completion", "sharegpt": "ShareGPT", "alpaca": "Alpaca"}
-_LOSSES = {
-    "invalid": "invalid and skipped",
-    "empty": "left out for having no text, no prompt or no reply",
-    "cut": "cut at a turn to fit a window; a larger -c keeps more",
-    "long": "left out because the first reply does not fit a window; a larger -c keeps more",
-    "unreachable": "left out because the chat template's prompt does not lead to the reply",
-}
+_INVALID = reinterpreted("is invalid and skipped", logging.WARNING)
+_EMPTY = Notice("is left out for having no text, no prompt or no reply")
+_CUT = Notice("is cut at a turn to fit a window; a larger -c keeps more")
+_LONG = Notice("is left out because the first reply does not fit a window; a larger -c keeps more")
+_UNREACHABLE = Notice("is left out because the chat template's prompt does not lead to the reply")
+_BAD = reinterpreted(
+    "is labelled false and left out; only the rows that are labelled true train", logging.WARNING
+)
+_FRAMED = reinterpreted("has its own BOS or EOS, so none is added", logging.DEBUG)
 
 
 @dataclass
@@ -42,34 +48,21 @@ class Sample:
     file: str
     origin: str
     #: Each is one run of attention, in pieces. A conversation may need several, and all else has one.
-    sequences: list[Iterable[Array]]
+    sequences: Sequence[Iterable[Array]]
     is_record: bool = True
 
 
 @dataclass
-class Tally:
-    #: Records or files, by their description.
-    kinds: Counter[str] = field(default_factory=Counter)
-    losses: Counter[str] = field(default_factory=Counter)
-    #: Where each kind of loss first happened.
-    examples: dict[str, str] = field(default_factory=dict)
+class _Item:
+    """A record on its way to being a sample."""
 
-    def lose(self, loss: str, origin: str) -> None:
-        self.losses[loss] += 1
-        self.examples.setdefault(loss, origin)
-
-    def report(self, name: str, has_samples: bool) -> None:
-        losses = [
-            f"{count:,} sample{'s are' if count > 1 else ' is'} {_LOSSES[loss]} "
-            f"(first: {self.examples[loss]})."
-            for loss, count in self.losses.items()
-        ]
-        if not has_samples:
-            problem = "has no usable sample" if losses else "is empty"
-            raise NbllmError(" ".join([f"{name} {problem}.", *losses]))
-        log.info("%s: %s.", name, "; ".join(f"{count:,} × {kind}" for kind, count in self.kinds.items()))
-        for line in losses:
-            log.warning("%s", line)
+    origin: str
+    kind: str = ""
+    #: None once it is left out.
+    content: str | Conversation | None = None
+    replies: list[Reply] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    error: Exception | None = None
 
 
 class SampleReader:
@@ -78,119 +71,208 @@ class SampleReader:
         self.model, self.settings, self.limit = model, settings, limit
         self.tokenizer = Tokenizer(model)
         self.template = ChatTemplate(model, self.tokenizer, settings, today)
-        self._finder, self._schema = ReplyFinder(self.template, self.tokenizer), Schema(settings)
+        self.finder = ReplyFinder(model, self.template, self.tokenizer, limit)
+        self._omissions = Omissions(self.template, self.finder.thoughts)
 
-    def is_one_text(self, files: Sequence[TextFile]) -> bool:
+    def is_one_text(self, files: Sequence[DataFile]) -> bool:
         return len(files) == 1 and format_of(files[0], self.settings) == "text"
 
-    def text_pieces(self, file: TextFile, keep_final_newline: bool = False) -> Iterator[Array]:
+    def text_pieces(self, file: DataFile, keep_final_newline: bool = False) -> Iterator[Array]:
         chunks: Iterable[str] = file.chunks(keep_final_newline)
         if self.settings.escape:
             chunks = [expand_escapes("".join(chunks), file.name)]
         return encode_in_pieces(self.tokenizer, chunks, self.settings.parse_special, file.name)
 
-    def _framed(self, pieces: Iterable[Array], eos: int | None) -> Iterator[Array]:
-        before, after = (np.array([] if x is None else [x], np.int32) for x in (self.tokenizer.bos, eos))
-        return itertools.chain([before], pieces, [after])
+    def notices_of(self, file: DataFile) -> list[Notice]:
+        """Those that concern it as a whole."""
+        if format_of(file, self.settings) != "text":
+            return file.notices
+        doubt = doubt_about_text(file, self.settings)
+        return [*file.notices, *filter(None, [doubt]), *self._marker_notices(file.chunks())]
+
+    def _marker_notices(self, chunks: Iterable[str]) -> list[Notice]:
+        if self.settings.parse_special:
+            return []
+        found = (marker for chunk in chunks for marker in self._end_markers if marker in chunk)
+        advice = "which is read as plain text. To read markers as their tokens, give --parse-special"
+        return [Notice(f"has the marker {marker}, {advice}") for marker in itertools.islice(found, 1)]
+
+    @functools.cached_property
+    def _end_markers(self) -> list[str]:
+        special = self.tokenizer.special
+        return [special.spellings[at] for at in sorted(self.tokenizer.end_ids & special.control)]
 
     @functools.cached_property
     def _eos(self) -> int:
         return self.tokenizer.require_eos()
 
-    def read(self, files: Sequence[TextFile], tally: Tally) -> Iterator[Sample]:
+    def _framed(self, pieces: Iterable[Array], eos: int | None, note: Note) -> Iterator[Array]:
+        """A text that spells its own BOS or EOS gets no second one."""
+        last = None
+        for piece in filter(len, pieces):
+            if last is None and self.tokenizer.bos is not None:
+                if piece[0] == self.tokenizer.bos:
+                    note(_FRAMED)
+                else:
+                    yield np.array([self.tokenizer.bos], np.int32)
+            last = piece[-1]
+            yield piece
+        if eos is not None and last == eos:
+            note(_FRAMED)
+        elif eos is not None:
+            yield np.array([eos], np.int32)
+
+    def read(self, files: Sequence[DataFile], tally: Tally) -> Iterator[Sample]:
         """One text alone is framed as llama.cpp frames it. Among others, each ends with EOS."""
         alone = self.is_one_text(files)
         try:
             for file in files:
-                layout = format_of(file, self.settings)
+                layout, note = format_of(file, self.settings), functools.partial(tally.note, origin=file.name)
+                for notice in self.notices_of(file):
+                    note(notice)
                 if layout != "text":
                     yield from self._records(file, layout, tally)
                     continue
-                tally.kinds[FORMAT_NAMES[layout]] += 1
-                if not self.settings.data_format and looks_like_json_lines(file):
-                    log.warning(
-                        "%s is read as plain text. If it is JSON Lines, give --data-format jsonl.", file.name
-                    )
+                tally.kinds[file.kind or FORMAT_NAMES[layout]] += 1
                 if any(chunk.strip() for chunk in file.chunks()):
-                    pieces = self._framed(self.text_pieces(file), self.tokenizer.eos if alone else self._eos)
+                    eos = self.tokenizer.eos if alone else self._eos
+                    pieces = self._framed(self.text_pieces(file), eos, note)
                     yield Sample(file.name, file.name, [pieces], is_record=False)
                 else:
-                    tally.lose("empty", file.name)
+                    note(_EMPTY)
         finally:
             self.template.close()
 
-    def _records(self, file: TextFile, layout: str, tally: Tally) -> Iterator[Sample]:
-        for place, record in records_of(file, layout, self._schema):
-            origin = f"{file.name}, {place}"
-            try:
-                kind, sequences, loss = self._tokenized(record, origin)
-            except (RecordError, UnicodeError) as error:
-                cause = (
-                    error if isinstance(error, RecordError) else "it holds half of a Unicode surrogate pair"
-                )
-                if not self.settings.skip_invalid:
-                    raise NbllmError(f"{origin}: {cause}. --skip-invalid leaves such records out.") from None
-                tally.lose("invalid", f"{origin}: {cause}")
-                continue
-            tally.kinds[f"{kind} in {FORMAT_NAMES.get(layout, layout.upper())}"] += 1
-            if loss:
-                tally.lose(loss, origin)
-            if sequences:
-                yield Sample(file.name, origin, sequences)
+    def _records(self, file: DataFile, layout: str, tally: Tally) -> Iterator[Sample]:
+        """The template renders one batch in its own process, while this one tokenizes the batch before."""
+        schema, records = records_of(file, layout, self.settings, tally)
+        earlier: Iterable[Sample] = ()
+        for batch in _in_batches(records):
+            items = [self._item(f"{file.name}, {place}", record, schema) for place, record in batch]
+            chats = [item.content for item in items if isinstance(item.content, Conversation)]
+            rendering = self.finder.start(chats)
+            yield from earlier
+            earlier = self._samples(file, layout, items, rendering, tally)
+        yield from earlier
 
-    def _tokenized(self, record: Any, origin: str) -> tuple[str, list[Iterable[Array]], str | None]:
-        """The record's description, its sequences, and what of it was lost."""
-        if isinstance(record, RecordError):
-            raise record
-        kind, content = self._schema.read(record)
-        name = _KIND_NAMES.get(kind, kind)
-        if isinstance(content, str):
-            if not content.strip():
-                return name, [], "empty"
-            pieces = list(encode_in_pieces(self.tokenizer, [content], self.settings.parse_special, origin))
-            return name, [self._framed(pieces, self._eos)], None
-        name += " (through the chat template)" if self.template.exists else " (with no chat template)"
-        if not content.replies:
-            return name, [], "empty"
-        if self.template.exists:
-            transcripts = self._finder.transcripts(content, self.limit)
-        else:
-            transcripts = [self._untemplated(kind, content, origin)]
-        if transcripts is None:
-            return name, [], "unreachable"
-        marked = [self._marked(each, is_last=each is transcripts[-1]) for each in transcripts]
-        kept = sum(replies for _, replies in marked)
-        loss = None if kept == len(content.replies) else "cut" if kept else "long"
-        return name, [[tokens] for tokens, replies in marked if replies], loss
-
-    def _untemplated(self, kind: str, conversation: Conversation, origin: str) -> Transcript:
-        *asked, reply = (message["content"] for message in conversation.messages)
-        roles = [message["role"] for message in conversation.messages if message["role"] != "system"]
-        if kind in ("messages", "sharegpt") or roles != ["user", "assistant"]:
+    def _item(self, origin: str, record: Any, schema: Schema) -> _Item:
+        item = _Item(origin)
+        try:
+            if isinstance(record, RecordError):
+                raise record
+            item.kind, content = schema.read(record, item.notices.append)
+        except RecordError as error:
+            item.error = error
+            return item
+        if isinstance(content, Pair):
             raise NbllmError(
-                f"{origin} is a conversation, and there is no chat template for {self.model.name}. "
+                f"{origin} is a preference pair, with a chosen and a rejected reply. nbllm does not train on "
+                "preferences. To train on the chosen replies alone, give --field completion=chosen."
+            )
+        if isinstance(content, Labelled):
+            if not content.is_good:
+                item.notices.append(_BAD)
+                return item
+            content = content.conversation
+        if not (content.strip() if isinstance(content, str) else content.replies):
+            item.notices.append(_EMPTY)
+        elif isinstance(content, str):
+            item.content = content
+        else:
+            item.content = self.finder.fitted(content, item.notices.append)
+        return item
+
+    def _samples(
+        self,
+        file: DataFile,
+        layout: str,
+        items: list[_Item],
+        wait: Callable[[], list[Rendered]],
+        tally: Tally,
+    ) -> Iterator[Sample]:
+        chats = [item for item in items if isinstance(item.content, Conversation)]
+        for item, ready in zip(chats, wait(), strict=True):
+            self._find_replies(item, ready)
+        parse_special = self.template.exists or self.settings.parse_special
+        encoder = ReplyEncoder(self.tokenizer, [x for item in chats for x in item.replies], parse_special)
+        for item in items:
+            sequences = self._tokenized(item, encoder)
+            if item.error:
+                self._skip(item, tally)
+                continue
+            tally.kinds[f"{self._kind_name(item.kind)} in {FORMAT_NAMES[layout]}"] += 1
+            tally.has_replies |= bool(item.replies)
+            for notice in dict.fromkeys(item.notices):
+                tally.note(notice, item.origin)
+            if sequences:
+                yield Sample(file.name, item.origin, sequences)
+
+    def _kind_name(self, kind: str) -> str:
+        if kind == "text":
+            return kind
+        way = "through the chat template" if self.template.exists else "with no chat template"
+        return f"{_KIND_NAMES.get(kind, kind)} ({way})"
+
+    def _skip(self, item: _Item, tally: Tally) -> None:
+        is_broken = isinstance(item.error, UnicodeError)
+        cause = "it holds half of a Unicode surrogate pair" if is_broken else item.error
+        if not self.settings.skip_invalid:
+            raise NbllmError(f"{item.origin}: {cause}. --skip-invalid leaves such records out.")
+        tally.note(_INVALID, f"{item.origin}: {cause}")
+
+    def _replies(self, item: _Item, chat: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
+        if self.template.exists:
+            return self.finder.replies(chat, ready, note)
+        roles = [message["role"] for message in chat.messages if message["role"] != "system"]
+        if item.kind in ("messages", "sharegpt") or roles != ["user", "assistant"]:
+            raise NbllmError(
+                f"{item.origin} is a conversation, and there is no chat template for {self.model.name}. "
                 "Use an instruct model, or give --chat-template chatml or a Jinja file."
             )
-        if kind == "alpaca":
-            asked[-1] = f"### Instruction:\n{asked[-1]}\n\n### Response:\n"
-        prompt = "\n\n".join(asked)
-        return Transcript(prompt + reply, [(len(prompt), len(prompt + reply))])
+        return self.finder.untemplated(chat, item.kind == "alpaca", note)
 
-    def _marked(self, transcript: Transcript, is_last: bool) -> tuple[Array, int]:
-        """The tokens up to the last reply that fits, and the number of replies that do."""
-        offsets = [offset for span in transcript.spans for offset in span]
-        parse_special = self.template.exists or self.settings.parse_special
-        tokens, bounds = self.tokenizer.encode_with_bounds(transcript.text, offsets, parse_special)
-        if not self.template.exists:
-            tokens, bounds[-1] = np.append(tokens, np.int32(self._eos)), bounds[-1] + 1
-        if (bos := self.tokenizer.bos) is not None and tokens[0] != bos:  # as llama.cpp adds it to serve
-            tokens, bounds = np.insert(tokens, 0, bos), bounds + 1
-        spans = [(start, stop) for start, stop in bounds.reshape(-1, 2) if 1 < stop <= self.limit + 1]
-        if len(spans) < len(transcript.spans):
-            tokens = tokens[: spans[-1][1] if spans else 0]
-        trained = np.zeros(len(tokens), bool)
-        for start, stop in spans:
-            # The prompt that several transcripts share trains only once.
-            trained[0 if self.settings.train_on_prompts and is_last else start : stop] = True
-        trained[:1] = False
-        return np.where(trained, tokens, ~tokens), len(spans)
+    def _find_replies(self, item: _Item, ready: Rendered) -> None:
+        assert isinstance(item.content, Conversation)
+        try:
+            replies = self._replies(item, item.content, ready, item.notices.append)
+            for reply in replies or ():
+                (reply.prompt + reply.text).encode()  # here, a broken one does not spoil its batch
+        except (RecordError, UnicodeError) as error:
+            item.content, item.error = None, error
+            return
+        if replies is None:
+            item.content = None
+            item.notices.append(_UNREACHABLE)
+        item.replies = replies or []
+
+    def _tokenized(self, item: _Item, encoder: ReplyEncoder) -> list[list[Array]]:
+        content, note = item.content, item.notices.append
+        if content is None:
+            return []
+        if isinstance(content, str):
+            item.notices += self._marker_notices([content])
+            try:
+                pieces = encode_in_pieces(self.tokenizer, [content], self.settings.parse_special, item.origin)
+                return [list(self._framed(pieces, self._eos, note))]
+            except UnicodeError as error:
+                item.error = error
+                return []
+        sequences, fitting = encoder.sequences(item.replies, self.limit, self.settings.train_on_prompts, note)
+        if fitting < len(content.replies):
+            note(_CUT if fitting else _LONG)
+        if fitting:
+            find = functools.partial(self._replies, item, ready={}, note=lambda _: None)
+            item.notices += self._omissions.of(content, item.replies[:fitting], find)
+        return [[tokens] for tokens in sequences]
+
+
+def _in_batches(records: Iterable[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:
+    batch, size = [], 0
+    for place, record in records:
+        batch.append((place, record))
+        size += len(str(record))
+        if len(batch) == BATCH_RECORDS or size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

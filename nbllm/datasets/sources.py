@@ -1,114 +1,188 @@
-"""Turns paths, folders and streams into a list of files that can be read more than once."""
+"""Turns paths, folders, streams, hub ids and Python's records into files that can be read more than once."""
 
+import datetime
+import itertools
+import json
 import logging
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from nbllm.datasets import documents, folders, hub
+from nbllm.datasets.files import (
+    RECORD_SUFFIXES,
+    DataFile,
+    data_file,
+    note_shared_encoding,
+    require_data,
+    some_of,
+    suffix_of,
+)
+from nbllm.datasets.messages import is_turn
+from nbllm.datasets.notices import Notice, reinterpreted
+from nbllm.datasets.values import without_padding
 from nbllm.errors import NbllmError
 from nbllm.formats.output import writing
-from nbllm.settings import DataSource, TextSettings, TextSource
-from nbllm.text.reading import CHUNK_SIZE, BinaryFileError, TextFile
+from nbllm.settings import DataSource, TextSettings
+from nbllm.text.reading import CHUNK_SIZE, BinaryFileError
 
 log = logging.getLogger(__name__)
 
-PARQUET_MAGIC = b"PAR1"
-MOST_NAMES_LISTED = 10
-_TEXT_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+#: A file with one of these was meant to be read, so leaving it out deserves a warning.
+_DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".md", ".rtf", ".pdf", ".docx")
+_CHOSEN = reinterpreted(
+    "is from a folder whose other splits or descriptions do not train", logging.DEBUG, "file"
+)
 
 
-def listed(source: DataSource | None) -> list[TextSource]:
-    if isinstance(source, Sequence) and not isinstance(source, str):
+def _is_record(value: object) -> bool:
+    is_turns = isinstance(value, list) and bool(value) and is_turn(value[0])
+    return isinstance(value, Mapping) or is_turns
+
+
+def listed(source: DataSource | None) -> list[Any]:
+    """The sources, of which a list of records is one. It takes nothing from an iterator."""
+    if isinstance(source, list | tuple) and not (source and _is_record(source[0])):
         return list(source)
     return [] if source is None else [source]
 
 
-def name_of(files: Sequence[TextFile]) -> str:
-    return files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return value.tolist()
+    raise TypeError(f"it holds a value of the type {type(value).__name__}")
 
 
-def _require_text(file: TextFile) -> None:
-    if not file.start().startswith(PARQUET_MAGIC):
-        file.require_text()
+class _Opener:
+    def __init__(self, settings: TextSettings, splits: Collection[str]) -> None:
+        self._settings, self._splits = settings, splits
+        self.scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._numbers = itertools.count()
 
+    def _new_path(self) -> Path:
+        self.scratch = self.scratch or tempfile.TemporaryDirectory(prefix="nbllm-")
+        return Path(self.scratch.name, str(next(self._numbers)))
 
-def _in_folder(folder: Path, settings: TextSettings) -> list[TextFile]:
-    def refuse(error: OSError) -> None:
-        raise NbllmError(f"Cannot read {error.filename}: {error.strerror}.")
+    def open(self, source: Any) -> list[DataFile]:
+        if hasattr(source, "read"):
+            is_stdin = source is getattr(sys.stdin, "buffer", None)
+            return [self._stream(source, "Standard input" if is_stdin else "The text")]
+        if not isinstance(source, str | os.PathLike):
+            return self._iterable(source)
+        if hub.is_on_hub(source):
+            return self._hub(str(source))
+        if os.path.isdir(source):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
+            return self._folder(Path(source))
+        if os.path.isfile(source):  # noqa: PTH113
+            return [self._file(os.fspath(source), Path(source))]
+        try:
+            with Path(source).open("rb") as pipe:
+                return [self._stream(pipe, os.fspath(source))]
+        except OSError as error:
+            raise NbllmError(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
 
-    files, skipped = [], []
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # a link may lead back up
-            folders.clear()
-            continue
-        seen.add(real)
-        skipped += [f"{Path(parent, x)} (hidden)" for x in sorted(folders + names) if x.startswith(".")]
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.exists() and not path.is_file():
-                skipped.append(f"{path} (not a regular file)")
-                continue
+    def _file(self, name: str, path: Path, split: str | None = None) -> DataFile:
+        file = documents.as_text(data_file(name, path, self._settings), self._settings, self._new_path)
+        require_data(file, self._settings)
+        file.split = split
+        return file
+
+    def _stream(self, stream: IO[Any], name: str) -> DataFile:
+        start, path = stream.read(CHUNK_SIZE), self._new_path()
+        with writing(path), path.open("wb") as copy:
+            if isinstance(
+                start, str
+            ):  # an argument can hold bytes that are not text, which reading then names
+                copy.write((start + stream.read()).encode(errors="surrogatepass"))
+                return DataFile(name, path, verbatim=True)
+            copy.write(start)
+            copy.flush()
+            if not start.startswith((b"\x1f\x8b", b"%PDF-", b"PK\x03\x04")):
+                # An endless stream of binary must not fill the disk.
+                require_data(data_file(name, path, self._settings), self._settings)
+            shutil.copyfileobj(stream, copy)
+        return self._file(name, path)
+
+    def _folder(self, folder: Path) -> list[DataFile]:
+        files, skipped = [], list[str]()
+        chosen, others = folders.choose(folders.walk(folder, skipped), self._splits)
+        skipped += [f"{folder / name} ({reason})" for name, reason in others.items()]
+        for name, split in chosen.items():
             try:
-                _require_text(TextFile(str(path), path, settings.encoding))
-                files.append(TextFile(str(path), path, settings.encoding, settings.verbatim))
+                files.append(self._file(str(folder / name), folder / name, split))
             except BinaryFileError as error:
-                if path.name.lower().removesuffix(".gz").endswith(_TEXT_SUFFIXES):  # it was meant to be read
+                if suffix_of(name) in _DATA_SUFFIXES:
                     log.warning("%s It is left out.", error)
-                skipped.append(f"{path} (binary)")
-    if skipped:
-        more = len(skipped) - MOST_NAMES_LISTED
-        rest = f" and {more:,} more" if more > 0 else ""
-        log.info("Skipped %s%s.", ", ".join(skipped[:MOST_NAMES_LISTED]), rest)
-    if not files:
-        raise NbllmError(f"The folder {folder} holds no text or data file.")
-    return files
+                skipped.append(f"{folder / name} (binary)")
+        if skipped:
+            log.info("Skipped %s.", some_of(skipped))
+        if not files:
+            raise NbllmError(f"The folder {folder} holds no text or data file.")
+        if others:
+            files[0].notices.append(_CHOSEN)
+        return files
 
+    def _hub(self, source: str) -> list[DataFile]:
+        skipped: list[str] = []
+        fetched = hub.download(source, self._splits, self._settings.offline, skipped)
+        if skipped:
+            log.info("Skipped %s.", some_of(skipped))
+        return [self._file(*each) for each in fetched]
 
-def _spooled(stream: IO[Any], name: str, path: Path, settings: TextSettings) -> TextFile:
-    start = stream.read(CHUNK_SIZE)
-    is_text = isinstance(start, str)
-    file = TextFile(name, path, None if is_text else settings.encoding, is_text or settings.verbatim)
-    with writing(path), path.open("wb") as copy:
-        if is_text:  # a command-line argument can hold bytes that are not text, which reading then names
-            copy.write((start + stream.read()).encode(errors="surrogatepass"))
-            return file
-        copy.write(start)
-        copy.flush()
-        if not start.startswith(b"\x1f\x8b"):  # an endless stream of binary must not fill the disk
-            _require_text(file)
-        shutil.copyfileobj(stream, copy)
-    return file
+    def _iterable(self, source: Any) -> list[DataFile]:
+        """Of records, or of other sources, such as the paths that a glob finds."""
+        if isinstance(source, Mapping) and any(hasattr(each, "features") for each in source.values()):
+            splits = dict(source)
+            raise NbllmError(f"The data has the splits {', '.join(splits)}. Give one, as in data['train'].")
+        if hasattr(source, "itertuples"):  # a pandas DataFrame would give its column names
+            source = source.to_dict("records")
+        if isinstance(source, bytes) or not isinstance(source, Iterable):
+            raise NbllmError(f"Data is a path, a stream or records, and this is {type(source).__name__}.")
+        items = iter([source] if isinstance(source, Mapping) else source)
+        first = list(itertools.islice(items, 1))
+        if first and not _is_record(first[0]):
+            return [file for each in itertools.chain(first, items) for file in self.open(each)]
+        # A datasets.Dataset is held in Arrow.
+        return [self._records(itertools.chain(first, items), is_padded=hasattr(source, "features"))]
+
+    def _records(self, records: Iterable[Any], is_padded: bool) -> DataFile:
+        path, notices = self._new_path(), list[Notice]()
+        with path.open("w", encoding="ascii", newline="\n") as file:
+            for number, record in enumerate(records, 1):
+                try:
+                    plain = without_padding(record, notices.append) if is_padded else record
+                    line = json.dumps(plain, default=_plain_value)
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise NbllmError(f"The data, record {number} cannot be read: {error}.") from None
+                with writing(path):
+                    print(line, file=file)
+        return DataFile("The data", path, layout="records", notices=notices)
 
 
 @contextmanager
-def opened(source: DataSource | None, settings: TextSettings) -> Iterator[list[TextFile]]:
-    """A stream or a pipe is copied to a temporary file. A text stream is taken exactly as it is."""
-    files: list[TextFile] = []
-    with ExitStack() as stack:
+def opened(
+    source: DataSource | None, settings: TextSettings, splits: Sequence[str] = ("train",)
+) -> Iterator[list[DataFile]]:
+    """What cannot be read twice is copied to a temporary file. A text stream is taken exactly as it is.
 
-        def spool(stream: IO[Any], name: str) -> None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="nbllm-"))
-            files.append(_spooled(stream, name, Path(folder, "stream"), settings))
-
-        for each in listed(source):
-            if not isinstance(each, str | os.PathLike):
-                spool(each, "Standard input" if each is getattr(sys.stdin, "buffer", None) else "The text")
-            elif os.path.isdir(each):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
-                files += _in_folder(Path(each), settings)
-            elif os.path.isfile(each):  # noqa: PTH113
-                files.append(TextFile(os.fspath(each), Path(each), settings.encoding, settings.verbatim))
-                _require_text(files[-1])
-            else:
-                try:
-                    spool(stack.enter_context(Path(each).open("rb")), os.fspath(each))
-                except OSError as error:
-                    raise NbllmError(f"Cannot read {os.fspath(each)}: {error.strerror}.") from None
+    Of a folder or a hub data set that has splits, only the files of `splits` are given.
+    """
+    opener = _Opener(settings, splits)
+    try:
+        files = [file for each in listed(source) for file in opener.open(each)]
         if source is not None and not files:
             raise NbllmError("No text was given.")
+        note_shared_encoding(files, settings)
         yield files
+    finally:
+        if opener.scratch:
+            opener.scratch.cleanup()

@@ -9,7 +9,9 @@ from typing import Any
 
 from nbllm.datasets.json_records import json_lines, json_values
 from nbllm.datasets.layouts import looks_like_json_lines
-from nbllm.datasets.records import RecordError, Schema, plain_name
+from nbllm.datasets.notices import RecordError
+from nbllm.datasets.records import Schema
+from nbllm.datasets.values import plain_name
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
 from nbllm.text.reading import BinaryFileError, TextFile

@@ -2,30 +2,33 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from nbllm.datasets.records import Message, RecordError
+from nbllm.datasets.messages import Conversation, Message
+from nbllm.datasets.notices import RecordError
 from nbllm.errors import NbllmError
+from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY
 from nbllm.formats.model_file import ModelFile, Serving
 from nbllm.formats.ollama.templates import template_as_served
 from nbllm.settings import ReadingSettings
 from nbllm.text.reading import LONGEST_RECORD, TextFile
 from nbllm.text.tokenizer import Tokenizer
 
-TEMPLATE_KEY = "tokenizer.chat_template"
-#: For one rendering.
+#: For one request, which is one rendering or a batch of small ones.
 LIMITS = {"seconds": 10, "characters": 2 * LONGEST_RECORD, "memory": 2**30}
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+
+#: How many of a conversation's messages are rendered, and whether the prompt for a reply follows them.
+Cut: TypeAlias = tuple[int, bool]
+#: Each is a text, or the template's refusal.
+Rendered: TypeAlias = dict[Cut, str | dict[str, str]]
 
 
 def given_template(settings: ReadingSettings) -> str | None:
@@ -71,52 +74,94 @@ class ChatTemplate:
             "now": (today if "strftime_now" in str(self._sources) else date.min).isoformat(),
         }
         self._worker: subprocess.Popen[str] | None = None
+        #: It waits for the worker, so that the caller can tokenize one batch while the next is rendered.
+        self._courier: ThreadPoolExecutor | None = None
 
     @property
     def exists(self) -> bool:
         return "default" in self._sources or self._is_unknown
 
-    def _ask(self, request: Any) -> str:
-        lines = [request]
-        if self._worker is None:
+    @property
+    def source(self) -> str:
+        return "".join(self._sources.values())
+
+    def mentions(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
+
+    def _ask(self, request: list[Any]) -> Future[str]:
+        lines: list[Any] = [request]
+        if self._worker is None or self._courier is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
             pipe, lines = subprocess.PIPE, [self.setup | LIMITS, request]
             self._worker = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="ascii"
             )
-        assert self._worker.stdin and self._worker.stdout
-        with suppress(OSError):  # a worker that has ended gives no answer
-            self._worker.stdin.write("".join(json.dumps(line, default=str) + "\n" for line in lines))
-            self._worker.stdin.flush()
-        return self._worker.stdout.readline()
+            self._courier = ThreadPoolExecutor(1)
+        text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
+        return self._courier.submit(_exchange, self._worker, text)
 
-    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        """With `prompt`, the text ends with what asks the model for its reply."""
+    def _request(self, conversation: Conversation, cuts: Sequence[Cut]) -> list[Any]:
+        messages, tools = conversation.messages, conversation.tools
+        system, opening = self.setup["opening"]  # which Ollama puts before every conversation
+        if system and not (messages and messages[0]["role"] == "system"):
+            opening = [{"role": "system", "content": system}, *opening]
+        variables = {**conversation.variables, "messages": [*opening, *messages]}
+        if tools or not ("tools" in self.setup["variables"] or "tools" in variables):
+            variables["tools"] = tools
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        return [name, variables, [(len(opening) + count, is_prompt) for count, is_prompt in cuts]]
+
+    def start(self, wanted: Sequence[tuple[Conversation, Sequence[Cut]]]) -> Callable[[], list[Rendered]]:
+        """Renders in the background. The result waits for the texts, of which the last may be missing."""
         if self._is_unknown:
             raise NbllmError(
                 f"{self._model_name}: the file has no Jinja template for Ollama's chat format. "
                 "Give one with --chat-template, or get the model from Hugging Face with -hf OWNER/NAME."
             )
-        system, opening = self.setup["opening"]  # which Ollama puts before every conversation
-        if system and not (messages and messages[0]["role"] == "system"):
-            opening = [{"role": "system", "content": system}, *opening]
-        variables = {"messages": opening + messages, "add_generation_prompt": prompt}
-        if tools or "tools" not in self.setup["variables"]:
-            variables["tools"] = tools
-        line = self._ask(["tool_use" if tools and "tool_use" in self._sources else "default", variables])
-        no_answer = {"fault": f"it crashed or ran past {LIMITS['seconds']} seconds"}
-        answer = json.loads(line) if line else no_answer
-        if "fault" in answer:
-            raise NbllmError(
-                f"{self.name} cannot be used: {answer['fault']}. Give another with --chat-template."
-            )
-        if "refusal" in answer:
-            raise RecordError(f"the chat template refuses it ({answer['refusal'][:300]})")
-        return str(answer["text"])
+        line = self._ask([self._request(*each) for each in wanted])
+
+        def wait() -> list[Rendered]:
+            no_answer = {"fault": f"it crashed or ran past {LIMITS['seconds']} seconds"}
+            answer: dict[str, Any] = json.loads(line.result()) if line.result() else no_answer
+            if "fault" in answer:
+                raise NbllmError(
+                    f"{self.name} cannot be used: {answer['fault']}. Give another with --chat-template."
+                )
+            pairs = zip(wanted, answer["texts"], strict=True)
+            return [dict(zip(cuts, texts, strict=False)) for (_, cuts), texts in pairs]
+
+        return wait
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """With `prompt`, the text ends with what asks the model for its reply."""
+        cut = len(messages), prompt
+        (rendered,) = self.start([(Conversation(messages, [], tools, variables or {}), [cut])])()
+        return text_of(rendered[cut])
 
     def close(self) -> None:
-        if self._worker:
+        if self._worker and self._courier:
             self._worker.kill()
+            self._courier.shutdown()
             with suppress(OSError):
                 self._worker.communicate()
-            self._worker = None
+            self._worker = self._courier = None
+
+
+def _exchange(worker: subprocess.Popen[str], request: str) -> str:
+    assert worker.stdin and worker.stdout
+    with suppress(OSError):  # a worker that has ended gives no answer
+        worker.stdin.write(request)
+        worker.stdin.flush()
+    return str(worker.stdout.readline())
+
+
+def text_of(rendering: str | dict[str, str]) -> str:
+    if isinstance(rendering, dict):
+        raise RecordError(f"the chat template refuses it ({rendering['refusal'][:300]})")
+    return rendering

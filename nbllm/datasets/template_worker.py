@@ -2,6 +2,9 @@
 
 Jinja's sandbox stops a template from reaching Python, but not from looping for ever or filling the memory.
 A process can be given limits on both. Each line of standard input is a request, and gets one line in answer.
+
+A request is a list of conversations. Each has a template's name, its variables and the renderings that are
+wanted: a number of messages, and whether the prompt for a reply follows them.
 """
 
 import faulthandler
@@ -19,6 +22,9 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+#: These are the template's own faults. Any other error is its refusal of one conversation.
+_FAULTS = MemoryError, jinja2.TemplateSyntaxError, SecurityError, RecursionError, OverflowError
 
 
 class _Generation(Extension):
@@ -64,26 +70,43 @@ def _serve(setup: dict[str, Any]) -> None:
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: now.strftime(layout))
     compiled = functools.cache(lambda name: sandbox.from_string(setup["templates"][name]))
 
-    def render(name: str, variables: dict[str, Any]) -> str:
+    def render(name: str, variables: dict[str, Any]) -> str | dict[str, str]:
         parts, size = [], 0
-        for part in compiled(name).generate(setup["variables"] | variables):
-            parts.append(part)
-            if (size := size + len(part)) > setup["characters"]:
-                raise MemoryError
+        try:
+            for part in compiled(name).generate(variables):
+                parts.append(part)
+                if (size := size + len(part)) > setup["characters"]:
+                    raise MemoryError
+        except _FAULTS:
+            raise
+        except Exception as error:  # a template can raise anything
+            return {"refusal": str(error)}
         return "".join(parts)
+
+    def render_all(conversations: list[Any]) -> list[list[Any]]:
+        """Once the answer is large, the remaining renderings are left to be asked for one by one."""
+        answers, room = [], setup["characters"]
+        for name, given, cuts in conversations:
+            variables, texts = setup["variables"] | given, list[Any]()
+            for count, is_prompt in cuts:
+                if room > 0:
+                    cut = {"messages": given["messages"][:count], "add_generation_prompt": is_prompt}
+                    texts.append(render(name, variables | cut))
+                    room -= len(texts[-1])
+            answers.append(texts)
+        return answers
 
     for request in sys.stdin:
         faulthandler.dump_traceback_later(setup["seconds"], exit=True)  # it needs no turn at the GIL
+        answer: dict[str, Any]
         try:
-            answer = {"text": render(*json.loads(request))}
+            answer = {"texts": render_all(json.loads(request))}
         except MemoryError:
             answer = {"fault": "it makes far too much text"}
         except jinja2.TemplateSyntaxError as error:
             answer = {"fault": f"it is not valid Jinja at line {error.lineno} ({error.message})"}
-        except (SecurityError, RecursionError, OverflowError) as error:
+        except _FAULTS as error:
             answer = {"fault": f"it does what the sandbox forbids ({error})"}
-        except Exception as error:  # a template can raise anything
-            answer = {"refusal": str(error)}
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(answer), flush=True)
 

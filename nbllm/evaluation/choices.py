@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbllm.datasets.corpus import SEQUENCE
-from nbllm.datasets.records import RecordError
+from nbllm.datasets.notices import RecordError
 from nbllm.datasets.sources import opened
 from nbllm.datasets.tasks import Task, read_tasks
 from nbllm.datasets.tokens import HeldTokens

@@ -22,7 +22,7 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 @contextmanager
-def _fetching(repository: str, offline: bool) -> Iterator[None]:
+def fetching(repository: str, offline: bool, kind: str = "model") -> Iterator[None]:
     if offline:
         raise NbllmError(f"{repository} is not a file here and is not downloaded, and --offline is set.")
     log.info("Fetching %s from the Hugging Face hub.", repository)
@@ -34,7 +34,7 @@ def _fetching(repository: str, offline: bool) -> Iterator[None]:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise NbllmError(
             f"{repository} is not a file or folder here, and the hub did not provide it ({reason}). "
-            "Check the name; a gated model needs `hf auth login`."
+            f"Check the name; a gated {kind} needs `hf auth login`."
         ) from None
 
 
@@ -50,7 +50,7 @@ def download_folder(repository: str, offline: bool, weights: bool) -> Path:
             needed += shards_of(folder)
         if offline or (has_tokenizer and all(path.exists() for path in needed)):
             return folder
-    with _fetching(repository, offline):
+    with fetching(repository, offline):
         return Path(snapshot_download(repository, allow_patterns=patterns))
 
 
@@ -94,7 +94,7 @@ def download_gguf(repository: str, quantization: str | None, offline: bool) -> P
 
     if cached := _cached_gguf(repository, quantization, offline):
         return cached
-    with _fetching(f"{repository}:{quantization}" if quantization else repository, offline):
+    with fetching(f"{repository}:{quantization}" if quantization else repository, offline):
         models = _models_among(list_repo_files(repository))
         if not models:
             raise NbllmError(

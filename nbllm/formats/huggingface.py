@@ -14,6 +14,8 @@ from nbllm.formats.mapped import MappedFile
 from nbllm.formats.output import atomic_folder, write_tensor
 from nbllm.formats.stored_tensor import StoredTensor
 
+GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

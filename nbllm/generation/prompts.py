@@ -1,23 +1,40 @@
 """Turns a prompt into the tokens that a server would send."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from datetime import date
+from typing import Any
 
-from nbllm.datasets.records import RecordError
+from nbllm.datasets.messages import Message, turns_of
+from nbllm.datasets.notices import RecordError
 from nbllm.datasets.template import ChatTemplate
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
+
+def turns_for(prompt: str | Sequence[Mapping[str, Any]], system: str | None) -> list[Message]:
+    """A text is a user's turn. `system` goes first, unless there is a system turn already."""
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    try:
+        turns = [
+            each.message for each in turns_of(given, lambda x: log.log(x.level, "The prompt %s.", x.text))
+        ]
+    except RecordError as error:
+        raise NbllmError(f"The prompt cannot be used: {error}.") from None
+    if system is None or any(turn["role"] == "system" for turn in turns):
+        return turns
+    return [{"role": "system", "content": system}, *turns]
+
 
 def as_chat(
-    text: str, model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings, system: str | None = None
+    turns: list[Message], model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings
 ) -> str | None:
-    """`text` as a user's turn that awaits a reply. None if there is no template."""
-    turns = [
-        {"role": role, "content": x} for role, x in (("system", system), ("user", text)) if x is not None
-    ]
+    """The turns as a prompt that awaits a reply. None if there is no template."""
     with closing(ChatTemplate(model, tokenizer, settings, date.today())) as template:
         try:
             return template.render(turns, None, prompt=True) if template.exists else None

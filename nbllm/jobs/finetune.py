@@ -4,15 +4,18 @@ import functools
 import logging
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from nbllm import cluster
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.sources import listed
 from nbllm.datasets.template import given_template
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.scoring import score_windows
+from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.output import check_outputs, refuse_ollamas_folder
 from nbllm.models.loading import open_model
+from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan, start
 from nbllm.progress import OnProgress
@@ -23,7 +26,7 @@ from nbllm.summary.verdict import Judgement, judge
 from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.checkpoints.identity import require_same_run
 from nbllm.training.history import History
-from nbllm.training.inputs import Inputs, read_inputs
+from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.loop import Loop
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
@@ -83,30 +86,32 @@ def open_run(
     ranks = cluster.current()
     if ranks.size > 1 and optimizer_class(given).sharding == "none":
         raise SettingError("optimizer", f"is {given.optimizer}, which runs in one process. Leave out mpiexec")
-    sources = text, given.val_file, given.watch_file
+    sources = text, given.val_file, given.watch_file, *(source for source, _ in given.mix)
     data = [each for source in sources for each in listed(source)]
     named = [model, *data, given.lora, given.chat_template]
     ranks.on_first(lambda: check_outputs([output], named))
     ranks.on_first(lambda: check_outputs([given.log, given.report, given.modelfile], [*named, output], data))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
-    template = given_template(given)
+    chat = ChatFormat(given_template(given) or "", given.system_prompt or "")
 
     with ExitStack() as stack:
-        files = [stack.enter_context(opened(source, given)) for source in sources]
+        files = open_files(text, given, stack)
         file = open_model(model, given.offline)
         settings = given.with_defaults(uses_lora(file, given))
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
-        outputs = choose_outputs(file, output, template, settings, paths)
         weights = choose_weights(file, settings)
+        chat = chat_format_of(weights.tuning.adapters).updated(chat)
+        outputs = choose_outputs(file, output, chat, settings, paths)
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
-        inputs = read_inputs(weights, text, files, settings, resumed, on_progress)
+        inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress)
+        outputs = replace(outputs, chat=inputs.chat)
 
     ranks.require_same(lambda: inputs.identity["contents"] | inputs.identity["settings"])
     if resumed:
-        require_same_run(resumed, inputs.identity, inputs.data.steps, outputs.checkpoints.folder)
+        require_same_run(inputs.resumed, inputs.identity, inputs.data.steps, outputs.checkpoints.folder)
     elif settings.resume:
         log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
     schedule = Schedule(settings, inputs.data.steps_per_epoch)

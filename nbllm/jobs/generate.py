@@ -2,11 +2,11 @@
 
 import io
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 from nbllm import host
 from nbllm.datasets.preparation import model_length, note_long_context
@@ -17,11 +17,12 @@ from nbllm.formats.output import check_output
 from nbllm.formats.snapshot import content_digest, digest
 from nbllm.generation.generator import load_generator
 from nbllm.generation.prompt_cache import PromptCache
-from nbllm.generation.prompts import as_chat, prompt_tokens
+from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
 from nbllm.generation.sampling import Sampler
 from nbllm.generation.streaming import TextStream
 from nbllm.models.body import Body
 from nbllm.models.loading import open_adapters, open_model
+from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning, Weights, note_widened_types
 from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
@@ -48,7 +49,7 @@ class GenerateResult:
 
 
 def _read(prompt: str | TextSource, settings: GenerateSettings) -> str:
-    reading = TextSettings(encoding=settings.encoding)
+    reading = TextSettings(encoding=settings.encoding, data_format="text")
     with opened(io.StringIO(prompt) if isinstance(prompt, str) else prompt, reading) as files:
         if len(files) > 1:
             raise NbllmError(f"{prompt} is a folder, and a prompt is one text.")
@@ -75,26 +76,29 @@ def _identity(weights: Weights, context: int) -> str:
 
 def generate(
     model: PathLike,
-    prompt: str | TextSource,
+    prompt: str | TextSource | Sequence[Mapping[str, Any]],
     settings: GenerateSettings | None = None,
     *,
     on_text: Callable[[str], object] | None = None,
 ) -> GenerateResult:
-    """Continues `prompt`, which is the text itself, a `pathlib.Path` or a stream.
+    """Continues `prompt`, which is the text itself, a `pathlib.Path` or a stream; or replies to messages.
 
     `on_text` gets each new piece of the text, and may raise `Cancel` to end it there.
     """
     settings, cache_path = settings or GenerateSettings(), settings and settings.prompt_cache
     if cache_path:
         check_output(Path(cache_path), [model, None if isinstance(prompt, str) else prompt])
-    text, file = _read(prompt, settings), open_model(model, settings.offline)
+    is_messages = isinstance(prompt, Sequence) and not isinstance(prompt, str)
+    asked = cast(Any, prompt) if is_messages else _read(cast(TextSource, prompt), settings)
+    file = open_model(model, settings.offline)
     weights = Weights(file, Tuning(open_adapters(file, settings.lora)))
     tokenizer = Tokenizer(file)
-    if settings.is_chat:
-        if (chat := as_chat(text, file, tokenizer, settings, settings.system_prompt)) is None:
+    is_chat = settings.is_chat or is_messages
+    if is_chat:
+        served = chat_format_of(weights.tuning.adapters).applied_to(file)
+        if (asked := as_chat(turns_for(asked, settings.system_prompt), served, tokenizer, settings)) is None:
             raise file.error("it has no chat template. Leave out --chat, or give --chat-template.")
-        text = chat
-    given = prompt_tokens(text, tokenizer, settings.parse_special or settings.is_chat)
+    given = prompt_tokens(asked, tokenizer, settings.parse_special or is_chat)
     room = _room(file, len(given), settings)
     note_long_context(file, context := len(given) + room - 1)
     note_widened_types(file)

@@ -9,7 +9,7 @@ from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.lora import merged_model, modelfile_for
+from nbllm.models.lora import chat_format_of, merged_model, modelfile_for
 from nbllm.settings import Adapters, MergeSettings, PathLike
 from nbllm.summary.written_model import MergedModel, write_model
 
@@ -27,7 +27,7 @@ def merge(
     inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
     check_outputs([output, settings.modelfile], inputs)
     modelfile = None if settings.modelfile is None else Path(settings.modelfile)
-    for_ollama = modelfile_for(file, Path(output), modelfile) if modelfile else ""
+    for_ollama = modelfile_for(file, chat_format_of(adapters), Path(output), modelfile) if modelfile else ""
     note_other_parts(file)
     result, file_type = merged_model(file, adapters, settings.type, loss := RoundingLoss())
     written = write_model(result, Path(output), file_type)

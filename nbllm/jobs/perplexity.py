@@ -14,6 +14,7 @@ from nbllm.evaluation.comparison import against_file, score_all
 from nbllm.evaluation.texts import texts_in, texts_of
 from nbllm.formats.logits import LogitsFile
 from nbllm.formats.output import check_outputs
+from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, PathLike, PerplexitySettings
@@ -52,13 +53,14 @@ def _perplexity(
         raise NbllmError("No text was given.")
 
     with ExitStack() as stack:
-        groups = [stack.enter_context(opened(each, settings)) for each in sources if read is None]
+        groups = [stack.enter_context(opened(each, settings, ("valid",))) for each in sources if read is None]
         given, *_ = candidates = open_candidates(model, settings)
         inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
         ranks.on_first(lambda: check_outputs(outputs, inputs))
         if read is None:
             today = ranks.agreed(date.today())
-            texts = texts_of(*prepare_data(given.file, groups, settings, on_progress, today), settings)
+            served = chat_format_of(given.tuning.adapters).applied_to(given.file)
+            texts = texts_of(*prepare_data(served, groups, settings, on_progress, today), settings)
     for each in candidates:
         note_widened_types(each.file)
 

@@ -6,9 +6,11 @@ from datetime import date
 
 import numpy as np
 
-from nbllm.datasets.preparation import sample_limit
-from nbllm.datasets.samples import SampleReader, Tally
-from nbllm.datasets.sources import name_of, opened
+from nbllm.datasets.files import name_of
+from nbllm.datasets.notices import Tally
+from nbllm.datasets.preparation import require_fields_applied, sample_limit
+from nbllm.datasets.samples import SampleReader
+from nbllm.datasets.sources import opened
 from nbllm.models.loading import open_model
 from nbllm.settings import DataSource, PathLike, TextSettings
 
@@ -40,6 +42,10 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
         reader = SampleReader(file, settings, sample_limit(file, settings), date.today())
         spell = functools.cache(lambda token: reader.tokenizer.spell(token).decode(errors="backslashreplace"))
         if reader.is_one_text(files):
+            require_fields_applied([tally], settings)
+            for notice in reader.notices_of(files[0]):
+                tally.note(notice, files[0].name)
+            tally.report_notices()
             tokens = np.concatenate(list(reader.text_pieces(files[0], keep_final_newline=True))).tolist()
             return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=None)
         for sample in reader.read(files, tally):
@@ -50,5 +56,6 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
                     TokenizedSample(origin=sample.origin, tokens=tokens, pieces=pieces, trained=trained)
                 )
     tally.report(name_of(files), bool(samples))
+    require_fields_applied([tally], settings)
     tokens = [token for sample in samples for token in sample.tokens]
     return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=samples)

@@ -1,8 +1,10 @@
 """Starts adapters, and folds them into their model. `parametrization.Lora` applies them."""
 
+import logging
 import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,16 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
+from nbllm.formats.chat_format import CHATML, ChatFormat
 from nbllm.formats.file_types import with_tensors
-from nbllm.formats.model_file import EMBEDDING, ModelFile
+from nbllm.formats.model_file import EMBEDDING, ModelFile, Serving
 from nbllm.formats.ollama.modelfile import modelfile_text
+from nbllm.formats.ollama.templates import GO_CHATML
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 from nbllm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
@@ -62,6 +68,10 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
     return StoredTensor.streamed(weight.shape, DType.F32, stream)
 
 
+def chat_format_of(adapters: Sequence[Adapter]) -> ChatFormat:
+    return ChatFormat.of_adapters(adapter.file for adapter in adapters)
+
+
 def merged_model(
     file: ModelFile, adapters: Sequence[Adapter], file_type: str | None, loss: RoundingLoss
 ) -> tuple[ModelFile, str]:
@@ -69,13 +79,26 @@ def merged_model(
     tuned = {name: merged(file, name, adapters) for adapter in adapters for name in adapter.pairs}
     own_type = statistics.mode(file.tensors[name].dtype for name in tuned).name.lower()
     file_type = file_type or ("q8_0" if file.is_quantized else own_type)
-    return loss.watching(with_tensors(file, tuned, file_type), file, tuned), file_type
+    model = loss.watching(with_tensors(file, tuned, file_type), file, tuned)
+    return chat_format_of(adapters).applied_to(model), file_type
 
 
-def modelfile_for(base: ModelFile, result: Path, modelfile: Path) -> str:
+def _stop_strings(model: ModelFile) -> list[str]:
+    tokenizer = Tokenizer(model)
+    stops = (tokenizer.spell(each).decode(errors="ignore") for each in sorted(tokenizer.end_ids))
+    return list(filter(None, stops))
+
+
+def modelfile_for(base: ModelFile, chat: ChatFormat, result: Path, modelfile: Path) -> str:
     """Its text. Making it before the work finds what a Modelfile cannot say."""
-    if base.serving:
-        return modelfile_text(modelfile, result, base.serving, ())
-    tokenizer = Tokenizer(base)
-    stops = [tokenizer.spell(each).decode(errors="ignore") for each in sorted(tokenizer.end_ids)]
-    return modelfile_text(modelfile, result, None, list(filter(None, stops)))
+    serving = base.serving or Serving(parameters={"stop": _stop_strings(base)})
+    if chat.template == CHATML:
+        named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
+        serving = replace(serving, template=GO_CHATML, named=named)
+    elif chat.template and base.serving:
+        log.warning("The Modelfile keeps Ollama's chat format. See that it matches --chat-template.")
+    elif chat.template:
+        log.warning(
+            "Ollama knows only the common Jinja templates. For another, add a TEMPLATE to the Modelfile."
+        )
+    return modelfile_text(modelfile, result, replace(serving, system=chat.system_prompt or serving.system))

@@ -6,7 +6,7 @@ text, or from all its texts if it repeats. Its value is a call of `option`, with
 
 import enum
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, BinaryIO, TextIO, TypeAlias, get_args, get_origin
 
@@ -16,7 +16,9 @@ from nbllm.settings.rules import Rule
 PathLike: TypeAlias = str | os.PathLike[str]
 #: The path of a file or a folder, or an open stream such as `io.StringIO`.
 TextSource: TypeAlias = PathLike | TextIO | BinaryIO
-DataSource: TypeAlias = TextSource | Sequence[TextSource]
+#: A list of dicts, a `datasets.Dataset`, a generator and so on. A record may also be a list of messages.
+Records: TypeAlias = Iterable[Mapping[str, Any] | list[Any]]
+DataSource: TypeAlias = TextSource | Records | Sequence[TextSource | Records]
 #: A LoRA adapter's path, or a list whose entries are paths or (path, strength) pairs. Their effects add up.
 Adapters: TypeAlias = PathLike | Sequence[PathLike | tuple[PathLike, float]]
 
@@ -85,6 +87,11 @@ def options_of(settings: type) -> Mapping[str, Option]:
     return {x.name: _annotated(x.metadata[Option], x.type) for x in fields(settings) if Option in x.metadata}
 
 
+def _is_given(value: object) -> bool:
+    """A table of records may refuse to be a truth value."""
+    return bool(value) if isinstance(value, Sequence | Mapping) else value is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     def __post_init__(self) -> None:
@@ -105,5 +112,5 @@ class Settings:
         for name, declared in options_of(type(self)).items():
             if declared.sameness is not PER_MACHINE:
                 value = getattr(self, name)
-                values[name] = bool(value) if declared.sameness is FILE else value
+                values[name] = _is_given(value) if declared.sameness is FILE else value
         return values

@@ -20,10 +20,17 @@ MATMULS = ("auto", "f32", "bf16", "int8")
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
-def _is_encoding(name: str) -> bool:
+def encodings_by_file(text: str | None) -> dict[str, str]:
+    """Of a list such as "cp1252" or "a.txt=cp1252,b.csv=utf-16-le". The empty name stands for all others."""
+    entries = (entry.rpartition("=") for entry in text.split(",")) if text else ()
+    return {name.strip(): encoding.strip() for name, _, encoding in entries}
+
+
+def _is_encoding(text: str) -> bool:
     try:
-        "".encode(name or "utf-8")
-    except (LookupError, ValueError):
+        for name in encodings_by_file(text).values():
+            "".encode(name)
+    except (LookupError, ValueError, AttributeError):
         return False
     return True
 
@@ -83,7 +90,7 @@ class InputSettings(ModelSettings):
     )
     #: It applies to the files that have no byte-order mark.
     encoding: Annotated[str | None, _ENCODING] = data_option(
-        None, "--encoding", "Of the files, such as cp1252.  [default: UTF-8]"
+        None, "--encoding", "Of the files, such as cp1252; or of one, as in old.txt=cp1252.  [default: UTF-8]"
     )
 
 
@@ -121,6 +128,9 @@ class TextSettings(ReadingSettings):
     #: Such as {"prompt": "query", "completion": "sql"}.
     fields: Annotated[Mapping[str, str], _parse_fields] = data_option(
         {}, "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
+    )
+    system_prompt: str | None = data_option(
+        None, "-sys --system-prompt TEXT", "The system turn of every record that has none."
     )
     skip_invalid: bool = data_option(False, "--skip-invalid", "Leave out bad records, and count them.")
     train_on_prompts: Annotated[bool, FIXED] = data_option(

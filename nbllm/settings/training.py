@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self, TypeAlias
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
 from nbllm.settings.rules import SHARE, Count, Rule, compiled, count, one_of
-from nbllm.settings.running import RunSettings, machine_option
+from nbllm.settings.running import RunSettings, data_option, machine_option
 from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
 from nbllm.units import parse_duration
 
@@ -43,6 +43,21 @@ def _parse_patterns(texts: Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, parts)) or tuple(texts)
 
 
+def _parse_mix(texts: Sequence[str]) -> tuple[tuple[str, float], ...]:
+    entries = []
+    for source, _, share in (text.rpartition(":") for text in texts):
+        if not source or not re.fullmatch(r"\d*\.?\d+%?", share):
+            raise ValueError("must be FILE:SHARE, such as general.jsonl:0.2")
+        entries.append((source, float(share.rstrip("%")) / (100 if share.endswith("%") else 1)))
+    return tuple(entries)
+
+
+def _is_mix(entries: Sequence[Any]) -> bool:
+    shares = [each[1] for each in entries if isinstance(each, tuple | list) and len(each) == 2]
+    are_shares = all(isinstance(share, int | float) and share > 0 for share in shares)
+    return len(shares) == len(entries) and are_shares and sum(shares) <= 0.99
+
+
 def _is_interval(value: Interval) -> bool:
     return bool(parse_duration(value)) if isinstance(value, str) else count(least=0).holds(value)
 
@@ -52,6 +67,7 @@ _FROM_ZERO = Rule("a number from 0 up", lambda value: 0 <= value < 1e38)
 _HELD_OUT = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
 _NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
+_MIX = Rule("pairs of data and a share above 0, with the shares adding up to at most 0.99", _is_mix)
 _output = functools.partial(option, heading="Output", sameness=CHANGEABLE)
 _what_trains = functools.partial(option, heading="What trains")
 # A resumed run compares the tensors that these choose.
@@ -68,6 +84,13 @@ _Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(RunSettings):
+    #: The held-out samples come from the other data alone.
+    mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
+        (),
+        "--mix FILE:SHARE...",
+        "Draw this share of the training tokens from FILE, repeating it if need be.",
+    )
+
     out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
         None, "--out-type", "The type of the trained matrices in it.  [default: --dtype]"
     )

@@ -10,7 +10,7 @@ import numpy as np
 from nbllm.datasets.preparation import model_length
 from nbllm.evaluation.candidates import Candidate
 from nbllm.generation.generator import load_generator
-from nbllm.generation.prompts import as_chat, prompt_tokens
+from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
 from nbllm.generation.sampling import Sampler
 from nbllm.models.loading import find_file, open_adapters
 from nbllm.models.weights import Tuning, Weights
@@ -54,9 +54,14 @@ def _own_prompts(inputs: Inputs) -> Iterator[list[int]]:
 def _given_prompts(inputs: Inputs) -> Iterator[list[int]]:
     """If the data has prompts and replies, so do these, through the same template."""
     settings, table = inputs.settings, inputs.data.training.table
+    model = inputs.chat.applied_to(inputs.model)
     has_replies = bool((table["targets"] < table["inputs"]).any())
     for text in settings.report_prompts:
-        chat = as_chat(text, inputs.model, inputs.tokenizer, settings) if has_replies else None
+        chat = (
+            as_chat(turns_for(text, settings.system_prompt), model, inputs.tokenizer, settings)
+            if has_replies
+            else None
+        )
         yield prompt_tokens(chat or text, inputs.tokenizer, parse_special=True)
 
 

@@ -42,7 +42,7 @@ def _change(
 ) -> Change | None:
     """From the model as it was given to the file as it was written."""
     track = history.tracks[phase]
-    if not track.losses:
+    if not track.losses or phase not in inputs.data.scored:
         return None
     written_step = (history.held_out.best_step or 0) if inputs.settings.keep_best else history.steps
 

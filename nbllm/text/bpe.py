@@ -63,11 +63,15 @@ class BytePairEncoder:
         self._tokenizer = byte_level_tokenizer(model, ids, family)
 
     def encode(self, texts: list[str]) -> list[Array]:
-        encoded = [np.array(each.ids, np.int32) for each in self._tokenizer.encode_batch_fast(texts)]
-        if not self._has_warned and any((ids >= self._size).any() for ids in encoded):
-            log.warning("The vocabulary has no token for some of the text's bytes; they are left out.")
+        return [self._known(each.ids) for each in self._tokenizer.encode_batch_fast(texts)]
+
+    def _known(self, ids: list[int]) -> Array:
+        if max(ids, default=0) >= self._size:
+            if not self._has_warned:
+                log.warning("The vocabulary has no token for some of the text's bytes; they are left out.")
             self._has_warned = True
-        return [ids[ids < self._size] for ids in encoded]
+            ids = [number for number in ids if number < self._size]
+        return np.array(ids, np.int32)
 
     def spell(self, token: str) -> bytes:
         return b"".join(_LETTER_BYTES.get(letter) or letter.encode() for letter in token)

@@ -4,13 +4,12 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
-from nbllm.formats.huggingface import as_json
+from nbllm.formats.chat_format import TEMPLATE_KEY
+from nbllm.formats.huggingface import GENERATION_FILE, as_json
 from nbllm.formats.model_file import ModelFile
 from nbllm.text.bpe import BytePairEncoder, CharacterPairEncoder, byte_level_tokenizer, checked_merges
 from nbllm.text.special import token_types
 from nbllm.text.tokenizer import Tokenizer
-
-_TEMPLATE = "tokenizer.chat_template"
 
 
 def _by_characters(ids: dict[str, int], merges: list[tuple[str, str]], prefixes: int) -> tokenizers.Tokenizer:
@@ -40,9 +39,9 @@ def _sentencepiece(
 
 
 def _templates(model: ModelFile) -> str | list[dict[str, str]] | None:
-    names = [key[len(_TEMPLATE) + 1 :] for key in model.metadata if key.startswith(f"{_TEMPLATE}.")]
-    default = model.get(_TEMPLATE, str, "") or None
-    named = [{"name": name, "template": model.get(f"{_TEMPLATE}.{name}", str)} for name in names]
+    names = [key[len(TEMPLATE_KEY) + 1 :] for key in model.metadata if key.startswith(f"{TEMPLATE_KEY}.")]
+    default = model.get(TEMPLATE_KEY, str, "") or None
+    named = [{"name": name, "template": model.get(f"{TEMPLATE_KEY}.{name}", str)} for name in names]
     return [*([{"name": "default", "template": default}] if default else []), *named] if named else default
 
 
@@ -76,4 +75,8 @@ def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int
     config |= {f"add_{role}_token": role in added for role in ("bos", "eos")}
     files["tokenizer_config.json"] = as_json(config)
     roles = {"bos": "bos", "eos": "eos", "pad": "padding"}
-    return files, {f"{name}_token_id": ours.named_id(role) for name, role in roles.items()}
+    token_ids = {f"{name}_token_id": ours.named_id(role) for name, role in roles.items()}
+    # transformers stops only at these, and llama.cpp at every end marker.
+    end_ids = sorted(ours.end_ids, key=lambda number: (number != token_ids["eos_token_id"], number))
+    files[GENERATION_FILE] = as_json(token_ids | {"eos_token_id": end_ids or None})
+    return files, token_ids

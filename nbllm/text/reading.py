@@ -65,14 +65,14 @@ class TextFile:
     def start(self) -> bytes:
         return self.content(4096)
 
-    def _codec(self) -> str:
+    def codec(self) -> str:
         start = b"" if self.verbatim else self.start()
         marked = (name for mark, name in _MARKS.items() if start.startswith(mark))
         return next(marked, self.encoding or "utf-8")
 
     def require_text(self) -> None:
         """Refuses a model or an archive from its first bytes."""
-        if self.verbatim or len("aa".encode(self._codec())) > 2:  # text in UTF-16 has zero bytes too
+        if self.verbatim or len("aa".encode(self.codec())) > 2:  # text in UTF-16 has zero bytes too
             return
         start = self.start()
         if b"\0" in start or start.startswith(b"%PDF-") or len(_CONTROL.findall(start)) > 8 + len(start) / 50:
@@ -84,7 +84,7 @@ class TextFile:
     def _decoded(self, size: int, by_line: bool) -> Iterator[str]:
         """At most `size` characters at a time. Windows line ends may still be there."""
         self.require_text()
-        codec = self._codec()
+        codec = self.codec()
         number = 1
         try:
             # A lone carriage return ends a line only in a file whose first line ends so.
@@ -103,7 +103,8 @@ class TextFile:
                 number += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
             raise NbllmError(
                 f"{self.name} is not valid {codec.removesuffix('-sig').upper()} at line {number}. "
-                "Name its encoding, as in --encoding cp1252, or save it as UTF-8."
+                "Name its encoding, as in --encoding cp1252, or save it as UTF-8. "
+                f"Among other files, name it too: --encoding {self.name}=cp1252."
             ) from None
 
     def _plain(self, text: str) -> str:

@@ -61,6 +61,9 @@ class SpecialTokens:
                 self.spellings[number] = token
                 if is_control:
                     self.control.add(number)
+        spelt = set(self.spellings.values())
+        if spelt >= {"<|return|>", "<|call|>"} or spelt >= {"<|calls|>", "<|flush|>"}:
+            endings.remove("<|end|>")  # in gpt-oss and Solar it only ends the reasoning
         self.end_markers = {at for at, token in self.spellings.items() if token in endings}
         is_phi3 = is_named_phi3(model.get("general.name", str, ""))
         self.swallowing = {at for at, token in self.spellings.items() if is_phi3 and token not in PHI3_PLAIN}
@@ -87,6 +90,8 @@ class SpecialTokens:
 
     def after_swallowing(self, parts: list[Part]) -> list[Part]:
         """As many parts, of which some may now be empty."""
+        if not self.swallowing:
+            return parts
         return [
             part.lstrip(" \t\n\r\v\f") if previous in self.swallowing and isinstance(part, str) else part
             for previous, part in itertools.pairwise(["", *parts])

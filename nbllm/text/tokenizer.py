@@ -1,6 +1,5 @@
 """The tokenizer that a GGUF's metadata describes, giving the tokens that llama.cpp gives."""
 
-import bisect
 import functools
 import itertools
 from collections.abc import Collection, Sequence
@@ -118,37 +117,25 @@ class Tokenizer:
         """The text's ids, with nothing added."""
         return _joined(self._encode_parts(self._parts(text, parse_special)))
 
+    def encode_many(self, texts: Sequence[str], parse_special: bool) -> list[list[int]]:
+        """As `encode` would, with each stretch between special tokens encoded only once."""
+        parts = [self._parts(text, parse_special) for text in texts]
+        stretches = list(dict.fromkeys(x for each in parts for x in each if isinstance(x, str)))
+        known = {x: ids.tolist() for x, ids in zip(stretches, self._encode_parts(stretches), strict=True)}
+        encoded = []
+        for each in parts:
+            ids: list[int] = []
+            for part in each:
+                ids += known[part] if isinstance(part, str) else [part]
+            encoded.append(ids)
+        return encoded
+
     def encode_continuations(self, texts: Sequence[str], parse_special: bool) -> list[Array]:
         """Each text as it is encoded after the end of a word."""
         parts = [self._parts(text, parse_special) for text in texts]
         starts = [0, *itertools.accumulate(map(len, parts))]
         encoded = self._encode_parts([part for each in parts for part in each], bare=set(starts))
         return [_joined(encoded[start:stop]) for start, stop in itertools.pairwise(starts)]
-
-    def encode_with_bounds(
-        self, text: str, offsets: Sequence[int], parse_special: bool
-    ) -> tuple[Array, Array]:
-        """The ids, and for each offset the number of them that lie wholly before it."""
-        parts = self.special.cut(text, parse_special)
-        starts = [0, *itertools.accumulate(len(x if isinstance(x, str) else self.tokens[x]) for x in parts)]
-        places = [bisect.bisect(starts, offset) - 1 for offset in offsets]
-        heads = [text[starts[place] : offset] for place, offset in zip(places, offsets, strict=True)]
-        swallow = self.special.after_swallowing
-        cut_short = [
-            swallow([*parts[place - 1 : place], head])[-1] for place, head in zip(places, heads, strict=True)
-        ]
-        encoded = self._encode_parts([*swallow(parts), *cut_short])
-        counts, bounds = [0, *itertools.accumulate(map(len, encoded))], []
-        for place, head, ids in zip(places, heads, encoded[len(parts) :], strict=True):
-            bounds.append(counts[place] + (self._count_within(encoded[place], ids) if head else 0))
-        return _joined(encoded[: len(parts)]), np.array(bounds)
-
-    def _count_within(self, ids: Array, head: Array) -> int:
-        """How many of `ids` spell no more than `head`, which is the start of their text encoded by itself."""
-        shared = shared_start(ids.tolist(), head.tolist())
-        rest = sum(len(self.spell(number)) for number in head[shared:])
-        ends = itertools.accumulate(len(self.spell(number)) for number in ids[shared : shared + rest])
-        return shared + sum(end <= rest for end in ends)
 
     def end_of_first_marker(self, text: str) -> int | None:
         """The offset just past the text's first control token."""

@@ -13,7 +13,7 @@ import tokenizers
 from gguf import TokenType
 
 from nbllm.errors import NbllmError
-from nbllm.formats.huggingface import read_json
+from nbllm.formats.huggingface import TEMPLATE_FILE, read_json
 from nbllm.text.bpe import BYTE_LETTERS
 from nbllm.text.pretokenizers import PRE_TOKENIZERS
 from nbllm.text.special import PHI3_PLAIN, is_named_phi3
@@ -139,7 +139,7 @@ def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> ggu
     names = ("config.json", "tokenizer_config.json", "chat_template.json")
     texts = {name: json.dumps(read_json(folder / name)) for name in names if (folder / name).exists()}
     texts["tokenizer.json"] = json.dumps(description | {"model": {}})
-    for template in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+    for template in (*folder.glob(TEMPLATE_FILE), *folder.glob("additional_chat_templates/*.jinja")):
         texts[str(template.relative_to(folder))] = template.read_text("utf-8-sig")
     with tempfile.TemporaryDirectory() as clean:
         for name, text in texts.items():

@@ -13,6 +13,7 @@ from nbllm.errors import NbllmError
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
+from nbllm.training.mixing import mixed
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,11 @@ class TrainingData:
         context: int,
         settings: FinetuneSettings,
         is_full_batch: bool = False,
+        mix: Sequence[tuple[Corpus, float]] = (),
     ) -> None:
         self.context = context
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
+        self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         for each in filter(None, (corpus, val_corpus, watch_corpus)):
             if not each.sequences["targets"].any():
                 raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
@@ -43,10 +46,13 @@ class TrainingData:
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
         _warn_of_overlap(training, held_out)
+        tokens, training = (
+            mixed(corpus, training, held_out, mix, settings.seed) if mix else (corpus, training)
+        )
         self.stride, seed = settings.stride or context, settings.seed if settings.shuffle else None
         if self.stride > context:
             log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
-        self.training = Windows.packed(corpus, training, bos, context, self.stride, seed)
+        self.training = Windows.packed(tokens, training, bos, context, self.stride, seed)
         self.held_out = Windows.packed(val_corpus or corpus, held_out, bos, context, context)
         #: What is scored as the run goes.
         self.scored: dict[Phase, Windows] = {"held-out": self.held_out} if self.held_out else {}
@@ -69,7 +75,7 @@ class TrainingData:
         self._order = functools.lru_cache(maxsize=1)(
             functools.partial(_order, len(self.training), order_seed)
         )
-        self._describe(training, held_out, corpus.is_one_text)
+        self._describe(training, held_out, corpus.is_one_text and not mix)
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]

@@ -4,23 +4,29 @@ import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, cast
 
 from nbllm import cluster
 from nbllm.backends.cpu.micro_kernels import fastest_products
+from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.endings import CANNOT_STOP, untrained_end_ids
+from nbllm.datasets.files import DataFile
 from nbllm.datasets.preparation import prepare_data
-from nbllm.datasets.sources import listed
+from nbllm.datasets.sources import listed, opened
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.formats.model_file import ModelFile
+from nbllm.errors import NbllmError
+from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
 from nbllm.models.weights import Weights
 from nbllm.progress import OnProgress
 from nbllm.runtime.precision import Products
-from nbllm.settings import DataSource, FinetuneSettings, TextSource
-from nbllm.text.reading import TextFile
+from nbllm.settings import DataSource, FinetuneSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
+from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
 from nbllm.training.optimizers.base import optimizer_class
 
@@ -35,7 +41,9 @@ class Inputs:
     #: With the defaults that depend on the model and the data.
     settings: FinetuneSettings
     #: The data to train on, as it was named.
-    sources: list[TextSource]
+    sources: list[DataSource]
+    #: What the result is to say about how it is prompted and stopped.
+    chat: ChatFormat
     #: What --matmul auto means for training steps on the CPU.
     cpu_products: Products
     #: The day on which the run began, for the templates that print it.
@@ -91,24 +99,59 @@ def _cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping
     return cluster.current().agreed(fastest_products(is_quantized))
 
 
+def open_files(text: DataSource, settings: FinetuneSettings, stack: ExitStack) -> list[list[DataFile]]:
+    """Those to train on, to hold out and to watch, and then those of each --mix."""
+    holds_out = settings.val_file is None and settings.val_split > 0
+    given = stack.enter_context(opened(text, settings, ("train", "valid") if holds_out else ("train",)))
+    scored = [
+        stack.enter_context(opened(x, settings, ("valid",))) for x in (settings.val_file, settings.watch_file)
+    ]
+    mix = [stack.enter_context(opened(source, settings)) for source, _ in settings.mix]
+    held_out = scored[0] or [file for file in given if file.split == "valid"]
+    return [[file for file in given if file.split != "valid"], held_out, scored[1], *mix]
+
+
+def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, tokenizer: Tokenizer) -> ChatFormat:
+    if not corpus.tally.has_replies:
+        return chat
+    head = HEAD if HEAD in weights else EMBEDDING
+    if CANNOT_STOP in corpus.tally.notices and head not in weights.tuning.trained:
+        raise NbllmError(
+            f"{weights.model.name} has no end marker that was ever trained, and {head} is frozen, "
+            "so the result could never stop. Train every weight with --full, or use an instruct model."
+        )
+    untrained = untrained_end_ids(chat.applied_to(weights.model), tokenizer)
+    if CANNOT_STOP in corpus.tally.notices:
+        untrained = set()  # this run trains them
+    end_ids = tuple(sorted(tokenizer.end_ids)) if chat.template else ()
+    return chat.updated(ChatFormat(end_ids=end_ids, untrained_end_ids=tuple(sorted(untrained))))
+
+
 def read_inputs(
     weights: Weights,
     text: DataSource,
-    files: Sequence[Sequence[TextFile]],
+    files: Sequence[Sequence[DataFile]],
+    chat: ChatFormat,
     settings: FinetuneSettings,
     resumed: Mapping[str, Any],
     on_progress: OnProgress | None,
 ) -> Inputs:
-    """`files` are those to train on, to hold out and to watch."""
+    """`files` are as `open_files` gives them."""
     today = date.fromisoformat(resumed["date"]) if resumed else cluster.current().agreed(date.today())
-    corpora, tokenizer, context = prepare_data(weights.model, files, settings, on_progress, today)
-    held_out = corpora[1] if files[1] else None
-    watched = corpora[-1] if files[2] else None
+    if settings.context is None and is_of_earlier_reading(resumed):  # the longest sample may have changed
+        settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
+    model = chat.applied_to(weights.model)
+    corpora, tokenizer, context = prepare_data(model, files, settings, on_progress, today)
+    remaining = iter(corpora[1:])
+    held_out, watched = (next(remaining) if each else None for each in files[1:3])
+    mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
     is_full_batch = optimizer_class(settings).is_full_batch
     if not is_full_batch:
         settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
-    data = TrainingData(corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch)
+    data = TrainingData(corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix)
+    resumed = with_data_as_read_now(resumed, data, corpora)
     if resumed and settings.matmul is None:
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
+    chat = _with_end_ids(chat, weights, corpora[0], tokenizer)
     products = _cpu_products(weights, settings, resumed)
-    return Inputs(weights, tokenizer, data, settings, listed(text), products, today, resumed)
+    return Inputs(weights, tokenizer, data, settings, listed(text), chat, products, today, resumed)

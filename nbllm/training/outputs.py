@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gguf import GGUFValue, GGUFValueType
-
 from nbllm import cluster
-from nbllm.datasets.template import TEMPLATE_KEY
 from nbllm.dtypes import dtype_named
+from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
@@ -32,9 +30,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Outputs:
     result: Path
-    #: The file type of the tensors that train, if the user chose one, and any chat template that they gave.
+    #: The file type of the tensors that train, if the user chose one.
     out_type: str | None
-    template: str | None
+    chat: ChatFormat
     #: Ollama takes no adapters, so a Modelfile needs the whole model too.
     merged: Path | None
     modelfile: Path | None
@@ -45,7 +43,7 @@ class Outputs:
 def choose_outputs(
     model: ModelFile,
     output: PathLike | None,
-    template: str | None,
+    chat: ChatFormat,
     settings: FinetuneSettings,
     inputs: Sequence[object],
 ) -> Outputs:
@@ -57,20 +55,12 @@ def choose_outputs(
     merged = result.with_stem(f"{result.stem}-merged") if lora and modelfile else None
     paths = [result, merged, settings.log, settings.report, modelfile]
     cluster.current().on_first(lambda: check_outputs(paths, inputs))
-    text = modelfile_for(model, merged or result, modelfile) if modelfile else ""
+    text = modelfile_for(model, chat, merged or result, modelfile) if modelfile else ""
     if merged or not lora:
         note_other_parts(model)
     return Outputs(
-        result, settings.out_type, template, merged, modelfile, text, CheckpointStore(result, settings)
+        result, settings.out_type, chat, merged, modelfile, text, CheckpointStore(result, settings)
     )
-
-
-def _with_template(model: ModelFile, template: str | None) -> ModelFile:
-    if not template:
-        return model
-    # Served with any other, the model would not see what it was trained on.
-    kept = {key: value for key, value in model.metadata.items() if not key.startswith(TEMPLATE_KEY)}
-    return replace(model, metadata=kept | {TEMPLATE_KEY: GGUFValue(template, GGUFValueType.STRING)})
 
 
 def _result(weights: Weights, outputs: Outputs, read: Reader, loss: RoundingLoss) -> ModelFile:
@@ -78,9 +68,9 @@ def _result(weights: Weights, outputs: Outputs, read: Reader, loss: RoundingLoss
     if weights.tuning.adapters:
         adapter = weights.tuning.adapters[0].file
         typed = {name: tensor.as_type(dtype_named(file_type)) for name, tensor in trained.items()}
-        return replace(adapter, tensors=adapter.tensors | typed)
+        return outputs.chat.applied_to(replace(adapter, tensors=adapter.tensors | typed))
     tuned = loss.watching(with_tensors(weights.model, trained, file_type), weights.model, trained)
-    return _with_template(tuned, outputs.template)
+    return outputs.chat.applied_to(tuned)
 
 
 def result_bytes(weights: Weights, outputs: Outputs) -> int:
@@ -96,9 +86,12 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader) -> None:
     loss.report("A wider --out-type keeps it.")
     if outputs.out_type and not weights.tuning.adapters:
         note_larger_tensors(result, outputs.out_type)
-    if outputs.template and weights.tuning.adapters:
-        log.warning("An adapter holds no chat template, so serve it with the one that it was trained with.")
-    elif outputs.template:
+    if outputs.chat.template and weights.tuning.adapters:
+        log.warning(
+            "The adapter holds its chat template, which nbllm uses and `nbllm merge` writes into the model. "
+            "With --lora, llama.cpp does not read it, so give it the same --chat-template."
+        )
+    elif outputs.chat.template:
         log.info("The model's chat template is now the one that it was trained with.")
 
 
@@ -106,9 +99,7 @@ def write_for_ollama(base: ModelFile, outputs: Outputs) -> None:
     """From the result on disk."""
     if outputs.merged:
         model, _ = merged_model(base, [open_adapter(base, outputs.result)], None, loss := RoundingLoss())
-        write_gguf(_with_template(model, outputs.template), outputs.merged)
+        write_gguf(model, outputs.merged)
         loss.report("`nbllm merge --type f16 --modelfile` keeps it.")
     if outputs.modelfile:
         write_modelfile(outputs.modelfile, outputs.modelfile_text)
-        if outputs.template and base.serving:
-            log.warning("The Modelfile keeps Ollama's chat format. See that it matches --chat-template.")

@@ -105,7 +105,7 @@ def test_a_data_set_from_standard_input_and_several_files(nbllm):
         "Standard input, line 2",
         "a.jsonl, line 1",
     ]
-    assert "".join(re.findall(r"^\* +\d+ -> '(.*)'", shown, re.MULTILINE)) == "D<|im_end|>\\nB<|im_end|>\\n"
+    assert "".join(re.findall(r"^\* +\d+ -> '(.*)'", shown, re.MULTILINE)) == "D<|endoftext|>B<|endoftext|>"
 
 
 def test_the_log_has_a_line_for_each_step(nbllm):

@@ -25,6 +25,7 @@ TEMPLATE = "{{ x }}{% for turn in messages %}{{ turn.content }}{% endfor %}"
 EFFECTS = {
     TUNE: "-m other.gguf, -f chat.jsonl --data-format text, -c 31, -b 64, --stride 16, --steps 2, -t 7, "
     "--no-shuffle, -s 1, -val-split 0.2, --val-file text.txt, --watch-file text.txt, -opt sgd, -lr 1e-4, "
+    "--mix text.txt:0.5, "
     "-wd 0.5, --out-type bf16, --dtype bf16, --schedule cosine, --warmup 5, --grad-clip 0.1, "
     "--last-layers 1, --train attn_q, --freeze norm, --lora-rank 2, --lora-alpha 2, --lora-targets attn_q, "
     "--lora adapter.gguf, -o x.gguf, --modelfile Modelfile, --log log, --checkpoint-dir saved, "

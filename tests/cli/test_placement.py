@@ -213,7 +213,8 @@ def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog)
     assert (str(rounding.gpus[0]), sizes[1]) == ("CUDA0 (faulty, f32 products)", sizes[0])
 
 
-def test_bf16_products_need_a_card_that_has_them(nbllm, cards):
+def test_bf16_products_need_a_card_that_has_them(nbllm, cards, monkeypatch):
+    monkeypatch.setattr("nbllm.planning.placement.has_products", lambda products: products == "f32")
     assert "--matmul bf16 changes nothing here" in nbllm(f"{TUNE} --steps 1 --matmul bf16").stderr
     for capability, flags, products in [
         ((7, 5), "--matmul bf16", "f32 products"),

@@ -62,6 +62,13 @@ TEMPLATES = {
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\n' }}{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}
 {%- endif %}""",
+    # The prompt opens a thought block, and the history has none.
+    "r1": r"""
+{%- for turn in messages %}
+    {{- '<|' ~ turn.role ~ '|>' ~ turn.content.split('</think>')[-1] }}
+    {{- eos_token if turn.role == 'assistant' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|assistant|><think>\n' }}{% endif %}""",
     # A whole conversation ends with EOS.
     "phi": r"""
 {%- for turn in messages %}{{ '<|' ~ turn.role ~ '|>\n' ~ turn.content ~ '<|end|>\n' }}{% endfor %}

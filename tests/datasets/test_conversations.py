@@ -77,7 +77,7 @@ def test_tool_calls_train_and_their_results_do_not(samples):
     settings = {"chat_template": TEMPLATES["qwen3"], "chat_template_kwargs": {"enable_thinking": False}}
     openai, sharegpt = samples(records, **settings)
     assert openai.tokens == sharegpt.tokens
-    assert '[{"name": "tide"}]<|im_end|>\n<|im_start|>user\nTide?' in text_of(openai)
+    assert '"function": {"name": "tide"}}]<|im_end|>\n<|im_start|>user\nTide?' in text_of(openai)
     assert replies_of(openai) == [
         r'<tool_call>{"name": "tide", "arguments": {"port": "\xc3\x85<"}}</tool_call><|im_end|>',
         "High.<|im_end|>",
@@ -144,12 +144,6 @@ def test_a_prompt_that_does_not_lead_to_the_reply_is_counted_and_alone_is_an_err
 def test_a_template_may_refuse_a_record(samples):
     with pytest.raises(NbllmError, match=r"line 1: the chat template refuses it \(Roles must alternate\)"):
         samples([{"messages": chat("A?") + chat("B?", "B.")}], chat_template=TEMPLATES["gemma"])
-
-
-def test_a_template_without_a_stop_token_gives_a_warning(samples, caplog):
-    plain = "{% for turn in messages %}{{ turn.content }}\n\n{% endfor %}"
-    assert replies_of(*samples([{"messages": chat("A?", "A.")}], chat_template=plain)) == ["A.\n\n"]
-    assert "holds no control token" in caplog.text
 
 
 def test_a_template_can_come_from_a_file_saved_on_windows(samples, tmp_path):

@@ -233,7 +233,7 @@ def test_a_bad_record_gives_its_file_line_and_cause(samples, tmp_path, caplog, l
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells and the header 2"),
         ("a.csv", "prompt,completion\na\n", "line 2: it has 1 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote is never closed"),
-        ("a.csv", "name,age\na,1\n", "begins with 'name,age', and its header needs .*--field"),
+        ("a.csv", "name,age,town\na,1,b\n", "begins with 'name,age,town', and its header needs .*--field"),
         ("a.csv", "text,Text\na,b\n", "two columns named 'text'"),
         ("a.csv", "prompt,completion\n", "is empty"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: it is not valid JSON"),

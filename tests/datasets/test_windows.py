@@ -97,7 +97,7 @@ def test_a_samples_loss_is_the_same_alone_and_packed(tmp_path):
     first, second = short_chats(2)
     assert summed([first, second]) - summed([first]) == pytest.approx(summed([second]), rel=1e-6)
     shown = nbllm.tokenize(TINY, tmp_path / "data.jsonl", nbllm.TextSettings(chat_template="chatml"))
-    assert summed([second])[1] == sum(shown.samples[0].trained)
+    assert summed([second])[1] == sum(sum(sample.trained) for sample in shown.samples)
 
 
 def test_a_short_and_a_long_sample_give_the_same_update_packed_and_accumulated(tmp_path, small_model):

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import threading
 from urllib.parse import unquote, urlparse
@@ -12,7 +13,7 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from tests.support import NBLLM, TINY, edited, stored_bytes
+from tests.support import NBLLM, SHAPES, TINY, edited, stored_bytes
 
 COMMIT = "c" * 40
 
@@ -65,6 +66,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         route = unquote(urlparse(self.path).path).strip("/").split("/")
         self.server.requests.append("/".join(route))
         is_api = route[0] == "api"
+        route = route[route[0] == "datasets" :]
         repository, body = self.server.root.joinpath(*route[2 * is_api :][:2]), None
         if is_api and repository.is_dir() and route[2:]:
             files = [str(x.relative_to(repository)) for x in repository.rglob("*") if x.is_file()]
@@ -110,7 +112,7 @@ def hub(tmp_path_factory):
 
 
 @pytest.fixture
-def convert(hub, tmp_path):
+def command(hub, tmp_path):
     """The client reads its settings as it is imported, so each call is a process."""
     environment = {
         key: value
@@ -119,12 +121,30 @@ def convert(hub, tmp_path):
     }
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
 
-    def call(*flags):
+    def call(*words):
         hub.requests.clear()
-        command = [*NBLLM, "convert", *flags, "-o", "out.gguf"]
-        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+        line = [*NBLLM, *map(str, words)]
+        return subprocess.run(line, capture_output=True, text=True, env=environment, cwd=tmp_path)
 
     return call
+
+
+@pytest.fixture
+def convert(command):
+    return lambda *flags: command("convert", *flags, "-o", "out.gguf")
+
+
+def test_a_data_set_trains_on_its_train_split_and_holds_out_its_validation_split(hub, command):
+    shutil.copytree(SHAPES / "split-folder", hub.root / "owner" / "rows" / "data")
+    (hub.root / "owner" / "rows" / "README.md").write_text("Rows.")
+    done = command("finetune", "-m", TINY, "-f", "owner/rows", "--dry-run")
+    assert "Samples: 6 to train on and 6 held out" in done.stderr
+    assert "Skipped owner/rows/data/test.jsonl" in done.stderr
+    assert not any("test.jsonl" in request for request in hub.requests)
+    done = command("tokenize", "-m", TINY, "-f", "hf:owner/rows:validation", "--offline")
+    assert done.stdout.startswith("owner/rows/data/valid.jsonl, line 1:")
+    assert not hub.requests
+    assert "the hub did not provide it" in command("tokenize", "-m", TINY, "-f", "hf:owner/none").stderr
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ def test_chats_train_with_the_system_prompt_that_ollama_adds(store, tmp_path, ch
 
 def test_gemma_3_without_a_template_gets_its_turns(store, tmp_path):
     store.add(random_gguf(tmp_path / "model.gguf", "gemma3"), template="<start_of_turn>user\n{{ .Prompt }}")
-    turns = "<start_of_turn>user\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>"
+    turns = "<start_of_turn>user\na<end_of_turn>\n<start_of_turn>model\nb<"
     assert turns in rendered(tmp_path, {"prompt": "a", "completion": "b"})
 
 

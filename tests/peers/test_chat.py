@@ -1,11 +1,19 @@
 """Conversations, beside transformers' apply_chat_template."""
 
+import functools
+import json
+from collections import Counter
+
+import jinja2
 import pytest
+import tokenizers
 
 import nbllm
+from nbllm.models.loading import open_model
+from nbllm.text.tokenizer import Tokenizer
 from tests.datasets.templates import TEMPLATES
 from tests.peers.tools import import_peer
-from tests.support import SMOLLM, chat, json_lines, replies_of
+from tests.support import SHAPES, SMOLLM, chat, json_lines, public_data, replies_of
 
 INSTRUCT = f"{SMOLLM}-Instruct"
 MESSAGES = chat(
@@ -36,9 +44,9 @@ def test_smollms_own_template(tmp_path, theirs, system):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_reply_follows_the_tokens_that_would_be_served(tmp_path, theirs, name):
     found = ours(tmp_path, MESSAGES, chat_template=TEMPLATES[name])
-    assert (
-        found[-1].tokens == theirs.apply_chat_template(MESSAGES, chat_template=TEMPLATES[name])["input_ids"]
-    )
+    if "<|im_end|>" in TEMPLATES[name]:  # the other templates' markers are only text to this vocabulary
+        whole = theirs.apply_chat_template(MESSAGES, chat_template=TEMPLATES[name])
+        assert found[-1].tokens == whole["input_ids"]
     before_replies = [
         sample.tokens[:at]
         for sample in found
@@ -49,4 +57,82 @@ def test_each_reply_follows_the_tokens_that_would_be_served(tmp_path, theirs, na
         theirs.apply_chat_template(MESSAGES[:at], chat_template=TEMPLATES[name], add_generation_prompt=True)
         for at in (1, 3)
     ]
-    assert list(map(theirs.decode, before_replies)) == [theirs.decode(each["input_ids"]) for each in served]
+    assert before_replies == [each["input_ids"] for each in served]
+
+
+#: Each record, and the texts in it that must train and that must not.
+RECORDS = {
+    "a plain chat": ("plain-chat.jsonl", ["42", "43"], ["Six times seven?", "Plus one?"]),
+    "a system turn": ("system-turn.jsonl", ["Bouleau."], ["Answer in French.", "Name a tree."]),
+    "a tool call": ("one-tool-call.jsonl", ["Elm", "Neap."], ["Tide at", "Tide height", "4.2 m"]),
+    "reasoning": ("reasoning-field.jsonl", ["42", "Six sevens make forty-two."], ["Six times seven?"]),
+}
+RESULT = {"role": "tool", "name": "tide", "tool_call_id": "abc123def", "content": "4.2 m"}
+
+
+@functools.cache
+def published_tokenizer():
+    """transformers' own class for it does not split digits, as this file and llama.cpp do."""
+    return tokenizers.Tokenizer.from_pretrained(INSTRUCT)
+
+
+def as_openai_sends_it(call):
+    """R1's template skips a call in any other shape."""
+    (first,) = call["tool_calls"]
+    function = first["function"] | {"arguments": json.dumps(first["function"]["arguments"])}
+    return call | {"content": None, "tool_calls": [first | {"function": function}]}
+
+
+def served_prompts(theirs, record, source):
+    """Before each reply. None if transformers cannot render the record."""
+    messages = record["messages"]
+    render = functools.partial(
+        theirs.apply_chat_template, tools=record.get("tools"), chat_template=source, tokenize=False
+    )
+    try:
+        if "tools" in record and "Elm" not in render(messages).replace("at Elm", "") and "is none" in source:
+            messages = [*messages[:1], as_openai_sends_it(messages[1]), *messages[2:]]
+        render(messages)
+        before = [messages[:at] for at, message in enumerate(messages) if message["role"] == "assistant"]
+        return [published_tokenizer().encode(render(x, add_generation_prompt=True)).ids for x in before]
+    except (jinja2.TemplateError, TypeError):
+        return None
+
+
+def outcome(theirs, record, trained, context, template, caplog):
+    served = served_prompts(theirs, record, template.read_text("utf-8").strip())
+    if served is None:
+        return "transformers cannot render it"
+    caplog.clear()
+    try:
+        found = nbllm.tokenize(INSTRUCT, [record], nbllm.TextSettings(chat_template=template)).samples
+    except nbllm.NbllmError as error:
+        assert "leaves out tool calls" in str(error), template
+        return "refused, naming the tool calls"
+    starts = [(x, at) for x in found for at in range(1, len(x.tokens)) if x.trained[at] > x.trained[at - 1]]
+    assert [sample.tokens[:at] for sample, at in starts] == served, template
+    replies = [reply for sample in found for reply in replies_of(sample)]
+    assert all(reply.endswith(("<|im_end|>", "<|endoftext|>")) for reply in replies), template
+    assert not any(text in reply for text in context for reply in replies), template
+    whole = "".join(piece for sample in found for piece in sample.pieces)
+    is_whole = all(text in "".join(replies) for text in trained) and all(text in whole for text in context)
+    is_named = any("leaves out" in x.message for x in caplog.records)
+    assert is_whole != is_named, template
+    return "trains" if is_whole else "trains, naming what is left out"
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_every_published_template(theirs, caplog, monkeypatch, name):
+    """With -s it prints the counts."""
+    templates = sorted(public_data("templates").glob("*.jinja"))
+    model = open_model(INSTRUCT, weights=False)
+    tokenizer = Tokenizer(model)
+    monkeypatch.setattr("nbllm.jobs.tokenize.open_model", lambda *_, **__: model)
+    monkeypatch.setattr("nbllm.datasets.samples.Tokenizer", lambda _: tokenizer)
+    file, trained, context = RECORDS[name]
+    record = json.loads((SHAPES / file).read_text())
+    if "tools" in record:
+        record["messages"] += [RESULT, {"role": "assistant", "content": "Neap."}]
+    counts = Counter(outcome(theirs, record, trained, context, each, caplog) for each in templates)
+    print(f"\n{name}, {len(templates)} templates: {dict(counts)}")
+    assert counts["trains"] >= 25

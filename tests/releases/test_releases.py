@@ -9,10 +9,14 @@ import pytest
 import nbllm
 from nbllm.jobs.finetune import open_run
 from tests.releases.surface import surface
-from tests.support import relative_error, weights_of
+from tests.support import relative_error, stored_bytes, weights_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/facts.json"))
 RUNS = [(x, run) for x in RELEASES for run in json.loads((x / "facts.json").read_text())["runs"]]
+FIRST = Path(__file__).with_name("388006f")
+#: Its replies ended with a marker that was only text to the model, so they now end with EOS.
+RUNS.remove((FIRST, "chats"))
+first_release = pytest.mark.parametrize("release", [FIRST], ids=[FIRST.name])
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
@@ -71,11 +75,44 @@ def test_every_setting_in_a_checkpoint_is_still_compared(facts):
 
 
 @pytest.mark.parametrize("matmul", [None, "f32"])
-@pytest.mark.parametrize("release", [Path(__file__).with_name("388006f")], ids=["388006f"])
+@first_release
 def test_a_checkpoint_from_before_auto_goes_on_in_float32(facts, matmul):
     run = facts["runs"]["lora"]
     settings = nbllm.FinetuneSettings(**run["settings"], resume=True, matmul=matmul)
     assert nbllm.finetune(run["model"], run["data"], "lora.gguf", settings).matmul == "f32"
+
+
+def resume_chats(facts, **changes):
+    run = facts["runs"]["chats"]
+    settings = nbllm.FinetuneSettings(**run["settings"] | changes, resume=True, log="resumed.jsonl")
+    return nbllm.finetune(run["model"], run["data"], "chats.gguf", settings)
+
+
+@first_release
+def test_a_checkpoint_whose_data_is_now_read_differently_says_so_and_goes_on(facts, caplog):
+    result = resume_chats(facts)
+    assert "now gives other tokens. 8 samples are trained to end with <|endoftext|>" in caplog.text
+    assert (result.status, result.steps) == ("completed", 6)
+    assert result.val_loss_after < result.val_loss_before
+    done = [line for line in lines_of("chats.jsonl") if line.get("step", line.get("after_step")) <= 3]
+    assert_holds(lines_of("resumed.jsonl")[: len(done)], done)
+
+
+@first_release
+def test_such_a_checkpoint_writes_its_very_weights_and_can_still_go_on(facts):
+    saved = stored_bytes("chats.gguf.checkpoints/latest.checkpoint")
+    assert stored_bytes(resume_chats(facts, steps=3).output).items() <= saved.items()
+    assert resume_chats(facts).steps == 6
+
+
+@first_release
+def test_data_that_has_itself_changed_is_still_refused(facts):
+    run = facts["runs"]["adamw"]
+    Path("text.txt").write_text(Path("text.txt").read_text().upper())
+    with pytest.raises(nbllm.NbllmError, match=r"the training data .* differs"):
+        nbllm.finetune(
+            run["model"], run["data"], "adamw.gguf", nbllm.FinetuneSettings(**run["settings"], resume=True)
+        )
 
 
 @every_release

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,8 @@ def _parameters(parameters: dict[str, Any]) -> Iterator[str]:
             yield f"PARAMETER {_word('parameter', name)} {text}"
 
 
-def modelfile_text(path: Path, model: Path, serving: Serving | None, stops: Sequence[str]) -> str:
-    """For a base that is not Ollama's, Ollama takes the template from the GGUF, and `stops` end a reply."""
-    serving = serving or Serving(parameters={"stop": list(stops)})
+def modelfile_text(path: Path, model: Path, serving: Serving) -> str:
+    """Without a template here, Ollama looks for one of its own that is like the GGUF's."""
     texts = [("TEMPLATE", serving.template), ("SYSTEM", serving.system)]
     texts += [(f"MESSAGE {_word('role', each['role'])}", each["content"]) for each in serving.messages]
     lines = [f"FROM {_location(each, path)}" for each in (model, *serving.projectors)]

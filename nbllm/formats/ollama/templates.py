@@ -7,6 +7,9 @@ import re
 
 from nbllm.formats.model_file import PER_LAYER_EMBEDDING, ModelFile
 
+GO_CHATML = (
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+)
 _PLAIN_ONLY = (
     "{% if tools or messages | selectattr('tool_calls') | list"
     " or messages | selectattr('role', 'eq', 'tool') | list %}"

@@ -13,7 +13,15 @@ import numpy as np
 from nbllm.dtypes import Array, DType
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import Adapter, new_adapter_file
-from nbllm.formats.huggingface import Folder, as_json, read_json, read_safetensors
+from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
+from nbllm.formats.huggingface import (
+    GENERATION_FILE,
+    TEMPLATE_FILE,
+    Folder,
+    as_json,
+    read_json,
+    read_safetensors,
+)
 from nbllm.formats.model_file import EMBEDDING, ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.config import Config, Entries
@@ -119,7 +127,10 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
     sources.require_none_left()
     if not halves:
         raise config.error("this adapter changes no tensor.")
-    return replace(new_adapter_file(base, halves, alpha), name=config.name, paths=paths)
+    template = (folder / TEMPLATE_FILE).read_text("utf-8-sig") if (folder / TEMPLATE_FILE).exists() else ""
+    file = replace(new_adapter_file(base, halves, alpha), name=config.name, paths=paths)
+    # Trainers save the base's own template here too, which must not displace its variants.
+    return file if template == base.get(TEMPLATE_KEY, str, "") else ChatFormat(template).applied_to(file)
 
 
 def _is_unchanged(copy: StoredTensor, base: ModelFile, name: str) -> bool:
@@ -209,4 +220,9 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType) -> Folder:
         for source, pair in pairs.items()
         for ending, half in zip(endings[source], _padded(*pair, rank), strict=True)
     }
-    return Folder({CONFIG_FILE: as_json(config)}, WEIGHTS_FILE, tensors)
+    files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat.of_adapters([adapter.file])
+    if chat.template:
+        files[TEMPLATE_FILE] = chat.template.encode()
+    if chat.end_ids:
+        files[GENERATION_FILE] = as_json({"eos_token_id": chat.end_ids})
+    return Folder(files, WEIGHTS_FILE, tensors)

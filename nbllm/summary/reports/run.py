@@ -1,6 +1,7 @@
 """The page of a run: its verdict, curves, samples and settings."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from nbllm.evaluation.intervals import perplexity_of
@@ -18,6 +19,8 @@ _ALWAYS_SHOWN = ("optimizer", "dtype", "seed")
 
 
 def _spelt(value: object) -> str:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        return f"{len(value):,} records"
     if isinstance(value, list | tuple):
         return ", ".join(map(_spelt, value))
     if hasattr(value, "read") or callable(value):

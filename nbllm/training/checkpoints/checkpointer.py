@@ -13,6 +13,7 @@ from nbllm.planning.budget import Plan
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import Interval
+from nbllm.training.checkpoints.rereading import READING_VERSION
 from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
@@ -109,6 +110,7 @@ class Checkpointer:
             "recompute": self._step.recompute,
             "threads": self._threads,
             "cpu_products": self._inputs.cpu_products,
+            "reading": READING_VERSION,
         }
         self._write(description)
         self.saved_step = self._history.steps

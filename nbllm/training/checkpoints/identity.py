@@ -14,6 +14,13 @@ from nbllm.training.data import TrainingData
 #: By their flags, the settings that a resumed run may not change.
 _OPTIONS = options_of(FinetuneSettings)
 _FIXED = {x.flags[0].partition("/")[0]: name for name, x in _OPTIONS.items() if x.sameness is FIXED}
+#: In the order of `TrainingData.digests`.
+DATA_CONTENTS = (
+    "the training data (or its chat template or fields)",
+    "the held-out data",
+    "the watched data",
+    "the --mix data",
+)
 
 
 def identity(
@@ -32,9 +39,7 @@ def identity(
         "settings": {flag: settled[name] for flag, name in _FIXED.items()},
         "contents": {
             "the model": content_digest(model),
-            "the training data (or its chat template or fields)": data.digests[0],
-            "the held-out data": data.digests[1],
-            "the watched data": data.digests[2],
+            **dict(zip(DATA_CONTENTS, data.digests, strict=True)),
             "the choice of tensors to train": digest(sorted(tuning.trained)),
             "the --lora adapter": settings.lora and content_digest(tuning.adapters[0].file),
         },

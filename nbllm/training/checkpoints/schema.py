@@ -86,6 +86,7 @@ class Description(BestWeights):
     recompute: bool
     threads: Annotated[int, Meta(ge=1, le=1024)]
     cpu_products: Products | None = None
+    reading: Positive = 1
 
     def __post_init__(self) -> None:
         steps = [msgspec.convert(line, _Step).step for line in self.history if "step" in line]

@@ -1,0 +1,84 @@
+"""A file of data, with what is known of it before it is read."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from nbllm.datasets.notices import Notice
+from nbllm.settings import TextSettings
+from nbllm.settings.running import encodings_by_file
+from nbllm.text.reading import BinaryFileError, TextFile
+
+log = logging.getLogger(__name__)
+
+PARQUET_MAGIC = b"PAR1"
+MOST_NAMES_LISTED = 10
+#: The formats that hold records, by their suffixes.
+RECORD_SUFFIXES = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+
+
+@dataclass
+class DataFile(TextFile):
+    #: Its format, where that is certain.
+    layout: str | None = None
+    #: What it is called in messages, if it holds the text of a document.
+    kind: str | None = None
+    #: "train", "valid" or "test", if its folder has files for those.
+    split: str | None = None
+    notices: list[Notice] = field(default_factory=list)
+
+
+def suffix_of(name: str) -> str:
+    return PurePath(name.lower().removesuffix(".gz")).suffix
+
+
+def name_of(files: Sequence[TextFile]) -> str:
+    return files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMES_LISTED
+    return ", ".join(names[:MOST_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def data_file(name: str, path: Path, settings: TextSettings) -> DataFile:
+    """With the encoding that the settings give for its name, or for all files."""
+    encodings = encodings_by_file(settings.encoding)
+    parts = PurePath(name).parts
+    named = (
+        each for file, each in encodings.items() if file and parts[-len(x := PurePath(file).parts) :] == x
+    )
+    return DataFile(name, path, next(named, encodings.get("")), settings.verbatim)
+
+
+def require_data(file: TextFile, settings: TextSettings) -> None:
+    """Refuses what would otherwise be read as text, and is none."""
+    start = file.start()
+    if start.startswith(PARQUET_MAGIC):
+        return
+    file.require_text()
+    if settings.verbatim or settings.data_format == "text":
+        return
+    if start.startswith(b"{\\rtf"):
+        raise BinaryFileError(f"{file.name} is in Rich Text Format. Save it as plain text or as DOCX.")
+    if start.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise BinaryFileError(f"{file.name} is only a Git LFS pointer. Fetch the data with `git lfs pull`.")
+
+
+def note_shared_encoding(files: Sequence[DataFile], settings: TextSettings) -> None:
+    """An encoding is never guessed, so a UTF-8 file among older ones is misread unless the user is told."""
+    encoding = encodings_by_file(settings.encoding).get("")
+    names = [file.name for file in files if encoding and file.codec() == encoding]
+    if len(names) > 1:
+        log.warning(
+            "--encoding %s is applied to %s. To apply it to one file only, give --encoding %s=%s.",
+            *(encoding, some_of(names), names[0], encoding),
+        )

@@ -1,0 +1,94 @@
+"""Counts what reading a data set found, and all of it that did not become tokens just as it stood."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from nbllm.errors import NbllmError
+
+log = logging.getLogger(__name__)
+
+#: A notice may name the data's own fields, so there could be as many as there are records.
+MOST_NOTICES = 100
+_PLURALS = {"is": "are", "has": "have"}
+
+
+class RecordError(Exception):
+    """The cause, without the place."""
+
+
+class Notice(NamedTuple):
+    #: It continues "1 sample", and begins with "is" or "has".
+    text: str
+    level: int = logging.WARNING
+    #: Version 1 of the reading made other tokens of such a sample, which matters to its checkpoints.
+    differs_from_version_1: bool = False
+    subject: str = "sample"
+
+    def counted(self, count: int) -> str:
+        verb, _, rest = self.text.partition(" ")
+        if count == 1:
+            return f"1 {self.subject} {self.text}"
+        return f"{count:,} {self.subject}s {_PLURALS[verb]} {rest}"
+
+
+Note: TypeAlias = Callable[[Notice], object]
+#: The same, with the place in the file.
+NoteAt: TypeAlias = Callable[[Notice, str], object]
+
+_MORE = Notice(f"has further notices, beyond the first {MOST_NOTICES} kinds")
+
+
+def reinterpreted(text: str, level: int = logging.INFO, subject: str = "sample") -> Notice:
+    return Notice(text, level, differs_from_version_1=True, subject=subject)
+
+
+@dataclass
+class Tally:
+    #: Records or files, by their description.
+    kinds: Counter[str] = field(default_factory=Counter)
+    notices: Counter[Notice] = field(default_factory=Counter)
+    #: Where each notice was first given.
+    origins: dict[Notice, str] = field(default_factory=dict)
+    #: Those of --field that fit some file, and the fields that the first file has.
+    fields_applied: set[str] = field(default_factory=set)
+    field_names: list[str] = field(default_factory=list)
+    has_replies: bool = False
+
+    def note(self, notice: Notice, origin: str) -> None:
+        if notice not in self.notices and len(self.notices) >= MOST_NOTICES:
+            notice = _MORE
+        self.notices[notice] += 1
+        self.origins.setdefault(notice, origin)
+
+    def description(self) -> dict[str, Any]:
+        notices = [(notice, count, self.origins[notice]) for notice, count in self.notices.items()]
+        fields = [sorted(self.fields_applied), self.field_names]
+        return {"kinds": self.kinds, "notices": notices, "fields": fields, "has_replies": self.has_replies}
+
+    @classmethod
+    def described(cls, description: dict[str, Any]) -> "Tally":
+        applied, names = description["fields"]
+        tally = cls(Counter(description["kinds"]), fields_applied=set(applied), field_names=names)
+        tally.has_replies = description["has_replies"]
+        for parts, count, origin in description["notices"]:
+            tally.notices[Notice(*parts)] = count
+            tally.origins[Notice(*parts)] = origin
+        return tally
+
+    def sentence(self, notice: Notice) -> str:
+        return f"{notice.counted(self.notices[notice])} (first: {self.origins[notice]})."
+
+    def report_notices(self) -> None:
+        for notice in self.notices:
+            log.log(notice.level, "%s", self.sentence(notice))
+
+    def report(self, name: str, has_samples: bool) -> None:
+        if not has_samples:
+            warnings = [self.sentence(each) for each in self.notices if each.level >= logging.WARNING]
+            problem = "has no usable sample" if warnings else "is empty"
+            raise NbllmError(" ".join([f"{name} {problem}.", *warnings]))
+        log.info("%s: %s.", name, "; ".join(f"{count:,} × {kind}" for kind, count in self.kinds.items()))
+        self.report_notices()

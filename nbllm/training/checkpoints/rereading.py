@@ -1,0 +1,53 @@
+"""Lets a checkpoint go on whose data an earlier nbllm read in another way.
+
+A checkpoint knows its data only by the tokens. So where those differ, the notices of today's reading must
+explain it. Otherwise the data itself has changed, and the run is refused like any other.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbllm.datasets.corpus import Corpus
+from nbllm.training.checkpoints.identity import DATA_CONTENTS
+from nbllm.training.data import TrainingData
+
+log = logging.getLogger(__name__)
+
+#: It goes up whenever the same files come to give other tokens. A checkpoint without it has version 1.
+READING_VERSION = 2
+
+
+def is_of_earlier_reading(saved: Mapping[str, Any]) -> bool:
+    return bool(saved) and saved.get("reading", 1) < READING_VERSION
+
+
+def with_data_as_read_now(
+    saved: Mapping[str, Any], data: TrainingData, corpora: Sequence[Corpus]
+) -> Mapping[str, Any]:
+    """The description that the checkpoint would have, had its data been read in today's way."""
+    if not is_of_earlier_reading(saved):
+        return saved
+    contents, ours = saved["identity"]["contents"], dict(zip(DATA_CONTENTS, data.digests, strict=True))
+    tallies = [corpus.tally for corpus in corpora]
+    changes = [tally.sentence(x) for tally in tallies for x in tally.notices if x.differs_from_version_1]
+    only_writes = data.steps == saved["steps_done"] < saved["steps"]
+    if contents | ours == dict.fromkeys(ours) | contents or not (changes or only_writes):
+        return saved
+    log.warning(
+        "The checkpoint was made by an earlier nbllm, and its data now gives other tokens. %s",
+        " ".join(changes) or "As only its result is written, that affects nothing but the verdict.",
+    )
+    log.warning(
+        "The run goes on from step %d with the data as it is read now. Some held-out samples may have been "
+        "trained on, and earlier scores in the log are of the old tokens. To write the result as it is, add "
+        "--steps %d.",
+        *(saved["steps_done"], saved["steps_done"]),
+    )
+    data.steps = max(data.steps, saved["steps_done"])
+    return {
+        **saved,
+        "identity": saved["identity"] | {"contents": contents | ours},
+        "steps": data.steps if data.steps > saved["steps_done"] else saved["steps"],
+        "unit_losses": [],
+    }

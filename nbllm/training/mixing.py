@@ -1,0 +1,58 @@
+"""Adds other data to what trains, in the shares that --mix gives."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.tokens import JoinedTokens, Tokens
+from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
+
+log = logging.getLogger(__name__)
+
+
+def _unseen(corpus: Corpus, held_out: Array) -> Array:
+    """Its sequences, without the samples that are held out."""
+    sequences = corpus.sequences
+    repeated = np.unique(sequences["sample"][np.isin(sequences["fingerprint"], held_out["fingerprint"])])
+    if len(repeated):
+        log.warning(
+            "%s samples of %s are held out, so they are not mixed in.", f"{len(repeated):,}", corpus.name
+        )
+    return np.asarray(sequences[~np.isin(sequences["sample"], repeated) & (sequences["targets"] > 0)])
+
+
+def _drawn(sequences: Array, tokens: int, seed: int) -> Array:
+    """All of them as often as they fit, and then a random part. Only a document is cut to the count."""
+    copies, rest = divmod(tokens, int(sequences["tokens"].sum()))
+    shuffled = np.random.default_rng(seed).permutation(sequences)
+    before = np.cumsum(shuffled["tokens"]) - shuffled["tokens"]
+    part = shuffled[before < rest]
+    if len(part) and part["targets"][-1] == part["tokens"][-1] - 1:
+        part["tokens"][-1] = max(2, rest - before[len(part) - 1])
+        part["targets"][-1] = part["tokens"][-1] - 1
+    return np.concatenate([np.tile(sequences, copies), part])
+
+
+def mixed(
+    corpus: Corpus, training: Array, held_out: Array, others: Sequence[tuple[Corpus, float]], seed: int
+) -> tuple[Tokens, Array]:
+    """The tokens of all the corpora, and the sequences among them that train."""
+    tokens = JoinedTokens([corpus, *(other for other, _ in others)])
+    total = training["tokens"].sum() / (1 - sum(share for _, share in others))
+    parts = [training]
+    for (other, share), start in zip(others, tokens.starts[1:], strict=False):
+        if not len(sequences := _unseen(other, held_out)):
+            raise NbllmError(f"{other.name} has nothing to mix in that is not held out.")
+        drawn = _drawn(sequences, max(1, round(share * total)), seed)
+        drawn["start"] += start
+        drawn["sample"] = parts[-1]["sample"][-1] + 1 + np.arange(len(drawn))
+        parts.append(drawn)
+        count = drawn["tokens"].sum()
+        times = count / sequences["tokens"].sum()
+        log.info(
+            "Mixing in %s tokens of %s, which is %.3g times its length.", f"{count:,}", other.name, times
+        )
+    return tokens, np.concatenate(parts)
