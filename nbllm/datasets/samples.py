@@ -4,9 +4,10 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from nbllm.settings import TextSettings
 from nbllm.text.pieces import encode_in_pieces
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
+
+Work = TypeVar("Work")
 
 #: Records are rendered and tokenized in batches of at most this size.
 BATCH_RECORDS, BATCH_CHARACTERS = 256, 2**18
@@ -144,16 +147,33 @@ class SampleReader:
             self.template.close()
 
     def _records(self, file: DataFile, layout: str, tally: Tally) -> Iterator[Sample]:
-        """The template renders one batch in its own process, while this one tokenizes the batch before."""
+        """Three batches are under way at once: in the template's process, in the tokenizer and here."""
         schema, records = records_of(file, layout, self.settings, tally)
-        earlier: Iterable[Sample] = ()
-        for batch in _in_batches(records):
-            items = [self._item(f"{file.name}, {place}", record, schema) for place, record in batch]
-            chats = [item.content for item in items if isinstance(item.content, Conversation)]
-            rendering = self.finder.start(chats)
-            yield from earlier
-            earlier = self._samples(file, layout, items, rendering, tally)
-        yield from earlier
+        batches = (
+            [self._item(f"{file.name}, {place}", record, schema) for place, record in batch]
+            for batch in _in_batches(records)
+        )
+        with ThreadPoolExecutor(1) as thread:
+            rendering = _one_ahead((items, self._start_rendering(items)) for items in batches)
+            encoding = _one_ahead(
+                (items, self._start_encoding(items, wait(), thread)) for items, wait in rendering
+            )
+            for items, encoder in encoding:
+                yield from self._samples(file, layout, items, encoder.result(), tally)
+
+    def _start_rendering(self, items: list[_Item]) -> Callable[[], list[Rendered]]:
+        return self.finder.start([item.content for item in items if isinstance(item.content, Conversation)])
+
+    def _start_encoding(
+        self, items: list[_Item], rendered: list[Rendered], thread: ThreadPoolExecutor
+    ) -> Future[ReplyEncoder]:
+        chats = [item for item in items if isinstance(item.content, Conversation)]
+        for item, ready in zip(chats, rendered, strict=True):
+            self._find_replies(item, ready)
+        parse_special = self.template.exists or self.settings.parse_special
+        return thread.submit(
+            ReplyEncoder, self.tokenizer, [x for item in chats for x in item.replies], parse_special
+        )
 
     def _item(self, origin: str, record: Any, schema: Schema) -> _Item:
         item = _Item(origin)
@@ -183,18 +203,8 @@ class SampleReader:
         return item
 
     def _samples(
-        self,
-        file: DataFile,
-        layout: str,
-        items: list[_Item],
-        wait: Callable[[], list[Rendered]],
-        tally: Tally,
+        self, file: DataFile, layout: str, items: list[_Item], encoder: ReplyEncoder, tally: Tally
     ) -> Iterator[Sample]:
-        chats = [item for item in items if isinstance(item.content, Conversation)]
-        for item, ready in zip(chats, wait(), strict=True):
-            self._find_replies(item, ready)
-        parse_special = self.template.exists or self.settings.parse_special
-        encoder = ReplyEncoder(self.tokenizer, [x for item in chats for x in item.replies], parse_special)
         for item in items:
             sequences = self._tokenized(item, encoder)
             if item.error:
@@ -264,6 +274,15 @@ class SampleReader:
             find = functools.partial(self._replies, item, ready={}, note=lambda _: None)
             item.notices += self._omissions.of(content, item.replies[:fitting], find)
         return [[tokens] for tokens in sequences]
+
+
+def _one_ahead(started: Iterable[Work]) -> Iterator[Work]:
+    """Gives each only once the next has been started."""
+    waiting: list[Work] = []
+    for work in started:
+        yield from waiting
+        waiting = [work]
+    yield from waiting
 
 
 def _in_batches(records: Iterable[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:

@@ -68,7 +68,14 @@ def _serve(setup: dict[str, Any]) -> None:
     now = datetime.fromisoformat(setup["now"])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: now.strftime(layout))
-    compiled = functools.cache(lambda name: sandbox.from_string(setup["templates"][name]))
+
+    @functools.cache
+    def compiled(name: str) -> jinja2.Template:
+        template = sandbox.from_string(setup["templates"][name])
+        template.globals = dict(
+            template.globals
+        )  # every rendering copies them, which is slow from a ChainMap
+        return template
 
     def render(name: str, variables: dict[str, Any]) -> str | dict[str, str]:
         parts, size = [], 0
