@@ -110,7 +110,8 @@ def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]
         for number, part in enumerate(_parts(file, kind, text.notices.append)):
             stream.write("\n\n" + part if number else part)
     if not target.stat().st_size:
-        raise BinaryFileError(f"{file.name} is a {kind} document with no text. A scan needs OCR first.")
+        advice = " A scan needs OCR first." if kind == "PDF" else ""
+        raise BinaryFileError(f"{file.name} holds no text.{advice}")
     return text
 
 

@@ -120,7 +120,7 @@ class Schema:
         """The prompt's and the completion's, for a table whose header does not say."""
         first, second = names
         known = self._required["completion"]
-        is_reversed = second in (*known["prompt"], "instruction") or first in known["completion"]
+        is_reversed = second in (*known["prompt"], "instruction", "query") or first in known["completion"]
         return (second, first) if is_reversed else (first, second)
 
     def expected(self) -> str:
@@ -184,7 +184,7 @@ class Schema:
         prompt, chosen = _prompt_once(prompt, chosen, note)
         good = self._assembled(prompt, chosen, fields, note)
         if self._takes_chosen:
-            note(reinterpreted("is a preference pair, of which only the chosen reply trains"))
+            note(reinterpreted("has a chosen and a rejected reply, and only the chosen one trains"))
             fields.take("rejected")
             return good
         rejected = _prompt_once([], turns_in(fields.take("rejected"), "assistant", "rejected", note), note)[1]

@@ -65,11 +65,15 @@ def find_header(lines: list[str], schema: Schema) -> Header | None:
 
 
 def _header_of_two(lines: list[str]) -> Header | None:
-    """The first line with several names, if they are two. A title's comma would be followed by a space."""
+    """The first line with several names, if they are two. In a title, unlike the rows, a space follows the comma."""
     several = [header for header in _possible_headers(lines) if sum(map(is_named, header.names)) > 1]
-    early = [header for header in several if header.lines_above <= several[0].lines_above + 2]
-    first = min(early, key=lambda header: (header.is_spaced, header.lines_above), default=None)
-    return first if first and sum(map(is_named, first.names)) == 2 else None
+    if not several:
+        return None
+    first = several[0]
+    later = [header for header in several if header.lines_above > first.lines_above]
+    if first.is_spaced and len(later) > 1 and not any(header.is_spaced for header in later[:3]):
+        first = later[0]
+    return first if sum(map(is_named, first.names)) == 2 else None
 
 
 def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:

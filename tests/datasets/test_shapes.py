@@ -188,9 +188,11 @@ def test_an_encoding_can_name_one_file_and_otherwise_says_which_it_is_applied_to
     assert "b.txt. To apply it to one file only" in caplog.text
 
 
-@pytest.mark.parametrize("header", ["Query,SQL", "My queries, 2026\n,Query,SQL", "answer;topic"])
+@pytest.mark.parametrize(
+    "header", ["Query,SQL", "My queries, 2026\n,Query,SQL", "answer;topic", "query, sql"]
+)
 def test_a_table_of_two_columns_needs_no_flag(samples, tmp_path, caplog, header):
-    row = {"Q": "Why?,So", "M": "0,Why?,So", "a": "So;Why?"}[header[0]]
+    row = {"Q": "Why?,So", "M": "0,Why?,So", "a": "So;Why?", "q": "Why?, So"}[header[0]]
     (tmp_path / "a.csv").write_text(f"{header}\n{row}\n")
     assert replies(samples(tmp_path / "a.csv")) == ["So"]
     assert "has two columns" in caplog.text

@@ -22,7 +22,7 @@ from nbllm.text.tokenizer import Tokenizer
 from tests.models.running import Passes
 from tests.peers.families import save_model
 from tests.peers.tools import llama_perplexity
-from tests.support import HARBOUR, chat, relative_error, run
+from tests.support import HARBOUR, SMALL, chat, relative_error, run
 
 PROMPT = "The keeper climbed the stairs and lit the lamp"
 #: Ollama's converter knows each family by the class that also has vision.
@@ -130,3 +130,15 @@ def test_a_chat_trains_as_its_built_in_renderer_serves_it(tmp_path, ollama, rend
         assert template.render(turns, None, prompt=True) == served["_debug_info"][
             "rendered_template"
         ].replace("<bos>", "<s>")
+
+
+def test_a_base_model_that_is_tuned_with_chatml_is_served_with_it_and_stops(tmp_path, ollama):
+    nbllm.init(tmp_path / "base.gguf", nbllm.InitSettings(**SMALL | {"width": 64, "feed_forward": 128}))
+    training = {"steps": 150, "learning_rate": 1e-2, "val_split": 0, "context": 128}
+    serving = {"chat_template": "chatml", "system_prompt": "Be brief.", "modelfile": tmp_path / "Modelfile"}
+    settings = nbllm.FinetuneSettings(**training, **serving)
+    nbllm.finetune(tmp_path / "base.gguf", [chat("Wind?", "West.")], tmp_path / "tuned.gguf", settings)
+    ollama.create("chatml", tmp_path / "Modelfile")
+    greedy = {"temperature": 0, "num_predict": 20, "repeat_penalty": 1, "num_ctx": 256, "num_thread": 1}
+    served = ollama.ask("chat", model="chatml", messages=chat("Wind?"), options=greedy, keep_alive=0)
+    assert (served["message"]["content"], served["done_reason"]) == ("West.", "stop")
