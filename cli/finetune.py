@@ -71,10 +71,12 @@ def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
 
 def _summary(result: "nbllm.FinetuneResult") -> list[str]:
     from nbllm.summary.finetune_result import describe_run
+    from nbllm.summary.mistakes import describe_mistakes
 
     use = ""
     if result.merged:
         use = f", an adapter, and {result.merged} with it folded in, as Ollama takes no adapters."
     elif result.is_adapter:
         use = ", an adapter: use it with --lora, or fold it in with `nbllm merge`."
-    return [describe_run(result), *result.findings, f"Wrote {result.output}{use}"]
+    wrong = describe_mistakes(result.answers.wrong) if result.answers else []
+    return [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]

@@ -4,6 +4,7 @@ import click
 
 from .convert import convert
 from .devices import devices
+from .evaluate import evaluate
 from .finetune import finetune
 from .generate import generate
 from .init import init
@@ -16,7 +17,7 @@ from .tokenize import tokenize
 @click.group(
     cls=Group,
     epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf",
-    commands=[finetune, perplexity, generate, convert, init, merge, tokenize, devices],
+    commands=[finetune, evaluate, perplexity, generate, convert, init, merge, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="nbllm", prog_name="nbllm")

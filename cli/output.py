@@ -18,6 +18,8 @@ from nbllm.printing import inert, printable
 if TYPE_CHECKING:
     from nbllm.planning.timing import OpProfile
 
+GATE_FAILED = 3
+
 
 def say(text: str) -> None:
     try:
@@ -42,6 +44,13 @@ def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
         click.echo(json.dumps(result, default=vars, allow_nan=False))
     elif lines:
         show_text("\n".join(map(printable, lines)) + "\n")
+
+
+def exit_at_failed_gates(failures: list[str]) -> None:
+    for failure in failures:
+        say(failure)
+    if failures:
+        click.get_current_context().exit(GATE_FAILED)
 
 
 class _Notices(logging.Handler):

@@ -12,10 +12,8 @@ from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS, TASK_KINDS
 
 from . import options
 from .command import Command
-from .output import describe_profile, say, show_result, table
+from .output import describe_profile, exit_at_failed_gates, show_result, table
 from .progress import show_progress
-
-GATE_FAILED = 3
 
 
 def _task_flags(kind: str, help: str) -> options.Decorator:
@@ -81,10 +79,7 @@ def _score_text(
     if result.comparisons or result.against_base:
         lines += ["", *table(wording.comparison_table(result)), *wording.comparison_notes(result)]
     show_result(result, as_json, lines)
-    for failure in result.failed_gates:
-        say(failure)
-    if result.failed_gates:
-        click.get_current_context().exit(GATE_FAILED)
+    exit_at_failed_gates(result.failed_gates)
 
 
 def _score_tasks(

@@ -28,13 +28,17 @@ def _place(progress: Progress) -> str:
 
 def _figures(progress: Progress) -> str:
     figures = []
-    if progress.phase != "prepare":
-        figures += [f"loss {progress.loss:.4f} ± {progress.stderr:.4f}", f"accuracy {progress.accuracy:.1%}"]
+    if progress.phase not in ("prepare", "answer"):
+        figures += [
+            f"loss {progress.loss:.4f} ± {progress.stderr:.4f}",
+            f"token accuracy {progress.accuracy:.1%}",
+        ]
     if progress.learning_rate is not None:
         figures.append(f"lr {progress.learning_rate:.3g}")
     if progress.tokens_per_s:
-        left = datetime.timedelta(seconds=round(progress.seconds_left))
-        figures += [f"{progress.tokens_per_s:,.0f} tokens/s", f"{left} left"]
+        figures.append(f"{progress.tokens_per_s:,.0f} tokens/s")
+    if progress.tokens_per_s or progress.phase == "answer":
+        figures.append(f"{datetime.timedelta(seconds=round(progress.seconds_left))} left")
     return "  ".join(figures)
 
 
@@ -46,7 +50,7 @@ class _Lines:
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
         # A line follows these anyway, so only a long pass needs more.
-        if progress.phase in ("held-out", "watched", "search"):
+        if progress.phase in ("held-out", "watched", "search", "trial", "general", "answer"):
             if progress.done == 1:
                 self._started = now
             quiet_seconds = now - max(self._last, self._started)

@@ -12,6 +12,7 @@ from nbllm.progress import Progress
 from nbllm.settings import (
     ChoiceSettings,
     ConvertSettings,
+    EvaluateSettings,
     FinetuneSettings,
     GenerateSettings,
     InitSettings,
@@ -24,14 +25,17 @@ if TYPE_CHECKING:
     from nbllm.jobs.choice_accuracy import choice_accuracy
     from nbllm.jobs.convert import convert
     from nbllm.jobs.devices import devices
+    from nbllm.jobs.evaluate import evaluate
     from nbllm.jobs.finetune import finetune
     from nbllm.jobs.generate import GenerateResult, generate
+    from nbllm.jobs.generate_replies import generate_replies
     from nbllm.jobs.init import init
     from nbllm.jobs.merge import merge
     from nbllm.jobs.perplexity import perplexity
     from nbllm.jobs.plan_finetune import FinetunePlan, plan_finetune
     from nbllm.jobs.tokenize import tokenize
     from nbllm.summary.choice_result import ChoiceResult
+    from nbllm.summary.evaluate_result import EvaluateResult
     from nbllm.summary.finetune_result import FinetuneResult
     from nbllm.summary.perplexity_result import PerplexityResult
 
@@ -40,6 +44,8 @@ __all__ = [
     "ChoiceResult",
     "ChoiceSettings",
     "ConvertSettings",
+    "EvaluateResult",
+    "EvaluateSettings",
     "FinetunePlan",
     "FinetuneResult",
     "FinetuneSettings",
@@ -55,8 +61,10 @@ __all__ = [
     "choice_accuracy",
     "convert",
     "devices",
+    "evaluate",
     "finetune",
     "generate",
+    "generate_replies",
     "init",
     "merge",
     "perplexity",
@@ -67,6 +75,7 @@ __all__ = [
 #: The job that gives each result.
 _JOBS = {
     "ChoiceResult": "choice_accuracy",
+    "EvaluateResult": "evaluate",
     "FinetunePlan": "plan_finetune",
     "FinetuneResult": "finetune",
     "GenerateResult": "generate",

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-#: "search" is a trial of L-BFGS's line search.
-Phase: TypeAlias = Literal["prepare", "train", "search", "held-out", "watched", "score"]
+#: "search" is L-BFGS's line search, "trial" is of -lr auto, and "general" is the check for forgetting.
+Phase: TypeAlias = Literal[
+    "prepare", "train", "search", "held-out", "watched", "score", "trial", "general", "answer"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +15,7 @@ class Progress:
     """Where a job stands. A callback gets one after every training step and every batch that is scored."""
 
     phase: Phase
-    #: Steps in training, bytes while a large data set is prepared, and otherwise windows.
+    #: Steps in training, bytes while a large data set is prepared, replies that are written, or else windows.
     done: int
     total: int
     #: The mean so far in this epoch or scoring pass, with its standard error and the share of top choices.

@@ -47,7 +47,7 @@ class Corpus:
         start = end - _FOOTER.unpack_from(mapped.bytes, end)[0]
         about = json.loads(mapped.bytes[start:end])
         self.sequences: Array = np.frombuffer(mapped.bytes[4 * about["tokens"] : start], SEQUENCE)
-        self.tally = Tally.described(about)
+        self.tally = Tally.described(about["tally"])
         #: It is one plain text, which has no samples to keep apart.
         self.is_one_text: bool = about["is_one_text"]
         #: The inputs of the longest sequence that came from a record.
@@ -90,7 +90,8 @@ def _write(
             longest = max(longest, (count - 1) * sample.is_record)
     if on_reading:
         on_reading(size, size, written)
-    about = tally.description() | {
+    about = {
+        "tally": tally.description(),
         "tokens": written,
         "files": starts,
         "is_one_text": reader.is_one_text(files),

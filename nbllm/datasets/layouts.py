@@ -85,12 +85,8 @@ def _schema_for(
     file: DataFile, names: list[str], is_table: bool, settings: TextSettings, tally: Tally
 ) -> Schema:
     schema, columns = Schema(settings).fitted(names), list(filter(is_named, names))
-    if (
-        is_table
-        and len(columns) == 2
-        and not schema.kind_of(names)
-        and settings.data_kind in (None, "completion")
-    ):
+    is_unclear = schema.kind_of(names) in ((None, "prompt") if settings.asks_for == "last reply" else (None,))
+    if is_table and len(columns) == 2 and is_unclear and settings.data_kind in (None, "completion"):
         prompt, completion = schema.for_two_columns(columns)
         text = f"has two columns, so {prompt!r:.60} is read as the prompt and {completion!r:.60} as the reply"
         tally.note(Notice(f"{text}. To choose otherwise, give --field", subject="file"), file.name)
@@ -111,7 +107,10 @@ def records_of(
     def note(notice: Notice, place: str) -> None:
         tally.note(notice, f"{file.name}, {place}")
 
-    if layout == "parquet":
+    records: Iterator[tuple[str, Any]]
+    if layout == "text":  # a list of prompts
+        records = ((f"line {at}", line.strip()) for at, line in enumerate(file.lines(), 1) if line.strip())
+    elif layout == "parquet":
         records = parquet_records(file, note)
     elif layout in ("jsonl", "records"):
         records = json_lines(file, "line" if layout == "jsonl" else "record")
@@ -124,6 +123,7 @@ def records_of(
     schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally)
 
     def rows() -> Iterator[tuple[str, Any]]:
+        record: Any
         for place, record in itertools.chain(first, records):
             if (columns := schema.columns_of(record)) is None:
                 yield place, record

@@ -56,6 +56,9 @@ class Tally:
     fields_applied: set[str] = field(default_factory=set)
     field_names: list[str] = field(default_factory=list)
     has_replies: bool = False
+    #: The records and texts that have been read, and the numbers of those that gave no sample.
+    read: int = 0
+    left_out: list[int] = field(default_factory=list)
 
     def note(self, notice: Notice, origin: str) -> None:
         if notice not in self.notices and len(self.notices) >= MOST_NOTICES:
@@ -63,16 +66,19 @@ class Tally:
         self.notices[notice] += 1
         self.origins.setdefault(notice, origin)
 
+    def forget(self, is_moot: Callable[[Notice], bool]) -> None:
+        for notice in list(filter(is_moot, self.notices)):
+            del self.notices[notice]
+
     def description(self) -> dict[str, Any]:
         notices = [(notice, count, self.origins[notice]) for notice, count in self.notices.items()]
-        fields = [sorted(self.fields_applied), self.field_names]
-        return {"kinds": self.kinds, "notices": notices, "fields": fields, "has_replies": self.has_replies}
+        return vars(self) | {"notices": notices, "origins": {}, "fields_applied": sorted(self.fields_applied)}
 
     @classmethod
     def described(cls, description: dict[str, Any]) -> "Tally":
-        applied, names = description["fields"]
-        tally = cls(Counter(description["kinds"]), fields_applied=set(applied), field_names=names)
-        tally.has_replies = description["has_replies"]
+        counts: dict[str, Any] = {"kinds": Counter(description["kinds"]), "notices": Counter()}
+        tally = cls(**description | counts)
+        tally.fields_applied = set(tally.fields_applied)
         for parts, count, origin in description["notices"]:
             tally.notices[Notice(*parts)] = count
             tally.origins[Notice(*parts)] = origin

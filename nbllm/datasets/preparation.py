@@ -15,7 +15,6 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.progress import OnProgress, Progress
 from nbllm.settings import InputSettings, TextSettings
 from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
-from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +65,12 @@ def prepare_data(
     settings: TextSettings,
     on_progress: OnProgress | None,
     today: date | None = None,
-) -> tuple[list[Corpus], Tokenizer, int]:
-    """A corpus for each group that has files, their tokenizer, and the context."""
+) -> tuple[list[Corpus], SampleReader, int]:
+    """A corpus for each group that has files, their reader, and the context."""
     note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
     corpora = [load_corpus(each, reader, on_progress and _reporter(on_progress)) for each in groups if each]
     require_fields_applied([corpus.tally for corpus in corpora], settings)
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
-    return corpora, reader.tokenizer, context
+    return corpora, reader, context

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from nbllm.datasets.messages import Conversation, Turn, is_turn, tools_of, turns_in, turns_of
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
+from nbllm.datasets.probes import ANSWER, plain_reply
 from nbllm.datasets.values import (
     Fields,
     as_flag,
@@ -87,6 +88,10 @@ class Schema:
             kind: {field: given.get(field, names) for field, names in _REQUIRED[kind].items()}
             for kind in kinds
         }
+        if settings.asks_for:
+            self._required.pop("text", None)
+            if not given.keys() & {"completion", "output"}:
+                self._required["prompt"] = {"prompt": given.get("prompt", (*_PROMPT, "instruction", "text"))}
         #: --field completion=chosen asks for the good replies of pairs.
         self._takes_chosen = ("chosen",) in (given.get("completion"), given.get("output"))
         self._pair_prompt = given.get("prompt") or given.get("instruction") or _PAIR_PROMPT
@@ -163,6 +168,8 @@ class Schema:
             content = _document(fields, self._required[kind]["text"], note)
         else:
             content = self._conversation(kind, fields, note)
+        if self.settings.asks_for and isinstance(content, Conversation):
+            content = _with_one_reply(content, self.settings.asks_for)
         fields.finish()
         return kind, content
 
@@ -197,6 +204,11 @@ class Schema:
         if kind in ("messages", "sharegpt"):
             ((field, names),) = self._required[kind].items()
             rest = turns_of(as_list(fields.take(*names), field), note)
+        elif kind == "prompt":
+            prompt, rest = (
+                turns_in(_take_first(fields, self._required[kind]["prompt"]), "user", kind, note),
+                [],
+            )
         else:
             (asked, asked_as), (answered, answered_as) = self._required[kind].items()
             prompt = turns_in(_take_first(fields, asked_as), "user", asked, note)
@@ -242,6 +254,15 @@ class Schema:
 def _take_first(fields: Fields, names: tuple[str, ...]) -> Any:
     """Even if it is empty: a later name may be a field with another meaning."""
     return fields.take(*[name for name in names if name in fields][:1])
+
+
+def _with_one_reply(conversation: Conversation, asks_for: str) -> Conversation:
+    """Where the reply is still to be written, a mark stands for it."""
+    messages = conversation.messages
+    is_question = bool(messages) and messages[-1]["role"] != "assistant" and messages[-1]["content"].strip()
+    if is_question and (asks_for == "next reply" or not conversation.replies):
+        return replace(conversation, messages=[*messages, plain_reply(ANSWER)], replies=[len(messages)])
+    return replace(conversation, replies=conversation.replies[-1:])
 
 
 def _is_reply(turn: Turn) -> bool:

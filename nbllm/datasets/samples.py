@@ -3,11 +3,11 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -53,6 +53,20 @@ class Sample:
     #: Each is one run of attention, in pieces. A conversation may need several, and all else has one.
     sequences: Sequence[Iterable[Array]]
     is_record: bool = True
+    last_reply: "LastReply | None" = None
+
+
+class LastReply(NamedTuple):
+    """The last of a conversation's replies that fits a window."""
+
+    record: Any
+    conversation: Conversation
+    #: Its place among the messages.
+    at: int
+    reply: Reply
+    #: How many of the tokens of the sample's last sequence are its prompt's, and how many its own.
+    prompt_tokens: int
+    tokens: int
 
 
 @dataclass
@@ -60,12 +74,16 @@ class _Item:
     """A record on its way to being a sample."""
 
     origin: str
+    #: Among all the records and texts of the files.
+    number: int
+    record: Any
     kind: str = ""
     #: None once it is left out.
     content: str | Conversation | None = None
     replies: list[Reply] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     error: Exception | None = None
+    last_reply: LastReply | None = None
 
 
 class SampleReader:
@@ -125,34 +143,47 @@ class SampleReader:
         elif eos is not None:
             yield np.array([eos], np.int32)
 
-    def read(self, files: Sequence[DataFile], tally: Tally) -> Iterator[Sample]:
-        """One text alone is framed as llama.cpp frames it. Among others, each ends with EOS."""
+    def read(
+        self, files: Sequence[DataFile], tally: Tally, wanted: Container[int] | None = None
+    ) -> Iterator[Sample]:
+        """One text alone is framed as llama.cpp frames it. Among others, each ends with EOS.
+
+        `wanted` chooses records and texts by their numbers.
+        """
         alone = self.is_one_text(files)
         try:
             for file in files:
                 layout, note = format_of(file, self.settings), functools.partial(tally.note, origin=file.name)
                 for notice in self.notices_of(file):
                     note(notice)
-                if layout != "text":
-                    yield from self._records(file, layout, tally)
+                if layout != "text" or self.settings.asks_for:
+                    yield from self._records(file, layout, tally, wanted)
                     continue
                 tally.kinds[file.kind or FORMAT_NAMES[layout]] += 1
-                if any(chunk.strip() for chunk in file.chunks()):
+                number, tally.read = tally.read, tally.read + 1
+                if not any(chunk.strip() for chunk in file.chunks()):
+                    note(_EMPTY)
+                    tally.left_out.append(number)
+                elif wanted is None or number in wanted:
                     eos = self.tokenizer.eos if alone else self._eos
                     pieces = self._framed(self.text_pieces(file), eos, note)
                     yield Sample(file.name, file.name, [pieces], is_record=False)
-                else:
-                    note(_EMPTY)
         finally:
             self.template.close()
 
-    def _records(self, file: DataFile, layout: str, tally: Tally) -> Iterator[Sample]:
+    def _records(
+        self, file: DataFile, layout: str, tally: Tally, wanted: Container[int] | None
+    ) -> Iterator[Sample]:
         """Three batches are under way at once: in the template's process, in the tokenizer and here."""
         schema, records = records_of(file, layout, self.settings, tally)
-        batches = (
-            [self._item(f"{file.name}, {place}", record, schema) for place, record in batch]
-            for batch in _in_batches(records)
-        )
+
+        def chosen() -> Iterator[_Item]:
+            for place, record in records:
+                tally.read += 1
+                if wanted is None or tally.read - 1 in wanted:
+                    yield self._parsed(_Item(f"{file.name}, {place}", tally.read - 1, record), schema)
+
+        batches = _in_batches(chosen())
         with ThreadPoolExecutor(1) as thread:
             rendering = _one_ahead((items, self._start_rendering(items)) for items in batches)
             encoding = _one_ahead(
@@ -175,19 +206,18 @@ class SampleReader:
             ReplyEncoder, self.tokenizer, [x for item in chats for x in item.replies], parse_special
         )
 
-    def _item(self, origin: str, record: Any, schema: Schema) -> _Item:
-        item = _Item(origin)
+    def _parsed(self, item: _Item, schema: Schema) -> _Item:
         try:
-            if isinstance(record, RecordError):
-                raise record
-            item.kind, content = schema.read(record, item.notices.append)
+            if isinstance(item.record, RecordError):
+                raise item.record
+            item.kind, content = schema.read(item.record, item.notices.append)
         except RecordError as error:
             item.error = error
             return item
         if isinstance(content, Pair):
             raise NbllmError(
-                f"{origin} is a preference pair, with a chosen and a rejected reply. nbllm does not train on "
-                "preferences. To train on the chosen replies alone, give --field completion=chosen."
+                f"{item.origin} is a preference pair, with a chosen and a rejected reply. nbllm does not "
+                "train on preferences. To use the chosen replies alone, give --field completion=chosen."
             )
         if isinstance(content, Labelled):
             if not content.is_good:
@@ -207,6 +237,8 @@ class SampleReader:
     ) -> Iterator[Sample]:
         for item in items:
             sequences = self._tokenized(item, encoder)
+            if not sequences:
+                tally.left_out.append(item.number)
             if item.error:
                 self._skip(item, tally)
                 continue
@@ -215,7 +247,7 @@ class SampleReader:
             for notice in dict.fromkeys(item.notices):
                 tally.note(notice, item.origin)
             if sequences:
-                yield Sample(file.name, item.origin, sequences)
+                yield Sample(file.name, item.origin, sequences, last_reply=item.last_reply)
 
     def _kind_name(self, kind: str) -> str:
         if kind == "text":
@@ -273,6 +305,9 @@ class SampleReader:
         if fitting:
             find = functools.partial(self._replies, item, ready={}, note=lambda _: None)
             item.notices += self._omissions.of(content, item.replies[:fitting], find)
+            reply, at = item.replies[fitting - 1], content.replies[fitting - 1]
+            prompt, whole = map(len, encoder.tokens(reply, note))
+            item.last_reply = LastReply(item.record, content, at, reply, prompt, whole - prompt)
         return [[tokens] for tokens in sequences]
 
 
@@ -285,11 +320,11 @@ def _one_ahead(started: Iterable[Work]) -> Iterator[Work]:
     yield from waiting
 
 
-def _in_batches(records: Iterable[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:
+def _in_batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     batch, size = [], 0
-    for place, record in records:
-        batch.append((place, record))
-        size += len(str(record))
+    for item in items:
+        batch.append(item)
+        size += len(str(item.record))
         if len(batch) == BATCH_RECORDS or size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

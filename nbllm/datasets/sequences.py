@@ -36,7 +36,7 @@ class ReplyEncoder:
         text = self._tokenizer.tokens[stop] + trailer
         return list(self._tokenizer.encode(text, parse_special=True)[1:].tolist()) if trailer else []
 
-    def _tokens(self, reply: Reply, note: Note) -> tuple[list[int], list[int]]:
+    def tokens(self, reply: Reply, note: Note) -> tuple[list[int], list[int]]:
         """The prompt's, and those with the reply's after them."""
         prompt, whole = self._encoded[reply.prompt], self._encoded[reply.prompt + reply.text]
         if whole[: len(prompt)] != prompt:  # a token spans the border, which a model could never write
@@ -56,7 +56,7 @@ class ReplyEncoder:
         """
         sequences: list[_Sequence] = []
         for reply in replies:
-            prompt, whole = self._tokens(reply, note)
+            prompt, whole = self.tokens(reply, note)
             if not 1 < len(whole) <= limit + 1:
                 break
             is_continued = sequences and prompt[: len(sequences[-1].tokens)] == sequences[-1].tokens

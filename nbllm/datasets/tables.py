@@ -65,7 +65,7 @@ def find_header(lines: list[str], schema: Schema) -> Header | None:
 
 
 def _header_of_two(lines: list[str]) -> Header | None:
-    """The first line with several names, if they are two. In a title, unlike the rows, a space follows the comma."""
+    """The first line with several names, if they are two. A title has a space after its comma."""
     several = [header for header in _possible_headers(lines) if sum(map(is_named, header.names)) > 1]
     if not several:
         return None

@@ -89,6 +89,10 @@ class Thoughts:
         found = self._block and self._prompt_ending.search(prompt, max(0, len(prompt) - 100))
         return (found[0], bool(found["closed"])) if found else ("", False)
 
+    @property
+    def closing_tag(self) -> str:
+        return self._block.closing.strip() if self._block else ""
+
     def before_block(self, prompt: str) -> str:
         return prompt.removesuffix(self._ending_of(prompt)[0])
 

@@ -13,8 +13,9 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest
 from nbllm.models.hf.peft import CONFIG_FILE
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapters, open_model
+from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning
-from nbllm.settings import ChoiceSettings, PathLike, PerplexitySettings
+from nbllm.settings import ChoiceSettings, EvaluateSettings, GenerateSettings, PathLike, PerplexitySettings
 from nbllm.text.tokenizer import shared_start
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -29,6 +30,11 @@ class Candidate:
     @property
     def paths(self) -> list[Path]:
         return [*self.file.paths, *(path for each in self.tuning.adapters for path in each.file.paths)]
+
+    @property
+    def served(self) -> ModelFile:
+        """With the chat template that its adapters were trained with."""
+        return chat_format_of(self.tuning.adapters).applied_to(self.file)
 
     @property
     def size_bytes(self) -> int:
@@ -47,20 +53,27 @@ def _require_same_vocabulary(reference: ModelFile, other: ModelFile) -> None:
         )
 
 
-def _compared(name: PathLike, base: ModelFile, offline: bool) -> Candidate:
+def _compared(name: PathLike, base: ModelFile, offline: bool, pairs_tokens: bool) -> Candidate:
     is_peft = os.path.isfile(Path(name, CONFIG_FILE))  # noqa: PTH113  (Path.is_file raises for a long name)
     if is_peft or is_adapter(file := find_file(name, offline)):
         return Candidate(os.fspath(name), base, Tuning(open_adapters(base, name)))
-    _require_same_vocabulary(base, checked_model(file))
+    checked_model(file)
+    if pairs_tokens:
+        _require_same_vocabulary(base, file)
     return Candidate(os.fspath(name), file, Tuning())
 
 
-def open_candidates(model: PathLike, settings: PerplexitySettings | ChoiceSettings) -> list[Candidate]:
-    """The first is the reference."""
+def open_candidates(
+    model: PathLike,
+    settings: PerplexitySettings | ChoiceSettings | EvaluateSettings | GenerateSettings,
+    pairs_tokens: bool = True,
+) -> list[Candidate]:
+    """The first is the reference. To pair their tokens, all must have its vocabulary."""
     file = open_model(model, settings.offline)
     tuning = Tuning(open_adapters(file, settings.lora))
     name = " + ".join([os.fspath(model), *(adapter.file.name for adapter in tuning.adapters)])
-    return [Candidate(name, file, tuning), *(_compared(x, file, settings.offline) for x in settings.compare)]
+    others = [_compared(each, file, settings.offline, pairs_tokens) for each in settings.compare]
+    return [Candidate(name, file, tuning), *others]
 
 
 def require_same_work(candidates: Sequence[Candidate], windows: Windows) -> None:

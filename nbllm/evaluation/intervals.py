@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -44,6 +45,22 @@ def wilson_interval(hits: int, count: int) -> Interval:
     middle, share = hits + _Z**2 / 2, hits * (count - hits) / count
     margin = _Z * math.sqrt(share + _Z**2 / 4)
     return max(0.0, (middle - margin) / (count + _Z**2)), min(1.0, (middle + margin) / (count + _Z**2))
+
+
+def mean_score(scores: Sequence[float]) -> tuple[float, Interval | None]:
+    """With Wilson's interval if each is right or wrong, and otherwise with Student's."""
+    if set(scores) <= {0, 1}:
+        return statistics.fmean(scores), wilson_interval(int(sum(scores)), len(scores))
+    return mean_with_interval(np.array(scores), np.ones(len(scores)))
+
+
+def paired_difference(
+    before: Sequence[float], after: Sequence[float]
+) -> tuple[float, Interval | None, Verdict]:
+    """Of scores that are better the higher they are."""
+    difference, interval = mean_with_interval(np.subtract(after, before), np.ones(len(after)))
+    low, high = interval or (0, 0)
+    return difference, interval, "better" if low > 0 else "worse" if high < 0 else "unclear"
 
 
 def perplexity_of(loss: float) -> float:

@@ -4,105 +4,35 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-
-import numpy as np
-from numpy.typing import ArrayLike
+from dataclasses import dataclass
 
 from nbllm.dtypes import Array
-from nbllm.errors import NotFiniteError
+from nbllm.generation.decoder import Decoder, Row, is_recurrent
 from nbllm.generation.sampling import Sampler
-from nbllm.graph.graph import Graph
-from nbllm.graph.tensor import Role, Tensor
-from nbllm.models.blocks import KvCache
-from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
 from nbllm.runtime.program import Program
 from nbllm.settings import MachineSettings
 from nbllm.text.batches import in_groups
+from nbllm.text.tokenizer import shared_start
+
+#: More sequences at once gain little, and their keys and values would take more memory than the model.
+MOST_SLOTS, MOST_CACHED_TOKENS = 64, 2**14
+#: Among many prompts, one that has this many tokens left is read by itself, as its attention is then faster.
+LONG_STRETCH = 128
 
 
-def _is_recurrent(weights: Weights) -> bool:
-    cache = KvCache(1)
-    Body(weights, cache=cache)
-    return bool(cache.states)
+@dataclass
+class _Sequence:
+    number: int
+    #: The prompt's, and then those that are written.
+    tokens: list[int]
+    #: How many of them are in the cache.
+    cached: int = 0
 
-
-class Decoder:
-    """The graphs for generation, over one cache with a slot for each sequence.
-
-    One graph reads a stretch of a prompt. The others add a token to one sequence, or to each of many.
-    """
-
-    def __init__(self, weights: Weights, context: int, rows: int, slots: int = 1) -> None:
-        """A slot takes `context` tokens, and up to `rows` of a prompt go through the model at once."""
-        self.weights, self.rows, self.context = weights, rows, context
-        self.graphs: dict[str, Graph] = {}
-        self.on_host, self.at_head = list[Tensor](), list[Tensor]()
-        self._passes: dict[str, tuple[Body, Tensor]] = {}
-        #: A recurrent state belongs to one sequence.
-        self.slots = 1 if slots == 1 or _is_recurrent(weights) else slots
-        # Attention reads as far as a short stretch's padding reaches. Padding is written to the last row.
-        self.cache = KvCache(self.slots * context + rows)
-        decoding = replace(self.cache, is_decoding=True)
-        if rows > 1:
-            self._add("prompt", Body(weights, rows, context, self.cache))
-        for size in {1, self.slots}:
-            self._add(f"decode {size}", Body(weights, size, context, decoding))
-
-    def _add(self, name: str, body: Body) -> None:
-        logits = body.head.logits(body.graph, body.hidden)
-        logits.role = Role.RESULT
-        self.graphs[name], self._passes[name] = body.graph, (body, logits)
-
-    def read(self, program: Program, tokens: Sequence[int], past: int, slot: int = 0) -> Array:
-        """Adds tokens to the `past` ones in a slot, and gives the logits of the next."""
-        for state in self.cache.states.values() if past == 0 else ():
-            program.write(state, np.zeros(state.shape, np.float32))
-        if len(tokens) == 1:
-            return np.asarray(self.decode(program, tokens, [past], [slot])[0])
-        positions = past + np.arange(self.rows)
-        logits = self._run(program, "prompt", tokens, positions, np.full(self.rows, slot * self.context))
-        return np.asarray(logits[0])
-
-    def decode(
-        self, program: Program, tokens: Sequence[int], pasts: Sequence[int], slots: Sequence[int]
-    ) -> Array:
-        """Adds a token to each of some slots, and gives a row of logits for each."""
-        size = 1 if len(tokens) == 1 else self.slots
-        padding = 0, size - len(tokens)
-        firsts = np.pad(np.multiply(slots, self.context), padding, constant_values=self.cache.rows - 1)
-        return self._run(program, f"decode {size}", tokens, np.pad(pasts, padding), firsts)[: len(tokens)]
-
-    def _run(
-        self, program: Program, graph: str, tokens: Sequence[int], positions: Array, firsts: Array
-    ) -> Array:
-        """For each of the graph's rows, `firsts` has the row of the cache at which its sequence begins."""
-        body, logits = self._passes[graph]
-        places, is_token = firsts + positions, np.arange(body.rows) < len(tokens)
-        values: dict[str, ArrayLike] = {
-            "tokens": np.pad(tokens, (0, body.rows - len(tokens))),
-            "positions": np.where(is_token, positions, 0),
-            "places": np.where(is_token, places, self.cache.rows - 1),
-            "past": places[0],
-            "last_row": len(tokens) - 1,
-            "zeros": 0,
-        }
-
-        def values_of(name: str, window: int) -> ArrayLike:
-            if name == "starts":
-                return np.maximum(firsts, places - window + 1) if window else firsts
-            if name == "latest_rows":
-                return len(tokens) + np.arange(body.blocks.inputs[name, window].shape[0])
-            return values[name]
-
-        body.write_inputs(program, values_of)
-        program.run(graph)
-        found = program.read(logits)
-        if not math.isfinite(found.min() + found.max()):
-            raise NotFiniteError("The model's logits are not finite: its weights are damaged.")
-        return found
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.cached
 
 
 class Generator:
@@ -154,37 +84,61 @@ class Generator:
         samplers: Sequence[Sampler],
         limit: int,
         end_ids: Collection[int] = (),
+        on_ended: Callable[[int], object] = lambda _: None,
     ) -> list[list[int]]:
         """Each ends with one of `end_ids`, at `limit` tokens, or when its slot is full.
 
-        Many are decoded at once, and a waiting prompt takes the slot of any that ends.
+        A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
+        `on_ended` gets the number that have ended so far.
         """
-        decoder, written = self._decoder, [list[int]() for _ in prompts]
-        waiting, free = deque(range(len(prompts))), list(range(decoder.slots))
-        #: The number of the prompt in each slot that is taken.
-        active: dict[int, int] = {}
-
-        def extend(slot: int, logits: Array) -> None:
-            number = active[slot]
-            earlier = [*prompts[number], *written[number]]
-            written[number].append(token := samplers[number].choose(logits, earlier))
-            if token in end_ids or len(written[number]) == limit or len(earlier) == decoder.context:
-                del active[slot]
-                free.append(slot)
-
+        decoder, written, ended = self._decoder, [list[int]() for _ in prompts], 0
+        waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
+        #: The tokens that each free slot holds.
+        free: dict[int, list[int]] = {slot: [] for slot in reversed(range(decoder.slots))}
+        active: dict[int, _Sequence] = {}
         while waiting or active:
             while waiting and free:
-                slot = free.pop()
-                active[slot] = waiting.popleft()
-                extend(slot, self._read(prompts[active[slot]], 0, slot))
-            if slots := list(active):
-                tokens = [written[number][-1] for number in active.values()]
-                pasts = [len(prompts[number]) + len(written[number]) - 1 for number in active.values()]
-                for slot, logits in zip(
-                    slots, decoder.decode(self.program, tokens, pasts, slots), strict=True
-                ):
-                    extend(slot, logits)
+                (slot, held), sequence = free.popitem(), waiting.popleft()
+                sequence.cached = 0 if self.cache.states else shared_start(held, sequence.tokens[:-1])
+                active[slot] = sequence
+            for slot, logits in self._advance(active):
+                sequence = active[slot]
+                token = samplers[sequence.number].choose(logits, sequence.tokens)
+                written[sequence.number].append(token)
+                is_full = len(written[sequence.number]) == limit or len(sequence.tokens) == decoder.context
+                if token in end_ids or is_full:
+                    free[slot] = active.pop(slot).tokens
+                    on_ended(ended := ended + 1)
+                else:
+                    sequence.tokens.append(token)
         return written
+
+    def _advance(self, active: dict[int, _Sequence]) -> list[tuple[int, Array]]:
+        """Reads as many new tokens as one pass takes. Gives the next logits of each slot that has no more."""
+        decoder, rows, wanted = self._decoder, list[Row](), dict[int, int]()
+        if decoder.slots == 1:
+            (sequence,) = active.values()
+            logits = self._read(sequence.tokens[sequence.cached :], sequence.cached)
+            sequence.cached = len(sequence.tokens)
+            return [(0, logits)]
+        for slot, sequence in active.items():
+            while 1 < decoder.rows < sequence.unread:
+                self._read(sequence.tokens[sequence.cached :][: decoder.rows], sequence.cached, slot)
+                sequence.cached += decoder.rows
+        room = self._pass_size(sum(each.unread for each in active.values()), len(active))
+        for slot, sequence in sorted(active.items(), key=lambda each: each[1].unread):
+            positions = range(sequence.cached, len(sequence.tokens))[: room - len(rows)]
+            rows += [Row(sequence.tokens[at], at, slot) for at in positions]
+            sequence.cached += len(positions)
+            if not sequence.unread:
+                wanted[slot] = len(rows) - 1
+        return list(zip(wanted, decoder.decode(self.program, rows, list(wanted.values())), strict=True))
+
+    def _pass_size(self, unread: int, sequences: int) -> int:
+        """Padding costs as much as tokens do. So a pass is full, unless that would leave a sequence out."""
+        sizes = self._decoder.sizes
+        full = max(size for size in sizes if size <= unread)
+        return full if full >= sequences else unread if unread <= sizes[-1] else sizes[-1]
 
 
 def load_generator(
@@ -195,11 +149,15 @@ def load_generator(
     slots: int = 1,
     quietly: bool = False,
 ) -> Generator:
-    """It is planned for prompts of `prompt_tokens`, and for `slots` texts of `context` in all."""
+    """It is planned for prompts of `prompt_tokens`, and for up to `slots` texts of `context` in all."""
     budget, limits = Budget(settings), [EFFICIENT_ROWS, EFFICIENT_ROWS // 8]
     if settings.micro_batch_size is not None:
         limits = [settings.micro_batch_size or prompt_tokens]
-    sizes = (math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)) for limit in limits)
-    plan = budget.choose(Decoder(weights, context, rows, slots) for rows in sizes)
+    layouts = [(math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)), 1) for limit in limits]
+    if slots > 1 and not is_recurrent(weights):  # a recurrent state belongs to one sequence
+        most = min(slots, MOST_SLOTS, MOST_CACHED_TOKENS // context)
+        stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
+        layouts = [(stretch, count) for count in (most, most // 4, most // 16) if count > 1] + layouts
+    plan = budget.choose(Decoder(weights, context, rows, count) for rows, count in layouts)
     plan = budget.checked(plan, lambda: "Lower -n or -c, or use a smaller quantization.")
     return Generator(plan.work, start(plan, quietly))

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.settings import GenerateSettings
+from nbllm.text.tokenizer import Tokenizer
 
 
 def _softmax(logits: Array) -> Array:
@@ -14,9 +15,10 @@ def _softmax(logits: Array) -> Array:
 
 
 class Sampler:
-    def __init__(self, settings: GenerateSettings, banned: Collection[int] = ()) -> None:
+    def __init__(self, settings: GenerateSettings, banned: Collection[int] = (), stream: int = 0) -> None:
+        """Samplers with the same seed and different streams draw independently."""
         self._settings, self._banned = settings, list(banned)
-        self._random = np.random.default_rng(None if settings.seed == -1 else settings.seed)
+        self._random = np.random.default_rng(None if settings.seed == -1 else [settings.seed, stream])
 
     def _penalized(self, logits: Array, earlier: Sequence[int]) -> Array:
         settings, logits = self._settings, logits.astype(np.float64)
@@ -44,3 +46,8 @@ class Sampler:
     def choose(self, logits: Array, earlier: Sequence[int]) -> int:
         tokens, shares = self.distribution(logits, earlier)
         return int(self._random.choice(tokens, p=shares))
+
+
+def samplers_for(settings: GenerateSettings, count: int, tokenizer: Tokenizer) -> list[Sampler]:
+    banned = tokenizer.end_ids if settings.ignore_eos else ()
+    return [Sampler(settings, banned, stream) for stream in range(count)]

@@ -3,9 +3,11 @@
 import functools
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nbllm import cluster
 from nbllm.datasets.sources import listed
@@ -14,14 +16,20 @@ from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.scoring import score_windows
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.output import check_outputs, refuse_ollamas_folder
+from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan, start
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
-from nbllm.summary.before_and_after import BeforeAndAfter, sample_prompts, samples
+from nbllm.settings.training import WIDE_LORA_RATE
+from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.finetune_result import FinetuneResult, result_of
+from nbllm.summary.forgetting import check_forgetting
+from nbllm.summary.reports.command_line import command_line
+from nbllm.summary.right_answers import check_replies
+from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
 from nbllm.summary.verdict import Judgement, judge
 from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.checkpoints.identity import require_same_run
@@ -33,6 +41,7 @@ from nbllm.training.optimizers.schedule import Schedule
 from nbllm.training.outputs import Outputs, choose_outputs, result_bytes, write_for_ollama, write_result
 from nbllm.training.pace import Pace
 from nbllm.training.plan import plan_training
+from nbllm.training.rate_search import settle_rate
 from nbllm.training.selection import announce, choose_weights, uses_lora
 from nbllm.training.step import Step
 from nbllm.training.validation import DivergedError, Validator
@@ -70,8 +79,9 @@ def finetune(
             status = _train(inputs, outputs, plan, history, started, on_progress)
         finally:
             outputs.checkpoints.release()
+        command = command_line("finetune", model, inputs.sources, settings, output) if settings.report else ""
         return ranks.on_first(
-            lambda: _summarize(inputs, outputs, plan, history, status, prompts, on_progress)
+            lambda: _summarize(inputs, outputs, plan, history, status, prompts, command, on_progress)
         )
 
 
@@ -88,7 +98,7 @@ def open_run(
         raise SettingError("optimizer", f"is {given.optimizer}, which runs in one process. Leave out mpiexec")
     sources = text, given.val_file, given.watch_file, *(source for source, _ in given.mix)
     data = [each for source in sources for each in listed(source)]
-    named = [model, *data, given.lora, given.chat_template]
+    named = [model, *data, given.lora, given.chat_template, given.check_file]
     ranks.on_first(lambda: check_outputs([output], named))
     ranks.on_first(lambda: check_outputs([given.log, given.report, given.modelfile], [*named, output], data))
     if given.checkpoint_dir:
@@ -98,12 +108,14 @@ def open_run(
     with ExitStack() as stack:
         files = open_files(text, given, stack)
         file = open_model(model, given.offline)
-        settings = given.with_defaults(uses_lora(file, given))
+        settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
         weights = choose_weights(file, settings)
         chat = chat_format_of(weights.tuning.adapters).updated(chat)
         outputs = choose_outputs(file, output, chat, settings, paths)
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
+        if given.learning_rate is None and weights.tuning.adapters and _began_at_wide_rate(resumed):
+            settings = replace(settings, learning_rate=WIDE_LORA_RATE)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
         inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress)
@@ -116,6 +128,15 @@ def open_run(
         log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
     schedule = Schedule(settings, inputs.data.steps_per_epoch)
     return inputs, outputs, optimizer_class(settings)(weights.trained, settings, schedule)
+
+
+def _began_at_wide_rate(resumed: Mapping[str, Any]) -> bool:
+    """A checkpoint without `learning_rate` is from when that was the default at every width."""
+    return (
+        bool(resumed)
+        and "learning_rate" not in resumed
+        and resumed["identity"]["settings"]["-lr"] == WIDE_LORA_RATE
+    )
 
 
 def _train(
@@ -136,7 +157,8 @@ def _train(
     checkpointer = Checkpointer(inputs, store, plan, program, history, pace, interval)
     score = functools.partial(score_windows, step.cross_entropy, program)
     validator = Validator(inputs, score, history, pace, checkpointer.save_if_best, on_progress)
-    loop = Loop(step, program, inputs.data, history, pace, validator, checkpointer, on_progress)
+    prepare = functools.partial(settle_rate, inputs, step, program, on_progress)
+    loop = Loop(step, program, inputs.data, history, pace, validator, checkpointer, on_progress, prepare)
 
     def write(kept_step: int | None) -> None:
         """The weights that were kept at a step, or else those in the program."""
@@ -170,7 +192,8 @@ def _summarize(
     plan: Plan[Step],
     history: History,
     status: str,
-    prompts: list[list[int]],
+    prompts: list[SamplePrompt],
+    command: str,
     on_progress: OnProgress | None,
 ) -> FinetuneResult:
     """Whatever goes wrong now, the user must learn that the training is not lost."""
@@ -180,13 +203,17 @@ def _summarize(
     done = f"The run itself is done, and its result is in {outputs.result}."
     try:
         write_for_ollama(inputs.model, outputs)
-        models = BeforeAndAfter(inputs, outputs.result, plan.work.body.rows)
-        result = result_with(judge(inputs, models, history, on_progress))
+        models = BeforeAndAfter(inputs, history, outputs.result, plan.work.body.rows)
+        checked = check_replies(inputs, models, on_progress)
+        forgetting = check_forgetting(inputs, models, history, on_progress)
+        answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
+        result = result_with(judge(inputs, models, history, answers, forgetting, rate, on_progress))
         if inputs.settings.report is not None:
             from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
 
             written = samples(inputs, models, prompts)
-            write_run_report(Path(inputs.settings.report), inputs, plan, history, result, written)
+            path = Path(inputs.settings.report)
+            write_run_report(path, inputs, plan, history, result, written, checked, command)
     except Cancel:
         return result_with(Judgement(findings=("Stopped before the verdict.",)))
     except NbllmError as error:

@@ -2,34 +2,38 @@
 
 import io
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeAlias, overload
 
 from nbllm import host
 from nbllm.datasets.preparation import model_length, note_long_context
 from nbllm.datasets.sources import opened
 from nbllm.errors import Cancel, NbllmError
+from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
 from nbllm.formats.snapshot import content_digest, digest
+from nbllm.generation.answering import write_replies
 from nbllm.generation.generator import load_generator
 from nbllm.generation.prompt_cache import PromptCache
 from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
-from nbllm.generation.sampling import Sampler
+from nbllm.generation.sampling import samplers_for
 from nbllm.generation.streaming import TextStream
 from nbllm.models.body import Body
-from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.lora import chat_format_of
-from nbllm.models.weights import Tuning, Weights, note_widened_types
+from nbllm.models.weights import Weights, note_widened_types
 from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
 
 Ending = Literal["end", "stop", "length", "context", "cancelled"]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | TextSource | Messages
+OnText: TypeAlias = Callable[[str], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,9 @@ class GenerateResult:
     #: After the first token, which comes with the prompt. 0 if there was no second.
     tokens_per_s: float
     peak_memory_mib: float
+    model: str = ""
+    #: What each model of `compare` wrote for the same prompt.
+    comparisons: tuple["GenerateResult", ...] = ()
 
 
 def _read(prompt: str | TextSource, settings: GenerateSettings) -> str:
@@ -74,35 +81,118 @@ def _identity(weights: Weights, context: int) -> str:
     return digest(content_digest(weights.model), weights.tuning.adapter_digests(), constants)
 
 
+@overload
 def generate(
     model: PathLike,
-    prompt: str | TextSource | Sequence[Mapping[str, Any]],
+    prompt: Prompt,
     settings: GenerateSettings | None = None,
     *,
-    on_text: Callable[[str], object] | None = None,
-) -> GenerateResult:
+    on_text: OnText | None = None,
+) -> GenerateResult: ...
+
+
+@overload
+def generate(
+    model: PathLike, prompt: list[str] | list[Messages], settings: GenerateSettings | None = None
+) -> list[GenerateResult]: ...
+
+
+def generate(
+    model: PathLike, prompt: Any, settings: GenerateSettings | None = None, *, on_text: OnText | None = None
+) -> GenerateResult | list[GenerateResult]:
     """Continues `prompt`, which is the text itself, a `pathlib.Path` or a stream; or replies to messages.
 
+    A list of texts or of chats is answered in batches, and gives a list of results. For one prompt,
     `on_text` gets each new piece of the text, and may raise `Cancel` to end it there.
     """
-    settings, cache_path = settings or GenerateSettings(), settings and settings.prompt_cache
-    if cache_path:
-        check_output(Path(cache_path), [model, None if isinstance(prompt, str) else prompt])
-    is_messages = isinstance(prompt, Sequence) and not isinstance(prompt, str)
-    asked = cast(Any, prompt) if is_messages else _read(cast(TextSource, prompt), settings)
-    file = open_model(model, settings.offline)
-    weights = Weights(file, Tuning(open_adapters(file, settings.lora)))
-    tokenizer = Tokenizer(file)
-    is_chat = settings.is_chat or is_messages
-    if is_chat:
-        served = chat_format_of(weights.tuning.adapters).applied_to(file)
-        if (asked := as_chat(turns_for(asked, settings.system_prompt), served, tokenizer, settings)) is None:
-            raise file.error("it has no chat template. Leave out --chat, or give --chat-template.")
-    given = prompt_tokens(asked, tokenizer, settings.parse_special or is_chat)
+    settings = settings or GenerateSettings()
+    is_many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Mapping))
+    if is_many and (settings.prompt_cache or on_text):
+        raise NbllmError("A prompt cache and on_text are for one prompt, and not for a list of them.")
+    if settings.prompt_cache:
+        check_output(Path(settings.prompt_cache), [model, None if isinstance(prompt, str) else prompt])
+    asked = [
+        x if isinstance(x, list | tuple) else _read(x, settings) for x in (prompt if is_many else [prompt])
+    ]
+    given, *others = open_candidates(model, settings, pairs_tokens=False)
+    results = (
+        _continue_all(given, asked, settings) if is_many else [_continue(given, asked[0], settings, on_text)]
+    )
+    for other in others:
+        compared = _continue_all(other, asked, settings)
+        results = [
+            replace(x, comparisons=(*x.comparisons, y)) for x, y in zip(results, compared, strict=True)
+        ]
+    return results if is_many else results[0]
+
+
+def _tokens(
+    asked: str | Messages, model: Candidate, tokenizer: Tokenizer, settings: GenerateSettings
+) -> list[int]:
+    if isinstance(asked, str) and not settings.is_chat:
+        return prompt_tokens(asked, tokenizer, settings.parse_special)
+    chat = as_chat(turns_for(asked, settings.system_prompt), model.served, tokenizer, settings)
+    if chat is None:
+        raise model.file.error("it has no chat template. Leave out --chat, or give --chat-template.")
+    return prompt_tokens(chat, tokenizer, parse_special=True)
+
+
+def _taken(
+    continuation: Iterable[int],
+    tokenizer: Tokenizer,
+    settings: GenerateSettings,
+    on_text: OnText | None = None,
+) -> dict[str, Any]:
+    """Up to an end marker or a stop string: the result's text, tokens and ending."""
+    tokens, stream = list[int](), TextStream(settings.stop, on_text)
+    ending: Ending = "cancelled"
+    with suppress(Cancel):
+        for token in continuation:
+            tokens.append(token)
+            stream.add(tokenizer.spell_text(token))
+            if token in tokenizer.end_ids or stream.is_stopped:
+                break
+        stream.add(b"", is_last=True)
+        ending = "length" if len(tokens) == settings.max_tokens else "context"
+        ending = "stop" if stream.is_stopped else "end" if tokens[-1] in tokenizer.end_ids else ending
+    return {"text": stream.text, "tokens": tokens, "ending": ending}
+
+
+def _continue_all(
+    model: Candidate, asked: Sequence[str | Messages], settings: GenerateSettings
+) -> list[GenerateResult]:
+    """Prompts are read while others are answered, so both speeds are those of the whole batch."""
+    tokenizer, started = Tokenizer(model.file), time.perf_counter()
+    prompts = [_tokens(each, model, tokenizer, settings) for each in asked]
+    rooms = [_room(model.file, len(prompt), settings) for prompt in prompts]
+    samplers = samplers_for(settings, len(prompts), tokenizer)
+    written = write_replies(model, prompts, max(rooms, default=1), tokenizer.end_ids, settings, samplers)
+    seconds = time.perf_counter() - started
+    reading, writing = (sum(map(len, each)) / seconds for each in (prompts, written))
+    return [
+        GenerateResult(
+            **_taken(tokens[:room], tokenizer, settings),
+            prompt_tokens=len(prompt),
+            cached_tokens=0,
+            prompt_tokens_per_s=reading,
+            tokens_per_s=writing,
+            peak_memory_mib=host.peak_memory() / 2**20,
+            model=model.name,
+        )
+        for prompt, tokens, room in zip(prompts, written, rooms, strict=True)
+    ]
+
+
+def _continue(
+    model: Candidate, asked: str | Messages, settings: GenerateSettings, on_text: OnText | None
+) -> GenerateResult:
+    file, weights, tokenizer = model.file, Weights(model.file, model.tuning), Tokenizer(model.file)
+    given = _tokens(asked, model, tokenizer, settings)
     room = _room(file, len(given), settings)
     note_long_context(file, context := len(given) + room - 1)
     note_widened_types(file)
 
+    cache_path = settings.prompt_cache
     cache = PromptCache(Path(cache_path), _identity(weights, context)) if cache_path else None
     cached = cache.usable_for(given) if cache else 0
     generator = load_generator(weights, context, len(given) - cached, settings)
@@ -115,29 +205,18 @@ def generate(
 
     # A recurrent state cannot be wound back, so it is saved where the same prompt would need it.
     saves_early = bool(cache and generator.cache.states)
-    sampler = Sampler(settings, tokenizer.end_ids if settings.ignore_eos else ())
-    tokens, stream = list[int](), TextStream(settings.stop, on_text)
-    ending: Ending = "cancelled"
+    (sampler,) = samplers_for(settings, 1, tokenizer)
     continuation = generator.continuation(given, sampler, cached, save if saves_early else None)
-    with suppress(Cancel):
-        for token in itertools.islice(continuation, room):
-            tokens.append(token)
-            stream.add(tokenizer.spell_text(token))
-            if token in tokenizer.end_ids or stream.is_stopped:
-                break
-        stream.add(b"", is_last=True)
-        ending = "length" if len(tokens) == settings.max_tokens else "context"
-        ending = "stop" if stream.is_stopped else "end" if tokens[-1] in tokenizer.end_ids else ending
+    taken = _taken(itertools.islice(continuation, room), tokenizer, settings, on_text)
     if not saves_early:
         save()
     first, *later = generator.seconds
     return GenerateResult(
-        text=stream.text,
-        tokens=tokens,
-        ending=ending,
+        **taken,
         prompt_tokens=len(given),
         cached_tokens=cached,
         prompt_tokens_per_s=(len(given) - cached) / first,
         tokens_per_s=len(later) / sum(later) if later else 0.0,
         peak_memory_mib=host.peak_memory() / 2**20,
+        model=model.name,
     )

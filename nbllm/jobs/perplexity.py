@@ -14,7 +14,6 @@ from nbllm.evaluation.comparison import against_file, score_all
 from nbllm.evaluation.texts import texts_in, texts_of
 from nbllm.formats.logits import LogitsFile
 from nbllm.formats.output import check_outputs
-from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, PathLike, PerplexitySettings
@@ -59,8 +58,8 @@ def _perplexity(
         ranks.on_first(lambda: check_outputs(outputs, inputs))
         if read is None:
             today = ranks.agreed(date.today())
-            served = chat_format_of(given.tuning.adapters).applied_to(given.file)
-            texts = texts_of(*prepare_data(served, groups, settings, on_progress, today), settings)
+            corpora, reader, context = prepare_data(given.served, groups, settings, on_progress, today)
+            texts = texts_of(corpora, reader.tokenizer, context, settings)
     for each in candidates:
         note_widened_types(each.file)
 

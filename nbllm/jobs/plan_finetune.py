@@ -15,6 +15,7 @@ from nbllm.training.inputs import Inputs
 from nbllm.training.optimizers.base import NORM, UPDATE
 from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
 from nbllm.training.plan import plan_training
+from nbllm.training.rate_search import MOST_TRIALS, trial_steps
 from nbllm.training.step import Step
 from nbllm.units import parse_duration
 
@@ -75,7 +76,7 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
     step *= work.optimizer.gradients_per_step
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
     scoring = min(computed * batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
-    intervals = evaluation_intervals(settings, data.steps_per_epoch)
+    intervals = evaluation_intervals(settings, data)
     apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)
     closing = inputs.closing_passes
@@ -83,7 +84,10 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
     steps = max(1, int(min(data.steps, affordable)))
     left = steps - inputs.resumed.get("steps_done", 0)
     passes = closing + max(1, math.ceil(left * step / between - 1e-6))
-    return steps, left * step + passes * scoring
+    trials = (
+        MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not inputs.resumed else 0
+    )
+    return steps, (left + trials) * step + passes * scoring
 
 
 def _outline(inputs: Inputs, plan: Plan[Step], output: str) -> FinetunePlan:

@@ -1,7 +1,7 @@
 """The settings of each job, with their defaults and ranges. Light to import, so that `--help` is quick."""
 
 from nbllm.settings.base import Adapters, DataSource, PathLike, TextSource
-from nbllm.settings.evaluation import ChoiceSettings, GenerateSettings, PerplexitySettings
+from nbllm.settings.evaluation import ChoiceSettings, EvaluateSettings, GenerateSettings, PerplexitySettings
 from nbllm.settings.running import (
     BatchSettings,
     InputSettings,
@@ -19,6 +19,7 @@ __all__ = [
     "ChoiceSettings",
     "ConvertSettings",
     "DataSource",
+    "EvaluateSettings",
     "FinetuneSettings",
     "GenerateSettings",
     "InitSettings",

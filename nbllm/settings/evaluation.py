@@ -8,8 +8,18 @@ from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import FILE, Adapters, File, PathLike, Settings, option
+from nbllm.settings.checks import CheckSettings, checking_option
 from nbllm.settings.rules import SHARE, Rule, count, one_of
-from nbllm.settings.running import BatchSettings, InputSettings, MachineSettings, ReadingSettings, RunSettings
+from nbllm.settings.running import (
+    FIELD,
+    BatchSettings,
+    FieldNames,
+    InputSettings,
+    MachineSettings,
+    ReadingSettings,
+    RunSettings,
+    TextSettings,
+)
 
 TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")
 DEFAULT_HELLASWAG_TASKS = 400
@@ -88,13 +98,29 @@ class ChoiceSettings(InputSettings, BatchSettings, ComparingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ReadingSettings, MachineSettings):
+class EvaluateSettings(CheckSettings, TextSettings, MachineSettings, ComparingSettings):
+    asks_for = "last reply"
+
+    train_on_prompts: bool = option(False)
+    answers: File = checking_option(None, "--answers FILE.jsonl", "Write each row's reply and score.")
+    report: File = checking_option(None, "--report FILE.html", "Write a page with the wrong answers.")
+    #: For the compared models, or else for the given one.
+    min_score: Annotated[float | None, Rule("a finite number", math.isfinite)] = _gate(
+        "--min-score X", "Exit 3 if the score, from 0 to 1, is below this."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(ReadingSettings, MachineSettings, ComparingSettings):
     """The sampling options mean what they do in llama.cpp."""
 
-    lora: Adapters = option(())
+    #: For a file of prompts.
+    fields: FieldNames = _prompt({}, *FIELD)
     #: A template or a system prompt implies it.
     chat: bool = _prompt(
-        False, "--chat -cnv --conversation", "The prompt is a user's turn, and the model replies."
+        False,
+        "--chat -cnv --conversation",
+        "The prompt is a user's turn, and the model replies. With no prompt, chat in the terminal.",
     )
     system_prompt: str | None = _prompt(None, "-sys --system-prompt TEXT", "A system turn before it.")
     parse_special: bool = _prompt(

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FIXED, PER_MACHINE, File, Settings, option
@@ -67,6 +67,9 @@ _ENCODING = Rule("the name of an encoding, such as cp1252 or utf-16-le", _is_enc
 _OBJECT = Rule("a JSON object", lambda value: isinstance(value, Mapping))
 _LAYERS = Rule("a count, auto or all", lambda x: x in ("auto", "all") or (type(x) is int and x >= 0))
 _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
+#: Such as {"prompt": "query", "completion": "sql"}.
+FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
+FIELD = "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
 data_option = functools.partial(option, heading="Data", sameness=CHANGEABLE)
 machine_option = functools.partial(option, heading="Memory and devices", sameness=PER_MACHINE)
 
@@ -117,6 +120,10 @@ class ReadingSettings(InputSettings):
 class TextSettings(ReadingSettings):
     """How files become samples."""
 
+    #: In a job that writes replies, a record needs only a prompt. It asks for its "last reply" if it has
+    #: one, or for the "next reply" if it ends with a question.
+    asks_for: ClassVar[str | None] = None
+
     #: Keep the file's byte-order mark, carriage returns and final newline, as -bf does.
     verbatim: bool = data_option(False)
     data_format: Annotated[str | None, one_of(DATA_FORMATS)] = data_option(
@@ -125,10 +132,7 @@ class TextSettings(ReadingSettings):
     data_kind: Annotated[str | None, one_of(DATA_KINDS)] = data_option(
         None, "--data-kind", "Overrides the detected kind."
     )
-    #: Such as {"prompt": "query", "completion": "sql"}.
-    fields: Annotated[Mapping[str, str], _parse_fields] = data_option(
-        {}, "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
-    )
+    fields: FieldNames = data_option({}, *FIELD)
     system_prompt: str | None = data_option(
         None, "-sys --system-prompt TEXT", "The system turn of every record that has none."
     )

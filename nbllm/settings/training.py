@@ -5,10 +5,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
+from nbllm.settings.checks import CheckSettings
 from nbllm.settings.rules import SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import RunSettings, data_option, machine_option
 from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
@@ -30,11 +31,25 @@ SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
 DEFAULT_EPOCHS, DEFAULT_ITERATIONS = 2, 100
 DEFAULT_LORA_RANK = 16
+#: For a width of 4,096 or more, and for the narrowest models.
+WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
 DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
 
 
 def _parse_steps_or_time(text: str) -> Interval:
     return int(text) if text.isdecimal() else text
+
+
+def _parse_rate(text: str) -> float | str:
+    try:
+        return "auto" if text.lower() == "auto" else float(text)
+    except ValueError:
+        raise ValueError(f"must be a number or auto, not {text!r}") from None
+
+
+def default_lora_rate(width: int) -> float:
+    """A narrower model learns best at a higher rate. docs/evaluation.md has the sweeps."""
+    return float(f"{min(MOST_LORA_RATE, WIDE_LORA_RATE * max(1, 4096 / width)):.2g}")
 
 
 def _parse_patterns(texts: Sequence[str]) -> tuple[str, ...]:
@@ -63,6 +78,9 @@ def _is_interval(value: Interval) -> bool:
 
 
 _POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
+_RATE = Rule(
+    f"{_POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x, str) else _POSITIVE.holds(x)
+)
 _FROM_ZERO = Rule("a number from 0 up", lambda value: 0 <= value < 1e38)
 _HELD_OUT = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
@@ -83,12 +101,18 @@ _Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(RunSettings):
+class FinetuneSettings(RunSettings, CheckSettings):
     #: The held-out samples come from the other data alone.
     mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
         (),
         "--mix FILE:SHARE...",
         "Draw this share of the training tokens from FILE, repeating it if need be.",
+    )
+
+    replay: Annotated[float, _HELD_OUT, FIXED] = data_option(
+        0.0,
+        "--replay SHARE",
+        "Mix in this share of the model's own replies to general prompts, so that it still chats.",
     )
 
     out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
@@ -168,10 +192,13 @@ class FinetuneSettings(RunSettings):
     watch_file: Annotated[DataSource | None, FILE] = _judging(
         None, "--watch-file FILE...", "More data to score, which shows what is forgotten."
     )
+    general_check: bool = _judging(
+        True, "--general-check/--no-general-check", "Check that a chat model still chats.  [default: do]"
+    )
     eval_every: _Every = _judging(
         None,
         "--eval-every STEPS|TIME",
-        "Score the held-out data so often.  [default: each epoch, and every 30m]",
+        "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
     )
     keep_best: Annotated[bool, FIXED] = _judging(
         False, "--keep-best", "Write the weights whose held-out loss was lowest."
@@ -201,12 +228,14 @@ class FinetuneSettings(RunSettings):
     optimizer: Annotated[str, one_of(OPTIMIZERS)] = _optimizer(
         "adamw", "--optimizer -opt", "The update rule."
     )
-    learning_rate: Annotated[float | None, _POSITIVE] = _descent(
-        None, "-lr --learning-rate", "The learning rate.  [default: 1e-5; 2e-4 for LoRA]"
+    learning_rate: Annotated[float | Literal["auto"] | None, _RATE, _parse_rate] = _descent(
+        None,
+        "-lr --learning-rate RATE|auto",
+        "The learning rate; auto chooses it from short trials.  [default: 1e-5; for LoRA, by width]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
-        None, "--schedule", "How the rate falls.  [default: constant; linear for LoRA]"
+        None, "--schedule", "How the rate falls.  [default: constant; linear for LoRA and -lr auto]"
     )
     warmup: Annotated[float | None, _FROM_ZERO] = _descent(
         None, "--warmup", "Steps, or a share of them, for the rate to rise.  [default: 0; 0.03 for LoRA]"
@@ -261,6 +290,8 @@ class FinetuneSettings(RunSettings):
                 why = ", which searches for each step on all the data, in float32"
                 why = f": it is for {declared.only_for}" if declared.only_for else why
                 raise SettingError(name, f"does not apply to {self.optimizer}{why}")
+        if self.replay + sum(share for _, share in self.mix) > 0.99:
+            raise SettingError("replay", "must be at most 0.99, together with the shares of --mix")
         if self.report_prompts and self.report is None:
             raise SettingError("report_prompts", "needs --report")
         if self.full and self.asks_for_lora:
@@ -293,15 +324,16 @@ class FinetuneSettings(RunSettings):
             return parse_duration(self.max_time) or 0
         return math.inf if self.max_time is None else self.max_time
 
-    def with_defaults(self, lora: bool) -> Self:
+    def with_defaults(self, lora: bool, width: int = 4096) -> Self:
         """Fills in what depends on whether an adapter trains, which may depend on the model."""
         if lora and self.out_type not in (None, *ADAPTER_TYPES):
             way_out = "`nbllm merge` quantizes the result, and --full trains the model itself"
             raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {way_out}")
         decay = "exponential" if self.learning_rate_min > 0 else "constant"
+        lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
         defaults: dict[str, Any] = {
-            "learning_rate": 2e-4 if lora else 1e-5,
-            "schedule": "linear" if lora else decay,
+            "learning_rate": lora_rate if lora else 1e-5,
+            "schedule": "linear" if lora or self.learning_rate == "auto" else decay,
             "warmup": 0.03 if lora else 0,
             "grad_clip": 1.0 if lora else 0,
         }

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbllm.datasets.tasks import Task
 from nbllm.dtypes import Array
-from nbllm.evaluation.intervals import Interval, Verdict, mean_with_interval, wilson_interval
+from nbllm.evaluation.intervals import Interval, Verdict, paired_difference, wilson_interval
 from nbllm.evaluation.scoring import Scored
 
 
@@ -47,10 +47,8 @@ def _accuracy(name: str, tasks: Sequence[Task], scored: Scored, last_wins: bool)
     return Accuracy(model=name, accuracy=float(hits.mean()), interval=interval, chosen=chosen), hits
 
 
-def _compared(accuracy: Accuracy, gains: Array) -> ComparedAccuracy:
-    difference, interval = mean_with_interval(gains, np.ones(len(gains)))
-    low, high = interval or (0, 0)
-    verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
+def _compared(accuracy: Accuracy, reference_hits: Array, hits: Array) -> ComparedAccuracy:
+    difference, interval, verdict = paired_difference(reference_hits.tolist(), hits.tolist())
     return ComparedAccuracy(
         **vars(accuracy), difference=difference, difference_interval=interval, verdict=verdict
     )
@@ -63,5 +61,5 @@ def result_of(scores: Sequence[tuple[str, Scored]], tasks: Sequence[Task], last_
         **vars(reference),
         tasks=len(tasks),
         chance=float(np.mean([len(task.right) / len(task.choices) for task in tasks])),
-        comparisons=[_compared(accuracy, hits - reference_hits) for accuracy, hits in others],
+        comparisons=[_compared(accuracy, reference_hits, hits) for accuracy, hits in others],
     )

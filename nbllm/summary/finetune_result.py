@@ -7,6 +7,7 @@ from nbllm.evaluation.intervals import Change, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.runtime.buffers import CPU
+from nbllm.summary.right_answers import RightAnswers
 from nbllm.summary.verdict import Judgement
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
@@ -52,6 +53,16 @@ class FinetuneResult:
     profile: list[OpProfile] | None
     #: What the products of the training steps were rounded to: f32, bf16 or int8. A card's, if one was used.
     matmul: str = "f32"
+    #: After the warm-up. None for L-BFGS.
+    learning_rate: float | None = None
+    objective: str = "sft"
+    #: Of the held-out replies. None if there are none.
+    answers: RightAnswers | None = None
+    #: Of a chat model's own replies to general prompts, and whether that change is large enough to matter.
+    general: Change | None = None
+    forgot: bool = False
+    #: It was still improving when it ended.
+    undertrained: bool = False
 
 
 def result_of(
@@ -77,6 +88,8 @@ def result_of(
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, inputs.data.training),
         matmul=min(plan.placed.backends, key=lambda device: device.buffer_type is CPU).precision.training,
+        learning_rate=plan.work.optimizer.schedule.peak,
+        objective=inputs.settings.objective,
     )
 
 

@@ -36,13 +36,13 @@ def describe_scoring(result: PerplexityResult) -> list[str]:
     return [
         f"Scored {result.tokens_scored:,} of the text's {result.tokens_in_text:,} tokens, "
         f"with a context of {result.context:,}{stride}.",
-        f"Top-1 accuracy {result.accuracy:.2%}; {_bits(result)} bits per byte.",
+        f"Token accuracy {result.accuracy:.2%}; {_bits(result)} bits per byte.",
     ]
 
 
 def files_table(result: PerplexityResult) -> list[list[str]]:
     named = [*((each.file, each) for each in result.files), ("All, by tokens", result)]
-    rows = [["File", "Tokens", "Perplexity", "Top-1", "Bits/byte"]]
+    rows = [["File", "Tokens", "Perplexity", "Token accuracy", "Bits/byte"]]
     for name, x in named:
         rows.append([name, f"{x.tokens_scored:,}", f"{x.perplexity:.4f}", f"{x.accuracy:.2%}", _bits(x)])
     return rows

@@ -10,10 +10,11 @@ from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.generation.general import Exchanges
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
-from nbllm.training.mixing import mixed
+from nbllm.training.mixing import Mixable, mixed
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class TrainingData:
         settings: FinetuneSettings,
         is_full_batch: bool = False,
         mix: Sequence[tuple[Corpus, float]] = (),
+        replay: Exchanges | None = None,
     ) -> None:
         self.context = context
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
@@ -46,8 +48,10 @@ class TrainingData:
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
         _warn_of_overlap(training, held_out)
+        self.held_out_sequences, self.replay = held_out, replay
+        others: list[tuple[Mixable, float]] = [*mix, *([(replay, settings.replay)] if replay else [])]
         tokens, training = (
-            mixed(corpus, training, held_out, mix, settings.seed) if mix else (corpus, training)
+            mixed(corpus, training, held_out, others, settings.seed) if others else (corpus, training)
         )
         self.stride, seed = settings.stride or context, settings.seed if settings.shuffle else None
         if self.stride > context:
@@ -75,7 +79,7 @@ class TrainingData:
         self._order = functools.lru_cache(maxsize=1)(
             functools.partial(_order, len(self.training), order_seed)
         )
-        self._describe(training, held_out, corpus.is_one_text and not mix)
+        self._describe(training, held_out, corpus.is_one_text and not others)
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]

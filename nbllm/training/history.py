@@ -27,6 +27,8 @@ class Track:
         #: These are by step. Only the first, the best and the latest keep each window's or sample's loss.
         self.losses: dict[int, float] = {}
         self.units: dict[int, UnitLosses] = {}
+        #: At the same steps, whether each held-out reply was right.
+        self.rights: dict[int, list[bool]] = {}
         #: Every pass scores the windows that the first one had time for.
         self.windows: int | None = None
 
@@ -59,12 +61,17 @@ class History:
             self._add(line)
         for phase, step, units in saved.get("unit_losses", ()):
             self.tracks[phase].units[step] = UnitLosses(**units)
+        self.held_out.rights = dict(saved.get("right_answers", ()))
 
     def description(self) -> dict[str, Any]:
         units = [
             (phase, step, vars(x)) for phase, track in self.tracks.items() for step, x in track.units.items()
         ]
-        return {"history": self.lines, "unit_losses": units}
+        return {
+            "history": self.lines,
+            "unit_losses": units,
+            "right_answers": list(self.held_out.rights.items()),
+        }
 
     def _add(self, line: Line) -> None:
         self.lines.append(line)
@@ -85,15 +92,18 @@ class History:
         line |= {"tokens": score.tokens, "tokens_read": outcome.tokens_read, "accuracy": score.accuracy}
         self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds})
 
-    def add_score(self, track: Track, scored: Scored) -> None:
+    def add_score(self, track: Track, scored: Scored, rights: list[bool]) -> None:
         score, windows = scored.score, len(scored.windows)
         figures = {"loss": score.loss, "stderr": score.stderr, "accuracy": score.accuracy, "windows": windows}
+        if rights:
+            figures["exact"] = sum(rights) / len(rights)
         self._add({"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()})
         latest = scored.by_unit
         if any(earlier.counts != latest.counts for earlier in track.units.values()):
             raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
         kept = {step: units for step, units in track.units.items() if step in (0, self.held_out.best_step)}
         track.units = kept | {self.steps: latest}
+        track.rights = {step: x for step, x in track.rights.items() if step in kept} | {self.steps: rights}
 
     def by_step(self, key: str) -> dict[int, float]:
         """One figure of every training step."""

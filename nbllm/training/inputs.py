@@ -15,12 +15,16 @@ from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.endings import CANNOT_STOP, untrained_end_ids
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.preparation import prepare_data
+from nbllm.datasets.questions import questions_among
 from nbllm.datasets.sources import listed, opened
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.errors import NbllmError
-from nbllm.formats.chat_format import ChatFormat
+from nbllm.errors import NbllmError, SettingError
+from nbllm.evaluation.candidates import Candidate
+from nbllm.evaluation.checks import scoring_for
+from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
-from nbllm.models.weights import Weights
+from nbllm.models.loading import open_adapters
+from nbllm.models.weights import Tuning, Weights
 from nbllm.progress import OnProgress
 from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
@@ -28,7 +32,9 @@ from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
+from nbllm.training.held_out_replies import HeldOutReplies
 from nbllm.training.optimizers.base import optimizer_class
+from nbllm.training.replay import replayed
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +44,7 @@ class Inputs:
     weights: Weights
     tokenizer: Tokenizer
     data: TrainingData
+    replies: HeldOutReplies
     #: With the defaults that depend on the model and the data.
     settings: FinetuneSettings
     #: The data to train on, as it was named.
@@ -73,6 +80,14 @@ class Inputs:
         return self.settings.out_type not in (None, "f32", self.settings.dtype)
 
     @property
+    def checks_forgetting(self) -> bool:
+        """A model with no template of its own had no way of chatting to lose."""
+        is_chat_model = TEMPLATE_KEY in self.model.metadata or bool(
+            self.model.serving and self.replies.questions
+        )
+        return self.settings.general_check and is_chat_model
+
+    @property
     def closing_passes(self) -> int:
         """How often the held-out data is scored after the last step."""
         return 1 + self.rounds_at_start + self.rounds_at_end
@@ -97,6 +112,11 @@ def _cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping
         return "f32"
     is_quantized = any(weight.dtype in BLOCK_TYPES for weight in weights.values())
     return cluster.current().agreed(fastest_products(is_quantized))
+
+
+def base_of(model: ModelFile, settings: FinetuneSettings) -> Candidate:
+    """The model as it is before the run."""
+    return Candidate(model.name, model, Tuning(open_adapters(model, settings.lora or ())))
 
 
 def open_files(text: DataSource, settings: FinetuneSettings, stack: ExitStack) -> list[list[DataFile]]:
@@ -141,17 +161,31 @@ def read_inputs(
     if settings.context is None and is_of_earlier_reading(resumed):  # the longest sample may have changed
         settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
     model = chat.applied_to(weights.model)
-    corpora, tokenizer, context = prepare_data(model, files, settings, on_progress, today)
+    corpora, reader, context = prepare_data(model, files, settings, on_progress, today)
+    tokenizer = reader.tokenizer
     remaining = iter(corpora[1:])
     held_out, watched = (next(remaining) if each else None for each in files[1:3])
     mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
     is_full_batch = optimizer_class(settings).is_full_batch
     if not is_full_batch:
         settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
-    data = TrainingData(corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix)
+    replay = None
+    if settings.replay:
+        base = base_of(weights.model, settings)
+        replay = replayed(base, reader, settings, len(corpora[0]), context, today, resumed)
+    data = TrainingData(
+        corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix, replay
+    )
+    samples = set(data.held_out_sequences["sample"].tolist())
+    questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
+    replies = HeldOutReplies(questions, data.held_out_sequences)
+    if settings.check != "exact":
+        if not questions:
+            raise SettingError("check", "needs held-out data with replies")
+        scoring_for(settings.check, replies.questions)  # a bad one should fail before the training
     resumed = with_data_as_read_now(resumed, data, corpora)
     if resumed and settings.matmul is None:
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
     chat = _with_end_ids(chat, weights, corpora[0], tokenizer)
     products = _cpu_products(weights, settings, resumed)
-    return Inputs(weights, tokenizer, data, settings, listed(text), chat, products, today, resumed)
+    return Inputs(weights, tokenizer, data, replies, settings, listed(text), chat, products, today, resumed)

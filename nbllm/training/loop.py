@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbllm.errors import Cancel
@@ -27,10 +28,13 @@ class Loop:
     validator: Validator
     checkpointer: Checkpointer
     on_progress: OnProgress
+    #: Anything that must come before the first step, and may be cancelled too.
+    prepare: Callable[[], None]
 
     def run(self) -> str:
         """Gives the run's status. The weights are then sound, and a cancelled run has its checkpoint."""
         try:
+            self.prepare()
             status = self._until_stopped()
         except Cancel:
             status = "cancelled"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +14,12 @@ from nbllm.errors import NbllmError
 log = logging.getLogger(__name__)
 
 
-def _unseen(corpus: Corpus, held_out: Array) -> Array:
+class Mixable(Tokens, Protocol):
+    name: str
+    sequences: Array
+
+
+def _unseen(corpus: Mixable, held_out: Array) -> Array:
     """Its sequences, without the samples that are held out."""
     sequences = corpus.sequences
     repeated = np.unique(sequences["sample"][np.isin(sequences["fingerprint"], held_out["fingerprint"])])
@@ -37,7 +43,7 @@ def _drawn(sequences: Array, tokens: int, seed: int) -> Array:
 
 
 def mixed(
-    corpus: Corpus, training: Array, held_out: Array, others: Sequence[tuple[Corpus, float]], seed: int
+    corpus: Corpus, training: Array, held_out: Array, others: Sequence[tuple[Mixable, float]], seed: int
 ) -> tuple[Tokens, Array]:
     """The tokens of all the corpora, and the sequences among them that train."""
     tokens = JoinedTokens([corpus, *(other for other, _ in others)])

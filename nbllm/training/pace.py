@@ -6,6 +6,7 @@ import time
 from nbllm import cluster
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import Interval
+from nbllm.training.data import TrainingData
 from nbllm.training.inputs import Inputs
 from nbllm.units import parse_duration
 
@@ -14,11 +15,36 @@ WRITTEN_BYTES_PER_S = 200e6
 LONGEST_WITHOUT_EVALUATION = "30m"
 #: The share of --max-time that one pass over the held-out data may take.
 EVALUATION_SHARE = 0.1
+#: A curve has up to so many scores, within this share of the run. Scoring costs so much of training.
+CURVE_POINTS, CURVE_SHARE, SCORING_COST = 10, 0.1, 0.5
+GENERAL_CHECK_SECONDS, GENERAL_CHECK_SHARE = 20, 0.1
 
 
-def evaluation_intervals(settings: FinetuneSettings, steps_per_epoch: int) -> list[Interval]:
-    every = settings.eval_every
-    return [steps_per_epoch, LONGEST_WITHOUT_EVALUATION] if every is None else [every]
+def _curve_interval(data: TrainingData) -> list[int]:
+    """The steps between scores that draw a curve, if that is cheap and the epochs alone would not."""
+    scored = sum(int(windows.lengths.sum()) for windows in data.scored.values())
+    trained = data.steps * data.windows_per_step * data.training.lengths.mean()
+    points = min(CURVE_POINTS, data.steps // 4, int(CURVE_SHARE * trained / max(1, SCORING_COST * scored)))
+    interval = math.ceil(data.steps / max(1, points))
+    return [interval] if points > 2 and 2 * interval <= data.steps_per_epoch else []
+
+
+def evaluation_intervals(settings: FinetuneSettings, data: TrainingData) -> list[Interval]:
+    if settings.eval_every is not None:
+        return [settings.eval_every]
+    # --patience counts scores, so more of them would stop the run sooner.
+    return [
+        data.steps_per_epoch,
+        LONGEST_WITHOUT_EVALUATION,
+        *([] if settings.patience else _curve_interval(data)),
+    ]
+
+
+def general_check_seconds(settings: FinetuneSettings, training_seconds: float) -> float:
+    """What the check for forgetting may take. --max-time has set that much aside."""
+    if settings.max_seconds < math.inf:
+        return min(GENERAL_CHECK_SECONDS, GENERAL_CHECK_SHARE * settings.max_seconds)
+    return max(GENERAL_CHECK_SECONDS, GENERAL_CHECK_SHARE * training_seconds)
 
 
 class Timer:
@@ -43,6 +69,8 @@ class Pace:
         self._started: float = started - inputs.resumed.get("seconds", 0)
         self._planned, self._limit = inputs.data.steps, inputs.settings.max_seconds
         self._saving_seconds, self._closing_passes = output_bytes / WRITTEN_BYTES_PER_S, inputs.closing_passes
+        if inputs.checks_forgetting:
+            self._saving_seconds += general_check_seconds(inputs.settings, 0)
         self.evaluation_seconds: float = inputs.resumed.get("evaluation_seconds", 0)
         self._first_step: tuple[float, int] | None = None
 

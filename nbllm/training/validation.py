@@ -46,9 +46,10 @@ class Validator:
     ) -> None:
         """`score` is `score_windows` for the model that is being trained."""
         self._data, self._patience = inputs.data, inputs.settings.patience
+        self._replies = inputs.replies
         self._score, self._history, self._pace = score, history, pace
         self._on_held_out_score, self._on_progress = on_held_out_score, on_progress
-        self._timers = list(map(Timer, evaluation_intervals(inputs.settings, inputs.data.steps_per_epoch)))
+        self._timers = list(map(Timer, evaluation_intervals(inputs.settings, inputs.data)))
 
     def is_due(self) -> bool:
         return any(timer.is_due(self._history.steps) for timer in self._timers)
@@ -75,13 +76,15 @@ class Validator:
             raise DivergedError(f"{phase} loss") from None
         if (count := len(scored.windows)) < len(windows):
             log.info("--max-time leaves room to score %d of the %d %s windows.", count, len(windows), phase)
-        history.add_score(track, scored)
+        rights = self._replies.rights(scored) if track is history.held_out else []
+        history.add_score(track, scored, rights)
         history.write_log()
         score, (epochs, rest) = scored.score, divmod(history.steps, data.steps_per_epoch)
         when = f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training"
         figures = f"loss {score.loss:.4f} ± {score.stderr:.4f}, perplexity {score.perplexity:.5g}"
         name = phase.capitalize().replace("-", " ")
-        log.info("%s, %s: %s, accuracy %.1f%%", name, when, figures, 100 * score.accuracy)
+        right = f", right answers {sum(rights) / len(rights):.1%}" if any(rights) else ""
+        log.info("%s, %s: %s, token accuracy %.1f%%%s", name, when, figures, 100 * score.accuracy, right)
         if track is history.held_out:
             self._on_held_out_score()
         return scored

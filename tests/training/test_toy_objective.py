@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 
 import nbllm
-from nbllm.generation.generator import Decoder, Generator
+from nbllm.generation.decoder import Decoder
+from nbllm.generation.generator import Generator
 from nbllm.generation.sampling import Sampler
 from nbllm.settings.training import OBJECTIVES
 from nbllm.text.batches import Batch, Segment

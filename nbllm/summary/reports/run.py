@@ -7,10 +7,11 @@ from pathlib import Path
 from nbllm.evaluation.intervals import perplexity_of
 from nbllm.planning.budget import Plan
 from nbllm.settings import FinetuneSettings
-from nbllm.summary.before_and_after import WRITTEN_TOKENS
 from nbllm.summary.finetune_result import FinetuneResult, describe_run
 from nbllm.summary.reports.charts import BLUE, GREEN, GREY, ORANGE, Curve, chart
 from nbllm.summary.reports.page import write_page
+from nbllm.summary.right_answers import CheckedReplies
+from nbllm.summary.samples import WRITTEN_TOKENS
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 from nbllm.training.step import Step
@@ -57,7 +58,9 @@ def write_run_report(
     plan: Plan[Step],
     history: History,
     result: FinetuneResult,
-    samples: list[list[str]],
+    samples: list[list[str | None]],
+    checked: CheckedReplies | None,
+    command: str,
 ) -> None:
     held_out, seconds = history.held_out.losses, history.by_step("seconds")
     speeds = {step: tokens / seconds[step] for step, tokens in history.by_step("tokens_read").items()}
@@ -66,6 +69,11 @@ def write_run_report(
         "Gradient norm": history.by_step("grad_norm"),
         "Tokens a second": speeds,
     }
+    if checked and checked.answers.applies and checked.answers.check == "exact":
+        shares = {
+            line["after_step"]: 100 * line["val_exact"] for line in history.lines if "val_exact" in line
+        }
+        small = {"Right answers, %": shares} | small
     losses = chart(
         Curve("training", history.by_step("loss"), GREY if held_out else BLUE),
         Curve("held out", held_out, ORANGE, is_dotted=True),
@@ -82,6 +90,9 @@ def write_run_report(
         losses=losses,
         charts={name: chart(Curve(name, values)) for name, values in small.items() if values},
         scores=_scores(history),
+        mistakes=checked.mistakes if checked else [],
+        wrong_count=checked.wrong_count if checked else 0,
+        command=command,
         samples=samples,
         sample_tokens=WRITTEN_TOKENS,
         settings=_settings(inputs, plan, result.output),

@@ -111,6 +111,8 @@ class Checkpointer:
             "threads": self._threads,
             "cpu_products": self._inputs.cpu_products,
             "reading": READING_VERSION,
+            "learning_rate": self._step.optimizer.schedule.peak,
+            "replay": self._inputs.data.replay.pairs if self._inputs.data.replay else [],
         }
         self._write(description)
         self.saved_step = self._history.steps

@@ -50,4 +50,5 @@ def with_data_as_read_now(
         "identity": saved["identity"] | {"contents": contents | ours},
         "steps": data.steps if data.steps > saved["steps_done"] else saved["steps"],
         "unit_losses": [],
+        "right_answers": [],
     }

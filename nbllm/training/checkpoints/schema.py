@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 #: Finite, and far enough from overflow that sums and squares are too.
 Number = Annotated[float, Meta(ge=-1e100, le=1e100)]
+_Tokens = Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(min_length=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -87,6 +88,10 @@ class Description(BestWeights):
     threads: Annotated[int, Meta(ge=1, le=1024)]
     cpu_products: Products | None = None
     reading: Positive = 1
+    right_answers: list[tuple[Count, list[bool]]] = []
+    #: The rate that -lr auto chose, and each prompt and reply of --replay.
+    learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
+    replay: list[tuple[_Tokens, _Tokens]] = []
 
     def __post_init__(self) -> None:
         steps = [msgspec.convert(line, _Step).step for line in self.history if "step" in line]

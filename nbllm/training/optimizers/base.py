@@ -43,7 +43,7 @@ class Optimizer(ABC):
     gradients_per_step = 1.0
 
     def __init__(self, weights: Sequence[Tensor], settings: FinetuneSettings, schedule: Schedule) -> None:
-        self.settings, self._schedule = settings, schedule
+        self.settings, self.schedule = settings, schedule
         #: The updates add Σg² to this.
         self.squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
         #: Its own graphs, and state that belongs to no one weight: tensors on the host, and numbers.
@@ -61,7 +61,7 @@ class Optimizer(ABC):
 
     def step(self, program: Program, evaluate: Callable[[], float], done: int, total: int) -> Move:
         """`evaluate` computes the loss and its gradient. Updates that need not wait run within it."""
-        rate, limit = self._schedule.rate(done, total), self.settings.grad_clip
+        rate, limit = self.schedule.rate(done, total), self.settings.grad_clip
         self._write_scalars(program, done + 1, rate, clip=1)
         evaluate()
         if limit:

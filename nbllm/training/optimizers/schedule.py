@@ -8,11 +8,13 @@ from nbllm.settings import FinetuneSettings
 class Schedule:
     def __init__(self, settings: FinetuneSettings, steps_per_epoch: int) -> None:
         self._settings, self._steps_per_epoch = settings, steps_per_epoch
+        #: The rate after the warm-up. With -lr auto it is set once it has been chosen.
+        self.peak = None if settings.learning_rate == "auto" else settings.learning_rate
 
     def rate(self, done: int, steps: int) -> float:
         """For the step after `done` of all the `steps`. Neither the first nor the last has a rate of zero."""
         settings, per_epoch = self._settings, self._steps_per_epoch
-        rate, warmup = settings.learning_rate, settings.warmup
+        rate, warmup = self.peak, settings.warmup
         assert rate is not None and warmup is not None, "the settings must have their defaults"
         warmup = round(warmup * steps if warmup < 1 else warmup)
         if settings.schedule == "exponential":

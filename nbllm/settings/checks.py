@@ -1,0 +1,56 @@
+"""The options that say how a reply is written and checked."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+from nbllm.settings.base import CHANGEABLE, FILE, Settings, option
+from nbllm.settings.rules import Rule, compiled, count
+
+#: A name, "regex:PATTERN", "FILE.py:FUNCTION", or such a function itself.
+Check: TypeAlias = str | Callable[..., Any]
+
+CHECKS = ("exact", "contains", "number", "json")
+
+
+def function_of(check: str) -> tuple[str, str]:
+    """The file and the function that it names. Both are empty if it names none."""
+    found = None if check.startswith("regex:") else re.fullmatch(r"(.+\.py):(\w+)", check)
+    return (found[1], found[2]) if found else ("", "")
+
+
+def _is_check(check: Any) -> bool:
+    if not isinstance(check, str):
+        return callable(check)
+    return check in CHECKS or check.startswith("regex:") or bool(function_of(check)[1])
+
+
+_CHECK = Rule(f"{', '.join(CHECKS)}, regex:PATTERN or FILE.py:FUNCTION", _is_check)
+checking_option = functools.partial(option, heading="Checking replies", sameness=CHANGEABLE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(Settings):
+    check: Annotated[Check, _CHECK, FILE] = checking_option(
+        "exact", "--check CHECK", f"What makes a reply right: {_CHECK.text}."
+    )
+    max_tokens: Annotated[int | None, count(most=2**20)] = checking_option(
+        None,
+        "-n --predict --n-predict",
+        "The most tokens in a reply.  [default: twice the longest expected; at least 256 unless exact]",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.check, str) and self.check.startswith("regex:"):
+            compiled("check", self.check.removeprefix("regex:"))
+
+    @property
+    def check_file(self) -> str | None:
+        return (function_of(self.check)[0] or None) if isinstance(self.check, str) else None
+
+    @property
+    def checks_by_function(self) -> bool:
+        return callable(self.check) or self.check_file is not None
