@@ -17,7 +17,15 @@ _PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
 #: The sections of the help, in their order.
 _HEADINGS = (
     *("Model", "Data", "Prompt", "Output", "Shape", "What trains", "Steps", "Optimizer"),
-    *("Judging the result", "Checkpoints", "Scoring", "Comparing", "Gates", "Choice tasks"),
+    *(
+        "Judging the result",
+        "Checking replies",
+        "Checkpoints",
+        "Scoring",
+        "Comparing",
+        "Gates",
+        "Choice tasks",
+    ),
     *("Length and ending", "Sampling", "Memory and devices", "General"),
 )
 

@@ -97,7 +97,7 @@ def _side_by_side(results: "list[nbllm.GenerateResult]") -> None:
     columns.add_row(*(Text(inert(each.text)) for each in results))
     with (console := Console(color_system=None)).capture() as drawn:
         console.print(columns)
-    show_text(drawn.get())
+    show_text("".join(line.rstrip() + "\n" for line in drawn.get().splitlines()))
 
 
 def _chat(model: str, settings: "nbllm.GenerateSettings") -> None:

@@ -24,6 +24,7 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)])[-−])?[$€£]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _NOT_JSON = object()
+FREE_REPLY_TOKENS, THINKING_TOKENS = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -163,4 +164,5 @@ def token_limit(check: Check, questions: Sequence[Question], given: int | None) 
     """A reply that must equal the expected one needs little more room. For others it may reason first."""
     longest = max(each.reply_tokens for each in questions)
     may_think = any(each.thought_end for each in questions)
-    return given or max(2 * longest + 8, 1024 if may_think else 0 if check == "exact" else 256)
+    usual = 2 * longest + 8 if check == "exact" else max(longest, FREE_REPLY_TOKENS)
+    return given or max(usual, THINKING_TOKENS * may_think)

@@ -59,6 +59,8 @@ def paired_difference(
 ) -> tuple[float, Interval | None, Verdict]:
     """Of scores that are better the higher they are."""
     difference, interval = mean_with_interval(np.subtract(after, before), np.ones(len(after)))
+    if interval and {*before, *after} <= {0, 1}:
+        interval = max(-1.0, interval[0]), min(1.0, interval[1])
     low, high = interval or (0, 0)
     return difference, interval, "better" if low > 0 else "worse" if high < 0 else "unclear"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbllm.dtypes import Array
-from nbllm.generation.decoder import Decoder, Row, is_recurrent
+from nbllm.generation.decoder import PASS_SIZES, Decoder, Row, is_recurrent
 from nbllm.generation.sampling import Sampler
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
@@ -16,8 +16,8 @@ from nbllm.settings import MachineSettings
 from nbllm.text.batches import in_groups
 from nbllm.text.tokenizer import shared_start
 
-#: More sequences at once gain little, and their keys and values would take more memory than the model.
-MOST_SLOTS, MOST_CACHED_TOKENS = 64, 2**14
+#: More sequences at once gain little, and their keys and values take much memory.
+MOST_SLOTS, MOST_CACHED_TOKENS = 64, 2**15
 #: Among many prompts, one that has this many tokens left is read by itself, as its attention is then faster.
 LONG_STRETCH = 128
 
@@ -155,7 +155,8 @@ def load_generator(
         limits = [settings.micro_batch_size or prompt_tokens]
     layouts = [(math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)), 1) for limit in limits]
     if slots > 1 and not is_recurrent(weights):  # a recurrent state belongs to one sequence
-        most = min(slots, MOST_SLOTS, MOST_CACHED_TOKENS // context)
+        room = max(size for size in PASS_SIZES if size <= max(1, MOST_CACHED_TOKENS // context))
+        most = min(slots, MOST_SLOTS, room)
         stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
         layouts = [(stretch, count) for count in (most, most // 4, most // 16) if count > 1] + layouts
     plan = budget.choose(Decoder(weights, context, rows, count) for rows, count in layouts)

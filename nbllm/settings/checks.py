@@ -39,7 +39,7 @@ class CheckSettings(Settings):
     max_tokens: Annotated[int | None, count(most=2**20)] = checking_option(
         None,
         "-n --predict --n-predict",
-        "The most tokens in a reply.  [default: twice the longest expected; at least 256 unless exact]",
+        "The most tokens in a reply.  [default: enough for the check and the expected replies]",
     )
 
     def __post_init__(self) -> None:

@@ -1,6 +1,5 @@
 """Wrong answers, in groups that show where a model fails."""
 
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,7 +58,9 @@ def grouped(expected: Sequence[str | None], rights: Sequence[bool], wrong: Seque
 
 
 def one_line(text: str) -> str:
-    return textwrap.shorten(text[:1000], 160, placeholder=" …") if " " in text[:160] else text[:160]
+    """A long text keeps its end too, where an answer usually is."""
+    line = " ".join(text.split())
+    return line if len(line) <= 160 else f"{line[:110]} … {line[-47:]}"
 
 
 def describe_mistakes(wrong: Sequence[Answer]) -> list[str]:

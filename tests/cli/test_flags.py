@@ -77,6 +77,11 @@ ELSEWHERE = {
     "--max-time": "training/test_resuming.py",
     "--report-prompt": "reports/test_pages.py",
     "--check": "cli/test_placement.py",
+    "--replay": "training/test_rates.py",
+    "--general-check": "evaluation/test_answers.py",
+    "--answers": "evaluation/test_answers.py",
+    "--min-score": "evaluation/test_answers.py",
+    "--prompts": "evaluation/test_answers.py",
     "--no-share-prefix": "cuda/test_training.py",
 }
 CASES = [(line, flags) for line, listed in EFFECTS.items() for flags in listed.split(", ")]

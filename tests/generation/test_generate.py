@@ -46,6 +46,20 @@ def test_many_sequences_at_once_are_what_each_is_alone(tmp_path, name):
     assert together.continuations(prompts, [greedy] * len(prompts), 12, {end}) == expected
 
 
+def test_long_prompts_that_begin_alike_are_what_each_is_alone(small_model):
+    """A slot keeps what its next prompt shares with its last, and long stretches are read by themselves."""
+    model, random = read_gguf(small_model), np.random.default_rng(0)
+    start = random.integers(256, size=150).tolist()
+    prompts = [
+        start[:cut] + random.integers(256, size=more).tolist() for cut in (150, 20) for more in (0, 3, 140)
+    ]
+    settings = nbllm.GenerateSettings(temperature=0)
+    greedy, alone = Sampler(settings), load_generator(Weights(model), 300, 290, settings)
+    expected = [list(itertools.islice(alone.continuation(x, greedy), 6)) for x in prompts]
+    together = load_generator(Weights(model), 300, 290, settings, slots=2)
+    assert together.continuations(prompts * 2, [greedy] * 12, 6) == expected * 2
+
+
 def test_an_adapter_writes_as_its_merge_does(tmp_path):
     adapter = random_adapter(tmp_path / "lora.gguf", TINY, ["blk.0.attn_v.weight"], spread=0.3)
     nbllm.merge(TINY, adapter, tmp_path / "merged.gguf", nbllm.MergeSettings(type="f32"))

@@ -13,7 +13,9 @@ from tests.support import ROOT, run
 NUMBER = r"\d+\.\d+"
 
 
-@pytest.mark.parametrize("guide", ["adapt-to-a-text", "teach-a-reply-format", "choose-a-quantization"])
+@pytest.mark.parametrize(
+    "guide", ["adapt-to-a-text", "from-a-csv-to-a-measured-model", "choose-a-quantization"]
+)
 def test_a_guide(tmp_path, guide):
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / f"docs/guides/{guide}.md").read_text(), re.M | re.S)
     script, shown = ("".join(text for kind, text in blocks if kind == wanted) for wanted in ("sh", ""))

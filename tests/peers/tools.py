@@ -1,9 +1,13 @@
 """The outside references. Each skips, with the reason, where it is not installed."""
 
+import contextlib
 import json
 import re
 import shutil
+import socket
 import subprocess
+import time
+import urllib.request
 
 import pytest
 
@@ -67,3 +71,31 @@ def llama_agrees(base, context):
     assert max(differences) < 1e-3, differences
     assert all(abs(each / ours[0] - 1) > 0.01 for each in ours[1:]), "the tuning is too slight to be seen"
     return max(differences)
+
+
+@contextlib.contextmanager
+def llama_server(*flags):
+    """Gives a function that asks it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(**request):
+        with direct.open(
+            f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(request).encode()
+        ) as answer:
+            return json.load(answer)["choices"][0]
+
+    command = [llama_program("llama-server"), "--port", port, "-c", 512, "--jinja", *flags]
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            while True:
+                assert process.poll() is None
+                with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            yield ask
+        finally:
+            process.terminate()

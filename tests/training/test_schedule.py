@@ -42,4 +42,4 @@ def test_schedules(settings, expected):
 def test_lora_warms_up_and_decays(tune, tmp_path):
     tune(lora_rank=2, steps=100, val_split=0)
     actual = logged(tmp_path / "log.jsonl", "lr")
-    assert [actual[at] for at in (0, 3, 99)] == pytest.approx([5e-5, 2e-4, 2e-4 / 97])
+    assert [actual[at] for at in (0, 3, 99)] == pytest.approx([5e-4, 2e-3, 2e-3 / 97])

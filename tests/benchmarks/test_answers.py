@@ -1,0 +1,176 @@
+"""Right answers on Banking77, by the rate and with --replay: pytest -s tests/benchmarks/test_answers.py"""
+
+import csv
+import functools
+import random
+import time
+from collections import defaultdict
+
+import pytest
+
+import nbllm
+from nbllm.evaluation.candidates import open_candidates
+from nbllm.generation.generator import load_generator
+from nbllm.generation.sampling import Sampler
+from nbllm.models.weights import Weights
+from nbllm.text.tokenizer import Tokenizer
+from tests.benchmarks.models import model_in
+from tests.benchmarks.turns import alternate, ratios, spread
+from tests.peers.tools import llama_server
+from tests.support import chat, public_data
+
+RATES = 5e-4, 1e-3, 2e-3, 4e-3
+#: Model-written, and none of them is a built-in prompt.
+ORDINARY = """What is the capital of Peru?
+How do I sharpen a kitchen knife?
+Why do leaves change colour?
+Who composed the Four Seasons?
+Can you suggest a board game for two?
+My shoes are wet. How do I dry them?
+What is 9 times 7?
+Write a sentence about a lighthouse.
+How are clouds made?
+Is a whale a fish?
+I want to learn to knit. Where do I start?
+What does an architect do?
+Where is the Sahara?
+Tell me a fact about owls.
+How long should I steep green tea?
+What's the plural of mouse?
+Explain what a volcano is.
+Which is bigger, Mars or Venus?
+My friend is sad. How can I cheer her up?
+Give me a name for a sailing boat.
+How do I print a list in Python?
+When was the Eiffel Tower built?
+What can I make with two eggs and some flour?
+Why do dogs wag their tails?
+Describe a forest in winter.
+Can plants grow without sunlight?
+How many legs does a spider have?
+I have a cold. What should I drink?
+What is jazz?
+Recommend a quiet hobby.""".splitlines()
+
+
+def banking(split, per_intent=None):
+    by_intent = defaultdict(list)
+    with public_data(f"banking77/{split}.csv").open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            by_intent[row["category"]].append({"prompt": row["text"], "completion": row["category"]})
+    drawn = (random.Random(0).sample(rows, per_intent or len(rows)) for rows in by_intent.values())
+    return [row for rows in drawn for row in rows]
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return model_in(folder, "instruct-q4")
+
+
+@pytest.fixture(scope="module")
+def tuned(model):
+    """A run on 20 rows an intent, its score on 10 test rows an intent, and its seconds."""
+
+    @functools.cache
+    def tuned(rate=None, replay=0.0):
+        settings = nbllm.FinetuneSettings(learning_rate=rate, replay=replay, val_file=banking("test", 2))
+        started = time.perf_counter()
+        result = nbllm.finetune(model, banking("train", 20), model.with_stem(f"{rate}-{replay}"), settings)
+        seconds = time.perf_counter() - started
+        score = nbllm.evaluate(model, banking("test", 10), nbllm.EvaluateSettings(lora=result.output)).score
+        print(f"\n-lr {rate} ({result.learning_rate}) --replay {replay}: {score:.1%} in {seconds:.0f} s")
+        print(*result.findings, sep="\n")
+        return result, score, seconds
+
+    return tuned
+
+
+def test_the_default_rate_and_auto_are_near_the_best(tuned):
+    best = max(tuned(rate)[1] for rate in RATES)
+    assert tuned()[1] >= best - 0.05
+    assert tuned("auto")[1] >= best - 0.03
+
+
+def test_the_time_of_auto(tuned):
+    print(f"auto takes {tuned('auto')[2] / tuned()[2]:.2f} of the default's time")
+    assert not tuned("auto")[0].undertrained
+
+
+def test_a_tenth_of_the_best_rate_is_undertrained(tuned):
+    assert tuned(2e-4)[0].undertrained
+
+
+def test_replay_keeps_the_chatting(tuned, model):
+    (plain, plain_score, _), (replayed, score, _) = tuned(), tuned(replay=0.2)
+    counts = []
+    for result in (plain, replayed):
+        settings = nbllm.GenerateSettings(lora=result.output, chat=True, temperature=0, max_tokens=24)
+        replies = [each.text for each in nbllm.generate(model, ORDINARY, settings)]
+        counts.append(sum(" " in reply.strip() and "_" not in reply.split()[0] for reply in replies))
+        print(replies)
+    print(f"Of {len(ORDINARY)} replies, {counts[0]} are ordinary, and {counts[1]} with --replay.")
+    assert (plain.forgot, replayed.forgot) == (True, False)
+    assert score >= plain_score - 0.03
+    assert counts[1] >= 0.9 * len(ORDINARY)
+
+
+def test_the_score_is_llama_servers(tuned, model):
+    (result, score, _), rows = tuned(), banking("test", 10)
+    with llama_server("-m", model, "--lora", result.output) as ask:
+        replies = [ask(messages=chat(row["prompt"]), temperature=0, max_tokens=48) for row in rows]
+    rights = [
+        x["message"]["content"].strip() == row["completion"] for x, row in zip(replies, rows, strict=True)
+    ]
+    print(f"\nllama-server: {sum(rights) / len(rows):.1%}, and nbllm {score:.1%}")
+    assert sum(rights) / len(rows) == pytest.approx(score, abs=0.01)
+
+
+def test_the_speed_beside_one_by_one(benchmark, tuned, model):
+    """One by one, the model stays loaded, and every fifth row stands for all. `evaluate` is timed whole."""
+    rows, settings = banking("test", 10), nbllm.GenerateSettings(lora=tuned()[0].output, temperature=0)
+    (candidate,) = open_candidates(model, settings)
+    end_ids = Tokenizer(candidate.file).end_ids
+    prompts = [x.tokens[: x.trained.index(True)] for x in nbllm.tokenize(model, rows[::5]).samples]
+    generator = load_generator(Weights(candidate.file, candidate.tuning), 160, 48, settings)
+
+    def one_by_one():
+        started = time.perf_counter()
+        for prompt in prompts:
+            written = zip(range(48), generator.continuation(prompt, Sampler(settings)), strict=False)
+            next((token for _, token in written if token in end_ids), None)
+        return 5 * (time.perf_counter() - started)
+
+    def batched():
+        started = time.perf_counter()
+        nbllm.evaluate(model, rows, nbllm.EvaluateSettings(lora=settings.lora))
+        return time.perf_counter() - started
+
+    seconds = alternate(benchmark, {"one by one": one_by_one, "evaluate": batched}, 2)
+    print(f"\n{seconds}: {spread(ratios(*seconds.values()), 2)}×")
+    assert len(seconds["evaluate"]) == 2
+
+
+def test_auto_on_a_text_with_every_weight(folder):
+    text = public_data("shakespeare.txt").read_bytes()
+    (folder / "train.txt").write_bytes(text[:50_000])
+    (folder / "val.txt").write_bytes(text[-15_000:])
+
+    def fall(rate):
+        settings = nbllm.FinetuneSettings(learning_rate=rate, val_file=folder / "val.txt")
+        started = time.perf_counter()
+        result = nbllm.finetune(model_in(folder, "f32"), folder / "train.txt", folder / "t.gguf", settings)
+        fall = result.val_loss_before - result.val_loss_after
+        print(f"\n-lr {rate} ({result.learning_rate}): {fall:.4f} in {time.perf_counter() - started:.0f} s")
+        return fall
+
+    assert fall("auto") >= 0.9 * max(map(fall, (1e-5, 3e-5, 1e-4, 3e-4)))
+
+
+def test_all_the_rows(model):
+    started = time.perf_counter()
+    result = nbllm.finetune(model, banking("train"), model.with_stem("all"), nbllm.FinetuneSettings(epochs=1))
+    trained = time.perf_counter()
+    score = nbllm.evaluate(model, banking("test"), nbllm.EvaluateSettings(lora=result.output))
+    times = f"{trained - started:.0f} s to train, {time.perf_counter() - trained:.0f} s to evaluate"
+    print(f"\n{score.score:.1%} {score.interval} on {score.count} rows; {times}", *result.findings, sep="\n")
+    assert score.count == 3080
