@@ -31,7 +31,7 @@ def _spelt(tokens: list[int], tokenizer: Tokenizer) -> str:
 
 def _own_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
     """From the held-out data if there is any: all that comes before a reply, or else a text's beginning."""
-    if questions := inputs.replies.questions:
+    if questions := inputs.examples:
         for at in spread_out(range(len(questions)), FEW):
             yield SamplePrompt(questions[at].prompt, questions[at].text, questions[at])
         return

@@ -15,7 +15,7 @@ from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.endings import CANNOT_STOP, untrained_end_ids
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.preparation import prepare_data
-from nbllm.datasets.questions import questions_among
+from nbllm.datasets.questions import Question, questions_among
 from nbllm.datasets.sources import listed, opened
 from nbllm.dtypes import BLOCK_TYPES, DType
 from nbllm.errors import NbllmError, SettingError
@@ -38,6 +38,8 @@ from nbllm.training.replay import replayed
 
 log = logging.getLogger(__name__)
 
+EXAMPLES = 30
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -45,6 +47,8 @@ class Inputs:
     tokenizer: Tokenizer
     data: TrainingData
     replies: HeldOutReplies
+    #: Those from which a report takes its samples: the held-out ones, or else the first few that train.
+    examples: list[Question]
     #: With the defaults that depend on the model and the data.
     settings: FinetuneSettings
     #: The data to train on, as it was named.
@@ -179,6 +183,11 @@ def read_inputs(
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
     replies = HeldOutReplies(questions, data.held_out_sequences)
+    if settings.report is not None and not data.held_out:
+        first = set(corpora[0].sequences["sample"][:EXAMPLES].tolist())
+        examples = list(questions_among(first, corpora[0], reader, files[0]).values())
+    else:
+        examples = replies.questions
     if settings.check != "exact":
         if not questions:
             raise SettingError("check", "needs held-out data with replies")
@@ -188,4 +197,6 @@ def read_inputs(
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
     chat = _with_end_ids(chat, weights, corpora[0], tokenizer)
     products = _cpu_products(weights, settings, resumed)
-    return Inputs(weights, tokenizer, data, replies, settings, listed(text), chat, products, today, resumed)
+    return Inputs(
+        weights, tokenizer, data, replies, examples, settings, listed(text), chat, products, today, resumed
+    )

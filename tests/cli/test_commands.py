@@ -41,7 +41,8 @@ def test_progress_has_every_figure_and_names_the_device(nbllm):
         notices,
     )
     assert "Using CPU" in notices
-    assert re.findall("Held out, ([^:]*):", notices) == ["before training", "epoch 1", "epoch 2"]
+    scored = ["before training", "step 6", "step 12", "epoch 1", "step 24", "step 30", "epoch 2"]
+    assert re.findall("Held out, ([^:]*):", notices) == scored
 
 
 @pytest.mark.parametrize(

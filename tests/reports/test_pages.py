@@ -75,8 +75,9 @@ def test_a_runs_page(tmp_path, opened):
 def test_a_chat_runs_samples_are_replies(tmp_path, opened, chat_model, prompts):
     data = json_lines(tmp_path / "chats.jsonl", [{"messages": chat("Who?", "The keeper.")}])
     tune(tmp_path, chat_model, data, steps=1, val_split=0, lora_rank=2, report_prompts=prompts)
-    prompt = opened().locator(".sample .context").text_content()
-    assert prompt.endswith("<|im_start|>user\nWho?<|im_end|>\n<|im_start|>assistant\n")
+    page = opened()
+    assert page.locator(".sample .context").text_content() == "Who?"
+    assert page.locator(".sample .expected").all_text_contents() == ([] if prompts else ["The keeper."])
 
 
 def test_a_scoring_page_shades_the_text_by_loss(tmp_path, opened):
