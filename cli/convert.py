@@ -18,6 +18,6 @@ from .output import describe_written, show_result
 @options.flags_of(nbllm.ConvertSettings)
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
-    """Convert between GGUF and Hugging Face folders, or quantize or widen a GGUF."""
+    """Convert between GGUF and Hugging Face folders, or change a GGUF's type without data."""
     result = nbllm.convert(model, output, nbllm.ConvertSettings(**flags))
     show_result(result, as_json, [describe_written(result)])

@@ -75,8 +75,8 @@ def _summary(result: "nbllm.FinetuneResult") -> list[str]:
 
     use = ""
     if result.merged:
-        use = f", an adapter, and {result.merged} with it folded in, as Ollama takes no adapters."
+        use = f", an adapter, and {result.merged}, which has it folded in."
     elif result.is_adapter:
-        use = ", an adapter: use it with --lora, or fold it in with `nbllm merge`."
+        use = ", an adapter: use it with --lora, or fold it in with `nbllm merge --type same -f DATA`."
     wrong = describe_mistakes(result.answers.wrong) if result.answers else []
     return [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]

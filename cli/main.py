@@ -10,6 +10,7 @@ from .generate import generate
 from .init import init
 from .merge import merge
 from .perplexity import perplexity
+from .quantize import quantize
 from .ranks import Group
 from .tokenize import tokenize
 
@@ -17,7 +18,7 @@ from .tokenize import tokenize
 @click.group(
     cls=Group,
     epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf",
-    commands=[finetune, evaluate, perplexity, generate, convert, init, merge, tokenize, devices],
+    commands=[finetune, evaluate, perplexity, generate, quantize, merge, convert, init, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="nbllm", prog_name="nbllm")

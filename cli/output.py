@@ -73,7 +73,10 @@ def notices_on_stderr() -> Iterator[None]:
 
 
 def describe_written(model: Any) -> str:
-    return f"Wrote {model.output}: {model.parameters:,} parameters as {model.type}."
+    from nbllm.summary.written_model import describe_size  # NumPy would slow --help
+
+    size = describe_size(model.size_bytes, model.tensor_types)
+    return f"Wrote {model.output}: {model.parameters:,} parameters in {size}."
 
 
 def describe_modelfile(path: str | None) -> list[str]:

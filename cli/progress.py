@@ -23,12 +23,14 @@ def _place(progress: Progress) -> str:
         return f"epoch {progress.epoch} step {progress.done}/{progress.total}"
     if progress.phase == "prepare":
         return f"tokenizing {progress.done / progress.total:.0%}"
+    if progress.phase == "round":
+        return f"rounding {progress.done / progress.total:.0%}"
     return f"{progress.phase} {progress.done}/{progress.total}"
 
 
 def _figures(progress: Progress) -> str:
     figures = []
-    if progress.phase not in ("prepare", "answer"):
+    if progress.phase not in ("prepare", "answer", "round"):
         figures += [
             f"loss {progress.loss:.4f} ± {progress.stderr:.4f}",
             f"token accuracy {progress.accuracy:.1%}",
@@ -37,7 +39,7 @@ def _figures(progress: Progress) -> str:
         figures.append(f"lr {progress.learning_rate:.3g}")
     if progress.tokens_per_s:
         figures.append(f"{progress.tokens_per_s:,.0f} tokens/s")
-    if progress.tokens_per_s or progress.phase == "answer":
+    if progress.tokens_per_s or progress.phase in ("answer", "round"):
         figures.append(f"{datetime.timedelta(seconds=round(progress.seconds_left))} left")
     return "  ".join(figures)
 

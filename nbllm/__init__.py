@@ -18,6 +18,7 @@ from nbllm.settings import (
     InitSettings,
     MergeSettings,
     PerplexitySettings,
+    QuantizeSettings,
     TextSettings,
 )
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from nbllm.jobs.merge import merge
     from nbllm.jobs.perplexity import perplexity
     from nbllm.jobs.plan_finetune import FinetunePlan, plan_finetune
+    from nbllm.jobs.quantize import quantize
     from nbllm.jobs.tokenize import tokenize
     from nbllm.summary.choice_result import ChoiceResult
     from nbllm.summary.evaluate_result import EvaluateResult
@@ -57,6 +59,7 @@ __all__ = [
     "PerplexityResult",
     "PerplexitySettings",
     "Progress",
+    "QuantizeSettings",
     "TextSettings",
     "choice_accuracy",
     "convert",
@@ -69,6 +72,7 @@ __all__ = [
     "merge",
     "perplexity",
     "plan_finetune",
+    "quantize",
     "tokenize",
 ]
 

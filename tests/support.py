@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -90,6 +91,16 @@ def random_adapter(path, base, names, rank=3, alpha=5.0, spread=0.05):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def legacy_imatrix(path, entries, calls=4):
+    """In llama.cpp's format from before GGUF."""
+    parts = [struct.pack("<i", len(entries))]
+    for name, values in entries.items():
+        header = struct.pack(f"<i{len(name)}sii", len(name), name.encode(), calls, len(values))
+        parts += [header, np.float32(values).tobytes()]
+    path.write_bytes(b"".join(parts))
     return path
 
 

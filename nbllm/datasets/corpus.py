@@ -174,7 +174,7 @@ def load_corpus(
     """Reads every record, so a bad one is found before the long work starts."""
     corpus = Corpus(name_of(files), _mapped(files, reader, on_reading))
     if not corpus.is_one_text:
-        corpus.tally.report(corpus.name, len(corpus.sequences) > 0)
+        corpus.tally.report(corpus.name, len(corpus.sequences) > 0, reader.settings)
     elif not len(corpus.sequences):
         emptiness = "holds only white space" if files[0].start() else "is empty"
         raise NbllmError(f"{corpus.name} {emptiness}. At least 2 tokens of text are needed.")

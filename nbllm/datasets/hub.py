@@ -85,8 +85,12 @@ def download(
     if not (found := _REFERENCE.fullmatch(source.removeprefix("hf:"))):
         raise NbllmError(f"{source} should be hf:OWNER/NAME or hf:OWNER/NAME:SPLIT.")
     repository, split = found["repository"], found["split"]
-    files = [name for name in _listing(repository, offline) if suffix_of(name) in RECORD_SUFFIXES]
-    names = [name for name in files if not name.startswith(".") and not reason_to_skip(name, True)]
+    visible = [
+        x for x in _listing(repository, offline) if not x.startswith(".") and not reason_to_skip(x, True)
+    ]
+    names = [name for name in visible if suffix_of(name) in RECORD_SUFFIXES]
+    others = (name for name in visible if suffix_of(name) not in RECORD_SUFFIXES)
+    skipped += [f"{repository}/{name} (not Parquet, JSON or CSV)" for name in others]
     if not names:
         raise NbllmError(f"{repository} has no Parquet, JSON or CSV file. nbllm runs no loading script.")
     chosen = _chosen(names, split, wanted)
@@ -101,7 +105,10 @@ def download(
         skipped += [f"{repository}/{name} (another split)" for name in names if name not in chosen]
 
     def fetched(name: str) -> Path:
-        if isinstance(cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str):
+        """The library asks the hub for a newer file, and uses the one on disk if it gets no answer."""
+        if offline and isinstance(
+            cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str
+        ):
             return Path(cached)
         with fetching(f"{repository}/{name}", offline, "data set"):
             return Path(hf_hub_download(repository, name, repo_type="dataset"))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from nbllm.errors import NbllmError
+from nbllm.settings import TextSettings
+from nbllm.settings.checks import CheckSettings
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ class Notice(NamedTuple):
     #: Version 1 of the reading made other tokens of such a sample, which matters to its checkpoints.
     differs_from_version_1: bool = False
     subject: str = "sample"
+    #: It names fields of a record that nothing has read. A check that is a function does read them.
+    is_about_unused_fields: bool = False
 
     def counted(self, count: int) -> str:
         verb, _, rest = self.text.partition(" ")
@@ -66,10 +70,6 @@ class Tally:
         self.notices[notice] += 1
         self.origins.setdefault(notice, origin)
 
-    def forget(self, is_moot: Callable[[Notice], bool]) -> None:
-        for notice in list(filter(is_moot, self.notices)):
-            del self.notices[notice]
-
     def description(self) -> dict[str, Any]:
         notices = [(notice, count, self.origins[notice]) for notice, count in self.notices.items()]
         return vars(self) | {"notices": notices, "origins": {}, "fields_applied": sorted(self.fields_applied)}
@@ -91,7 +91,11 @@ class Tally:
         for notice in self.notices:
             log.log(notice.level, "%s", self.sentence(notice))
 
-    def report(self, name: str, has_samples: bool) -> None:
+    def report(self, name: str, has_samples: bool, settings: TextSettings) -> None:
+        if isinstance(settings, CheckSettings) and settings.checks_by_function:
+            self.notices = Counter(
+                {x: count for x, count in self.notices.items() if not x.is_about_unused_fields}
+            )
         if not has_samples:
             warnings = [self.sentence(each) for each in self.notices if each.level >= logging.WARNING]
             problem = "has no usable sample" if warnings else "is empty"

@@ -48,7 +48,7 @@ class Question:
 
     def answer_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
         """What a model has written, without its reasoning and the template's markup."""
-        text = b"".join(map(tokenizer.spell, tokens)).decode(errors="replace")
+        text = tokenizer.decode(tokens, with_markers=True)
         tag = _LAST_TAG.search(self.lead)
         for end in filter(None, (self.thought_end, tag and tag[1])):
             text = text.rpartition(end)[2]

@@ -99,7 +99,7 @@ class Fields:
 
     def finish(self, owner: str = "") -> None:
         if names := self.unused():
-            self._note(unused_fields(names, owner))
+            self._note(unused_fields(names, owner)._replace(is_about_unused_fields=not owner))
 
 
 def parsed(value: Any) -> Any:

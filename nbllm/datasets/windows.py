@@ -107,8 +107,11 @@ class Windows:
         return cls(tokens, parts[0]._bos, np.concatenate(tables), np.concatenate(windows))
 
     def first(self, count: int | None) -> "Windows":
-        kept = self._windows < (len(self) if count is None else count)
-        return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept])
+        return self.part(0, len(self) if count is None else count)
+
+    def part(self, start: int, stop: int) -> "Windows":
+        kept = (start <= self._windows) & (self._windows < stop)
+        return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept] - start)
 
     def dealt(self, rank: int, ranks: int) -> "Windows":
         """Those that one of several ranks gets, when they are dealt in turn."""

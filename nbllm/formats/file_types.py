@@ -2,13 +2,18 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import gguf
+import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from nbllm.dtypes import FLOAT_TYPES, DType, dtype_named
+from nbllm.dtypes import FLOAT_TYPES, DType, byte_size, dtype_named
+from nbllm.errors import NbllmError
+from nbllm.formats.block_layouts import LAYOUTS
 from nbllm.formats.model_file import (
     EMBEDDING,
     HEAD,
@@ -21,40 +26,93 @@ from nbllm.formats.model_file import (
     stays_float32,
 )
 from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.settings.writing import SAME
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
 _FILE_TYPE = "general.file_type"
 #: For rows that blocks of 256 do not divide. Rows that blocks of 32 do not divide either become F16.
-_FALLBACKS = {DType.Q4_K: DType.Q5_0, DType.Q5_K: DType.Q5_1, DType.Q6_K: DType.Q8_0}
+_FALLBACKS = {
+    DType.Q2_K: DType.Q4_0,
+    DType.Q3_K: DType.Q4_0,
+    DType.IQ4_XS: DType.IQ4_NL,
+    DType.Q4_K: DType.Q5_0,
+    DType.Q5_K: DType.Q5_1,
+    DType.Q6_K: DType.Q8_0,
+}
+_VALUES = ("attn_v", "attn_qkv")
 
 
-def _mixed_type(model: ModelFile, name: str, file_type: str, usual: DType) -> DType:
-    """The head gets more bits. So do some tensors in the first and last eighth, and every third between."""
+def _is_sensitive(block: int, blocks: int) -> bool:
+    """The first and last eighth, and every third between."""
+    return not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
+
+
+def _values_type(model: ModelFile, block: int, file_type: str) -> DType | None:
+    """Not every block need have values, and only those that do are counted."""
+    having = [block_of(x) or 0 for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    place = sum(each < block for each in having)
+    heads, kv_heads = (
+        np.ravel(model.metadata[key].value)[0] if key in model.metadata else 0
+        for key in (f"{model.architecture}.attention.head_count{end}" for end in ("", "_kv"))
+    )
+    is_small = kv_heads and heads // kv_heads >= 4  # so more bits cost little
+    if file_type == "q2_k":
+        return DType.Q4_K if is_small else DType.Q3_K
+    if file_type == "q3_k_m":
+        return DType.Q5_K if place < 2 else DType.Q4_K
+    if file_type.startswith("iq4"):
+        return DType.Q5_K if is_small else None
+    return DType.Q6_K if file_type.endswith("_m") and _is_sensitive(place, len(having)) else None
+
+
+def _down_type(model: ModelFile, block: int, file_type: str, is_calibrated: bool) -> DType | None:
+    blocks, is_falcon = model.get(f"{model.architecture}.block_count", int), model.architecture == "falcon"
+    if file_type == "q2_k":
+        return DType.Q3_K
+    if file_type == "q3_k_m":
+        if block < blocks // 16:
+            return DType.Q5_K
+        return DType.Q4_K if not is_falcon or _is_sensitive(block, blocks) else None
+    if file_type == "q4_k_m" and is_falcon:
+        if block < blocks // 16:
+            return DType.Q6_K
+        return DType.Q5_K if _is_sensitive(block, blocks) else None
+    if file_type.endswith("_m"):
+        return DType.Q6_K if _is_sensitive(block, blocks) else None
+    if block >= blocks // 8:
+        return None
+    if is_calibrated:
+        return {"q4_0": DType.Q4_1, "q5_0": DType.Q5_1}.get(file_type)
+    return DType.Q5_K if file_type.startswith("iq4") else None
+
+
+def _wider_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType | None:
+    """The type of a tensor that gets more bits than most."""
     is_falcon, block = model.architecture == "falcon", block_of(name)
     if name in ((HEAD,) if HEAD in model.tensors else (EMBEDDING, PER_LAYER_EMBEDDING)):
-        return DType.Q8_0 if is_falcon or usual is DType.Q8_0 else DType.Q6_K
+        return DType.Q8_0 if is_falcon or file_type == "q8_0" else DType.Q6_K
     if block is None:
-        return usual
-    kind, blocks = name.split(".")[2], model.get(f"{model.architecture}.block_count", int)
+        return None
+    kind = name.split(".")[2]
     if model.get(f"{model.architecture}.expert_count", int, 0) == 8:  # attention is a small part of Mixtral
-        if kind in ("attn_k", "attn_v", "attn_qkv"):
+        if kind in ("attn_k", *_VALUES):
             return DType.Q8_0
-        if kind == "attn_output" and usual is DType.Q4_K:
+        if kind == "attn_output" and file_type in ("q2_k", "q3_k_m", "q4_k_m", "iq4_nl", "iq4_xs"):
             return DType.Q5_K
-    if kind == "attn_v":  # not every block need have one
-        with_values = (x for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight")))
-        having = [block_of(x) or 0 for x in with_values]
-        block, blocks = sum(each < block for each in having), len(having)
-    is_sensitive = not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
-    if is_falcon and kind == "ffn_down" and usual is DType.Q4_K and block >= blocks // 16:
-        return DType.Q5_K if is_sensitive else usual
-    is_mixed = file_type.endswith("_m") and kind in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
-    return DType.Q6_K if is_mixed and is_sensitive else usual
+    if kind in _VALUES:
+        return _values_type(model, block, file_type)
+    if kind.startswith("ffn_down"):
+        return _down_type(model, block, file_type, is_calibrated)
+    if kind == "attn_output" and not is_falcon:
+        return {"q2_k": DType.Q3_K, "q3_k_m": DType.Q4_K}.get(file_type)
+    return None
 
 
-def _tensor_type(model: ModelFile, name: str, file_type: str) -> DType:
+def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType:
+    if file_type == SAME:
+        return _nearest_writable(model.tensors[name].dtype)
     shape, dtype = model.tensors[name].shape, dtype_named(file_type.removesuffix("_m"))
     if stays_float32(name, shape) or name.endswith((POSITIONS, ROUTER)):
         return DType.F32
@@ -62,10 +120,20 @@ def _tensor_type(model: ModelFile, name: str, file_type: str) -> DType:
         return dtype
     if name == PER_LAYER_PROJECTION:
         return model.tensors[name].dtype
-    dtype = _mixed_type(model, name, file_type, dtype)
+    dtype = _wider_type(model, name, file_type, is_calibrated) or dtype
     if shape[-1] % 256:
         dtype = _FALLBACKS.get(dtype, dtype)
     return DType.F16 if shape[-1] % 32 else dtype
+
+
+def _nearest_writable(dtype: DType) -> DType:
+    """The type itself, or else the smallest one that nbllm writes with at least its bits and its rows."""
+    if dtype in FLOAT_TYPES or dtype in LAYOUTS:
+        return dtype
+    block, size = gguf.GGML_QUANT_SIZES[dtype][0], byte_size((256,), dtype)
+    fitting = [each for each in LAYOUTS if block % gguf.GGML_QUANT_SIZES[each][0] == 0]
+    wide_enough = [each for each in fitting if byte_size((256,), each) >= size]
+    return min(wide_enough, key=lambda each: byte_size((256,), each), default=DType.F16)
 
 
 def _labelled(model: ModelFile, file_type: str) -> ModelFile:
@@ -81,19 +149,40 @@ def _elements(tensors: Mapping[str, StoredTensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors.values())
 
 
-def with_tensors(model: ModelFile, changed: Mapping[str, StoredTensor], file_type: str) -> ModelFile:
-    """The model with the changed tensors in `file_type`. The others keep their bytes.
+def with_tensors(
+    model: ModelFile, changed: Mapping[str, StoredTensor], file_type: str, is_calibrated: bool = False
+) -> ModelFile:
+    """The model with the changed tensors in `file_type`, rounded to the nearest. The others keep their bytes.
 
-    general.file_type names the type that most of the result has.
+    general.file_type names the type that most of the result has. `is_calibrated` asks for the mix that
+    llama-quantize makes when it has an importance matrix.
     """
-    typed = {name: tensor.as_type(_tensor_type(model, name, file_type)) for name, tensor in changed.items()}
+    typed = {
+        name: tensor.as_type(_tensor_type(model, name, file_type, is_calibrated))
+        for name, tensor in changed.items()
+    }
     result = replace(model, tensors=model.tensors | typed)
     is_most = 2 * _elements(changed) >= _elements(model.tensors)
-    return _labelled(result, file_type) if is_most else result
+    return _labelled(result, file_type) if is_most and file_type != SAME else result
 
 
-def as_file_type(model: ModelFile, file_type: str) -> ModelFile:
-    return with_tensors(model, model.tensors, file_type)
+def as_file_type(model: ModelFile, file_type: str, is_calibrated: bool = False) -> ModelFile:
+    return with_tensors(model, model.tensors, file_type, is_calibrated)
+
+
+def file_type_of(model: ModelFile) -> str:
+    """As the file names it, or else the type of most of its weights."""
+    with suppress(NbllmError, ValueError):
+        return gguf.LlamaFileType(model.get(_FILE_TYPE, int)).name.partition("_")[2].lower()
+    return next(iter(shares_by_type(model.tensors))).lower()
+
+
+def shares_by_type(tensors: Mapping[str, StoredTensor]) -> dict[str, float]:
+    """Of the weights, with the largest share first."""
+    counts = Counter[str]()
+    for tensor in tensors.values():
+        counts[tensor.dtype.name] += math.prod(tensor.shape)
+    return {name: count / counts.total() for name, count in counts.most_common()}
 
 
 def note_larger_tensors(model: ModelFile, file_type: str) -> None:
@@ -106,3 +195,9 @@ def note_larger_tensors(model: ModelFile, file_type: str) -> None:
             file_type,
             format_bytes(saving),
         )
+
+
+def note_requantizing(model: ModelFile, converted: ModelFile) -> None:
+    changes = ((model.tensors[name].dtype, tensor.dtype) for name, tensor in converted.tensors.items())
+    if any(old is not new and old not in FLOAT_TYPES and new not in FLOAT_TYPES for old, new in changes):
+        log.warning("%s is quantized already. Quantizing the original would lose less.", model.name)

@@ -1,66 +1,49 @@
-"""Measures what storing tuned weights in a narrow type does to the tuning."""
+"""Measures, weight by weight, what storing a tuned model in a narrow type does to the tuning."""
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.dtypes import Array, DType, to_float32
+from nbllm.dtypes import DType
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.stored_tensor import StoredTensor, encode
+from nbllm.formats.stored_tensor import StoredTensor
 
 log = logging.getLogger(__name__)
 
-WORTH_A_WARNING = 0.1
+WORTH_A_WARNING, MOST = 0.2, 0.5
 
 
+@dataclass(frozen=True)
 class RoundingLoss:
-    """With the tuning Δ = tuned − base and the error e = written − tuned, summed while a file is written."""
+    """With the tuning Δ = tuned − base and the error e = written − tuned."""
 
-    def __init__(self) -> None:
-        self._tuning = self._undone = self._error = 0.0
+    #: −e·Δ / Δ·Δ: 1 where every weight snaps back to the base's value, and 0 for an unrelated error.
+    tuning_lost: float = 0.0
+    #: |e| / |Δ|.
+    rounding_error: float = 0.0
 
-    @property
-    def tuning_lost(self) -> float:
-        """−e·Δ / Δ·Δ: 1 where every weight snaps back to the base's value, and 0 for an unrelated error."""
-        return max(0.0, self._undone / self._tuning) if self._tuning else 0.0
+    @classmethod
+    def of(cls, base: ModelFile, tuned: Mapping[str, StoredTensor], written: ModelFile) -> "RoundingLoss":
+        if all(written.tensors[name].dtype in (DType.F32, tensor.dtype) for name, tensor in tuned.items()):
+            return cls()
+        squared_tuning = undone = squared_error = 0.0
+        for name, tensor in tuned.items():
+            pieces = (each.float_pieces() for each in (base.tensors[name], tensor, written.tensors[name]))
+            for before, after, rounded in zip(*pieces, strict=True):
+                tuning, error = after - before, rounded - after
+                squared_tuning += float(np.square(tuning).sum())
+                undone -= float((error * tuning).sum())
+                squared_error += float(np.square(error).sum())
+        if not squared_tuning:
+            return cls()
+        return cls(max(0.0, undone / squared_tuning), math.sqrt(squared_error / squared_tuning))
 
-    @property
-    def rounding_error(self) -> float:
-        """|e| / |Δ|."""
-        return math.sqrt(self._error / self._tuning) if self._tuning else 0.0
-
-    def watching(self, output: ModelFile, base: ModelFile, tuned: Mapping[str, StoredTensor]) -> ModelFile:
-        """`output`, whose tensors are `tuned` in other types, measuring as it is written."""
-        if all(output.tensors[name].dtype in (DType.F32, tensor.dtype) for name, tensor in tuned.items()):
-            return output
-        watched = {
-            name: self._watch(base.tensors[name], tensor, output.tensors[name].dtype)
-            for name, tensor in tuned.items()
-        }
-        return replace(output, tensors=output.tensors | watched)
-
-    def _watch(self, base: StoredTensor, tuned: StoredTensor, dtype: DType) -> StoredTensor:
-        def stream() -> Iterator[Array]:
-            for before, after in zip(base.float_pieces(), tuned.float_pieces(), strict=True):
-                written = encode(after, dtype)
-                yield written  # first, so that the writer refuses what is not finite
-                tuning, error = after - before, to_float32(written, dtype) - after
-                self._tuning += float(np.square(tuning).sum())
-                self._undone -= float((error * tuning).sum())
-                self._error += float(np.square(error).sum())
-
-        return StoredTensor.streamed(tuned.shape, dtype, stream)
-
-    def report(self, way_out: str) -> None:
-        if self.rounding_error:
-            message = (
-                f"Rounding lost {self.tuning_lost:.1%} of the tuning, "
-                f"and added noise of {self.rounding_error:.2g} times its size."
-            )
-            if self.tuning_lost > WORTH_A_WARNING:
-                log.warning("%s %s", message, way_out)
-            else:
-                log.info("%s", message)
+    def warn(self, way_out: str) -> None:
+        """For rounding to the nearest only. Error feedback keeps the outputs while it undoes most changes."""
+        if self.tuning_lost > WORTH_A_WARNING:
+            loses = "loses most" if self.tuning_lost > MOST else "may lose some"
+            undone = f"rounding undid {self.tuning_lost:.0%} of the change to the weights"
+            log.warning("The file %s of the tuning: %s. %s", loses, undone, way_out)

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import FLOAT_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32, view_as
 from nbllm.errors import NbllmError
-from nbllm.formats.k_quants import ENCODERS
+from nbllm.formats.block_layouts import LAYOUTS
+from nbllm.formats.grid import rounded_to_nearest
 
 #: Small enough that the temporaries of a conversion cost little memory and stay in the cache.
 PIECE_ELEMENTS = 2**18
+#: The gguf package writes these as llama-quantize does.
+_SIMPLE_TYPES = (DType.Q4_0, DType.Q4_1, DType.Q5_0, DType.Q5_1, DType.Q8_0)
 _EXPONENT_BITS = {DType.F16: 0x7C00, DType.BF16: 0x7F80}
 
 
@@ -37,14 +41,20 @@ def require_finite(piece: Array, dtype: DType) -> None:
         raise NotFiniteTensorError
 
 
+def fits_a_block(values: Array) -> bool:
+    """The scales of a block are float16."""
+    return bool(np.abs(values).max() <= np.finfo(np.float16).max)
+
+
 def encode(values: Array, dtype: DType) -> Array:
     if dtype in FLOAT_TYPES:
         return from_float32(values, dtype)
-    if not np.abs(values).max() <= np.finfo(np.float16).max:  # the scales of a block are float16
+    if not fits_a_block(values):
         raise NotFiniteTensorError
     with np.errstate(all="ignore"):  # the reciprocal of a scale that rounds to zero may overflow
-        blocks = ENCODERS[dtype](values) if dtype in ENCODERS else from_float32(values, dtype)
-    return blocks.reshape(len(values), -1)
+        if dtype in LAYOUTS and dtype not in _SIMPLE_TYPES:
+            return rounded_to_nearest(values, dtype, None, CpuBackend())
+        return from_float32(values, dtype).reshape(len(values), -1)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import date
 from importlib import resources
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -19,16 +19,22 @@ from nbllm.generation.prompts import prompt_tokens
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
+Purpose: TypeAlias = Literal["check", "replay"]
+
+
+def prompt_texts(purpose: Purpose) -> list[str]:
+    return resources.files(__package__).joinpath(f"{purpose}_prompts.txt").read_text("utf-8").splitlines()
+
 
 def general_prompts(
-    purpose: Literal["check", "replay"],
+    purpose: Purpose,
     model: ModelFile,
     tokenizer: Tokenizer,
     settings: ReadingSettings,
     today: date,
 ) -> dict[str, list[int]]:
     """Each text and its tokens as a user's turn. There are none if there is no chat template."""
-    texts = resources.files(__package__).joinpath(f"{purpose}_prompts.txt").read_text("utf-8").splitlines()
+    texts = prompt_texts(purpose)
     with closing(ChatTemplate(model, tokenizer, settings, today)) as template:
         if not template.exists:
             return {}

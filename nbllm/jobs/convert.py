@@ -1,14 +1,13 @@
 """Changes the format or the weight types of a model or an adapter."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from nbllm.dtypes import FLOAT_TYPES, dtype_named
+from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import Adapter, as_adapter
-from nbllm.formats.file_types import as_file_type
+from nbllm.formats.file_types import as_file_type, note_requantizing
 from nbllm.formats.huggingface import write_folder
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts, text_model_alone
@@ -19,8 +18,6 @@ from nbllm.models.loading import checked_model, find_file, is_adapter, open_adap
 from nbllm.settings import ConvertSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES
 from nbllm.summary.written_model import WrittenModel, describe_written, write_model
-
-log = logging.getLogger(__name__)
 
 
 def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[ModelFile, Adapter | None]:
@@ -64,7 +61,5 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
         halves = {name: x.as_type(dtype_named(settings.type)) for name, x in adapter.file.tensors.items()}
         return write_model(replace(adapter.file, tensors=halves), path, settings.type)
     converted = as_file_type(file, settings.type)
-    changes = ((file.tensors[name].dtype, tensor.dtype) for name, tensor in converted.tensors.items())
-    if any(old is not new and old not in FLOAT_TYPES and new not in FLOAT_TYPES for old, new in changes):
-        log.warning("%s is quantized already. Quantizing the original would lose less.", file.name)
+    note_requantizing(file, converted)
     return write_model(converted, path, settings.type)

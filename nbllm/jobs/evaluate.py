@@ -70,10 +70,8 @@ def _questions_for(
     served, tally = candidate.served, Tally()
     reader = SampleReader(served, settings, sample_limit(served, settings), date.today())
     questions = read_questions(reader, files, tally)
-    if settings.checks_by_function:  # which gets every field
-        tally.forget(lambda notice: notice.text.startswith("has the unused field"))
     if reports or not questions:
-        tally.report(name_of(files), bool(questions))
+        tally.report(name_of(files), bool(questions), settings)
     require_fields_applied([tally], settings)
     return questions, reader.tokenizer
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from nbllm.datasets.template import given_template
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.scoring import score_windows
 from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.output import check_outputs, refuse_ollamas_folder
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
@@ -27,6 +29,7 @@ from nbllm.settings.training import WIDE_LORA_RATE
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.finetune_result import FinetuneResult, result_of
 from nbllm.summary.forgetting import check_forgetting
+from nbllm.summary.one_file import write_one_file
 from nbllm.summary.reports.command_line import command_line
 from nbllm.summary.right_answers import check_replies
 from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
@@ -38,7 +41,7 @@ from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.loop import Loop
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.outputs import Outputs, choose_outputs, result_bytes, write_for_ollama, write_result
+from nbllm.training.outputs import Outputs, choose_outputs, result_bytes, write_result
 from nbllm.training.pace import Pace
 from nbllm.training.plan import plan_training
 from nbllm.training.rate_search import settle_rate
@@ -100,7 +103,8 @@ def open_run(
     data = [each for source in sources for each in listed(source)]
     named = [model, *data, given.lora, given.chat_template, given.check_file]
     ranks.on_first(lambda: check_outputs([output], named))
-    ranks.on_first(lambda: check_outputs([given.log, given.report, given.modelfile], [*named, output], data))
+    others = [given.log, given.report, given.modelfile, given.merged]
+    ranks.on_first(lambda: check_outputs(others, [*named, output], data))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
     chat = ChatFormat(given_template(given) or "", given.system_prompt or "")
@@ -119,6 +123,7 @@ def open_run(
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
         inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress)
+        inputs = replace(inputs, model_source=os.fspath(model))
         outputs = replace(outputs, chat=inputs.chat)
 
     ranks.require_same(lambda: inputs.identity["contents"] | inputs.identity["settings"])
@@ -160,17 +165,17 @@ def _train(
     prepare = functools.partial(settle_rate, inputs, step, program, on_progress)
     loop = Loop(step, program, inputs.data, history, pace, validator, checkpointer, on_progress, prepare)
 
-    def write(kept_step: int | None) -> None:
+    def write(kept_step: int | None, is_final: bool = False) -> None:
         """The weights that were kept at a step, or else those in the program."""
         read = program.read if kept_step is None else store.best_weights(kept_step)
-        write_result(inputs.weights, outputs, read)
+        write_result(inputs.weights, outputs, read, is_final)
 
     with checkpointer.reassuring():
         try:
             status = loop.run()
         except DivergedError as error:
             if checkpointer.best_step:  # those weights were good when they were kept
-                ranks.on_first(lambda: write(checkpointer.best_step))
+                ranks.on_first(lambda: write(checkpointer.best_step, is_final=True))
             raise error.explained(history.steps, checkpointer.best_step, outputs.result) from None
         if status == "cancelled":
             return status
@@ -199,15 +204,18 @@ def _summarize(
     """Whatever goes wrong now, the user must learn that the training is not lost."""
     result_with = functools.partial(result_of, inputs, outputs, plan, history, status)
     if status == "cancelled":
-        return result_with(Judgement())
+        return result_with(Judgement(), None)
     done = f"The run itself is done, and its result is in {outputs.result}."
+    one_file = None
     try:
-        write_for_ollama(inputs.model, outputs)
         models = BeforeAndAfter(inputs, history, outputs.result, plan.work.body.rows)
+        one_file = write_one_file(inputs, outputs, models, on_progress)
+        if outputs.modelfile:
+            write_modelfile(outputs.modelfile, outputs.modelfile_text)
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
         answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
-        result = result_with(judge(inputs, models, history, answers, forgetting, rate, on_progress))
+        result = result_with(judge(inputs, models, history, answers, forgetting, rate, on_progress), one_file)
         if inputs.settings.report is not None:
             from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
 
@@ -215,7 +223,7 @@ def _summarize(
             path = Path(inputs.settings.report)
             write_run_report(path, inputs, plan, history, result, written, checked, command)
     except Cancel:
-        return result_with(Judgement(findings=("Stopped before the verdict.",)))
+        return result_with(Judgement(findings=("Stopped before the verdict.",)), one_file)
     except NbllmError as error:
         raise NbllmError(f"{error} {done}") from None
     except BaseException as interruption:

@@ -74,7 +74,7 @@ def generate_replies(
         served, tally = given.served, Tally()
         reader = SampleReader(served, reading, settings.context or model_length(served), date.today())
         questions = read_questions(reader, files, tally)
-    tally.report(name_of(files), bool(questions))
+    tally.report(name_of(files), bool(questions), reader.settings)
     require_fields_applied([tally], reading)
     if replaced := sum(question.expected is not None for question in questions):
         log.info("%s rows have a reply already, which is written anew.", f"{replaced:,}")

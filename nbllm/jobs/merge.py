@@ -1,39 +1,91 @@
 """Folds adapters into their model."""
 
+import functools
+import logging
+import os
+import shlex
+import statistics
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from nbllm.errors import NbllmError
-from nbllm.formats.file_types import note_larger_tensors
+from nbllm.datasets.sources import listed, opened_with_held_out
+from nbllm.datasets.template import given_template
+from nbllm.errors import NbllmError, SettingError
+from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.file_types import with_tensors
+from nbllm.formats.model_file import ModelFile
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
-from nbllm.formats.rounding_loss import RoundingLoss
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.lora import chat_format_of, merged_model, modelfile_for
-from nbllm.settings import Adapters, MergeSettings, PathLike
-from nbllm.summary.written_model import MergedModel, write_model
+from nbllm.models.lora import chat_format_of, merged_tensors, modelfile_for
+from nbllm.progress import OnProgress
+from nbllm.quantizing.calibration import read_rounding_data
+from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
+from nbllm.settings.writing import SAME
+from nbllm.summary.merged_model import MergedModel, Merging, write_merged
+
+log = logging.getLogger(__name__)
 
 
 def merge(
-    model: PathLike, lora: Adapters, output: PathLike, settings: MergeSettings | None = None
+    model: PathLike,
+    lora: Adapters,
+    output: PathLike,
+    settings: MergeSettings | None = None,
+    *,
+    text: DataSource | None = None,
+    on_progress: OnProgress | None = None,
 ) -> MergedModel:
-    """Writes the model with the adapters folded in. The tensors that they do not change keep their bytes."""
+    """Writes the model with the adapters folded in. It is rounded with `text`, and checked on part of it."""
     settings = settings or MergeSettings()
-    check_outputs([output, settings.modelfile], [model])
-    file = open_model(model, settings.offline)
-    adapters = open_adapters(file, lora)
-    if not adapters:
-        raise NbllmError("There is no adapter to merge. Give one with --lora.")
-    inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
-    check_outputs([output, settings.modelfile], inputs)
-    modelfile = None if settings.modelfile is None else Path(settings.modelfile)
-    for_ollama = modelfile_for(file, chat_format_of(adapters), Path(output), modelfile) if modelfile else ""
+    if text is None and settings.val_file is not None:
+        raise SettingError("val_file", "needs data to round with too: give -f")
+    outputs, sources = [output, settings.modelfile], [*listed(text), *listed(settings.val_file)]
+    check_outputs(outputs, [model, *sources, settings.chat_template], sources)
+    given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
+    with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
+        file = open_model(model, settings.offline)
+        if not (adapters := open_adapters(file, lora)):
+            raise NbllmError("There is no adapter to merge. Give one with --lora.")
+        inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
+        check_outputs(outputs, inputs + [each.path for group in files for each in group])
+        chat = chat_format_of(adapters).updated(given)
+        modelfile = None if settings.modelfile is None else Path(settings.modelfile)
+        for_ollama = modelfile_for(file, chat, Path(output), modelfile) if modelfile else ""
+        base, reading = chat.applied_to(file), replace(settings, system_prompt=chat.system_prompt or None)
+        data = read_rounding_data(base, files, reading, on_progress) if files[0] else None
     note_other_parts(file)
-    result, file_type = merged_model(file, adapters, settings.type, loss := RoundingLoss())
-    written = write_model(result, Path(output), file_type)
+
+    tuned = merged_tensors(base, adapters)
+    file_type = settings.type or (SAME if data else _type_without_data(base, tuned))
+    changed = tuned if settings.type in (None, SAME) else base.tensors | tuned
+    way_out = functools.partial(_way_out, model, lora, output, file_type)
+    merging = Merging(base, tuned, with_tensors(base, changed, file_type), file_type, way_out)
+    result = write_merged(merging, Path(output), data, settings, on_progress)
     if modelfile:
         write_modelfile(modelfile, for_ollama)
-    loss.report("A wider --type keeps it, and so does running the base with the adapter.")
-    if settings.type:
-        note_larger_tensors(result, settings.type)
-    return MergedModel(**vars(written), tuning_lost=loss.tuning_lost, rounding_error=loss.rounding_error)
+    if settings.type is None and result.size_bytes > 1.05 * sum(path.stat().st_size for path in file.paths):
+        log.info("The file is larger than its base. With `--type same -f DATA` it keeps the base's size.")
+    return result
+
+
+def _type_without_data(base: ModelFile, tuned: Mapping[str, StoredTensor]) -> str:
+    """Rounding to the nearest keeps a tuning only in a wide type."""
+    if base.is_quantized:
+        return "q8_0"
+    return statistics.mode(base.tensors[name].dtype for name in tuned).name.lower()
+
+
+def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, had_data: bool) -> str:
+    words = ["nbllm", "merge", "-m", os.fspath(model)]
+    for each in [lora] if isinstance(lora, str | os.PathLike) else lora:
+        words += (
+            ["--lora-scaled", ":".join(map(str, each))] if isinstance(each, tuple) else ["--lora", str(each)]
+        )
+    command = shlex.join([*words, "-o", os.fspath(output)])
+    if had_data:
+        return f"This keeps it, in a larger file: {command} --type {'f16' if file_type == 'q8_0' else 'q8_0'}"
+    return f"This keeps it, with the data that it was trained on: {command} --type {file_type} -f DATA"

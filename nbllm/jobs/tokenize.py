@@ -55,7 +55,7 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
                 samples.append(
                     TokenizedSample(origin=sample.origin, tokens=tokens, pieces=pieces, trained=trained)
                 )
-    tally.report(name_of(files), bool(samples))
+    tally.report(name_of(files), bool(samples), reader.settings)
     require_fields_applied([tally], settings)
     tokens = [token for sample in samples for token in sample.tokens]
     return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=samples)

@@ -1,7 +1,6 @@
 """Starts adapters, and folds them into their model. `parametrization.Lora` applies them."""
 
 import logging
-import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,11 +13,9 @@ from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
 from nbllm.formats.chat_format import CHATML, ChatFormat
-from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import EMBEDDING, ModelFile, Serving
 from nbllm.formats.ollama.modelfile import modelfile_text
 from nbllm.formats.ollama.templates import GO_CHATML
-from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 from nbllm.text.tokenizer import Tokenizer
 
@@ -72,15 +69,9 @@ def chat_format_of(adapters: Sequence[Adapter]) -> ChatFormat:
     return ChatFormat.of_adapters(adapter.file for adapter in adapters)
 
 
-def merged_model(
-    file: ModelFile, adapters: Sequence[Adapter], file_type: str | None, loss: RoundingLoss
-) -> tuple[ModelFile, str]:
-    """Also gives the type of the changed tensors. `loss` is filled as the model is written."""
-    tuned = {name: merged(file, name, adapters) for adapter in adapters for name in adapter.pairs}
-    own_type = statistics.mode(file.tensors[name].dtype for name in tuned).name.lower()
-    file_type = file_type or ("q8_0" if file.is_quantized else own_type)
-    model = loss.watching(with_tensors(file, tuned, file_type), file, tuned)
-    return chat_format_of(adapters).applied_to(model), file_type
+def merged_tensors(base: ModelFile, adapters: Sequence[Adapter]) -> dict[str, StoredTensor]:
+    """Those that the adapters change."""
+    return {name: merged(base, name, adapters) for adapter in adapters for name in adapter.pairs}
 
 
 def _stop_strings(model: ModelFile) -> list[str]:

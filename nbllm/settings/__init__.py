@@ -11,7 +11,7 @@ from nbllm.settings.running import (
     TextSettings,
 )
 from nbllm.settings.training import FinetuneSettings
-from nbllm.settings.writing import ConvertSettings, InitSettings, MergeSettings
+from nbllm.settings.writing import ConvertSettings, InitSettings, MergeSettings, QuantizeSettings
 
 __all__ = [
     "Adapters",
@@ -28,6 +28,7 @@ __all__ = [
     "MergeSettings",
     "PathLike",
     "PerplexitySettings",
+    "QuantizeSettings",
     "ReadingSettings",
     "RunSettings",
     "TextSettings",

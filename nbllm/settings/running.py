@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import CHANGEABLE, FIXED, PER_MACHINE, File, Settings, option
+from nbllm.settings.base import CHANGEABLE, FILE, FIXED, PER_MACHINE, DataSource, File, Settings, option
 from nbllm.settings.rules import Rule, compiled, count, one_of
 from nbllm.units import parse_size
 
@@ -64,6 +64,7 @@ def _parse_overrides(texts: Sequence[str]) -> tuple[str, ...]:
 
 
 _ENCODING = Rule("the name of an encoding, such as cp1252 or utf-16-le", _is_encoding)
+PART = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _OBJECT = Rule("a JSON object", lambda value: isinstance(value, Mapping))
 _LAYERS = Rule("a count, auto or all", lambda x: x in ("auto", "all") or (type(x) is int and x >= 0))
 _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
@@ -71,6 +72,7 @@ _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", 
 FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
 FIELD = "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
 data_option = functools.partial(option, heading="Data", sameness=CHANGEABLE)
+judging_option = functools.partial(option, heading="Judging the result", sameness=CHANGEABLE)
 machine_option = functools.partial(option, heading="Memory and devices", sameness=PER_MACHINE)
 
 
@@ -148,7 +150,26 @@ class TextSettings(ReadingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MachineSettings(Settings):
+class HeldOutSettings(TextSettings):
+    """What every job has that learns from one part of its data and is judged on the rest."""
+
+    val_split: Annotated[float, PART, FIXED] = judging_option(
+        0.05, "-val-split --val-split", "The share that is held out: a text's end, or whole samples."
+    )
+    val_file: Annotated[DataSource | None, FILE] = judging_option(
+        None, "--val-file FILE...", "Data to hold out instead. It may repeat."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadSettings(Settings):
+    threads: Annotated[int, Rule("at most 1024", lambda value: value <= 1024)] = machine_option(
+        0, "-t --threads", "CPU threads; 0 is one for each physical core."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings(ThreadSettings):
     """Where a model runs, and in how much memory."""
 
     micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
@@ -159,9 +180,6 @@ class MachineSettings(Settings):
     #: In bytes, for the whole process.
     max_memory: Annotated[int | None, count(), parse_size] = machine_option(
         None, "--max-memory SIZE", "Host memory to stay within, such as 8G.  [default: what is free]"
-    )
-    threads: Annotated[int, Rule("at most 1024", lambda value: value <= 1024)] = machine_option(
-        0, "-t --threads", "CPU threads; 0 is one for each physical core."
     )
     #: "auto" becomes None.
     matmul: Annotated[str | None, one_of(MATMULS), FIXED] = machine_option(

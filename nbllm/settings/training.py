@@ -11,7 +11,14 @@ from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
 from nbllm.settings.checks import CheckSettings
 from nbllm.settings.rules import SHARE, Count, Rule, compiled, count, one_of
-from nbllm.settings.running import RunSettings, data_option, machine_option
+from nbllm.settings.running import (
+    PART,
+    HeldOutSettings,
+    RunSettings,
+    data_option,
+    judging_option,
+    machine_option,
+)
 from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
 from nbllm.units import parse_duration
 
@@ -82,7 +89,6 @@ _RATE = Rule(
     f"{_POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x, str) else _POSITIVE.holds(x)
 )
 _FROM_ZERO = Rule("a number from 0 up", lambda value: 0 <= value < 1e38)
-_HELD_OUT = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
 _NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
 _MIX = Rule("pairs of data and a share above 0, with the shares adding up to at most 0.99", _is_mix)
@@ -91,7 +97,6 @@ _what_trains = functools.partial(option, heading="What trains")
 # A resumed run compares the tensors that these choose.
 _selection = functools.partial(_what_trains, sameness=CHANGEABLE)
 _steps = functools.partial(option, heading="Steps")
-_judging = functools.partial(option, heading="Judging the result", sameness=CHANGEABLE)
 _checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
 _optimizer = functools.partial(option, heading="Optimizer")
 _descent = functools.partial(_optimizer, not_for="lbfgs")
@@ -101,7 +106,7 @@ _Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(RunSettings, CheckSettings):
+class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     #: The held-out samples come from the other data alone.
     mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
         (),
@@ -109,7 +114,7 @@ class FinetuneSettings(RunSettings, CheckSettings):
         "Draw this share of the training tokens from FILE, repeating it if need be.",
     )
 
-    replay: Annotated[float, _HELD_OUT, FIXED] = data_option(
+    replay: Annotated[float, PART, FIXED] = data_option(
         0.0,
         "--replay SHARE",
         "Mix in this share of the model's own replies to general prompts, so that it still chats.",
@@ -118,7 +123,12 @@ class FinetuneSettings(RunSettings, CheckSettings):
     out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
         None, "--out-type", "The type of the trained matrices in it.  [default: --dtype]"
     )
-    #: An adapter is then also merged, into OUTPUT-merged.gguf.
+    merged: File = _output(
+        None,
+        "--merged FILE",
+        "Also write the base and the adapter as one file, with the base's types and size.",
+    )
+    #: An adapter is then also merged, into OUTPUT-merged.gguf unless `merged` names a file.
     modelfile: File = _output(None, *MODELFILE)
 
     objective: Annotated[str, one_of(OBJECTIVES)] = option(
@@ -183,32 +193,26 @@ class FinetuneSettings(RunSettings, CheckSettings):
         False, "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
     )
 
-    val_split: Annotated[float, _HELD_OUT, FIXED] = _judging(
-        0.05, "-val-split --val-split", "The share that is held out: a text's end, or whole samples."
-    )
-    val_file: Annotated[DataSource | None, FILE] = _judging(
-        None, "--val-file FILE...", "Data to hold out instead. It may repeat."
-    )
-    watch_file: Annotated[DataSource | None, FILE] = _judging(
+    watch_file: Annotated[DataSource | None, FILE] = judging_option(
         None, "--watch-file FILE...", "More data to score, which shows what is forgotten."
     )
-    general_check: bool = _judging(
+    general_check: bool = judging_option(
         True, "--general-check/--no-general-check", "Check that a chat model still chats.  [default: do]"
     )
-    eval_every: _Every = _judging(
+    eval_every: _Every = judging_option(
         None,
         "--eval-every STEPS|TIME",
         "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
     )
-    keep_best: Annotated[bool, FIXED] = _judging(
+    keep_best: Annotated[bool, FIXED] = judging_option(
         False, "--keep-best", "Write the weights whose held-out loss was lowest."
     )
-    patience: Count = _judging(
+    patience: Count = judging_option(
         None, "--patience N", "Stop after N held-out scores with no new lowest, and keep the best."
     )
-    log: File = _judging(None, "--log FILE", "Write a JSON line for each step.")
-    report: File = _judging(None, "--report FILE.html", "Write a page with curves and samples.")
-    report_prompts: Sequence[str] = _judging(
+    log: File = judging_option(None, "--log FILE", "Write a JSON line for each step.")
+    report: File = judging_option(None, "--report FILE.html", "Write a page with curves and samples.")
+    report_prompts: Sequence[str] = judging_option(
         (),
         "--report-prompt TEXT...",
         "A prompt for its samples. It may repeat.  [default: from the held-out data]",
@@ -327,8 +331,10 @@ class FinetuneSettings(RunSettings, CheckSettings):
     def with_defaults(self, lora: bool, width: int = 4096) -> Self:
         """Fills in what depends on whether an adapter trains, which may depend on the model."""
         if lora and self.out_type not in (None, *ADAPTER_TYPES):
-            way_out = "`nbllm merge` quantizes the result, and --full trains the model itself"
+            way_out = "--merged writes one quantized file, and --full trains the model itself"
             raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {way_out}")
+        if self.merged is not None and not lora:
+            raise SettingError("merged", "needs an adapter. This run writes a whole model; see --out-type")
         decay = "exponential" if self.learning_rate_min > 0 else "constant"
         lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
         defaults: dict[str, Any] = {

@@ -7,11 +7,18 @@ from typing import Annotated, TypeAlias
 from nbllm.errors import SettingError
 from nbllm.settings.base import DataSource, File, PathLike, Settings, option
 from nbllm.settings.rules import Count, count, one_of
-from nbllm.settings.running import ModelSettings
+from nbllm.settings.running import HeldOutSettings, ModelSettings, ThreadSettings, data_option
 
 FORMATS = ("gguf", "hf")
 ADAPTER_TYPES = ("f32", "f16", "bf16")
-FILE_TYPES = (*ADAPTER_TYPES, "q8_0", "q6_k", "q5_k_m", "q5_1", "q5_0", "q4_k_m", "q4_1", "q4_0")
+QUANTIZED_TYPES = (
+    *("q8_0", "q6_k", "q5_k_m", "q5_1", "q5_0", "q4_k_m", "q4_1", "q4_0"),
+    *("iq4_nl", "iq4_xs", "q3_k_m", "q2_k"),
+)
+FILE_TYPES = (*ADAPTER_TYPES, *QUANTIZED_TYPES)
+#: Each tensor keeps the type that it has in the base.
+SAME = "same"
+ROUNDING_TOKENS = 16_384
 
 _DIMENSIONS = ("width", "feed_forward", "layers", "heads", "kv_heads", "vocabulary", "context", "tied")
 _PRESETS = {
@@ -47,9 +54,32 @@ class ConvertSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeSettings(ModelSettings):
-    type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
-        None, "--type", "The type of the changed matrices.  [default: their own; q8_0 if quantized]"
+class RoundingSettings(HeldOutSettings, ThreadSettings):
+    """What every job has that rounds a model with data."""
+
+    chunks: Count = data_option(
+        None, "--chunks N", f"Round with so many windows of the data.  [default: {ROUNDING_TOKENS:,} tokens]"
+    )
+    seed: Annotated[int, count(least=0)] = data_option(
+        0, "-s --seed", "Seeds the choice of those windows, and of the held-out samples."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeSettings(RoundingSettings):
+    type: _FileType = _output("q4_k_m", "--type", "The type of its matrices.")
+    imatrix: File = data_option(
+        None, "--imatrix FILE", "An importance matrix from llama.cpp, to use beside the data or without any."
+    )
+    save_imatrix: File = _output(None, "--save-imatrix FILE", "Also write the data's importance matrix.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings(RoundingSettings):
+    type: Annotated[str | None, one_of((SAME, *FILE_TYPES))] = _output(
+        None,
+        "--type",
+        "The type of the whole file.  [default: same, but q8_0 for quantized tensors that change with no -f]",
     )
     modelfile: File = _output(None, *MODELFILE)
 

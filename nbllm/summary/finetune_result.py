@@ -1,14 +1,16 @@
 """What `finetune` reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbllm import host
 from nbllm.evaluation.intervals import Change, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.runtime.buffers import CPU
+from nbllm.summary.merged_model import KeptAnswers, MergedModel
 from nbllm.summary.right_answers import RightAnswers
 from nbllm.summary.verdict import Judgement
+from nbllm.summary.written_model import describe_size
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 from nbllm.training.outputs import Outputs
@@ -23,7 +25,7 @@ class FinetuneResult:
     output: str | None
     #: The output is a LoRA adapter, not a whole model.
     is_adapter: bool
-    #: The model with that adapter folded in, which is written for a Modelfile.
+    #: The model with that adapter folded in, if --merged or --modelfile asked for it.
     merged: str | None
     #: The folder to resume from, if a checkpoint remains.
     checkpoint: str | None
@@ -63,18 +65,32 @@ class FinetuneResult:
     forgot: bool = False
     #: It was still improving when it ended.
     undertrained: bool = False
+    #: Of the merged file, or of a result with a quantized `out_type`: `merge`'s gain_kept and answers.
+    merged_gain_kept: float | None = None
+    merged_answers: KeptAnswers | None = None
 
 
 def result_of(
-    inputs: Inputs, outputs: Outputs, plan: Plan[Step], history: History, status: str, judgement: Judgement
+    inputs: Inputs,
+    outputs: Outputs,
+    plan: Plan[Step],
+    history: History,
+    status: str,
+    judgement: Judgement,
+    one_file: MergedModel | None,
 ) -> FinetuneResult:
-    change = judgement.held_out
+    change, findings = judgement.held_out, judgement.findings
+    if one_file:
+        size = describe_size(one_file.size_bytes, one_file.tensor_types)
+        findings = (*findings, *one_file.findings, f"{one_file.output} takes {size}.")
     return FinetuneResult(
-        **vars(judgement),
+        **vars(replace(judgement, findings=findings)),
+        merged_gain_kept=one_file.gain_kept if one_file else None,
+        merged_answers=one_file.answers if one_file else None,
         status=status,
         output=None if status == "cancelled" else str(outputs.result),
         is_adapter=bool(inputs.weights.tuning.adapters),
-        merged=str(outputs.merged) if outputs.merged and status != "cancelled" else None,
+        merged=str(outputs.merged) if outputs.merged and one_file else None,
         checkpoint=str(outputs.checkpoints.folder) if outputs.checkpoints.latest.exists() else None,
         steps=history.steps,
         tokens_trained=history.tokens,

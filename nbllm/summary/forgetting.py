@@ -78,7 +78,7 @@ def check_forgetting(
     (changed,) = write_replies(models.after, [asked[worst]], REPLY_TOKENS, tokenizer.end_ids, models.settings)
 
     def spelt(tokens: list[int]) -> str:
-        text = b"".join(map(tokenizer.spell_text, tokens)).decode(errors="replace").strip()
+        text = tokenizer.decode(tokens).strip()
         return text if tokens[-1] in tokenizer.end_ids else f"{text} …"
 
     return Forgetting(Change.between(before, after), (texts[worst], spelt(replies[worst]), spelt(changed)))

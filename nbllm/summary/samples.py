@@ -10,7 +10,6 @@ from nbllm.generation.answering import write_replies
 from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import FEW, spread_out
-from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.inputs import Inputs
 
 log = logging.getLogger(__name__)
@@ -25,10 +24,6 @@ class SamplePrompt(NamedTuple):
     question: Question | None = None
 
 
-def _spelt(tokens: list[int], tokenizer: Tokenizer) -> str:
-    return b"".join(map(tokenizer.spell_text, tokens)).decode(errors="replace")
-
-
 def _own_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
     """From the held-out data if there is any: all that comes before a reply, or else a text's beginning."""
     if questions := inputs.examples:
@@ -40,7 +35,7 @@ def _own_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
         segment = windows.segment(windows.table[at])
         before_reply = int(segment.scored.argmax())
         tokens = segment.tokens[: before_reply + 1 if before_reply else PROMPT_TOKENS].tolist()
-        yield SamplePrompt(tokens, _spelt(tokens, inputs.tokenizer))
+        yield SamplePrompt(tokens, inputs.tokenizer.decode(tokens))
 
 
 def _given_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
@@ -70,6 +65,6 @@ def samples(inputs: Inputs, models: BeforeAndAfter, prompts: list[SamplePrompt])
     ]
     rows: list[list[str | None]] = []
     for (_, text, question), *replies in zip(prompts, *written, strict=True):
-        spelt = [question.answer_in(x, tokenizer) if question else _spelt(x, tokenizer) for x in replies]
+        spelt = [question.answer_in(x, tokenizer) if question else tokenizer.decode(x) for x in replies]
         rows.append([text, question.expected if question else None, *spelt])
     return rows

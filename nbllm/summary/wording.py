@@ -6,6 +6,10 @@ from nbllm.summary.choice_result import Accuracy, ChoiceResult
 from nbllm.summary.perplexity_result import Figures, PerplexityResult
 from nbllm.units import format_bytes
 
+NOTHING_HELD_OUT = (
+    "Nothing was held out, so the file is not checked on your data. See -val-split and --val-file."
+)
+
 
 def percent_change(ratio: float) -> str:
     if ratio >= 10:

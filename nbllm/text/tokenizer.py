@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -153,3 +153,8 @@ class Tokenizer:
     def spell_text(self, number: int) -> bytes:
         """What the token adds to a text, which for a control token is nothing."""
         return b"" if number in self.special.control else self.spell(number)
+
+    def decode(self, numbers: Iterable[int], with_markers: bool = False) -> str:
+        """Control tokens are left out, unless it is `with_markers`."""
+        spell = self.spell if with_markers else self.spell_text
+        return b"".join(map(spell, numbers)).decode(errors="replace")

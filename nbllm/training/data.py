@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.splitting import require_targets, split
 from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
@@ -17,9 +18,6 @@ from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
 from nbllm.training.mixing import Mixable, mixed
 
 log = logging.getLogger(__name__)
-
-#: One to read and one to predict.
-LEAST_TOKENS = 2
 
 
 class TrainingData:
@@ -38,16 +36,10 @@ class TrainingData:
         self.context = context
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
-        for each in filter(None, (corpus, val_corpus, watch_corpus)):
-            if not each.sequences["targets"].any():
-                raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
-        if val_corpus:
-            training, held_out = corpus.sequences, val_corpus.sequences
-        else:
-            training, held_out = (_split_text if corpus.is_one_text else _split_samples)(corpus, settings)
+        require_targets(corpus, val_corpus, watch_corpus)
+        training, held_out = split(corpus, val_corpus, settings.val_split, settings.seed)
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
-        _warn_of_overlap(training, held_out)
         self.held_out_sequences, self.replay = held_out, replay
         others: list[tuple[Mixable, float]] = [*mix, *([(replay, settings.replay)] if replay else [])]
         tokens, training = (
@@ -95,8 +87,8 @@ class TrainingData:
                 f"{windows.lengths.mean() / self.window_length:.1%} of {len(windows):,} windows, "
                 f"with {windows.targets.sum():,} targets."
             )
-            if split := (training["tokens"] > self.context + 1).sum():
-                lines.append(f"Documents that are longer than a window, and so are split: {split:,}.")
+            if cut := (training["tokens"] > self.context + 1).sum():
+                lines.append(f"Documents that are longer than a window, and so are split: {cut:,}.")
         for line in lines:
             log.info("%s", line)
 
@@ -121,46 +113,3 @@ class TrainingData:
 
 def _order(windows: int, seed: int | None, epoch: int) -> Array:
     return np.arange(windows) if seed is None else np.random.default_rng([seed, epoch]).permutation(windows)
-
-
-def _split_text(corpus: Corpus, settings: FinetuneSettings) -> tuple[Array, Array]:
-    tokens = int(corpus.sequences["tokens"][0])
-    held_out = max(LEAST_TOKENS, round(tokens * settings.val_split)) if settings.val_split else 0
-    if tokens - held_out < LEAST_TOKENS:
-        raise NbllmError(
-            f"{corpus.name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: "
-            f"at least {LEAST_TOKENS} are needed. Use a longer text or a lower -val-split."
-        )
-    parts = np.repeat(corpus.sequences, 2)
-    parts["start"][1], parts["tokens"] = tokens - held_out, (tokens - held_out, held_out)
-    parts["targets"], parts["fingerprint"] = parts["tokens"] - 1, (0, 1)
-    return parts[:1], parts[1 : 1 + bool(held_out)]
-
-
-def _split_samples(corpus: Corpus, settings: FinetuneSettings) -> tuple[Array, Array]:
-    sequences, share = corpus.sequences, settings.val_split
-    sizes = np.bincount(sequences["sample"], sequences["tokens"])
-    if share and len(sizes) == 1:
-        log.warning("There is only one sample, so nothing is held out. --val-file names other data to score.")
-    count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
-    order = np.random.default_rng(settings.seed).permutation(len(sizes))
-    # One huge document among small ones must not take most of the text out of training.
-    is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
-    chosen = order[np.argsort(is_huge, kind="stable")][:count]
-    if sizes[chosen].sum() > max(0.2, 3 * share) * sizes.sum():
-        log.warning(
-            "Samples are held out whole, which takes %.0f%% of the tokens. See -val-split and --val-file.",
-            100 * sizes[chosen].sum() / sizes.sum(),
-        )
-    is_held_out = np.isin(sequences["sample"], chosen)
-    return sequences[~is_held_out], sequences[is_held_out]
-
-
-def _warn_of_overlap(training: Array, held_out: Array) -> None:
-    samples, unseen = held_out["sample"], ~np.isin(held_out["fingerprint"], training["fingerprint"])
-    if repeated := len(np.setdiff1d(samples, samples[unseen])):
-        log.warning(
-            "%s of the %s held-out samples also occur in training, so the held-out loss will look too good.",
-            f"{repeated:,}",
-            f"{len(np.unique(samples)):,}",
-        )

@@ -12,27 +12,29 @@ from typing import Any, cast
 from nbllm import cluster
 from nbllm.backends.cpu.micro_kernels import fastest_products
 from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.endings import CANNOT_STOP, untrained_end_ids
+from nbllm.datasets.endings import CANNOT_STOP
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.preparation import prepare_data
 from nbllm.datasets.questions import Question, questions_among
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.samples import SampleReader
+from nbllm.datasets.sources import listed, opened, opened_with_held_out
 from nbllm.dtypes import BLOCK_TYPES, DType
 from nbllm.errors import NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.checks import scoring_for
+from nbllm.evaluation.held_out_replies import HeldOutReplies
 from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
 from nbllm.models.loading import open_adapters
 from nbllm.models.weights import Tuning, Weights
 from nbllm.progress import OnProgress
+from nbllm.quantizing.calibration import RoundingData
 from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
-from nbllm.training.held_out_replies import HeldOutReplies
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.replay import replayed
 
@@ -61,6 +63,9 @@ class Inputs:
     today: date
     #: The description of the checkpoint that the run goes on from, or nothing.
     resumed: Mapping[str, Any]
+    has_replies: bool
+    #: The model, as it was named.
+    model_source: str = ""
 
     @property
     def model(self) -> ModelFile:
@@ -82,6 +87,11 @@ class Inputs:
     def rounds_at_end(self) -> bool:
         """The weights in the result are not quite those that training ends with."""
         return self.settings.out_type not in (None, "f32", self.settings.dtype)
+
+    @property
+    def rounding_data(self) -> RoundingData:
+        data = self.data
+        return RoundingData(data.training, data.held_out, self.replies, data.context, self.has_replies)
 
     @property
     def checks_forgetting(self) -> bool:
@@ -125,17 +135,15 @@ def base_of(model: ModelFile, settings: FinetuneSettings) -> Candidate:
 
 def open_files(text: DataSource, settings: FinetuneSettings, stack: ExitStack) -> list[list[DataFile]]:
     """Those to train on, to hold out and to watch, and then those of each --mix."""
-    holds_out = settings.val_file is None and settings.val_split > 0
-    given = stack.enter_context(opened(text, settings, ("train", "valid") if holds_out else ("train",)))
-    scored = [
-        stack.enter_context(opened(x, settings, ("valid",))) for x in (settings.val_file, settings.watch_file)
-    ]
+    training, held_out = stack.enter_context(
+        opened_with_held_out(text, settings.val_file, settings.val_split, settings)
+    )
+    watched = stack.enter_context(opened(settings.watch_file, settings, ("valid",)))
     mix = [stack.enter_context(opened(source, settings)) for source, _ in settings.mix]
-    held_out = scored[0] or [file for file in given if file.split == "valid"]
-    return [[file for file in given if file.split != "valid"], held_out, scored[1], *mix]
+    return [training, held_out, watched, *mix]
 
 
-def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, tokenizer: Tokenizer) -> ChatFormat:
+def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, reader: SampleReader) -> ChatFormat:
     if not corpus.tally.has_replies:
         return chat
     head = HEAD if HEAD in weights else EMBEDDING
@@ -144,10 +152,10 @@ def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, tokenizer:
             f"{weights.model.name} has no end marker that was ever trained, and {head} is frozen, "
             "so the result could never stop. Train every weight with --full, or use an instruct model."
         )
-    untrained = untrained_end_ids(chat.applied_to(weights.model), tokenizer)
+    untrained = reader.finder.endings.untrained
     if CANNOT_STOP in corpus.tally.notices:
         untrained = set()  # this run trains them
-    end_ids = tuple(sorted(tokenizer.end_ids)) if chat.template else ()
+    end_ids = tuple(sorted(reader.tokenizer.end_ids)) if chat.template else ()
     return chat.updated(ChatFormat(end_ids=end_ids, untrained_end_ids=tuple(sorted(untrained))))
 
 
@@ -195,8 +203,20 @@ def read_inputs(
     resumed = with_data_as_read_now(resumed, data, corpora)
     if resumed and settings.matmul is None:
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
-    chat = _with_end_ids(chat, weights, corpora[0], tokenizer)
+    chat = _with_end_ids(chat, weights, corpora[0], reader)
     products = _cpu_products(weights, settings, resumed)
+    sources, has_replies = listed(text), corpora[0].tally.has_replies
     return Inputs(
-        weights, tokenizer, data, replies, examples, settings, listed(text), chat, products, today, resumed
+        weights,
+        tokenizer,
+        data,
+        replies,
+        examples,
+        settings,
+        sources,
+        chat,
+        products,
+        today,
+        resumed,
+        has_replies,
     )

@@ -1,6 +1,7 @@
 """Where a run writes, and its result: an adapter, or the model with its frozen tensors as they were."""
 
 import logging
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,16 +12,15 @@ from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.rounding_loss import RoundingLoss
-from nbllm.models.loading import open_adapter
-from nbllm.models.lora import merged_model, modelfile_for
+from nbllm.models.lora import modelfile_for
 from nbllm.models.parametrization import Reader
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
+from nbllm.settings.writing import QUANTIZED_TYPES
 from nbllm.training.checkpoints.store import CheckpointStore, first_values
 from nbllm.training.selection import uses_lora
 
@@ -33,8 +33,10 @@ class Outputs:
     #: The file type of the tensors that train, if the user chose one.
     out_type: str | None
     chat: ChatFormat
-    #: Ollama takes no adapters, so a Modelfile needs the whole model too.
+    #: The base with the adapter folded in. Ollama takes no adapters, so a Modelfile needs it too.
     merged: Path | None
+    #: Where a model that is to be quantized waits, as it was trained, until the run's memory is free.
+    unrounded: Path | None
     modelfile: Path | None
     modelfile_text: str
     checkpoints: CheckpointStore
@@ -52,38 +54,47 @@ def choose_outputs(
     default = DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT
     result = Path(default if output is None else output)
     modelfile = Path(settings.modelfile) if settings.modelfile else None
-    merged = result.with_stem(f"{result.stem}-merged") if lora and modelfile else None
+    merged = None if settings.merged is None else Path(settings.merged)
+    if lora and modelfile and not merged:
+        merged = result.with_stem(f"{result.stem}-merged")
+    unrounded = None
+    if settings.out_type in QUANTIZED_TYPES:
+        unrounded = result.with_name(f"{result.stem[:40]}-unrounded-{secrets.token_hex(2)}.gguf")
     paths = [result, merged, settings.log, settings.report, modelfile]
     cluster.current().on_first(lambda: check_outputs(paths, inputs))
     text = modelfile_for(model, chat, merged or result, modelfile) if modelfile else ""
     if merged or not lora:
         note_other_parts(model)
-    return Outputs(
-        result, settings.out_type, chat, merged, modelfile, text, CheckpointStore(result, settings)
-    )
+    if (merged or unrounded) and settings.max_time is not None:
+        log.info("--max-time covers the training. Rounding the result into one file takes more time.")
+    store = CheckpointStore(result, settings)
+    return Outputs(result, settings.out_type, chat, merged, unrounded, modelfile, text, store)
 
 
-def _result(weights: Weights, outputs: Outputs, read: Reader, loss: RoundingLoss) -> ModelFile:
-    file_type, trained = outputs.out_type or weights.tuning.dtype.name.lower(), weights.export(read)
+def _result(weights: Weights, outputs: Outputs, read: Reader, file_type: str | None) -> ModelFile:
+    file_type, trained = file_type or weights.tuning.dtype.name.lower(), weights.export(read)
     if weights.tuning.adapters:
         adapter = weights.tuning.adapters[0].file
         typed = {name: tensor.as_type(dtype_named(file_type)) for name, tensor in trained.items()}
         return outputs.chat.applied_to(replace(adapter, tensors=adapter.tensors | typed))
-    tuned = loss.watching(with_tensors(weights.model, trained, file_type), weights.model, trained)
-    return outputs.chat.applied_to(tuned)
+    return outputs.chat.applied_to(with_tensors(weights.model, trained, file_type))
 
 
 def result_bytes(weights: Weights, outputs: Outputs) -> int:
-    size = _result(weights, outputs, first_values, RoundingLoss()).nbytes  # which reads no values
-    if outputs.merged:
-        size += merged_model(weights.model, weights.tuning.adapters, None, RoundingLoss())[0].nbytes
-    return size
+    size = _result(weights, outputs, first_values, outputs.out_type).nbytes  # which reads no values
+    if outputs.unrounded:  # the result is then replaced with a better one
+        size += size + _result(weights, outputs, first_values, None).nbytes
+    return size + (weights.model.nbytes if outputs.merged else 0)
 
 
-def write_result(weights: Weights, outputs: Outputs, read: Reader) -> None:
-    result = _result(weights, outputs, read, loss := RoundingLoss())
+def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: bool) -> None:
+    """It is rounded to the nearest. Unless that is final, the unrounded weights are written too."""
+    result = _result(weights, outputs, read, outputs.out_type)
     write_gguf(result, outputs.result)
-    loss.report("A wider --out-type keeps it.")
+    if outputs.unrounded and not is_final:
+        write_gguf(_result(weights, outputs, read, None), outputs.unrounded)
+    elif not weights.tuning.adapters:
+        RoundingLoss.of(weights.model, weights.export(read), result).warn("A wider --out-type keeps it.")
     if outputs.out_type and not weights.tuning.adapters:
         note_larger_tensors(result, outputs.out_type)
     if outputs.chat.template and weights.tuning.adapters:
@@ -93,13 +104,3 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader) -> None:
         )
     elif outputs.chat.template:
         log.info("The model's chat template is now the one that it was trained with.")
-
-
-def write_for_ollama(base: ModelFile, outputs: Outputs) -> None:
-    """From the result on disk."""
-    if outputs.merged:
-        model, _ = merged_model(base, [open_adapter(base, outputs.result)], None, loss := RoundingLoss())
-        write_gguf(model, outputs.merged)
-        loss.report("`nbllm merge --type f16 --modelfile` keeps it.")
-    if outputs.modelfile:
-        write_modelfile(outputs.modelfile, outputs.modelfile_text)

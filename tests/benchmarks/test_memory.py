@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import nbllm
-from tests.peers.tools import import_peer, llama_perplexity
+from tests.peers.tools import import_peer
 from tests.support import NBLLM, ROOT, SMOLLM, TINY, public_data, run
 
 GIB = 1024
@@ -87,26 +87,3 @@ def test_bf16_with_8_bit_moments_keeps_the_gain(folder):
         gains.append(before - after)
     print(f"Kept {gains[1] / gains[0]:.1%} of the gain")
     assert gains[1] >= 0.95 * gains[0] > 0
-
-
-def test_an_adapter_on_a_quantized_smollm_in_llama_cpp(folder):
-    held_out = folder / "held-out.txt"
-    held_out.write_bytes(public_data("shakespeare.txt").read_bytes()[-20_000:])
-    command(folder, f"convert -m {SMOLLM} --type q4_k_m -o base.gguf")
-    command(folder, "finetune -m base.gguf -f text.txt -ngl 0 -val-split 0 --steps 30 -o lora.gguf")
-
-    def scores(model, *flags):
-        ours = command(folder, "perplexity -ngl 0 --chunks 8 -f", held_out, "-m", model, *flags)["perplexity"]
-        theirs = llama_perplexity(folder / model, held_out, 512, "--chunks", 8, *flags)[0][-1]
-        print(f"{model}{' with the adapter' * bool(flags)}: {ours:.4f}, llama-perplexity {theirs:.4f}")
-        return ours, theirs
-
-    base, adapted = scores("base.gguf"), scores("base.gguf", "--lora", folder / "lora.gguf")
-    assert adapted[1] < base[1]
-    for file_type in ("q4_k_m", "q8_0", "f32"):
-        result = command(
-            folder, f"merge -m base.gguf --lora lora.gguf --type {file_type} -o {file_type}.gguf"
-        )
-        print(f"tuning lost {result['tuning_lost']:.1%}, rounding error {result['rounding_error']:.2f}")
-        merged = scores(f"{file_type}.gguf")
-    assert merged[0] == pytest.approx(adapted[0], rel=1e-4)

@@ -10,7 +10,7 @@ import pytest
 
 from nbllm_cli.main import main
 from tests.evaluation import tasks
-from tests.support import TINY, chat, json_lines, random_adapter
+from tests.support import HARBOUR, TINY, chat, json_lines, random_adapter
 
 TUNE, SCORE = (
     "finetune -m model.gguf -f text.txt -c 32 --steps 3",
@@ -64,6 +64,8 @@ EFFECTS = {
     f"{GREEDY} --repeat-penalty 2": "--repeat-last-n 1",
     "convert -m model.gguf -o x": "-o y, --type bf16, --to hf, --lora adapter.gguf",
     "merge -m model.gguf --lora adapter.gguf -o x": "-o y, --type bf16",
+    "finetune -m q8_0.gguf -p 'a gale' -val-split 0 --steps 1": "--merged one.gguf",
+    "quantize -m wide.gguf -f text.txt -o x": "--save-imatrix new, --imatrix imatrix",
     "init -o x --layers 1 --vocab-size 300": "--preset 135m, -f text.txt, -s 1, --width 64, "
     "--feed-forward 8, --layers 2, --heads 2, --kv-heads 1, --vocab-size 301, -c 9, --untied, --type bf16",
 }
@@ -95,6 +97,8 @@ def files(tmp_path_factory, small_model, short_text, chat_model, wide_model):
     shutil.copy(chat_model, folder / "chat.gguf")
     nbllm.convert(small_model, folder / "other.gguf", nbllm.ConvertSettings(type="bf16"))
     nbllm.convert(wide_model, folder / "q8_0.gguf", nbllm.ConvertSettings(type="q8_0"))
+    shutil.copy(TINY, folder / "wide.gguf")
+    nbllm.quantize(TINY, HARBOUR, folder / "other", nbllm.QuantizeSettings(save_imatrix=folder / "imatrix"))
     nbllm.perplexity(
         small_model,
         short_text,

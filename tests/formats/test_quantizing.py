@@ -10,9 +10,10 @@ from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor, encode
 from nbllm.settings.writing import FILE_TYPES
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, relative_error, stored_bytes, weights_of
+from tests.support import HARBOUR, TINY, edited, relative_error, stored_bytes
 
 K_QUANTS = {DType.Q4_K: 0.075, DType.Q5_K: 0.038, DType.Q6_K: 0.019}
+K_QUANTS |= {DType.Q2_K: 0.3, DType.Q3_K: 0.155, DType.IQ4_NL: 0.08, DType.IQ4_XS: 0.08}
 
 
 def score(model):
@@ -31,7 +32,8 @@ def test_degenerate_blocks(dtype):
     values = np.float32(
         [np.full(256, each) for each in (0, 1e-30, 0.5, -0.5)] + [np.eye(256)[7], -np.eye(256)[40]]
     )
-    assert abs(gguf.dequantize(encode(values, dtype), dtype) - values).max() < 0.002
+    floor = 1 / 127 if dtype.name.startswith("IQ") else 0  # those have no level at zero
+    assert abs(gguf.dequantize(encode(values, dtype), dtype) - values).max() < floor + 0.002
 
 
 @pytest.mark.parametrize("file_type", FILE_TYPES)
@@ -83,11 +85,3 @@ def test_a_type_with_no_kernel_loads_through_the_gguf_package(tmp_path, caplog):
     assert "No kernel reads MXFP4" in caplog.text
     nbllm.finetune(model, HARBOUR, tmp_path / "out.gguf", settings)
     assert stored_bytes(tmp_path / "out.gguf")[name] == stored_bytes(model)[name]
-
-
-def test_a_quantized_output_reports_the_tuning_that_it_loses(tmp_path, quantized_model, caplog):
-    settings = nbllm.FinetuneSettings(context=8, steps=1, full=True, out_type="q4_k_m")
-    result = nbllm.finetune(quantized_model, LIGHTHOUSE, tmp_path / "out.gguf", settings)
-    assert "Rounding lost" in caplog.text
-    assert weights_of(result.output).keys() == weights_of(quantized_model).keys()
-    assert (tmp_path / "out.gguf").stat().st_size == quantized_model.stat().st_size

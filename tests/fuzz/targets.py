@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 import nbllm
 from tests.datasets.test_files import FILES, RECORDS
 from tests.evaluation import tasks
 from tests.fuzz.mutation import damage_gguf, damage_snapshot, damaged_bytes, damaged_value
 from tests.models.zoo import ZOO, random_gguf
-from tests.support import HARBOUR, SMALL, TINY, chat, json_lines
+from tests.support import HARBOUR, SMALL, TINY, chat, json_lines, legacy_imatrix
 
 ON_CPU = {"devices": (), "threads": 1, "max_memory": 2**30}
 TUNE = nbllm.FinetuneSettings(context=12, steps=1, val_split=0, **ON_CPU)
@@ -64,6 +66,21 @@ def adapters():
         base = random.choice(bases)
         damage_gguf(random, Path(f"{base}.lora"), CASE)
         random.choice(jobs)(base)
+
+    return case
+
+
+def importance_matrices():
+    _basics()
+    nbllm.quantize(MODEL, TEXT, OUT, nbllm.QuantizeSettings(type="q4_0", save_imatrix="sound", threads=1))
+    old = legacy_imatrix(Path("old"), {"blk.0.ffn_up.weight": np.arange(32)}).read_bytes()
+
+    def case(random):
+        if random.random() < 0.5:
+            damage_gguf(random, Path("sound"), CASE)
+        else:
+            CASE.write_bytes(damaged_bytes(random, old))
+        nbllm.quantize(MODEL, None, OUT, nbllm.QuantizeSettings(type="q4_0", imatrix=CASE, threads=1))
 
     return case
 
@@ -157,4 +174,6 @@ def data_sets():
     return lambda random: random.choice([data, data, choice])(random)
 
 
-TARGETS = {each.__name__: each for each in (models, adapters, checkpoints, caches, data_sets)}
+TARGETS = {
+    each.__name__: each for each in (models, adapters, importance_matrices, checkpoints, caches, data_sets)
+}

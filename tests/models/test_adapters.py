@@ -79,7 +79,7 @@ def test_a_merge_reports_the_tuning_that_rounding_loses(tmp_path, wide_model, ca
             min(1, (kept * tuning).sum() / (tuning**2).sum()), abs=1e-3
         )
         assert result.rounding_error == pytest.approx(relative_error(kept, tuning), rel=1e-3)
-        assert (result.tuning_lost > 0.8) == ("Rounding lost" in caplog.text) == is_lost
+        assert (result.tuning_lost > 0.8) == ("loses most of the tuning" in caplog.text) == is_lost
 
 
 def test_an_adapter_knows_its_base_in_any_quantization(tmp_path, wide_model, quantized_model, caplog):

@@ -4,7 +4,8 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.settings.writing import FILE_TYPES
+from nbllm.formats.imatrix import read_imatrix
+from nbllm.settings.writing import FILE_TYPES, QUANTIZED_TYPES
 from tests.peers.tools import llama_perplexity, llama_program, needs_llama_cpp
 from tests.support import HARBOUR, SMALL, TINY, random_adapter, relative_error, run, stored_bytes, weights_of
 
@@ -39,6 +40,42 @@ def test_a_file_has_llama_quantizes_types_and_errors(tmp_path, file_type, width,
     exact, ours, theirs = map(weights_of, (model, ours, theirs))
     for name, values in exact.items():
         assert relative_error(ours[name], values) <= 1.02 * relative_error(theirs[name], values), name
+
+
+@pytest.fixture(scope="module")
+def imatrices(wide_model):
+    """Ours and llama-imatrix's in both its formats, from the same text."""
+    folder, text = wide_model.parent, wide_model.with_name("calibration.txt")
+    text.write_bytes(HARBOUR.read_bytes().replace(b"\n", b" ")[:700])
+    saving = {"context": 64, "val_split": 0, "save_imatrix": folder / "ours.imatrix"}
+    nbllm.quantize(wide_model, text, folder / "unused.gguf", nbllm.QuantizeSettings(**saving))
+    for kind in ("gguf", "dat"):
+        flags = "-f", text, "-c", 64, "--no-ppl", "--output-format", kind, "-o", folder / f"theirs.{kind}"
+        run(llama_program("llama-imatrix"), "-m", wide_model, *flags)
+    return [folder / name for name in ("ours.imatrix", "theirs.gguf", "theirs.dat")]
+
+
+def test_our_imatrix_is_llama_imatrixs(wide_model, imatrices):
+    ours, *others = (read_imatrix(path, read_gguf(wide_model)) for path in imatrices)
+    for theirs in others:
+        assert ours.keys() == theirs.keys()
+        for name, entry in ours.items():  # llama-imatrix leaves out the last, short window
+            assert relative_error(entry.mean_squares(0), theirs[name].mean_squares(0)) < 0.05, name
+
+
+@pytest.mark.parametrize("file_type", QUANTIZED_TYPES)
+def test_a_quantized_file_has_llama_quantizes_types_and_runs_there(tmp_path, file_type):
+    model, ours, imatrix = (tmp_path / name for name in ("model.gguf", "ours.gguf", "imatrix"))
+    shape = {"width": 256, "feed_forward": 256, "layers": 8, "kv_heads": 1}
+    nbllm.init(model, nbllm.InitSettings(**SMALL | shape, context=32))
+    nbllm.quantize(
+        model, HARBOUR, ours, nbllm.QuantizeSettings(type=file_type, chunks=8, save_imatrix=imatrix)
+    )
+    theirs = llama_quantize(model, tmp_path / "theirs.gguf", "--imatrix", imatrix, file_type)
+    types = [{name: dtype for name, (dtype, _) in stored_bytes(each).items()} for each in (ours, theirs)]
+    assert types[0] == types[1]
+    scores = both_scores(ours)
+    assert scores[0] == pytest.approx(scores[1], rel=3e-3)
 
 
 @pytest.mark.parametrize(

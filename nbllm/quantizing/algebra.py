@@ -1,0 +1,68 @@
+"""Products and triangular systems on the CPU's own kernels."""
+
+import numpy as np
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.feedback import PANEL_ROWS, factor_strip
+from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.dtypes import Array, DType
+from nbllm.runtime.buffers import CPU
+
+#: The columns of a factor that are made at a time, and the least rows of a symmetric product.
+STRIP, BAND = 48, 192
+
+
+def zeros(*shape: int) -> Array:
+    """They start on a cache line."""
+    return CPU.allocate(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+
+
+def as_panels(matrix: Array) -> Array:
+    """As the kernels take it. Rows of zeros fill the last panel."""
+    panels = zeros(-(-len(matrix) // PANEL_ROWS), matrix.shape[1], PANEL_ROWS)
+    for panel, start in zip(panels, range(0, len(matrix), PANEL_ROWS), strict=True):
+        rows = matrix[start : start + PANEL_ROWS]
+        panel[:, : len(rows)] = rows.T
+    return panels
+
+
+def as_rows(panels: Array, rows: int) -> Array:
+    return np.ascontiguousarray(panels.transpose(0, 2, 1).reshape(-1, panels.shape[1])[:rows])
+
+
+class Algebra:
+    def __init__(self, cpu: CpuBackend) -> None:
+        self.cpu = cpu
+        self._scratch = [zeros(*shape) for shape in matmul_scratch(None, cpu.workers)]
+
+    def add_product(self, c: Array, a: Array, b: Array, transpose_b: bool = False) -> None:
+        self.cpu.run([bind_matmul(c, a, b, self._scratch, transpose_b=transpose_b, addend=c)])
+
+    def linear(self, x: Array, weight: Array, dtype: DType) -> Array:
+        y = np.empty((len(x), len(weight)), np.float32)
+        self.cpu.run([bind_matmul(y, x, weight, self._scratch, dtype, transpose_b=True)])
+        return y
+
+    def add_second_moments(self, lower: Array, x: Array) -> None:
+        """Adds xᵀ·x on and below the diagonal, which saves nearly half the work. `mirror` completes it."""
+        band = max(BAND, len(lower) // 8)
+        for start in range(0, len(lower), band):
+            stop = start + band
+            self.add_product(lower[start:stop, :stop], x[:, start:stop].T, x[:, :stop])
+
+    @staticmethod
+    def mirror(lower: Array) -> None:
+        for start in range(0, len(lower), BAND):
+            lower[:start, start : start + BAND] = lower[start : start + BAND, :start].T
+            square = lower[start : start + BAND, start : start + BAND]
+            square[:] = np.tril(square) + np.tril(square, -1).T
+
+    def factor(self, matrix: Array) -> None:
+        """Replaces a positive definite matrix with Cholesky's lower triangular L, where matrix = L·Lᵀ."""
+        for start in range(0, len(matrix), STRIP):
+            stop = start + STRIP
+            strip = matrix[start:, start:stop]
+            if start:
+                self.add_product(strip, matrix[start:, :start], -matrix[start:stop, :start], transpose_b=True)
+            self.cpu.run([factor_strip.bind(strip)])
+            matrix[start:stop, start:] = np.tril(matrix[start:stop, start:])

@@ -1,0 +1,114 @@
+"""The data that a model is rounded with and then checked on: the user's, and general text beside it."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+
+import numpy as np
+
+from nbllm.datasets.files import DataFile
+from nbllm.datasets.notices import RecordError
+from nbllm.datasets.preparation import model_length, prepare_data
+from nbllm.datasets.questions import questions_among
+from nbllm.datasets.splitting import require_targets, split
+from nbllm.datasets.windows import Windows
+from nbllm.evaluation.candidates import Candidate
+from nbllm.evaluation.held_out_replies import HeldOutReplies
+from nbllm.formats.model_file import ModelFile
+from nbllm.generation.answering import write_replies
+from nbllm.generation.general import Exchanges, Purpose, general_prompts, prompt_texts
+from nbllm.generation.prompts import prompt_tokens
+from nbllm.generation.sampling import samplers_for
+from nbllm.models.body import Body
+from nbllm.models.weights import Tuning
+from nbllm.progress import OnProgress
+from nbllm.settings import GenerateSettings, ReadingSettings
+from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
+from nbllm.text.batches import Batch
+from nbllm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+#: The prompts whose replies are mixed in, and the tokens in a reply.
+MIXED_PROMPTS, REPLY_TOKENS = 96, 32
+
+
+@dataclass(frozen=True)
+class RoundingData:
+    windows: Windows
+    held_out: Windows
+    replies: HeldOutReplies
+    context: int
+    has_replies: bool
+
+    @property
+    def is_narrow(self) -> bool:
+        """Such data shows too few of a model's inputs. docs/quantizing.md has the measurements."""
+        return self.has_replies or 2 * self.windows.lengths.sum() < ROUNDING_TOKENS
+
+
+def read_rounding_data(
+    model: ModelFile,
+    files: Sequence[Sequence[DataFile]],
+    settings: RoundingSettings,
+    on_progress: OnProgress | None,
+) -> RoundingData:
+    """`files` are those to round with and those to hold out. The split is the one that `finetune` makes."""
+    (corpus, *others), reader, context = prepare_data(model, files, settings, on_progress)
+    val_corpus, bos = next(iter(others), None), reader.tokenizer.bos
+    require_targets(corpus, val_corpus)
+    used, unused = split(corpus, val_corpus, settings.val_split, settings.seed)
+    windows = Windows.packed(corpus, used, bos, context, context, settings.seed)
+    held_out = Windows.packed(val_corpus or corpus, unused, bos, context, context)
+    if not val_corpus and len(held_out) > (most := -(-ROUNDING_TOKENS // context)):
+        log.info("The check uses %d of the %s held-out windows.", most, f"{len(held_out):,}")
+        held_out = held_out.first(most)
+    samples = set(unused["sample"].tolist())
+    questions = questions_among(samples, val_corpus or corpus, reader, files[1] or files[0])
+    return RoundingData(
+        windows, held_out, HeldOutReplies(questions, unused), context, corpus.tally.has_replies
+    )
+
+
+def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -> Iterator[Batch]:
+    """Without `chunks`, they have about ROUNDING_TOKENS rows. A prefix that samples share counts once."""
+    order = np.random.default_rng(seed).permutation(len(windows))[:chunks].tolist()
+    rows = 0
+    for batch, _ in windows.batches(order, int(body.rows), body.sharing_limit):
+        yield batch
+        rows += batch.length
+        if chunks is None and rows >= ROUNDING_TOKENS:
+            return
+
+
+def _prompts(purpose: Purpose, model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
+    """As chats if the model has a template that takes a plain question, and otherwise as texts to go on."""
+    chats = {}
+    with suppress(RecordError):
+        chats = general_prompts(purpose, model, tokenizer, ReadingSettings(), date.today())
+    prompts = chats.values() or (prompt_tokens(text, tokenizer, False) for text in prompt_texts(purpose))
+    return [prompt for prompt in prompts if len(prompt) + REPLY_TOKENS <= model_length(model)]
+
+
+def general_text(writer: ModelFile, mixes: bool, threads: int) -> tuple[Windows | None, Windows | None]:
+    """A model's own replies to general prompts: some to check on, and if it `mixes`, others to round with."""
+    tokenizer = Tokenizer(writer)
+    checked = _prompts("check", writer, tokenizer)
+    mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if mixes else []
+    settings = GenerateSettings(temperature=1, top_k=100, top_p=1, min_p=0, threads=threads, devices=())
+    samplers = samplers_for(settings, len(checked + mixed), tokenizer)
+    candidate = Candidate(writer.name, writer, Tuning())
+    replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer.end_ids, settings, samplers)
+    pairs = zip(checked + mixed, replies, strict=True)
+
+    def windows(count: int) -> Windows | None:
+        if not count:
+            return None
+        exchanges = Exchanges(list(itertools.islice(pairs, count)))
+        longest = int(exchanges.sequences["tokens"].max())
+        return Windows.packed(exchanges, exchanges.sequences, tokenizer.bos, longest, longest)
+
+    return windows(len(checked)), windows(len(mixed))

@@ -1,0 +1,80 @@
+"""Rounds a whole model with a job's data, once it is clear that the memory will do."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+from nbllm import host
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.datasets.windows import Windows
+from nbllm.errors import NbllmError
+from nbllm.formats.imatrix import Importance
+from nbllm.formats.model_file import ModelFile
+from nbllm.graph.extent import follows_batch
+from nbllm.models.body import Body
+from nbllm.progress import OnProgress
+from nbllm.quantizing.calibration import RoundingData, drawn_batches, general_text
+from nbllm.quantizing.layers import Quantizer, Task, require_storable
+from nbllm.quantizing.stream import batches_of, body_for, stages_of
+from nbllm.settings.writing import RoundingSettings
+from nbllm.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+#: A layer's second moments exist so many times at once: by halves, summed, damped, and as two triangles.
+MOMENT_COPIES = 6
+
+
+@dataclass(frozen=True)
+class Rounded:
+    model: ModelFile
+    #: General text that the rounding has not seen.
+    general: Windows | None
+    importance: dict[str, Importance]
+    #: The tokens of the user's data that it was rounded with.
+    tokens: int
+
+
+def _require_memory(task: Task, body: Body, tokens: int) -> None:
+    stages = stages_of(body)
+    per_token = max(sum(x.nbytes for x in stage.kept if follows_batch(x)) for stage in stages) / body.rows
+    widest = max(node.inputs[0].shape[1] for stage in stages for node in stage.products)
+    needed = math.ceil(2 * per_token * tokens) + MOMENT_COPIES * 4 * widest**2 + task.plain.nbytes
+    if needed > (available := host.available_memory()):
+        raise NbllmError(
+            f"Rounding with {tokens:,} tokens needs about {format_bytes(needed)} of memory, and "
+            f"{format_bytes(available)} is free. `nbllm quantize` and `nbllm merge` take fewer with --chunks."
+        )
+
+
+def round_model(
+    task: Task,
+    data: RoundingData | None,
+    writer: ModelFile,
+    settings: RoundingSettings,
+    on_progress: OnProgress | None,
+) -> Rounded:
+    """`writer` writes the general text. It should be quantized, as all of it is in memory at once."""
+    for name in filter(task.needs_rounding, task.exact.tensors):  # before the long work
+        for piece in task.exact.tensors[name].float_pieces():
+            require_storable(name, piece)
+    quantizer = Quantizer(task, CpuBackend(settings.threads))
+    general, mixed = general_text(writer, bool(data and data.is_narrow), settings.threads)
+    tokens = 0
+    if data is None:
+        quantizer.without_data()
+    else:
+        body = body_for(task.exact, max(data.context, mixed.longest if mixed else 0))
+        own = list(drawn_batches(data.windows, body, settings.chunks, settings.seed))
+        others = list(batches_of(mixed, body)) if mixed else []
+        _require_memory(task, body, sum(batch.length for batch in own + others))
+        tokens = sum(batch.inputs for batch in own)
+        log.info(
+            "Rounding with %s of the data's %s tokens%s.",
+            f"{tokens:,}",
+            f"{data.windows.lengths.sum():,}",
+            f", and {mixed.lengths.sum():,} of general text that the model wrote" if mixed else "",
+        )
+        quantizer.with_data(body, own, others, on_progress)
+    model = replace(task.plain, tensors=task.plain.tensors | quantizer.rounded)
+    return Rounded(model, general, quantizer.importance, tokens)

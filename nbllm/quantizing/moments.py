@@ -1,0 +1,58 @@
+"""What rounding a layer needs to know of the data: the second moments of its inputs and its targets."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.errors import NotFiniteError
+from nbllm.quantizing.algebra import Algebra, zeros
+
+#: The damping is the first, plus the second times the layer's columns over the data's tokens.
+LEAST_DAMPING, DAMPING_PER_COLUMN = 0.01, 0.7
+
+
+class Moments:
+    """Sums over the tokens of xᵀ·x and of targetsᵀ·x. Each half of the batches has its own."""
+
+    def __init__(self, algebra: Algebra, columns: int, targets: Mapping[str, int]) -> None:
+        """`targets` has the rows of each matrix that aims at the exact model's outputs."""
+        self._algebra, self.tokens = algebra, 0
+        self._inputs = zeros(2 if targets else 1, columns, columns)
+        self._targets = {name: zeros(2, rows, columns) for name, rows in targets.items()}
+
+    def add(self, batch: int, x: Array, targets: Mapping[str, Array]) -> None:
+        half = batch % len(self._inputs)
+        self.tokens += len(x)
+        self._algebra.add_second_moments(self._inputs[half], x)
+        for name, y in targets.items():
+            self._algebra.add_product(self._targets[name][half], y.T, x)
+
+    def damped(self, prior: Array | None) -> Array:
+        """The sum of xᵀ·x, once all batches are in. `prior` has the columns' mean squares on other data.
+
+        Few tokens leave many directions unseen, and errors must not be pushed into those as if they were
+        free. So each column gains some of its own second moment, and some of a typical column's.
+        """
+        for half in self._inputs:
+            self._algebra.mirror(half)
+        total: Array = self._inputs.sum(axis=0)
+        squares = total.diagonal().copy()
+        if not np.isfinite(squares).all():
+            raise NotFiniteError(
+                "The model's values are not finite: its weights are damaged or far too large."
+            )
+        own = squares if prior is None else (squares + self.tokens * prior) / 2
+        typical = max(np.median(own), 1e-6 * own.mean(), 1e-20)  # some inputs, or all, may always be zero
+        share = LEAST_DAMPING + DAMPING_PER_COLUMN * len(own) / self.tokens
+        np.fill_diagonal(total, squares + share * (own + typical))
+        return total
+
+    def missed(self, name: str, rows: slice, weights: Array) -> Array | None:
+        """(targets − x·weightsᵀ)ᵀ·x for each half, after `damped`."""
+        if name not in self._targets:
+            return None
+        halves = self._targets[name][:, rows].copy()
+        for half, inputs in zip(halves, self._inputs, strict=True):
+            self._algebra.add_product(half, -weights, inputs)
+        return halves

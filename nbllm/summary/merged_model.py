@@ -1,0 +1,151 @@
+"""Writes a tuned model as one file, and says how much of the tuning that file keeps."""
+
+import logging
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.evaluation.intervals import Change, Interval, mean_score
+from nbllm.evaluation.scoring import Scored
+from nbllm.formats.file_types import file_type_of
+from nbllm.formats.model_file import ModelFile
+from nbllm.formats.output import check_space
+from nbllm.formats.rounding_loss import RoundingLoss
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.models.loading import find_file
+from nbllm.progress import OnProgress
+from nbllm.quantizing.calibration import RoundingData
+from nbllm.quantizing.checking import mean_divergence, score_against_first
+from nbllm.quantizing.layers import Task
+from nbllm.quantizing.model import round_model
+from nbllm.settings.writing import SAME, RoundingSettings
+from nbllm.summary.right_answers import MATCHABLE_SHARE
+from nbllm.summary.wording import NOTHING_HELD_OUT
+from nbllm.summary.written_model import WrittenModel, write_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptAnswers:
+    #: The shares of the held-out replies that the base, the tuned model and the file have exactly right.
+    exact_before: float
+    exact_unrounded: float
+    exact: float
+    interval: Interval | None
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergedModel(WrittenModel):
+    #: The share of the change to the weights that rounding undid.
+    tuning_lost: float
+    #: The size of the rounding error, relative to that change.
+    rounding_error: float
+    #: The share of the tuning's fall in held-out loss that the file keeps. None if no fall was measured.
+    gain_kept: float | None = None
+    answers: KeptAnswers | None = None
+    #: From the unrounded model, on the base's own replies to general prompts.
+    general_kl_divergence: float | None = None
+    findings: tuple[str, ...] = ()
+
+
+def _kept_answers(data: RoundingData, passes: Sequence[Scored]) -> KeptAnswers | None:
+    before, unrounded, after = ([float(x) for x in data.replies.rights(each)] for each in passes)
+    if not after:
+        return None
+    share, interval = mean_score(after)
+    return KeptAnswers(
+        exact_before=statistics.fmean(before),
+        exact_unrounded=statistics.fmean(unrounded),
+        exact=share,
+        interval=interval,
+        count=len(after),
+    )
+
+
+def _describe_answers(output: str, answers: KeptAnswers) -> str:
+    bounds = " (95% interval {:.1%} to {:.1%})".format(*answers.interval) if answers.interval else ""
+    return (
+        f"Right answers of {output}: {answers.exact:.1%}{bounds}, on {answers.count:,} held-out replies. "
+        f"It had {answers.exact_unrounded:.1%} before rounding, and the base has {answers.exact_before:.1%}."
+    )
+
+
+def _with_held_out(
+    result: MergedModel, data: RoundingData, passes: Sequence[Scored], wider: str
+) -> MergedModel:
+    """The passes are the base's, the unrounded model's and the file's."""
+    base, unrounded, written = (each.score for each in passes)
+    answers, gain = _kept_answers(data, passes), base.loss - unrounded.loss
+    kept = (base.loss - written.loss) / gain if gain > 0 else None
+    figures = (
+        f"The perplexity is {written.perplexity:.5g}, against {unrounded.perplexity:.5g} before rounding "
+        f"and {base.perplexity:.5g} for the base."
+    )
+    if kept is None:
+        findings = [f"The tuning does not lower the held-out loss, so there is no gain to keep. {figures}"]
+    else:
+        share = f"{kept:.1%}" if kept > 0 else "none"
+        findings = [f"{result.output} keeps {share} of the tuning's fall in held-out loss. {figures}"]
+    is_clear = Change.between(passes[0].by_unit, passes[1].by_unit).verdict == "better"
+    loses_most = is_clear and kept is not None and kept < 0.5
+    if answers and answers.exact_unrounded >= MATCHABLE_SHARE:
+        findings.insert(0, _describe_answers(result.output, answers))
+        halfway = (answers.exact_before + answers.exact_unrounded) / 2
+        loses_most |= answers.interval is not None and answers.interval[1] < halfway
+    if loses_most:
+        log.warning("%s loses most of the tuning. %s", result.output, wider)
+    return replace(result, gain_kept=kept, answers=answers, findings=tuple(findings))
+
+
+@dataclass(frozen=True)
+class Merging:
+    base: ModelFile
+    #: The tensors that the tuning has changed, as floats.
+    tuned: Mapping[str, StoredTensor]
+    #: The tuned model in its new types, rounded to the nearest.
+    plain: ModelFile
+    file_type: str
+    #: What to do about a file that loses the tuning. It is told whether data was used.
+    way_out: Callable[[bool], str]
+
+
+def write_merged(
+    merging: Merging,
+    output: Path,
+    data: RoundingData | None,
+    settings: RoundingSettings,
+    on_progress: OnProgress | None,
+) -> MergedModel:
+    base, model = merging.base, merging.plain
+    exact = replace(base, tensors=base.tensors | dict(merging.tuned))
+    task, general = Task(exact, model), None
+    check_space(output, model.nbytes)
+    if data and any(map(task.needs_rounding, exact.tensors)):
+        writer = base if base.is_quantized else model  # a tuned model may have forgotten how to answer
+        rounded = round_model(task, data, writer, settings, on_progress)
+        model, general = rounded.model, rounded.general
+    file_type = file_type_of(base) if merging.file_type == SAME else merging.file_type
+    written = write_model(model, output, file_type)
+    on_disk = find_file(output)
+    loss = RoundingLoss.of(base, merging.tuned, on_disk)
+    result = MergedModel(**vars(written), **vars(loss))
+    if data is None:
+        loss.warn(merging.way_out(False))
+        return result
+
+    cpu = CpuBackend(settings.threads)
+    if data.held_out:
+        log.info("Checking %s on the held-out data.", output)
+        passes = score_against_first([base, exact, on_disk], data.held_out, data.context, cpu)
+        result = _with_held_out(result, data, passes, merging.way_out(True))
+    else:
+        result = replace(result, findings=(NOTHING_HELD_OUT,))
+    if general:
+        divergence = mean_divergence(score_against_first([exact, on_disk], general, data.context, cpu)[1])
+        finding = f"On general text, its KL divergence from the unrounded model is {divergence:.3g}."
+        result = replace(result, general_kl_divergence=divergence, findings=(*result.findings, finding))
+    return result
