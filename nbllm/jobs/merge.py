@@ -20,7 +20,8 @@ from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.lora import chat_format_of, merged_tensors, modelfile_for
+from nbllm.models.lora import chat_format_of, merged_tensors
+from nbllm.models.serving import modelfile_for
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike

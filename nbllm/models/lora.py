@@ -1,10 +1,7 @@
 """Starts adapters, and folds them into their model. `parametrization.Lora` applies them."""
 
-import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,14 +9,9 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
-from nbllm.formats.chat_format import CHATML, ChatFormat
-from nbllm.formats.model_file import EMBEDDING, ModelFile, Serving
-from nbllm.formats.ollama.modelfile import modelfile_text
-from nbllm.formats.ollama.templates import GO_CHATML
+from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.model_file import EMBEDDING, ModelFile
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
-from nbllm.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
@@ -72,24 +64,3 @@ def chat_format_of(adapters: Sequence[Adapter]) -> ChatFormat:
 def merged_tensors(base: ModelFile, adapters: Sequence[Adapter]) -> dict[str, StoredTensor]:
     """Those that the adapters change."""
     return {name: merged(base, name, adapters) for adapter in adapters for name in adapter.pairs}
-
-
-def _stop_strings(model: ModelFile) -> list[str]:
-    tokenizer = Tokenizer(model)
-    stops = (tokenizer.spell(each).decode(errors="ignore") for each in sorted(tokenizer.end_ids))
-    return list(filter(None, stops))
-
-
-def modelfile_for(base: ModelFile, chat: ChatFormat, result: Path, modelfile: Path) -> str:
-    """Its text. Making it before the work finds what a Modelfile cannot say."""
-    serving = base.serving or Serving(parameters={"stop": _stop_strings(base)})
-    if chat.template == CHATML:
-        named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
-        serving = replace(serving, template=GO_CHATML, named=named)
-    elif chat.template and base.serving:
-        log.warning("The Modelfile keeps Ollama's chat format. See that it matches --chat-template.")
-    elif chat.template:
-        log.warning(
-            "Ollama knows only the common Jinja templates. For another, add a TEMPLATE to the Modelfile."
-        )
-    return modelfile_text(modelfile, result, replace(serving, system=chat.system_prompt or serving.system))

@@ -15,8 +15,8 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_outputs
 from nbllm.formats.rounding_loss import RoundingLoss
-from nbllm.models.lora import modelfile_for
 from nbllm.models.parametrization import Reader
+from nbllm.models.serving import modelfile_for
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT

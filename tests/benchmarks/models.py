@@ -8,7 +8,7 @@ from tests.support import GPT2, NBLLM, SMOLLM, run
 
 MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m"), "gpt2": (GPT2, "f32")}
 MODELS |= {"instruct-f32": (f"{SMOLLM}-Instruct", "f32"), "instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m")}
-MODELS |= {"1b-q4": ("1b", "q4_k_m")}
+MODELS |= {"instruct-q4_0": (f"{SMOLLM}-Instruct", "q4_0"), "1b-q4": ("1b", "q4_k_m")}
 
 
 def model_in(folder, name):
@@ -22,5 +22,5 @@ def model_in(folder, name):
 
 
 def command(folder, job, model, flags):
-    line = f"{flags} -ngl 0 --json".split()
+    line = f"{flags} {'' if job == 'quantize' else '-ngl 0'} --json".split()
     return json.loads(run(*NBLLM, job, "-m", model_in(folder, model), *line, cwd=folder))

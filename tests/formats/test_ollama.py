@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
 from tests.models.zoo import random_gguf
-from tests.support import HARBOUR, TINY, chat, edited, json_lines, stored_bytes
+from tests.support import HARBOUR, TINY, chat, edited, json_lines, random_adapter, stored_bytes
 
 CHATML = '{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}{{ "" }}'
 VISION = {name: StoredTensor.of(np.arange(64.0).reshape(2, 32)) for name in ("v.blk.0.w", "mm.0.w", "a.w")}
@@ -298,3 +299,22 @@ def test_a_text_that_would_end_its_quotes_is_refused_before_training(store, tmp_
     with pytest.raises(nbllm.NbllmError, match="cannot hold this system"):
         tune("ollama:base", tmp_path / "tuned.gguf", modelfile=tmp_path / "Modelfile")
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+@pytest.mark.parametrize(
+    ("system_turn", "expected"),
+    [
+        ("<s>{{ messages[0].content if messages[0].role == 'system' else 'Be kind.' }}</s>", "Be kind."),
+        ("<s>Today. {{ messages[0].content if messages[0].role == 'system' }}</s>", None),
+        ("{% if messages[0].role == 'system' %}<s>{{ messages[0].content }}</s>{% endif %}", None),
+        ("{{ raise_exception('no system turn') if messages[0].role == 'system' }}", None),
+    ],
+)
+def test_a_modelfile_has_the_templates_own_system_prompt(tmp_path, small_model, system_turn, expected):
+    template = {"tokenizer.chat_template": system_turn + "<u>{{ messages[-1].content }}</u>"}
+    model = edited(small_model, tmp_path / "model.gguf", template)
+    adapter = random_adapter(tmp_path / "a.gguf", model, ["blk.0.attn_v.weight"])
+    nbllm.merge(model, adapter, tmp_path / "out.gguf", nbllm.MergeSettings(modelfile=tmp_path / "Modelfile"))
+    assert re.findall('^SYSTEM "(.*)"', (tmp_path / "Modelfile").read_text(), re.M) == [expected] * bool(
+        expected
+    )

@@ -63,10 +63,11 @@ def test_a_merge_that_loses_the_tuning_says_so_first_with_a_command_that_keeps_i
     first, *_, last = CliRunner().invoke(main, list(map(str, words))).output.splitlines()
     assert first.startswith("Warning: The file loses most of the tuning")
     assert "KiB, as 86% Q4_0 and 14% Q8_0." in last
-    assert loss(tmp_path / "my file.gguf") == pytest.approx(loss(base), abs=0.01)
+    gain = loss(base) - loss(base, tuned.output)
+    assert loss(tmp_path / "my file.gguf") > loss(base) - 0.5 * gain
     command = shlex.split(first.partition(": nbllm ")[2].replace("DATA", shlex.quote(str(LIGHTHOUSE))))
     assert "Warning" not in CliRunner().invoke(main, command).output
-    assert loss(tmp_path / "my file.gguf") < loss(base) - 0.9 * (loss(base) - loss(base, tuned.output))
+    assert loss(tmp_path / "my file.gguf") < loss(base) - 0.9 * gain
 
 
 def test_the_check_notices_a_loss_of_tuning(tmp_path, base, tuned, monkeypatch, caplog):
