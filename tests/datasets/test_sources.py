@@ -230,3 +230,12 @@ def test_a_resumed_run_notices_another_mix(small_model, tmp_path):
 def test_shares_must_leave_room(mix):
     with pytest.raises(NbllmError, match="shares adding up to at most"):
         nbllm.FinetuneSettings(mix=mix)
+
+
+def test_the_hubs_other_files_are_listed_and_a_newer_file_is_fetched(monkeypatch):
+    monkeypatch.setattr(hub, "_listing", lambda *_: [".gitattributes", "README.md", "more.zip", "rows.csv"])
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "old")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "new")
+    for offline, expected in ((True, "old"), (False, "new")):
+        ((_, path, _),) = hub.download("hf:a/b", ("train",), offline, skipped := [])
+        assert (path.name, skipped) == (expected, ["a/b/more.zip (not Parquet, JSON or CSV)"])
