@@ -135,6 +135,7 @@ def outcome(nbllm, files, tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
         result = nbllm(line, code=None)
         said = re.sub(r"[\d.,]+ (tokens/s|MiB in all)|\d:\d\d:\d\d|run-\d+", "", result.output)
+        said = re.sub(r"Compiling kernels.*\n", "", said)  # which only the first run on a machine says
         return result.exit_code, said, {x.name: untimed(x) for x in Path().iterdir() if x.suffix != ".toml"}
 
     return run
