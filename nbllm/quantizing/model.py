@@ -58,8 +58,8 @@ def round_model(
     for name in filter(task.needs_rounding, task.exact.tensors):  # before the long work
         for piece in task.exact.tensors[name].float_pieces():
             require_storable(name, piece)
-    quantizer = Quantizer(task, CpuBackend(settings.threads))
     general, mixed = general_text(writer, bool(data and data.is_narrow), settings.threads)
+    quantizer = Quantizer(task, CpuBackend(settings.threads))
     tokens = 0
     if data is None:
         quantizer.without_data()

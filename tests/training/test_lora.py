@@ -87,7 +87,7 @@ def test_lora_clips_by_default(tune, tmp_path):
         ({"lora_rank": 8}, "has rank 3, which --lora-rank cannot change"),
         ({"lora_alpha": 8}, "its alpha is 5, which --lora-alpha cannot change"),
         ({"full": True}, "cannot go with a LoRA setting"),
-        ({"out_type": "q4_0"}, "`nbllm merge` quantizes"),
+        ({"out_type": "q4_0"}, "--merged writes one quantized file"),
         ({"output": "a.gguf"}, "would overwrite"),
     ],
     ids=str,

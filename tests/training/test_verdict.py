@@ -4,7 +4,9 @@ import weakref
 import pytest
 
 import nbllm
+from nbllm.quantizing.layers import Quantizer
 from nbllm.runtime.buffers import CPU
+from nbllm.runtime.program import Program
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged
 
 OVERFITTING = {"val_file": HARBOUR, "context": 64, "learning_rate": 1e-3, "epochs": 12}
@@ -103,12 +105,20 @@ def test_each_pass_after_the_run_begins_with_the_last_ones_memory_free(tune, tmp
     arenas, alive, allocate = [], [], CPU.allocate
 
     def noted(size):
-        alive.append(sum(arena() is not None for arena in arenas))
         arenas.append(weakref.ref((memory := allocate(size)).base))
         return memory
 
+    def counting(begin):
+        def counted(*arguments):
+            alive.append(sum(arena() is not None for arena in arenas))
+            begin(*arguments)
+
+        return counted
+
     tune(TINY, steps=1, report=tmp_path / "page.html", **settings)  # compiling keeps its callers' frames
     monkeypatch.setattr(CPU, "allocate", noted)
+    for kind in (Program, Quantizer):
+        monkeypatch.setattr(kind, "__init__", counting(kind.__init__))
     result = tune(TINY, steps=1, report=tmp_path / "page.html", **settings)
     loss_of(TINY, compare=result.output)
     assert len(alive) >= 5
