@@ -80,6 +80,9 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         _given(np.array([0.1, 0.2])),
         trained=3,
     )
+    graph, sinks, bounded = Graph(), normal(2), ops.Attention(8, 0.35, cap=1.5, has_sinks=True)
+    y = graph.apply(bounded, q, k, v, *_two_samples(5, 30, shared=0), sinks, name="y")
+    yield differentiate(graph, y, normal(*y.shape), [q, k, v, sinks])[0]
     for rows in (1, 3):
         yield applied(ops.CachedAttention(8, 0.35), whole(32), normal(rows, 16), k, v, whole(*[2] * rows))
     yield applied(ops.DecodeAttention(8, 0.35), whole(34, 3), normal(2, 16), k, v, whole(5, 0))

@@ -99,6 +99,19 @@ def _q8_0(row: Row, run: int, lane: Lanes) -> Decoded:
     return _signed(lane_byte(row, at + 2 + (run & 1) * RUN, lane)), _f16(row, at), _NO_OFFSET
 
 
+#: Twice the magnitude of each of the eight 4-bit floats, a nibble each.
+_FP4_MAGNITUDES = 0xC8643210
+
+
+def _mxfp4(row: Row, run: int, lane: Lanes) -> Decoded:
+    """An exponent 1, nibbles 16. A nibble is a sign and a magnitude, and the scale is 2^(exponent − 128)."""
+    at = (run >> 1) * 17
+    nibble, exponent = _nibble(row, at + 1, run & 1, lane), _byte(row, at)
+    code = (_FP4_MAGNITUDES >> 4 * (nibble & 7) & 15) * (1 - (nibble >> 2 & 2))
+    bits = exponent - 1 << 23 if exponent >= 2 else 1 << 21 + exponent
+    return code, np.uint32(bits).view(np.float32), _NO_OFFSET
+
+
 # The blocks below have 16 runs, and `part` is a run's number within its block.
 
 
@@ -193,9 +206,11 @@ def _iq4_xs(row: Row, run: int, lane: Lanes) -> Decoded:
 
 BLOCK_TYPES = tuple(
     DType[name]
-    for name in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()  # noqa: SIM905
+    for name in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL MXFP4 IQ4_XS".split()  # noqa: SIM905
 )
-_Q4_0, _Q4_1, _Q5_0, _Q5_1, _Q8_0, _Q2_K, _Q3_K, _Q4_K, _Q5_K, _Q6_K, _IQ4_NL, _ = map(int, BLOCK_TYPES)
+_Q4_0, _Q4_1, _Q5_0, _Q5_1, _Q8_0, _Q2_K, _Q3_K, _Q4_K, _Q5_K, _Q6_K, _IQ4_NL, _MXFP4, _ = map(
+    int, BLOCK_TYPES
+)
 
 
 def decode_run(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
@@ -221,4 +236,6 @@ def decode_run(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
         return _q6_k(row, run, lane)
     if dtype == _IQ4_NL:
         return _iq4_nl(row, run, lane)
+    if dtype == _MXFP4:
+        return _mxfp4(row, run, lane)
     return _iq4_xs(row, run, lane)

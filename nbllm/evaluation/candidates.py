@@ -16,6 +16,7 @@ from nbllm.models.loading import checked_model, find_file, is_adapter, open_adap
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning
 from nbllm.settings import ChoiceSettings, EvaluateSettings, GenerateSettings, PathLike, PerplexitySettings
+from nbllm.settings.running import ModelSettings
 from nbllm.text.tokenizer import shared_start
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -53,9 +54,9 @@ def _require_same_vocabulary(reference: ModelFile, other: ModelFile) -> None:
         )
 
 
-def _compared(name: PathLike, base: ModelFile, offline: bool, pairs_tokens: bool) -> Candidate:
+def _compared(name: PathLike, base: ModelFile, settings: ModelSettings, pairs_tokens: bool) -> Candidate:
     is_peft = os.path.isfile(Path(name, CONFIG_FILE))  # noqa: PTH113  (Path.is_file raises for a long name)
-    if is_peft or is_adapter(file := find_file(name, offline)):
+    if is_peft or is_adapter(file := find_file(name, settings)):
         return Candidate(os.fspath(name), base, Tuning(open_adapters(base, name)))
     checked_model(file)
     if pairs_tokens:
@@ -69,10 +70,10 @@ def open_candidates(
     pairs_tokens: bool = True,
 ) -> list[Candidate]:
     """The first is the reference. To pair their tokens, all must have its vocabulary."""
-    file = open_model(model, settings.offline)
+    file = open_model(model, settings)
     tuning = Tuning(open_adapters(file, settings.lora))
     name = " + ".join([os.fspath(model), *(adapter.file.name for adapter in tuning.adapters)])
-    others = [_compared(each, file, settings.offline, pairs_tokens) for each in settings.compare]
+    others = [_compared(each, file, settings, pairs_tokens) for each in settings.compare]
     return [Candidate(name, file, tuning), *others]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbllm.dtypes import Array, Shape
 from nbllm.formats.model_file import (
+    CONVOLUTIONS,
     EMBEDDING,
     HEAD,
     PER_LAYER_EMBEDDING,
@@ -157,7 +158,7 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
     if problem := _mismatch(file, base, names):
         raise file.error(f"this adapter is for another model than {base.name}: {problem}.{hint}")
     for name in names:
-        if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or "ssm_conv1d" in name:
+        if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or name.endswith(CONVOLUTIONS):
             raise file.error(f"it changes {name}, to which llama.cpp applies no adapter.")
     if EMBEDDING in names and HEAD not in base.tensors:
         raise file.error(

@@ -5,8 +5,9 @@
 
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import gguf
 from gguf import GGUFValue, GGUFValueType
@@ -18,7 +19,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
 #: The `struct` code of each type of number.
-_SCALAR_FORMATS = gguf.GGUFWriter._simple_value_packing
+SCALAR_FORMATS = gguf.GGUFWriter._simple_value_packing
 #: How the name of each file of a split model ends.
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _LENGTH = struct.Struct("<Q")
@@ -30,17 +31,33 @@ _OTHER_FILES = {
 }
 
 
+class Source(Protocol):
+    """A file, of which `bytes` may hold only the start so far."""
+
+    bytes: Any
+    size: int
+
+    def reach(self, end: int) -> None:
+        """Makes `bytes` hold at least so many."""
+
+    def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor: ...
+
+
 class _Header:
-    def __init__(self, path: Path, data: Any) -> None:
-        self.path, self.data, self.at = path, data, 0
+    def __init__(self, path: Path, source: Source) -> None:
+        self.path, self.source, self.data, self.at = path, source, source.bytes, 0
 
     def damaged(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.path} is damaged: {problem}.")
 
     def require(self, end: int) -> None:
-        if end > len(self.data):
+        self.require_size(end)
+        self.source.reach(end)
+
+    def require_size(self, end: int) -> None:
+        if end > self.source.size:
             raise NbllmError(
-                f"{self.path} is truncated or damaged: it has {len(self.data):,} bytes, and its header "
+                f"{self.path} is truncated or damaged: it has {self.source.size:,} bytes, and its header "
                 f"calls for at least {end:,}. Download or copy it again."
             )
 
@@ -54,11 +71,11 @@ class _Header:
 
     def strings(self, count: int) -> list[str]:
         self.require(self.at + 8 * count)
-        data, at, size, strings = self.data, self.at, len(self.data), []
+        data, at, strings = self.data, self.at, []
         for _ in range(count):
-            start = at + 8
-            at = start + _LENGTH.unpack_from(data, at)[0] if start <= size else start
-            if at > size:
+            if (start := at + 8) > len(data):
+                self.require(start)
+            if (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
                 self.require(at)
             strings.append(data[start:at].decode(errors="surrogateescape"))  # so any bytes are written back
         self.at = at
@@ -79,7 +96,7 @@ class _Header:
             if element is GGUFValueType.ARRAY:
                 raise NbllmError(f"{self.path}: {key} is an array of arrays, which llama.cpp refuses too.")
         is_text = element is GGUFValueType.STRING
-        values = self.strings(count) if is_text else self.numbers(_SCALAR_FORMATS[element], count)
+        values = self.strings(count) if is_text else self.numbers(SCALAR_FORMATS[element], count)
         return GGUFValue(values, kind, element) if kind is GGUFValueType.ARRAY else GGUFValue(values[0], kind)
 
     def tensor(self, name: str) -> tuple[int, Shape, DType]:
@@ -115,9 +132,8 @@ def _check_kind(header: _Header) -> None:
         raise NbllmError(f"{path} is GGUF version {version}; nbllm reads versions 2 and 3.")
 
 
-def _read_file(path: Path) -> ModelFile:
-    mapped = MappedFile.at(path)
-    header = _Header(path, mapped.bytes)
+def _read_file(path: Path, source: Source) -> ModelFile:
+    header = _Header(path, source)
     _check_kind(header)
     tensor_count, key_count = header.numbers("Q", 2)
     model = ModelFile(str(path), header.table(key_count, header.value), {}, [path])
@@ -128,11 +144,11 @@ def _read_file(path: Path) -> ModelFile:
         raise header.damaged(f"its alignment is {alignment}")
     data_start = header.at + -header.at % alignment
     ends = [data_start + offset + byte_size(shape, dtype) for offset, shape, dtype in places.values()]
-    header.require(max(ends, default=0))
+    header.require_size(max(ends, default=0))
     for name, (offset, shape, dtype) in places.items():
         if offset % alignment:
             raise header.damaged(f"{name} is not aligned")
-        model.tensors[name] = mapped.tensor(data_start + offset, shape, dtype)
+        model.tensors[name] = source.tensor(data_start + offset, shape, dtype)
     return model
 
 
@@ -144,9 +160,13 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{number + 1:05}-of-{count:05}.gguf") for number in range(count)]
 
 
-def read_gguf(path: Path) -> ModelFile:
+def read_gguf(
+    path: Path,
+    open_file: Callable[[Path], Source] = MappedFile.at,
+    exists: Callable[[Path], bool] = Path.exists,
+) -> ModelFile:
     """Any part of a split model stands for the whole."""
-    given = _read_file(path)
+    given = _read_file(path, open_file(path))
     count, paths = given.get("split.count", int, 1), parts_of(path)
     if count <= 1:
         return given
@@ -154,9 +174,9 @@ def read_gguf(path: Path) -> ModelFile:
         raise given.error(
             f"this is one of {count} parts, which must be named as in NAME-00001-of-{count:05}.gguf."
         )
-    if missing := [each for each in paths if not each.exists()]:
+    if missing := [each for each in paths if not exists(each)]:
         raise given.error(f"this is a split model, and its part {missing[0]} is missing.")
-    parts = [given if each == path else _read_file(each) for each in paths]
+    parts = [given if each == path else _read_file(each, open_file(each)) for each in paths]
     tensors: dict[str, StoredTensor] = {}
     total = given.get("split.tensors.count", int)
     for number, part in enumerate(parts):

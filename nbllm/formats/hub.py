@@ -5,19 +5,25 @@ The hub's client is slow to import and most runs have no need of it, so each fun
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nbllm.errors import NbllmError
 from nbllm.formats.gguf_reader import PART, parts_of
-from nbllm.formats.huggingface import shards_of
+from nbllm.formats.hub_header import read_header
+from nbllm.formats.huggingface import GENERATION_FILE, shards_of
+from nbllm.formats.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 
-DEFAULT_QUANTIZATION = "Q4_K_M"
+#: llama.cpp tries these in turn when none is named.
+DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
+#: These mark the files that only draft tokens for a model beside them.
+_DRAFT = re.compile("(mtp|eagle3|dflash|dspark)-")
 # Never code and never pickles.
 _DESCRIPTIONS = ["config.json", "tokenizer*.json", "tokenizer.model", "added_tokens.json", "chat_template.*"]
+_DESCRIPTIONS += [GENERATION_FILE]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -31,14 +37,16 @@ def fetching(repository: str, offline: bool, kind: str = "model") -> Iterator[No
     except NbllmError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        # The hub says in the later lines why it refused, and where to ask for access.
+        reason = " ".join(str(error).split()) or type(error).__name__
         raise NbllmError(
             f"{repository} is not a file or folder here, and the hub did not provide it ({reason}). "
             f"Check the name; a gated {kind} needs `hf auth login`."
         ) from None
 
 
-def download_folder(repository: str, offline: bool, weights: bool) -> Path:
+def download_folder(repository: str, offline: bool, weights: bool, check: Callable[[Path], None]) -> Path:
+    """`check` sees the folder before any weights are fetched into it."""
     from huggingface_hub import snapshot_download
 
     patterns = _DESCRIPTIONS + _WEIGHTS if weights else _DESCRIPTIONS
@@ -51,7 +59,11 @@ def download_folder(repository: str, offline: bool, weights: bool) -> Path:
         if offline or (has_tokenizer and all(path.exists() for path in needed)):
             return folder
     with fetching(repository, offline):
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        folder = Path(snapshot_download(repository, allow_patterns=_DESCRIPTIONS))
+        if weights:
+            check(folder)
+            snapshot_download(repository, revision=folder.name, allow_patterns=_WEIGHTS)
+        return folder
 
 
 def _models_among(files: Iterable[str]) -> dict[str, str]:
@@ -59,15 +71,32 @@ def _models_among(files: Iterable[str]) -> dict[str, str]:
     return {
         PART.sub(".gguf", file).removesuffix(".gguf"): file
         for file in files
-        if file.endswith(".gguf") and not re.search(r"mmproj|^imatrix|\.imatrix\.gguf", Path(file).name)
+        if file.endswith(".gguf")
+        and not re.search(r"mmproj|^imatrix|\.imatrix\.gguf", Path(file).name)
+        and not _DRAFT.match(Path(file).name)
     }
 
 
+def _without_drafts(files: list[str]) -> list[str]:
+    """A mark within a name may also mean a whole model that can draft, so it only decides among several."""
+    return [file for file in files if not _DRAFT.search(Path(file).name)] or files
+
+
 def _matching(models: dict[str, str], quantization: str) -> list[str]:
-    """Those that it ends, or failing that, those in which it is a word."""
-    word = rf"(?i)(^|[-._/]){re.escape(quantization.removesuffix('.gguf'))}"
-    found = ([file for name, file in models.items() if re.search(word + end, name)] for end in ("$", "[-.]"))
-    return next(filter(None, found), [])
+    """Those that it names whole, or failing that those that it ends, or those in which it is a word."""
+    word = re.escape(quantization.removesuffix(".gguf"))
+    for pattern in (f"(^|/){word}$", f"(^|[-._/]){word}$", f"(^|[-._/]){word}[-.]"):
+        if found := [file for name, file in models.items() if re.search(pattern, name, re.IGNORECASE)]:
+            return _without_drafts(found)
+    return []
+
+
+def _default(models: dict[str, str]) -> list[str]:
+    """As in llama.cpp, it is the first of the usual types that is there, or else the first model."""
+    whole = _without_drafts(sorted(models.values()))
+    candidates = {name: file for name, file in models.items() if file in whole}
+    matches = (_matching(candidates, each) for each in DEFAULT_QUANTIZATIONS)
+    return next(filter(None, matches), whole[:1])
 
 
 def _cached_gguf(repository: str, quantization: str | None, offline: bool) -> Path | None:
@@ -81,31 +110,38 @@ def _cached_gguf(repository: str, quantization: str | None, offline: bool) -> Pa
                 newest = sorted(paths, key=lambda path: path.lstat().st_mtime)
                 by_name = {"/".join(path.relative_to(cached.repo_path).parts[2:]): path for path in newest}
                 models = _models_among(by_name)
-                found = _matching(models, quantization or DEFAULT_QUANTIZATION)
-                found = found or (list(models.values()) if offline and not quantization else [])
+                found = _matching(models, quantization or DEFAULT_QUANTIZATIONS[0])
+                if offline and not quantization:  # otherwise the hub may have one that comes before these
+                    found = _default(models)
                 if len(found) == 1 and all(part.exists() for part in parts_of(by_name[found[0]])):
                     return by_name[found[0]]
     return None
 
 
-def download_gguf(repository: str, quantization: str | None, offline: bool) -> Path:
-    """With no quantization named, it is Q4_K_M, or else the only model there."""
+def download_gguf(
+    repository: str, quantization: str | None, offline: bool, check: Callable[[ModelFile], None]
+) -> Path:
+    """`check` sees the model's header before its weights are fetched."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     if cached := _cached_gguf(repository, quantization, offline):
         return cached
     with fetching(f"{repository}:{quantization}" if quantization else repository, offline):
-        models = _models_among(list_repo_files(repository))
+        listed = list_repo_files(repository)
+        models = _models_among(listed)
         if not models:
             raise NbllmError(
                 f"{repository} has no GGUF model. For a transformers model, use -m {repository}."
             )
-        found = _matching(models, quantization or DEFAULT_QUANTIZATION)
-        found = found or ([] if quantization else list(models.values()))
+        found = _matching(models, quantization) if quantization else _default(models)
         if len(found) != 1:
             raise NbllmError(
                 f"{repository} has {len(found) or 'no'} {quantization or 'GGUF'} models. "
                 f"Choose one with -hf {repository}:QUANT, from {', '.join(sorted(models))}."
             )
+        if not quantization and len(models) > 1:
+            log.info("Taking %s. -hf %s:QUANT chooses another.", found[0], repository)
+        if header := read_header(repository, found[0], listed):
+            check(header)
         paths = [hf_hub_download(repository, part.as_posix()) for part in parts_of(Path(found[0]))]
         return Path(paths[0])

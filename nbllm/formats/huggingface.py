@@ -57,7 +57,9 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
         offset = 8 + int.from_bytes(mapped.bytes[:8], "little")  # the tensors follow the header with no gaps
         for name in file.offset_keys():
             dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-            if dtype not in [each.name for each in FLOAT_TYPES]:
+            if dtype == "U8" and name.endswith(("_blocks", "_scales")):  # the two parts of an MXFP4 tensor
+                dtype = "I8"
+            elif dtype not in [each.name for each in FLOAT_TYPES]:
                 raise NbllmError(f"{path}: {name} is {dtype}; nbllm imports F32, F16 and BF16 weights.")
             tensors[name] = mapped.tensor(offset, tuple(shape), dtype_named(dtype))
             offset += tensors[name].nbytes

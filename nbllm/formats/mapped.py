@@ -16,6 +16,7 @@ from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 class MappedFile:
     def __init__(self, file: IO[bytes]) -> None:
         self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.size = len(self.bytes)
 
     @classmethod
     def at(cls, path: Path) -> "MappedFile":
@@ -26,6 +27,9 @@ class MappedFile:
             raise NbllmError(f"{path} is empty.") from None
         except OSError as error:
             raise NbllmError(f"Cannot read {path}: {error.strerror}.") from None
+
+    def reach(self, end: int) -> None:
+        """A map has every byte already."""
 
     def view(self, offset: int, shape: Shape, dtype: DType) -> Array:
         size = byte_size(shape, dtype)

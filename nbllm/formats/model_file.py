@@ -21,8 +21,9 @@ EMBEDDING, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_emb
 PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION = "per_layer_token_embd.weight", "per_layer_model_proj.weight"
 #: The setting that counts the last blocks, which only draft tokens for speculative decoding.
 DRAFT_LAYERS = "nextn_predict_layers"
-#: How the name of a mixture's router ends.
-ROUTER = "ffn_gate_inp.weight"
+#: How the names end of a mixture's router, and of the one row that gates its shared expert.
+ROUTER, SHARED_GATE = "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"
+CONVOLUTIONS = ("ssm_conv1d.weight", "shortconv.conv.weight")
 #: How the names begin of the tensors that are constants, not parameters.
 ROPE_FACTORS = "rope_"
 
@@ -34,8 +35,8 @@ def block_of(name: str) -> int | None:
 
 
 def stays_float32(name: str, shape: Shape) -> bool:
-    """llama.cpp takes vectors and convolutions in no other type."""
-    return len(shape) == 1 or name.endswith("ssm_conv1d.weight")
+    """llama.cpp takes vectors, biases and convolutions in no other type."""
+    return len(shape) == 1 or name.endswith((".bias", SHARED_GATE, *CONVOLUTIONS))
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Serving:
     parameters: dict[str, Any] = field(default_factory=dict)
     licenses: list[str] = field(default_factory=list)
     projectors: list[Path] = field(default_factory=list)
+    #: Models that propose tokens for this one to check.
+    drafts: list[Path] = field(default_factory=list)
     #: Its built-in renderer and parser, and the version that it requires.
     named: dict[str, str] = field(default_factory=dict)
 
@@ -76,13 +79,17 @@ class ModelFile:
     other_tensors: dict[str, StoredTensor] = field(default_factory=dict)
     respelling: Respelling | None = None
     serving: Serving | None = None
+    #: The metadata that the user has asked not to be read. It is only copied.
+    ignored: dict[str, GGUFValue] = field(default_factory=dict)
 
     def as_stored(self) -> ModelFile:
         """As it is to be written."""
         spelling = self.respelling or Respelling({}, {})
-        respelt = self.metadata | spelling.metadata
+        respelt = self.metadata | self.ignored | spelling.metadata
         metadata = {key: each for key, each in respelt.items() if each is not None}
         tensors = {spelling.tensor_names.get(name, name): each for name, each in self.tensors.items()}
+        for tensor in self.tensors.values():
+            tensors |= tensor.companions
         return ModelFile(self.name, metadata, tensors | self.other_tensors, self.paths)
 
     @property

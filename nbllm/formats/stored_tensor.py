@@ -74,6 +74,11 @@ class StoredTensor:
         return cls(values.shape, DType.F32, load)
 
     @classmethod
+    def placeholder(cls, shape: Shape, dtype: DType = DType.F32) -> StoredTensor:
+        """Ones, in place of a tensor that has not been downloaded. They pass any check of its values."""
+        return cls(shape, dtype, lambda: from_float32(np.ones(shape, np.float32), dtype))
+
+    @classmethod
     def streamed(cls, shape: Shape, dtype: DType, stream: Callable[[], Iterator[Array]]) -> StoredTensor:
         def load() -> Array:
             whole = view_as(np.empty(byte_size(shape, dtype), np.uint8), shape, dtype)
@@ -86,6 +91,11 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return byte_size(self.shape, self.dtype)
+
+    @property
+    def companions(self) -> dict[str, StoredTensor]:
+        """Other tensors that a file must hold for this one's bytes to mean what they do."""
+        return {}
 
     def pieces(self) -> Iterator[Array]:
         if self.stream:

@@ -1,7 +1,7 @@
 """Lets a model answer many prompts at once, and checks its replies."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from nbllm.datasets.preparation import model_length
 from nbllm.datasets.questions import Question
@@ -19,7 +19,7 @@ def write_replies(
     model: Candidate,
     prompts: Sequence[Sequence[int]],
     limit: int,
-    end_ids: Collection[int],
+    tokenizer: Tokenizer,
     settings: MachineSettings,
     samplers: Sequence[Sampler] | None = None,
     on_progress: OnProgress | None = None,
@@ -39,8 +39,8 @@ def write_replies(
             left = (time.perf_counter() - started) / done * (len(prompts) - done)
             on_progress(Progress(phase="answer", done=done, total=len(prompts), seconds_left=left))
 
-    samplers = samplers or [Sampler(GenerateSettings(temperature=0))] * len(prompts)
-    return generator.continuations(prompts, samplers, limit, end_ids, on_ended)
+    samplers = samplers or [Sampler(GenerateSettings(temperature=0), tokenizer.suppressed_ids)] * len(prompts)
+    return generator.continuations(prompts, samplers, limit, tokenizer.end_ids, on_ended)
 
 
 def ask(
@@ -54,7 +54,7 @@ def ask(
 ) -> tuple[list[Answer], int]:
     """The greedy answers, and how many of them reached `limit` tokens before they ended."""
     prompts = [question.prompt for question in questions]
-    written = write_replies(model, prompts, limit, tokenizer.end_ids, settings, on_progress=on_progress)
+    written = write_replies(model, prompts, limit, tokenizer, settings, on_progress=on_progress)
     answers = []
     for question, tokens in zip(questions, written, strict=True):
         reply = question.answer_in(tokens, tokenizer)

@@ -49,5 +49,5 @@ class Sampler:
 
 
 def samplers_for(settings: GenerateSettings, count: int, tokenizer: Tokenizer) -> list[Sampler]:
-    banned = tokenizer.end_ids if settings.ignore_eos else ()
+    banned = tokenizer.suppressed_ids | (tokenizer.end_ids if settings.ignore_eos else set())
     return [Sampler(settings, banned, stream) for stream in range(count)]

@@ -7,7 +7,7 @@ choices, which kernels read as they run.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
@@ -18,12 +18,24 @@ if TYPE_CHECKING:
     from nbllm.graph.autodiff import Tape
 
 
+class Routes(NamedTuple):
+    """Route's outputs."""
+
+    shares: Tensor
+    experts: Tensor
+    places: Tensor
+    tokens: Tensor
+    owners: Tensor
+    bounds: Tensor
+
+
 @dataclass(frozen=True)
 class Route(Op):
-    """From logits (T, E): shares (T, K), the softmax of each token's K largest, and four lists of indices.
+    """From logits (T, E): shares (T, K), the softmax of each token's K largest, and five lists of indices.
 
     For each route, `experts` names its expert and `places` its sorted row. For each sorted row, `tokens`
-    names its token. Expert e has the rows bounds[e] … bounds[e + 1] − 1, in the order of their tokens.
+    names its token and `owners` its expert. Expert e has the rows bounds[e] … bounds[e + 1] − 1, in the order
+    of their tokens.
     """
 
     used: int
@@ -32,7 +44,7 @@ class Route(Op):
         (logits,) = inputs
         logits.expect((logits.shape[0], max(self.used, logits.shape[1])))
         routes = derived(logits.shape[0], lambda tokens: tokens * self.used)
-        sizes = {"experts": routes, "places": routes, "tokens": routes, "bounds": logits.shape[1] + 1}
+        sizes = dict.fromkeys(Routes._fields[1:], routes) | {"bounds": logits.shape[1] + 1}
         indices = [Tensor(f"{name}.{kind}", (size,), DType.I32) for kind, size in sizes.items()]
         return Tensor(name, (logits.shape[0], self.used)), *indices
 

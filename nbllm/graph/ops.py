@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
@@ -19,6 +19,8 @@ from nbllm.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from nbllm.graph.autodiff import Tape
+
+Vector = TypeVar("Vector")
 
 
 class Zero(Op):
@@ -243,7 +245,31 @@ class Rope(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class AttentionOp(Op):
+    """What the attention ops share."""
+
+    head_size: int
+    scale: float
+    #: Softly bounds each score, as cap · tanh(score / cap), unless it is zero.
+    cap: float = 0.0
+    #: The last input is not ALiBi's slopes but sinks (H): one more score in each softmax, with no value.
+    has_sinks: bool = False
+
+    def check_by_head(self, by_head: Sequence[Tensor], heads: int) -> None:
+        for tensor in by_head:
+            tensor.expect((heads,))
+        if self.has_sinks and not by_head:
+            raise ValueError(f"{self.name} lacks its sinks")
+        if self.cap and by_head and not self.has_sinks:
+            raise ValueError(f"{self.name} cannot have both a cap and ALiBi")
+
+    def slopes_and_sinks(self, by_head: Sequence[Vector], empty: Vector) -> tuple[Vector, Vector]:
+        """Kernels take both, and `empty` for one that is not there."""
+        given = by_head[0] if by_head else empty
+        return (empty, given) if self.has_sinks else (given, empty)
+
+
+class Attention(AttentionOp):
     """y (T, H·D) = softmax(scale · q·kᵀ) · v per head, and each softmax's logsumexp (H, T).
 
     The inputs are q, k, v, starts, prefix_starts and prefix_stops. Row t sees its own sample, the rows
@@ -255,36 +281,35 @@ class Attention(Op):
     between a prefix and the sample.
     """
 
-    head_size: int
-    scale: float
-
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, starts, prefix_starts, prefix_stops, *slopes = inputs
+        q, k, v, starts, prefix_starts, prefix_stops, *by_head = inputs
         prefix_starts.expect(starts.shape, DType.I32)
         prefix_stops.expect(starts.shape, DType.I32)
-        return self._outputs(name, q.shape[0], q, k, v, starts, *slopes)
+        return self._outputs(name, q.shape[0], q, k, v, starts, *by_head)
 
     def _outputs(self, name: str, keys: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, starts, *slopes = inputs
+        q, k, v, starts, *by_head = inputs
         tokens, kv_heads = q.shape[0], k.shape[1] // self.head_size
         heads = q.shape[1] // k.shape[1] * kv_heads
         q.expect((tokens, heads * self.head_size))
         k.expect((keys, kv_heads * self.head_size))
         v.expect(k.shape)
         starts.expect((tokens,), DType.I32)
-        for tensor in slopes:
-            tensor.expect((heads,))
+        self.check_by_head(by_head, heads)
         return q.like(name), Tensor(f"{name}.logsumexp", (heads, tokens))
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        op = AttentionBackward(self.head_size, self.scale)
+        op = AttentionBackward(self.head_size, self.scale, self.cap, self.has_sinks)
         tape.send(op, dy, *node.outputs, *node.inputs, to=node.inputs[:3])
+        if self.has_sinks:
+            tape.send(SinksBackward(), dy, *node.outputs, node.inputs[-1], to=node.inputs[-1:])
 
 
 class CachedAttention(Attention):
-    """The same from past (1), q, k, v, starts and any slopes. k and v have past[0] rows before q's own.
+    """The same from past (1), q, k, v, starts and any slopes or sinks.
 
-    So row t sees their rows starts[t] … past[0] + t. They may have more rows after those.
+    k and v have past[0] rows before q's own, so row t sees their rows starts[t] … past[0] + t. They may have
+    more rows after those.
     """
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -294,26 +319,22 @@ class CachedAttention(Attention):
     backward = Op.backward
 
 
-@dataclass(frozen=True)
-class AttentionBackward(Op):
+class AttentionBackward(AttentionOp):
     """dq, dk, dv from dy, y, logsumexp and Attention's inputs. The probabilities are computed again."""
 
-    head_size: int
-    scale: float
+
+class SinksBackward(Op):
+    """dsinks = −Σ exp(sink − logsumexp) · (dy · y) over each head's rows, from dy, y, logsumexp and sinks."""
 
 
-@dataclass(frozen=True)
-class DecodeAttention(Op):
+class DecodeAttention(AttentionOp):
     """Attention's y for one new token of each of T sequences, from places (T) and Attention's inputs.
 
     k and v are a cache that all the sequences lie in, and row t sees its rows starts[t] … places[t].
     """
 
-    head_size: int
-    scale: float
-
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        places, q, k, v, starts, *slopes = inputs
+        places, q, k, v, starts, *by_head = inputs
         kv_heads = k.shape[1] // self.head_size
         heads = q.shape[1] // k.shape[1] * kv_heads
         q.expect((q.shape[0], heads * self.head_size))
@@ -321,14 +342,14 @@ class DecodeAttention(Op):
             tensor.expect((k.shape[0], kv_heads * self.head_size))
         for tensor in (places, starts):
             tensor.expect(q.shape[:1], DType.I32)
-        for tensor in slopes:
-            tensor.expect((heads,))
+        self.check_by_head(by_head, heads)
         return (q.like(name),)
 
 
 #: As (1 + tanh u) / 2 = sigmoid(2u), GELU's tanh form is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+QUICK_GELU_SLOPE = 1.702
 
 
 class Curve(enum.IntEnum):
@@ -339,6 +360,8 @@ class Curve(enum.IntEnum):
     SOFT_CAP = 4  # limit · tanh(x / limit)
     SIGMOID = 5
     SOFTPLUS = 6  # log(1 + eˣ)
+    CLAMPED_QUICK_GELU = 7  # u · sigmoid(QUICK_GELU_SLOPE · u), where u = min(x, limit)
+    EXP = 8
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts, text_model_alone
 from nbllm.formats.output import check_new_folder, check_output, check_space
 from nbllm.models.hf.exporting import export_model
-from nbllm.models.hf.peft import export_adapter, import_adapter, named_base
+from nbllm.models.hf.peft import import_adapter, named_base
+from nbllm.models.hf.peft_exporting import export_adapter
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_model
 from nbllm.settings import ConvertSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES
@@ -25,11 +26,11 @@ def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[Model
     is_folder = os.path.isdir(model) and settings.lora is None  # noqa: PTH112
     if is_folder and (name := named_base(Path(model))) is not None:
         try:
-            base = open_model(name or "Its base", settings.offline, weights=False)
+            base = open_model(name or "Its base", settings, weights=False)
         except NbllmError as error:
             raise NbllmError(f"{model} is an adapter, so give -m BASE --lora {model}. {error}") from None
         return base, as_adapter(import_adapter(Path(model), base))
-    file = find_file(model, settings.offline)
+    file = find_file(model, settings, tokenizes=False)
     if is_adapter(file) and settings.lora is None:
         if settings.to == "hf" and f"{file.architecture}.block_count" not in file.metadata:
             raise file.error(f"this adapter does not describe its base. Give -m BASE --lora {file.name}.")
@@ -52,7 +53,9 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
         file = text_model_alone(file) if settings.text_only else file
     if settings.to == "hf":
         dtype = dtype_named(settings.type)
-        folder = export_adapter(adapter, file, dtype) if adapter else export_model(file, dtype)
+        folder = (
+            export_adapter(adapter, file, dtype, settings.text_only) if adapter else export_model(file, dtype)
+        )
         check_space(path, folder.nbytes)
         write_folder(folder, path)
         return describe_written(path, settings.type, folder.tensors)

@@ -36,6 +36,7 @@ from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
 from nbllm.summary.verdict import Judgement, judge
 from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.checkpoints.identity import require_same_run
+from nbllm.training.checkpoints.rereading import as_when_saved
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.loop import Loop
@@ -111,13 +112,14 @@ def open_run(
 
     with ExitStack() as stack:
         files = open_files(text, given, stack)
-        file = open_model(model, given.offline)
+        file = open_model(model, given)
         settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
         weights = choose_weights(file, settings)
         chat = chat_format_of(weights.tuning.adapters).updated(chat)
         outputs = choose_outputs(file, output, chat, settings, paths)
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
+        weights = as_when_saved(weights, resumed)
         if given.learning_rate is None and weights.tuning.adapters and _began_at_wide_rate(resumed):
             settings = replace(settings, learning_rate=WIDE_LORA_RATE)
         announce(file, given, weights.tuning)

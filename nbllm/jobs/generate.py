@@ -166,7 +166,7 @@ def _continue_all(
     prompts = [_tokens(each, model, tokenizer, settings) for each in asked]
     rooms = [_room(model.file, len(prompt), settings) for prompt in prompts]
     samplers = samplers_for(settings, len(prompts), tokenizer)
-    written = write_replies(model, prompts, max(rooms, default=1), tokenizer.end_ids, settings, samplers)
+    written = write_replies(model, prompts, max(rooms, default=1), tokenizer, settings, samplers)
     seconds = time.perf_counter() - started
     reading, writing = (sum(map(len, each)) / seconds for each in (prompts, written))
     return [

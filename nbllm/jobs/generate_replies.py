@@ -82,7 +82,7 @@ def generate_replies(
     tokenizer, started = reader.tokenizer, time.perf_counter()
     limit = LONGEST_DEFAULT_CONTEXT if settings.max_tokens == -1 else settings.max_tokens
     asked, samplers = [each.prompt for each in questions], samplers_for(settings, len(questions), tokenizer)
-    written = write_replies(given, asked, limit, tokenizer.end_ids, settings, samplers, on_progress, False)
+    written = write_replies(given, asked, limit, tokenizer, settings, samplers, on_progress, False)
     seconds, cut_short = time.perf_counter() - started, 0
     with atomic_write(Path(output)) as temporary, temporary.open("w", encoding="utf-8") as file:
         for question, tokens in zip(questions, written, strict=True):

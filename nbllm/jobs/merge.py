@@ -48,7 +48,7 @@ def merge(
     check_outputs(outputs, [model, *sources, settings.chat_template], sources)
     given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
-        file = open_model(model, settings.offline)
+        file = open_model(model, settings)
         if not (adapters := open_adapters(file, lora)):
             raise NbllmError("There is no adapter to merge. Give one with --lora.")
         inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]

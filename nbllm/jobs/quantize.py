@@ -38,7 +38,7 @@ def quantize(
     outputs = [output, settings.save_imatrix]
     check_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
-        exact = open_model(model, settings.offline)
+        exact = open_model(model, settings)
         check_outputs(outputs, exact.paths + [each.path for group in files for each in group])
         imatrix = None if settings.imatrix is None else read_imatrix(Path(settings.imatrix), exact)
         plain = as_file_type(exact, settings.type, is_calibrated=True)

@@ -38,7 +38,7 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
     """One plain text gets its tokens with nothing added or dropped. A vocabulary-only GGUF will do."""
     settings, samples, tally = settings or TextSettings(), [], Tally()
     with opened(text, settings) as files:
-        file = open_model(model, settings.offline, weights=False)
+        file = open_model(model, settings, weights=False)
         reader = SampleReader(file, settings, sample_limit(file, settings), date.today())
         spell = functools.cache(lambda token: reader.tokenizer.spell(token).decode(errors="backslashreplace"))
         if reader.is_one_text(files):

@@ -8,16 +8,41 @@ from numpy.typing import ArrayLike
 from nbllm.graph import ops, recurrent
 from nbllm.models.architectures import architecture_of
 from nbllm.models.blocks import Blocks, KvCache
-from nbllm.models.hyperparameters import WINDOW
+from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 from nbllm.models.weights import Weights
 from nbllm.runtime.program import Program
+
+#: Its converter writes these for any model with YaRN, and it reads them for none of our architectures.
+_UNREAD_IN_LLAMA_CPP = ("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
 
 
 def _sharing_limit(blocks: Blocks) -> int:
     """A recurrent layer reads its rows in order, and a sliding window must reach a prefix's first token."""
-    if any(isinstance(node.op, recurrent.DeltaRule) for node in blocks.graph.nodes):
+    if any(isinstance(node.op, recurrent.DeltaRule | recurrent.Convolution) for node in blocks.graph.nodes):
         return 0
     return min((window for _, window in blocks.inputs if window), default=int(blocks.rows))
+
+
+def _ignored_settings(size: Hyperparameters) -> list[str]:
+    unused, found = size.unused_keys(), []
+    if WINDOW in unused and (window := size.count(WINDOW)) < size.context:
+        found.append(f"a sliding window of {window} tokens")
+    for key in _UNREAD_IN_LLAMA_CPP:
+        if key in unused and (value := size.get(key, float)) != 1:
+            found.append(f"{key} as {value:g}")
+    return found
+
+
+def _refuse_unused(weights: Weights, size: Hyperparameters) -> None:
+    model = weights.model
+    lead, risk = f"nbllm's {model.architecture} has no use for the", "ignoring it could give wrong results."
+    if weights.unused:
+        raise model.error(f"{lead} tensor {min(weights.unused)}, and {risk}")
+    if keys := [f"{model.architecture}.{key}" for key in size.unused_keys()]:
+        raise model.error(
+            f"{lead} setting {keys[0]}, and {risk} If you know that it does not change the arithmetic, "
+            f"add --ignore-key {','.join(keys)}. The perplexity should then equal llama-perplexity's."
+        )
 
 
 class Body:
@@ -45,16 +70,9 @@ class Body:
         #: The most inputs that a segment may have and still share a prefix.
         self.sharing_limit = _sharing_limit(blocks) if share_prefix else 0
 
-        unused_keys = blocks.size.unused_keys()
-        #: A sliding window that the file records and llama.cpp does not apply to this architecture, or 0.
-        self.ignored_window = blocks.size.count(WINDOW) if WINDOW in unused_keys else 0
-        unused = [f"tensor {name}" for name in sorted(weights.unused)]
-        unused += [f"setting {model.architecture}.{key}" for key in unused_keys if key != WINDOW]
-        if unused:
-            raise model.error(
-                f"nbllm's {model.architecture} has no use for the {unused[0]}, "
-                "and ignoring it could give wrong results."
-            )
+        #: What the file records and llama.cpp does not apply to this architecture, in words.
+        self.ignored = _ignored_settings(blocks.size)
+        _refuse_unused(weights, blocks.size)
 
     def write_inputs(self, program: Program, values_of: Callable[[str, int], ArrayLike]) -> None:
         """`values_of` gets each input's name, and the sliding window that limits it, or 0."""

@@ -8,7 +8,7 @@ import gguf
 
 from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, Value
 
-WINDOW = "attention.sliding_window"
+WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 RMS_EPSILON, EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 #: Converters write these whether or not the architecture has a use for them.
 _HARMLESS = {"vocab_size", "tensor_data_layout", "feed_forward_length", "rope.scaling.finetuned"}
@@ -55,7 +55,7 @@ class Hyperparameters:
     def _kv_heads(self) -> int:
         """A list has zeros for the blocks without attention. The tensors' shapes check the other entries."""
         key = "attention.head_count_kv"
-        return max(1, *self.by_layer(key, least=0)) if self._is_list(key) else self.count(key, self.heads)
+        return max(1, *self.by_layer(key, least=0)) if self.is_list(key) else self.count(key, self.heads)
 
     @property
     def vocabulary(self) -> int:
@@ -64,6 +64,14 @@ class Hyperparameters:
     @property
     def feed_forward(self) -> int:
         return self.count("feed_forward_length")
+
+    @property
+    def expert_width(self) -> int:
+        width = self.count("expert_feed_forward_length", 0, least=0)
+        return width or self.feed_forward // self.count("expert_used_count")
+
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self.model.metadata
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         self._asked.add(key)
@@ -80,7 +88,7 @@ class Hyperparameters:
             raise self.refuse(key, "and must be positive")
         return value
 
-    def _is_list(self, key: str) -> bool:
+    def is_list(self, key: str) -> bool:
         given = self.model.metadata.get(self._prefix + key)
         return given is not None and isinstance(given.value, list)
 
@@ -90,7 +98,7 @@ class Hyperparameters:
 
     def by_layer(self, key: str, least: int = 1, most: float = math.inf) -> list[int]:
         """A count that is given for each block, or once for all."""
-        if self._is_list(key):
+        if self.is_list(key):
             values = self.numbers(key, self.count("block_count"))[: self.layers]
         else:
             values = [self.count(key, least=least)] * self.layers

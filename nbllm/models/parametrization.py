@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+import numpy as np
+
 from nbllm.dtypes import Array, Shape
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import ops
@@ -64,6 +66,18 @@ class Dense(Frozen):
     def export(self, read: Reader) -> dict[str, StoredTensor]:
         values = StoredTensor(self.weight.shape, self.weight.dtype, functools.partial(read, self.weight))
         return {self.weight.name: values.reshaped(self.stored_shape)}
+
+
+@dataclass(frozen=True)
+class NegativeExponential(Dense):
+    """A vector that is −exp(weight). Its logarithm trains, so no step can change its sign."""
+
+    def export(self, read: Reader) -> dict[str, StoredTensor]:
+        def load() -> Array:
+            with np.errstate(over="ignore"):  # the writer refuses what is not finite
+                return np.asarray(-np.exp(read(self.weight).astype(np.float64)), np.float32)
+
+        return {self.weight.name: StoredTensor(self.stored_shape, self.weight.dtype, load)}
 
 
 @dataclass(frozen=True)

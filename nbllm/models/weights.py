@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from nbllm.dtypes import DECODED_TYPES, DType, Shape, byte_size
 from nbllm.formats.adapter import HALVES, Adapter, Pair
 from nbllm.formats.model_file import HEAD, ModelFile, stays_float32
@@ -11,7 +13,7 @@ from nbllm.formats.snapshot import content_digest
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.lora import merged
-from nbllm.models.parametrization import Dense, Frozen, Lora, Parametrization, Reader
+from nbllm.models.parametrization import Dense, Frozen, Lora, NegativeExponential, Parametrization, Reader
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ class Tuning:
     trained: frozenset[str] = field(default_factory=frozenset)
     #: The type of the matrices that train, and of those whose stored type has no kernel.
     dtype: DType = DType.F32
+    #: A vector that must stay negative trains as its logarithm. It did not in runs from older checkpoints.
+    keeps_signs: bool = True
 
     @property
     def first_pair(self) -> Pair | None:
@@ -98,6 +102,15 @@ class Weights(Mapping[str, Tensor]):
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.plain(name, *shape).weight
+
+    def negative(self, name: str, size: int) -> Frozen:
+        """A vector that must stay below zero. One that has crossed zero already has no logarithm to train."""
+        stored = self.stored(name, (size,))
+        if name not in self.tuning.trained or not self.tuning.keeps_signs or not (stored.floats() < 0).all():
+            return self.plain(name, size)
+        logarithms = StoredTensor.of(np.log(-stored.floats().astype(np.float64)))
+        self._layers[name] = vector = NegativeExponential(self._hold(name, logarithms).weight, stored.shape)
+        return vector
 
     def layer(self, name: str, *shape: int) -> Parametrization:
         """The weight, with every adapter that has a pair for it."""

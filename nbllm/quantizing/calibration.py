@@ -101,7 +101,7 @@ def general_text(writer: ModelFile, mixes: bool, threads: int) -> tuple[Windows 
     settings = GenerateSettings(temperature=1, top_k=100, top_p=1, min_p=0, threads=threads, devices=())
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
     candidate = Candidate(writer.name, writer, Tuning())
-    replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer.end_ids, settings, samplers)
+    replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer, settings, samplers)
     pairs = zip(checked + mixed, replies, strict=True)
 
     def windows(count: int) -> Windows | None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.feedback import PANEL_ROWS
-from nbllm.dtypes import Array, byte_size, to_float32
+from nbllm.dtypes import Array, DType, byte_size, to_float32
 from nbllm.errors import NbllmError
 from nbllm.formats.block_layouts import LAYOUTS
 from nbllm.formats.grid import rounded_to_nearest
@@ -170,6 +170,8 @@ class _Matrix:
 
     def __init__(self, task: Task, name: str, cpu: CpuBackend) -> None:
         self.name, self._cpu, self._exact = name, cpu, task.exact.tensors[name]
+        if self._exact.companions:  # its bytes alone do not give its values
+            self._exact = self._exact.as_type(DType.F32)
         *_, self._height, self._columns = shape = self._exact.shape
         self.experts = shape[0] if len(shape) == 3 else 1
         self._dtype = task.plain.tensors[name].dtype

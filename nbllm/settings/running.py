@@ -63,6 +63,42 @@ def _parse_overrides(texts: Sequence[str]) -> tuple[str, ...]:
     return tuple(each for text in texts for each in re.sub(r"(=\w+),", r"\1\n", text).split("\n"))
 
 
+def _split_commas(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(each.strip() for text in texts for each in text.split(","))
+
+
+def _parse_kv_overrides(texts: Sequence[str]) -> tuple[str, ...]:
+    """A comma separates two overrides only before KEY=TYPE:, so a string can hold one."""
+    return tuple(each for text in texts for each in re.split(r",(?=[\w.-]+=\w+:)", text))
+
+
+def kv_override(text: str) -> tuple[str, int | float | bool | str]:
+    """The key and value of llama.cpp's KEY=TYPE:VALUE."""
+    key, _, typed = text.partition("=")
+    kind, colon, value = typed.partition(":")
+    if key and colon:
+        if kind == "int" and -(2**63) <= int(value) < 2**63:
+            return key, int(value)
+        if kind == "float" and abs(float(value)) < 3e38:
+            return key, float(value)
+        if kind == "bool" and value in ("true", "false"):
+            return key, value == "true"
+        if kind == "str":
+            return key, value
+    raise ValueError(text)
+
+
+def _are_kv_overrides(texts: Sequence[str]) -> bool:
+    try:
+        list(map(kv_override, texts))
+    except (ValueError, AttributeError):
+        return False
+    return True
+
+
+_KV_OVERRIDES = Rule(
+    "KEY=int:N, KEY=float:X, KEY=bool:true, KEY=bool:false or KEY=str:TEXT", _are_kv_overrides
+)
 _ENCODING = Rule("the name of an encoding, such as cp1252 or utf-16-le", _is_encoding)
 PART = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _OBJECT = Rule("a JSON object", lambda value: isinstance(value, Mapping))
@@ -73,6 +109,7 @@ FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
 FIELD = "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
 data_option = functools.partial(option, heading="Data", sameness=CHANGEABLE)
 judging_option = functools.partial(option, heading="Judging the result", sameness=CHANGEABLE)
+_model_option = functools.partial(option, heading="Model", sameness=CHANGEABLE)
 machine_option = functools.partial(option, heading="Memory and devices", sameness=PER_MACHINE)
 
 
@@ -81,6 +118,16 @@ class ModelSettings(Settings):
     """What every job has that opens a model."""
 
     offline: bool = machine_option(False, "--offline", "Use only what is on disk.", heading="Model")
+    override_kv: Annotated[Sequence[str], _KV_OVERRIDES, _parse_kv_overrides] = _model_option(
+        (),
+        "--override-kv KEY=TYPE:VALUE...",
+        "Read the model as if its metadata had this value. TYPE is int, float, bool or str.",
+    )
+    ignore_keys: Annotated[Sequence[str], _split_commas] = _model_option(
+        (),
+        "--ignore-key KEY...",
+        "Read the model as if it lacked this key. A model that is written keeps it.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

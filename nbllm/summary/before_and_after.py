@@ -9,7 +9,7 @@ from nbllm.datasets.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import Scorer
-from nbllm.models.loading import find_file, open_adapters
+from nbllm.models.loading import open_adapters, read_back
 from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress, Phase
 from nbllm.training.history import History
@@ -41,7 +41,7 @@ class BeforeAndAfter:
         base, result = self._inputs.model, self._result
         if self._inputs.weights.tuning.adapters:
             return Candidate(str(result), base, Tuning(open_adapters(base, result)))
-        return Candidate(str(result), find_file(result), Tuning())
+        return Candidate(str(result), read_back(result, base), Tuning())
 
     def windows(self, phase: Phase) -> Windows:
         return self._inputs.data.scored[phase].first(self._history.tracks[phase].windows)

@@ -66,7 +66,7 @@ def check_forgetting(
         )
         return None
     texts, asked = list(prompts), list(prompts.values())
-    replies = write_replies(models.before, asked, REPLY_TOKENS, tokenizer.end_ids, models.settings)
+    replies = write_replies(models.before, asked, REPLY_TOKENS, tokenizer, models.settings)
     exchanges = Exchanges(list(zip(asked, replies, strict=True)))
     context = max(inputs.data.context, int(exchanges.sequences["tokens"].max()))
     windows = Windows.packed(exchanges, exchanges.sequences, tokenizer.bos, context, context)
@@ -75,7 +75,7 @@ def check_forgetting(
         for model in (models.before, models.after)
     )
     worst = int(np.argmax(np.subtract(after.sums, before.sums)))
-    (changed,) = write_replies(models.after, [asked[worst]], REPLY_TOKENS, tokenizer.end_ids, models.settings)
+    (changed,) = write_replies(models.after, [asked[worst]], REPLY_TOKENS, tokenizer, models.settings)
 
     def spelt(tokens: list[int]) -> str:
         text = tokenizer.decode(tokens).strip()

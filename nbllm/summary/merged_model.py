@@ -14,7 +14,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_space
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.loading import find_file
+from nbllm.models.loading import read_back
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData
 from nbllm.quantizing.checking import mean_divergence, score_against_first
@@ -130,7 +130,7 @@ def write_merged(
         model, general = rounded.model, rounded.general
     file_type = file_type_of(base) if merging.file_type == SAME else merging.file_type
     written = write_model(model, output, file_type)
-    on_disk = find_file(output)
+    on_disk = read_back(output, base)
     loss = RoundingLoss.of(base, merging.tuned, on_disk)
     result = MergedModel(**vars(written), **vars(loss))
     if data is None:

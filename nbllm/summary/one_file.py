@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nbllm.formats.file_types import with_tensors
-from nbllm.models.loading import find_file, open_adapter
+from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
 from nbllm.progress import OnProgress
 from nbllm.settings.writing import SAME, RoundingSettings
@@ -35,7 +35,7 @@ def write_one_file(
         return write_merged(merging, outputs.merged, data, settings, on_progress)
     if not (outputs.unrounded and outputs.out_type):
         return None
-    tensors = find_file(outputs.unrounded).tensors
+    tensors = read_back(outputs.unrounded, base).tensors
     tuned = {name: tensors[name] for name in inputs.weights.tuning.trained}
     plain = with_tensors(base, tuned, outputs.out_type)
     merging = Merging(base, tuned, plain, outputs.out_type, lambda _: "A wider --out-type keeps it.")

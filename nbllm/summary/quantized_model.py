@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.datasets.windows import Windows
 from nbllm.evaluation.intervals import Change
 from nbllm.formats.model_file import ModelFile
-from nbllm.models.loading import find_file
+from nbllm.models.loading import read_back
 from nbllm.quantizing.calibration import RoundingData
 from nbllm.quantizing.checking import mean_divergence, score_against_first
 from nbllm.summary.wording import NOTHING_HELD_OUT, describe_change
@@ -43,7 +44,7 @@ def check_quantized(
     threads: int,
 ) -> QuantizedModel:
     log.info("Checking %s.", written.output)
-    models, cpu = [exact, find_file(written.output), plain], CpuBackend(threads)
+    models, cpu = [exact, read_back(Path(written.output), exact), plain], CpuBackend(threads)
     result, findings = QuantizedModel(**vars(written)), []
     if data and data.held_out:
         original, *others = score_against_first(models, data.held_out, data.context, cpu)

@@ -60,7 +60,7 @@ def samples(inputs: Inputs, models: BeforeAndAfter, prompts: list[SamplePrompt])
     log.info("Writing samples for %s.", inputs.settings.report)
     tokenizer, asked = inputs.tokenizer, [prompt.tokens for prompt in prompts]
     written = [
-        write_replies(model, asked, WRITTEN_TOKENS, tokenizer.end_ids, models.settings)
+        write_replies(model, asked, WRITTEN_TOKENS, tokenizer, models.settings)
         for model in (models.before, models.after)
     ]
     rows: list[list[str | None]] = []

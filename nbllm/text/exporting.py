@@ -78,5 +78,6 @@ def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int
     token_ids = {f"{name}_token_id": ours.named_id(role) for name, role in roles.items()}
     # transformers stops only at these, and llama.cpp at every end marker.
     end_ids = sorted(ours.end_ids, key=lambda number: (number != token_ids["eos_token_id"], number))
-    files[GENERATION_FILE] = as_json(token_ids | {"eos_token_id": end_ids or None})
+    suppressed = {"suppress_tokens": sorted(ours.suppressed_ids)} if ours.suppressed_ids else {}
+    files[GENERATION_FILE] = as_json(token_ids | {"eos_token_id": end_ids or None} | suppressed)
     return files, token_ids

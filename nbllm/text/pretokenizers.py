@@ -95,11 +95,12 @@ _GPT4O = _UP_TO_THREE, f"(?:{_ANY_CASE_CONTRACTION})?"
 _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais granite-docling": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer(
+    "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2": PreTokenizer(
         _llama3(_UP_TO_THREE), whole_words=True, adds_bos=True
     ),
     "smaug-bpe dbrx": PreTokenizer(_llama3(_UP_TO_THREE)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer(_llama3(_DIGIT)),
+    "minicpm5": PreTokenizer((_UP_TO_THREE, *_llama3(_DIGITS)), whole_words=True),
     "qwen35": PreTokenizer(_llama3(_DIGIT, r"\p{L}\p{M}")),
     "falcon": PreTokenizer(
         (_FALCON_SIGNS, _GPT2, _TRIPLES), original=(_FALCON_SIGNS, _GPT2, _DIGITS, _TRIPLES)

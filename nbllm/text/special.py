@@ -26,6 +26,7 @@ _INFILL_MARKERS = {
     "fim_sep": "<|file_sep|>",
 }
 _ALWAYS_USER_DEFINED = {"<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"}
+SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 #: In a model that is named after Phi-3, every special token but these swallows the white space after it.
 PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.special import Part, SpecialTokens
+from nbllm.text.special import SUPPRESSED_KEY, Part, SpecialTokens
 
 
 def _joined(pieces: Sequence[Array]) -> Array:
@@ -95,6 +95,12 @@ class Tokenizer:
         """The tokens with which a model ends its text or its turn."""
         named = map(self.named_id, ("eos", "eot", "eom"))
         return self.special.end_markers | {number for number in named if number is not None}
+
+    @functools.cached_property
+    def suppressed_ids(self) -> set[int]:
+        """The tokens that are never sampled, such as Gemma 4's for images. Scores still count them."""
+        listed = self._model.get_list(SUPPRESSED_KEY, int) if SUPPRESSED_KEY in self._model.metadata else []
+        return {number for number in listed if 0 <= number < len(self.tokens)}
 
     @property
     def named_tokens(self) -> dict[str, str]:

@@ -13,10 +13,10 @@ import tokenizers
 from gguf import TokenType
 
 from nbllm.errors import NbllmError
-from nbllm.formats.huggingface import TEMPLATE_FILE, read_json
+from nbllm.formats.huggingface import GENERATION_FILE, TEMPLATE_FILE, read_json
 from nbllm.text.bpe import BYTE_LETTERS
 from nbllm.text.pretokenizers import PRE_TOKENIZERS
-from nbllm.text.special import PHI3_PLAIN, is_named_phi3
+from nbllm.text.special import PHI3_PLAIN, SUPPRESSED_KEY, is_named_phi3
 
 log = logging.getLogger(__name__)
 
@@ -192,6 +192,10 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
     if byte_level:
         special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
+    if architecture == "gemma4" and (folder / GENERATION_FILE).exists():  # as llama.cpp's converter has it
+        listed = read_json(folder / GENERATION_FILE).get("suppress_tokens") or ()
+        if suppressed := [int(number) for number in listed if 0 <= number < size]:
+            writer.add_array(SUPPRESSED_KEY, suppressed)
 
 
 def new_vocabulary(writer: gguf.GGUFWriter, size: int, text: str | None) -> None:

@@ -42,6 +42,6 @@ def replayed(
     fitting = fitting[: math.ceil(wanted_tokens / len(fitting[0]))]
     log.info("Writing the model's own replies to %d general prompts, for --replay.", len(fitting))
     replies = cluster.current().on_first(
-        lambda: write_replies(base, fitting, REPLY_TOKENS, reader.tokenizer.end_ids, settings)
+        lambda: write_replies(base, fitting, REPLY_TOKENS, reader.tokenizer, settings)
     )
     return Exchanges(list(zip(fitting, replies, strict=True)))

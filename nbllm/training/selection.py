@@ -1,5 +1,6 @@
 """Which tensors train, and whether directly or through an adapter."""
 
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import HALVES, Adapter
-from nbllm.formats.model_file import EMBEDDING, HEAD, ROUTER, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, ROUTER, SHARED_GATE, ModelFile, block_of
 from nbllm.models.body import Body
 from nbllm.models.loading import open_adapter
 from nbllm.models.lora import new_adapter
@@ -26,14 +27,21 @@ def _matching(flag: str, patterns: Sequence[str], names: Sequence[str], among: s
     return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
 
 
-def _narrowed(names: list[str], blocks: int, settings: FinetuneSettings, among: str) -> list[str]:
+def _after_the_blocks(body: Body) -> list[str]:
+    """The final norm, and a head that is not the embedding. Weights are in the order of their first use."""
+    return list(itertools.takewhile(lambda name: block_of(name) is None, reversed(list(body.weights))))
+
+
+def _narrowed(names: list[str], body: Body, settings: FinetuneSettings, among: str) -> list[str]:
     """Each of the settings can only take names away."""
     frozen = set(_matching("--freeze", settings.freeze, names, among))
     if last := settings.last_layers:
+        blocks = body.blocks.size.layers
         if last > blocks:
             raise NbllmError(f"--last-layers is {last}, and the model has {blocks} blocks.")
         kept = range(blocks - last, blocks)
-        names = [name for name in names if block_of(name) in kept or name.startswith("output")]
+        final = _after_the_blocks(body)
+        names = [name for name in names if block_of(name) in kept or name in final]
         among += " and within --last-layers"
     if settings.train:
         names = _matching("--train", settings.train, names, among)
@@ -47,7 +55,7 @@ def _narrowed(names: list[str], blocks: int, settings: FinetuneSettings, among: 
 
 def _lora_targets(body: Body, settings: FinetuneSettings) -> list[str]:
     if not settings.lora_targets:
-        return [name for name in body.blocks.linear_weights if not name.endswith(ROUTER)]
+        return [name for name in body.blocks.linear_weights if not name.endswith((ROUTER, SHARED_GATE))]
     # llama.cpp cannot run an adapter on an embedding that is also the head.
     possible = ([EMBEDDING] if HEAD in body.weights else []) + body.blocks.linear_weights
     return _matching("--lora-targets", settings.lora_targets, possible, "that can take an adapter")
@@ -71,12 +79,11 @@ def uses_lora(model: ModelFile, settings: FinetuneSettings) -> bool:
 
 def _tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
     body, dtype = Body(Weights(model)), dtype_named(settings.dtype)
-    blocks = body.blocks.size.layers
     if not uses_lora(model, settings):
-        names = _narrowed(list(body.weights), blocks, settings, "of the model")
+        names = _narrowed(list(body.weights), body, settings, "of the model")
         return Tuning((), frozenset(names), dtype)
     if settings.lora is None:
-        names = _narrowed(_lora_targets(body, settings), blocks, settings, "that LoRA would change")
+        names = _narrowed(_lora_targets(body, settings), body, settings, "that LoRA would change")
         rank = settings.lora_rank or DEFAULT_LORA_RANK
         adapter = new_adapter(model, names, rank, settings.lora_alpha or 2 * rank, settings.seed)
     else:
@@ -84,7 +91,7 @@ def _tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
         names = [name for name in adapter.pairs if name != HEAD]
         if settings.lora_targets:
             names = _matching("--lora-targets", settings.lora_targets, names, among)
-        names = _narrowed(names, blocks, settings, among)
+        names = _narrowed(names, body, settings, among)
     return Tuning((adapter,), frozenset(name + end for name in names for end in HALVES), dtype)
 
 

@@ -1,6 +1,6 @@
 """One row per op and shape. Sizes are awkward on purpose: ones, primes, and just past each block size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -115,6 +115,16 @@ def decode_attention(spans, heads, kv_heads, head_size, alibi=False, **flags):
     return Case(label, op, [places, q, kv, kv, starts, *slopes], **flags)
 
 
+def capped(case):
+    return replace(case, label=f"{case.label}-capped", op=replace(case.op, cap=1.5))
+
+
+def with_sinks(case):
+    queries = next(x for x in case.inputs if isinstance(x, Values))
+    inputs = [*case.inputs, Values((queries.shape[1] // case.op.head_size,), 2.0, mean=1.0)]
+    return replace(case, label=f"{case.label}-sinks", op=replace(case.op, has_sinks=True), inputs=inputs)
+
+
 def starts_of(segments):
     return np.repeat(np.cumsum([0, *segments[:-1]]), segments).astype(np.int32)
 
@@ -208,6 +218,9 @@ CASES = [
     attention([230, 31, 90, 1, 70, 40, 9], 6, 2, 64, shared=[0, 201, 33, 229, 0, 64, 5], large=True),
     attention([3, 140, 100, 30, 67], 2, 1, 80, alibi=True, shared=[0, 0, 1, 130, 32], large=True),
     attention([210, 70, 30, 50], 2, 2, 16, window=100, shared=[0, 20, 70, 0], large=True),
+    capped(with_sinks(attention([7, 3], 2, 1, 6))),
+    capped(attention([130, 70], 4, 2, 80, window=100, large=True)),
+    with_sinks(attention([230, 31, 40], 4, 1, 64, shared=[0, 201, 33], large=True)),
     Case("1x1", ops.Activation(ops.Curve.SILU), [Values((1, 1)), Values((1, 1))]),
     Case("7x67", ops.Activation(ops.Curve.SILU), [Values((7, 67), 3.0), Values((7, 67))]),
     Case("saturated", ops.Activation(ops.Curve.SILU), [Values((4, 40), 80.0), Values((4, 40))]),
@@ -229,6 +242,7 @@ CASES = [
     expert_linear([1, 0, 1], 13, 17, addend=True),
     expert_linear([0, 2], 32, 5, DType.Q4_0),
     expert_linear([130, 1, 0, 67], 96, 131, large=True),
+    expert_linear([1, 0, 30], 96, 70, DType.MXFP4, addend=True, large=True),
     expert_linear([70, 9], 256, 70, DType.Q4_K, large=True),
     Case("3x2x67", experts.MixExperts(), [Values((6, 67)), Values((3, 2)), np.int32([4, 0, 1, 5, 3, 2])]),
     loss(1, 1, 3, 2),
@@ -248,6 +262,8 @@ GENERATION_CASES = [
     decode_attention([(20, 37), (0, 4), (9, 9)], 2, 1, 18, alibi=True),
     decode_attention([(3, 600), (700, 790)], 9, 3, 64, large=True),
     decode_attention([(0, 5)], 2, 2, 520, large=True),
+    capped(with_sinks(decode_attention([(2, 9), (11, 11)], 2, 1, 18))),
+    capped(with_sinks(cached_attention(30, 5, 2, 1, 6, window=9))),
     cached_attention(0, 1, 1, 1, 2),
     cached_attention(37, 1, 4, 2, 18, window=20, alibi=True),
     cached_attention(30, 5, 2, 1, 6, window=9, alibi=True),

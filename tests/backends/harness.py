@@ -71,7 +71,7 @@ def random_blocks(random, shape, dtype, limit=np.inf):
     """Any bytes at all, so long as they decode to values below the limit."""
     elements, size = gguf.GGML_QUANT_SIZES[dtype]
     blocks = random.integers(256, size=(1000, size), dtype=np.uint8)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         usable = abs(gguf.dequantize(blocks, dtype)).max(axis=1) < limit
     return random.choice(blocks[usable], np.prod(shape) // elements).reshape(shape[0], -1)
 

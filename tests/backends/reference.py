@@ -65,37 +65,44 @@ def logsumexp(x):
     return np.log(np.exp(x - peak).sum(axis=-1)) + peak[..., 0]
 
 
-def attention(q, k, v, starts, prefix_starts, prefix_stops, slopes=0, *, head_size, scale):
+def attention(q, k, v, starts, prefix_starts, prefix_stops, by_head=0, **op):
     keys = np.arange(len(k))
     in_sample = (keys >= starts[:, None]) & (keys <= keys[:, None])
     in_prefix = (keys >= prefix_starts[:, None]) & (keys < prefix_stops[:, None])
-    return masked_attention(q, k, v, in_sample | in_prefix, slopes, head_size, scale)
+    return masked_attention(q, k, v, in_sample | in_prefix, by_head, **op)
 
 
-def cached_attention(past, q, k, v, starts, slopes=0, *, head_size, scale):
+def cached_attention(past, q, k, v, starts, by_head=0, **op):
     keys, own = np.arange(len(k)), past[0] + np.arange(len(q))[:, None]
-    return masked_attention(q, k, v, (keys >= starts[:, None]) & (keys <= own), slopes, head_size, scale)
+    return masked_attention(q, k, v, (keys >= starts[:, None]) & (keys <= own), by_head, **op)
 
 
-def masked_attention(q, k, v, visible, slopes, head_size, scale):
+def masked_attention(q, k, v, visible, by_head, head_size, scale, cap, has_sinks):
     """A key's distance is the number of later keys that the query sees."""
     tokens, group = len(q), q.shape[1] // k.shape[1]
     q, k, v = (x.reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
     k, v = k.repeat(group, axis=0), v.repeat(group, axis=0)
     distances = visible.sum(axis=1, keepdims=True) - visible.cumsum(axis=1)
-    alibi = -np.reshape(slopes, (-1, 1, 1)) * distances
-    scores = np.where(visible, q @ k.transpose(0, 2, 1) * scale + alibi, -1e300)
-    total = logsumexp(scores)
+    scores, by_head = q @ k.transpose(0, 2, 1) * scale, np.reshape(by_head, (-1, 1, 1))
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    scores = np.where(visible, scores if has_sinks else scores - by_head * distances, -1e300)
+    sinks = np.broadcast_to(by_head if has_sinks else -1e300, (len(q), tokens, 1))
+    total = logsumexp(np.concatenate([scores, sinks], axis=2))
     return (np.exp(scores - total[..., None]) @ v).transpose(1, 0, 2).reshape(tokens, -1), total
 
 
-def decode_attention(places, q, k, v, starts, slopes=0, **op):
-    rows = (cached_attention([at], q[[t]], k, v, starts[[t]], slopes, **op)[0] for t, at in enumerate(places))
+def decode_attention(places, q, k, v, starts, by_head=0, **op):
+    rows = (
+        cached_attention([at], q[[t]], k, v, starts[[t]], by_head, **op)[0] for t, at in enumerate(places)
+    )
     return (np.vstack(list(rows)),)
 
 
 def activation(x, up=1, *, curve, limit):
+    below = np.where(x.real > limit, limit, x)
     curves = {
+        "CLAMPED_QUICK_GELU": below / (1 + np.exp(-1.702 * below)),
+        "EXP": np.exp(x),
         "SILU": x / (1 + np.exp(-x)),
         "GELU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
         "SQUARED_RELU": np.where(x.real < 0, 0, x) ** 2,
@@ -140,6 +147,7 @@ def route(logits, used):
         experts.ravel(),
         order.argsort(),
         order // used,
+        experts.ravel()[order],
         bounds,
     )
 

@@ -13,14 +13,14 @@ from nbllm.models.architectures import architectures
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.scheduler import Placement, schedule
 from tests.models.running import Passes
-from tests.models.zoo import ZOO, random_gguf
+from tests.models.zoo import ZOO, architecture_in, random_gguf
 from tests.support import HARBOUR, changes, edited, relative_error, stored_bytes
 from tests.training.steps import adamw_step
 
 each_model = pytest.mark.parametrize("name", ZOO)
 SCORING = {"context": 32, "chunks": 2}
 #: transformers stores these less one, or as a logarithm.
-RESPELT = r"(gemma3|qwen35) .*(norm|ssm_a$)"
+RESPELT = r"(gemma[23]|qwen35|qwen35moe) .*(norm|ssm_a$)"
 TRAINING = {"context": 32, "steps": 3, "val_split": 0, "shuffle": False, "learning_rate": 2e-3}
 
 
@@ -33,7 +33,7 @@ def tune(model, output, **more):
 
 
 def test_the_zoo_has_every_architecture():
-    assert {name.partition("-")[0] for name in ZOO} == set(architectures())
+    assert set(map(architecture_in, ZOO)) == set(architectures())
 
 
 @each_model
@@ -69,7 +69,11 @@ def test_every_method_trains(tmp_path, name):
 
     last = tune(base, "last.gguf", last_layers=1, dtype="bf16", optimizer="adamw8bit")
     block = f"blk.{ZOO[name][0].get('block_count', 2) - 1}."
-    assert all(x.startswith((block, "output")) for x, each in changes(last, base).items() if each.any())
+    assert all(
+        x.startswith((block, "output", "token_embd_norm" if name == "lfm2" else block))
+        for x, each in changes(last, base).items()
+        if each.any()
+    )
     assert max(score(full.output), score(last.output)) < score(base)
 
     quantized, merged = tmp_path / "q4_0.gguf", tmp_path / "merged.gguf"
@@ -80,8 +84,9 @@ def test_every_method_trains(tmp_path, name):
     assert score(quantized, lora=adapter) == pytest.approx(score(merged), rel=1e-5)
 
 
-def test_a_recurrent_sample_has_the_same_losses_alone_and_packed(tmp_path):
-    model, random = read_gguf(random_gguf(tmp_path / "model.gguf", "qwen35")), np.random.default_rng(0)
+@pytest.mark.parametrize("name", ["qwen35", "lfm2"])
+def test_a_recurrent_sample_has_the_same_losses_alone_and_packed(tmp_path, name):
+    model, random = read_gguf(random_gguf(tmp_path / "model.gguf", name)), np.random.default_rng(0)
     samples = [random.integers(261, size=length) for length in (3, 90, 2, 38, 70)]
     alone = np.concatenate([Passes(model, [sample]).losses for sample in samples])
     np.testing.assert_allclose(Passes(model, samples).losses, alone, rtol=2e-6)
@@ -115,11 +120,15 @@ def test_merging_crosses_from_expert_to_expert_within_a_piece(tmp_path, monkeypa
 @each_model
 def test_a_round_trip_through_transformers_keeps_every_tensor(tmp_path, name):
     # Where transformers derives the feed-forward's size from the width, it must be that size.
-    base = random_gguf(tmp_path / "base.gguf", name, feed_forward_length=256)
+    base = random_gguf(tmp_path / "base.gguf", name, feed_forward_length=96 if name == "gpt-oss" else 256)
     if name in (
         "llama-experts",
         "qwen3",
         "qwen3moe",
+        "qwen3vl",
+        "qwen3vlmoe",
+        "lfm2",
+        "gemma2",
         "gemma3",
         "phi3",
         "smollm3",

@@ -24,6 +24,7 @@ MISTRAL = YARN | {"rope.scaling.original_context_length": 8, "rope.scaling.yarn_
 QWEN35 = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 4}
 QWEN35 |= {"ssm.inner_size": 64, "full_attention_interval": 2, "block_count": 3}
 QWEN35 |= {"rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
+QWEN3VL = {"rope.dimension_sections": [3, 3, 2, 0], "n_deepstack_layers": 1}
 GEMMA4 = GEMMA | {"attention.sliding_window_pattern": [True, False], "embedding_length_per_layer_input": 0}
 GEMMA4 |= {f"attention.{part}_length": 32 for part in ("key", "value")} | {"rope.dimension_count_swa": 16}
 GEMMA4 |= {f"attention.{part}_length_swa": 16 for part in ("key", "value")}
@@ -44,6 +45,19 @@ ZOO = {
         "rope_freqs ffn_gate_up_exps",
     ),
     "qwen35": (QWEN35, ""),
+    "qwen35moe": (
+        QWEN35 | EXPERTS | {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 64},
+        "",
+    ),
+    "qwen2vl": ({"rope.dimension_sections": [2, 3, 3, 0], RMS_EPSILON: 1e-6}, ""),
+    "qwen3vl": (QWEN3VL, ""),
+    "qwen3vlmoe": (QWEN3VL | EXPERTS | {"expert_feed_forward_length": 32}, "output"),
+    "gemma2": (
+        {"attention.sliding_window": 7, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+        "",
+    ),
+    "gpt-oss": (YARN | EXPERTS | {"attention.sliding_window": 7, "expert_feed_forward_length": 96}, "output"),
+    "lfm2": ({"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3}, ""),
     "mistral3": (MISTRAL | {"attention.temperature_scale": 0.3}, "output"),
     "smollm3": ({"block_count": 4}, ""),
     "granite": (GRANITE, ""),
@@ -68,6 +82,10 @@ ZOO = {
 }
 
 
+def architecture_in(name):
+    return "gpt-oss" if name.startswith("gpt-oss") else name.partition("-")[0]
+
+
 def _random(name, shape):
     values = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
     if name.startswith("rope"):
@@ -87,7 +105,7 @@ def random_gguf(path, name, width=64, **changes):
         "feed_forward_length": width + 32,
     }
     sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, EPSILON: 1e-3, RMS_EPSILON: 1e-3}
-    writer = new_metadata(name.partition("-")[0], "random", sizes | own | changes)
+    writer = new_metadata(architecture_in(name), "random", sizes | own | changes)
     new_vocabulary(writer, vocabulary, None)
     model = ModelFile(name, writer.kv_data[0], {})
     if "output" in optional.split():
@@ -104,7 +122,7 @@ def random_gguf(path, name, width=64, **changes):
         mock.patch.object(Weights, "stored", stored),
         mock.patch.object(Blocks, "has", lambda _, name: name.rpartition(".")[2] in optional.split()),
         mock.patch.object(
-            Blocks, "_bias", lambda blocks, name, size: blocks.weights.take(f"{name}.bias", size)
+            Blocks, "_bias", lambda blocks, name, *shape: blocks.weights.take(f"{name}.bias", *shape)
         ),
     ):
         Body(Weights(model))

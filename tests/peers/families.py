@@ -54,6 +54,20 @@ GEMMA4 = GROUPED | {
     "final_logit_softcapping": 3.0,
 }
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+SECTIONED = {"rope_type": "default", "rope_theta": 300.0}
+QWEN3_VL = GROUPED | {"head_dim": 16, "rope_parameters": SECTIONED | {"mrope_section": [3, 3, 2]}}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 72}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+#: By the type of each class that has vision too, the configuration of that part.
+VISION = {
+    "qwen2_5_vl": _QWEN_VISION,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN_VISION),
+    "gemma3": _VISION | {"image_size": 32},
+    "gemma4": _VISION | {"num_key_value_heads": 1, "head_dim": 8},
+    "mistral3": _VISION | {"model_type": "pixtral", "head_dim": 8},
+}
 
 
 def longrope(original):
@@ -89,6 +103,20 @@ FAMILIES = {
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20},
     "qwen3_5_text": QWEN35,
+    "qwen3_5_text-irregular": QWEN35 | {"layer_types": ["full_attention"] + ["linear_attention"] * 3},
+    "qwen3_5_moe_text": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 44},
+    "qwen2_5_vl": GROUPED
+    | {"rope_parameters": SECTIONED | {"mrope_section": [2, 2, 2]}, "rms_norm_eps": 1e-6},
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | EXPERTS | {"tie_word_embeddings": False},
+    "gemma2": GROUPED
+    | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 9}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": GROUPED
+    | {"head_dim": 16, "sliding_window": 9, "rope_parameters": YARN, "intermediate_size": 40}
+    | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "lfm2": GROUPED | {"num_hidden_layers": 4, "full_attn_idxs": [1, 3], "block_multiple_of": 20},
     "ministral3": GROUPED
     | {"head_dim": 20, "rope_parameters": MINISTRAL | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "smollm3": GROUPED | {"num_hidden_layers": 5},
@@ -133,11 +161,19 @@ def train_tokenizer(sentencepiece):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
 
 
+def auto_class(model_type):
+    return (
+        transformers.AutoModelForImageTextToText
+        if model_type in VISION
+        else transformers.AutoModelForCausalLM
+    )
+
+
 def load_model(folder):
     """transformers' MPT has no setting for GELU's tanh form, which is what a GGUF means."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+    model, report = auto_class(
+        json.loads((folder / "config.json").read_text())["model_type"]
+    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
     assert not any(report.values()), report
     for module in model.modules():
         if isinstance(module, torch.nn.GELU):
@@ -145,18 +181,28 @@ def load_model(folder):
     return model
 
 
-def save_model(folder, family="llama", dtype=torch.float32, sentencepiece=False, shard_size="1GB", **changes):
+def save_model(
+    folder, family="llama", dtype=torch.float32, sentencepiece=False, shard_size="1GB", within=None, **changes
+):
+    """`within` is the type of a model with vision, of which this is to be the text model."""
     torch.manual_seed(0)
     size = {"vocab_size": VOCABULARY, "hidden_size": 72, "num_hidden_layers": 3, "num_attention_heads": 6}
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     settings = json.loads(json.dumps(size | ids | FAMILIES[family] | changes))  # a config changes its dicts
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family.partition("-")[0], **settings)
-    )
+    model_type = family.partition("-")[0]
+    if within or model_type in VISION:
+        text = settings | ({"model_type": model_type} if within else {})
+        model_type = within or model_type
+        settings = {"text_config": text, "vision_config": dict(VISION[model_type])}
+    model = auto_class(model_type).from_config(transformers.AutoConfig.for_model(model_type, **settings))
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
-        is_scale &= not family.startswith(("gemma3", "qwen3_5")) or "linear_attn" in name  # they add one
+        is_scale &= (
+            not family.startswith(("gemma2", "gemma3", "qwen3_5")) or "linear_attn" in name
+        )  # they add one
         parameter.data = torch.randn_like(parameter) * 0.15 + is_scale - 2 * name.endswith("A_log")
+        if name.endswith("gate_up_proj_bias"):  # so that some of gpt-oss's gates are clamped
+            parameter.data *= 25
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.2)

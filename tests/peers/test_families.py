@@ -28,6 +28,8 @@ from tests.support import HARBOUR, ROOT, relative_error, stored_bytes, weights_o
 
 SAMPLES = [np.random.default_rng(length).integers(VOCABULARY, size=length) for length in (12, 102, 45)]
 TO_HF = nbllm.ConvertSettings(to="hf")
+JOINS_GATE_AND_UP = ("qwen3_5_moe_text", "qwen3_vl_moe", "gpt_oss")
+FUSED_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -51,7 +53,8 @@ def their_logits(model):
 def with_values(model, values_of, like, folder):
     """Other values for the parameters, in GGUF's layout. Equal logits have shown that layout to be right."""
     for parameter in model.parameters():
-        parameter.data = values_of(parameter)
+        if (values := values_of(parameter)) is not None:
+            parameter.data = values
     model.save_pretrained(folder)
     (folder / "tokenizer.json").write_bytes((like / "tokenizer.json").read_bytes())
     return {name: tensor.floats().astype(np.float64) for name, tensor in open_model(folder).tensors.items()}
@@ -66,21 +69,19 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     assert logits_error < 1e-4
     assert relative_error(ours.losses, losses.detach().numpy()) < 1e-6
 
-    count = sum(parameter.numel() for parameter in theirs.parameters())
+    count = sum(parameter.numel() for name, parameter in theirs.named_parameters() if ".visual." not in name)
     assert sum(gradient.size for gradient in ours.gradients.values()) == count
     expected = with_values(theirs, lambda parameter: parameter.grad, saved(family), tmp_path / "gradients")
     offsets = with_values(theirs, torch.zeros_like, saved(family), tmp_path / "zeros")  # Gemma's norms
-    for name in (name for name in expected if name.endswith("ssm_a")):  # which is −exp of theirs
-        expected[name], offsets[name] = np.log(-expected[name]) / ours.weights[name].load(), 0
+    for name in (name for name in expected if name.endswith("ssm_a")):  # the import takes −exp of it
+        expected[name], offsets[name] = np.log(-expected[name]), 0
     worst = max(relative_error(each, expected[name] - offsets[name]) for name, each in ours.gradients.items())
     record_property("errors", f"{logits_error:.1e} {worst:.1e}")
     assert worst < 1e-4
 
 
-# llama.cpp no longer runs the first. In the second, its f16 GELU probably sends a token to another expert.
-@pytest.mark.parametrize(
-    "family", [name for name in FAMILIES if name not in ("persimmon", "gemma4_text-experts")]
-)
+# Build 9222 no longer runs the first, and does not yet know the key for the second.
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x not in ("persimmon", "qwen3_5_text-irregular")])
 def test_llama_cpp_scores_the_import_the_tuned_file_and_the_adapter_alike(
     tmp_path, saved, family, record_property
 ):
@@ -111,8 +112,13 @@ def merged_logits(tmp_path, base, adapter):
 @pytest.mark.parametrize(
     ("family", "choice"),
     [
-        *((name, {}) for name in FAMILIES if "-" not in name or name == "falcon-40b"),
+        *(
+            (name, {})
+            for name in FAMILIES
+            if "-" not in name or name in ("falcon-40b", "gemma4_text-experts")
+        ),
         *((name, {"last_layers": 2}) for name in ("qwen3_moe", "mixtral", "gpt2")),
+        ("gpt_oss", {"lora_targets": ("0.ffn_up_exps", "1.ffn_down_exps")}),
         ("llama", {"lora_targets": ("token_embd", "0.attn_q", "1.ffn_up")}),
     ],
 )
@@ -128,7 +134,10 @@ def test_peft_loads_our_adapter_and_it_comes_back_the_same(tmp_path, saved, fami
     assert relative_error(expected, untuned) > 0.05
     assert relative_error(merged_logits(tmp_path, saved(family), adapter), expected) < 1e-4
     nbllm.convert(saved(family), tmp_path / "back.gguf", nbllm.ConvertSettings(lora=tmp_path / "peft"))
-    assert stored_bytes(tmp_path / "back.gguf") == stored_bytes(adapter)
+    if family in JOINS_GATE_AND_UP:  # their two pairs become one of twice the rank
+        assert relative_error(merged_logits(tmp_path, saved(family), tmp_path / "back.gguf"), expected) < 1e-4
+    else:
+        assert stored_bytes(tmp_path / "back.gguf") == stored_bytes(adapter)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +158,8 @@ def test_peft_loads_our_adapter_and_it_comes_back_the_same(tmp_path, saved, fami
         ("qwen3_moe", {}),
         ("gemma3_text", {}),
         ("qwen3_5_text", {}),
+        *((name, {}) for name in ("gemma2", "lfm2", "qwen2_5_vl", "qwen3_vl")),
+        *((name, FUSED_EXPERTS) for name in (*JOINS_GATE_AND_UP, "gemma4_text-experts")),
     ],
 )
 def test_pefts_adapter_gives_its_logits(tmp_path, saved, family, options):
@@ -236,6 +247,7 @@ def edited_config(tmp_path, folder, changes):
         ("mpt", {}, "exact GELU"),
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "ignores alibi"),
         ("phi3", {"sliding_window": 20}, "window of 20 tokens"),
+        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}}, "whole pair"),
         ("phi3", {}, "long factors"),
         ("mistral", {"sliding_window": 20}, "window of 20 tokens"),
         ("qwen2", {"sliding_window": 20, "use_sliding_window": True}, "window of 20 tokens"),
@@ -266,7 +278,9 @@ def test_an_import_reports_where_a_gguf_differs(tmp_path, saved, caplog, family,
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}),
         ("qwen3_5_text", {"linear_value_head_dim": 8}),
-        ("qwen3_5_text", {"layer_types": ["full_attention"] + ["linear_attention"] * 3}),
+        ("gemma2", {"query_pre_attn_scalar": 256}),
+        ("gpt_oss", {"swiglu_limit": 5.0}),
+        ("lfm2", {"conv_bias": True}),
         ("gemma4_text", {"use_bidirectional_attention": "all"}),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 8}}}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),

@@ -178,9 +178,9 @@ def test_a_value_read_many_times_crosses_a_boundary_once():
 
 
 def test_an_op_that_a_card_lacks_names_tensor_buffer_op_and_the_way_out():
-    graph, quantized = Graph(), weight("blk.0.up", WIDTH, 32, dtype=DType.MXFP4)
-    graph.apply(ops.Linear(), Tensor("x", (ROWS, 32), role=Role.INPUT), quantized, name="y")
+    graph, quantized = Graph(), weight("blk.0.up", WIDTH, 256, dtype=DType.TQ2_0)
+    graph.apply(ops.Linear(), Tensor("x", (ROWS, 256), role=Role.INPUT), quantized, name="y")
     with pytest.raises(
-        NbllmError, match=r"blk.0.up is in the buffer card0, which cannot run Linear: .*MXFP4.* -ot "
+        NbllmError, match=r"blk.0.up is in the buffer card0, which cannot run Linear: .*TQ2_0.* -ot "
     ):
         schedule({"": graph}, Placement(BACKENDS, {quantized: BACKENDS[1].buffer_type}))

@@ -9,10 +9,10 @@ from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR
+from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR, QUICK_GELU_SLOPE
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
 
 
 @inline
@@ -51,6 +51,12 @@ def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vecto
         return sigmoid(x), sigmoid(x) * sigmoid(0.0 - x)
     if curve == SOFTPLUS:
         return _softplus(x), sigmoid(x)
+    if curve == EXP:
+        return exp(x), exp(x)
+    if curve == CLAMPED_QUICK_GELU:
+        u = where(splat(limit) < x, limit, x)
+        s = sigmoid(u * QUICK_GELU_SLOPE)
+        return u * s, where(splat(limit) < x, 0.0, s * (1.0 + u * (1.0 - s) * QUICK_GELU_SLOPE))
     inner, inner_slope = x, splat(1.0)
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

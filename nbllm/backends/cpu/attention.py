@@ -9,12 +9,13 @@ import math
 import numpy as np
 from numba import prange
 
+from nbllm.backends.cpu.activation import soft_cap
 from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
 from nbllm.backends.cpu.partition import CLAIMS, next_task, padded
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
 from nbllm.backends.cpu.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
-from nbllm.backends.signatures import Floats, In, Ints, Out, Scratch
+from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, Scratch
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -24,7 +25,7 @@ QUERIES = padded(32)
 KEYS = 16 * TILE_ROWS
 FEWEST_LOTS = 16
 LOWEST = -1e38  # finite, so that a tile that is wholly masked gives no ∞ − ∞
-NO_SLOPES, NO_PAST = np.zeros(0, np.float32), np.zeros(1, np.int32)
+NONE_BY_HEAD, NO_PAST = np.zeros(0, np.float32), np.zeros(1, np.int32)
 
 # The rows of a worker's (STATS, QUERIES) statistics.
 STATS = 5
@@ -54,10 +55,17 @@ def _key_spans(stats: In, end: int) -> tuple[tuple[int, int], tuple[int, int]]:
 
 @subroutine
 def _masked_scores(
-    scores: Out, keys: In, q_t: In, stats: In, first_key: int, first_query: int, slope: float
+    scores: Out, keys: In, q_t: In, stats: In, first_key: int, first_query: int, slope: float, cap: float
 ) -> None:
-    """scores (keys, queries) = keys · q_t − slope · distance, and −∞ where a query may not see a key."""
+    """scores (keys, queries) = keys · q_t − slope · distance, and −∞ where a query may not see a key.
+
+    These scores are not scaled yet, and the slope and the cap are in their units.
+    """
     multiply(scores, keys, q_t, scores, False)
+    if cap:
+        for i in range(scores.shape[0]):
+            for j in range(0, scores.shape[1], WIDTH):
+                store(scores, i, j, soft_cap(load(scores, i, j), cap))
     if not slope and stats[START, -1] <= first_key and first_key + len(keys) <= first_query + 1:
         return
     for j in range(0, scores.shape[1], WIDTH):
@@ -110,6 +118,8 @@ def _attend(
     first: int,
     scale: float,
     slope: float,
+    cap: float,
+    sink: Floats,
     work: Out,
 ) -> None:
     """One head. y and q are (queries, D), and k and v (T, D). The first query's own key is `first`."""
@@ -118,13 +128,13 @@ def _attend(
     q_t, y_t = work[:size], work[size : 2 * size]
     transpose_block(q_t, q)
     fill_block(y_t, 0.0)
-    fill_block(stats[PEAK : PEAK + 1], LOWEST)
-    fill_block(stats[TOTAL : TOTAL + 1], 0.0)
+    fill_block(stats[PEAK : PEAK + 1], sink[0] / scale if len(sink) else LOWEST)
+    fill_block(stats[TOTAL : TOTAL + 1], 1.0 if len(sink) else 0.0)
     for start, stop in _key_spans(stats, first + queries):
         for key in range(start, stop, KEYS):
             key_end = min(key + KEYS, stop)
             scores = work[2 * size :][: key_end - key]
-            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
+            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope, cap)
             _online_softmax(scores, y_t, stats, scale)
             multiply(y_t, v[key:key_end].T, scores, y_t, True)
     for j in range(0, queries, WIDTH):
@@ -148,10 +158,12 @@ def attention(
     prefix_starts: Ints,
     prefix_stops: Ints,
     slopes: Floats,
+    sinks: Floats,
     claims: Out,
     work: Scratch,
     size: int,
     scale: float,
+    cap: float,
 ) -> None:
     """y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
     heads, tokens = logsumexp.shape
@@ -178,19 +190,25 @@ def attention(
                 past[0] + first,
                 scale,
                 slope,
+                cap / scale,
+                sinks[head : head + 1],
                 work[worker, STATS:],
             )
 
 
 @subroutine
-def _softmax_backward(scores: Out, dscores: Out, stats: In, scale: float) -> None:
+def _softmax_backward(scores: Out, dscores: Out, stats: In, scale: float, cap: float) -> None:
     """Turns scores into probabilities, and the gradient of those into the gradient of the scores."""
     for j in range(0, scores.shape[1], WIDTH):
         logsumexp, delta = load(stats, LOGSUMEXP, j), load(stats, DELTA, j)
         for i in range(scores.shape[0]):
-            probability = exp(load(scores, i, j) * scale - logsumexp)
+            score = load(scores, i, j)
+            probability = exp(score * scale - logsumexp)
+            dscore = probability * (load(dscores, i, j) - delta) * scale
+            if cap:  # the maximum keeps out the −∞ of a masked score
+                dscore = dscore * maximum(1.0 - score * score * (1 / (cap * cap)), 0.0)
             store(scores, i, j, probability)
-            store(dscores, i, j, probability * (load(dscores, i, j) - delta) * scale)
+            store(dscores, i, j, dscore)
 
 
 @subroutine
@@ -207,6 +225,7 @@ def _attend_backward(
     first: int,
     scale: float,
     slope: float,
+    cap: float,
     work: Out,
     copies: Out,
 ) -> None:
@@ -231,9 +250,9 @@ def _attend_backward(
             key_end = min(key + KEYS, stop)
             scores, dscores = tiles[: key_end - key], tiles[KEYS : KEYS + key_end - key]
             dk, dv = sums[key:key_end, :size], sums[key:key_end, size:]
-            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope)
+            _masked_scores(scores, k[key:key_end], q_t, stats, key, first, slope, cap)
             multiply(dscores, v[key:key_end], dy_t, dscores, False)
-            _softmax_backward(scores, dscores, stats, scale)
+            _softmax_backward(scores, dscores, stats, scale, cap)
             multiply(dv, scores, dy_padded, dv, True)
             multiply(dk, dscores, q_padded, dk, True)
             multiply(dq_t, k[key:key_end].T, dscores, dq_t, True)
@@ -275,6 +294,7 @@ def attention_backward(
     sums: Scratch,
     size: int,
     scale: float,
+    cap: float,
 ) -> None:
     """The queries of each KV head are dealt into lots. Each lot sums its own part of dk and dv."""
     tokens, group, lots = len(q), q.shape[1] // k.shape[1], len(sums) * size // k.shape[1]
@@ -304,11 +324,25 @@ def attention_backward(
                     first,
                     scale,
                     _slope(slopes, head, scale),
+                    cap / scale,
                     work[worker, STATS:],
                     copies[worker],
                 )
     for t in prange(tokens):
         _sum_lots(dk, dv, sums, t)
+
+
+@kernel
+def sinks_backward(dsinks: OutFloats, dy: In, y: In, logsumexp: In, sinks: Floats) -> None:
+    size = y.shape[1] // len(sinks)
+    for index in prange(len(sinks)):
+        head, total = np.int64(index), splat(0.0)
+        own = slice(head * size, (head + 1) * size)
+        for t in range(len(y)):
+            probability = math.exp(sinks[head] - logsumexp[head, t])
+            for j in range(0, size, WIDTH):
+                total = total + load(dy[:, own], t, j) * load(y[:, own], t, j) * probability
+        dsinks[head] = -sum_lanes(total)
 
 
 def forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
@@ -326,13 +360,18 @@ def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[S
 @implements(ops.Attention, forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
     y, logsumexp, *inputs, claims, work = arrays
-    no_slopes = [NO_SLOPES] * (len(inputs) == 6)
+    op, by_head = node.op, node.op.slopes_and_sinks(inputs[6:], NONE_BY_HEAD)
     return attention.bind(
-        y, logsumexp, NO_PAST, *inputs, *no_slopes, claims, work, node.op.head_size, node.op.scale
+        y, logsumexp, NO_PAST, *inputs[:6], *by_head, claims, work, op.head_size, op.scale, op.cap
     )
 
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
-    no_slopes = [NO_SLOPES] * (len(node.inputs) == 9)
-    return attention_backward.bind(*arrays[:-4], *no_slopes, *arrays[-4:], node.op.head_size, node.op.scale)
+    op, (slopes, _) = node.op, node.op.slopes_and_sinks(arrays[12:-4], NONE_BY_HEAD)
+    return attention_backward.bind(*arrays[:12], slopes, *arrays[-4:], op.head_size, op.scale, op.cap)
+
+
+@implements(ops.SinksBackward)
+def _sinks_backward(node: Node, *arrays: Array) -> Launch:
+    return sinks_backward.bind(*arrays)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.attention import NO_SLOPES, attention, forward_scratch
+from nbllm.backends.cpu.attention import NONE_BY_HEAD, attention, forward_scratch
 from nbllm.backends.cpu.compiler import implements, kernel, subroutine
 from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.target import WIDTH
@@ -18,20 +18,23 @@ from nbllm.runtime.backend import Launch
 
 
 @subroutine
-def _attend_one(y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: float) -> None:
-    """One head. y and q are (1, D), k and v (keys, D), and scores (1, keys)."""
-    keys, peak, totals = len(k), -math.inf, splat(0.0)
+def _attend_one(
+    y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: float, cap: float, sink: float
+) -> None:
+    """One head. y and q are (1, D), k and v (keys, D), and scores (1, keys). A sink of −∞ is none."""
+    keys, peak, totals = len(k), sink, splat(0.0)
     for i in range(keys):
         products = splat(0.0)
         for j in range(0, q.shape[1], WIDTH):
             products = products + load(q, 0, j) * load(k, i, j)
-        scores[0, i] = sum_lanes(products) * scale + slope * (i + 1 - keys)
+        score = sum_lanes(products) * scale
+        scores[0, i] = (cap * math.tanh(score / cap) if cap else score) + slope * (i + 1 - keys)
         peak = max(peak, scores[0, i])
     for i in range(0, keys, WIDTH):
         weights = where(lane_numbers() < float(keys - i), exp(load(scores, 0, i) - peak), 0.0)
         store(scores, 0, i, weights)
         totals = totals + weights
-    total = sum_lanes(totals)
+    total = sum_lanes(totals) + np.float32(math.exp(sink - peak))
     for j in range(0, q.shape[1], WIDTH):
         sums = splat(0.0)
         for i in range(keys):
@@ -48,9 +51,11 @@ def decode_attention(
     v: In,
     starts: Ints,
     slopes: Floats,
+    sinks: Floats,
     scores: Scratch,
     size: int,
     scale: float,
+    cap: float,
 ) -> None:
     """y, q (T, H·D); k, v (rows, KV·D)."""
     group, heads = q.shape[1] // k.shape[1], q.shape[1] // size
@@ -64,7 +69,10 @@ def decode_attention(
             shared = slice(head // group * size, (head // group + 1) * size)
             weights = scores[worker, :, : places[t] + 1 - starts[t]]
             slope = slopes[head] if len(slopes) else 0.0
-            _attend_one(y[t:, own], weights, q[t:, own], k[keys, shared], v[keys, shared], scale, slope)
+            sink = sinks[head] if len(sinks) else -math.inf
+            _attend_one(
+                y[t:, own], weights, q[t:, own], k[keys, shared], v[keys, shared], scale, slope, cap, sink
+            )
 
 
 def _decode_scratch(node: Node, workers: int) -> list[Shape]:
@@ -74,13 +82,13 @@ def _decode_scratch(node: Node, workers: int) -> list[Shape]:
 @implements(ops.DecodeAttention, _decode_scratch)
 def _decode_attention(node: Node[ops.DecodeAttention], y: Array, *arrays: Array) -> Launch:
     *inputs, scores = arrays
-    slopes = inputs[5:] or [NO_SLOPES]
-    return decode_attention.bind(y, *inputs[:5], *slopes, scores, node.op.head_size, node.op.scale)
+    op, by_head = node.op, node.op.slopes_and_sinks(inputs[5:], NONE_BY_HEAD)
+    return decode_attention.bind(y, *inputs[:5], *by_head, scores, op.head_size, op.scale, op.cap)
 
 
 @implements(ops.CachedAttention, forward_scratch)
 def _cached_attention(node: Node[ops.CachedAttention], *arrays: Array) -> Launch:
     *first, starts = arrays[:7]
-    *slopes, claims, work = arrays[7:]
-    rest = *(slopes or [NO_SLOPES]), claims, work, node.op.head_size, node.op.scale
+    op, (*by_head, claims, work) = node.op, arrays[7:]
+    rest = *op.slopes_and_sinks(by_head, NONE_BY_HEAD), claims, work, op.head_size, op.scale, op.cap
     return attention.bind(*first, starts, starts, starts, *rest)  # every prefix is empty

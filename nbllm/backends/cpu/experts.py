@@ -26,7 +26,13 @@ per_token = compiled_copy(routing, inline)
 
 @kernel
 def route(
-    shares: Out, experts: OutInts, places: OutInts, tokens: OutInts, bounds: OutInts, logits: In
+    shares: Out,
+    experts: OutInts,
+    places: OutInts,
+    tokens: OutInts,
+    owners: OutInts,
+    bounds: OutInts,
+    logits: In,
 ) -> None:
     for t in prange(len(logits)):
         per_token.choose(shares, experts, logits, np.int64(t))
@@ -41,6 +47,7 @@ def route(
         bounds[experts[at]] -= 1
         places[at] = bounds[experts[at]]
         tokens[places[at]] = at // shares.shape[1]
+        owners[places[at]] = experts[at]
 
 
 @kernel

@@ -20,6 +20,7 @@ from nbllm.dtypes.decoders import RUN
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
 Q8_0, Q5_0, Q4_K, Q6_K = int(DType.Q8_0), int(DType.Q5_0), int(DType.Q4_K), int(DType.Q6_K)
+MXFP4 = int(DType.MXFP4)
 PAIR = 2 * RUN
 #: By a type's number, the bytes that 256 of its values take.
 BYTES_OF_256 = np.array(
@@ -117,6 +118,8 @@ def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) 
         _decode_rows(staging, stored, Q4_K, first, count)
     elif dtype == Q6_K:
         _decode_rows(staging, stored, Q6_K, first, count)
+    elif dtype == MXFP4:
+        _decode_rows(staging, stored, MXFP4, first, count)
     else:
         _decode_rows(staging, stored, dtype, first, count)
     return staging[: stored.shape[0], :count]

@@ -14,8 +14,9 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
 GELU_LINEAR, GELU_CUBIC = float32(ops.GELU_LINEAR), float32(ops.GELU_CUBIC)
+QUICK_GELU_SLOPE = float32(ops.QUICK_GELU_SLOPE)
 SATURATED, TWO, THREE = float32(-80), float32(2), float32(3)
 
 
@@ -44,6 +45,12 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
         return sigmoid(x), sigmoid(x) * sigmoid(-x)
     if curve == SOFTPLUS:
         return (ZERO if x < ZERO else x) + math.log1p(math.exp(-abs(x))), sigmoid(x)
+    if curve == EXP:
+        return math.exp(x), math.exp(x)
+    if curve == CLAMPED_QUICK_GELU:
+        u = limit if x > limit else x
+        s = sigmoid(u * QUICK_GELU_SLOPE)
+        return u * s, ZERO if x > limit else s * (ONE + u * (ONE - s) * QUICK_GELU_SLOPE)
     inner, inner_slope = x, ONE
     if curve == GELU:
         cubic = x * x * GELU_CUBIC

@@ -14,9 +14,10 @@ from typing import Any
 
 from numpy import float32, int32
 
+from nbllm.backends.cuda.activation import soft_cap
 from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS
 from nbllm.backends.cuda.compiler import device
-from nbllm.backends.cuda.reductions import INFINITY, ZERO, lanes_max, lanes_sum, larger
+from nbllm.backends.cuda.reductions import INFINITY, ONE, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.tile import clear
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
@@ -78,14 +79,17 @@ def _softmax_backward(
     query: int,
     key: int,
     scale: float,
+    cap: float,
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score."""
     logsumexp, delta, ranges, slopes = stats
     distance = _distance(query, key, ranges, 0)
     if distance >= 0:
         bias = slopes[head] * float32(int32(-distance)) if len(slopes) else ZERO
-        scores[at] = math.exp(scores[at] * scale + bias - logsumexp[head, query])
-        dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * scale
+        score = soft_cap(scores[at] * scale, cap)
+        slope = scale - scale * score * score / (cap * cap) if cap > ZERO else scale
+        scores[at] = math.exp(score + bias - logsumexp[head, query])
+        dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * slope
     else:
         scores[at] = dscores[at] = ZERO
 
@@ -116,21 +120,25 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         prefix_starts: Ints,
         prefix_stops: Ints,
         slopes: Floats,
+        sinks: Floats,
         group: int,
         size: int,
         scale: float,
+        cap: float,
     ) -> None:
         """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
         shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
         scores, sums = cuda.local.array(scores_shape, float32), cuda.local.array(sums_shape, float32)
         peaks, totals = cuda.local.array(held_rows, float32), cuda.local.array(held_rows, float32)
         (thread, head, column), first = _place(), _first_query(rows)
-        slope = slopes[head] / scale if len(slopes) else ZERO  # for a score that is not scaled yet
+        # These are for scores that are not scaled yet.
+        slope, limit = slopes[head] / scale if len(slopes) else ZERO, cap / scale
         past = int(cached[0]) if len(cached) else 0
         k, v = k[: past + len(starts)], v[: past + len(starts)]  # later rows may hold anything
         clear(sums)
         for i in range(held_rows):
-            peaks[i], totals[i] = LOWEST, ZERO
+            peaks[i] = sinks[head] / scale if len(sinks) else LOWEST
+            totals[i] = ONE if len(sinks) and thread % lanes == 0 else ZERO
         ranges = starts, prefix_starts, prefix_stops
         unseen = _unseen_keys(ranges, first, rows)
         first_key = _skip(int(prefix_starts[first]), unseen)
@@ -140,7 +148,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
                 query, peak = first + tile.own_row(thread, i), peaks[i]
                 for j in range(held_scores):
                     distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
-                    scores[i, j] -= slope * float32(int32(distance))
+                    scores[i, j] = soft_cap(scores[i, j], limit) - slope * float32(int32(distance))
                     if distance < 0:
                         scores[i, j] = -INFINITY
                     peak = larger(scores[i, j], peak)
@@ -178,6 +186,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         group: int,
         size: int,
         scale: float,
+        cap: float,
     ) -> None:
         shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
         scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
@@ -194,7 +203,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
             for i in range(held_rows):
                 for j in range(held_scores):
                     query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, cap)
             tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
             first_key = _skip(first_key + OTHER_ROWS, unseen)
         write(dq, sums, first, head, size)
@@ -215,6 +224,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         group: int,
         size: int,
         scale: float,
+        cap: float,
     ) -> None:
         """dk, dv (group·T, KV·D) stack each query head's share. The scores have a row for each key."""
         shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
@@ -235,7 +245,7 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
             for i in range(held_rows):
                 for j in range(held_scores):
                     query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, cap)
             tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
             tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
         top = head % group * len(starts)

@@ -39,7 +39,9 @@ def route_backward(dlogits: Out, dshares: In, shares: In, experts: Ints) -> None
 
 
 @warp_kernel
-def sort_routes(places: OutInts, tokens: OutInts, bounds: OutInts, experts: Ints, used: int) -> None:
+def sort_routes(
+    places: OutInts, tokens: OutInts, owners: OutInts, bounds: OutInts, experts: Ints, used: int
+) -> None:
     """A warp places one expert's routes, and each lane those within its own stretch of the list."""
     expert, lane, stretch = cuda.blockIdx.x, cuda.threadIdx.x, (len(experts) + WARP - 1) // WARP
     first, end = lane * stretch, min((lane + 1) * stretch, len(experts))
@@ -55,7 +57,7 @@ def sort_routes(places: OutInts, tokens: OutInts, bounds: OutInts, experts: Ints
         bounds[expert] = place
     for at in range(first, end):
         if experts[at] == expert:
-            places[at], tokens[place] = place, at // used
+            places[at], tokens[place], owners[place] = place, at // used, expert
             place += 1
 
 
@@ -135,11 +137,11 @@ def _linear(
 
 @implements(ops.Route)
 def _route(node: Node[ops.Route], *arrays: CardArray) -> Launch:
-    shares, experts, places, tokens, bounds, logits = arrays
+    shares, experts, places, tokens, owners, bounds, logits = arrays
     return InTurn(
         [
             route.bind((-(-shares.rows // WARP),), shares, experts, logits),
-            sort_routes.bind(bounds.shape, places, tokens, bounds, experts, node.op.used),
+            sort_routes.bind(bounds.shape, places, tokens, owners, bounds, experts, node.op.used),
         ]
     )
 

@@ -11,17 +11,24 @@ from gguf import GGUFValue, GGUFValueType
 
 from nbllm.formats.model_file import EMBEDDING, ModelFile, Respelling
 from nbllm.formats.ollama.store import ANOTHER_COPY
+from nbllm.formats.overrides import typed
 
 #: By key. None takes a key away, and a GGUFValue keeps its type.
 Changes = dict[str, Any]
 
 _PRE = "tokenizer.ggml.pre"
-_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+_ARCHITECTURES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl"}
 #: What its engine assumes of a file that names no pre-tokenizer.
-_PRE_TOKENIZERS = {"mistral3": "tekken", "qwen35": "qwen35", "qwen3": "qwen2", "qwen3moe": "qwen2"}
+_PRE_TOKENIZERS = {"mistral3": "tekken", "gpt-oss": "gpt-4o", "lfm2": "lfm2"}
+_PRE_TOKENIZERS |= dict.fromkeys(("qwen35", "qwen35moe"), "qwen35")
+_PRE_TOKENIZERS |= dict.fromkeys(("qwen3", "qwen3moe", "qwen2vl", "qwen3vl", "qwen3vlmoe"), "qwen2")
 _RENAMED_TENSORS = {
-    r"\.ssm_dt$": ".ssm_dt.bias",
-    r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale",
+    "gemma4": {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"},
+    "gpt-oss": {r"\.attn_out\.": ".attn_output.", r"\.attn_sinks$": ".attn_sinks.weight"}
+    | {r"\.ffn_norm\.": ".post_attention_norm."},
+    "lfm2": {r"^output_norm\.": "token_embd_norm."},
+    **dict.fromkeys(("qwen35", "qwen35moe"), {r"\.ssm_dt$": ".ssm_dt.bias"}),  # noqa: RUF024
 }
 _RENAMED_SETTINGS = {
     "gemma3": {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"},
@@ -36,7 +43,7 @@ _MARKS = ("rope.mrope_interleaved", "ssm.v_head_reordered", "mm.tokens_per_image
 _GEMMA3_1B, _GEMMA3_LARGER = 26, (34, 48, 62)  # by their blocks
 
 
-def _gemma3(given: dict[str, Any]) -> Changes:
+def _gemma3(given: dict[str, Any], _: ModelFile) -> Changes:
     changes: Changes = {}
     usual = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
     if given.get("attention.sliding_window", 0) < given.get("context_length", 0):
@@ -51,24 +58,70 @@ def _gemma3(given: dict[str, Any]) -> Changes:
     return {key: value for key, value in usual.items() if key not in given} | changes
 
 
-def _mistral3(given: dict[str, Any]) -> Changes:
+def _mistral3(given: dict[str, Any], _: ModelFile) -> Changes:
     """It writes zeros for what a model does not have."""
     unset = [key for key, value in given.items() if key.startswith("rope.scaling.") and not value]
     neutral = {"rope.scaling.mscale": 1, "rope.scaling.type": "default"}
     return dict.fromkeys(unset + [key for key, value in neutral.items() if given.get(key) == value])
 
 
-def _qwen35(given: dict[str, Any]) -> Changes:
-    dropped = "mrope_sections", "rope.mrope_section", "rope.mrope_interleaved", "ssm.v_head_reordered"
-    changes: Changes = dict.fromkeys(dropped)
+def _sections(given: dict[str, Any], usual: list[int]) -> Changes:
+    """It has several keys for the three sections, or none."""
+    keys = "rope.dimension_sections", "mrope_sections", "rope.mrope_section"
+    sections = next((given[key] for key in keys if given.get(key)), usual)
+    four_sections = GGUFValue([*sections, 0][:4], GGUFValueType.ARRAY, GGUFValueType.INT32)
+    return dict.fromkeys((*keys, "rope.mrope_interleaved")) | {keys[0]: four_sections}
+
+
+def _qwen35(given: dict[str, Any], _: ModelFile) -> Changes:
+    changes: Changes = {"ssm.v_head_reordered": None}
     is_reordered = given.get("ssm.v_head_reordered", True)
     if not is_reordered and given["ssm.group_count"] != given["ssm.time_step_rank"]:
         raise ValueError("ssm.v_head_reordered is false")
     if isinstance(kv_heads := given.get("attention.head_count_kv"), list):
         changes["attention.head_count_kv"] = max(kv_heads)
-    sections = given.get("rope.dimension_sections") or given.get("mrope_sections") or [11, 11, 10]
-    four_sections = GGUFValue([*sections, 0][:4], GGUFValueType.ARRAY, GGUFValueType.INT32)
-    return changes | {"rope.dimension_sections": four_sections}
+    if given.get("norm_top_k_prob") is True:
+        changes["norm_top_k_prob"] = None
+    return changes | _sections(given, [11, 11, 10])
+
+
+def _qwen2vl(given: dict[str, Any], _: ModelFile) -> Changes:
+    return _sections(given, [16, 24, 24])
+
+
+def _qwen3vl(given: dict[str, Any], _: ModelFile) -> Changes:
+    changes = {"norm_top_k_prob": None} if given.get("norm_top_k_prob") is True else {}
+    stacked = len(given.get("vision.deepstack_visual_indexes", ()))
+    return (
+        changes
+        | _sections(given, [24, 20, 20])
+        | {"n_deepstack_layers": given.get("n_deepstack_layers", stacked)}
+    )
+
+
+def _gpt_oss(given: dict[str, Any], model: ModelFile) -> Changes:
+    if "blk.0.ffn_gate_up_exps.weight" in model.tensors:
+        raise ValueError("the rows of its experts' gate and up matrices take turns")
+    width = model.tensors["blk.0.ffn_gate_exps.weight"].shape[1]
+    return {"expert_feed_forward_length": width, "rope.scaling.type": given.get("rope.scaling.type", "yarn")}
+
+
+def _lfm2(given: dict[str, Any], model: ModelFile) -> Changes:
+    """Some files have the width from before transformers adjusts it."""
+    return {"feed_forward_length": model.tensors["blk.0.ffn_gate.weight"].shape[0]}
+
+
+_MENDS = {"gemma3": _gemma3, "mistral3": _mistral3, "qwen35": _qwen35, "qwen35moe": _qwen35, "lfm2": _lfm2}
+_MENDS |= {"qwen2vl": _qwen2vl, "qwen3vl": _qwen3vl, "qwen3vlmoe": _qwen3vl, "gpt-oss": _gpt_oss}
+
+
+def _architecture(model: ModelFile) -> Changes:
+    theirs = model.architecture
+    if not (ours := _ARCHITECTURES.get(theirs)):
+        return {}
+    own = {key: each for key, each in model.metadata.items() if key.startswith(f"{theirs}.")}
+    renamed = {ours + key.removeprefix(theirs): each for key, each in own.items()}
+    return dict.fromkeys(own) | renamed | {"general.architecture": ours}
 
 
 def _settings(model: ModelFile) -> Changes:
@@ -79,8 +132,8 @@ def _settings(model: ModelFile) -> Changes:
     changes: Changes = dict.fromkeys(renamed)
     changes |= {renamed[old]: stored[old] for old in renamed if old in stored}
     given = {renamed.get(key, key): each.value for key, each in stored.items()}
-    if mend := {"gemma3": _gemma3, "mistral3": _mistral3, "qwen35": _qwen35}.get(model.architecture):
-        changes |= mend(given)
+    if mend := _MENDS.get(model.architecture):
+        changes |= mend(given, model)
     return {prefix + key: value for key, value in changes.items()}
 
 
@@ -94,6 +147,8 @@ def _vocabulary(model: ModelFile) -> Changes:
     has_merges = "tokenizer.ggml.merges" in model.metadata
     if model.architecture == "gemma4" and has_merges and model.get("tokenizer.ggml.model", str) == "llama":
         changes["tokenizer.ggml.model"] = "gemma4"
+    if model.architecture in ("gemma2", "gemma3") and SPACE_PREFIX not in model.metadata:
+        changes[SPACE_PREFIX] = False
     if model.architecture == "gemma3" and (embedding := model.tensors.get(EMBEDDING)):
         for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type")):
             if len(values := model.get(key, list, [])) > embedding.shape[0]:  # an image's marker has no row
@@ -107,31 +162,35 @@ def is_from_ollama(model: ModelFile) -> bool:
     keys = ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"]
     keys += [f"{model.architecture}.{mark}" for mark in marks]
     is_gemma4 = (model.get(_PRE, str, ""), model.get("tokenizer.ggml.model", str, "")) == ("gemma4", "llama")
-    return bool(model.serving or model.respelling or is_gemma4 or any(key in model.metadata for key in keys))
+    is_lfm2 = model.architecture == "lfm2" and "output_norm.weight" in model.tensors
+    is_marked = is_gemma4 or is_lfm2 or model.architecture in _ARCHITECTURES
+    return bool(model.serving or model.respelling or is_marked or any(key in model.metadata for key in keys))
 
 
-def _our_name(name: str) -> str:
-    for pattern, ending in _RENAMED_TENSORS.items():
-        name = re.sub(pattern, ending, name)
+def _our_name(architecture: str, name: str) -> str:
+    for pattern, replacement in _RENAMED_TENSORS.get(architecture, {}).items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 
-def _typed(value: Any) -> GGUFValue | None:
-    return value if value is None or isinstance(value, GGUFValue) else GGUFValue(value, _TYPES[type(value)])
+def _changed(model: ModelFile, changes: Changes) -> ModelFile:
+    values = {key: x if x is None or isinstance(x, GGUFValue) else typed(x) for key, x in changes.items()}
+    return replace(model, metadata={key: x for key, x in (model.metadata | values).items() if x is not None})
 
 
 def as_in_llama_cpp(model: ModelFile) -> ModelFile:
     if not is_from_ollama(model):
         return model
+    renaming = _architecture(model)
+    ours = _changed(model, renaming)
     try:
-        changes = {key: _typed(value) for key, value in (_settings(model) | _vocabulary(model)).items()}
-    except (TypeError, ValueError, KeyError) as error:
+        changes = _settings(ours) | _vocabulary(ours)
+        ours = _changed(ours, changes)
+    except (TypeError, ValueError, LookupError) as error:
         raise model.error(
             f"its settings are of a variant that nbllm does not know ({error}). {ANOTHER_COPY}"
         ) from None
-    metadata = {key: value for key, value in (model.metadata | changes).items() if value is not None}
-    tensors = {_our_name(name): tensor for name, tensor in model.tensors.items()}
-    their_metadata = {key: model.metadata.get(key) for key in changes}
-    their_names = {_our_name(name): name for name in model.tensors}
-    respelling = Respelling(their_metadata, their_names)
-    return replace(model, metadata=metadata, tensors=tensors, respelling=respelling)
+    their_metadata = {key: model.metadata.get(key) for key in renaming | changes}
+    their_names = {_our_name(ours.architecture, name): name for name in model.tensors}
+    tensors = {name: model.tensors[theirs] for name, theirs in their_names.items()}
+    return replace(ours, tensors=tensors, respelling=Respelling(their_metadata, their_names))

@@ -46,6 +46,7 @@ def modelfile_text(path: Path, model: Path, serving: Serving) -> str:
     texts = [("TEMPLATE", serving.template), ("SYSTEM", serving.system)]
     texts += [(f"MESSAGE {_word('role', each['role'])}", each["content"]) for each in serving.messages]
     lines = [f"FROM {_location(each, path)}" for each in (model, *serving.projectors)]
+    lines += [f"DRAFT {_location(each, path)}" for each in serving.drafts]
     lines += [f"{name.upper()} {_word(name, value)}" for name, value in serving.named.items()]
     lines += [f"{name} {_quoted(name.lower(), text)}" for name, text in texts if text is not None]
     lines += _parameters(serving.parameters)

@@ -106,6 +106,7 @@ class _Model:
             messages=[{"role": str(each["role"]), "content": str(each["content"])} for each in messages],
             licenses=self.texts("license"),
             projectors=self.layers("projector"),
+            drafts=self.layers("draft"),
             named={key: str(config[key]) for key in ("renderer", "parser", "requires") if config.get(key)},
         )
 

@@ -1,4 +1,4 @@
-"""One file per architecture, named as GGUF names it."""
+"""One file per architecture, named as GGUF names it, with underscores for hyphens."""
 
 import importlib
 import pkgutil
@@ -24,7 +24,8 @@ class Architecture(Protocol):
 
 def architectures() -> dict[str, Architecture]:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    return {name: cast(Architecture, importlib.import_module(f"{__name__}.{name}")) for name in names}
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+    return {name.replace("_", "-"): cast(Architecture, module) for name, module in modules.items()}
 
 
 def architecture_of(model: ModelFile) -> Architecture:

@@ -22,7 +22,7 @@ def forward(blocks: Blocks) -> Tensor:
     alibi = 8 if size.layers == _ALIBI_LAYERS else 0
     blocks.weights.stored(HEAD, (size.vocabulary, size.width))  # it is never tied
     for layer in blocks.layers():
-        x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope, alibi)
+        x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope, alibi=alibi)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
     return blocks.rms_norm("output_norm", x)
 

@@ -6,24 +6,16 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
-from nbllm.models.blocks.rotary import read_base
+from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
+from nbllm.models.blocks.sliding import windows
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
 from nbllm.models.hf.layouts import Layout
-from nbllm.models.hyperparameters import WINDOW, Hyperparameters
+from nbllm.models.hf.sliding import layer_types, read_period
+from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = QKV
-_PERIOD, _LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
-
-
-def _sliding(layers: int, period: int) -> list[bool]:
-    """The last block of each period sees everything."""
-    return [not period or number % period < period - 1 for number in range(layers)]
-
-
-def _windows(size: Hyperparameters) -> list[int]:
-    window, period = size.count(WINDOW, 0, least=0), size.count(_PERIOD, 6, least=0)
-    return [window * slides for slides in _sliding(size.layers, period)]
+_PERIOD = 6
 
 
 def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
@@ -33,12 +25,12 @@ def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
 
 def forward(blocks: Blocks) -> Tensor:
     size, wide = blocks.size, Rope(blocks, halves=True)
-    unscaled = replace(wide.settings, base=read_base(size, _LOCAL_BASE), stretch=1.0)
+    unscaled = replace(wide.settings, base=read_base(size, LOCAL_BASE), stretch=1.0)
     local = Rope(blocks, halves=True, settings=unscaled)
     scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
     blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
-    for layer, window in zip(blocks.layers(), _windows(size), strict=True):
+    for layer, window in zip(blocks.layers(), windows(size, _PERIOD, 0), strict=True):
         rope = local if window else wide
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         q = blocks.rms_norm(f"{layer}.attn_q_norm", q, size.head_size)
@@ -53,23 +45,17 @@ def forward(blocks: Blocks) -> Tensor:
 def _read(config: Config) -> Entries:
     sizes = [config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")]
     config.require("query_pre_attn_scalar", _score_divisor(*sizes))
-    period = config.get("sliding_window_pattern _sliding_window_pattern") or 6
-    if kinds := config.get("layer_types"):
-        layers, sliding = sizes[0], [kind == "sliding_attention" for kind in kinds]
-        candidates = period, *range(layers + 1)
-        period = next((each for each in candidates if _sliding(layers, each) == sliding), None)
-        if period is None:
-            raise config.error("layer_types does not repeat regularly, which a gemma3 GGUF cannot express.")
+    period = read_period(config, config.get("sliding_window_pattern _sliding_window_pattern") or _PERIOD)
     local = config.rope("sliding_attention")
     local.require("rope_type", "default")
-    return {_PERIOD: period, _LOCAL_BASE: float(local.get("rope_theta") or config["rope_local_base_freq"])}
+    return {PATTERN: period, LOCAL_BASE: float(local.get("rope_theta") or config["rope_local_base_freq"])}
 
 
 def _write(size: Hyperparameters) -> Entries:
     return {
         "query_pre_attn_scalar": _score_divisor(size.layers, size.width, size.heads, size.head_size),
-        "layer_types": [("full_attention", "sliding_attention")[window > 0] for window in _windows(size)],
-        "rope_local_base_freq": size.number(_LOCAL_BASE, 10_000.0),
+        "layer_types": layer_types(windows(size, _PERIOD, 0)),
+        "rope_local_base_freq": size.number(LOCAL_BASE, 10_000.0),
     }
 
 

@@ -10,11 +10,20 @@ from nbllm.formats.model_file import PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION
 from nbllm.graph import experts, ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import Blocks, Rope, gated_feed_forward, mix, route, with_earlier
-from nbllm.models.blocks.rotary import read_base
+from nbllm.models.blocks import (
+    Blocks,
+    Rope,
+    gated_feed_forward,
+    mix,
+    project,
+    route,
+    through_experts,
+    with_earlier,
+)
+from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
 from nbllm.models.hf import gemma4 as settings
-from nbllm.models.hf.gemma4 import LOCAL_BASE, LOCAL_HEAD, PATTERN, PER_LAYER, SHARED
-from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW
+from nbllm.models.hf.gemma4 import LOCAL_HEAD, PER_LAYER, SHARED
+from nbllm.models.hyperparameters import PATTERN, RMS_EPSILON, WINDOW
 
 BIASED = ()
 COUNTERPARTS = settings.COUNTERPARTS
@@ -41,12 +50,21 @@ def _per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
     return blocks.split(blocks.apply(ops.Copy(0.5**0.5), blocks.add(y, own)), *[width] * size.layers)
 
 
-def _keys_and_values(blocks: Blocks, layer: str, x: Tensor, rope: Rope, heads: int) -> tuple[Tensor, Tensor]:
+def _projections(blocks: Blocks, layer: str, x: Tensor, widths: list[int], has_own_kv: bool) -> list[Tensor]:
     """Where there is no matrix for the values, that of the keys serves both."""
-    k = blocks.linear(f"{layer}.attn_k", x, heads * rope.head_size)
-    v = blocks.linear(f"{layer}.attn_v", x, k.shape[1]) if blocks.has(f"{layer}.attn_v") else k
+    if blocks.has(f"{layer}.attn_qkv") or (has_own_kv and blocks.has(f"{layer}.attn_v")):
+        return project(blocks, layer, x, widths)
+    q = blocks.linear(f"{layer}.attn_q", x, widths[0])
+    return [q, *[blocks.linear(f"{layer}.attn_k", x, widths[1])] * 2] if has_own_kv else [q]
+
+
+def _keys_and_values(blocks: Blocks, layer: str, rope: Rope, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     k = rope(blocks.rms_norm(f"{layer}.attn_k_norm", k, rope.head_size))
     return with_earlier(blocks, layer, k, blocks.unweighted_norm(v, rope.head_size))
+
+
+def _geglu(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
+    return blocks.apply(ops.Activation(Curve.GELU), gate, up)
 
 
 def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
@@ -54,22 +72,16 @@ def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
     scale = blocks.weights.take(f"{layer}.ffn_gate_inp.scale", size.width)
     normed = blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
     seen = blocks.apply(ops.Copy(size.width**-0.5), normed)
-    shares, chosen, places, tokens, bounds = route(blocks, layer, seen)
-    rows = blocks.apply(ops.GetRows(), blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x), tokens)
-    if blocks.has(f"{layer}.ffn_gate_up_exps"):
-        both = blocks.expert_linear(f"{layer}.ffn_gate_up_exps", rows, 2 * width, bounds)
-        gate, up = blocks.split(both, width, width)
-    else:
-        gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, bounds)
-        up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, bounds)
-    rows = blocks.apply(ops.Activation(Curve.GELU), gate, up)
-    rows = blocks.expert_linear(f"{layer}.ffn_down_exps", rows, size.width, bounds)
+    routes = route(blocks, layer, seen)
+    rows = through_experts(
+        blocks, layer, blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x), routes, width, _geglu
+    )
 
     by_expert = blocks.weights.take(f"{layer}.ffn_down_exps.scale", size.count("expert_count"))
     weights = blocks.repeated(by_expert, 1)
-    weights = blocks.apply(ops.GetRows(), blocks.apply(ops.Reshape(1), weights), chosen)
-    shares = blocks.multiply(shares, blocks.apply(ops.Reshape(shares.shape[1]), weights))
-    mixed = blocks.apply(experts.MixExperts(), rows, shares, places)
+    weights = blocks.apply(ops.GetRows(), blocks.apply(ops.Reshape(1), weights), routes.experts)
+    shares = blocks.multiply(routes.shares, blocks.apply(ops.Reshape(routes.shares.shape[1]), weights))
+    mixed = blocks.apply(experts.MixExperts(), rows, shares, routes.places)
     return blocks.rms_norm(f"{layer}.post_ffw_norm_2", mixed)
 
 
@@ -93,10 +105,11 @@ def forward(blocks: Blocks) -> Tensor:
     for number, layer in enumerate(blocks.layers()):
         kind, y = sliding[number], blocks.rms_norm(f"{layer}.attn_norm", x)
         rope, window = ropes[kind], size.count(WINDOW) * kind
-        q = blocks.linear(f"{layer}.attn_q", y, size.heads * rope.head_size)
+        heads = size.heads, kv_heads[number], kv_heads[number]
+        q, *kv = _projections(blocks, layer, y, [count * rope.head_size for count in heads], number < own_kv)
         q = rope(blocks.rms_norm(f"{layer}.attn_q_norm", q, rope.head_size))
         if number < own_kv:
-            latest[kind] = _keys_and_values(blocks, layer, y, rope, kv_heads[number])
+            latest[kind] = _keys_and_values(blocks, layer, rope, *kv)
         else:  # the released files have them all the same
             blocks.weights.unused -= {f"{layer}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
         y = mix(blocks, layer, q, *latest[kind], window=window, scale=1.0, head_size=rope.head_size)

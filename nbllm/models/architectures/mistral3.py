@@ -26,7 +26,7 @@ def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
         return None
     factors = np.repeat(1 + beta * np.log1p(np.arange(spans)), original)[:, None]
     own = blocks.apply(ops.GetRows(), blocks.constant("query_growth", factors), blocks.input("positions"))
-    return blocks.apply(ops.Linear(), own, blocks.constant("ones", np.ones((width, 1))))
+    return blocks.widened(own, width)
 
 
 def forward(blocks: Blocks) -> Tensor:

@@ -7,11 +7,11 @@ from nbllm.models.hf.counterpart import BLOCK_MODULES, Counterpart
 BIASED = QKV
 
 
-def attention(blocks: Blocks, layer: str, x: Tensor, rope: Rope) -> Tensor:
+def attention(blocks: Blocks, layer: str, x: Tensor, rope: Rope, window: int = 0) -> Tensor:
     q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
     q = blocks.rms_norm(f"{layer}.attn_q_norm", q, blocks.size.head_size)
     k = blocks.rms_norm(f"{layer}.attn_k_norm", k, blocks.size.head_size)
-    return attend(blocks, layer, rope(q), rope(k), v, x)
+    return attend(blocks, layer, rope(q), rope(k), v, x, window=window)
 
 
 def forward(blocks: Blocks) -> Tensor:

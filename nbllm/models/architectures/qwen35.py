@@ -1,5 +1,6 @@
 """Qwen3.5's dense text models. Most blocks have a gated delta net, and every few have gated attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,73 +9,78 @@ from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import Blocks, Rope, delta_heads, delta_net, gated_feed_forward, mix, with_earlier
+from nbllm.models.blocks import (
+    Blocks,
+    Rope,
+    delta_heads,
+    delta_net,
+    gated_feed_forward,
+    mix,
+    project,
+    with_earlier,
+)
+from nbllm.models.blocks.rotary import SECTIONS, check_sections
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hf.layouts import Layout
+from nbllm.models.hf.qwen_vl import read_sections
 from nbllm.models.hf.rope import write_rope
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()
-_PERIOD, _SECTIONS = "full_attention_interval", "rope.dimension_sections"
+_PERIOD, _RECURRENT = "full_attention_interval", "attention.recurrent_layers"
+_KINDS = ("full_attention", "linear_attention")
 
 
-def _kinds(layers: int, period: int) -> list[str]:
-    return ["linear_attention" if (number + 1) % period else "full_attention" for number in range(layers)]
+def _periodic(layers: int, period: int) -> list[bool]:
+    return [(number + 1) % period > 0 for number in range(layers)]
 
 
-def _check_sections(size: Hyperparameters, pairs: int) -> None:
-    """Pairs take turns at an image's three axes, which in a text are all the position. Others stand still."""
-    sections = [*size.numbers(_SECTIONS), 0, 0, 0]
-    places = (pair % max(1, sum(sections)) for pair in range(pairs))
-    if any(place >= 3 * sections[place % 3] for place in places):
-        raise size.refuse(_SECTIONS, "which leaves some pairs without a position in llama.cpp")
+def _recurrent_blocks(size: Hyperparameters) -> list[bool]:
+    """Newer files have a flag for each block, which overrules the period."""
+    periodic = _periodic(size.layers, size.count(_PERIOD, 4))
+    return list(map(bool, size.by_layer(_RECURRENT, least=0, most=1))) if size.has(_RECURRENT) else periodic
 
 
 def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Rope) -> Tensor:
     size = blocks.size
     head, width = size.head_size, size.heads * size.head_size
+    both, k, v = project(blocks, layer, x, [2 * width, size.kv_heads * head, size.kv_heads * head])
     # Each head's query is followed by its gate. With a row for each head, they are two halves.
-    both = blocks.apply(ops.Reshape(2 * head), blocks.linear(f"{layer}.attn_q", x, 2 * width))
-    q, gate = blocks.split(both, head, head)
+    q, gate = blocks.split(blocks.apply(ops.Reshape(2 * head), both), head, head)
     q = blocks.apply(ops.Reshape(width), blocks.rms_norm(f"{layer}.attn_q_norm", q))
-    k, v = (blocks.linear(f"{layer}.attn_{part}", x, size.kv_heads * head) for part in "kv")
     k = blocks.rms_norm(f"{layer}.attn_k_norm", k, head)
     y = mix(blocks, layer, rope(q), *with_earlier(blocks, layer, rope(k), v))
     y = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.apply(ops.Reshape(width), gate), y)
     return blocks.linear(f"{layer}.attn_output", y, size.width, residual)
 
 
-def forward(blocks: Blocks) -> Tensor:
+def forward(blocks: Blocks, feed_forward: Callable[..., Tensor] = gated_feed_forward) -> Tensor:
     size, x, rope = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
-    _check_sections(size, rope.settings.columns // 2)
-    for layer, kind in zip(blocks.layers(), _kinds(size.layers, size.count(_PERIOD, 4)), strict=True):
+    check_sections(size, interleaved=True)
+    for layer, is_recurrent in zip(blocks.layers(), _recurrent_blocks(size), strict=True):
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
-        if kind == "full_attention":
-            x = _attention(blocks, layer, y, x, rope)
-        else:
-            x = delta_net(blocks, layer, y, x)
-        x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.post_attention_norm", x), x)
+        x = delta_net(blocks, layer, y, x) if is_recurrent else _attention(blocks, layer, y, x, rope)
+        x = feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.post_attention_norm", x), x)
     return blocks.rms_norm("output_norm", x)
 
 
 def _read(config: Config) -> Entries:
     layers, head_size = config["num_hidden_layers"], config["linear_key_head_dim"]
     config.require("linear_value_head_dim", head_size)
-    kinds = config.get("layer_types") or _kinds(layers, config[_PERIOD])
-    period = [*kinds, "full_attention"].index("full_attention") + 1
-    if kinds != _kinds(layers, period):
-        raise config.error("layer_types does not repeat regularly, which a qwen35 GGUF cannot express.")
-    sections = [*map(int, config.rope().get("mrope_section") or (11, 11, 10)), 0][:4]
+    recurrent = [bool(_KINDS.index(kind)) for kind in config.get("layer_types") or ()]
+    recurrent = recurrent or _periodic(layers, config[_PERIOD])
+    period = [*recurrent, False].index(False) + 1
+    order = {_PERIOD: period} if recurrent == _periodic(layers, period) else {_RECURRENT: recurrent}
     inner_size = config["linear_num_value_heads"] * head_size
-    return {_PERIOD: period, _SECTIONS: sections, "ssm.inner_size": inner_size}
+    return {**order, SECTIONS: read_sections(config, (11, 11, 10)), "ssm.inner_size": inner_size}
 
 
 def _write(size: Hyperparameters) -> Entries:
     scaling = write_rope(size, ())["rope_scaling"] or {"rope_type": "default"}
     return {
-        "rope_scaling": scaling | {"mrope_section": size.numbers(_SECTIONS)[:3], "mrope_interleaved": True},
-        "layer_types": _kinds(size.layers, size.count(_PERIOD, 4)),
+        "rope_scaling": scaling | {"mrope_section": size.numbers(SECTIONS)[:3], "mrope_interleaved": True},
+        "layer_types": [_KINDS[is_recurrent] for is_recurrent in _recurrent_blocks(size)],
         "linear_value_head_dim": size.count("ssm.state_size"),
         "partial_rotary_factor": size.count("rope.dimension_count", size.head_size) / size.head_size,
     }

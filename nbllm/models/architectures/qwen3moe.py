@@ -9,32 +9,30 @@ BIASED = QKV
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, x, rope = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
-    width = size.count("expert_feed_forward_length", 0, least=0)
-    width = width or size.feed_forward // size.count("expert_used_count")
+    x, rope, width = blocks.embedding(), Rope(blocks, halves=True), blocks.size.expert_width
     for layer in blocks.layers():
         x = qwen3.attention(blocks, layer, x, rope)
         x = mixture_of_experts(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x, width)
     return blocks.rms_norm("output_norm", x)
 
 
+EXPERT_SETTINGS = {
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+EXPERT_MODULES = {"ffn_gate_inp": "mlp.gate"} | {
+    f"ffn_{part}_exps": f"mlp.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")
+}
 (_DENSE,) = qwen3.COUNTERPARTS
 COUNTERPARTS = (
     Counterpart(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        settings=SETTINGS
-        | {
-            "expert_count": "num_experts num_local_experts",
-            "expert_used_count": "num_experts_per_tok",
-            "expert_feed_forward_length": "moe_intermediate_size",
-        },
+        settings=SETTINGS | EXPERT_SETTINGS,
         defaults={"norm_topk_prob": False, "use_sliding_window": False},
         fixed=_DENSE.fixed
         | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
-        block_modules=ATTENTION_MODULES
-        | qwen3.HEAD_NORMS
-        | {"ffn_gate_inp": "mlp.gate"}
-        | {f"ffn_{part}_exps": f"mlp.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")},
+        block_modules=ATTENTION_MODULES | qwen3.HEAD_NORMS | EXPERT_MODULES,
     ),
 )

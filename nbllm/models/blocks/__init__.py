@@ -2,9 +2,16 @@
 
 from nbllm.models.blocks.attention import QKV, attend, mix, project, self_attention, with_earlier
 from nbllm.models.blocks.cache import KvCache
+from nbllm.models.blocks.convolution import short_convolution
 from nbllm.models.blocks.core import Blocks
 from nbllm.models.blocks.delta_net import delta_heads, delta_net
-from nbllm.models.blocks.feed_forward import feed_forward, gated_feed_forward, mixture_of_experts, route
+from nbllm.models.blocks.feed_forward import (
+    feed_forward,
+    gated_feed_forward,
+    mixture_of_experts,
+    route,
+    through_experts,
+)
 from nbllm.models.blocks.head import Head
 from nbllm.models.blocks.rotary import Rope, RopeSettings
 
@@ -29,5 +36,7 @@ __all__ = [
     "project",
     "route",
     "self_attention",
+    "short_convolution",
+    "through_experts",
     "with_earlier",
 ]

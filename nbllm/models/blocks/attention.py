@@ -1,5 +1,6 @@
 """Self-attention, whole or in its two halves, between which an architecture can do what it likes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,10 @@ def alibi_slopes(heads: int, largest_bias: float) -> Array:
     return np.exp2(-largest_bias * steps / whole)
 
 
-def project(blocks: Blocks, layer: str, x: Tensor) -> list[Tensor]:
+def project(blocks: Blocks, layer: str, x: Tensor, widths: Sequence[int] = ()) -> list[Tensor]:
     """The queries, keys and values, from three matrices or from one that stacks them."""
     size = blocks.size
-    widths = [heads * size.head_size for heads in (size.heads, size.kv_heads, size.kv_heads)]
+    widths = widths or [heads * size.head_size for heads in (size.heads, size.kv_heads, size.kv_heads)]
     if blocks.has(f"{layer}.attn_qkv"):
         return blocks.split(blocks.linear(f"{layer}.attn_qkv", x, sum(widths)), *widths)
     return [blocks.linear(f"{layer}.{name}", x, width) for name, width in zip(QKV, widths, strict=False)]
@@ -50,21 +51,28 @@ def mix(
     window: int = 0,
     scale: float | None = None,
     head_size: int | None = None,
+    cap: float = 0,
+    has_sinks: bool = False,
 ) -> Tensor:
-    """`alibi` is ALiBi's largest bias, and a token sees the last `window` tokens. Zero turns either off."""
+    """`alibi` is ALiBi's largest bias, a token sees the last `window` tokens, and `cap` bounds the scores.
+
+    Zero turns each of them off.
+    """
     head_size, starts = head_size or blocks.size.head_size, blocks.input("starts", window)
     if q.shape[1] % k.shape[1]:
         raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
-    slopes = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
-    scale, name = scale or head_size**-0.5, f"{layer}.attn"
+    by_head = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
+    if has_sinks:
+        by_head = blocks.weights.take(f"{layer}.attn_sinks.weight", blocks.size.heads)
+    fields, name = (head_size, scale or head_size**-0.5, cap, has_sinks), f"{layer}.attn"
     if blocks.cache and blocks.cache.is_decoding:
         places = blocks.input("places")
-        return blocks.apply(ops.DecodeAttention(head_size, scale), places, q, k, v, starts, slopes, name=name)
+        return blocks.apply(ops.DecodeAttention(*fields), places, q, k, v, starts, by_head, name=name)
     if blocks.cache:
         past = blocks.input("past")
-        return blocks.apply(ops.CachedAttention(head_size, scale), past, q, k, v, starts, slopes, name=name)
+        return blocks.apply(ops.CachedAttention(*fields), past, q, k, v, starts, by_head, name=name)
     prefixes = blocks.input("prefix_starts", window), blocks.input("prefix_stops", window)
-    mixed = blocks.apply(ops.Attention(head_size, scale), q, k, v, starts, *prefixes, slopes, name=name)
+    mixed = blocks.apply(ops.Attention(*fields), q, k, v, starts, *prefixes, by_head, name=name)
     # After the last attention no row bears on another, so those that are not scored can be dropped.
     return blocks.scored(mixed) if blocks.is_in_last_layer else mixed
 
@@ -84,9 +92,9 @@ def attend(
 
 
 def self_attention(
-    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Rope | None = None, alibi: float = 0
+    blocks: Blocks, layer: str, x: Tensor, residual: Tensor | None, rope: Rope | None = None, **options: Any
 ) -> Tensor:
     q, k, v = project(blocks, layer, x)
     if rope:
         q, k = rope(q), rope(k)
-    return attend(blocks, layer, q, k, v, residual, alibi=alibi)
+    return attend(blocks, layer, q, k, v, residual, **options)

@@ -16,6 +16,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks.cache import KvCache
 from nbllm.models.blocks.head import Head
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
+from nbllm.models.parametrization import NegativeExponential
 from nbllm.models.weights import Weights
 
 
@@ -93,11 +94,15 @@ class Blocks:
         zeros.shape = (rows, *vector.shape)  # NumPy has dropped any mark on `rows`
         return self.add(zeros, vector)
 
+    def widened(self, column: Tensor, width: int) -> Tensor:
+        """So many copies of a single column."""
+        return self.apply(ops.Linear(), column, self.constant("ones", np.ones((width, 1))))
+
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
 
-    def _bias(self, name: str, size: int) -> Tensor | None:
-        return self.weights.take(f"{name}.bias", size) if f"{name}.bias" in self.model.tensors else None
+    def _bias(self, name: str, *shape: int) -> Tensor | None:
+        return self.weights.take(f"{name}.bias", *shape) if f"{name}.bias" in self.model.tensors else None
 
     def embedding(self) -> Tensor:
         table = self.weights.layer(EMBEDDING, self.size.vocabulary, self.size.width)
@@ -120,10 +125,21 @@ class Blocks:
             x, residual = self._with_the_same_rows(x, residual)
         return layer.apply(self.graph, ops.Linear(), x, addend=self.add(residual, bias) if residual else bias)
 
-    def expert_linear(self, name: str, x: Tensor, outputs: int, bounds: Tensor) -> Tensor:
+    def expert_linear(self, name: str, x: Tensor, outputs: int, routes: experts.Routes) -> Tensor:
         self.linear_weights.append(f"{name}.weight")
-        layer = self.weights.layer(f"{name}.weight", bounds.shape[0] - 1, outputs, x.shape[1])
-        return layer.apply(self.graph, experts.ExpertLinear(int(self.rows)), x, bounds)
+        count = routes.bounds.shape[0] - 1
+        layer = self.weights.layer(f"{name}.weight", count, outputs, x.shape[1])
+        biases = self._bias(name, count, outputs) if name.rpartition(".")[2] in self._biased else None
+        addend = self.apply(ops.GetRows(), biases, routes.owners) if biases else None
+        return layer.apply(self.graph, experts.ExpertLinear(int(self.rows)), x, routes.bounds, addend)
+
+    def negative_rows(self, name: str, size: int) -> Tensor:
+        """A vector that must stay below zero, repeated for each token."""
+        vector = self.weights.negative(name, size)
+        rows = self.repeated(vector.weight, self.rows)
+        if isinstance(vector, NegativeExponential):
+            return self.apply(ops.Copy(-1.0), self.apply(ops.Activation(ops.Curve.EXP), rows))
+        return rows
 
     def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
         """Over each run of `size` columns; by default, over all."""

@@ -6,6 +6,7 @@ from nbllm.graph import ops, recurrent
 from nbllm.graph.graph import Node
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks.convolution import convolved
 from nbllm.models.blocks.core import Blocks
 from nbllm.models.hyperparameters import Hyperparameters
 
@@ -25,20 +26,6 @@ def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
     return groups, heads, head_size
 
 
-def _convolved(blocks: Blocks, name: str, x: Tensor) -> Tensor:
-    (rows, channels), taps = x.shape, blocks.size.count("ssm.conv_kernel", least=2)
-    weight, nodes = blocks.weights.take(f"{name}.weight", channels, taps), blocks.graph.nodes
-    if not blocks.cache:
-        return blocks.apply(recurrent.Convolution(), x, weight, blocks.input("starts"), name=name)
-    earlier, joined = blocks.cache.state(name, taps - 1, channels), Tensor(name, (taps - 1 + rows, channels))
-    nodes.append(Node(ops.Zero(), (joined,)))
-    nodes.append(Node(ops.Copy(), (joined.rows(0, taps - 1),), (earlier,)))
-    nodes.append(Node(ops.Copy(), (joined.rows(taps - 1, taps - 1 + rows),), (x,)))
-    nodes.append(Node(ops.GetRows(), (earlier,), (joined, blocks.input("latest_rows", size=taps - 1))))
-    y = blocks.apply(recurrent.Convolution(), joined, weight, blocks.input("zeros", size=taps - 1 + rows))
-    return y.rows(taps - 1, taps - 1 + rows)
-
-
 def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int) -> Tensor:
     if not blocks.cache:
         return blocks.apply(recurrent.DeltaRule(), *inputs, blocks.input("starts"), name=name)
@@ -52,16 +39,16 @@ def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int)
 def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
     groups, heads, head_size = delta_heads(blocks.size)
     widths = groups * head_size, groups * head_size, heads * head_size
-    mixed = _convolved(blocks, f"{layer}.ssm_conv1d", blocks.linear(f"{layer}.attn_qkv", x, sum(widths)))
+    mixed = blocks.linear(f"{layer}.attn_qkv", x, sum(widths))
+    mixed = convolved(blocks, f"{layer}.ssm_conv1d", mixed, blocks.size.count("ssm.conv_kernel", least=2))
     q, k, v = blocks.split(blocks.apply(ops.Activation(Curve.SILU), mixed), *widths)
     # Keys get length one, and queries 1 / √D. RMSNorm alone would give them √D.
     unit = ops.Norm(LENGTH_EPSILON / head_size)
     q = blocks.apply(unit, q, blocks.constant("query_scale", np.full(head_size, 1 / head_size)))
     k = blocks.apply(unit, k, blocks.constant("key_scale", np.full(head_size, head_size**-0.5)))
 
-    step_bias, rates = (blocks.weights.take(f"{layer}.{name}", heads) for name in ("ssm_dt.bias", "ssm_a"))
-    steps = blocks.linear(f"{layer}.ssm_alpha", x, heads, step_bias)
-    g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.repeated(rates, blocks.rows))
+    steps = blocks.linear(f"{layer}.ssm_alpha", x, heads, blocks.weights.take(f"{layer}.ssm_dt.bias", heads))
+    g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.negative_rows(f"{layer}.ssm_a", heads))
     beta = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.linear(f"{layer}.ssm_beta", x, heads))
 
     y = _remembered(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)

@@ -1,6 +1,9 @@
 """The feed-forward half of a transformer block: plain, gated, or a mixture of gated experts."""
 
+from collections.abc import Callable
+
 from nbllm.graph import experts, ops
+from nbllm.graph.experts import Routes
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
@@ -33,20 +36,40 @@ def gated_feed_forward(
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
 
-def route(blocks: Blocks, layer: str, x: Tensor) -> tuple[Tensor, ...]:
+def route(blocks: Blocks, layer: str, x: Tensor) -> Routes:
     """Each token goes to the experts that the router ranks highest, and their shares sum to one."""
     count, used = blocks.size.count("expert_count"), blocks.size.count("expert_used_count")
     if used > count:
         raise blocks.size.refuse("expert_used_count", f"and there are only {count} experts")
     logits = blocks.linear(f"{layer}.ffn_gate_inp", x, count)
-    return blocks.graph.apply_all(experts.Route(used), logits, name=f"{layer}.route")
+    return Routes(*blocks.graph.apply_all(experts.Route(used), logits, name=f"{layer}.route"))
 
 
-def mixture_of_experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int) -> Tensor:
-    shares, _, places, tokens, bounds = route(blocks, layer, x)
-    rows = blocks.apply(ops.GetRows(), x, tokens)
-    gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, bounds)
-    up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, bounds)
-    hidden = blocks.apply(ops.Activation(Curve.SILU), gate, up, name=f"{layer}.ffn")
-    rows = blocks.expert_linear(f"{layer}.ffn_down_exps", hidden, blocks.size.width, bounds)
-    return blocks.add(blocks.apply(experts.MixExperts(), rows, shares, places), residual)
+def swiglu(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
+    return blocks.apply(ops.Activation(Curve.SILU), gate, up)
+
+
+#: Makes an expert's hidden values of its two products.
+Gating = Callable[[Blocks, Tensor, Tensor], Tensor]
+
+
+def through_experts(
+    blocks: Blocks, layer: str, x: Tensor, routes: Routes, width: int, gating: Gating
+) -> Tensor:
+    """A row for each route. The gate and up matrices may be stacked as one."""
+    rows = blocks.apply(ops.GetRows(), x, routes.tokens)
+    if blocks.has(f"{layer}.ffn_gate_up_exps"):
+        both = blocks.expert_linear(f"{layer}.ffn_gate_up_exps", rows, 2 * width, routes)
+        gate, up = blocks.split(both, width, width)
+    else:
+        gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, routes)
+        up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, routes)
+    return blocks.expert_linear(f"{layer}.ffn_down_exps", gating(blocks, gate, up), blocks.size.width, routes)
+
+
+def mixture_of_experts(
+    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int, gating: Gating = swiglu
+) -> Tensor:
+    routes = route(blocks, layer, x)
+    rows = through_experts(blocks, layer, x, routes, width, gating)
+    return blocks.add(blocks.apply(experts.MixExperts(), rows, routes.shares, routes.places), residual)

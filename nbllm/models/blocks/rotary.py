@@ -17,6 +17,7 @@ SCALINGS = ("none", "linear", "yarn", "longrope")
 #: slows those that turn less than the second.
 YARN_FAST, YARN_SLOW = 32.0, 1.0
 YARN_DAMPING = "rope.scaling.yarn_log_multiplier"
+SECTIONS, LOCAL_BASE = "rope.dimension_sections", "rope.freq_base_swa"
 #: llama.cpp rounds a context up to a multiple of this before it chooses LongRoPE's factors.
 CONTEXT_UNIT = 256
 
@@ -25,6 +26,18 @@ def read_base(size: Hyperparameters, key: str) -> float:
     if (base := size.number(key, 0.0) or 10_000.0) <= 1:
         raise size.refuse(key, "and must be above 1")
     return base
+
+
+def check_sections(size: Hyperparameters, interleaved: bool) -> None:
+    """A model with vision deals its pairs out to an image's three axes, which in a text are all the position.
+
+    That is plain RoPE, unless some pair gets none of the three.
+    """
+    sections = [*size.numbers(SECTIONS), 0, 0, 0]
+    for pair in range(RopeSettings.read(size).columns // 2):
+        place = pair % max(1, sum(sections))
+        if place >= (3 * sections[place % 3] if interleaved else sum(sections[:3])):
+            raise size.refuse(SECTIONS, "which leaves some pairs without a position in llama.cpp")
 
 
 @dataclass(frozen=True)

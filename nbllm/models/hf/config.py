@@ -41,7 +41,10 @@ class Config:
         given = given.get(layer_type, given)
         spread = {key: self.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         overriding = {ORIGINAL: self.get(ORIGINAL)} if self.get(ORIGINAL) else {}
-        return Config(self.name, {"rope_type": given.get("type", "default")} | spread | given | overriding)
+        entries = {"rope_type": given.get("type", "default")} | spread | given | overriding
+        if entries["rope_type"] == "mrope":  # Qwen2-VL's name for plain RoPE that has sections
+            entries["rope_type"] = "default"
+        return Config(self.name, entries)
 
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.name}: {problem}")

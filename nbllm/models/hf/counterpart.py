@@ -1,11 +1,13 @@
 """An architecture's form in transformers, as tables that serve import and export alike."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbllm.models.hf.config import Config, Entries
+from nbllm.models.hf.experts import PARAMETERS, FusedExperts
 from nbllm.models.hf.layouts import Layout
 from nbllm.models.hyperparameters import RMS_EPSILON, Hyperparameters
 
@@ -99,6 +101,10 @@ class Counterpart:
     #: The same for tensors that are not a module's weight or bias on both sides, by their whole names.
     block_tensors: dict[str, str] = field(default_factory=dict)
     layouts: Callable[[Hyperparameters], dict[str, Layout]] = _nothing
+    #: How an export and a PEFT folder hold the experts. Without it they have a module for each.
+    experts: FusedExperts | None = None
+    #: A key that a config.json must have, which tells this from another architecture of the same class.
+    marker: str = ""
     #: Chooses between the counterparts of one architecture.
     suits: Callable[[Config], bool] = lambda _: True
     #: How the names begin of the tensors that are not the text model's.
@@ -119,3 +125,10 @@ class Counterpart:
             for tensor, source in self.block_tensors.items():
                 name = f"{self.block}.{number}.{source}"
                 yield Link(f"blk.{number}.{tensor}", [name], layouts.get(tensor, Layout()), endings=("",))
+
+    def expert_parameters(self, size: Hyperparameters) -> Iterator[tuple[int, str, str]]:
+        """Each fused parameter's block, module and name. An import takes these from any mixture."""
+        module = (self.experts or FusedExperts()).module
+        if size.count("expert_count", 0, least=0):
+            for number, parameter in itertools.product(range(size.layers), PARAMETERS):
+                yield number, f"{self.block}.{number}.{module}", parameter

@@ -8,7 +8,8 @@ from nbllm.dtypes import DType
 from nbllm.formats.huggingface import Folder, as_json
 from nbllm.formats.model_file import ROPE_FACTORS, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.hf.counterpart import Link
+from nbllm.models.hf.counterpart import Counterpart, Link
+from nbllm.models.hf.experts import PARAMETERS, FusedExperts, gguf_module, turned
 from nbllm.models.hf.layouts import from_gguf
 from nbllm.models.hf.settings import counterpart_of, write_settings
 from nbllm.models.hyperparameters import Hyperparameters
@@ -29,16 +30,35 @@ def by_source(link: Link, tensor: StoredTensor) -> Iterator[tuple[str, StoredTen
         yield source, of_expert(number) if link.has_experts else tensor
 
 
+def _fused_experts(
+    counterpart: Counterpart, size: Hyperparameters, left: dict[str, StoredTensor], dtype: DType
+) -> Iterator[tuple[str, StoredTensor]]:
+    """Of the experts' tensors that no link has taken, which it removes from `left`."""
+    fused = counterpart.experts or FusedExperts()
+    for number, module, parameter in counterpart.expert_parameters(size):
+        parts = PARAMETERS[parameter]
+        for ending, suffix, own_type in ((".weight", "", dtype), (".bias", "_bias", DType.F32)):
+            names = [gguf_module(number, part) + ending for part in parts]
+            if (whole := gguf_module(number, *parts) + ending) in left:
+                tensor = left.pop(whole).as_type(own_type)
+            elif all(name in left for name in names):
+                tensor = fused.joined([left.pop(name).as_type(own_type) for name in names])
+            else:
+                continue
+            is_turned = fused.is_transposed and ending == ".weight"
+            yield f"{module}.{parameter}{suffix}", turned(tensor) if is_turned else tensor
+
+
 def export_model(model: ModelFile, dtype: DType) -> Folder:
     """Matrices become `dtype`. Vectors stay float32, so that nothing of them is lost."""
     size = Hyperparameters(model)
     counterpart = counterpart_of(size)
     config = write_settings(counterpart, size)
-    parts, left = defaultdict(list), {name for name in model.tensors if not name.startswith(ROPE_FACTORS)}
-    for link in counterpart.links(size):
+    left = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(ROPE_FACTORS)}
+    parts, is_fused = defaultdict(list), counterpart.experts or "blk.0.ffn_gate_up_exps.weight" in left
+    for link in (each for each in counterpart.links(size) if not (each.has_experts and is_fused)):
         for ending in link.endings:
-            if tensor := model.tensors.get(link.module + ending):
-                left.remove(link.module + ending)
+            if tensor := left.pop(link.module + ending, None):
                 if link.layout.is_log_of_negation and not (tensor.floats() < 0).all():
                     raise model.error(
                         f"{link.module} is not all negative, which transformers cannot express."
@@ -46,6 +66,8 @@ def export_model(model: ModelFile, dtype: DType) -> Folder:
                 own_type = DType.F32 if stays_float32(link.module + ending, tensor.shape) else dtype
                 for source, part in by_source(link, tensor):
                     parts[source + ending].append((link.layout, part.as_type(own_type)))
+    tensors = {name: from_gguf(each) for name, each in parts.items()}
+    tensors.update(_fused_experts(counterpart, size, left, dtype))
     if left:
         raise model.error(f"transformers' {counterpart.model_type} has no place for the tensor {min(left)}.")
     if counterpart.has_own_code:
@@ -55,4 +77,4 @@ def export_model(model: ModelFile, dtype: DType) -> Folder:
         )
     files, token_ids = export_vocabulary(model)
     files["config.json"] = as_json(config | token_ids | {"torch_dtype": _TORCH_TYPES[dtype]})
-    return Folder(files, "model.safetensors", {name: from_gguf(each) for name, each in parts.items()})
+    return Folder(files, "model.safetensors", tensors)

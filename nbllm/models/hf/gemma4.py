@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.models.blocks.rotary import LOCAL_BASE
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
-from nbllm.models.hyperparameters import WINDOW, Hyperparameters
+from nbllm.models.hf.experts import FusedExperts
+from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
-PATTERN, SHARED = "attention.sliding_window_pattern", "attention.shared_kv_layers"
-LOCAL_HEAD, LOCAL_BASE = "attention.key_length_swa", "rope.freq_base_swa"
+SHARED, LOCAL_HEAD = "attention.shared_kv_layers", "attention.key_length_swa"
 PER_LAYER, _KV_HEADS = "embedding_length_per_layer_input", "attention.head_count_kv"
 _EXPERTS = {
     "expert_count": "num_experts",
@@ -141,9 +142,22 @@ _TEXT = Counterpart(
     block_tensors={"layer_output_scale.weight": "layer_scalar"}
     | {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
     | {"ffn_gate_up_exps.weight": "experts.gate_up_proj", "ffn_down_exps.weight": "experts.down_proj"},
+    experts=FusedExperts("experts"),
     read=_read,
     write=_write,
     scalings=None,
 )
 _OTHER_PARTS = "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."
-COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="gemma4", other_parts=_OTHER_PARTS))
+#: The same text model with neither per-layer embeddings nor experts.
+_UNIFIED = replace(
+    _TEXT,
+    model_type="gemma4_unified_text",
+    defaults=_TEXT.defaults
+    | {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262_144, "sliding_window": 1024},
+)
+COUNTERPARTS = (
+    _TEXT,
+    replace(_TEXT, model_type="gemma4", other_parts=_OTHER_PARTS),
+    _UNIFIED,
+    replace(_UNIFIED, model_type="gemma4_unified", other_parts=(*_OTHER_PARTS, "vision_embedder.")),
+)

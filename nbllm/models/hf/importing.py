@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nbllm.dtypes import DType
+from nbllm.dtypes import DType, Shape
 from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import read_json, read_safetensors, shards_of
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.counterpart import Counterpart, Link, bare
+from nbllm.models.hf.experts import PARAMETERS, FusedExperts, from_mxfp4, gguf_module, matrix_shape, turned
 from nbllm.models.hf.settings import counterpart_for, read_settings
 from nbllm.models.hyperparameters import Hyperparameters, new_metadata
 from nbllm.text.vocabulary import import_vocabulary
@@ -59,6 +60,10 @@ class Sources:
         shape, dtype = (len(parts), *parts[0].shape), parts[0].dtype
         return StoredTensor(shape, dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts]))
 
+    def pop(self, name: str) -> StoredTensor | None:
+        """As it is, unless it has been taken already."""
+        return self._tensors[bare(name)] if self._left.pop(bare(name), None) else None
+
     def drop(self, unwanted: Callable[[str], bool]) -> int:
         dropped = list(filter(unwanted, self._left))
         for name in dropped:
@@ -73,13 +78,44 @@ class Sources:
             )
 
 
+def _fused_weight(sources: Sources, name: str, shape: Shape, fused: FusedExperts) -> StoredTensor | None:
+    """As (experts, outputs, inputs)."""
+    blocks, scales = sources.pop(f"{name}_blocks"), sources.pop(f"{name}_scales")
+    if blocks or scales:
+        if not (blocks and scales and blocks.shape == (*scales.shape, 16)):
+            raise ValueError(f"{name}_blocks and {name}_scales do not fit each other")
+        return from_mxfp4(blocks, scales)
+    tensor = sources.pop(name)
+    # Qwen3-VL was published the other way round than transformers now has it, which goes by the shape too.
+    return turned(tensor) if tensor and (fused.is_transposed or tensor.shape != shape) else tensor
+
+
+def _fused_experts(
+    counterpart: Counterpart, size: Hyperparameters, sources: Sources
+) -> Iterator[tuple[str, StoredTensor]]:
+    fused = counterpart.experts or FusedExperts()
+    for number, module, parameter in counterpart.expert_parameters(size):
+        name, shape = f"{module}.{parameter}", (size.count("expert_count"), *matrix_shape(size, parameter))
+        found = {".weight": _fused_weight(sources, name, shape, fused), ".bias": sources.pop(f"{name}_bias")}
+        for ending, tensor in found.items():
+            if tensor is None:
+                continue
+            if tensor.shape != (shape if ending == ".weight" else shape[:2]):
+                raise size.model.error(f"the shape of {name} does not fit the model's settings.")
+            parts = PARAMETERS[parameter]
+            for part, values in zip(parts, fused.split(tensor, len(parts)), strict=True):
+                yield gguf_module(number, part) + ending, values
+
+
 def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -> None:
-    for link in counterpart.links(Hyperparameters(model)):
+    size, found = Hyperparameters(model), {}
+    for link in counterpart.links(size):
         for ending in link.endings:
             if tensor := sources.take(link, ending):
-                name = link.module + ending
-                dtype = DType.F32 if stays_float32(name, tensor.shape) else tensor.dtype
-                model.tensors[name] = tensor.as_type(dtype)
+                found[link.module + ending] = tensor
+    found.update(_fused_experts(counterpart, size, sources))
+    for name, tensor in found.items():
+        model.tensors[name] = tensor.as_type(DType.F32) if stays_float32(name, tensor.shape) else tensor
     sources.drop(lambda name: name.endswith(_BUFFERS))
     if others := sources.drop(lambda name: name.startswith(counterpart.other_parts)):
         log.warning(

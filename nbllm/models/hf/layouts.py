@@ -80,6 +80,8 @@ def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
         return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
     if layout.height is None:
         columns = None if layout.columns is None else layout.columns.argsort()
+        if layout.has_middle_axis:
+            return first.reshaped((first.shape[0], 1, first.shape[1]))
         return layout._turned(_with_columns(first, columns))
     shape: Shape = (layout.height, *first.shape[1:])
 

@@ -1,9 +1,7 @@
-"""PEFT folders: how they name and arrange an adapter's halves, and the way from one to a GGUF and back."""
+"""PEFT folders: how they name and arrange an adapter's halves, and the way from one to a GGUF."""
 
-import itertools
+import logging
 import re
-import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,25 +10,25 @@ import numpy as np
 
 from nbllm.dtypes import Array, DType
 from nbllm.errors import NbllmError
-from nbllm.formats.adapter import Adapter, new_adapter_file
+from nbllm.formats.adapter import new_adapter_file
 from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.huggingface import (
-    GENERATION_FILE,
     TEMPLATE_FILE,
-    Folder,
-    as_json,
     read_json,
     read_safetensors,
 )
-from nbllm.formats.model_file import EMBEDDING, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.hf.config import Config, Entries
+from nbllm.models.architectures import architecture_of
+from nbllm.models.hf.config import Config
 from nbllm.models.hf.counterpart import Link
-from nbllm.models.hf.exporting import by_source
+from nbllm.models.hf.experts import PARAMETERS, FusedExperts, gguf_module, matrix_shape
 from nbllm.models.hf.importing import Sources, reading_folder
-from nbllm.models.hf.layouts import Layout, from_gguf
+from nbllm.models.hf.layouts import Layout
 from nbllm.models.hf.settings import counterpart_of
 from nbllm.models.hyperparameters import Hyperparameters
+
+log = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -40,6 +38,12 @@ def adapter_links(base: ModelFile) -> dict[str, Link]:
     size = Hyperparameters(base)
     links = counterpart_of(size).links(size)
     return {f"{link.module}.weight": link for link in links if ".weight" in link.endings}
+
+
+def other_parts(base: ModelFile) -> tuple[str, ...]:
+    """How the names begin of the modules for images and sound, in the classes that have them."""
+    counterparts = architecture_of(base).COUNTERPARTS
+    return tuple(dict.fromkeys(part for each in counterparts for part in each.other_parts))
 
 
 def halves_of(link: Link) -> tuple[Link, Link]:
@@ -89,25 +93,40 @@ def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Foun
             raise config.error(f"it replaces {link.sources[0]}, which an adapter in GGUF cannot do.")
 
 
-def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterator[Found]:
-    """transformers 5 has all of a block's experts in two parameters, and PEFT wraps them in either order."""
-    size = Hyperparameters(base)
-    if not (count := size.count("expert_count", 0, least=0)):
-        return
-    hidden = size.count("expert_feed_forward_length", 0, least=0) or size.feed_forward
-    kinds = {(size.width, 2 * hidden): ["gate", "up"], (hidden, size.width): ["down"]}
-    for number, wrapper in itertools.product(range(size.layers), ("", ".base_layer")):
-        module = f"model.layers.{number}.mlp.experts"
-        a, b = (sources.take(Link("", [module + wrapper], Layout()), f".lora_{x}.weight") for x in "AB")
+def _expert_pairs(
+    sources: Sources, size: Hyperparameters, config: Config
+) -> Iterator[tuple[int, str, str, Array, Array]]:
+    """PEFT wraps a module's two parameters in either order, so only the shapes tell which a pair is for."""
+    for number, module, parameter in counterpart_of(size).expert_parameters(size):
+        wrapper = module if parameter == "down_proj" else f"{module}.base_layer"
+        a, b = (sources.pop(f"{wrapper}.lora_{half}.weight") for half in "AB")
         if not a and not b:
             continue
-        if not a or not b or not (parts := kinds.get((a.shape[-1], b.shape[0]))):
+        by_shape = {matrix_shape(size, name): name for name in PARAMETERS}
+        if not a or not b or not (name := by_shape.get((b.shape[0], a.shape[-1]))):
             raise config.error(f"its pair for {module} does not fit the model's experts.")
-        first = StoredTensor.of(a.floats().reshape(count, -1, a.shape[-1]))
-        seconds = np.split(b.floats().reshape(b.shape[0], -1, count).transpose(2, 0, 1), len(parts), axis=1)
-        for part, second in zip(parts, seconds, strict=True):
-            parameter = f"{module}.{'_'.join(parts)}_proj"
-            yield f"blk.{number}.ffn_{part}_exps.weight", parameter, first, StoredTensor.of(second.copy())
+        count = size.count("expert_count")
+        first = a.floats().reshape(count, -1, a.shape[-1])
+        yield number, module, name, first, b.floats().reshape(b.shape[0], -1, count).transpose(2, 0, 1)
+
+
+def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterator[Found]:
+    size = Hyperparameters(base)
+    counterpart = counterpart_of(size)
+    for number, module, parameter, a, b in _expert_pairs(sources, size, config):
+        parts = PARAMETERS[parameter]
+        whole, names = (
+            f"{gguf_module(number, *parts)}.weight",
+            [f"{gguf_module(number, x)}.weight" for x in parts],
+        )
+        # Without the base's tensors, it is taken to be as an import would make it.
+        if whole in base.tensors or (
+            not base.tensors and whole.split(".", 2)[2] in counterpart.block_tensors
+        ):
+            names = [whole]
+        seconds = (counterpart.experts or FusedExperts()).split(StoredTensor.of(b), len(names))
+        for name, second in zip(names, seconds, strict=True):
+            yield name, f"{module}.{parameter}", StoredTensor.of(a), second
 
 
 def _import(folder: Path, base: ModelFile) -> ModelFile:
@@ -124,6 +143,12 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
     alpha = _scale(config, "", config["r"]) * config["r"] or 1.0
     for name, module, a, b in (*_modules(sources, base, config), *_fused_experts(sources, base, config)):
         halves[name] = a, times(b, _scale(config, module, b.shape[-1]) * b.shape[-1] / alpha)
+    if skipped := sources.drop(lambda name: name.startswith(other_parts(base))):
+        log.warning(
+            "%s: %d of its tensors are for images or sound. They are left out, as llama.cpp leaves them out.",
+            config.name,
+            skipped,
+        )
     sources.require_none_left()
     if not halves:
         raise config.error("this adapter changes no tensor.")
@@ -160,69 +185,3 @@ def import_adapter(folder: Path, base: ModelFile) -> ModelFile:
             return _import(folder, base)
         except re.error as error:
             raise ValueError(f"alpha_pattern: {error}") from None
-
-
-def _joined(parts: list[tuple[Layout, Array, Array]]) -> tuple[Array, Array]:
-    """Where transformers has one matrix for several of GGUF's, their pairs become one of the summed rank."""
-    a = np.vstack([a for _, a, _ in parts])
-    return a, np.hstack([from_gguf([(layout, StoredTensor.of(b))]).load() for layout, _, b in parts])
-
-
-def _padded(a: Array, b: Array, rank: int) -> tuple[Array, Array]:
-    return np.pad(a, [(0, rank - len(a)), (0, 0)]), np.pad(b, [(0, 0), (0, rank - len(a))])
-
-
-def _targets(adapter: Adapter, links: dict[str, Link]) -> Entries:
-    """By kind and block if that says it exactly, as PEFT finds a mixture's experts in no other way."""
-    kinds = {name: link.sources[0].rpartition(".")[2] for name, link in links.items() if link.sources}
-    chosen, blocks = {kinds[name] for name in adapter.pairs}, set(map(block_of, adapter.pairs))
-    implied = {name for name, kind in kinds.items() if kind in chosen and block_of(name) in blocks}
-    modules = {links[name].sources[0] for name in adapter.pairs}
-    if modules == {links[name].sources[0] for name in implied}:
-        if blocks >= {block_of(name) for name in links} - {None}:
-            return {"target_modules": sorted(chosen)}
-        if None not in blocks:
-            numbers = sorted(x for x in blocks if x is not None)
-            return {"target_modules": sorted(chosen), "layers_to_transform": numbers}
-    if any(links[name].has_experts for name in adapter.pairs):
-        raise adapter.file.error(
-            "PEFT needs the same kinds of tensor to be adapted in each block of a mixture."
-        )
-    return {"target_modules": sorted(modules)}
-
-
-def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType) -> Folder:
-    links, parts = adapter_links(base), defaultdict(list)
-    # PEFT gets one scale and one rank. A pair's own scale goes into B, and zeros fill out a smaller rank.
-    scale, endings = statistics.mode(pair.scale for pair in adapter.pairs.values()) or 1.0, {}
-    for name, pair in adapter.pairs.items():
-        if not (link := links.get(name)):
-            raise adapter.file.error(f"transformers has no module for {name}.")
-        first, second = halves_of(link)
-        halves = by_source(link, from_gguf([(first.layout, pair.a)])), by_source(link, pair.b)
-        for (source, a), (_, b) in zip(*halves, strict=True):
-            parts[source].append((second.layout, a.floats(), times(b, pair.scale / scale).load()))
-            endings[source] = first.endings + second.endings
-    pairs = {source: _joined(each) for source, each in parts.items()}
-    rank = max(len(a) for a, _ in pairs.values())
-    size = Hyperparameters(base)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name if any(x.name == "config.json" for x in base.paths) else None,
-        "r": rank,
-        "lora_alpha": scale * rank,
-        **_targets(adapter, links),
-        "fan_in_fan_out": any(each.transposed for each in counterpart_of(size).layouts(size).values()),
-    }
-    tensors = {
-        f"base_model.model.{source}{ending}": StoredTensor.of(half).as_type(dtype)
-        for source, pair in pairs.items()
-        for ending, half in zip(endings[source], _padded(*pair, rank), strict=True)
-    }
-    files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat.of_adapters([adapter.file])
-    if chat.template:
-        files[TEMPLATE_FILE] = chat.template.encode()
-    if chat.end_ids:
-        files[GENERATION_FILE] = as_json({"eos_token_id": chat.end_ids})
-    return Folder(files, WEIGHTS_FILE, tensors)

@@ -24,7 +24,11 @@ def _llama3_factors(
 def _read_yarn(rope: Config, settings: RopeSettings, takes_mscale: bool) -> Entries:
     rope.require("beta_fast", YARN_FAST)
     rope.require("beta_slow", YARN_SLOW)
-    rope.require("truncate", True)
+    if rope.get("truncate") is False:
+        rope.note(
+            "transformers lets YaRN's blend begin and end between two pairs. "
+            "A GGUF rounds both ends to a whole pair, here and in llama.cpp."
+        )
     rope.require("mscale" if takes_mscale else "mscale_all_dim", int(takes_mscale))
     entries = {
         "rope.scaling.type": "yarn",

@@ -33,7 +33,8 @@ def _is_fraction(key: str) -> bool:
 def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config]:
     """The GGUF architecture of a config.json, its counterpart, and the text model's entries."""
     known = [(key, each) for key, module in architectures().items() for each in module.COUNTERPARTS]
-    for architecture, counterpart in known:
+    suitable = [(key, each) for key, each in known if not each.marker or each.marker in given]
+    for architecture, counterpart in sorted(suitable, key=lambda pair: not pair[1].marker):
         text = given.get("text_config") or {} if counterpart.other_parts else {}
         tied = {_TIED: True} if given.get(_TIED) else {}  # either part may say so
         config = Config(name, _DEFAULTS | counterpart.defaults | given | text | tied)
@@ -44,7 +45,10 @@ def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config
 
 
 def _check_fixed(counterpart: Counterpart, config: Config) -> None:
-    if config.get("quantization_config"):
+    is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
+    if config.get("quantization_config") and not (
+        is_mxfp4 and counterpart.experts and counterpart.experts.may_be_mxfp4
+    ):
         raise config.error("its weights are quantized for transformers. Give the original, or a GGUF.")
     for key, supported in counterpart.fixed.items():
         if supported is TANH_GELU and config.get(key) == "gelu":
@@ -120,7 +124,11 @@ def write_settings(counterpart: Counterpart, size: Hyperparameters) -> Entries:
         ours = size.layers if key == "block_count" else given.value if given else value
         if key == "attention.head_count_kv" and isinstance(ours, list) and not isinstance(value, list):
             ours = size.kv_heads
+        elif isinstance(ours, list) and isinstance(value, list):
+            ours = ours[: len(value)]  # the rest is for draft blocks
         is_unset = key.endswith("scale") and not ours
+        # A mixture with no dense layer records a width that nothing uses.
+        is_unset |= key == "feed_forward_length" and "blk.0.ffn_down.weight" not in size.model.tensors
         if not key.startswith(("rope.", WINDOW)) and not is_unset and not np.allclose(ours, value, 1e-6, 0):
             raise size.refuse(key, f"and transformers' {counterpart.model_type} can have only {value} here")
     return written

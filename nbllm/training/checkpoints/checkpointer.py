@@ -111,6 +111,7 @@ class Checkpointer:
             "threads": self._threads,
             "cpu_products": self._inputs.cpu_products,
             "reading": READING_VERSION,
+            "keeps_signs": self._inputs.weights.tuning.keeps_signs,
             "learning_rate": self._step.optimizer.schedule.peak,
             "replay": self._inputs.data.replay.pairs if self._inputs.data.replay else [],
         }

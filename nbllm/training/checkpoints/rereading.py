@@ -1,4 +1,4 @@
-"""Lets a checkpoint go on whose data an earlier nbllm read in another way.
+"""Lets a checkpoint go on whose model or data an earlier nbllm read in another way.
 
 A checkpoint knows its data only by the tokens. So where those differ, the notices of today's reading must
 explain it. Otherwise the data itself has changed, and the run is refused like any other.
@@ -6,9 +6,14 @@ explain it. Otherwise the data itself has changed, and the run is refused like a
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nbllm.datasets.corpus import Corpus
+from nbllm.formats.ollama.dialect import SPACE_PREFIX
+from nbllm.formats.overrides import ignoring
+from nbllm.models.body import Body
+from nbllm.models.weights import Weights
 from nbllm.training.checkpoints.identity import DATA_CONTENTS
 from nbllm.training.data import TrainingData
 
@@ -20,6 +25,23 @@ READING_VERSION = 2
 
 def is_of_earlier_reading(saved: Mapping[str, Any]) -> bool:
     return bool(saved) and saved.get("reading", 1) < READING_VERSION
+
+
+def as_when_saved(weights: Weights, saved: Mapping[str, Any]) -> Weights:
+    """A checkpoint without `keeps_signs` holds `ssm_a` as it is stored, with moments to match.
+
+    It is also from when a space began each stretch of text for Ollama's Gemma. Its run goes on as it began.
+    """
+    if not saved or saved.get("keeps_signs"):
+        return weights
+    model = weights.model
+    if model.respelling and SPACE_PREFIX in model.respelling.metadata:
+        log.warning(
+            "The checkpoint was made by an earlier nbllm, which put a space after each marker, as Ollama "
+            "does not. The run goes on in that way. To train as the model is served, start afresh."
+        )
+        model = ignoring(model, [SPACE_PREFIX])
+    return Body(Weights(model, replace(weights.tuning, keeps_signs=False))).weights
 
 
 def with_data_as_read_now(

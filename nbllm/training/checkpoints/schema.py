@@ -88,6 +88,8 @@ class Description(BestWeights):
     threads: Annotated[int, Meta(ge=1, le=1024)]
     cpu_products: Products | None = None
     reading: Positive = 1
+    #: It holds the logarithm of each vector that must stay negative.
+    keeps_signs: bool = False
     right_answers: list[tuple[Count, list[bool]]] = []
     #: The rate that -lr auto chose, and each prompt and reply of --replay.
     learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None

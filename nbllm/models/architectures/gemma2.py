@@ -1,0 +1,74 @@
+"""Gemma 2. Every other block sees a sliding window, and attention scores and logits have a soft cap."""
+
+from nbllm.graph import ops
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, self_attention
+from nbllm.models.blocks.sliding import local_rope, windows
+from nbllm.models.hf.config import Config, Entries
+from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
+from nbllm.models.hf.layouts import Layout
+from nbllm.models.hf.sliding import layer_types, read_period, require_one_rope
+from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
+
+BIASED = QKV
+_PERIOD, _WINDOW = 2, 4096
+#: With the values that llama.cpp assumes. It has no way to turn either off.
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+
+
+def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
+    """The file does not say, so llama.cpp knows the 27B model by its depth."""
+    return width // heads if layers == 46 else head_size
+
+
+def _caps(size: Hyperparameters) -> Entries:
+    return {key: size.number(key, usual) for key, usual in _CAPS.items()}
+
+
+def forward(blocks: Blocks) -> Tensor:
+    size, wide = blocks.size, Rope(blocks, halves=True)
+    local, (cap, blocks.logit_cap) = local_rope(blocks, wide), _caps(size).values()
+    scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
+    x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
+    for layer, window in zip(blocks.layers(), windows(size, _PERIOD, _WINDOW), strict=True):
+        y, rope = blocks.rms_norm(f"{layer}.attn_norm", x), local if window else wide
+        y = self_attention(blocks, layer, y, None, rope, window=window, scale=scale, cap=cap)
+        x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
+        y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
+        x = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+    return blocks.rms_norm("output_norm", x)
+
+
+def _read(config: Config) -> Entries:
+    sizes = [config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")]
+    config.require("query_pre_attn_scalar", _score_divisor(*sizes))
+    return {PATTERN: read_period(config, _PERIOD)} | {key: float(config[key]) for key in _CAPS}
+
+
+def _write(size: Hyperparameters) -> Entries:
+    require_one_rope(size)
+    return _caps(size) | {
+        "query_pre_attn_scalar": _score_divisor(size.layers, size.width, size.heads, size.head_size),
+        "layer_types": layer_types(windows(size, _PERIOD, _WINDOW)),
+    }
+
+
+_MODULES = without(GEMMA_MODULES, "attn_q_norm", "attn_k_norm")
+_NORMS = [name for name in (*_MODULES, *MODULES) if name.endswith("norm")]
+COUNTERPARTS = (
+    Counterpart(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        settings=SETTINGS | {WINDOW: "sliding_window"},
+        defaults=_CAPS
+        | {"head_dim": 256, "query_pre_attn_scalar": 256, "num_key_value_heads": 4}
+        | {"max_position_embeddings": 8192, "sliding_window": _WINDOW, "tie_word_embeddings": True},
+        fixed={"hidden_activation": TANH_GELU, "attention_bias": (False,)}
+        | {"use_bidirectional_attention": (None, False)},
+        block_modules=_MODULES,
+        layouts=lambda _: dict.fromkeys(_NORMS, Layout(offset=1)),
+        read=_read,
+        write=_write,
+    ),
+)

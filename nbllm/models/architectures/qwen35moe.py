@@ -1,0 +1,49 @@
+"""Qwen3.5's mixtures. Beside its routed experts, each token goes through a shared one, which has a gate."""
+
+from dataclasses import replace
+
+from nbllm.graph import ops
+from nbllm.graph.ops import Curve
+from nbllm.graph.tensor import Tensor
+from nbllm.models.architectures import qwen35
+from nbllm.models.architectures.qwen3moe import EXPERT_MODULES, EXPERT_SETTINGS
+from nbllm.models.blocks import Blocks, mixture_of_experts
+from nbllm.models.hf.counterpart import without
+from nbllm.models.hf.experts import FusedExperts
+
+BIASED = ()
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+
+
+def _experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
+    size = blocks.size
+    width = size.count(_SHARED_WIDTH, 0, least=0) or size.feed_forward
+    gate, up = (blocks.linear(f"{layer}.ffn_{part}_shexp", x, width) for part in ("gate", "up"))
+    opening = blocks.widened(blocks.linear(f"{layer}.ffn_gate_inp_shexp", x, 1), size.width)
+    y = blocks.linear(
+        f"{layer}.ffn_down_shexp", blocks.apply(ops.Activation(Curve.SILU), gate, up), size.width
+    )
+    residual = blocks.add(blocks.apply(ops.Activation(Curve.SIGMOID), opening, y), residual)
+    return mixture_of_experts(blocks, layer, x, residual, size.expert_width)
+
+
+def forward(blocks: Blocks) -> Tensor:
+    return qwen35.forward(blocks, _experts)
+
+
+_DENSE = qwen35.COUNTERPARTS[0]
+_TEXT = replace(
+    _DENSE,
+    model_type="qwen3_5_moe_text",
+    model_class="Qwen3_5MoeForCausalLM",
+    settings=without(_DENSE.settings, "feed_forward_length")
+    | EXPERT_SETTINGS
+    | {_SHARED_WIDTH: "shared_expert_intermediate_size"},
+    defaults=_DENSE.defaults | {"num_key_value_heads": 2},
+    block_modules=without(_DENSE.block_modules, "ffn_gate", "ffn_up", "ffn_down")
+    | EXPERT_MODULES
+    | {f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")}
+    | {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"},
+    experts=FusedExperts(),
+)
+COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="qwen3_5_moe"))
