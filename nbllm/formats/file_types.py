@@ -41,7 +41,8 @@ _FALLBACKS = {
     DType.Q5_K: DType.Q5_1,
     DType.Q6_K: DType.Q8_0,
 }
-_VALUES = ("attn_v", "attn_qkv")
+_VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate")
+_VALUE_WEIGHTS = tuple(f".{kind}.weight" for kind in _VALUES)
 
 
 def _is_sensitive(block: int, blocks: int) -> bool:
@@ -51,7 +52,7 @@ def _is_sensitive(block: int, blocks: int) -> bool:
 
 def _values_type(model: ModelFile, block: int, file_type: str) -> DType | None:
     """Not every block need have values, and only those that do are counted."""
-    having = [block_of(x) or 0 for x in model.tensors if x.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    having = [block_of(x) or 0 for x in model.tensors if x.endswith(_VALUE_WEIGHTS)]
     place = sum(each < block for each in having)
     heads, kv_heads = (
         np.ravel(model.metadata[key].value)[0] if key in model.metadata else 0

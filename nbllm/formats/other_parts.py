@@ -14,6 +14,8 @@ _BEGINNINGS = {
     "a.": "audio",
     "mtp.": "draft",
 }
+#: How the keys end that may have an entry for each block.
+_BY_BLOCK = ("head_count_kv", "feed_forward_length", "recurrent_layers")
 
 
 def _blocks(model: ModelFile) -> tuple[int, int]:
@@ -56,6 +58,6 @@ def text_model_alone(model: ModelFile) -> ModelFile:
     for key, each in metadata.items() if drafting else ():
         if key == f"{prefix}block_count":
             metadata[key] = replace(each, value=total - drafting)
-        elif key.endswith(("head_count_kv", "feed_forward_length")) and isinstance(each.value, list):
+        elif key.endswith(_BY_BLOCK) and isinstance(each.value, list):
             metadata[key] = replace(each, value=each.value[: total - drafting])
     return replace(model, metadata=metadata, other_tensors={}, respelling=None)

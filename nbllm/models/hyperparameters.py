@@ -67,8 +67,12 @@ class Hyperparameters:
 
     @property
     def expert_width(self) -> int:
-        width = self.count("expert_feed_forward_length", 0, least=0)
-        return width or self.feed_forward // self.count("expert_used_count")
+        """Where the file does not say, llama.cpp has one rule for Mixtral and another for the rest."""
+        if width := self.count("expert_feed_forward_length", 0, least=0):
+            return width
+        return self.feed_forward // (
+            1 if self.model.architecture == "llama" else self.count("expert_used_count")
+        )
 
     def has(self, key: str) -> bool:
         return self._prefix + key in self.model.metadata

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -13,9 +14,10 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from tests.support import NBLLM, SHAPES, TINY, edited, stored_bytes
+from tests.support import HARBOUR, NBLLM, SHAPES, TINY, edited, stored_bytes
 
 COMMIT = "c" * 40
+GATED = "Access to this model is restricted. Visit its page to ask for access."
 
 
 def write_part(path, number, count, tensors):
@@ -75,13 +77,25 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(tree if "tree" in route else about).encode()
         elif route[2:3] == ["resolve"] and (file := repository.joinpath(*route[4:])).is_file():
             body = file.read_bytes()
-        self.send_response(404 if body is None else 200)
-        body = body or b""
+        status, body = 404 if body is None else 200, body or b""
         headers = {
             "Content-Length": len(body),
             "ETag": hashlib.sha1(body).hexdigest(),
             "X-Repo-Commit": COMMIT,
         }
+        if (
+            status == 200
+            and "gated" not in route
+            and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")))
+        ):
+            status, whole, body = 206, len(body), body[int(asked[1]) : int(asked[2]) + 1]
+            headers |= {"Content-Length": len(body), "Content-Range": f"bytes {asked[1]}-{asked[2]}/{whole}"}
+        elif "gated" in route and "resolve" in route:
+            status, body = 403, b""
+            headers = {"Content-Length": 0, "X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
+        elif self.command == "GET" and "resolve" in route:
+            self.server.downloads.append(route[-1])
+        self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -97,7 +111,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.requests = tmp_path_factory.mktemp("hub"), []
+    server.root, server.requests, server.downloads = tmp_path_factory.mktemp("hub"), [], []
     several, one = server.root / "owner" / "tiny-GGUF", server.root / "owner" / "one"
     for folder in (several / "F32", one):
         folder.mkdir(parents=True)
@@ -123,6 +137,7 @@ def command(hub, tmp_path):
 
     def call(*words):
         hub.requests.clear()
+        hub.downloads.clear()
         line = [*NBLLM, *map(str, words)]
         return subprocess.run(line, capture_output=True, text=True, env=environment, cwd=tmp_path)
 
@@ -185,3 +200,75 @@ def test_hf_fetches_one_model_and_then_works_offline(tmp_path, hub, convert, nam
 def test_a_bad_choice_says_what_there_is(convert, flags, code, message):
     done = convert(*flags.split())
     assert (done.returncode, message in done.stderr) == (code, True), done.stderr
+
+
+def published(hub, name, *files, source=TINY):
+    (folder := hub.root / "owner" / name).mkdir()
+    for file in files:
+        shutil.copy(source, folder / file)
+    return folder
+
+
+DRAFTS = [f"{kind}-tiny-Q4_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark")]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "taken"),
+    [
+        (["tiny-Q4_0.gguf", *DRAFTS, "tiny-mtp-Q4_0.gguf"], ":Q4_0", "tiny-Q4_0.gguf"),
+        (["tiny-Q4_0.gguf", "big-tiny-Q4_0.gguf"], ":tiny-Q4_0.gguf", "tiny-Q4_0.gguf"),
+        (["tiny-BF16.gguf", "tiny-Q8_0.gguf", "mtp-tiny-Q4_K_M.gguf"], "", "tiny-Q8_0.gguf"),
+        ([*DRAFTS, "tiny-Q5_0.gguf", "tiny-Q6_K.gguf"], "", "tiny-Q5_0.gguf"),
+        (["tiny-mtp-Q4_0.gguf"], "", "tiny-mtp-Q4_0.gguf"),
+    ],
+)
+def test_hf_chooses_as_llama_cpp_does_and_never_a_draft(tmp_path, hub, convert, files, tag, taken):
+    published(hub, tmp_path.name, *files)
+    done = convert("-hf", f"owner/{tmp_path.name}{tag}")
+    assert (done.returncode, hub.downloads) == (0, [taken]), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"general.architecture": "rwkv6"}, "'rwkv6' is unknown"),
+        ({"llama.novelty": 1}, "--ignore-key llama.novelty"),
+        ({"llama.feed_forward_length": 8}, "its metadata implies"),
+        ({"tokenizer.ggml.pre": "novel"}, "novel"),
+    ],
+)
+def test_a_gguf_is_refused_from_its_header(tmp_path, hub, command, metadata, message):
+    longer_than_one_request = {"general.description": "x" * 2**19}
+    source = edited(TINY, tmp_path / "source.gguf", longer_than_one_request | metadata)
+    published(hub, tmp_path.name, "model.gguf", source=source)
+    line = "perplexity", "-hf", f"owner/{tmp_path.name}", "-f", HARBOUR, "-c", 32, "--chunks", 1
+    done = command(*line)
+    assert (done.returncode, message in done.stderr, hub.downloads) == (1, True, []), done.stderr
+    if "ignore" in message:
+        assert command(*line, *message.split()).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "rwkv6"}, "'rwkv6' is unknown"),
+        ({"quantization_config": {"bits": 4}}, "quantized for transformers"),
+        ({"num_key_value_heads": 3}, "cannot be grouped"),
+        ({}, None),
+    ],
+)
+def test_a_transformers_model_is_refused_from_its_configuration(tmp_path, hub, convert, changes, message):
+    nbllm.convert(TINY, folder := hub.root / "owner" / tmp_path.name, nbllm.ConvertSettings(to="hf"))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+    done = convert("-m", f"owner/{tmp_path.name}")
+    assert message in done.stderr if message else done.returncode == 0, done.stderr
+    assert ("model.safetensors" in hub.downloads) == (message is None)
+
+
+@pytest.mark.parametrize("flag", ["-m", "-hf"])
+def test_a_gated_model_says_where_to_ask_for_access(hub, convert, flag):
+    if not (hub.root / "owner" / "gated").exists():
+        published(hub, "gated", "model.gguf", "config.json")
+    assert GATED in convert(flag, "owner/gated").stderr

@@ -318,3 +318,10 @@ def test_a_modelfile_has_the_templates_own_system_prompt(tmp_path, small_model, 
     assert re.findall('^SYSTEM "(.*)"', (tmp_path / "Modelfile").read_text(), re.M) == [expected] * bool(
         expected
     )
+
+
+def test_a_draft_layer_stays_in_the_modelfile(store, tmp_path):
+    store.add(TINY, draft="a draft model")
+    tune("ollama:base", tmp_path / "tuned.gguf", modelfile=tmp_path / "Modelfile")
+    (line,) = [x for x in (tmp_path / "Modelfile").read_text().splitlines() if x.startswith("DRAFT ")]
+    assert (tmp_path / line.removeprefix("DRAFT ")).read_text() == "a draft model"

@@ -10,6 +10,7 @@ from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor, encode
 from nbllm.settings.writing import FILE_TYPES
+from tests.backends.harness import random_blocks
 from tests.support import HARBOUR, TINY, edited, relative_error, stored_bytes
 
 K_QUANTS = {DType.Q4_K: 0.075, DType.Q5_K: 0.038, DType.Q6_K: 0.019}
@@ -77,11 +78,13 @@ def test_a_type_with_no_kernel_loads_through_the_gguf_package(tmp_path, caplog):
         "blk.1.ffn_up.weight",
         nbllm.FinetuneSettings(context=8, steps=1, full=True, last_layers=1),
     )
-    tensor = read_gguf(TINY).tensors[name].as_type(DType.MXFP4)
+    shape = read_gguf(TINY).tensors[name].shape
+    blocks = random_blocks(np.random.default_rng(0), shape, DType.NVFP4, limit=500)
+    tensor = StoredTensor(shape, DType.NVFP4, blocks.copy)
     model = edited(TINY, tmp_path / "model.gguf", tensors={name: tensor})
     assert score(model) == score(
         edited(TINY, tmp_path / "wide.gguf", tensors={name: tensor.as_type(DType.F32)})
     )
-    assert "No kernel reads MXFP4" in caplog.text
+    assert "No kernel reads NVFP4" in caplog.text
     nbllm.finetune(model, HARBOUR, tmp_path / "out.gguf", settings)
     assert stored_bytes(tmp_path / "out.gguf")[name] == stored_bytes(model)[name]

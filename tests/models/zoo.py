@@ -86,7 +86,7 @@ def architecture_in(name):
     return "gpt-oss" if name.startswith("gpt-oss") else name.partition("-")[0]
 
 
-def _random(name, shape):
+def random_values(name, shape):
     values = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
     if name.startswith("rope"):
         return 1 + abs(values)
@@ -95,9 +95,13 @@ def _random(name, shape):
     return values * 0.2 + name.endswith(".weight") if len(shape) == 1 else values * 0.8 / shape[-1] ** 0.5
 
 
-def random_gguf(path, name, width=64, **changes):
+def random_tensor(name, shape):
+    return StoredTensor.of(random_values(name, shape))
+
+
+def random_gguf(path, name, width=64, vocabulary=261, **changes):
     """Each tensor is made up when the architecture asks for it."""
-    (own, optional), vocabulary = ZOO[name], 261
+    own, optional = ZOO[name]
     sizes = {
         "context_length": 512,
         "block_count": 2,
@@ -109,14 +113,14 @@ def random_gguf(path, name, width=64, **changes):
     new_vocabulary(writer, vocabulary, None)
     model = ModelFile(name, writer.kv_data[0], {})
     if "output" in optional.split():
-        model.tensors["output.weight"] = StoredTensor.of(_random("output.weight", (vocabulary, width)))
+        model.tensors["output.weight"] = random_tensor("output.weight", (vocabulary, width))
 
     if name.startswith("gemma4"):
         model.tensors["rope_freqs.weight"] = StoredTensor.of(np.repeat([1, 1e30], [4, 12]))
 
     def stored(weights, name, shape):
         weights.unused.discard(name)
-        return model.tensors.setdefault(name, StoredTensor.of(_random(name, shape)))
+        return model.tensors.setdefault(name, random_tensor(name, shape))
 
     with (
         mock.patch.object(Weights, "stored", stored),

@@ -3,6 +3,9 @@
 import functools
 import json
 
+import numpy as np
+import safetensors.numpy
+
 from tests.peers.tools import import_peer
 from tests.support import LIGHTHOUSE
 
@@ -222,3 +225,26 @@ def token_losses(model, tokens):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_experts(folder, edit):
+    """`edit` gives the tensors that take the place of each fused one."""
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        tensors |= edit(name, tensors.pop(name))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+def pack_experts(folder):
+    """Gives a gpt-oss random experts in MXFP4, and returns the blocks and the scales of each parameter."""
+    random, parts = np.random.default_rng(0), {}
+
+    def packed(name, values):
+        count, inputs, outputs = values.shape
+        blocks = random.integers(256, size=(count, outputs, inputs // 32, 16), dtype=np.uint8)
+        parts[name] = blocks, random.integers(120, 124, size=blocks.shape[:-1], dtype=np.uint8)
+        return {f"{name}_blocks": blocks, f"{name}_scales": parts[name][1]}
+
+    edit_experts(folder, packed)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return parts

@@ -2,28 +2,35 @@
 
 import json
 import logging
+from unittest import mock
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import nbllm
+from nbllm.graph import ops
 from nbllm.models import architectures
-from nbllm.models.loading import open_model
+from nbllm.models.body import Body
+from nbllm.models.loading import _AssumedWeights, open_model
+from tests.backends import reference
+from tests.backends.cases import REFERENCES
 from tests.models.running import Passes
 from tests.peers.families import (
     FAMILIES,
     VOCABULARY,
     YARN,
+    edit_experts,
     edit_json,
     load_model,
     logits_of,
+    pack_experts,
     save_model,
     token_losses,
     torch,
     transformers,
 )
-from tests.peers.tools import import_peer, llama_agrees
+from tests.peers.tools import import_peer, llama_agrees, our_perplexity
 from tests.support import HARBOUR, ROOT, relative_error, stored_bytes, weights_of
 
 SAMPLES = [np.random.default_rng(length).integers(VOCABULARY, size=length) for length in (12, 102, 45)]
@@ -80,13 +87,62 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     assert worst < 1e-4
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+        "gemma2",
+        "gpt_oss",
+        "lfm2",
+    ],
+)
+def test_one_sgd_step_is_pytorchs_on_every_tensor(tmp_path, saved, family, record_property):
+    settings = nbllm.FinetuneSettings(
+        context=32, steps=1, val_split=0, shuffle=False, optimizer="sgd", learning_rate=1
+    )
+    ours = weights_of(nbllm.finetune(saved(family), HARBOUR, tmp_path / "tuned.gguf", settings).output)
+    theirs = load_model(saved(family))
+    token_losses(theirs, nbllm.tokenize(saved(family), HARBOUR).tokens[:33]).mean().backward()
+    torch.optim.SGD(theirs.parameters(), lr=1).step()
+    expected = with_values(theirs, lambda _: None, saved(family), tmp_path / "stepped")
+    before = {name: tensor.floats() for name, tensor in open_model(saved(family)).tensors.items()}
+    worst = max(relative_error(ours[name] - x, expected[name] - x) for name, x in before.items())
+    record_property("worst", f"{worst:.1e}")
+    assert worst < 1e-4
+
+
+def perplexity_with_ggmls_gelu(model, lora, context):
+    """ggml looks GELU up in a float16 table, whose error can send a token to another expert.
+
+    This runs our graph through the reference ops, with that rounding.
+    """
+
+    def activation(x, up=1, *, curve, limit):
+        if curve.name != "GELU":
+            return reference.activation(x, up, curve=curve, limit=limit)
+        (value,) = reference.activation(np.float64(np.float16(x)), curve=curve, limit=limit)
+        return (np.where(x >= 10, x, np.float16(value)) * up,)
+
+    if lora:
+        model = nbllm.merge(model, lora, model.with_name("merged.gguf")).output
+    chunks = np.reshape(nbllm.tokenize(model, HARBOUR).tokens[: 4 * context], (4, context))
+    with mock.patch.dict(REFERENCES, {ops.Activation: activation}):
+        _, losses = Passes(open_model(model), chunks, context).slope({})
+    return np.exp(losses.reshape(4, -1)[:, context // 2 :].mean(axis=1).cumsum() / [1, 2, 3, 4])
+
+
 # Build 9222 no longer runs the first, and does not yet know the key for the second.
 @pytest.mark.parametrize("family", [x for x in FAMILIES if x not in ("persimmon", "qwen3_5_text-irregular")])
 def test_llama_cpp_scores_the_import_the_tuned_file_and_the_adapter_alike(
     tmp_path, saved, family, record_property
 ):
     nbllm.convert(saved(family), tmp_path / "base.gguf")
-    record_property("worst", llama_agrees(tmp_path / "base.gguf", 101))
+    perplexity = perplexity_with_ggmls_gelu if family == "gemma4_text-experts" else our_perplexity
+    record_property("worst", llama_agrees(tmp_path / "base.gguf", 101, perplexity))
 
 
 @each_family
@@ -181,6 +237,63 @@ def test_pefts_adapter_gives_its_logits(tmp_path, saved, family, options):
         )
 
 
+@pytest.mark.parametrize(
+    ("family", "within"),
+    [
+        ("gemma3_text", "gemma3"),
+        ("gemma4_text", "gemma4"),
+        ("gemma4_text-experts", "gemma4"),
+        ("ministral3", "mistral3"),
+        ("qwen3_5_text", "qwen3_5"),
+        ("qwen3_5_moe_text", "qwen3_5_moe"),
+    ],
+)
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_an_adapter_of_a_gguf_changes_the_class_with_vision_as_it_changes_ours(tmp_path, family, within):
+    # Gemma 3's class has no cap, and Gemma 4's needs a token for padding.
+    changes = {"final_logit_softcapping": None} if within == "gemma3" else {"pad_token_id": 0}
+    base = save_model(tmp_path / "hf", family, within=within, **changes)
+    nbllm.convert(tmp_path / "hf", model := tmp_path / "base.gguf")
+    settings = nbllm.FinetuneSettings(context=32, steps=2, val_split=0, lora_rank=3, learning_rate=0.02)
+    adapter = nbllm.finetune(model, HARBOUR, tmp_path / "adapter.gguf", settings).output
+    nbllm.convert(adapter, tmp_path / "peft", TO_HF)
+    untuned = their_logits(base)
+    change = their_logits(import_peer("peft").PeftModel.from_pretrained(base, tmp_path / "peft")) - untuned
+    ours = merged_logits(tmp_path, model, adapter) - Passes(open_model(model), SAMPLES, context=101).logits
+    assert relative_error(ours, change) < 1e-4
+
+
+def test_the_pairs_of_a_vision_tower_are_left_out_with_a_warning(tmp_path, caplog):
+    peft = import_peer("peft")
+    base = save_model(tmp_path / "hf", "gemma3_text", within="gemma3", final_logit_softcapping=None)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    (theirs := peft.get_peft_model(base, config).eval()).save_pretrained(tmp_path / "peft")
+    ours = merged_logits(tmp_path, tmp_path / "hf", tmp_path / "peft")
+    assert relative_error(ours, their_logits(theirs)) < 1e-4
+    assert "4 of its tensors are for images or sound" in caplog.text
+
+
+def test_qwen3_vls_experts_import_as_they_were_published(tmp_path, saved):
+    folder = edited_config(tmp_path, saved("qwen3_vl_moe"), {})
+    edit_experts(folder, lambda name, values: {name: values.swapaxes(1, 2).copy()})
+    np.testing.assert_equal(*(Passes(open_model(x), SAMPLES).losses for x in (folder, saved("qwen3_vl_moe"))))
+
+
+def test_gpt_oss_imports_in_mxfp4_as_it_was_published(tmp_path):
+    unpack = import_peer("transformers.integrations.mxfp4").convert_moe_packed_tensors
+    theirs = save_model(tmp_path, "gpt_oss", hidden_size=96, intermediate_size=64)
+    for name, parts in pack_experts(tmp_path).items():
+        theirs.get_parameter(name).data = unpack(*map(torch.tensor, parts)).float()
+    model = open_model(tmp_path)
+    assert model.tensors["blk.0.ffn_up_exps.weight"].dtype.name == "MXFP4"
+    assert relative_error(Passes(model, SAMPLES).logits, their_logits(theirs)) < 1e-4
+
+
+@each_family
+def test_the_check_before_a_download_passes_a_sound_configuration(saved, family):
+    Body(_AssumedWeights(open_model(saved(family), weights=False)))
+
+
 def test_baichuan_with_rope_is_a_llama_with_one_matrix_for_q_k_and_v(tmp_path):
     theirs = save_model(tmp_path, num_hidden_layers=32, num_key_value_heads=6, rms_norm_eps=3.0)
     expected, tensors = their_logits(theirs), safetensors.numpy.load_file(tmp_path / "model.safetensors")
@@ -220,6 +333,7 @@ def test_the_text_model_of_a_gemma_with_vision_imports(tmp_path, saved, caplog):
     [
         ("gemma4_text", "gemma4", "model.audio_tower.x"),
         ("qwen3_5_text", "qwen3_5", "mtp.fc.weight"),
+        ("gemma4_unified_text", "gemma4_unified", "model.vision_embedder.x"),
         ("ministral3", "mistral3", "vision_tower.x"),
     ],
 )

@@ -29,12 +29,26 @@ def test_longropes_factors_change_where_llama_cpps_do(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-experts", "qwen3moe", "gemma3", "phi3", "gpt2", "falcon", "qwen35", "gemma4"]
+    "name",
+    [
+        "llama-experts",
+        "qwen3moe",
+        "gemma3",
+        "phi3",
+        "gpt2",
+        "falcon",
+        "qwen35",
+        "gemma4",
+        "qwen35moe",
+        "gpt-oss",
+        "lfm2",
+    ],
 )
 def test_tensors_get_the_types_of_llama_quantize(tmp_path, name):
     layers = {"falcon": 17, "qwen35": 9, "gemma4": 10}.get(name, 5)
     sizes = {"block_count": layers, "feed_forward_length": 256}
     sizes |= {"attention.sliding_window_pattern": [True, False] * 5} if name == "gemma4" else {}
+    sizes |= {"attention.head_count_kv": [0, 2, 0, 2, 2]} if name == "lfm2" else {}
     base = random_gguf(tmp_path / "base.gguf", name, 256, **sizes)
     for file_type in ("q4_k_m", "q5_k_m", "q4_0"):
         run(llama_program("llama-quantize"), base, tmp_path / "theirs.gguf", file_type)

@@ -124,10 +124,16 @@ def every_pair(tmp_path_factory):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+@pytest.mark.parametrize("name", [x for x in PRE_TOKENIZERS if x != "minicpm5"])  # which build 9222 lacks
 def test_each_pre_tokenizer_cuts_where_llama_cpps_does(tmp_path, every_pair, name):
     model = edited(every_pair, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": name})
     assert_same_tokens(model, odd_text(tmp_path / "text.txt"), parse_special=False)
+
+
+def test_minicpm5_cuts_digits_into_threes_before_it_cuts_words():
+    """So the spaces before a number stay together, where Llama 3 parts the last from the others."""
+    pieces = PRE_TOKENIZERS["minicpm5"].build().pre_tokenize_str("It's  12345 m")
+    assert [piece for piece, _ in pieces] == ["It", "'s", "ĠĠ", "123", "45", "Ġm"]
 
 
 @needs_llama_cpp

@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.request
 
+import numpy as np
 import pytest
 
 import nbllm
@@ -51,26 +52,32 @@ def llama_tokenize(model, text, *flags):
     return json.loads(run(llama_program("llama-tokenize"), "-m", model, "-f", text, *flags))
 
 
-def llama_agrees(base, context):
-    """On the model, a fully tuned copy and an adapter. Gives the worst relative difference in perplexity."""
+def our_perplexity(model, lora, context):
+    settings = nbllm.PerplexitySettings(context=context, chunks=4, lora=lora)
+    return np.array([nbllm.perplexity(model, HARBOUR, settings).perplexity])
+
+
+def llama_agrees(base, context, perplexity=our_perplexity):
+    """On the model, a fully tuned copy and an adapter. Gives the worst relative difference in perplexity.
+
+    `perplexity` gives ours after the last chunk, or after each.
+    """
     common = {"context": 32, "steps": 5, "val_split": 0, "shuffle": False}
     tuned, adapter = base.with_name("tuned.gguf"), base.with_name("adapter.gguf")
     nbllm.finetune(base, HARBOUR, tuned, nbllm.FinetuneSettings(**common, learning_rate=1e-3))
     nbllm.finetune(base, HARBOUR, adapter, nbllm.FinetuneSettings(**common, learning_rate=1e-2, lora_rank=4))
     ours, differences = [], []
     for model, lora in ((base, []), (tuned, []), (base, [adapter])):
-        ours.append(
-            nbllm.perplexity(
-                model, HARBOUR, nbllm.PerplexitySettings(context=context, chunks=4, lora=lora)
-            ).perplexity
-        )
+        ours.append(perplexity(model, lora, context))
         theirs = llama_perplexity(
             model, HARBOUR, context, "--chunks", 4, *(["--lora", *lora] if lora else [])
         )
-        differences.append(abs(theirs[0][-1] / ours[-1] - 1))
+        differences.append(abs(theirs[0][-len(ours[-1]) :] / ours[-1] - 1).max())
     assert max(differences) < 1e-3, differences
-    assert all(abs(each / ours[0] - 1) > 0.01 for each in ours[1:]), "the tuning is too slight to be seen"
-    return max(differences)
+    assert all(abs(each / ours[0] - 1).max() > 0.01 for each in ours[1:]), (
+        "the tuning is too slight to be seen"
+    )
+    return float(max(differences))
 
 
 @contextlib.contextmanager

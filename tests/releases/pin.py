@@ -9,8 +9,9 @@ from contextlib import chdir
 from pathlib import Path
 
 import nbllm
+from tests.models.zoo import random_gguf
 from tests.releases.surface import surface
-from tests.support import LIGHTHOUSE, chat, json_lines
+from tests.support import LIGHTHOUSE, chat, edited, json_lines
 
 STOPPED_AFTER = 3
 PROMPT = "The keeper climbed the stairs"
@@ -23,6 +24,8 @@ RUNS = {
     "sgd": ("model.gguf", "text.txt", {"optimizer": "sgd", "learning_rate": 0.1, "momentum": 0.9}),
     "lbfgs": ("model.gguf", "text.txt", {"optimizer": "lbfgs", "lbfgs_history": 2}),
     "lora": ("q8_0.gguf", "text.txt", _RATE | {"lora_rank": 2, "watch_file": "text.txt"}),
+    "decays": ("qwen35.gguf", "text.txt", _RATE),
+    "ollama": ("gemma3.gguf", "text.txt", _RATE | {"lora_rank": 2}),
     "chats": ("model.gguf", "messages.jsonl", _RATE | {"chat_template": "chatml", "context": 96}),
 }
 
@@ -32,10 +35,23 @@ def cancel(progress):
         raise nbllm.Cancel
 
 
+def write_other_models():
+    """A Qwen3.5, and a Gemma 3 with a mark of Ollama's and a SentencePiece vocabulary of bytes."""
+    small = {"block_count": 1, "feed_forward_length": 8}
+    heads = {"ssm.state_size": 2, "ssm.inner_size": 8, "rope.dimension_count": 2}
+    random_gguf(Path("qwen35.gguf"), "qwen35", 8, **small, **heads)
+    gemma = random_gguf(Path("gemma3.gguf"), "gemma3", 8, **small, **{"mm.tokens_per_image": 256})
+    pieces = ["<unk>", "<s>", "</s>", "▁", "e", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {"model": "llama", "pre": None, "merges": None, "tokens": pieces, "scores": [0.0] * 261}
+    vocabulary["token_type"] = [2, 3, 3, 1, 1] + [6] * 256
+    edited(gemma, gemma, {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+
+
 def write_inputs():
     shape = {"layers": 1, "heads": 2, "kv_heads": 1, "vocabulary": 261}
     nbllm.init("model.gguf", nbllm.InitSettings(width=8, feed_forward=12, **shape))
     nbllm.init("q8_0.gguf", nbllm.InitSettings(width=32, feed_forward=32, type="q8_0", **shape))
+    write_other_models()
     Path("text.txt").write_bytes(LIGHTHOUSE.read_bytes()[:800])
     json_lines(Path("messages.jsonl"), [{"messages": chat(f"{x} + 1?", str(x + 1))} for x in range(8)])
     tasks = [{"question": f"{x} + 1 is", "choices": [str(x), str(x + 1)], "answer": 1} for x in range(4)]

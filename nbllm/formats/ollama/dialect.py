@@ -89,8 +89,10 @@ def _qwen2vl(given: dict[str, Any], _: ModelFile) -> Changes:
     return _sections(given, [16, 24, 24])
 
 
-def _qwen3vl(given: dict[str, Any], _: ModelFile) -> Changes:
-    changes = {"norm_top_k_prob": None} if given.get("norm_top_k_prob") is True else {}
+def _qwen3vl(given: dict[str, Any], model: ModelFile) -> Changes:
+    changes: Changes = {"norm_top_k_prob": None} if given.get("norm_top_k_prob") is True else {}
+    if gates := model.tensors.get("blk.0.ffn_gate_exps.weight"):
+        changes["expert_feed_forward_length"] = gates.shape[1]
     stacked = len(given.get("vision.deepstack_visual_indexes", ()))
     return (
         changes
@@ -147,7 +149,7 @@ def _vocabulary(model: ModelFile) -> Changes:
     has_merges = "tokenizer.ggml.merges" in model.metadata
     if model.architecture == "gemma4" and has_merges and model.get("tokenizer.ggml.model", str) == "llama":
         changes["tokenizer.ggml.model"] = "gemma4"
-    if model.architecture in ("gemma2", "gemma3") and SPACE_PREFIX not in model.metadata:
+    if model.architecture == "gemma3" and SPACE_PREFIX not in model.metadata:
         changes[SPACE_PREFIX] = False
     if model.architecture == "gemma3" and (embedding := model.tensors.get(EMBEDDING)):
         for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type")):

@@ -36,10 +36,17 @@ def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int)
     return y
 
 
+def _two_products(blocks: Blocks, layer: str, x: Tensor, stacked: str, **widths: int) -> list[Tensor]:
+    """Newer files have the two matrices one below the other."""
+    if blocks.has(f"{layer}.{stacked}"):
+        return blocks.split(blocks.linear(f"{layer}.{stacked}", x, sum(widths.values())), *widths.values())
+    return [blocks.linear(f"{layer}.{name}", x, width) for name, width in widths.items()]
+
+
 def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
     groups, heads, head_size = delta_heads(blocks.size)
     widths = groups * head_size, groups * head_size, heads * head_size
-    mixed = blocks.linear(f"{layer}.attn_qkv", x, sum(widths))
+    mixed, gate = _two_products(blocks, layer, x, "attn_qkv_gate", attn_qkv=sum(widths), attn_gate=widths[2])
     mixed = convolved(blocks, f"{layer}.ssm_conv1d", mixed, blocks.size.count("ssm.conv_kernel", least=2))
     q, k, v = blocks.split(blocks.apply(ops.Activation(Curve.SILU), mixed), *widths)
     # Keys get length one, and queries 1 / √D. RMSNorm alone would give them √D.
@@ -47,11 +54,12 @@ def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor
     q = blocks.apply(unit, q, blocks.constant("query_scale", np.full(head_size, 1 / head_size)))
     k = blocks.apply(unit, k, blocks.constant("key_scale", np.full(head_size, head_size**-0.5)))
 
-    steps = blocks.linear(f"{layer}.ssm_alpha", x, heads, blocks.weights.take(f"{layer}.ssm_dt.bias", heads))
+    beta, steps = _two_products(blocks, layer, x, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+    steps = blocks.add(steps, blocks.weights.take(f"{layer}.ssm_dt.bias", heads))
     g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.negative_rows(f"{layer}.ssm_a", heads))
-    beta = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.linear(f"{layer}.ssm_beta", x, heads))
+    beta = blocks.apply(ops.Activation(Curve.SIGMOID), beta)
 
     y = _remembered(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)
     y = blocks.rms_norm(f"{layer}.ssm_norm", y, head_size)
-    y = blocks.apply(ops.Activation(Curve.SILU), blocks.linear(f"{layer}.attn_gate", x, widths[2]), y)
+    y = blocks.apply(ops.Activation(Curve.SILU), gate, y)
     return blocks.linear(f"{layer}.ssm_out", y, blocks.size.width, residual)

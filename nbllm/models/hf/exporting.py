@@ -12,6 +12,7 @@ from nbllm.models.hf.counterpart import Counterpart, Link
 from nbllm.models.hf.experts import PARAMETERS, FusedExperts, gguf_module, turned
 from nbllm.models.hf.layouts import from_gguf
 from nbllm.models.hf.settings import counterpart_of, write_settings
+from nbllm.models.hf.stacks import unstacked
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.text.exporting import export_vocabulary
 
@@ -54,7 +55,7 @@ def export_model(model: ModelFile, dtype: DType) -> Folder:
     size = Hyperparameters(model)
     counterpart = counterpart_of(size)
     config = write_settings(counterpart, size)
-    left = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(ROPE_FACTORS)}
+    left = {name: tensor for name, tensor in unstacked(size).items() if not name.startswith(ROPE_FACTORS)}
     parts, is_fused = defaultdict(list), counterpart.experts or "blk.0.ffn_gate_up_exps.weight" in left
     for link in (each for each in counterpart.links(size) if not (each.has_experts and is_fused)):
         for ending in link.endings:

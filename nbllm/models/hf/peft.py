@@ -26,6 +26,7 @@ from nbllm.models.hf.experts import PARAMETERS, FusedExperts, gguf_module, matri
 from nbllm.models.hf.importing import Sources, reading_folder
 from nbllm.models.hf.layouts import Layout
 from nbllm.models.hf.settings import counterpart_of
+from nbllm.models.hf.stacks import restacked, unstacked
 from nbllm.models.hyperparameters import Hyperparameters
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,9 @@ def _scale(config: Config, module: str, rank: int) -> float:
 
 
 def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Found]:
+    present = unstacked(Hyperparameters(base))
     for name, link in adapter_links(base).items():
-        if base.tensors and name not in base.tensors:
+        if present and name not in present:
             continue
         a, b = (sources.take(half, *half.endings) for half in halves_of(link))
         if a and b:
@@ -141,8 +143,12 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
     sources, halves = Sources(config.name, read_safetensors(paths[1:])), {}
     # A GGUF has one alpha, and always divides it by the rank. Any other scale goes into B.
     alpha = _scale(config, "", config["r"]) * config["r"] or 1.0
+    usual = alpha / config["r"]
     for name, module, a, b in (*_modules(sources, base, config), *_fused_experts(sources, base, config)):
-        halves[name] = a, times(b, _scale(config, module, b.shape[-1]) * b.shape[-1] / alpha)
+        halves[name] = a, times(b, _scale(config, module, b.shape[-1]) / usual)
+    halves = {
+        name: (a, times(b, b.shape[-1] / config["r"])) for name, (a, b) in restacked(base, halves).items()
+    }
     if skipped := sources.drop(lambda name: name.startswith(other_parts(base))):
         log.warning(
             "%s: %d of its tensors are for images or sound. They are left out, as llama.cpp leaves them out.",

@@ -20,6 +20,7 @@ from nbllm.models.hf.exporting import by_source
 from nbllm.models.hf.layouts import Layout, from_gguf
 from nbllm.models.hf.peft import CONFIG_FILE, WEIGHTS_FILE, adapter_links, halves_of, other_parts
 from nbllm.models.hf.settings import counterpart_of
+from nbllm.models.hf.stacks import parts_of_stack
 from nbllm.models.hyperparameters import Hyperparameters
 
 #: A and B, by the name of a GGUF's weight or of transformers' module or parameter.
@@ -107,7 +108,9 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
     # PEFT gets one scale and one rank. A pair's own scale goes into B, and zeros fill out a smaller rank.
     scale = statistics.mode(pair.scale for pair in adapter.pairs.values()) or 1.0
     pairs = {
-        name: (x.a.floats(), x.b.floats() * np.float32(x.scale / scale)) for name, x in adapter.pairs.items()
+        part: (pair.a.floats(), pair.b.floats()[rows] * np.float32(pair.scale / scale))
+        for name, pair in adapter.pairs.items()
+        for part, rows in parts_of_stack(size, name, pair.b.shape[0]).items()
     }
     experts = _take_expert_pairs(pairs, counterpart, size)
     if unknown := pairs.keys() - links.keys():

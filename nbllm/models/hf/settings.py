@@ -129,6 +129,7 @@ def write_settings(counterpart: Counterpart, size: Hyperparameters) -> Entries:
         is_unset = key.endswith("scale") and not ours
         # A mixture with no dense layer records a width that nothing uses.
         is_unset |= key == "feed_forward_length" and "blk.0.ffn_down.weight" not in size.model.tensors
+        is_unset |= key == "full_attention_interval" and size.has("attention.recurrent_layers")
         if not key.startswith(("rope.", WINDOW)) and not is_unset and not np.allclose(ours, value, 1e-6, 0):
             raise size.refuse(key, f"and transformers' {counterpart.model_type} can have only {value} here")
     return written
