@@ -44,7 +44,10 @@ class ConvertSettings(ModelSettings):
     lora: PathLike | None = _output(None, "--lora ADAPTER", "Convert this adapter of the model instead.")
     #: This leaves out the vision, audio and draft tensors.
     text_only: bool = _output(
-        False, "--text-only", "Write the text model alone, as llama.cpp needs a model of Ollama's."
+        False,
+        "--text-only",
+        "Write the text model alone, as llama.cpp needs a model of Ollama's. "
+        "For PEFT, write the names of the text class alone.",
     )
 
     def __post_init__(self) -> None:

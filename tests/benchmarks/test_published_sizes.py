@@ -4,7 +4,6 @@ gpt-oss-20b needs 16 GiB of memory and 13 GiB of disk.
 """
 
 import json
-import math
 import time
 from unittest import mock
 
@@ -94,8 +93,7 @@ def test_gpt_oss_20b_takes_a_lora_step_in_16_gib(folder):
     flags = "-c 512 --steps 1 -val-split 0 --no-general-check --max-memory 16G -ngl 0 --json -o adapter.gguf"
     started = time.perf_counter()
     result = json.loads(run(*NBLLM, "finetune", "-m", model, "-f", LIGHTHOUSE, *flags.split(), cwd=folder))
-    print(
-        f"\nA file of {model.stat().st_size / 2**30:.1f} GiB, in {time.perf_counter() - started:.0f} s: {result}"
-    )
-    assert math.isfinite(result["train_loss"])
+    seconds, size = time.perf_counter() - started, model.stat().st_size
+    print(f"\nA file of {size / 2**30:.1f} GiB, in {seconds:.0f} s: {result}")
+    assert (result["status"], result["steps"]) == ("completed", 1)
     assert result["peak_memory_mib"] <= 16 * 1024

@@ -174,7 +174,6 @@ def test_baichuan_2s_head_is_normalized_on_import(tmp_path, monkeypatch):
         ("gpt2", {"gpt2.rope.scaling.factor": 2.0}, None, "setting gpt2.rope.scaling.factor"),
         ("falcon", {}, "blk.0.ffn_up.bias", "tensor blk.0.ffn_up.bias"),
         ("mpt", {}, "blk.0.ffn.act.scales", "tensor blk.0.ffn.act.scales"),
-        ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 0, 2]}, None, "without a position"),
         ("qwen35", {"qwen35.ssm.group_count": 3}, None, "does not divide the 4 heads"),
         ("gemma4", {"gemma4.attention.shared_kv_layers": 1}, None, "shared_kv_layers is 1"),
         ("gemma4", {"gemma4.feed_forward_length": [32, 32]}, None, "2 entries, where 4"),

@@ -24,7 +24,8 @@ MISTRAL = YARN | {"rope.scaling.original_context_length": 8, "rope.scaling.yarn_
 QWEN35 = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 4}
 QWEN35 |= {"ssm.inner_size": 64, "full_attention_interval": 2, "block_count": 3}
 QWEN35 |= {"rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
-QWEN3VL = {"rope.dimension_sections": [3, 3, 2, 0], "n_deepstack_layers": 1}
+#: llama.cpp leaves three of these pairs still.
+QWEN3VL = {"rope.dimension_sections": [6, 1, 1, 0], "n_deepstack_layers": 1}
 GEMMA4 = GEMMA | {"attention.sliding_window_pattern": [True, False], "embedding_length_per_layer_input": 0}
 GEMMA4 |= {f"attention.{part}_length": 32 for part in ("key", "value")} | {"rope.dimension_count_swa": 16}
 GEMMA4 |= {f"attention.{part}_length_swa": 16 for part in ("key", "value")}

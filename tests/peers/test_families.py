@@ -362,6 +362,7 @@ def edited_config(tmp_path, folder, changes):
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "ignores alibi"),
         ("phi3", {"sliding_window": 20}, "window of 20 tokens"),
         ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}}, "whole pair"),
+        ("qwen3", {"mrope_section": [24, 20, 20]}, "leaves 2 slow ones still"),
         ("phi3", {}, "long factors"),
         ("mistral", {"sliding_window": 20}, "window of 20 tokens"),
         ("qwen2", {"sliding_window": 20, "use_sliding_window": True}, "window of 20 tokens"),

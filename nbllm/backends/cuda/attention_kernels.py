@@ -74,20 +74,23 @@ def _softmax_backward(
     scores: Out,
     dscores: Out,
     at: tuple[int, int],
-    stats: tuple[In, In, Ranges, Floats],
+    stats: tuple[In, In, Ranges, float],
     head: int,
     query: int,
     key: int,
     scale: float,
-    cap: float,
+    flattening: float,
 ) -> None:
-    """Turns a score into its probability, and the gradient of that into the gradient of the score."""
-    logsumexp, delta, ranges, slopes = stats
+    """Turns a score into its probability, and the gradient of that into the gradient of the score.
+
+    `flattening` is 1 / cap² for a score that has been capped, and otherwise zero.
+    """
+    logsumexp, delta, ranges, alibi_slope = stats
     distance = _distance(query, key, ranges, 0)
     if distance >= 0:
-        bias = slopes[head] * float32(int32(-distance)) if len(slopes) else ZERO
-        score = soft_cap(scores[at] * scale, cap)
-        slope = scale - scale * score * score / (cap * cap) if cap > ZERO else scale
+        bias = alibi_slope * float32(int32(-distance))
+        score = scores[at] * scale
+        slope = scale - scale * score * score * flattening
         scores[at] = math.exp(score + bias - logsumexp[head, query])
         dscores[at] = scores[at] * (dscores[at] - delta[head, query]) * slope
     else:
@@ -108,6 +111,14 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
                 row, column = first + tile.own_row(thread, i), left + tile.sum_column(thread, j)
                 if row < len(target) and column < size:
                     target[row, head * size + column] = sums[i, j]
+
+    @device
+    def apply_cap(scores: Out, limit: float) -> None:
+        """In a loop of its own, as the compiler would not unroll a longer one."""
+        if limit > ZERO:
+            for i in range(held_rows):
+                for j in range(held_scores):
+                    scores[i, j] = soft_cap(scores[i, j], limit)
 
     def attention(
         y: Out,
@@ -144,11 +155,12 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         first_key = _skip(int(prefix_starts[first]), unseen)
         while first_key < past + min(first + rows, len(starts)):
             tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
+            apply_cap(scores, limit)
             for i in range(held_rows):
                 query, peak = first + tile.own_row(thread, i), peaks[i]
                 for j in range(held_scores):
                     distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
-                    scores[i, j] = soft_cap(scores[i, j], limit) - slope * float32(int32(distance))
+                    scores[i, j] -= slope * float32(int32(distance))
                     if distance < 0:
                         scores[i, j] = -INFINITY
                     peak = larger(scores[i, j], peak)
@@ -193,17 +205,19 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         sums = cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), _first_query(rows)
         ranges = starts, prefix_starts, prefix_stops
-        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes)
+        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+        limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
         clear(sums)
         unseen = _unseen_keys(ranges, first, rows)
         first_key = _skip(int(prefix_starts[first]), unseen)
         while first_key < min(first + rows, len(starts)):
             tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
+            apply_cap(scores, limit)
             tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
             for i in range(held_rows):
                 for j in range(held_scores):
                     query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, cap)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
             tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
             first_key = _skip(first_key + OTHER_ROWS, unseen)
         write(dq, sums, first, head, size)
@@ -232,7 +246,8 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
         dk_sums, dv_sums = cuda.local.array(sums_shape, float32), cuda.local.array(sums_shape, float32)
         (thread, head, column), first = _place(), cuda.blockIdx.y * rows
         ranges = starts, prefix_starts, prefix_stops
-        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes)
+        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+        limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
         clear(dk_sums)
         clear(dv_sums)
         for first_query in range(first, len(starts), OTHER_ROWS):
@@ -241,11 +256,12 @@ def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
             if _skip(first, _unseen_keys(ranges, first_query, OTHER_ROWS)) >= first + rows:
                 continue
             tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
+            apply_cap(scores, limit)
             tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
             for i in range(held_rows):
                 for j in range(held_scores):
                     query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, cap)
+                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
             tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
             tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
         top = head % group * len(starts)

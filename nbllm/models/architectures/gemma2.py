@@ -26,6 +26,13 @@ def _caps(size: Hyperparameters) -> Entries:
     return {key: size.number(key, usual) for key, usual in _CAPS.items()}
 
 
+def after_attention(blocks: Blocks, layer: str, x: Tensor, attended: Tensor) -> Tensor:
+    """The rest of a block. Each half's output is normalized before it joins the residual."""
+    x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", attended), x)
+    y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
+    return blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+
+
 def forward(blocks: Blocks) -> Tensor:
     size, wide = blocks.size, Rope(blocks, halves=True)
     local, (cap, blocks.logit_cap) = local_rope(blocks, wide), _caps(size).values()
@@ -34,9 +41,7 @@ def forward(blocks: Blocks) -> Tensor:
     for layer, window in zip(blocks.layers(), windows(size, _PERIOD, _WINDOW), strict=True):
         y, rope = blocks.rms_norm(f"{layer}.attn_norm", x), local if window else wide
         y = self_attention(blocks, layer, y, None, rope, window=window, scale=scale, cap=cap)
-        x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
-        y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
-        x = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+        x = after_attention(blocks, layer, x, y)
     return blocks.rms_norm("output_norm", x)
 
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from nbllm.graph import ops
-from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.architectures.gemma2 import after_attention
+from nbllm.models.blocks import QKV, Blocks, Rope, attend, project
 from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
 from nbllm.models.blocks.sliding import windows
 from nbllm.models.hf.config import Config, Entries
@@ -36,9 +36,7 @@ def forward(blocks: Blocks) -> Tensor:
         q = blocks.rms_norm(f"{layer}.attn_q_norm", q, size.head_size)
         k = blocks.rms_norm(f"{layer}.attn_k_norm", k, size.head_size)
         y = attend(blocks, layer, rope(q), rope(k), v, window=window, scale=scale)
-        x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
-        y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
-        x = blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
+        x = after_attention(blocks, layer, x, y)
     return blocks.rms_norm("output_norm", x)
 
 

@@ -19,7 +19,7 @@ from nbllm.models.blocks import (
     project,
     with_earlier,
 )
-from nbllm.models.blocks.rotary import SECTIONS, check_sections
+from nbllm.models.blocks.rotary import SECTIONS, sectioned_rope
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hf.layouts import Layout
@@ -56,8 +56,7 @@ def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Ro
 
 
 def forward(blocks: Blocks, feed_forward: Callable[..., Tensor] = gated_feed_forward) -> Tensor:
-    size, x, rope = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
-    check_sections(size, interleaved=True)
+    size, x, rope = blocks.size, blocks.embedding(), sectioned_rope(blocks, interleaved=True)
     for layer, is_recurrent in zip(blocks.layers(), _recurrent_blocks(size), strict=True):
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
         x = delta_net(blocks, layer, y, x) if is_recurrent else _attention(blocks, layer, y, x, rope)
@@ -73,7 +72,11 @@ def _read(config: Config) -> Entries:
     period = [*recurrent, False].index(False) + 1
     order = {_PERIOD: period} if recurrent == _periodic(layers, period) else {_RECURRENT: recurrent}
     inner_size = config["linear_num_value_heads"] * head_size
-    return {**order, SECTIONS: read_sections(config, (11, 11, 10)), "ssm.inner_size": inner_size}
+    return {
+        **order,
+        SECTIONS: read_sections(config, (11, 11, 10), interleaved=True),
+        "ssm.inner_size": inner_size,
+    }
 
 
 def _write(size: Hyperparameters) -> Entries:

@@ -8,8 +8,8 @@ from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart
 BIASED = QKV
 
 
-def forward(blocks: Blocks) -> Tensor:
-    x, rope, width = blocks.embedding(), Rope(blocks, halves=True), blocks.size.expert_width
+def forward(blocks: Blocks, rope: Rope | None = None) -> Tensor:
+    x, rope, width = blocks.embedding(), rope or Rope(blocks, halves=True), blocks.size.expert_width
     for layer in blocks.layers():
         x = qwen3.attention(blocks, layer, x, rope)
         x = mixture_of_experts(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x, width)

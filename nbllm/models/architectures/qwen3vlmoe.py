@@ -5,7 +5,7 @@ from dataclasses import replace
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3moe
 from nbllm.models.blocks import Blocks
-from nbllm.models.blocks.rotary import check_sections
+from nbllm.models.blocks.rotary import sectioned_rope
 from nbllm.models.hf.experts import FusedExperts
 from nbllm.models.hf.qwen_vl import DEEPSTACK, with_vision
 
@@ -13,10 +13,11 @@ BIASED = qwen3moe.BIASED
 
 
 def forward(blocks: Blocks) -> Tensor:
-    check_sections(blocks.size, interleaved=True)
     blocks.size.disregard(DEEPSTACK)
-    return qwen3moe.forward(blocks)
+    return qwen3moe.forward(blocks, sectioned_rope(blocks, interleaved=True))
 
 
 _SIBLING = replace(qwen3moe.COUNTERPARTS[0], experts=FusedExperts())
-COUNTERPARTS = with_vision(_SIBLING, ("qwen3_vl_moe",), (24, 20, 20), rope_theta=5e5, norm_topk_prob=True)
+COUNTERPARTS = with_vision(
+    _SIBLING, ("qwen3_vl_moe",), (24, 20, 20), interleaved=True, rope_theta=5e5, norm_topk_prob=True
+)

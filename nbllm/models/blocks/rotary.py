@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,16 +29,16 @@ def read_base(size: Hyperparameters, key: str) -> float:
     return base
 
 
-def check_sections(size: Hyperparameters, interleaved: bool) -> None:
+def still_pairs(sections: Sequence[int], pairs: int, interleaved: bool) -> tuple[int, ...]:
     """A model with vision deals its pairs out to an image's three axes, which in a text are all the position.
 
-    That is plain RoPE, unless some pair gets none of the three.
+    In llama.cpp, a pair that gets none of the three does not turn. Qwen3-VL has two, among its slowest.
     """
-    sections = [*size.numbers(SECTIONS), 0, 0, 0]
-    for pair in range(RopeSettings.read(size).columns // 2):
-        place = pair % max(1, sum(sections))
-        if place >= (3 * sections[place % 3] if interleaved else sum(sections[:3])):
-            raise size.refuse(SECTIONS, "which leaves some pairs without a position in llama.cpp")
+    sections = [*sections, 0, 0, 0]
+    places = {pair: pair % max(1, sum(sections)) for pair in range(pairs)}
+    if interleaved:
+        return tuple(pair for pair, place in places.items() if place >= 3 * sections[place % 3])
+    return tuple(pair for pair, place in places.items() if place >= sum(sections[:3]))
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class RopeSettings:
     stretch: float
     magnitude: float
     original_context: int
+    #: The pairs that do not turn, though they lie among those columns.
+    still: tuple[int, ...] = ()
 
     @classmethod
     def read(cls, size: Hyperparameters, damped: bool = False) -> "RopeSettings":
@@ -114,6 +117,7 @@ class Rope:
         self._distance = self.settings.columns // 2 if halves else 1
         self.head_size = head_size or blocks.size.head_size
         frequencies = self.settings.scaled_frequencies / (self._factors() if factors else 1)
+        frequencies[list(self.settings.still)] = 0
         # Gemma 4 stops pairs with a factor of 1e30, whose sines would make slow subnormal numbers.
         self._frequencies = np.where(frequencies < 1e-25, 0, frequencies)
 
@@ -140,3 +144,9 @@ class Rope:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._blocks.apply(ops.Rope(self._distance), x, self._table)
+
+
+def sectioned_rope(blocks: Blocks, interleaved: bool) -> Rope:
+    settings = RopeSettings.read(blocks.size)
+    still = still_pairs(blocks.size.numbers(SECTIONS), settings.columns // 2, interleaved)
+    return Rope(blocks, halves=True, settings=replace(settings, still=still))

@@ -7,28 +7,38 @@ what llama.cpp needs for images, and tell an import which of the two it is.
 from dataclasses import replace
 from typing import Any
 
-from nbllm.models.blocks.rotary import SECTIONS
+from nbllm.models.blocks.rotary import SECTIONS, still_pairs
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import Counterpart
 from nbllm.models.hyperparameters import Hyperparameters
 
 #: The number of blocks to which an image adds further features.
 DEEPSTACK = "n_deepstack_layers"
-_SECTIONS = "mrope_section"
+_SECTIONS, _MOST_PAIRS = "mrope_section", 512
 
 
-def read_sections(config: Config, usual: tuple[int, ...]) -> list[int]:
-    sections = config.rope().get(_SECTIONS) or config.get(_SECTIONS) or usual
-    return [*map(int, sections), 0][:4]
+def read_sections(config: Config, usual: tuple[int, ...], interleaved: bool) -> list[int]:
+    sections = [*map(int, config.rope().get(_SECTIONS) or config.get(_SECTIONS) or usual), 0][:4]
+    pairs = min(sum(sections), _MOST_PAIRS)
+    if still := still_pairs(sections, pairs, interleaved):
+        config.note(
+            f"transformers turns all {pairs} of RoPE's pairs. "
+            f"A GGUF leaves {len(still)} slow ones still, here and in llama.cpp."
+        )
+    return sections
 
 
 def with_vision(
-    sibling: Counterpart, model_types: tuple[str, ...], sections: tuple[int, ...], **defaults: Any
+    sibling: Counterpart,
+    model_types: tuple[str, ...],
+    sections: tuple[int, ...],
+    interleaved: bool,
+    **defaults: Any,
 ) -> tuple[Counterpart, ...]:
     def read(config: Config) -> Entries:
         stacked = config.section("vision_config").get("deepstack_visual_indexes")
         count = len(stacked) if stacked else config.get(DEEPSTACK)
-        return {SECTIONS: read_sections(config, sections), DEEPSTACK: count and int(count)}
+        return {SECTIONS: read_sections(config, sections, interleaved), DEEPSTACK: count and int(count)}
 
     def write(size: Hyperparameters) -> Entries:
         return {_SECTIONS: size.numbers(SECTIONS)[:3], DEEPSTACK: size.count(DEEPSTACK, 0, least=0) or None}
