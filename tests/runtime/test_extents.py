@@ -44,7 +44,8 @@ def test_a_shortened_step_has_the_shapes_of_one_built_for_fewer_rows(tmp_path, n
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_last_block_finishes_only_the_scored_rows(tmp_path, name):
-    ending_in_attention = {"block_count": 4} if name == "qwen35" else {}
+    ending_in_attention = {"block_count": 4} if name.startswith("qwen35") or name == "lfm2" else {}
+    ending_in_attention |= {"attention.head_count_kv": [0, 2, 0, 2]} if name == "lfm2" else {}
     model = read_gguf(random_gguf(tmp_path / "model.gguf", name, **ending_in_attention))
     forward = TokenLosses(Body(Weights(model), 128, 128))
     nodes = map(Extent.covering(128, 16, 128).node, forward.graph.nodes)

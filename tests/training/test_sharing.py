@@ -34,7 +34,9 @@ def samples(tmp_path_factory):
 
 
 def zoo_model(folder, name):
-    return random_gguf(folder / "model.gguf", name, **(WINDOW if name.startswith("gemma") else {}))
+    return random_gguf(
+        folder / "model.gguf", name, **(WINDOW if name.startswith(("gemma", "gpt-oss")) else {})
+    )
 
 
 def update(model, result):
@@ -60,7 +62,7 @@ def test_the_update_is_that_without_sharing(tmp_path, samples, name):
     for result in at_once, accumulated:
         assert relative_error(update(model, result), update(model, apart)) < 1e-5
         assert result.tokens_trained == apart.tokens_trained
-    if name == "qwen35":  # its recurrent layers cannot share
+    if name in ("qwen35", "qwen35moe", "lfm2"):  # their recurrent layers cannot share
         assert stored_bytes(at_once.output) == stored_bytes(apart.output)
     else:
         assert work(at_once) < 0.8 * work(apart)

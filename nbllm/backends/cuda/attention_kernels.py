@@ -74,12 +74,12 @@ def _softmax_backward(
     scores: Out,
     dscores: Out,
     at: tuple[int, int],
-    stats: tuple[In, In, Ranges, float],
+    stats: tuple[In, In, Ranges, Any],
     head: int,
     query: int,
     key: int,
     scale: float,
-    flattening: float,
+    flattening: Any,
 ) -> None:
     """Turns a score into its probability, and the gradient of that into the gradient of the score.
 
