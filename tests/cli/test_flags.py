@@ -40,7 +40,7 @@ EFFECTS = {
     f"{PLAN} -c 500": "--assume-gpu 2M",
     LBFGS: "--lbfgs-history 1, --lbfgs-armijo 0.8, --lbfgs-wolfe 0.01, --lbfgs-tolerance 9",
     f"{LBFGS} --lbfgs-wolfe 0.01": "--line-search armijo",
-    SCORE: "--override-kv llama.rope.freq_base=float:9, --ignore-key llama.attention.head_count_kv, "
+    SCORE: "--override-kv llama.rope.freq_base=float:9, --ignore-key llama.absent, "
     "--lora adapter.gguf, --lora-scaled adapter.gguf:2, --chunks 2, --ppl-stride 8, --max-ppl 2, "
     "--compare other.gguf, --kl-divergence-base logits, --token-losses tokens, --report page.html",
     f"{SCORE} --compare other.gguf": "--max-ppl-ratio 0.5, --max-kl 0",
