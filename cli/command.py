@@ -83,13 +83,16 @@ class Command(click.Command):
         words = _respelt(args, options, ctx)
         values, _, given = self.make_parser(ctx).parse_args(list(words))
         if options["--config"] in given:
+            ctx.meta["configs"] = [values["config"]]
             overriding = [option for option in known if option in given]
             words = config_words(values["config"], ctx, options, overriding) + words
         return super().parse_args(ctx, words)
 
     def invoke(self, ctx: click.Context) -> Any:
+        from nbllm.custody import protecting  # not at the top, where it would slow --help
+
         try:
-            with notices_on_stderr(), signals_handled_by(stop_now):
+            with notices_on_stderr(), signals_handled_by(stop_now), protecting(*ctx.meta.get("configs", ())):
                 return super().invoke(ctx)
         except SettingError as error:
             option = next((option for option in self.params if option.name == error.setting), None)

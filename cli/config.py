@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -34,10 +35,15 @@ def _words(flag: str, option: click.Option, value: Any) -> Iterator[str]:
         value = [f"{x}={y}" for x, y in value.items()] if option.multiple else json.dumps(value, default=str)
     if isinstance(value, list) and not option.multiple:
         raise NbllmError("takes one value, not a list")
+    names_file = isinstance(option.type, click.Path) or (option.metavar or "").startswith("FILE")
     for each in value if isinstance(value, list) else [value]:
         if not isinstance(each, str | int | float) or isinstance(each, bool) or "\0" in str(each):
             raise NbllmError("must be a text or a number")
-        yield from (flag, str(each))
+        # So it names the file that the same bytes would on the command line, whatever the locale.
+        yield from (
+            flag,
+            os.fsdecode(str(each).encode()) if names_file else str(each),
+        )
 
 
 def _config_words(

@@ -55,7 +55,9 @@ def finetune(
         say(_how_to_resume(result))
         show_result(result, as_json, [])
     else:
-        lines = describe_profile(result.profile) + _summary(result) + describe_modelfile(flags["modelfile"])
+        lines = describe_profile(result.profile) + _summary(result)
+        if result.merged or not result.is_adapter:  # or else it was stopped before there was a file to serve
+            lines += describe_modelfile(flags["modelfile"])
         show_result(result, as_json, lines)
     context.exit(stop.exit_code)
 
@@ -64,8 +66,9 @@ def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
     if not result.steps:
         return "Stopped before the first step; nothing was written."
     return (
-        f"Stopped after step {result.steps:,}, with a checkpoint in {result.checkpoint}. To go on, run the "
-        f"same command with --resume. To write the result as it is now, add --resume --steps {result.steps}."
+        f"Stopped after step {result.steps:,}, with a checkpoint in {result.checkpoint}; no result was "
+        "written. To go on, run the same command with --resume. "
+        f"To write the result as it is now, add --resume --steps {result.steps}."
     )
 
 

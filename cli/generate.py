@@ -1,7 +1,6 @@
 """`nbllm generate`."""
 
 import logging
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from nbllm.printing import inert
 
 from . import options
 from .command import Command
-from .output import say, show_result, show_text
+from .output import say, show_result, show_text, standard_input
 from .progress import show_progress
 
 _ENDINGS = {
@@ -68,7 +67,7 @@ def generate(
     elif not given:
         _chat(model, settings)
     else:
-        source = (prompt or "") if file is None else sys.stdin.buffer if file == "-" else Path(file)
+        source = (prompt or "") if file is None else standard_input().buffer if file == "-" else Path(file)
         result = _reply(model, source, settings, as_json)
         speed = f", at {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
         count = len(result.tokens)
@@ -108,7 +107,7 @@ def _chat(model: str, settings: "nbllm.GenerateSettings") -> None:
         settings = replace(settings, prompt_cache=settings.prompt_cache or Path(folder, "cache"))
         while True:
             click.echo("> ", nl=False, err=True)
-            if not (message := sys.stdin.readline().strip()):
+            if not (message := standard_input().readline().strip()):
                 return
             turns.append({"role": "user", "content": message})
             result = _reply(model, turns, settings, as_json=False)

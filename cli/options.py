@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import sys
 import typing
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,8 @@ import click
 from nbllm import cluster
 from nbllm.settings import Adapters, TextSource
 from nbllm.settings.base import Option, options_of
+
+from .output import standard_input
 
 Decorator: TypeAlias = Callable[[Any], Any]
 
@@ -97,7 +98,7 @@ def ignored(flags: str, **details: Any) -> Decorator:
 def sources(paths: Sequence[str]) -> list[TextSource]:
     if "-" in paths and cluster.current().size > 1:
         raise click.UsageError("Standard input reaches only the first rank. Give a file.")
-    return [sys.stdin.buffer if path == "-" else path for path in paths]
+    return [standard_input().buffer if path == "-" else path for path in paths]
 
 
 def take_text(flags: dict[str, Any], is_needed: bool = True) -> list[TextSource]:

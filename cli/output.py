@@ -9,10 +9,12 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from nbllm.errors import NbllmError
 from nbllm.printing import inert, printable
 
 if TYPE_CHECKING:
@@ -21,12 +23,46 @@ if TYPE_CHECKING:
 GATE_FAILED = 3
 
 
+def replace_closed_streams() -> None:
+    """Otherwise the next file to be opened would take the number of one, and get what is meant for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise NbllmError("Standard input is closed, so there is nothing to read from it. Give a file.")
+    return sys.stdin
+
+
+def _silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _echo(text: str) -> None:
+    try:
+        click.echo(text, nl=False)
+    except BrokenPipeError:  # the reader wants no more, and Click ends quietly
+        raise
+    except OSError as error:
+        _silence(sys.stdout)
+        for line in text.splitlines():
+            say(line)
+        raise NbllmError(
+            f"Cannot write to standard output: {error.strerror}. What was meant for it stands above."
+        ) from None
+
+
 def say(text: str) -> None:
     try:
         # sys.stderr is looked up each time: a progress bar replaces it, to print above itself.
         print(printable(text), file=sys.stderr, flush=True)
     except OSError:  # hours of training must outlive a reader that has gone
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        _silence(sys.stderr)
 
 
 def table(rows: list[list[str]]) -> list[str]:
@@ -36,12 +72,12 @@ def table(rows: list[list[str]]) -> list[str]:
 
 def show_text(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    click.echo(inert(text).encode(encoding, "backslashreplace").decode(encoding), nl=False)
+    _echo(inert(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def show_result(result: Any, as_json: bool, lines: list[str]) -> None:
     if as_json:
-        click.echo(json.dumps(result, default=vars, allow_nan=False))
+        _echo(json.dumps(result, default=vars, allow_nan=False) + "\n")
     elif lines:
         show_text("\n".join(map(printable, lines)) + "\n")
 

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from .output import say
@@ -86,10 +86,12 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
             bar = Table.grid(padding=(0, 1))
             width = max(1, min(40, live.console.width - len(place := _place(progress)) - 1))
             bar.add_row(Text(place), ProgressBar(progress.total, progress.done, width=width))
-            live.start()
-            live.update(Group(bar, Text(_figures(progress))), refresh=True)
+            with suppress(OSError):  # the terminal may have been closed
+                live.start()
+                live.update(Group(bar, Text(_figures(progress))), refresh=True)
 
     try:
         yield draw
     finally:
-        live.stop()
+        with suppress(OSError):
+            live.stop()

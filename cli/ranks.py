@@ -12,12 +12,15 @@ import click
 from nbllm import NbllmError, cluster
 from nbllm.printing import printable
 
+from .output import replace_closed_streams
+
 #: The other commands run on the first rank alone.
 DIVIDED = ("finetune", "perplexity")
 
 
 class Group(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
+        replace_closed_streams()
         rank, size = cluster.launched()
         if size == 1:
             return super().main(*arguments, **options)

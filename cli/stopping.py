@@ -1,4 +1,4 @@
-"""What SIGINT and SIGTERM do."""
+"""What SIGINT, SIGTERM and SIGHUP do."""
 
 from __future__ import annotations
 
@@ -28,7 +28,12 @@ def stop_now(number: int, _: object = None) -> NoReturn:
 def signals_handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if (
+                sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+            ):  # as under nohup
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
@@ -45,7 +50,7 @@ class GentleStop(ExitStack):
         if self.exit_code or not self._has_begun:
             stop_now(number)
         self.exit_code = 128 + number
-        notice = b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once.\n"
+        notice = b"\nStopping as soon as no work is lost by it. Another Ctrl-C stops at once.\n"
         with suppress(OSError):  # not print, which the signal may have interrupted
             os.write(sys.stderr.fileno(), notice)
 

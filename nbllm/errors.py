@@ -4,6 +4,9 @@
 class NbllmError(Exception):
     """A failure whose message names the cause and, where there is one, the way out."""
 
+    def followed_by(self, sentence: str) -> "NbllmError":
+        return type(self)(f"{self} {sentence}")
+
 
 class SettingError(NbllmError, ValueError):
     """A setting outside its range. The command line reports it under the flag's name."""
@@ -16,9 +19,20 @@ class SettingError(NbllmError, ValueError):
     def __str__(self) -> str:
         return f"{self.setting} {self.problem}"
 
+    def followed_by(self, sentence: str) -> NbllmError:
+        return NbllmError(f"{self}. {sentence}")
+
 
 class NotFiniteError(NbllmError):
     """A loss, a gradient or a logit is NaN or infinite."""
+
+
+class WriteError(NbllmError):
+    """The system refused to write a file."""
+
+
+class ChangedInputError(NbllmError):
+    """Something else wrote to a file that the job was reading."""
 
 
 class Cancel(Exception):

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+LARGEST_SIZE = 2**60
+
 
 def format_bytes(count: float) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
@@ -18,11 +20,13 @@ def format_largest(sizes: Counter[str]) -> str:
 def parse_size(text: str) -> int:
     """24G, 24GB and 24GiB all mean 24 · 2³⁰, as they do on a graphics card's box."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
-    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
+    size = float(match[1]) * 1024 ** " KMGT".index(match[2] or " ") if match else 0
     lacks_unit = text.replace(".", "").isdecimal() and size < 2**20
-    if not size or lacks_unit:
+    if size < 1 or lacks_unit:
         raise ValueError(f"must be a size such as 24G or 512M, not {text!r}")
-    return size
+    if size > LARGEST_SIZE:
+        raise ValueError(f"must be a size of at most {LARGEST_SIZE // 2**40}T, not {text!r}")
+    return int(size)
 
 
 def parse_duration(text: str) -> float | None:

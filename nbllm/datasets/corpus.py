@@ -6,6 +6,7 @@ The file has the tokens, a table of their sequences, a JSON description, its len
 import hashlib
 import json
 import logging
+import os
 import struct
 import tempfile
 import time
@@ -22,7 +23,7 @@ from nbllm.datasets.files import DataFile, name_of
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.samples import SampleReader
 from nbllm.dtypes import Array, DType
-from nbllm.errors import NbllmError
+from nbllm.errors import NbllmError, WriteError
 from nbllm.formats.mapped import MappedFile
 from nbllm.formats.output import atomic_write, writing
 from nbllm.settings import TextSettings
@@ -150,22 +151,30 @@ def _prune(folder: Path) -> None:
             path.unlink()
 
 
-def _mapped(files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
-    is_large = sum(file.path.stat().st_size for file in files) >= LARGE_BYTES
-    folder = _cache_folder() if is_large else None
-    if folder is None:
-        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-            _write(file, files, reader, on_reading if is_large else None)
-            return MappedFile(file)
-    path = folder / f"{_key(files, reader)}.tokens"
+def _cached(
+    path: Path, files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None
+) -> MappedFile:
     if _is_whole(path):
         log.info("Using the cached tokens of %s.", name_of(files))
-        path.touch()
     else:
         with atomic_write(path) as temporary, temporary.open("wb") as new:
             _write(new, files, reader, on_reading)
-        _prune(folder)
-    return MappedFile.at(path)
+        _prune(path.parent)
+    with writing(path), path.open("rb") as file:
+        os.utime(path)  # which is why it is not watched as an input is
+        return MappedFile(file)
+
+
+def _mapped(files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
+    is_large = sum(file.path.stat().st_size for file in files) >= LARGE_BYTES
+    if folder := _cache_folder() if is_large else None:
+        try:
+            return _cached(folder / f"{_key(files, reader)}.tokens", files, reader, on_reading)
+        except WriteError as error:
+            log.warning("%s The tokens are not cached.", error)
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        _write(file, files, reader, on_reading if is_large else None)
+        return MappedFile(file)
 
 
 def load_corpus(

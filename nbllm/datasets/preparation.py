@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from datetime import date
 
+from nbllm import host
 from nbllm.datasets.corpus import Corpus, OnReading, load_corpus
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.notices import Tally
@@ -14,7 +15,8 @@ from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.progress import OnProgress, Progress
 from nbllm.settings import InputSettings, TextSettings
-from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT
+from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT, MachineSettings
+from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +33,26 @@ def sample_limit(model: ModelFile, settings: InputSettings) -> int:
     return settings.context or model_length(model)
 
 
-def _reporter(on_progress: OnProgress) -> OnReading:
+def _reporter(on_progress: OnProgress | None, settings: TextSettings) -> OnReading:
+    """It also holds the work to --max-memory. If that was too little before, the plan says by how much."""
     started = time.monotonic()
+    limit = settings.max_memory if isinstance(settings, MachineSettings) else None
+    if limit and host.resident_memory() > limit:
+        limit = None
 
     def report(done: int, total: int, tokens: int) -> None:
+        if limit and host.resident_memory() > limit:
+            raise NbllmError(
+                f"Reading the data takes more than the {format_bytes(limit)} that --max-memory allows. "
+                "Raise it, or use less data."
+            )
         seconds = max(1e-3, time.monotonic() - started)
         left = seconds * (total - done) / max(1, done)
         speed = tokens / seconds
-        on_progress(Progress(phase="prepare", done=done, total=total, tokens_per_s=speed, seconds_left=left))
+        if on_progress:
+            on_progress(
+                Progress(phase="prepare", done=done, total=total, tokens_per_s=speed, seconds_left=left)
+            )
 
     return report
 
@@ -69,7 +83,7 @@ def prepare_data(
     """A corpus for each group that has files, their reader, and the context."""
     note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
-    corpora = [load_corpus(each, reader, on_progress and _reporter(on_progress)) for each in groups if each]
+    corpora = [load_corpus(each, reader, _reporter(on_progress, settings)) for each in groups if each]
     require_fields_applied([corpus.tally for corpus in corpora], settings)
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))

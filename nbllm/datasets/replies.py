@@ -18,12 +18,15 @@ from nbllm.datasets.probes import ANSWER, QUESTION, plain_reply
 from nbllm.datasets.template import ChatTemplate, Rendered, text_of
 from nbllm.datasets.thoughts import Thoughts
 from nbllm.formats.model_file import ModelFile
+from nbllm.text.pieces import is_far_too_long
 from nbllm.text.tokenizer import Tokenizer
 
 #: Later replies are rendered one by one, as they may not fit a window.
 REPLIES_AHEAD = 8
 #: The last characters of a prompt, by which its end is found in another rendering.
 ANCHOR = 8
+#: Room for the tokens that a template writes after a reply has ended.
+_UNTRAINED_TAIL = 256
 _INLINE = reinterpreted("has a <think> block, which is read as its reasoning", logging.DEBUG)
 _RESHAPED = reinterpreted(
     "has tool calls that are passed in the shape that the template takes", logging.DEBUG
@@ -75,14 +78,18 @@ class ReplyFinder:
         return self._template.start(wanted)
 
     def replies(self, conversation: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
-        """None if the template's prompt does not lead to one of them."""
-        replies, next_count = [], self._limit
+        """Up to any that is far too long. None if the template's prompt does not lead to one of them."""
+        replies, next_count = list[Reply](), self._limit
         for at in conversation.replies:
             message = conversation.messages[at]
             prompt = self._rendered(conversation, at, True, ready)
+            if self._is_far_too_long(prompt):
+                break
             text = self._text_after(prompt, conversation, at, ready, note)
             if not text:
                 return None
+            if self._is_far_too_long(text):
+                break
             if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
                 raise RecordError("the chat template leaves out tool calls, so this reply would train empty")
             replies.append(Reply(prompt, *self.endings.ended(text, message, note)))
@@ -97,11 +104,13 @@ class ReplyFinder:
         texts = [message["content"] for message in asked]
         if has_headings:
             texts[-1] = f"### Instruction:\n{texts[-1]}\n\n### Response:\n"
-        return [
-            Reply(
-                "\n\n".join(texts), *self.endings.ended(reply["content"], plain_reply(reply["content"]), note)
-            )
-        ]
+        prompt, text = "\n\n".join(texts), reply["content"]
+        if self._is_far_too_long(prompt) or self._is_far_too_long(text):
+            return []
+        return [Reply(prompt, *self.endings.ended(text, plain_reply(text), note))]
+
+    def _is_far_too_long(self, text: str) -> bool:
+        return is_far_too_long(self._tokenizer, text, self._limit + _UNTRAINED_TAIL, parse_special=True)
 
     def _rendered(self, conversation: Conversation, count: int, is_prompt: bool, ready: Rendered) -> str:
         if (count, is_prompt) in ready:

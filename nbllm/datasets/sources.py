@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from nbllm import custody
 from nbllm.datasets import documents, folders, hub
 from nbllm.datasets.files import (
     RECORD_SUFFIXES,
@@ -69,7 +70,9 @@ class _Opener:
         self._numbers = itertools.count()
 
     def _new_path(self) -> Path:
-        self.scratch = self.scratch or tempfile.TemporaryDirectory(prefix="nbllm-")
+        self.scratch = self.scratch or tempfile.TemporaryDirectory(
+            prefix="nbllm-", ignore_cleanup_errors=True
+        )
         return Path(self.scratch.name, str(next(self._numbers)))
 
     def open(self, source: Any) -> list[DataFile]:
@@ -182,7 +185,8 @@ def opened(
         if source is not None and not files:
             raise NbllmError("No text was given.")
         note_shared_encoding(files, settings)
-        yield files
+        with custody.watching([(file.name, file.path) for file in files]):
+            yield files
     finally:
         if opener.scratch:
             opener.scratch.cleanup()

@@ -25,6 +25,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 #: These are the template's own faults. Any other error is its refusal of one conversation.
 _FAULTS = MemoryError, jinja2.TemplateSyntaxError, SecurityError, RecursionError, OverflowError
+#: A rendering may have so many characters of its own, and so many for each that the template was given.
+_OWN_TEXT, _GROWTH = 2**18, 16
 
 
 class _Generation(Extension):
@@ -65,7 +67,7 @@ def _serve(setup: dict[str, Any]) -> None:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
-    now = datetime.fromisoformat(setup["now"])
+    now, setup_size = datetime.fromisoformat(setup["now"]), len(json.dumps(setup))
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: now.strftime(layout))
 
@@ -77,12 +79,12 @@ def _serve(setup: dict[str, Any]) -> None:
         )  # every rendering copies them, which is slow from a ChainMap
         return template
 
-    def render(name: str, variables: dict[str, Any]) -> str | dict[str, str]:
+    def render(name: str, variables: dict[str, Any], longest: int) -> str | dict[str, str]:
         parts, size = [], 0
         try:
             for part in compiled(name).generate(variables):
                 parts.append(part)
-                if (size := size + len(part)) > setup["characters"]:
+                if (size := size + len(part)) > longest:
                     raise MemoryError
         except _FAULTS:
             raise
@@ -90,15 +92,16 @@ def _serve(setup: dict[str, Any]) -> None:
             return {"refusal": str(error)}
         return "".join(parts)
 
-    def render_all(conversations: list[Any]) -> list[list[Any]]:
+    def render_all(request: str) -> list[list[Any]]:
         """Once the answer is large, the remaining renderings are left to be asked for one by one."""
         answers, room = [], setup["characters"]
-        for name, given, cuts in conversations:
+        longest = min(room, _OWN_TEXT + _GROWTH * (len(request) + setup_size))
+        for name, given, cuts in json.loads(request):
             variables, texts = setup["variables"] | given, list[Any]()
             for count, is_prompt in cuts:
                 if room > 0:
                     cut = {"messages": given["messages"][:count], "add_generation_prompt": is_prompt}
-                    texts.append(render(name, variables | cut))
+                    texts.append(render(name, variables | cut, longest))
                     room -= len(texts[-1])
             answers.append(texts)
         return answers
@@ -107,7 +110,7 @@ def _serve(setup: dict[str, Any]) -> None:
         faulthandler.dump_traceback_later(setup["seconds"], exit=True)  # it needs no turn at the GIL
         answer: dict[str, Any]
         try:
-            answer = {"texts": render_all(json.loads(request))}
+            answer = {"texts": render_all(request)}
         except MemoryError:
             answer = {"fault": "it makes far too much text"}
         except jinja2.TemplateSyntaxError as error:

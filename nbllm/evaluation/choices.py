@@ -17,6 +17,7 @@ from nbllm.errors import NbllmError
 from nbllm.planning.budget import EFFICIENT_ROWS
 from nbllm.settings import ChoiceSettings, DataSource, TextSettings
 from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS
+from nbllm.text.pieces import is_far_too_long
 from nbllm.text.tokenizer import Tokenizer, shared_start
 
 log = logging.getLogger(__name__)
@@ -91,6 +92,9 @@ class TaskSet:
     def _texts(self, tokenizer: Tokenizer, limit: int) -> Iterator[Array]:
         for task in self._drawn:
             try:
+                longest_text = task.before + max(task.choices, key=len) + task.after
+                if is_far_too_long(tokenizer, longest_text, limit + 1, parse_special=False):
+                    raise RecordError(f"it has {len(longest_text):,} characters, and -c is {limit:,} tokens")
                 texts = _marked(task, tokenizer, self._settings.kind == "winogrande")
                 if (longest := max(map(len, texts)) - 1) > limit:
                     raise RecordError(f"it needs a context of {longest:,} tokens, and -c is {limit:,}")

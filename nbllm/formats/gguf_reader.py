@@ -43,6 +43,10 @@ class Source(Protocol):
     def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor: ...
 
 
+class TruncatedError(NbllmError):
+    """The file is shorter than its header says."""
+
+
 class _Header:
     def __init__(self, path: Path, source: Source) -> None:
         self.path, self.source, self.data, self.at = path, source, source.bytes, 0
@@ -56,7 +60,7 @@ class _Header:
 
     def require_size(self, end: int) -> None:
         if end > self.source.size:
-            raise NbllmError(
+            raise TruncatedError(
                 f"{self.path} is truncated or damaged: it has {self.source.size:,} bytes, and its header "
                 f"calls for at least {end:,}. Download or copy it again."
             )

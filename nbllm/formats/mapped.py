@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from nbllm import custody
 from nbllm.dtypes import Array, DType, Shape, byte_size, view_as
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
@@ -20,9 +21,13 @@ class MappedFile:
 
     @classmethod
     def at(cls, path: Path) -> "MappedFile":
+        """The job fails if anything writes to the file while it is mapped."""
         try:
             with path.open("rb") as file:
-                return cls(file)
+                mapped = cls(file)
+                address = np.frombuffer(mapped.bytes, np.uint8).ctypes.data
+                custody.watch_mapping(path, file.fileno(), mapped.bytes, address)
+                return mapped
         except ValueError:
             raise NbllmError(f"{path} is empty.") from None
         except OSError as error:

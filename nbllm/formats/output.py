@@ -1,22 +1,26 @@
 """Output files: checked before the work starts, and either written whole or not at all."""
 
+import logging
 import os
-import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from nbllm import custody
+from nbllm.custody.claims import partial_name
 from nbllm.dtypes import DType
-from nbllm.errors import NbllmError
+from nbllm.errors import NbllmError, WriteError
 from nbllm.formats.ollama.store import PREFIX, store_folders
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 from nbllm.settings import PathLike
 from nbllm.units import format_bytes
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -25,7 +29,27 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise NbllmError(f"Cannot write {path}: {error.strerror or error}.") from None
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def side_output() -> Iterator[None]:
+    """A failure to write within must not cost the job its result."""
+    try:
+        yield
+    except WriteError as error:
+        log.warning("%s The run goes on without it.", error)
+
+
+def _is_same_file(other: object, target: Path) -> bool:
+    """`other` may be a path or an open stream, such as a standard input that was redirected."""
+    if isinstance(other, str | os.PathLike):
+        with suppress(OSError, ValueError):  # it is missing, or no name of a file at all
+            return Path(other).resolve() == target or target.samefile(other)
+    elif hasattr(other, "fileno"):
+        with suppress(OSError, ValueError):
+            return os.path.samestat(os.fstat(other.fileno()), target.stat())
+    return False
 
 
 def refuse_ollamas_folder(path: Path, inputs: Sequence[object]) -> None:
@@ -38,7 +62,7 @@ def refuse_ollamas_folder(path: Path, inputs: Sequence[object]) -> None:
 
 
 def check_output(path: Path, others: Sequence[object] = ()) -> None:
-    """Fails unless `path` can be written without replacing any of `others` that is a path."""
+    """Fails unless `path` can be written without replacing any of `others`."""
     with writing(path):
         target = path.resolve()
         if target.is_dir():
@@ -47,26 +71,39 @@ def check_output(path: Path, others: Sequence[object] = ()) -> None:
             raise NbllmError(f"Cannot write {path}: it is not a regular file.")
         if not target.parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-        for other in (Path(other) for other in others if isinstance(other, str | os.PathLike)):
-            exists = os.path.exists(other)  # noqa: PTH110  (Path.exists raises for a name that is too long)
-            if other.resolve() == target or (exists and target.exists() and other.samefile(target)):
+        for other in (*others, *custody.other_inputs()):
+            if _is_same_file(other, target):
+                name = other if isinstance(other, str | os.PathLike) else "the input stream's file"
                 raise NbllmError(
-                    f"Writing {path} would overwrite {other}, which this run uses. Choose another name."
+                    f"Writing {path} would overwrite {name}, which this run uses. Choose another name."
                 )
         refuse_ollamas_folder(path, others)
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
-def check_outputs(
+def claim_outputs(
     paths: Sequence[PathLike | None], inputs: Sequence[object], data: Sequence[object] = ()
 ) -> None:
-    """The same for several, which must differ. None may lie in a folder of `data`."""
+    """Checks them, and keeps other runs from them. They must differ, and lie in no folder of `data`."""
     for at, path in enumerate(paths):
         if path is not None:
             check_output(Path(path), [*inputs, *paths[:at]])
             for each in (each for each in data if isinstance(each, str | os.PathLike)):
                 if Path(each).resolve() in Path(path).resolve().parents:
                     raise NbllmError(f"A later run would read {path} as data, so keep it outside {each}.")
+    for path in filter(None, paths):
+        custody.claim(Path(path))
+
+
+def unused_name(path: Path, may_reuse: Callable[[Path], bool] = lambda _: False) -> Path:
+    """For an output that the user did not name: `path`, or else NAME-2, NAME-3 and so on."""
+    name, number = path, 1
+    while os.path.lexists(name) and not may_reuse(name):
+        number += 1
+        name = path.with_stem(f"{path.stem}-{number}")
+    if name != path:
+        log.info("%s exists already and is kept, so this run writes %s.", path, name)
+    return name
 
 
 def check_space(path: Path, size: int, what: str = "") -> None:
@@ -78,7 +115,7 @@ def check_space(path: Path, size: int, what: str = "") -> None:
         )
 
 
-def check_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
+def claim_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
     with writing(path):
         refuse_ollamas_folder(path, inputs)
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -88,6 +125,7 @@ def check_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
         if not path.resolve().parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {path.resolve().parent} does not exist.")
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    custody.claim(path)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -105,36 +143,35 @@ def _sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _temporary_beside(target: Path) -> Path:
-    return target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
-
-
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary name to write under. The file takes the name `path` only once it is whole and synced."""
     target = path.resolve()
-    temporary = _temporary_beside(target)
+    temporary = partial_name(target)
     with writing(path):
         try:
             yield temporary
             _sync_file(temporary)
+            custody.require_unchanged()
             temporary.replace(target)
             _sync_folder(target.parent)
         finally:
-            temporary.unlink(missing_ok=True)
+            with suppress(OSError):  # the next run on this output removes it
+                temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """The same for a folder of files. It replaces nothing but an empty folder."""
     target = path.resolve()
-    temporary = _temporary_beside(target)
+    temporary = partial_name(target)
     with writing(path):
         try:
             temporary.mkdir()
             yield temporary
             for file in temporary.iterdir():
                 _sync_file(file)
+            custody.require_unchanged()
             if target.exists():
                 target.rmdir()
             temporary.rename(target)

@@ -12,8 +12,10 @@ import msgspec
 import numpy as np
 
 from nbllm.dtypes import Array, DType
-from nbllm.formats.gguf_reader import read_gguf
+from nbllm.errors import NbllmError
+from nbllm.formats.gguf_reader import TruncatedError, read_gguf
 from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
@@ -66,9 +68,15 @@ def write_snapshot(
 class Snapshot:
     def __init__(self, path: Path, schema: type, kind: str = CHECKPOINT) -> None:
         """`schema` is a msgspec type that the description must fit."""
-        self._file = file = read_gguf(path)
+        other_kind = f"this is not an nbllm {kind.replace('_', ' ')}."
+        if MappedFile.at(path).bytes[:4] != b"GGUF":  # the reader's advice is for models
+            raise NbllmError(f"{path}: it is damaged, or {other_kind}")
+        try:
+            self._file = file = read_gguf(path)
+        except TruncatedError:
+            raise NbllmError(f"{path} is truncated or damaged: it is shorter than its header says.") from None
         if file.get("general.type", str, "") != kind:
-            raise file.error(f"this is not an nbllm {kind.replace('_', ' ')}.")
+            raise file.error(other_kind)
         if file.get(f"nbllm.{kind}.version", int) > VERSIONS[kind]:
             raise file.error("it was written by a later nbllm. Upgrade to use it.")
         stored, text = file.tensors.get(_CHECKSUMS), file.get(f"nbllm.{kind}.description", str)

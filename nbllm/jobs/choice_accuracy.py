@@ -1,6 +1,6 @@
 """Scores models on choice tasks."""
 
-from nbllm import cluster
+from nbllm import cluster, custody
 from nbllm.datasets.preparation import note_long_context, sample_limit
 from nbllm.evaluation.candidates import open_candidates, require_same_work
 from nbllm.evaluation.choices import TaskSet
@@ -12,6 +12,7 @@ from nbllm.summary.choice_result import ChoiceResult, result_of
 from nbllm.text.tokenizer import Tokenizer
 
 
+@custody.job()
 def choice_accuracy(
     model: PathLike,
     tasks: DataSource,

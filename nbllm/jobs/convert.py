@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from nbllm import custody
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import Adapter, as_adapter
@@ -11,7 +12,7 @@ from nbllm.formats.file_types import as_file_type, note_requantizing
 from nbllm.formats.huggingface import write_folder
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts, text_model_alone
-from nbllm.formats.output import check_new_folder, check_output, check_space
+from nbllm.formats.output import check_space, claim_new_folder, claim_outputs
 from nbllm.models.hf.exporting import export_model
 from nbllm.models.hf.peft import import_adapter, named_base
 from nbllm.models.hf.peft_exporting import export_adapter
@@ -38,13 +39,14 @@ def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[Model
     return checked_model(file), None if settings.lora is None else open_adapter(file, settings.lora)
 
 
+@custody.job()
 def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
     """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
     settings, path = settings or ConvertSettings(), Path(output)
     if settings.to == "hf":
-        check_new_folder(path, [model])
+        claim_new_folder(path, [model])
     else:
-        check_output(path, [model, settings.lora])
+        claim_outputs([path], [model, settings.lora])
     file, adapter = _base_and_adapter(model, settings)
     if adapter and settings.type not in ADAPTER_TYPES:
         raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")
@@ -59,7 +61,7 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
         check_space(path, folder.nbytes)
         write_folder(folder, path)
         return describe_written(path, settings.type, folder.tensors)
-    check_output(path, file.paths + (adapter.file.paths if adapter else []))
+    claim_outputs([path], file.paths + (adapter.file.paths if adapter else []))
     if adapter:
         halves = {name: x.as_type(dtype_named(settings.type)) for name, x in adapter.file.tensors.items()}
         return write_model(replace(adapter.file, tensors=halves), path, settings.type)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
+from nbllm import custody
 from nbllm.datasets.files import DataFile, name_of
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.preparation import require_fields_applied, sample_limit
@@ -14,7 +15,7 @@ from nbllm.datasets.sources import listed, opened
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.evaluation.checks import scoring_for, token_limit
-from nbllm.formats.output import check_outputs
+from nbllm.formats.output import claim_outputs, side_output
 from nbllm.generation.answering import ask
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
@@ -27,6 +28,7 @@ from nbllm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
+@custody.job()
 def evaluate(
     model: PathLike,
     text: DataSource,
@@ -38,10 +40,10 @@ def evaluate(
     settings, sources = settings or EvaluateSettings(), listed(text)
     outputs = [settings.answers, settings.report]
     inputs = [model, *settings.compare, *sources, settings.chat_template, settings.check_file]
-    check_outputs(outputs, inputs, sources)
+    claim_outputs(outputs, inputs, sources)
     with opened(text, settings, ("valid",)) as files:
         candidates = open_candidates(model, settings, pairs_tokens=False)
-        check_outputs(outputs, [x.path for x in files] + [x for each in candidates for x in each.paths])
+        claim_outputs(outputs, [x.path for x in files] + [x for each in candidates for x in each.paths])
         read = [_questions_for(each, files, settings, each is candidates[0]) for each in candidates]
     asked = _in_common([questions for questions, _ in read])
     scorings = [scoring_for(settings.check, questions) for questions in asked]
@@ -56,10 +58,12 @@ def evaluate(
 
     result = result_of(answered, settings)
     if settings.answers is not None:
-        write_answers(Path(settings.answers), answered)
+        with side_output():
+            write_answers(Path(settings.answers), answered)
     if settings.report is not None:
         command = command_line("evaluate", model, sources, settings)
-        write_answers_report(Path(settings.report), result, answered[-1], command)
+        with side_output():
+            write_answers_report(Path(settings.report), result, answered[-1], command)
     return result
 
 

@@ -10,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbllm import cluster
+from nbllm import cluster, custody
 from nbllm.datasets.sources import listed
 from nbllm.datasets.template import given_template
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.scoring import score_windows
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.ollama.modelfile import write_modelfile
-from nbllm.formats.output import check_outputs, refuse_ollamas_folder
+from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
 from nbllm.models.lora import chat_format_of
@@ -59,6 +59,7 @@ _ENDINGS = {
 }
 
 
+@custody.job()
 def finetune(
     model: PathLike,
     text: DataSource,
@@ -78,11 +79,8 @@ def finetune(
         prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
 
         history = History(settings, inputs.resumed)
-        try:
-            ranks.on_first(outputs.checkpoints.claim)
-            status = _train(inputs, outputs, plan, history, started, on_progress)
-        finally:
-            outputs.checkpoints.release()
+        status = _train(inputs, outputs, plan, history, started, on_progress)
+        outputs.checkpoints.release()
         command = command_line("finetune", model, inputs.sources, settings, output) if settings.report else ""
         return ranks.on_first(
             lambda: _summarize(inputs, outputs, plan, history, status, prompts, command, on_progress)
@@ -103,9 +101,9 @@ def open_run(
     sources = text, given.val_file, given.watch_file, *(source for source, _ in given.mix)
     data = [each for source in sources for each in listed(source)]
     named = [model, *data, given.lora, given.chat_template, given.check_file]
-    ranks.on_first(lambda: check_outputs([output], named))
+    ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged]
-    ranks.on_first(lambda: check_outputs(others, [*named, output], data))
+    ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
     chat = ChatFormat(given_template(given) or "", given.system_prompt or "")
@@ -211,8 +209,10 @@ def _summarize(
     one_file = None
     try:
         models = BeforeAndAfter(inputs, history, outputs.result, plan.work.body.rows)
+        if outputs.modelfile and not outputs.merged:
+            write_modelfile(outputs.modelfile, outputs.modelfile_text)
         one_file = write_one_file(inputs, outputs, models, on_progress)
-        if outputs.modelfile:
+        if outputs.modelfile and outputs.merged:  # only now is there a file for it to name
             write_modelfile(outputs.modelfile, outputs.modelfile_text)
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
@@ -223,11 +223,12 @@ def _summarize(
 
             written = samples(inputs, models, prompts)
             path = Path(inputs.settings.report)
-            write_run_report(path, inputs, plan, history, result, written, checked, command)
+            with side_output():
+                write_run_report(path, inputs, plan, history, result, written, checked, command)
     except Cancel:
         return result_with(Judgement(findings=("Stopped before the verdict.",)), one_file)
     except NbllmError as error:
-        raise NbllmError(f"{error} {done}") from None
+        raise error.followed_by(done) from None
     except BaseException as interruption:
         interruption.add_note(done)
         raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
-from nbllm import host
+from nbllm import custody, host
 from nbllm.datasets.preparation import model_length, note_long_context
 from nbllm.datasets.sources import opened
 from nbllm.errors import Cancel, NbllmError
@@ -27,6 +27,7 @@ from nbllm.models.body import Body
 from nbllm.models.weights import Weights, note_widened_types
 from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
+from nbllm.text.pieces import is_far_too_long
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
 
@@ -97,6 +98,7 @@ def generate(
 ) -> list[GenerateResult]: ...
 
 
+@custody.job()
 def generate(
     model: PathLike, prompt: Any, settings: GenerateSettings | None = None, *, on_text: OnText | None = None
 ) -> GenerateResult | list[GenerateResult]:
@@ -130,11 +132,20 @@ def _tokens(
     asked: str | Messages, model: Candidate, tokenizer: Tokenizer, settings: GenerateSettings
 ) -> list[int]:
     if isinstance(asked, str) and not settings.is_chat:
-        return prompt_tokens(asked, tokenizer, settings.parse_special)
-    chat = as_chat(turns_for(asked, settings.system_prompt), model.served, tokenizer, settings)
-    if chat is None:
+        text, parse_special = asked, settings.parse_special
+    elif (
+        chat := as_chat(turns_for(asked, settings.system_prompt), model.served, tokenizer, settings)
+    ) is None:
         raise model.file.error("it has no chat template. Leave out --chat, or give --chat-template.")
-    return prompt_tokens(chat, tokenizer, parse_special=True)
+    else:
+        text, parse_special = chat, True
+    if is_far_too_long(
+        tokenizer, text, context := settings.context or model_length(model.file), parse_special
+    ):
+        raise NbllmError(
+            f"The prompt has {len(text):,} characters, and the context is {context:,} tokens. Shorten it."
+        )
+    return prompt_tokens(text, tokenizer, parse_special)
 
 
 def _taken(

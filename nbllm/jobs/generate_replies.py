@@ -8,6 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from nbllm import custody
 from nbllm.datasets.files import name_of
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.preparation import model_length, require_fields_applied
@@ -16,7 +17,7 @@ from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.sources import listed, opened
 from nbllm.errors import SettingError
 from nbllm.evaluation.candidates import open_candidates
-from nbllm.formats.output import atomic_write, check_outputs
+from nbllm.formats.output import atomic_write, claim_outputs
 from nbllm.generation.answering import write_replies
 from nbllm.generation.sampling import samplers_for
 from nbllm.generation.streaming import TextStream
@@ -52,6 +53,7 @@ def _record(question: Question, reply: str, has_template: bool) -> dict[str, Any
     return {"messages": messages} | ({"tools": question.tools} if question.tools else {})
 
 
+@custody.job()
 def generate_replies(
     model: PathLike,
     prompts: DataSource,
@@ -67,10 +69,10 @@ def generate_replies(
             raise SettingError(name, "does not apply to a file of prompts")
     shared = {each.name for each in fields(TextSettings)} & vars(settings).keys()
     reading = _PromptSettings(**{name: getattr(settings, name) for name in shared})
-    check_outputs([output], [model, *sources, settings.chat_template], sources)
+    claim_outputs([output], [model, *sources, settings.chat_template], sources)
     with opened(prompts, reading) as files:
         (given,) = open_candidates(model, settings)
-        check_outputs([output], [*given.paths, *(file.path for file in files)])
+        claim_outputs([output], [*given.paths, *(file.path for file in files)])
         served, tally = given.served, Tally()
         reader = SampleReader(served, reading, settings.context or model_length(served), date.today())
         questions = read_questions(reader, files, tally)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from nbllm import custody
 from nbllm.datasets.sources import listed, opened_with_held_out
 from nbllm.datasets.template import given_template
 from nbllm.errors import NbllmError, SettingError
@@ -17,7 +18,7 @@ from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
-from nbllm.formats.output import check_outputs
+from nbllm.formats.output import claim_outputs
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
@@ -31,6 +32,7 @@ from nbllm.summary.merged_model import MergedModel, Merging, write_merged
 log = logging.getLogger(__name__)
 
 
+@custody.job()
 def merge(
     model: PathLike,
     lora: Adapters,
@@ -45,14 +47,14 @@ def merge(
     if text is None and settings.val_file is not None:
         raise SettingError("val_file", "needs data to round with too: give -f")
     outputs, sources = [output, settings.modelfile], [*listed(text), *listed(settings.val_file)]
-    check_outputs(outputs, [model, *sources, settings.chat_template], sources)
+    claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
     given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         file = open_model(model, settings)
         if not (adapters := open_adapters(file, lora)):
             raise NbllmError("There is no adapter to merge. Give one with --lora.")
         inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
-        check_outputs(outputs, inputs + [each.path for group in files for each in group])
+        claim_outputs(outputs, inputs + [each.path for group in files for each in group])
         chat = chat_format_of(adapters).updated(given)
         modelfile = None if settings.modelfile is None else Path(settings.modelfile)
         for_ollama = modelfile_for(file, chat, Path(output), modelfile) if modelfile else ""
@@ -71,6 +73,11 @@ def merge(
     if settings.type is None and result.size_bytes > 1.05 * sum(path.stat().st_size for path in file.paths):
         log.info("The file is larger than its base. With `--type same -f DATA` it keeps the base's size.")
     return result
+
+
+def _paths_of(lora: Adapters) -> list[PathLike]:
+    listed_adapters = [lora] if isinstance(lora, str | os.PathLike) else lora
+    return [each[0] if isinstance(each, tuple) else each for each in listed_adapters]
 
 
 def _type_without_data(base: ModelFile, tuned: Mapping[str, StoredTensor]) -> str:

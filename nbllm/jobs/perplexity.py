@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 
-from nbllm import cluster
+from nbllm import cluster, custody
 from nbllm.datasets.preparation import note_long_context, prepare_data
 from nbllm.datasets.sources import listed, opened
 from nbllm.errors import NbllmError
@@ -13,7 +13,7 @@ from nbllm.evaluation.candidates import open_candidates, require_same_work
 from nbllm.evaluation.comparison import against_file, score_all
 from nbllm.evaluation.texts import texts_in, texts_of
 from nbllm.formats.logits import LogitsFile
-from nbllm.formats.output import check_outputs
+from nbllm.formats.output import claim_outputs, side_output
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, PathLike, PerplexitySettings
@@ -25,6 +25,7 @@ from nbllm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
+@custody.job()
 def perplexity(
     model: PathLike,
     text: DataSource | None,
@@ -47,7 +48,7 @@ def _perplexity(
     read, written = (base, None) if settings.kl_divergence else (None, base)
     outputs = [written, settings.token_losses, settings.report]
     inputs = [model, *settings.compare, *sources, read, settings.chat_template]
-    ranks.on_first(lambda: check_outputs(outputs, inputs, sources))
+    ranks.on_first(lambda: claim_outputs(outputs, inputs, sources))
     if not sources and read is None:
         raise NbllmError("No text was given.")
 
@@ -55,7 +56,7 @@ def _perplexity(
         groups = [stack.enter_context(opened(each, settings, ("valid",))) for each in sources if read is None]
         given, *_ = candidates = open_candidates(model, settings)
         inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
-        ranks.on_first(lambda: check_outputs(outputs, inputs))
+        ranks.on_first(lambda: claim_outputs(outputs, inputs))
         if read is None:
             today = ranks.agreed(date.today())
             corpora, reader, context = prepare_data(given.served, groups, settings, on_progress, today)
@@ -80,7 +81,9 @@ def _perplexity(
 
     result = result_of(given, texts, scored, [each.summary() for each in pairs], settings)
     if settings.token_losses is not None and ranks.is_first:
-        write_token_losses(Path(settings.token_losses), texts, scored, pairs)
+        with side_output():
+            write_token_losses(Path(settings.token_losses), texts, scored, pairs)
     if settings.report is not None and ranks.is_first:
-        write_scoring_report(Path(settings.report), result, texts, scored, pairs)
+        with side_output():
+            write_scoring_report(Path(settings.report), result, texts, scored, pairs)
     return result

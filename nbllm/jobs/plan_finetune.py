@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nbllm import cluster
+from nbllm import cluster, custody
 from nbllm.evaluation.scoring import SCORE
 from nbllm.graph import ops
 from nbllm.jobs.finetune import open_run
@@ -48,6 +48,7 @@ class FinetunePlan:
     buffers: dict[str, dict[str, int]]
 
 
+@custody.job(dry_run=True)
 def plan_finetune(
     model: PathLike,
     text: DataSource,

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from nbllm import custody
 from nbllm.datasets.sources import listed, opened_with_held_out
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.file_types import as_file_type, note_requantizing
 from nbllm.formats.imatrix import read_imatrix, write_imatrix
 from nbllm.formats.other_parts import note_other_parts
-from nbllm.formats.output import check_outputs, check_space
+from nbllm.formats.output import check_space, claim_outputs, side_output
 from nbllm.models.loading import open_model
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
@@ -18,6 +19,7 @@ from nbllm.summary.quantized_model import QuantizedModel, check_quantized
 from nbllm.summary.written_model import write_model
 
 
+@custody.job()
 def quantize(
     model: PathLike,
     text: DataSource | None,
@@ -36,10 +38,10 @@ def quantize(
             if getattr(settings, setting) is not None:
                 raise SettingError(setting, "needs data to round with: give -f")
     outputs = [output, settings.save_imatrix]
-    check_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
+    claim_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         exact = open_model(model, settings)
-        check_outputs(outputs, exact.paths + [each.path for group in files for each in group])
+        claim_outputs(outputs, exact.paths + [each.path for group in files for each in group])
         imatrix = None if settings.imatrix is None else read_imatrix(Path(settings.imatrix), exact)
         plain = as_file_type(exact, settings.type, is_calibrated=True)
         check_space(Path(output), plain.nbytes)
@@ -51,7 +53,8 @@ def quantize(
     written = write_model(rounded.model, Path(output), settings.type)
     if data and settings.save_imatrix is not None:
         names, chunks = [file.name for file in files[0]], -(-rounded.tokens // data.context)
-        write_imatrix(Path(settings.save_imatrix), rounded.importance, names, chunks, data.context)
+        with side_output():
+            write_imatrix(Path(settings.save_imatrix), rounded.importance, names, chunks, data.context)
     general = rounded.general
     del rounded  # the check reads the file, so the copy in memory can go
     return check_quantized(written, exact, plain, data, general, settings.threads)

@@ -6,6 +6,7 @@ from datetime import date
 
 import numpy as np
 
+from nbllm import custody
 from nbllm.datasets.files import name_of
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.preparation import require_fields_applied, sample_limit
@@ -34,6 +35,7 @@ class Tokenization:
     samples: list[TokenizedSample] | None
 
 
+@custody.job()
 def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = None) -> Tokenization:
     """One plain text gets its tokens with nothing added or dropped. A vocabulary-only GGUF will do."""
     settings, samples, tally = settings or TextSettings(), [], Tally()

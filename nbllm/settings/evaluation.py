@@ -9,7 +9,7 @@ from typing import Annotated, TypeAlias
 from nbllm.errors import SettingError
 from nbllm.settings.base import FILE, Adapters, File, PathLike, Settings, option
 from nbllm.settings.checks import CheckSettings, checking_option
-from nbllm.settings.rules import SHARE, Rule, count, one_of
+from nbllm.settings.rules import SEED, SHARE, Rule, count, one_of
 from nbllm.settings.running import (
     FIELD,
     BatchSettings,
@@ -25,9 +25,11 @@ TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")
 DEFAULT_HELLASWAG_TASKS = 400
 
 _Limit: TypeAlias = Annotated[float | None, Rule("a number from 0 up", lambda value: value >= 0)]
-_PENALTY = Rule("a number, usually below 2", lambda value: abs(value) <= 1e6)
+_SEED = Rule(f"{SEED.text}, or -1", lambda value: value == -1 or SEED.holds(value))
+_CHUNKS = Rule(f"{count().text}, or -1", lambda value: value == -1 or count().holds(value))
+_PENALTY = Rule("a number from -1e6 to 1e6, usually below 2", lambda value: abs(value) <= 1e6)
 _TEMPERATURE = Rule("a number from 0 up", lambda value: 0 <= value < math.inf)
-_DIVISOR = Rule("a positive number, usually near 1", lambda value: 1e-6 <= value <= 1e6)
+_DIVISOR = Rule("a number from 1e-6 to 1e6, usually near 1", lambda value: 1e-6 <= value <= 1e6)
 _scoring = functools.partial(option, heading="Scoring")
 _comparing = functools.partial(option, heading="Comparing")
 _gate = functools.partial(option, None, heading="Gates")
@@ -48,7 +50,9 @@ class ComparingSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class PerplexitySettings(RunSettings, ComparingSettings):
     #: None or -1 is all of them.
-    chunks: int | None = _scoring(None, "--chunks", "Score only the first so many windows of each text.")
+    chunks: Annotated[int | None, _CHUNKS] = _scoring(
+        None, "--chunks", "Score only the first so many windows of each text."
+    )
     #: 0 is llama-perplexity's method.
     stride: Annotated[int, count(least=0)] = _scoring(
         0, "--ppl-stride", "Score every token once, in windows so many tokens apart."
@@ -73,8 +77,6 @@ class PerplexitySettings(RunSettings, ComparingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("context", Rule("at least 3 for a window to score a token", lambda x: x not in (1, 2)))
-        if self.chunks != -1:
-            self._require("chunks", count())
         for setting in ("max_perplexity_ratio", "max_kl"):
             if getattr(self, setting) is not None and not (self.compare or self.kl_divergence):
                 raise SettingError(setting, "needs a comparison: give --compare or --kl-divergence")
@@ -140,9 +142,7 @@ class GenerateSettings(ReadingSettings, MachineSettings, ComparingSettings):
         (), "-r --reverse-prompt --stop TEXT...", "End before this text. It may repeat."
     )
     ignore_eos: bool = _ending(False, "--ignore-eos", "Never choose a token that ends the text.")
-    seed: Annotated[int, count(least=-1)] = _sampling(
-        0, "-s --seed", "Seeds the sampling; -1 is a new seed each time."
-    )
+    seed: Annotated[int, _SEED] = _sampling(0, "-s --seed", "Seeds the sampling; -1 is a new seed each time.")
     temperature: Annotated[float, _TEMPERATURE] = _sampling(
         0.8, "--temp --temperature", "0 always takes the likeliest token."
     )

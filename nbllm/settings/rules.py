@@ -16,11 +16,15 @@ class Rule:
     choices: Collection[str] = ()
 
 
-def count(least: int = 1, most: int | None = None) -> Rule:
-    def holds(value: Any) -> bool:
-        return value is None or (hasattr(value, "__index__") and least <= value <= (most or value))
+#: More than any job can use, and little enough for 64-bit integers.
+MOST = 10**12
 
-    return Rule(f"a whole number from {least} " + (f"to {most}" if most else "up"), holds)
+
+def count(least: int = 1, most: int = MOST) -> Rule:
+    def holds(value: Any) -> bool:
+        return value is None or (hasattr(value, "__index__") and least <= value <= most)
+
+    return Rule(f"a whole number from {least:,} to {most:,}", holds)
 
 
 def one_of(choices: Collection[str]) -> Rule:
@@ -34,5 +38,6 @@ def compiled(setting: str, pattern: str) -> re.Pattern[str]:
         raise SettingError(setting, f"has the invalid pattern {pattern!r}: {error}") from None
 
 
+SEED = Rule("a whole number from 0 to 2^256", count(0, 2**256).holds)
 SHARE = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
 Count: TypeAlias = Annotated[int | None, count()]

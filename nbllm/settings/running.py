@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, PER_MACHINE, DataSource, File, Settings, option
-from nbllm.settings.rules import Rule, compiled, count, one_of
-from nbllm.units import parse_size
+from nbllm.settings.rules import MOST, Rule, compiled, count, one_of
+from nbllm.units import LARGEST_SIZE, parse_size
 
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
@@ -102,7 +102,10 @@ _KV_OVERRIDES = Rule(
 _ENCODING = Rule("the name of an encoding, such as cp1252 or utf-16-le", _is_encoding)
 PART = Rule("at least 0 and below 1, to leave text to train on", lambda value: 0 <= value < 1)
 _OBJECT = Rule("a JSON object", lambda value: isinstance(value, Mapping))
-_LAYERS = Rule("a count, auto or all", lambda x: x in ("auto", "all") or (type(x) is int and x >= 0))
+_LAYERS = Rule(
+    f"a count, auto or all, and at most {MOST:,}",
+    lambda x: x in ("auto", "all") or (type(x) is int and 0 <= x <= MOST),
+)
 _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
 #: Such as {"prompt": "query", "completion": "sql"}.
 FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
@@ -210,9 +213,9 @@ class HeldOutSettings(TextSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ThreadSettings(Settings):
-    threads: Annotated[int, Rule("at most 1024", lambda value: value <= 1024)] = machine_option(
-        0, "-t --threads", "CPU threads; 0 is one for each physical core."
-    )
+    threads: Annotated[
+        int, Rule("at most 1024, with 0 or less for the default", lambda value: value <= 1024)
+    ] = machine_option(0, "-t --threads", "CPU threads; 0 is one for each physical core.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,7 +228,7 @@ class MachineSettings(ThreadSettings):
         "Tokens in memory at once.  [default: what fits, about 512]",
     )
     #: In bytes, for the whole process.
-    max_memory: Annotated[int | None, count(), parse_size] = machine_option(
+    max_memory: Annotated[int | None, count(most=LARGEST_SIZE), parse_size] = machine_option(
         None, "--max-memory SIZE", "Host memory to stay within, such as 8G.  [default: what is free]"
     )
     #: "auto" becomes None.

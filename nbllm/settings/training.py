@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
 from nbllm.settings.checks import CheckSettings
-from nbllm.settings.rules import SHARE, Count, Rule, compiled, count, one_of
+from nbllm.settings.rules import MOST, SEED, SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
@@ -88,7 +88,7 @@ _POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
 _RATE = Rule(
     f"{_POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x, str) else _POSITIVE.holds(x)
 )
-_FROM_ZERO = Rule("a number from 0 up", lambda value: 0 <= value < 1e38)
+_FROM_ZERO = Rule("a float32 number from 0 up", lambda value: 0 <= value < 1e38)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
 _NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
 _MIX = Rule("pairs of data and a share above 0, with the shares adding up to at most 0.99", _is_mix)
@@ -101,7 +101,7 @@ _checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEA
 _optimizer = functools.partial(option, heading="Optimizer")
 _descent = functools.partial(_optimizer, not_for="lbfgs")
 _lbfgs = functools.partial(_optimizer, only_for="lbfgs")
-_INTERVAL = Rule("a number of steps or a time such as 10m", _is_interval)
+_INTERVAL = Rule(f"a number of steps up to {MOST:,}, or a time such as 10m", _is_interval)
 _Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 
@@ -164,20 +164,20 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
         None, "-b --batch-size", "Tokens in an optimizer step.  [default: one window]", not_for="lbfgs"
     )
     stride: Count = _steps(None, "--stride", "Tokens from one window to the next.  [default: a window]")
-    epochs: Annotated[int | None, count(), CHANGEABLE] = _steps(
+    epochs: Annotated[int | None, count(most=10**9), CHANGEABLE] = _steps(
         None, "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]"
     )
     steps: Annotated[int | None, count(), CHANGEABLE] = _steps(
         None, "--steps", "Take this many steps, whatever the epochs."
     )
-    #: A number is seconds.
+    #: A number is seconds. More than 10¹² is no limit.
     max_time: Annotated[float | str | None, _parse_steps_or_time, CHANGEABLE] = _steps(
         None, "--max-time TIME", "Shorten the run and its schedule to end in a time, such as 8h."
     )
     shuffle: bool = _steps(
         True, "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
     )
-    seed: Annotated[int, count(least=0)] = _steps(
+    seed: Annotated[int, SEED] = _steps(
         0, "--seed -s", "Seeds the shuffling, the rounding and a new adapter."
     )
 
@@ -204,7 +204,7 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
         "--eval-every STEPS|TIME",
         "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
     )
-    keep_best: Annotated[bool, FIXED] = judging_option(
+    keep_best: bool = judging_option(
         False, "--keep-best", "Write the weights whose held-out loss was lowest."
     )
     patience: Count = judging_option(
@@ -266,8 +266,12 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     line_search: Annotated[str, one_of(LINE_SEARCHES)] = _lbfgs(
         "wolfe", "--line-search", "L-BFGS's conditions for a step."
     )
-    lbfgs_armijo: float = _lbfgs(1e-4, "--lbfgs-armijo", "The constant of the sufficient-decrease condition.")
-    lbfgs_wolfe: float = _lbfgs(0.9, "--lbfgs-wolfe", "The constant of the curvature condition.")
+    lbfgs_armijo: Annotated[float, SHARE] = _lbfgs(
+        1e-4, "--lbfgs-armijo", "The constant of the sufficient-decrease condition."
+    )
+    lbfgs_wolfe: Annotated[float, SHARE] = _lbfgs(
+        0.9, "--lbfgs-wolfe", "The constant of the curvature condition."
+    )
     lbfgs_tolerance: Annotated[float, _NOT_NEGATIVE, CHANGEABLE] = _lbfgs(
         1e-5, "--lbfgs-tolerance", "The gradient's norm, relative to the weights', that is convergence."
     )
@@ -326,7 +330,7 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     def max_seconds(self) -> float:
         if isinstance(self.max_time, str):
             return parse_duration(self.max_time) or 0
-        return math.inf if self.max_time is None else self.max_time
+        return math.inf if self.max_time is None or self.max_time > MOST else self.max_time
 
     def with_defaults(self, lora: bool, width: int = 4096) -> Self:
         """Fills in what depends on whether an adapter trains, which may depend on the model."""

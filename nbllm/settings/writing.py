@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import DataSource, File, PathLike, Settings, option
-from nbllm.settings.rules import Count, count, one_of
+from nbllm.settings.rules import SEED, Count, count, one_of
 from nbllm.settings.running import HeldOutSettings, ModelSettings, ThreadSettings, data_option
 
 FORMATS = ("gguf", "hf")
@@ -63,7 +63,7 @@ class RoundingSettings(HeldOutSettings, ThreadSettings):
     chunks: Count = data_option(
         None, "--chunks N", f"Round with so many windows of the data.  [default: {ROUNDING_TOKENS:,} tokens]"
     )
-    seed: Annotated[int, count(least=0)] = data_option(
+    seed: Annotated[int, SEED] = data_option(
         0, "-s --seed", "Seeds the choice of those windows, and of the held-out samples."
     )
 
@@ -98,17 +98,21 @@ class InitSettings(Settings):
     vocabulary_text: DataSource | None = _output(
         None, "-f --file FILE", "Learn the vocabulary from this text.  [default: single bytes]"
     )
-    seed: Annotated[int, count(least=0)] = _output(0, "-s --seed", "Seeds the weights.")
-    width: Count = _dimension("--width", "The size of the hidden state.")
-    feed_forward: Count = _dimension("--feed-forward", "The size of the feed-forward layer.")
-    layers: Count = _dimension("--layers", "Transformer blocks.")
-    heads: Count = _dimension("--heads", "Query heads.")
-    kv_heads: Count = _dimension("--kv-heads", "Key and value heads.")
+    seed: Annotated[int, SEED] = _output(0, "-s --seed", "Seeds the weights.")
+    width: Annotated[int | None, count(most=2**20)] = _dimension("--width", "The size of the hidden state.")
+    feed_forward: Annotated[int | None, count(most=2**20)] = _dimension(
+        "--feed-forward", "The size of the feed-forward layer."
+    )
+    layers: Annotated[int | None, count(most=2**14)] = _dimension("--layers", "Transformer blocks.")
+    heads: Annotated[int | None, count(most=2**14)] = _dimension("--heads", "Query heads.")
+    kv_heads: Annotated[int | None, count(most=2**14)] = _dimension("--kv-heads", "Key and value heads.")
     #: The least is the bytes, the end marker and one merge.
-    vocabulary: Annotated[int | None, count(least=258)] = _dimension(
+    vocabulary: Annotated[int | None, count(least=258, most=2**22)] = _dimension(
         "--vocab-size", "Tokens in the vocabulary."
     )
-    context: Count = _dimension("-c --ctx-size", "The context length to record.")
+    context: Annotated[int | None, count(most=2**32 - 1)] = _dimension(
+        "-c --ctx-size", "The context length to record."
+    )
     tied: bool | None = _dimension("--tied/--untied", "Use the embedding as the output head, or not.")
 
     def __post_init__(self) -> None:

@@ -8,10 +8,13 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
-from nbllm.text.reading import LONGEST_RECORD
 from nbllm.text.tokenizer import Tokenizer
 
 PIECE = 2**15
+#: In characters. Tokenizing takes about a hundred bytes for each of a word's characters.
+LONGEST_WORD = 2**20
+#: A text with more characters for each token that is allowed is unlikely to fit.
+_USUAL_TOKEN = 8
 #: The text on each side of a cut that could bear on it. It is longer than any token.
 MARGIN = 512
 #: Enough pieces at a time for the tokenizer's threads.
@@ -37,8 +40,8 @@ def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], parse_special: bool, na
             if cut := next(cuts, None):
                 yield text[start:cut]
                 start, searched = cut, cut + PIECE
-            elif (searched := searched + MARGIN) - start > LONGEST_RECORD:
-                raise NbllmError(f"{name} runs for over {LONGEST_RECORD:,} characters with no end of a word.")
+            elif (searched := searched + MARGIN) - start > LONGEST_WORD:
+                raise NbllmError(f"{name} runs for over {LONGEST_WORD:,} characters with no end of a word.")
         text, searched = text[start:], searched - start
     yield text
 
@@ -50,3 +53,13 @@ def encode_in_pieces(
     yield tokenizer.encode(next(pieces), parse_special)
     while group := list(itertools.islice(pieces, _GROUP)):
         yield from tokenizer.encode_continuations(group, parse_special)
+
+
+def is_far_too_long(tokenizer: Tokenizer, text: str, limit: int, parse_special: bool) -> bool:
+    """If so, it has more than `limit` tokens. This tokenizes little more than that many to find out."""
+    if len(text) <= _USUAL_TOKEN * limit:
+        return False
+    if len(text) > limit * tokenizer.longest_token:
+        return True
+    counts = itertools.accumulate(map(len, encode_in_pieces(tokenizer, [text], parse_special, "A text")))
+    return any(count > limit for count in counts)

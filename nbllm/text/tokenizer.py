@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,20 @@ import numpy as np
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
 from nbllm.text.special import SUPPRESSED_KEY, Part, SpecialTokens
+
+#: The characters that an encoder gets at once. That bounds its memory, and the wait for a signal.
+_CALL_CHARACTERS = 2**19
+
+
+def _in_calls(texts: Iterable[str]) -> Iterator[list[str]]:
+    call, size = list[str](), 0
+    for text in texts:
+        if call and size + len(text) > _CALL_CHARACTERS:
+            yield call
+            call, size = [], 0
+        call.append(text)
+        size += len(text)
+    yield call
 
 
 def _joined(pieces: Sequence[Array]) -> Array:
@@ -91,6 +105,11 @@ class Tokenizer:
         return self._required_id("eos")
 
     @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than it is spelt with."""
+        return max(map(len, self.tokens))
+
+    @functools.cached_property
     def end_ids(self) -> set[int]:
         """The tokens with which a model ends its text or its turn."""
         named = map(self.named_id, ("eos", "eot", "eom"))
@@ -113,7 +132,7 @@ class Tokenizer:
         """Some vocabularies put a space before each stretch of text. Those at the indices `bare` get none."""
         prefix = self.encoder.prefix
         texts = [x and prefix * (at not in bare) + x for at, x in enumerate(parts) if isinstance(x, str)]
-        plain = iter(self.encoder.encode(texts))
+        plain = itertools.chain.from_iterable(map(self.encoder.encode, _in_calls(texts)))
         return [next(plain) if isinstance(part, str) else np.array([part], np.int32) for part in parts]
 
     def _parts(self, text: str, parse_special: bool) -> list[Part]:

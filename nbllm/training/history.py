@@ -1,12 +1,14 @@
 """What has happened in a run, as the lines of its log. A checkpoint holds them, so the log can be remade."""
 
 import json
+import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from nbllm import cluster
-from nbllm.errors import NbllmError
+from nbllm.errors import NbllmError, WriteError
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import Score, Scored
 from nbllm.formats.output import writing
@@ -14,6 +16,8 @@ from nbllm.progress import Phase, Progress
 from nbllm.runtime.program import Timing
 from nbllm.settings import FinetuneSettings
 from nbllm.training.step import Outcome
+
+log = logging.getLogger(__name__)
 
 LOG_VERSION = 1
 Line: TypeAlias = dict[str, Any]
@@ -31,15 +35,21 @@ class Track:
         self.rights: dict[int, list[bool]] = {}
         #: Every pass scores the windows that the first one had time for.
         self.windows: int | None = None
+        #: If a run began to keep its best weights on resuming, those of the steps before this are gone.
+        self.first_kept = 0
+
+    @property
+    def _candidates(self) -> list[int]:
+        return [step for step in self.losses if step == 0 or step >= self.first_kept]
 
     @property
     def best_step(self) -> int | None:
-        return min(self.losses, key=self.losses.__getitem__, default=None)
+        return min(self._candidates, key=self.losses.__getitem__, default=None)
 
     @property
     def scores_since_best(self) -> int:
         best = self.best_step or 0
-        return sum(step > best for step in self.losses)
+        return sum(step > best for step in self._candidates)
 
 
 class History:
@@ -54,7 +64,7 @@ class History:
         #: For --profile, since the run began or resumed.
         self.timings = list[Timing]() if settings.profile else None
         self._log_path = Path(settings.log) if settings.log and cluster.current().is_first else None
-        self._logged = 0
+        self._logged, self._log_has_failed = 0, False
         #: The epoch of the last step since the run began or resumed, and the steps' scores in it.
         self._epoch, self._epoch_score = 0, Score()
         for line in saved.get("history", ()):
@@ -62,6 +72,9 @@ class History:
         for phase, step, units in saved.get("unit_losses", ()):
             self.tracks[phase].units[step] = UnitLosses(**units)
         self.held_out.rights = dict(saved.get("right_answers", ()))
+        if saved and settings.keep_best:
+            has_kept = saved["best_step"] is not None
+            self.held_out.first_kept = saved.get("first_kept", 0) if has_kept else self.steps
 
     def description(self) -> dict[str, Any]:
         units = [
@@ -71,6 +84,7 @@ class History:
             "history": self.lines,
             "unit_losses": units,
             "right_answers": list(self.held_out.rights.items()),
+            "first_kept": self.held_out.first_kept,
         }
 
     def _add(self, line: Line) -> None:
@@ -123,9 +137,18 @@ class History:
 
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""
-        if self._log_path and self._logged < len(self.lines):
-            mode = "a" if self._logged else "w"
-            with writing(self._log_path), self._log_path.open(mode, encoding="utf-8") as file:
-                for line in self.lines[self._logged :]:
+        if not self._log_path or self._logged == len(self.lines):
+            return
+        start = self._logged if os.path.exists(self._log_path) else 0  # noqa: PTH110  (which never raises)
+        try:
+            with (
+                writing(self._log_path),
+                self._log_path.open("a" if start else "w", encoding="utf-8") as file,
+            ):
+                for line in self.lines[start:]:
                     file.write(json.dumps(line | {"version": LOG_VERSION}) + "\n")
             self._logged = len(self.lines)
+        except WriteError as error:
+            if not self._log_has_failed:
+                log.warning("%s The run goes on, and writes the whole log if that becomes possible.", error)
+            self._logged, self._log_has_failed = 0, True

@@ -55,7 +55,7 @@ class Loop:
                 return "early_stopped"
             if self.checkpointer.is_due():
                 self.validator.require_sound_weights()
-                self.checkpointer.save()
+                self.checkpointer.save_if_possible()
             try:
                 self._take_step(done, total)
             except OptimizerStoppedError as stop:

@@ -13,7 +13,7 @@ from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
-from nbllm.formats.output import check_outputs
+from nbllm.formats.output import claim_outputs, unused_name
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.parametrization import Reader
 from nbllm.models.serving import modelfile_for
@@ -42,6 +42,14 @@ class Outputs:
     checkpoints: CheckpointStore
 
 
+def _default_result(lora: bool, settings: FinetuneSettings) -> Path:
+    def is_resumed(result: Path) -> bool:
+        is_its_own = settings.checkpoint_dir is None  # or else the checkpoint may be another result's
+        return settings.resume and is_its_own and CheckpointStore(result, settings).latest.exists()
+
+    return unused_name(Path(DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT), is_resumed)
+
+
 def choose_outputs(
     model: ModelFile,
     output: PathLike | None,
@@ -51,17 +59,17 @@ def choose_outputs(
 ) -> Outputs:
     """Refuses any that cannot be written, or that would replace one of `inputs`."""
     lora = uses_lora(model, settings)
-    default = DEFAULT_ADAPTER if lora else DEFAULT_OUTPUT
-    result = Path(default if output is None else output)
+    ranks = cluster.current()
+    result = ranks.on_first(lambda: _default_result(lora, settings)) if output is None else Path(output)
     modelfile = Path(settings.modelfile) if settings.modelfile else None
     merged = None if settings.merged is None else Path(settings.merged)
     if lora and modelfile and not merged:
-        merged = result.with_stem(f"{result.stem}-merged")
+        merged = ranks.on_first(lambda: unused_name(result.with_stem(f"{result.stem}-merged")))
     unrounded = None
     if settings.out_type in QUANTIZED_TYPES:
         unrounded = result.with_name(f"{result.stem[:40]}-unrounded-{secrets.token_hex(2)}.gguf")
     paths = [result, merged, settings.log, settings.report, modelfile]
-    cluster.current().on_first(lambda: check_outputs(paths, inputs))
+    ranks.on_first(lambda: claim_outputs(paths, inputs))
     text = modelfile_for(model, chat, merged or result, modelfile) if modelfile else ""
     if merged or not lora:
         note_other_parts(model)

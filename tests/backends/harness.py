@@ -115,7 +115,7 @@ class Problem:
     def expected(self, values):
         return REFERENCES[type(self.case.op)](*values, **asdict(self.case.op))
 
-    def check_outputs(self):
+    def claim_outputs(self):
         for output, expected in zip(self.outputs, self.expected(self.values), strict=True):
             assert_close(self.bench.read(output), expected, FORWARD_TOLERANCE)
 

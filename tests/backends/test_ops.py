@@ -19,7 +19,7 @@ from tests.backends.harness import FORWARD_TOLERANCE, Bench, Problem, assert_clo
 def test_forward(case, backend):
     problem = Problem(case, backend)
     problem.bench.run(problem.graph.nodes)
-    problem.check_outputs()
+    problem.claim_outputs()
 
 
 @pytest.mark.parametrize("mode", ["fresh", "accumulated", "strided"])
@@ -42,7 +42,7 @@ def test_gradients(case, mode, backend):
         )
         problem.bench.run(graph.nodes[1:])
         repeats = 2
-    problem.check_outputs()
+    problem.claim_outputs()
     for position in problem.trained:
         tensor = problem.inputs[position]
         gradient = problem.bench.read(tensor.within(gradients[tensor.root])).astype(np.float64)

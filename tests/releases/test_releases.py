@@ -71,7 +71,9 @@ def test_every_setting_in_a_checkpoint_is_still_compared(facts):
     run = facts["runs"]["adamw"]
     settings = nbllm.FinetuneSettings(**run["settings"], resume=True)
     inputs, *_ = open_run(run["model"], run["data"], "adamw.gguf", settings, None)
-    assert inputs.resumed["identity"]["settings"].items() <= inputs.identity["settings"].items()
+    stored = inputs.resumed["identity"]["settings"]
+    del stored["--keep-best"]  # which a resumed run may change
+    assert stored.items() <= inputs.identity["settings"].items()
 
 
 @pytest.mark.parametrize("matmul", [None, "f32"])

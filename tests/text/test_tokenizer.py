@@ -70,7 +70,7 @@ def test_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch, name, parse_
 
 
 def test_text_with_no_break_is_refused_past_the_limit(monkeypatch):
-    monkeypatch.setattr("nbllm.text.pieces.LONGEST_RECORD", 100_000)
+    monkeypatch.setattr("nbllm.text.pieces.LONGEST_WORD", 100_000)
     with pytest.raises(nbllm.NbllmError, match="no end of a word"):
         list(encode_in_pieces(TINY_TOKENIZER, itertools.repeat("a" * 1000), False, "text"))
 

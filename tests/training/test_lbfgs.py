@@ -94,7 +94,7 @@ def test_every_accepted_step_meets_its_conditions(line_search):
 def test_the_iteration_limit_and_invalid_parameters(tune):
     result = tune(optimizer="lbfgs", steps=3)
     assert (result.status, result.steps) == ("iteration_limit", 3)
-    with pytest.raises(nbllm.NbllmError, match="lbfgs_wolfe must lie below 1"):
+    with pytest.raises(nbllm.NbllmError, match="lbfgs_wolfe must be between 0 and 1"):
         tune(optimizer="lbfgs", lbfgs_wolfe=1.5)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from nbllm import cluster
-from nbllm.errors import NbllmError
+from nbllm.errors import NbllmError, WriteError
 from nbllm.formats.output import check_space
 from nbllm.planning.budget import Plan
 from nbllm.runtime.program import Program
@@ -82,7 +82,9 @@ class Checkpointer:
             )
         if not optimizer.restore(self._inputs.resumed["optimizer"]):
             raise NbllmError(f"{self._store.latest} is damaged: it has the state of another optimizer.")
-        if self.best_step and snapshot:
+        if self._inputs.resumed["best_step"] is None:  # the run may only now be asked to keep the best
+            self.save_if_best()
+        elif self.best_step and snapshot:
             self._store.best_weights(self.best_step)  # if they are gone, better to learn it now
         self._history.write_log()
         log.info("Resuming after step %d.", self._history.steps)
@@ -93,6 +95,14 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         return self._history.steps > self.saved_step and self._timer.is_due(self._history.steps)
+
+    def save_if_possible(self) -> None:
+        """The run may yet reach its result, so a failure does not end it."""
+        try:
+            self.save()
+        except WriteError as error:
+            log.warning("%s The run goes on, and tries again when the next checkpoint is due.", error)
+            self._timer.restart()
 
     def save(self, finished: bool = False) -> None:
         description = {
@@ -146,10 +156,11 @@ class Checkpointer:
             yield
         except NbllmError as error:
             if not self.saved_step:
-                self._store.discard()  # best weights are of no use without a checkpoint
+                with suppress(WriteError):
+                    self._store.discard()  # best weights are of no use without a checkpoint
                 raise
             intact = f"The checkpoint of step {self.saved_step:,} in {self._store.folder} is intact."
-            raise NbllmError(f"{error} {intact}") from None
+            raise error.followed_by(intact) from None
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
@@ -164,7 +175,10 @@ class Checkpointer:
             raise
         if resumed and resumed["steps"] > resumed["steps_done"] == self._inputs.data.steps:
             return  # it was only cut to its checkpoint's length, to get a result, and can still go on
-        if settings.asks_for_checkpoints:
-            self.save(finished=True)
-        else:
-            self._store.discard()
+        try:
+            if settings.asks_for_checkpoints:
+                self.save(finished=True)
+            else:
+                self._store.discard()
+        except WriteError as error:
+            log.warning("%s The result itself is written.", error)

@@ -58,11 +58,16 @@ def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: i
         f"{what} differs" for what, value in ours["contents"].items() if theirs["contents"].get(what) != value
     ]
     is_paced = settings["--schedule"] not in ("constant", None) or 0 < (settings["--warmup"] or 0) < 1
-    if steps < saved["steps_done"] or (is_paced and steps not in (saved["steps"], saved["steps_done"])):
+    way_out = "Repeat the first command, or choose another -o to start afresh."
+    is_other_length = steps not in (saved["steps"], saved["steps_done"])
+    if not differences and (steps < saved["steps_done"] or (is_paced and is_other_length)):
         length = f"the run had {saved['steps']:,} steps, of which {saved['steps_done']:,} are done"
-        differences = differences or [f"{length}, and --steps or -epochs now gives {steps:,}"]
+        differences = [f"{length}, and --steps or -epochs now gives {steps:,}"]
+        if steps > saved["steps"]:
+            way_out = (
+                "Its learning rate was planned for the first length. To train further, finish that run. "
+                "Then start a new one from its result, with another -o: "
+                "give an adapter with --lora, or a model with -m."
+            )
     if differences:
-        raise NbllmError(
-            f"Cannot resume from {folder}: {'; '.join(differences)}. "
-            "Repeat the first command, or choose another -o to start afresh."
-        )
+        raise NbllmError(f"Cannot resume from {folder}: {'; '.join(differences)}. {way_out}")

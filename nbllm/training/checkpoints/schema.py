@@ -91,6 +91,8 @@ class Description(BestWeights):
     #: It holds the logarithm of each vector that must stay negative.
     keeps_signs: bool = False
     right_answers: list[tuple[Count, list[bool]]] = []
+    #: The first step whose weights could be kept as the best.
+    first_kept: Count = 0
     #: The rate that -lr auto chose, and each prompt and reply of --replay.
     learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
     replay: list[tuple[_Tokens, _Tokens]] = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from nbllm import custody
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.output import check_output, writing
@@ -29,12 +30,12 @@ def first_values(weight: Tensor) -> Array:
 
 
 class CheckpointStore:
-    """Nothing is made on disk until something is saved. Only files of our own naming are ever deleted."""
+    """A folder that stays empty is removed again. Only files of our own naming are ever deleted."""
 
     def __init__(self, output: Path, settings: FinetuneSettings) -> None:
         self.folder = Path(settings.checkpoint_dir or f"{output}.checkpoints")
         self.latest = self.folder / "latest.checkpoint"
-        self._matmul = settings.matmul
+        self._matmul, self._is_named = settings.matmul, settings.checkpoint_dir is not None
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
         self._resumed: Snapshot | None = None
@@ -51,6 +52,9 @@ class CheckpointStore:
             if self.folder.exists() and not self.folder.is_dir():
                 raise NbllmError(f"Cannot keep checkpoints in {self.folder}: it is not a folder.")
             check_output(self.stand_in)
+        if custody.owns_outputs():
+            custody.at_exit(self.release)
+            self.claim(create=self._is_named)  # the claim on the result covers the default folder
         if not self.latest.exists():
             return {}
         try:
@@ -73,21 +77,24 @@ class CheckpointStore:
 
     def claim(self, create: bool = False) -> None:
         """Keeps other runs out, and clears what a killed one left half written."""
-        if self._lock.is_locked or not (create or self.folder.exists()):
+        if not (create or self.folder.exists()):
             return
         with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)  # also if it was removed during the run
+            if self._lock.is_locked:
+                return
             try:
                 self._lock.acquire()
             except Timeout:
-                raise NbllmError(f"Another run is using {self.folder}. Choose another -o.") from None
+                flag = "--checkpoint-dir" if self._is_named else "-o"
+                raise NbllmError(f"Another run is using {self.folder}. Choose another {flag}.") from None
             for path in self.folder.glob(".*.checkpoint.*.part"):
                 path.unlink()
 
     def release(self) -> None:
         if self._lock.is_locked:
-            self._lock.release()
             with suppress(OSError):  # the folder stays if anything is in it
+                self._lock.release()
                 Path(self._lock.lock_file).unlink(missing_ok=True)
                 self.folder.rmdir()
 
@@ -95,9 +102,10 @@ class CheckpointStore:
         return self.folder / f"best-{step}.checkpoint"
 
     def _keep_only_best(self, *steps: int | None) -> None:
-        for path in self.folder.glob("best-*.checkpoint"):
-            if path not in [self._best(step) for step in steps if step]:
-                path.unlink()
+        with suppress(OSError):  # one that stays only takes space
+            for path in self.folder.glob("best-*.checkpoint"):
+                if path not in [self._best(step) for step in steps if step]:
+                    path.unlink()
 
     def save(self, tensors: Sequence[Tensor], read: Reader, description: Mapping[str, Any]) -> None:
         """It reads each tensor once, in order."""
@@ -119,6 +127,7 @@ class CheckpointStore:
 
     def discard(self) -> None:
         if self._lock.is_locked:  # or else the files are those of a run that began after this one
-            self.latest.unlink(missing_ok=True)
+            with writing(self.latest):
+                self.latest.unlink(missing_ok=True)
             self._best_of_latest = None
             self._keep_only_best()

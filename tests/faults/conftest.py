@@ -1,0 +1,1 @@
+from tests.cli.conftest import nbllm  # noqa: F401  (a fixture)
