@@ -83,10 +83,7 @@ def announce_compiling() -> None:
 
 
 class _CompileNotice(event.Listener):
-    has_compiled = False
-
     def on_start(self, _: Any) -> None:
-        self.has_compiled = True
         announce_compiling()
 
     def on_end(self, _: Any) -> None:
@@ -142,16 +139,14 @@ def _load_or_compile(compile_kernel: Callable[[bool], Compiled], folder: Path) -
 
 def compile_cached(compile_kernel: Callable[[bool], Compiled], target: str) -> Compiled:
     """Calls `compile_kernel(cache)`, which must hand that flag to Numba and compile at once."""
-    folder, notice = kernel_folder(target), _CompileNotice()
-    with event.install_listener("numba:compile", notice):
+    folder = kernel_folder(target)
+    with event.install_listener("numba:compile", _CompileNotice()):
         if folder is not None:
+            # The timer calls back only if something was compiled. A subroutine raises no "numba:compile".
+            adding_checksums = event.install_timer("numba:run_pass", lambda _: _add_checksums(folder))
             # A full disk only costs time.
-            with suppress(OSError), FileLock(f"{folder}.lock"), _numba_cache_in(folder):
-                try:
-                    return _load_or_compile(compile_kernel, folder)
-                finally:
-                    if notice.has_compiled:
-                        _add_checksums(folder)
+            with suppress(OSError), FileLock(f"{folder}.lock"), _numba_cache_in(folder), adding_checksums:
+                return _load_or_compile(compile_kernel, folder)
         return compile_kernel(False)
 
 

@@ -11,13 +11,25 @@ from nbllm.planning.budget import Plan
 from nbllm.planning.timing import graph_timer
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
+from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
 from nbllm.training.inputs import Inputs
 from nbllm.training.optimizers.base import NORM, UPDATE
-from nbllm.training.pace import EVALUATION_SHARE, evaluation_intervals
+from nbllm.training.outputs import Outputs, result_bytes
+from nbllm.training.pace import (
+    EVALUATION_SHARE,
+    WRITTEN_BYTES_PER_S,
+    evaluation_intervals,
+    general_check_seconds,
+)
 from nbllm.training.plan import plan_training
 from nbllm.training.rate_search import MOST_TRIALS, trial_steps
 from nbllm.training.step import Step
 from nbllm.units import parse_duration
+
+#: The check for forgetting takes about as long as training on so many tokens.
+GENERAL_CHECK_TOKENS = 5000
+#: Rounding into one file takes about as long as so many scoring passes over its tokens.
+ROUNDING_PASSES = 4.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +39,7 @@ class FinetunePlan:
     steps: int
     tokens_trained: int
     trainable_parameters: int
-    #: Of training and held-out scoring. None if a card is only assumed.
+    #: From the first step to the verdict. None if a card is only assumed.
     estimated_seconds: float | None
     #: All buffers, and the process around them.
     planned_memory_mib: float
@@ -62,7 +74,7 @@ def plan_finetune(
     with cluster.together("plan", settings := settings or FinetuneSettings()):
         inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
         plan = plan_training(inputs, optimizer, settings, dry_run=True, assumed_gpu_memory=assume_gpu)
-        return _outline(inputs, plan, str(outputs.result))
+        return _outline(inputs, plan, outputs)
 
 
 def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | None]:
@@ -88,10 +100,26 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
     trials = (
         MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not inputs.resumed else 0
     )
-    return steps, (left + trials) * step + passes * scoring
+    training = (left + trials) * step
+    trained_token = step / (data.windows_per_step * data.window_length)
+    scored_token = seconds(SCORE) / work.body.rows
+    return steps, training + passes * scoring + _closing_seconds(
+        inputs, training, trained_token, scored_token
+    )
 
 
-def _outline(inputs: Inputs, plan: Plan[Step], output: str) -> FinetunePlan:
+def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scored_token: float) -> float:
+    """What follows the last held-out score. The arguments are in seconds."""
+    settings, total = inputs.settings, 0.0
+    if inputs.checks_forgetting:
+        total += min(general_check_seconds(settings, training), GENERAL_CHECK_TOKENS * trained_token)
+    has_merged = settings.merged or (settings.modelfile and inputs.weights.tuning.adapters)
+    if has_merged or settings.out_type in QUANTIZED_TYPES:
+        total += ROUNDING_PASSES * ROUNDING_TOKENS * scored_token
+    return total
+
+
+def _outline(inputs: Inputs, plan: Plan[Step], outputs: Outputs) -> FinetunePlan:
     memory, weights = plan.placed.memory, plan.work.weights
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
@@ -101,9 +129,11 @@ def _outline(inputs: Inputs, plan: Plan[Step], output: str) -> FinetunePlan:
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
     steps, seconds = _steps_and_seconds(inputs, plan)
+    if seconds is not None:
+        seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
     return FinetunePlan(
         status="planned",
-        output=output,
+        output=str(outputs.result),
         steps=steps,
         tokens_trained=inputs.data.tokens_trained(steps),
         estimated_seconds=seconds,

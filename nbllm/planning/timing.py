@@ -1,6 +1,7 @@
-"""Where a job's time will go, from one product and one copy on each device, and where it went."""
+"""Where a job's time will go, from a few products and a copy on each device, and where it went."""
 
 import functools
+import statistics
 import timeit
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.datasets.windows import Windows
-from nbllm.graph import cost, ops
+from nbllm.dtypes import DType, Shape
+from nbllm.graph import cost, experts, ops, recurrent
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.planning.placement import Placed
@@ -17,36 +19,59 @@ from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program, Timing
 from nbllm.runtime.scheduler import Placement, schedule
 
-#: Attention's many small products reach about half of a large one's speed.
-ATTENTION_COST = 2
+#: A larger product runs at about the same speed as one of this size.
+PROBE_TOKENS, LARGEST_PROBE = 512, 2048
+#: Attention works on whole tiles, which costs as much as if each token saw so many more.
+ATTENTION_PADDING = 80
+#: A thin product, such as LoRA's, moves its bytes at about half the speed of a copy.
+THIN_PRODUCT_COST = 2
 
-#: By a device's description, so that the plans of one program rest on the same speeds.
-_measured: dict[str, tuple[float, float]] = {}
+#: By a device's description and the kind of work, so that the plans of one program rest on the same speeds.
+_measured: dict[tuple[object, ...], float] = {}
 
 
-def _operations(node: Node, seen: float, scored: float) -> float:
-    is_attention = isinstance(node.op, ops.Attention | ops.AttentionBackward)
-    return cost.operations(node, seen, scored) * (ATTENTION_COST if is_attention else 1)
-
-
-def _measure(backend: Backend) -> tuple[float, float]:
-    """Operations a second in a product, and bytes a second in a copy."""
-    x, weight, y = (Tensor("probe", (rows, 1152), role=Role.STATE) for rows in (512, 1152, 512))
-    source, target = (Tensor("probe", (2**12, 2**12), role=Role.STATE) for _ in range(2))
-    product, copy = Node(ops.Linear(), (y,), (x, weight)), Node(ops.Copy(), (target,), (source,))
-    graphs = {"product": Graph([product] * 4), "copy": Graph([copy, Node(ops.Copy(), (source,), (target,))])}
-    pins = dict.fromkeys((x, weight, y, source, target), backend.buffer_type)
+def _seconds_alone(backend: Backend, node: Node) -> float:
+    pins = dict.fromkeys(node.tensors, backend.buffer_type)
+    # Memory that was never written is one shared page of zeros, which reads too fast.
+    clearing: list[Node] = [Node(ops.Zero(), (x,)) for x in node.inputs if x.dtype is DType.F32]
+    graphs = {"clear": Graph(clearing), "probe": Graph([node] * 4)}
     program = Program(plan_memory(schedule(graphs, Placement([backend], pins))))
-    seconds = [
-        sorted(timeit.repeat(functools.partial(program.run, x), number=1, repeat=7))[3] for x in graphs
-    ]
-    return 4 * _operations(product, 0, 0) / seconds[0], 2 * cost.traffic(copy) / seconds[1]
+    program.run("clear")
+    return statistics.median(timeit.repeat(functools.partial(program.run, "probe"), number=1, repeat=5)) / 4
 
 
-def _speeds(backend: Backend) -> tuple[float, float]:
-    if str(backend) not in _measured:
-        _measured[str(backend)] = _measure(backend)
-    return _measured[str(backend)]
+def _product_speed(backend: Backend, shape: Shape, weights: DType, trains: bool) -> float:
+    """In operations a second. The weights' shape and type, and the purpose, choose the kernel."""
+    rows, columns = (min(int(size), LARGEST_PROBE) for size in shape[-2:])
+    if (key := (str(backend), rows, columns, weights, trains)) not in _measured:
+        x, y = (Tensor("probe", (PROBE_TOKENS, size), role=Role.STATE) for size in (columns, rows))
+        weight = Tensor("probe", (rows, columns), weights, Role.STATE)
+        product = Node(ops.Linear(), (y,), (x, weight), trains=trains)
+        _measured[key] = cost.operations(product, 0, 0) / _seconds_alone(backend, product)
+    return _measured[key]
+
+
+def _copy_speed(backend: Backend) -> float:
+    """In bytes a second."""
+    if (key := (str(backend),)) not in _measured:
+        source, target = (Tensor("probe", (2**12, 2**12), role=Role.STATE) for _ in range(2))
+        copy = Node(ops.Copy(), (target,), (source,))
+        _measured[key] = cost.traffic(copy) / _seconds_alone(backend, copy)
+    return _measured[key]
+
+
+def _node_seconds(node: Node, backend: Backend, seen: float, scored: float) -> float:
+    moving = cost.traffic(node) / _copy_speed(backend)
+    if not (operations := cost.operations(node, seen + ATTENTION_PADDING, scored)):
+        return moving
+    if isinstance(node.op, ops.AttentionOp | recurrent.DeltaRule | recurrent.DeltaRuleBackward):
+        rounds = node.trains and not isinstance(backend, CpuBackend)
+        speed = _product_speed(backend, (PROBE_TOKENS, PROBE_TOKENS), DType.F32, rounds)
+    else:
+        is_gradient = isinstance(node.op, ops.LinearBackwardWeight | experts.ExpertLinearBackwardWeight)
+        weight = node.outputs[0] if is_gradient else node.inputs[1]
+        speed = _product_speed(backend, weight.shape, weight.dtype, node.trains)
+    return max(operations / speed, THIN_PRODUCT_COST * moving)
 
 
 def graph_timer(placed: Placed, seen: float, scored: float) -> Callable[[str], float] | None:
@@ -57,20 +82,15 @@ def graph_timer(placed: Placed, seen: float, scored: float) -> Callable[[str], f
     # An assumed card refuses at once, before the CPU is timed for nothing.
     cards_first = sorted(placed.backends, key=lambda backend: isinstance(backend, CpuBackend))
     try:
-        speeds = {backend: _speeds(backend) for backend in cards_first}
+        for backend in cards_first:
+            _copy_speed(backend)
     except NotImplementedError:
         return None
 
     @functools.cache
     def seconds(graph: str) -> float:
-        return sum(
-            max(
-                _operations(node, seen, scored) / speeds[split.backend][0],
-                cost.traffic(node) / speeds[split.backend][1],
-            )
-            for split in placed.memory.schedule.splits[graph]
-            for node in split.nodes
-        )
+        splits = placed.memory.schedule.splits[graph]
+        return sum(_node_seconds(node, x.backend, seen, scored) for x in splits for node in x.nodes)
 
     return seconds
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from nbllm.backends.kernel_cache import OTHER_VERSION_SECONDS, prune, sources_digest
 
 KERNEL = """
@@ -11,11 +13,12 @@ from nbllm.backends.kernel_cache import compile_cached
 import numba
 def double(x):
     return 2 * x
-print(compile_cached(lambda cache: numba.njit("int64(int64)", cache=cache)(double), "test")(21))
+print(compile_cached(lambda cache: numba.{}("int64(int64)", cache=cache)(double), "test")(21))
 """
 
 
-def test_a_kernel_with_overwritten_bytes_is_compiled_again_and_then_trusted(tmp_path):
+@pytest.mark.parametrize("compiler", ["njit", "cfunc"])
+def test_a_kernel_with_overwritten_bytes_is_compiled_again_and_then_trusted(tmp_path, compiler):
     def run():
         environment = os.environ | {"NBLLM_CACHE_DIR": str(tmp_path)}
         done = subprocess.run(
@@ -28,8 +31,8 @@ def test_a_kernel_with_overwritten_bytes_is_compiled_again_and_then_trusted(tmp_
         assert done.stdout == "42\n"
         return done.stderr
 
-    (tmp_path / "kernel.py").write_text(KERNEL)
-    assert run() == ""
+    (tmp_path / "kernel.py").write_text(KERNEL.format(compiler))
+    assert run() == run() == ""
     (compiled,) = tmp_path.glob("kernels/*/*/*.nbc")
     stored = compiled.read_bytes()
     code = stored.index(b"\x7fELF" if sys.platform == "linux" else b"double") + 64

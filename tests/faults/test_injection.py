@@ -15,7 +15,8 @@ from nbllm import InitSettings, init
 from tests.faults.injection import ERRORS, Faults
 from tests.support import SMALL
 
-TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 --steps 3 -lr 1e-2 -o out.gguf --resume --checkpoint-every 2"
+TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 --steps 3 -lr 1e-2 -o out.gguf"
+TUNE += " --resume --checkpoint-every 2"
 ROUND = "-m model.gguf -f text.txt -c 32 -t 1 --chunks 4 --type q8_0 -o out.gguf"
 JOBS = {
     "finetune": f"{TUNE} --eval-every 2 --keep-best --log log.jsonl",
@@ -35,6 +36,13 @@ def small_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.gguf"
     init(path, InitSettings(**SMALL | {"width": 32, "feed_forward": 32, "layers": 1}))
     return path
+
+
+@pytest.fixture(autouse=True)
+def short_general_replies(monkeypatch):
+    """Writing them is most of a small model's rounding, and touches no file."""
+    monkeypatch.setattr("nbllm.quantizing.calibration.REPLY_TOKENS", 2)
+    monkeypatch.setattr("nbllm.quantizing.calibration.MIXED_PROMPTS", 2)
 
 
 def keep_only(inputs):

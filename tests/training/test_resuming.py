@@ -318,7 +318,9 @@ def test_max_time_fits_the_run_and_its_schedule(tune, tmp_path, monkeypatch):
 
 
 def test_a_dry_run_estimates_the_time(plan, monkeypatch):
-    monkeypatch.setattr("nbllm.planning.timing._speeds", lambda _: (1e6, 1e30))
+    monkeypatch.setattr("nbllm.planning.timing._product_speed", lambda *_: 1e6)
+    monkeypatch.setattr("nbllm.planning.timing._copy_speed", lambda _: 1e30)
+    monkeypatch.setattr("nbllm.planning.timing.ATTENTION_PADDING", 0)
     planned = plan(TINY, LIGHTHOUSE, context=8, steps=10, val_split=0)
     assert planned.estimated_seconds == pytest.approx(6 * planned.trainable_parameters * 80 / 1e6, rel=0.03)
     assert (
