@@ -79,11 +79,11 @@ def plan_finetune(
 
 def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | None]:
     data, settings, work = inputs.data, inputs.settings, plan.work
-    scored_share = data.training.targets.mean() / data.window_length
+    computed = data.computed_share(work.body.rows, work.body.sharing_limit)
+    scored_share = data.training.targets.mean() / (computed * data.window_length)
     seconds = graph_timer(plan.placed, data.training.mean_context, scored_share)
     if seconds is None:
         return data.steps, None
-    computed = data.computed_share(work.body.rows, work.body.sharing_limit)
     graphs = work.graph_order(data.windows_per_step)
     step = sum(seconds(graph) * (1 if graph in (NORM, UPDATE) else computed) for graph in graphs)
     step *= work.optimizer.gradients_per_step

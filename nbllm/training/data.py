@@ -12,6 +12,7 @@ from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.generation.general import Exchanges
+from nbllm.graph.extent import Extent, Rows
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
@@ -98,10 +99,14 @@ class TrainingData:
         return list(self._order(epoch)[step * self.windows_per_step :][: self.windows_per_step])
 
     def computed_share(self, rows: int, sharing_limit: int) -> float:
-        """The share of the first step's inputs that need a row, once prefixes are shared."""
-        windows = self.windows_of_step(0)[:SAMPLED_WINDOWS]
-        batches = [batch for batch, _ in self.training.batches(windows, rows, sharing_limit)]
-        return sum(batch.length for batch in batches) / sum(batch.inputs for batch in batches)
+        """The rows that the first steps compute, over those that their windows would fill without sharing."""
+        computed = filled = 0
+        for done in range(SAMPLED_WINDOWS // min(self.windows_per_step, SAMPLED_WINDOWS)):
+            windows = self.windows_of_step(done)[:SAMPLED_WINDOWS]
+            filled += len(windows) * self.window_length
+            for batch, _ in self.training.batches(windows, rows, sharing_limit):
+                computed += Extent.covering(batch.length, batch.count, rows).size(Rows(rows))
+        return computed / filled
 
     def tokens_trained(self, steps: int) -> int:
         epochs, more_steps = divmod(steps, self.steps_per_epoch)
