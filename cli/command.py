@@ -16,7 +16,17 @@ from .stopping import Signalled, signals_handled_by, stop_now
 _PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
 #: The sections of the help, in their order.
 _HEADINGS = (
-    *("Model", "Data", "Prompt", "Output", "Shape", "What trains", "Steps", "Optimizer"),
+    *(
+        "Model",
+        "Data",
+        "Prompt",
+        "Output",
+        "Shape",
+        "What trains",
+        "Learning from a teacher",
+        "Steps",
+        "Optimizer",
+    ),
     *(
         "Judging the result",
         "Checking replies",

@@ -10,6 +10,7 @@ from . import options
 from .command import Command
 from .output import describe_modelfile, describe_written, show_result
 from .progress import show_progress
+from .stopping import stopping_gently
 
 
 @click.command(
@@ -29,7 +30,7 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     text = options.take_text(flags, is_needed=False)
     flags["val_file"] = options.sources(flags["val_file"]) or None
     settings = nbllm.MergeSettings(**flags)
-    with show_progress() as on_progress:
+    with show_progress() as show, stopping_gently(show, bool(settings.steps)) as on_progress:
         result = nbllm.merge(model, adapters, output, settings, text=text or None, on_progress=on_progress)
     lines = [*result.findings, describe_written(result), *describe_modelfile(flags["modelfile"])]
     show_result(result, as_json, lines)

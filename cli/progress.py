@@ -30,7 +30,7 @@ def _place(progress: Progress) -> str:
 
 def _figures(progress: Progress) -> str:
     figures = []
-    if progress.phase not in ("prepare", "answer", "round"):
+    if progress.phase not in ("prepare", "answer", "round", "teacher"):
         figures += [
             f"loss {progress.loss:.4f} ± {progress.stderr:.4f}",
             f"token accuracy {progress.accuracy:.1%}",

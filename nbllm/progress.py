@@ -6,7 +6,17 @@ from typing import Literal, TypeAlias
 
 #: "search" is L-BFGS's line search, "trial" is of -lr auto, and "general" is the check for forgetting.
 Phase: TypeAlias = Literal[
-    "prepare", "train", "search", "held-out", "watched", "score", "trial", "general", "answer", "round"
+    "prepare",
+    "train",
+    "search",
+    "held-out",
+    "watched",
+    "score",
+    "trial",
+    "general",
+    "answer",
+    "round",
+    "teacher",
 ]
 
 

@@ -64,6 +64,9 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(
             ops.Linear(), normal(2, 256), Tensor("given", (3, 256), dtype, Role.WEIGHT, blocks.copy)
         )
+    quantized, graph = normal(2, 64, dtype=DType.Q4_1), Graph()
+    rescaled = graph.apply(ops.Rescale(), quantized, factors := normal(2, 4), name="y")
+    yield differentiate(graph, rescaled, normal(2, 64), [factors])[0]
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
     yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
     yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)
@@ -102,6 +105,8 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(
             ops.OutputLoss(5.0), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
         )
+    taught, teacher = ops.OutputLoss(5.0, ops.Teaching(2.0, 0.7, 4.0)), (normal(3, 6), normal(43, 6))
+    yield applied(taught, normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), *teacher, trained=2)
     # Rounding would magnify the last bit in which two devices differ, so here the arithmetic is exact.
     inputs = _given(generator.integers(-9, 9, (2, 300))), _given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)
     for op, dtype in (

@@ -20,7 +20,8 @@ UPDATED = -1
 class Implementation:
     bind: Callable[..., Launch]
     scratch: ScratchRule | None
-    weight: int | None
+    weight: int | tuple[int, ...]
+    writes_weight: bool
 
 
 def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -33,15 +34,20 @@ class Registry:
         self.implementations: dict[type[Op], Implementation] = {}
 
     def implements(
-        self, op: type[Op], scratch: ScratchRule | None = None, weight: int | None = None
+        self,
+        op: type[Op],
+        scratch: ScratchRule | None = None,
+        weight: int | tuple[int, ...] = (),
+        writes_weight: bool = False,
     ) -> Callable[[Binder], Binder]:
         """Registers `bind(node, *outputs, *inputs, *scratch)`.
 
-        `weight` is the position of the input, if any, that the kernel decodes from its stored type.
+        `weight` is the position of each input that the kernel decodes from its stored type. With
+        `writes_weight`, its output has such a type too.
         """
 
         def register(bind: Binder) -> Binder:
-            self.implementations[op] = Implementation(bind, scratch, weight)
+            self.implementations[op] = Implementation(bind, scratch, weight, writes_weight)
             return bind
 
         return register
@@ -50,11 +56,12 @@ class Registry:
         implementation = self.implementations.get(type(node.op))
         if implementation is None:
             return "it has no kernel for that op"
-        weight_types: dict[int, Sequence[DType]] = {}
-        if implementation.weight == UPDATED:
+        weight_types: dict[int, Sequence[DType]] = {0: DECODED_TYPES} if implementation.writes_weight else {}
+        if (weight := implementation.weight) == UPDATED:
             weight_types[0] = TRAINED_TYPES
-        elif implementation.weight is not None:
-            weight_types[len(node.outputs) + implementation.weight] = DECODED_TYPES
+        else:
+            for position in weight if isinstance(weight, tuple) else [weight]:
+                weight_types[len(node.outputs) + position] = DECODED_TYPES
         for position, tensor in enumerate(node.tensors):
             if tensor.dtype not in weight_types.get(position, (DType.F32, DType.I32, DType.I8)):
                 return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"

@@ -121,16 +121,15 @@ def watching(files: Sequence[tuple[str, Path]]) -> Iterator[None]:
     finally:
         for watch in watches:
             watch.end()
-        if running:
-            ended = {watch for watch in watches if not watch.has_changed}
-            running.watches = [watch for watch in running.watches if watch not in ended]
     require_unchanged()
 
 
 def require_unchanged() -> None:
     """It is called before any figure or file is given out."""
-    running = _CURRENT.get()
-    for watch in running.watches if running else ():
+    if not (running := _CURRENT.get()):
+        return
+    running.watches = [watch for watch in running.watches if not watch.is_over]
+    for watch in running.watches:
         if watch.has_changed:
             raise ChangedInputError(
                 f"{watch.name} was changed while it was being read, so the run stopped. "

@@ -29,6 +29,11 @@ class Watch:
             self._has_changed = fingerprint(self._file) not in (None, self._before)
         return self._has_changed
 
+    @property
+    def is_over(self) -> bool:
+        """It has ended, and saw no change."""
+        return self._file is None and not self._has_changed
+
     def end(self) -> None:
         """What happens to the file from now on does not matter."""
         self._has_changed, file, self._file = self.has_changed, self._file, None

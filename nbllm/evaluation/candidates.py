@@ -19,7 +19,7 @@ from nbllm.settings import ChoiceSettings, EvaluateSettings, GenerateSettings, P
 from nbllm.settings.running import ModelSettings
 from nbllm.text.tokenizer import shared_start
 
-_TOKENS = "tokenizer.ggml.tokens"
+TOKENS = "tokenizer.ggml.tokens"
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,23 @@ class Candidate:
         return sum(path.stat().st_size for path in set(self.paths))
 
 
+def vocabulary_difference(ours: list[str], theirs: list[str]) -> str | None:
+    if len(ours) != len(theirs):
+        return f"{len(theirs):,} tokens against {len(ours):,}"
+    at = shared_start(ours, theirs)
+    return None if ours == theirs else f"token {at:,} is {theirs[at]!r} against {ours[at]!r}"
+
+
 def _require_same_vocabulary(reference: ModelFile, other: ModelFile) -> None:
-    ours, theirs = (each.get_list(_TOKENS, str) for each in (reference, other))
-    if ours != theirs:
-        at, cause = shared_start(ours, theirs), f"{len(theirs):,} tokens against {len(ours):,}"
-        if len(ours) == len(theirs):
-            cause = f"token {at:,} is {theirs[at]!r} against {ours[at]!r}"
+    if cause := vocabulary_difference(reference.get_list(TOKENS, str), other.get_list(TOKENS, str)):
         raise NbllmError(
             f"{other.name} and {reference.name} have different vocabularies ({cause}), so their tokens "
             "cannot be paired. Score each by itself with --ppl-stride, and compare the bits per byte."
         )
 
 
-def _compared(name: PathLike, base: ModelFile, settings: ModelSettings, pairs_tokens: bool) -> Candidate:
+def open_compared(name: PathLike, base: ModelFile, settings: ModelSettings, pairs_tokens: bool) -> Candidate:
+    """Another model, or an adapter of `base`."""
     is_peft = os.path.isfile(Path(name, CONFIG_FILE))  # noqa: PTH113  (Path.is_file raises for a long name)
     if is_peft or is_adapter(file := find_file(name, settings)):
         return Candidate(os.fspath(name), base, Tuning(open_adapters(base, name)))
@@ -73,7 +77,7 @@ def open_candidates(
     file = open_model(model, settings)
     tuning = Tuning(open_adapters(file, settings.lora))
     name = " + ".join([os.fspath(model), *(adapter.file.name for adapter in tuning.adapters)])
-    others = [_compared(each, file, settings, pairs_tokens) for each in settings.compare]
+    others = [open_compared(each, file, settings, pairs_tokens) for each in settings.compare]
     return [Candidate(name, file, tuning), *others]
 
 

@@ -119,3 +119,20 @@ class Change:
             units=len(after.counts),
             tokens=sum(after.counts),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DivergenceChange:
+    """The mean KL divergence from a teacher before and after training, on the same tokens."""
+
+    kl_divergence_before: float
+    kl_divergence: float
+    #: The 95% confidence interval of the difference, or None if there are too few windows or samples.
+    difference_interval: Interval | None
+
+    @classmethod
+    def between(cls, before: UnitLosses, after: UnitLosses) -> "DivergenceChange":
+        _, interval = mean_with_interval(np.subtract(after.sums, before.sums), np.array(after.counts))
+        # Rounding can take the divergence of two equal models just below zero.
+        figures = max(0.0, before.loss), max(0.0, after.loss)
+        return cls(kl_divergence_before=figures[0], kl_divergence=figures[1], difference_interval=interval)

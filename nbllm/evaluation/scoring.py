@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import UnitLosses, perplexity_of
 from nbllm.graph.extent import Extent
 from nbllm.graph.graph import Graph
+from nbllm.graph.ops import Teaching
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks import Head
 from nbllm.models.body import Body
@@ -75,22 +76,42 @@ class Score:
         return Progress(phase=phase, done=done, total=total, **more)
 
 
+def run_batch(body: Body, program: Program, graph: str, batch: Batch) -> None:
+    """Runs a graph that contains the body."""
+    ids = np.concatenate([batch.tokens, batch.targets])
+    if not 0 <= ids.min() <= ids.max() < body.head.weight.shape[0]:  # kernels check no bounds
+        raise NbllmError("The data has a token that is not in the model's vocabulary.")
+    body.write_inputs(program, batch.input)
+    program.run(graph, Extent.covering(batch.length, batch.count, body.rows))
+
+
 class TokenLosses:
     """A body and its head: the graph from a batch to each target's cross-entropy."""
 
-    def __init__(self, body: Body) -> None:
+    #: That of its graph in a program.
+    name = SCORE
+
+    def __init__(self, body: Body, *teacher: Tensor, teaching: Teaching | None = None) -> None:
+        """With a teacher's states and head, the loss is that of `teaching` instead."""
         self.body, self.rows, self.graph = body, body.rows, Graph([*body.graph.nodes])
-        targets, count = body.blocks.input("targets"), body.blocks.input("count")
-        self.losses, self.top = body.head.losses(self.graph, body.hidden, targets, count)
-        self.losses.role = self.top.role = Role.RESULT
+        self.at_head: list[Tensor] = []
+        self.losses, self.top = self._add_losses(teacher, teaching)
+
+    def _add_losses(self, teacher: Sequence[Tensor], teaching: Teaching | None) -> tuple[Tensor, Tensor]:
+        body = self.body
+        inputs = body.blocks.input("targets"), body.blocks.input("count"), *teacher
+        losses, top = body.head.losses(self.graph, body.hidden, *inputs, teaching=teaching)
+        losses.role = top.role = Role.RESULT
+        self.at_head.append(losses)
+        return losses, top
+
+    def figures(self, program: Program, batch: Batch) -> Array | None:
+        """After a run: a row of any other measures for each target."""
+        return None
 
     def run(self, program: Program, graph: str, batch: Batch) -> tuple[Array, Array]:
         """Runs a graph that contains this one. Gives each target's loss, and if it was the top choice."""
-        ids = np.concatenate([batch.tokens, batch.targets])
-        if not 0 <= ids.min() <= ids.max() < self.body.head.weight.shape[0]:  # kernels check no bounds
-            raise NbllmError("The data has a token that is not in the model's vocabulary.")
-        self.body.write_inputs(program, batch.input)
-        program.run(graph, Extent.covering(batch.length, batch.count, self.rows))
+        run_batch(self.body, program, graph, batch)
         losses, top = (program.read(result)[: batch.count] for result in (self.losses, self.top))
         return losses.astype(np.float64), top == batch.targets[: batch.count]
 
@@ -116,6 +137,10 @@ class Scored:
     def by_unit(self) -> UnitLosses:
         return UnitLosses.of(self.losses, self.windows.units)
 
+    @property
+    def figures_by_unit(self) -> list[UnitLosses]:
+        return [UnitLosses.of(column, self.windows.units) for column in self.figures.T]
+
 
 def score_windows(
     token_losses: TokenLosses,
@@ -124,23 +149,24 @@ def score_windows(
     phase: Phase,
     on_progress: OnProgress | None = None,
     allowed_seconds: float = math.inf,
-    on_batch: Callable[[Batch], Array | None] = lambda _: None,
+    on_batch: Callable[[Program, Batch], Array | None] | None = None,
 ) -> Scored:
     """The ranks divide the windows, and each gets all the results.
 
-    `on_batch` is called while the program still holds that batch's results.
+    `on_batch` gives a batch's figures, while the program still holds its results.
     """
+    on_batch = on_batch or token_losses.figures
     ranks, started, rows = cluster.current(), time.perf_counter(), list[Array]()
     own, score, done, seconds = windows.dealt(ranks.rank, ranks.size), Score(), 0, 0.0
     batches = own.batches(range(len(own)), token_losses.rows, token_losses.body.sharing_limit)
     for batch, held in itertools.chain(batches, itertools.repeat((None, 0))):
         if batch:
             start = time.perf_counter()
-            losses, hits = token_losses.run(program, SCORE, batch)
+            losses, hits = token_losses.run(program, token_losses.name, batch)
             seconds += time.perf_counter() - start
             score += Score.of(losses, hits)
             done += held
-            figures = on_batch(batch) if math.isfinite(score.loss_sum) else None
+            figures = on_batch(program, batch) if math.isfinite(score.loss_sum) else None
             rows.append(np.column_stack([losses, hits, *([] if figures is None else [figures])]))
         scores, counts, times = zip(*ranks.gather((score, done, seconds)), strict=True)
         total, seconds = sum(scores, Score()), max(times)
@@ -179,12 +205,12 @@ def with_room_to_share(
 class Scoring:
     """The workload of a job that only scores. Each head that is added has a graph of its own."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, token_losses: TokenLosses) -> None:
+        self.token_losses, body = token_losses, token_losses.body
         self.body, self.weights = body, body.weights
-        self.token_losses = TokenLosses(body)
-        self.graphs = {SCORE: self.token_losses.graph}
+        self.graphs = {token_losses.name: token_losses.graph}
         self.on_host: list[Tensor] = []
-        self.at_head = [self.token_losses.losses]
+        self.at_head = [*token_losses.at_head]
         body.hidden.role = Role.RESULT
         self.heads: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -226,14 +252,14 @@ class Scorer:
         settings: BatchSettings,
         with_logits: bool = False,
         reference: "Scorer | None" = None,
+        losses_of: Callable[[Body], TokenLosses] = TokenLosses,
     ) -> None:
         """A `reference` lends its head, so that its predictions can be had again from its hidden states."""
 
         def work(size: int) -> Scoring:
             weights = Weights(candidate.file, candidate.tuning)
-            scoring = Scoring(
-                Body(weights, size * windows.longest, context, share_prefix=settings.share_prefix)
-            )
+            body = Body(weights, size * windows.longest, context, share_prefix=settings.share_prefix)
+            scoring = Scoring(losses_of(body))
             if with_logits:
                 scoring.add_head(OWN, scoring.body.head)
             if reference:
@@ -259,11 +285,11 @@ class Scorer:
         timings = list[Timing]() if self._is_profiled else None
         program = start(self._plan, phase != "score", timings)
 
-        def on_batch(batch: Batch) -> Array | None:
-            return on_predictions(Predictions(self._plan.work, program, batch)) if on_predictions else None
+        def on_batch(program: Program, batch: Batch) -> Array | None:
+            if on_predictions:
+                return on_predictions(Predictions(self._plan.work, program, batch))
+            return token_losses.figures(program, batch)
 
-        on_progress = cluster.current().cancellable(on_progress)
-        scored = score_windows(
-            self._plan.work.token_losses, program, self._windows, phase, on_progress, on_batch=on_batch
-        )
+        token_losses, on_progress = self._plan.work.token_losses, cluster.current().cancellable(on_progress)
+        scored = score_windows(token_losses, program, self._windows, phase, on_progress, on_batch=on_batch)
         return replace(scored, profile=profile_of(timings, self._windows))

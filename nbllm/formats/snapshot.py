@@ -1,4 +1,4 @@
-"""Tensors and a JSON description in one checksummed GGUF file. Checkpoints and prompt caches are these."""
+"""Tensors and a JSON description in one checksummed GGUF file. Checkpoints and caches are these."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
 CHECKPOINT, PROMPT_CACHE = "checkpoint", "prompt_cache"
-VERSIONS = {CHECKPOINT: 1, PROMPT_CACHE: 1}
+TEACHER_CACHE, ROUNDING_CACHE = "teacher_cache", "rounding_cache"
+VERSIONS = {CHECKPOINT: 1, PROMPT_CACHE: 1, TEACHER_CACHE: 1, ROUNDING_CACHE: 1}
 #: The last tensor: a CRC-32 of the description, and then one of each other tensor.
 _CHECKSUMS = "nbllm.checksums"
 
@@ -91,11 +92,19 @@ class Snapshot:
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise file.error(f"its description is damaged: {error}.") from None
 
-    def load(self, name: str, like: Any) -> Array:
-        """`like` has the shape and type that the tensor must have."""
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._file.tensors if name != _CHECKSUMS]
+
+    def tensor(self, name: str, like: Any = None) -> StoredTensor:
+        """It is checked now. `like` has the shape and type that it must have."""
         tensor = self._file.tensors.get(name)
-        if tensor is None or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
-            raise self._file.error(f"it is damaged: it has no {name} of the shape {list(like.shape)}.")
+        if tensor is None or (like and (tensor.shape, tensor.dtype) != (like.shape, like.dtype)):
+            shape = f" of the shape {list(like.shape)}" if like else ""
+            raise self._file.error(f"it is damaged: it has no {name}{shape}.")
         if checksum(tensor) != self._checksums.get(name):
             raise self._file.error(f"it is damaged: {name} does not match its checksum.")
-        return tensor.load()
+        return tensor
+
+    def load(self, name: str, like: Any) -> Array:
+        return self.tensor(name, like).load()

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from nbllm.dtypes import DType
+from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
@@ -161,6 +162,27 @@ class LinearBackwardWeight(Op):
     """dweight = dyᵀ · x."""
 
     can_accumulate = True
+
+
+class Rescale(Op):
+    """y = a quantized weight, with each of its blocks' float16 scales multiplied by one of the factors.
+
+    The products are rounded to float16, so y has the bytes that a file would. The gradient passes straight
+    through that rounding.
+    """
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        weight, factors = inputs
+        factors.expect(SCALE_FIELDS[weight.dtype].shape_for(weight.shape))
+        return (Tensor(name, weight.shape, weight.dtype, beside=weight),)
+
+    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
+        weight, factors = node.inputs
+        tape.send(RescaleBackward(), dy, weight, to=[factors])
+
+
+class RescaleBackward(Op):
+    """dfactors from dy and the weight: for each block, Σ dy · code · scale, and any Σ dy · offset."""
 
 
 @dataclass(frozen=True)
@@ -389,26 +411,45 @@ class ActivationBackward(Op):
 
 
 @dataclass(frozen=True)
+class Teaching:
+    """A loss of weight · KL(teacher ‖ student) + (1 − weight) · cross-entropy.
+
+    For the KL divergence, both sets of logits are divided by the temperature. `cap` is the teacher's.
+    """
+
+    temperature: float = 1.0
+    weight: float = 1.0
+    cap: float = 0.0
+
+
+@dataclass(frozen=True)
 class OutputLoss(Op):
     """losses (T) and top choices (T) of the logits x (T, C) · weight (V, C)ᵀ against targets (T).
 
     Only the first count[0] rows are scored, and the other rows' outputs are zero. The logits exist for
     one chunk of rows at a time. A `cap` softly bounds them, as cap · tanh(logit / cap).
+
+    With `teaching`, two more inputs give a teacher's logits: its states (T, C′) and its head (V′, C′). They
+    get no gradient. The teacher's tokens past V are left out, and the student's past V′ have no probability.
     """
 
     cap: float = 0.0
+    teaching: Teaching | None = None
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, weight, targets, count = inputs
+        x, weight, targets, count, *teacher = inputs
         x.expect((x.shape[0], weight.shape[1]))
         targets.expect(x.shape[:1], DType.I32)
         count.expect((1,), DType.I32)
+        if self.teaching or teacher:
+            states, head = teacher
+            states.expect((x.shape[0], head.shape[1]))
         return Tensor(name, targets.shape), Tensor(f"{name}.top", targets.shape, DType.I32)
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
         x, weight = node.inputs[:2]
         op, to = (OutputLossBackward, [x, weight]) if tape.needs(weight) else (OutputLossBackwardInput, [x])
-        tape.send(op(self.cap), *node.inputs, dy, to=to, also=node.outputs)
+        tape.send(op(self.cap, self.teaching), *node.inputs, dy, to=to, also=node.outputs)
 
 
 @dataclass(frozen=True)
@@ -420,6 +461,7 @@ class OutputLossBackward(Op):
 
     can_accumulate = True
     cap: float
+    teaching: Teaching | None
 
 
 @dataclass(frozen=True)
@@ -427,3 +469,4 @@ class OutputLossBackwardInput(Op):
     """The same without dweight, for a frozen head."""
 
     cap: float
+    teaching: Teaching | None

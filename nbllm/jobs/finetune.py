@@ -14,7 +14,7 @@ from nbllm import cluster, custody
 from nbllm.datasets.sources import listed
 from nbllm.datasets.template import given_template
 from nbllm.errors import Cancel, NbllmError, SettingError
-from nbllm.evaluation.scoring import score_windows
+from nbllm.evaluation.teacher import Teacher, open_teacher
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
@@ -22,7 +22,7 @@ from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
-from nbllm.planning.budget import Plan, start
+from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.training import WIDE_LORA_RATE
@@ -34,29 +34,19 @@ from nbllm.summary.reports.command_line import command_line
 from nbllm.summary.right_answers import check_replies
 from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
 from nbllm.summary.verdict import Judgement, judge
-from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.checkpoints.identity import require_same_run
 from nbllm.training.checkpoints.rereading import as_when_saved
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, open_files, read_inputs
-from nbllm.training.loop import Loop
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.outputs import Outputs, choose_outputs, result_bytes, write_result
-from nbllm.training.pace import Pace
+from nbllm.training.outputs import Outputs, choose_outputs
 from nbllm.training.plan import plan_training
-from nbllm.training.rate_search import settle_rate
+from nbllm.training.run import let_go, train
 from nbllm.training.selection import announce, choose_weights, uses_lora
 from nbllm.training.step import Step
-from nbllm.training.validation import DivergedError, Validator
 
 log = logging.getLogger(__name__)
-
-_ENDINGS = {
-    "early_stopped": "The held-out loss has stopped falling, so the run ends early.",
-    "converged": "L-BFGS has converged.",
-    "search_failed": "The line search found no lower loss, so the run ends with the last accepted weights.",
-}
 
 
 @custody.job()
@@ -79,12 +69,14 @@ def finetune(
         prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
 
         history = History(settings, inputs.resumed)
-        status = _train(inputs, outputs, plan, history, started, on_progress)
-        outputs.checkpoints.release()
+        status = train(inputs, outputs, plan, history, started, on_progress)
         command = command_line("finetune", model, inputs.sources, settings, output) if settings.report else ""
-        return ranks.on_first(
-            lambda: _summarize(inputs, outputs, plan, history, status, prompts, command, on_progress)
-        )
+        try:
+            return ranks.on_first(
+                lambda: _summarize(inputs, outputs, plan, history, status, prompts, command, on_progress)
+            )
+        finally:
+            let_go(inputs, outputs, status)
 
 
 def open_run(
@@ -100,7 +92,7 @@ def open_run(
         raise SettingError("optimizer", f"is {given.optimizer}, which runs in one process. Leave out mpiexec")
     sources = text, given.val_file, given.watch_file, *(source for source, _ in given.mix)
     data = [each for source in sources for each in listed(source)]
-    named = [model, *data, given.lora, given.chat_template, given.check_file]
+    named = [model, *data, given.teacher, given.lora, given.chat_template, given.check_file]
     ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged]
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
@@ -113,6 +105,11 @@ def open_run(
         file = open_model(model, given)
         settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
+        teacher = None
+        if settings.teacher is not None:
+            teaching = settings.distill_temp, settings.distill_weight
+            teacher = Teacher(open_teacher(settings.teacher, file, settings), *teaching)
+            paths += teacher.model.paths
         weights = choose_weights(file, settings)
         chat = chat_format_of(weights.tuning.adapters).updated(chat)
         outputs = choose_outputs(file, output, chat, settings, paths)
@@ -122,7 +119,7 @@ def open_run(
             settings = replace(settings, learning_rate=WIDE_LORA_RATE)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
-        inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress)
+        inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress, teacher)
         inputs = replace(inputs, model_source=os.fspath(model))
         outputs = replace(outputs, chat=inputs.chat)
 
@@ -142,53 +139,6 @@ def _began_at_wide_rate(resumed: Mapping[str, Any]) -> bool:
         and "learning_rate" not in resumed
         and resumed["identity"]["settings"]["-lr"] == WIDE_LORA_RATE
     )
-
-
-def _train(
-    inputs: Inputs,
-    outputs: Outputs,
-    plan: Plan[Step],
-    history: History,
-    started: float,
-    on_progress: OnProgress | None,
-) -> str:
-    """Writes the result too, and gives the status. The run's memory is free on return."""
-    ranks, step, store = cluster.current(), plan.work, outputs.checkpoints
-    on_progress = ranks.cancellable(on_progress)
-    size = result_bytes(inputs.weights, outputs)
-    interval = ranks.on_first(lambda: affordable_interval(step, outputs, size, inputs.settings))
-    program = start(plan, timings=history.timings)
-    pace = Pace(inputs, started, size)
-    checkpointer = Checkpointer(inputs, store, plan, program, history, pace, interval)
-    score = functools.partial(score_windows, step.cross_entropy, program)
-    validator = Validator(inputs, score, history, pace, checkpointer.save_if_best, on_progress)
-    prepare = functools.partial(settle_rate, inputs, step, program, on_progress)
-    loop = Loop(step, program, inputs.data, history, pace, validator, checkpointer, on_progress, prepare)
-
-    def write(kept_step: int | None, is_final: bool = False) -> None:
-        """The weights that were kept at a step, or else those in the program."""
-        read = program.read if kept_step is None else store.best_weights(kept_step)
-        write_result(inputs.weights, outputs, read, is_final)
-
-    with checkpointer.reassuring():
-        try:
-            status = loop.run()
-        except DivergedError as error:
-            if checkpointer.best_step:  # those weights were good when they were kept
-                ranks.on_first(lambda: write(checkpointer.best_step, is_final=True))
-            raise error.explained(history.steps, checkpointer.best_step, outputs.result) from None
-        if status == "cancelled":
-            return status
-        if status == "search_failed" and not history.steps:
-            raise NbllmError("The first line search found no lower loss, so nothing was trained or written.")
-        kept_step = None if checkpointer.best_step == history.steps else checkpointer.best_step
-        with checkpointer.finishing():
-            ranks.on_first(lambda: write(kept_step))
-    if status in _ENDINGS:
-        log.info("%s", _ENDINGS[status])
-    elif history.steps < inputs.data.steps:
-        log.info("--max-time left room for %d of the %d steps.", history.steps, inputs.data.steps)
-    return status
 
 
 def _summarize(

@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import statistics
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -43,10 +44,10 @@ def merge(
     on_progress: OnProgress | None = None,
 ) -> MergedModel:
     """Writes the model with the adapters folded in. It is rounded with `text`, and checked on part of it."""
-    settings = settings or MergeSettings()
+    settings, started = settings or MergeSettings(), time.monotonic()
     if text is None and settings.val_file is not None:
         raise SettingError("val_file", "needs data to round with too: give -f")
-    outputs, sources = [output, settings.modelfile], [*listed(text), *listed(settings.val_file)]
+    outputs, sources = [output, settings.modelfile, settings.log], [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
     given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
@@ -66,7 +67,8 @@ def merge(
     file_type = settings.type or (SAME if data else _type_without_data(base, tuned))
     changed = tuned if settings.type in (None, SAME) else base.tensors | tuned
     way_out = functools.partial(_way_out, model, lora, output, file_type)
-    merging = Merging(base, tuned, with_tensors(base, changed, file_type), file_type, way_out)
+    plain = with_tensors(base, changed, file_type)
+    merging = Merging(base, tuned, plain, file_type, way_out, adapters, started)
     result = write_merged(merging, Path(output), data, settings, on_progress)
     if modelfile:
         write_modelfile(modelfile, for_ollama)

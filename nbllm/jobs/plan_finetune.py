@@ -8,12 +8,10 @@ from nbllm.evaluation.scoring import SCORE
 from nbllm.graph import ops
 from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
-from nbllm.planning.timing import graph_timer
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
 from nbllm.training.inputs import Inputs
-from nbllm.training.optimizers.base import NORM, UPDATE
 from nbllm.training.outputs import Outputs, result_bytes
 from nbllm.training.pace import (
     EVALUATION_SHARE,
@@ -21,9 +19,10 @@ from nbllm.training.pace import (
     evaluation_intervals,
     general_check_seconds,
 )
-from nbllm.training.plan import plan_training
+from nbllm.training.plan import plan_training, step_seconds, timer_for
 from nbllm.training.rate_search import MOST_TRIALS, trial_steps
 from nbllm.training.step import Step
+from nbllm.training.teaching import STATES, HiddenStates, plan_teacher, taught_windows
 from nbllm.units import parse_duration
 
 #: The check for forgetting takes about as long as training on so many tokens.
@@ -41,7 +40,7 @@ class FinetunePlan:
     trainable_parameters: int
     #: From the first step to the verdict. None if a card is only assumed.
     estimated_seconds: float | None
-    #: All buffers, and the process around them.
+    #: All buffers, and the process around them. A teacher runs first, and counts if it needs more.
     planned_memory_mib: float
     fits: bool
     #: Tokens in memory at once.
@@ -74,26 +73,31 @@ def plan_finetune(
     with cluster.together("plan", settings := settings or FinetuneSettings()):
         inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
         plan = plan_training(inputs, optimizer, settings, dry_run=True, assumed_gpu_memory=assume_gpu)
-        return _outline(inputs, plan, outputs)
+        return _outline(inputs, plan, plan_teacher(inputs, True, assume_gpu), outputs)
 
 
-def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | None]:
+def _steps_and_seconds(
+    inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None
+) -> tuple[int, float | None]:
     data, settings, work = inputs.data, inputs.settings, plan.work
-    computed = data.computed_share(work.body.rows, work.body.sharing_limit)
-    scored_share = data.training.targets.mean() / (computed * data.window_length)
-    seconds = graph_timer(plan.placed, data.training.mean_context, scored_share)
+    seconds = timer_for(data, plan.placed, work.body)
     if seconds is None:
         return data.steps, None
-    graphs = work.graph_order(data.windows_per_step)
-    step = sum(seconds(graph) * (1 if graph in (NORM, UPDATE) else computed) for graph in graphs)
-    step *= work.optimizer.gradients_per_step
+    step = step_seconds(data, work, seconds)
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
-    scoring = min(computed * batches * seconds(SCORE), EVALUATION_SHARE * settings.max_seconds)
+    scoring = min(batches * seconds(work.held_out.name), EVALUATION_SHARE * settings.max_seconds)
+    taught_window = _taught_window_seconds(inputs, teacher)
+    teaching = min(len(data.held_out) * taught_window, EVALUATION_SHARE * settings.max_seconds)
     intervals = evaluation_intervals(settings, data)
     apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)
     closing = inputs.closing_passes
-    affordable = (settings.max_seconds - (1 + closing) * scoring) / (step + scoring * step / between)
+    left_over = settings.max_seconds - (1 + closing) * scoring - teaching
+    scored_step, taught_step = step + scoring * step / between, data.windows_per_step * taught_window
+    affordable = max(  # a teacher's part ends with the first epoch
+        left_over / (scored_step + taught_step),
+        (left_over - data.steps_per_epoch * taught_step) / scored_step,
+    )
     steps = max(1, int(min(data.steps, affordable)))
     left = steps - inputs.resumed.get("steps_done", 0)
     passes = closing + max(1, math.ceil(left * step / between - 1e-6))
@@ -101,11 +105,19 @@ def _steps_and_seconds(inputs: Inputs, plan: Plan[Step]) -> tuple[int, float | N
         MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not inputs.resumed else 0
     )
     training = (left + trials) * step
+    if not inputs.resumed:  # or else it is cached
+        teaching += len(taught_windows(inputs, steps)) * taught_window
     trained_token = step / (data.windows_per_step * data.window_length)
-    scored_token = seconds(SCORE) / work.body.rows
-    return steps, training + passes * scoring + _closing_seconds(
-        inputs, training, trained_token, scored_token
+    scored_token = (
+        seconds(SCORE) / work.body.rows / data.computed_share(work.body.rows, work.body.sharing_limit)
     )
+    closing_seconds = _closing_seconds(inputs, training, trained_token, scored_token)
+    return steps, teaching + training + passes * scoring + closing_seconds
+
+
+def _taught_window_seconds(inputs: Inputs, teacher: Plan[HiddenStates] | None) -> float:
+    seconds = timer_for(inputs.data, teacher.placed, teacher.work.body) if teacher else None
+    return seconds(STATES) / teacher.work.windows_at_once if teacher and seconds else 0.0
 
 
 def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scored_token: float) -> float:
@@ -119,7 +131,9 @@ def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scor
     return total
 
 
-def _outline(inputs: Inputs, plan: Plan[Step], outputs: Outputs) -> FinetunePlan:
+def _outline(
+    inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None, outputs: Outputs
+) -> FinetunePlan:
     memory, weights = plan.placed.memory, plan.work.weights
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
@@ -128,7 +142,7 @@ def _outline(inputs: Inputs, plan: Plan[Step], outputs: Outputs) -> FinetunePlan
     splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
-    steps, seconds = _steps_and_seconds(inputs, plan)
+    steps, seconds = _steps_and_seconds(inputs, plan, teacher)
     if seconds is not None:
         seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
     return FinetunePlan(
@@ -138,8 +152,8 @@ def _outline(inputs: Inputs, plan: Plan[Step], outputs: Outputs) -> FinetunePlan
         tokens_trained=inputs.data.tokens_trained(steps),
         estimated_seconds=seconds,
         trainable_parameters=weights.trainable_parameters,
-        planned_memory_mib=plan.planned_bytes / 2**20,
-        fits=plan.runs,
+        planned_memory_mib=max(plan.planned_bytes, teacher.planned_bytes if teacher else 0) / 2**20,
+        fits=plan.runs and (teacher is None or teacher.runs),
         micro_batch_size=plan.work.body.rows,
         recompute=plan.work.recompute,
         devices=list(map(str, plan.placed.backends)),

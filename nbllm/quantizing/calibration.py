@@ -1,6 +1,5 @@
 """The data that a model is rounded with and then checked on: the user's, and general text beside it."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from datetime import date
 
 import numpy as np
 
+from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.preparation import model_length, prepare_data
@@ -43,6 +43,9 @@ class RoundingData:
     replies: HeldOutReplies
     context: int
     has_replies: bool
+    #: What the windows were cut from, and any --val-file's.
+    corpus: Corpus | None = None
+    val_corpus: Corpus | None = None
 
     @property
     def is_narrow(self) -> bool:
@@ -68,9 +71,8 @@ def read_rounding_data(
         held_out = held_out.first(most)
     samples = set(unused["sample"].tolist())
     questions = questions_among(samples, val_corpus or corpus, reader, files[1] or files[0])
-    return RoundingData(
-        windows, held_out, HeldOutReplies(questions, unused), context, corpus.tally.has_replies
-    )
+    replies = HeldOutReplies(questions, unused)
+    return RoundingData(windows, held_out, replies, context, corpus.tally.has_replies, corpus, val_corpus)
 
 
 def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -> Iterator[Batch]:
@@ -93,22 +95,32 @@ def _prompts(purpose: Purpose, model: ModelFile, tokenizer: Tokenizer) -> list[l
     return [prompt for prompt in prompts if len(prompt) + REPLY_TOKENS <= model_length(model)]
 
 
-def general_text(writer: ModelFile, mixes: bool, threads: int) -> tuple[Windows | None, Windows | None]:
-    """A model's own replies to general prompts: some to check on, and if it `mixes`, others to round with."""
+@dataclass(frozen=True)
+class GeneralText:
+    """A model's own replies to general prompts."""
+
+    checked: Windows | None
+    #: Others, which are used beside narrow data.
+    mixed: Windows | None
+    mixed_exchanges: Exchanges | None
+
+
+def general_text(writer: ModelFile, data: RoundingData | None, threads: int) -> GeneralText:
+    """`writer` should be quantized, as all of it is in memory at once."""
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
-    mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if mixes else []
+    mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
     settings = GenerateSettings(temperature=1, top_k=100, top_p=1, min_p=0, threads=threads, devices=())
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
     candidate = Candidate(writer.name, writer, Tuning())
     replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer, settings, samplers)
-    pairs = zip(checked + mixed, replies, strict=True)
+    pairs = list(zip(checked + mixed, replies, strict=True))
+    to_check, to_mix = (Exchanges(x) if x else None for x in (pairs[: len(checked)], pairs[len(checked) :]))
 
-    def windows(count: int) -> Windows | None:
-        if not count:
+    def windows(exchanges: Exchanges | None) -> Windows | None:
+        if exchanges is None:
             return None
-        exchanges = Exchanges(list(itertools.islice(pairs, count)))
         longest = int(exchanges.sequences["tokens"].max())
         return Windows.packed(exchanges, exchanges.sequences, tokenizer.bos, longest, longest)
 
-    return windows(len(checked)), windows(len(mixed))
+    return GeneralText(windows(to_check), windows(to_mix), to_mix)

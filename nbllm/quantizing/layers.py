@@ -46,6 +46,11 @@ class Task:
     plain: ModelFile
     imatrix: Mapping[str, Importance] | None = None
 
+    @property
+    def changed(self) -> list[str]:
+        """The tensors whose type changes."""
+        return [name for name, x in self.plain.tensors.items() if x is not self.exact.tensors[name]]
+
     def needs_rounding(self, name: str) -> bool:
         dtype = self.plain.tensors[name].dtype
         return dtype in LAYOUTS and dtype is not self.exact.tensors[name].dtype
@@ -68,10 +73,7 @@ def _rows_by_expert(node: Node, values: Values) -> Iterator[Array]:
 class Quantizer:
     def __init__(self, task: Task, cpu: CpuBackend) -> None:
         self._task, self._cpu, self._algebra = task, cpu, Algebra(cpu)
-        #: The tensors whose type has changed.
-        self.rounded = {
-            name: x for name, x in task.plain.tensors.items() if x is not task.exact.tensors[name]
-        }
+        self.rounded = {name: task.plain.tensors[name] for name in task.changed}
         #: Of the exact model's inputs.
         self.importance: dict[str, Importance] = {}
         self._own_batches = 0

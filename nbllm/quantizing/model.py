@@ -13,7 +13,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.graph.extent import follows_batch
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress
-from nbllm.quantizing.calibration import RoundingData, drawn_batches, general_text
+from nbllm.quantizing.calibration import RoundingData, drawn_batches
 from nbllm.quantizing.layers import Quantizer, Task, require_storable
 from nbllm.quantizing.stream import batches_of, body_for, stages_of
 from nbllm.settings.writing import RoundingSettings
@@ -28,37 +28,40 @@ MOMENT_COPIES = 6
 @dataclass(frozen=True)
 class Rounded:
     model: ModelFile
-    #: General text that the rounding has not seen.
-    general: Windows | None
     importance: dict[str, Importance]
     #: The tokens of the user's data that it was rounded with.
     tokens: int
 
 
-def _require_memory(task: Task, body: Body, tokens: int) -> None:
+def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:
     stages = stages_of(body)
     per_token = max(sum(x.nbytes for x in stage.kept if follows_batch(x)) for stage in stages) / body.rows
     widest = max(node.inputs[0].shape[1] for stage in stages for node in stage.products)
     needed = math.ceil(2 * per_token * tokens) + MOMENT_COPIES * 4 * widest**2 + task.plain.nbytes
-    if needed > (available := host.available_memory()):
+    available = host.available_memory() if limit is None else max(0, limit - host.resident_memory())
+    if needed > available:
         raise NbllmError(
             f"Rounding with {tokens:,} tokens needs about {format_bytes(needed)} of memory, and "
-            f"{format_bytes(available)} is free. `nbllm quantize` and `nbllm merge` take fewer with --chunks."
+            f"{format_bytes(available)} is {'free' if limit is None else 'left of --max-memory'}. "
+            "`nbllm quantize` and `nbllm merge` take fewer with --chunks."
         )
+
+
+def require_roundable(task: Task) -> None:
+    """It comes before the long work."""
+    for name in filter(task.needs_rounding, task.exact.tensors):
+        for piece in task.exact.tensors[name].float_pieces():
+            require_storable(name, piece)
 
 
 def round_model(
     task: Task,
     data: RoundingData | None,
-    writer: ModelFile,
+    mixed: Windows | None,
     settings: RoundingSettings,
     on_progress: OnProgress | None,
 ) -> Rounded:
-    """`writer` writes the general text. It should be quantized, as all of it is in memory at once."""
-    for name in filter(task.needs_rounding, task.exact.tensors):  # before the long work
-        for piece in task.exact.tensors[name].float_pieces():
-            require_storable(name, piece)
-    general, mixed = general_text(writer, bool(data and data.is_narrow), settings.threads)
+    """`mixed` is general text to use beside the data."""
     quantizer = Quantizer(task, CpuBackend(settings.threads))
     tokens = 0
     if data is None:
@@ -67,7 +70,7 @@ def round_model(
         body = body_for(task.exact, max(data.context, mixed.longest if mixed else 0))
         own = list(drawn_batches(data.windows, body, settings.chunks, settings.seed))
         others = list(batches_of(mixed, body)) if mixed else []
-        _require_memory(task, body, sum(batch.length for batch in own + others))
+        _require_memory(task, body, sum(batch.length for batch in own + others), settings.max_memory)
         tokens = sum(batch.inputs for batch in own)
         log.info(
             "Rounding with %s of the data's %s tokens%s.",
@@ -77,4 +80,4 @@ def round_model(
         )
         quantizer.with_data(body, own, others, on_progress)
     model = replace(task.plain, tensors=task.plain.tensors | quantizer.rounded)
-    return Rounded(model, general, quantizer.importance, tokens)
+    return Rounded(model, quantizer.importance, tokens)

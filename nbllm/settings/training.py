@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
 from nbllm.settings.checks import CheckSettings
-from nbllm.settings.rules import MOST, SEED, SHARE, Count, Rule, compiled, count, one_of
+from nbllm.settings.rules import SEED, SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
@@ -19,11 +19,8 @@ from nbllm.settings.running import (
     judging_option,
     machine_option,
 )
+from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option, teacher_option
 from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
-from nbllm.units import parse_duration
-
-#: A number of steps, where 0 is never, or a duration such as "30m".
-Interval: TypeAlias = int | str
 
 #: Each class is named and not imported, so that --help needs no NumPy.
 OPTIMIZERS = {
@@ -32,7 +29,10 @@ OPTIMIZERS = {
     "adamw8bit": "nbllm.training.optimizers.adamw:AdamW8bit",
     "lbfgs": "nbllm.training.optimizers.lbfgs:Lbfgs",
 }
-OBJECTIVES = {"sft": "nbllm.training.objectives.cross_entropy:CrossEntropy"}
+OBJECTIVES = {
+    "sft": "nbllm.training.objectives.cross_entropy:CrossEntropy",
+    "distill": "nbllm.training.objectives.distillation:Distillation",
+}
 LINE_SEARCHES = ("armijo", "wolfe", "strong-wolfe")
 SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
@@ -41,10 +41,6 @@ DEFAULT_LORA_RANK = 16
 #: For a width of 4,096 or more, and for the narrowest models.
 WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
 DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
-
-
-def _parse_steps_or_time(text: str) -> Interval:
-    return int(text) if text.isdecimal() else text
 
 
 def _parse_rate(text: str) -> float | str:
@@ -80,14 +76,7 @@ def _is_mix(entries: Sequence[Any]) -> bool:
     return len(shares) == len(entries) and are_shares and sum(shares) <= 0.99
 
 
-def _is_interval(value: Interval) -> bool:
-    return bool(parse_duration(value)) if isinstance(value, str) else count(least=0).holds(value)
-
-
-_POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
-_RATE = Rule(
-    f"{_POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x, str) else _POSITIVE.holds(x)
-)
+_RATE = Rule(f"{POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x, str) else POSITIVE.holds(x))
 _FROM_ZERO = Rule("a float32 number from 0 up", lambda value: 0 <= value < 1e38)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
 _NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
@@ -96,17 +85,13 @@ _output = functools.partial(option, heading="Output", sameness=CHANGEABLE)
 _what_trains = functools.partial(option, heading="What trains")
 # A resumed run compares the tensors that these choose.
 _selection = functools.partial(_what_trains, sameness=CHANGEABLE)
-_steps = functools.partial(option, heading="Steps")
-_checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
 _optimizer = functools.partial(option, heading="Optimizer")
 _descent = functools.partial(_optimizer, not_for="lbfgs")
 _lbfgs = functools.partial(_optimizer, only_for="lbfgs")
-_INTERVAL = Rule(f"a number of steps up to {MOST:,}, or a time such as 10m", _is_interval)
-_Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
+class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSettings):
     #: The held-out samples come from the other data alone.
     mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
         (),
@@ -131,8 +116,16 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     #: An adapter is then also merged, into OUTPUT-merged.gguf unless `merged` names a file.
     modelfile: File = _output(None, *MODELFILE)
 
-    objective: Annotated[str, one_of(OBJECTIVES)] = option(
-        "sft", "--objective", "What is minimized.", heading=None
+    #: A model with the same vocabulary, or an adapter of the model itself.
+    teacher: File = teacher_option(
+        None, "--teacher MODEL", "Learn this model's predictions on the data, in place of the data's tokens."
+    )
+    distill_weight: Annotated[float, SHARE] = teacher_option(
+        1.0, "--distill-weight", "The KL divergence's share of the loss. The rest is cross-entropy."
+    )
+
+    objective: Annotated[str | None, one_of(OBJECTIVES)] = _what_trains(
+        None, "--objective", "What is minimized.  [default: distill with --teacher, or else sft]"
     )
     dtype: Annotated[str, one_of(TRAINED_TYPES)] = _what_trains(
         "f32", "--dtype", "The type of the matrices while they train.", not_for="lbfgs"
@@ -149,7 +142,7 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     lora_rank: Annotated[int | None, count(most=4096)] = _what_trains(
         None, "--lora-rank", "Train a LoRA adapter of this rank.  [default: 16 for a quantized model]"
     )
-    lora_alpha: Annotated[float | None, _POSITIVE] = _what_trains(
+    lora_alpha: Annotated[float | None, POSITIVE] = _what_trains(
         None, "--lora-alpha", "The adapter's scale is alpha / rank.  [default: twice the rank]"
     )
     lora_targets: Annotated[Sequence[str], _parse_patterns] = _selection(
@@ -159,36 +152,20 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     )
     lora: File = _what_trains(None, "--lora FILE", "Go on training this adapter.")
 
-    #: It is rounded to whole windows.
-    batch_size: Count = _steps(
-        None, "-b --batch-size", "Tokens in an optimizer step.  [default: one window]", not_for="lbfgs"
-    )
-    stride: Count = _steps(None, "--stride", "Tokens from one window to the next.  [default: a window]")
-    epochs: Annotated[int | None, count(most=10**9), CHANGEABLE] = _steps(
+    stride: Count = steps_option(None, "--stride", "Tokens from one window to the next.  [default: a window]")
+    epochs: Annotated[int | None, count(most=10**9), CHANGEABLE] = steps_option(
         None, "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]"
     )
-    steps: Annotated[int | None, count(), CHANGEABLE] = _steps(
+    steps: Annotated[int | None, count(), CHANGEABLE] = steps_option(
         None, "--steps", "Take this many steps, whatever the epochs."
     )
-    #: A number is seconds. More than 10¹² is no limit.
-    max_time: Annotated[float | str | None, _parse_steps_or_time, CHANGEABLE] = _steps(
-        None, "--max-time TIME", "Shorten the run and its schedule to end in a time, such as 8h."
-    )
-    shuffle: bool = _steps(
+    shuffle: bool = steps_option(
         True, "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
     )
-    seed: Annotated[int, SEED] = _steps(
+    seed: Annotated[int, SEED] = steps_option(
         0, "--seed -s", "Seeds the shuffling, the rounding and a new adapter."
     )
 
-    micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
-        None, "-ub --ubatch-size", "Tokens in memory at once.  [default: what fits, about 512]"
-    )
-    recompute: bool | None = machine_option(
-        None,
-        "--recompute/--no-recompute",
-        "Save memory by computing activations twice.  [default: if needed]",
-    )
     offload_optimizer: bool = machine_option(
         False, "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
     )
@@ -199,35 +176,18 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     general_check: bool = judging_option(
         True, "--general-check/--no-general-check", "Check that a chat model still chats.  [default: do]"
     )
-    eval_every: _Every = judging_option(
-        None,
-        "--eval-every STEPS|TIME",
-        "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
-    )
     keep_best: bool = judging_option(
         False, "--keep-best", "Write the weights whose held-out loss was lowest."
     )
     patience: Count = judging_option(
         None, "--patience N", "Stop after N held-out scores with no new lowest, and keep the best."
     )
-    log: File = judging_option(None, "--log FILE", "Write a JSON line for each step.")
     report: File = judging_option(None, "--report FILE.html", "Write a page with curves and samples.")
     report_prompts: Sequence[str] = judging_option(
         (),
         "--report-prompt TEXT...",
         "A prompt for its samples. It may repeat.  [default: from the held-out data]",
     )
-
-    #: If either of these two is given, the last checkpoint outlasts the run.
-    checkpoint_dir: File = _checkpoints(
-        None,
-        "--checkpoint-dir FOLDER",
-        "Where checkpoints go.  [default: the output's name plus .checkpoints]",
-    )
-    checkpoint_every: _Every = _checkpoints(
-        None, "--checkpoint-every STEPS|TIME", "Write a checkpoint so often; 0 is never.  [default: 10m]"
-    )
-    resume: bool = _checkpoints(False, "--resume", "Go on from the checkpoint, if there is one.")
 
     optimizer: Annotated[str, one_of(OPTIMIZERS)] = _optimizer(
         "adamw", "--optimizer -opt", "The update rule."
@@ -281,7 +241,6 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
         for setting in ("train", "freeze", "lora_targets"):
             for pattern in getattr(self, setting):
                 compiled(setting, pattern)
-        self._require("max_time", Rule("a time such as 8h or 90m", lambda _: self.max_seconds > 0))
         if problem := self.line_search_problem():
             raise problem
         self._refuse_conflicts()
@@ -300,6 +259,13 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
                 raise SettingError(name, f"does not apply to {self.optimizer}{why}")
         if self.replay + sum(share for _, share in self.mix) > 0.99:
             raise SettingError("replay", "must be at most 0.99, together with the shares of --mix")
+        if self.teacher is None:
+            for name in ("distill_temp", "distill_weight"):
+                if getattr(self, name) != getattr(type(self), name):
+                    raise SettingError(name, "needs --teacher")
+        if (self.chosen_objective == "distill") != (self.teacher is not None):
+            need = "needs --teacher" if self.teacher is None else "has no use for --teacher"
+            raise SettingError("objective", f"is {self.objective}, which {need}")
         if self.report_prompts and self.report is None:
             raise SettingError("report_prompts", "needs --report")
         if self.full and self.asks_for_lora:
@@ -308,6 +274,10 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
             raise SettingError("schedule", "is constant, so it would never reach the minimum rate")
         if self.schedule == "exponential" and self.learning_rate_min <= 0:
             raise SettingError("schedule", "is exponential, which needs a minimum rate to fall to")
+
+    @property
+    def chosen_objective(self) -> str:
+        return self.objective or ("sft" if self.teacher is None else "distill")
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -321,16 +291,6 @@ class FinetuneSettings(RunSettings, HeldOutSettings, CheckSettings):
     @property
     def asks_for_lora(self) -> bool:
         return bool(self.lora_rank or self.lora_alpha or self.lora_targets) or self.lora is not None
-
-    @property
-    def asks_for_checkpoints(self) -> bool:
-        return self.checkpoint_every != 0 and (self.checkpoint_every, self.checkpoint_dir) != (None, None)
-
-    @property
-    def max_seconds(self) -> float:
-        if isinstance(self.max_time, str):
-            return parse_duration(self.max_time) or 0
-        return math.inf if self.max_time is None or self.max_time > MOST else self.max_time
 
     def with_defaults(self, lora: bool, width: int = 4096) -> Self:
         """Fills in what depends on whether an adapter trains, which may depend on the model."""

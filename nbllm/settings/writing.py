@@ -1,13 +1,14 @@
-"""The settings of the jobs that write a model without training it."""
+"""The settings of the jobs that convert, quantize, merge or make a model."""
 
 import functools
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import DataSource, File, PathLike, Settings, option
+from nbllm.settings.base import DataSource, File, PathLike, Settings, option, options_of
 from nbllm.settings.rules import SEED, Count, count, one_of
-from nbllm.settings.running import HeldOutSettings, ModelSettings, ThreadSettings, data_option
+from nbllm.settings.running import BatchSettings, HeldOutSettings, ModelSettings, data_option
+from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option
 
 FORMATS = ("gguf", "hf")
 ADAPTER_TYPES = ("f32", "f16", "bf16")
@@ -57,7 +58,7 @@ class ConvertSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundingSettings(HeldOutSettings, ThreadSettings):
+class RoundingSettings(HeldOutSettings, SteppingSettings):
     """What every job has that rounds a model with data."""
 
     chunks: Count = data_option(
@@ -66,6 +67,23 @@ class RoundingSettings(HeldOutSettings, ThreadSettings):
     seed: Annotated[int, SEED] = data_option(
         0, "-s --seed", "Seeds the choice of those windows, and of the held-out samples."
     )
+    steps: Annotated[int, count(least=0)] = steps_option(
+        0,
+        "--steps",
+        "After rounding, train the file's scales and norms toward the original for so many steps.",
+    )
+    learning_rate: Annotated[float | None, POSITIVE] = steps_option(
+        None,
+        "-lr --learning-rate",
+        "The learning rate of those steps.  [default: by the file's bits a weight]",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("learning_rate", *options_of(SteppingSettings)):
+            is_given = getattr(self, name) != getattr(type(self), name)
+            if is_given and not self.steps and name not in options_of(BatchSettings):
+                raise SettingError(name, "needs --steps")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ def _training_loss_fell(inputs: Inputs, history: History, since: int) -> bool:
 
 def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
     """Whether the run overfitted, and what there is to say about the steps after its best one."""
-    units, best = history.held_out.units, history.held_out.best_step
+    units, best = history.judged.units, history.judged.best_step
     if best is None or best == history.steps or not units.keys() >= {best, history.steps}:
         return False, []
     rise = Change.between(units[best], units[history.steps])
@@ -37,6 +37,8 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
         lines.append("The run overfitted: its training loss kept falling while its held-out loss rose.")
     figures = f"{rise.perplexity_before:.5g}, and {rise.perplexity:.5g} at the end"
     figures += f" ({percent_change(rise.perplexity_ratio)})"
+    if inputs.data.teacher:
+        figures = f"a held-out loss of {rise.loss_before:.4g}, and {rise.loss:.4g} at the end"
     if inputs.settings.keep_best and best == 0:
         lines.append("No step lowered the held-out loss, so the weights are written as they were.")
     elif inputs.settings.keep_best:
@@ -55,7 +57,7 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
 
 def _late_fall(history: History) -> float:
     """Of the held-out loss since about the middle. Without a score there, the training loss stands in."""
-    scores, steps = history.held_out.losses, history.steps
+    scores, steps = history.judged.losses, history.steps
     if middles := [step for step in scores if 0.3 * steps <= step <= 0.7 * steps]:
         return scores[min(middles, key=lambda step: abs(2 * step - steps))] - scores[steps]
     losses, count = list(history.by_step("loss").values()), steps // 4
@@ -71,7 +73,7 @@ def still_improving(
     inputs: Inputs, history: History, change: Change | None, rate: float | None
 ) -> tuple[bool, list[str]]:
     """Whether the run is undertrained, and what would take it further."""
-    if change is None or rate is None or history.held_out.best_step != history.steps:
+    if change is None or rate is None or history.judged.best_step != history.steps:
         return False, []
     whole_fall = change.loss_before - change.loss
     if (

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from nbllm.datasets.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import UnitLosses
-from nbllm.evaluation.scoring import Scorer
+from nbllm.evaluation.scoring import Scorer, TokenLosses
+from nbllm.evaluation.teacher import Divergences, Teacher
+from nbllm.models.body import Body
 from nbllm.models.loading import open_adapters, read_back
 from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress, Phase
@@ -22,6 +24,8 @@ class Pass(NamedTuple):
     units: UnitLosses
     #: Whether each held-out reply is right.
     rights: list[bool]
+    #: With a teacher: the KL divergence, and its mix with the cross-entropy.
+    figures: list[UnitLosses]
 
 
 class BeforeAndAfter:
@@ -52,7 +56,7 @@ class BeforeAndAfter:
         if not history.tracks[phase].losses or phase not in inputs.data.scored:
             return None
         if phase not in self._passes:
-            written_step = (history.held_out.best_step or 0) if inputs.settings.keep_best else history.steps
+            written_step = (history.judged.best_step or 0) if inputs.settings.keep_best else history.steps
             before = None if inputs.rounds_at_start else self._recorded(phase, 0)
             after = None if inputs.rounds_at_end else self._recorded(phase, written_step)
             self._passes[phase] = (
@@ -65,12 +69,26 @@ class BeforeAndAfter:
         track = self._history.tracks[phase]
         rights = track.rights.get(step, [])
         questions = self._inputs.replies.among(self.windows(phase)) if phase == "held-out" else []
-        return (
-            Pass(track.units[step], rights) if step in track.units and len(rights) == len(questions) else None
-        )
+        if step not in track.units or len(rights) != len(questions):
+            return None
+        more = (self._history.divergence, self._history.objective) if self._teacher_of(phase) else ()
+        if not all(step in each.units for each in more):
+            return None
+        return Pass(track.units[step], rights, [each.units[step] for each in more])
+
+    def _teacher_of(self, phase: Phase) -> Teacher | None:
+        return self._inputs.data.teacher if phase == "held-out" else None
 
     def _scored(self, model: Candidate, phase: Phase, on_progress: OnProgress | None) -> Pass:
         log.info("Scoring the %s data with %s as it is on disk.", phase, model.name)
-        scorer = Scorer(model, self.windows(phase), self._inputs.data.context, self.settings)
+        teacher = self._teacher_of(phase)
+
+        def losses_of(body: Body) -> TokenLosses:
+            return Divergences(body, teacher) if teacher else TokenLosses(body)
+
+        scorer = Scorer(
+            model, self.windows(phase), self._inputs.data.context, self.settings, losses_of=losses_of
+        )
         scored = scorer.run(on_progress, phase=phase)
-        return Pass(scored.by_unit, self._inputs.replies.rights(scored) if phase == "held-out" else [])
+        rights = self._inputs.replies.rights(scored) if phase == "held-out" else []
+        return Pass(scored.by_unit, rights, scored.figures_by_unit)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nbllm import host
-from nbllm.evaluation.intervals import Change, Verdict
+from nbllm.evaluation.intervals import Change, DivergenceChange, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.runtime.buffers import CPU
@@ -39,7 +39,7 @@ class FinetuneResult:
     val_loss_after: float | None
     #: The step whose held-out loss was lowest. `keep_best` writes its weights.
     best_step: int | None
-    #: That of `held_out`, or "unclear" if there is none.
+    #: That of `held_out`, or with a teacher that of the loss that was trained. "unclear" if there is none.
     verdict: Verdict
     held_out: Change | None
     watched: Change | None
@@ -58,6 +58,8 @@ class FinetuneResult:
     #: After the warm-up. None for L-BFGS.
     learning_rate: float | None = None
     objective: str = "sft"
+    #: On the held-out data. None without a teacher.
+    teacher: DivergenceChange | None = None
     #: Of the held-out replies. None if there are none.
     answers: RightAnswers | None = None
     #: Of a chat model's own replies to general prompts, and whether that change is large enough to matter.
@@ -97,15 +99,14 @@ def result_of(
         trainable_parameters=inputs.weights.trainable_parameters,
         val_loss_before=change.loss_before if change else history.held_out.losses.get(0),
         val_loss_after=change.loss if change else None,
-        best_step=history.held_out.best_step,
-        verdict=change.verdict if change else "unclear",
+        best_step=history.judged.best_step,
         tokens_per_s=history.tokens_per_s,
         planned_memory_mib=plan.planned_bytes / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, inputs.data.training),
         matmul=min(plan.placed.backends, key=lambda device: device.buffer_type is CPU).precision.training,
         learning_rate=plan.work.optimizer.schedule.peak,
-        objective=inputs.settings.objective,
+        objective=inputs.settings.chosen_objective,
     )
 
 

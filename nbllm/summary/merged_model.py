@@ -7,23 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, Interval, mean_score
 from nbllm.evaluation.scoring import Scored
+from nbllm.formats.adapter import Adapter
 from nbllm.formats.file_types import file_type_of
+from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_space
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import read_back
+from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData
 from nbllm.quantizing.checking import mean_divergence, score_against_first
 from nbllm.quantizing.layers import Task
-from nbllm.quantizing.model import round_model
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.summary.right_answers import MATCHABLE_SHARE
+from nbllm.summary.rounded_file import RoundedFile, Rounding, write_rounded
 from nbllm.summary.wording import NOTHING_HELD_OUT
-from nbllm.summary.written_model import WrittenModel, write_model
+from nbllm.summary.written_model import WrittenModel, describe_written
+from nbllm.training.distilling import Distilled
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +54,8 @@ class MergedModel(WrittenModel):
     answers: KeptAnswers | None = None
     #: From the unrounded model, on the base's own replies to general prompts.
     general_kl_divergence: float | None = None
+    #: None without `steps`.
+    distillation: Distilled | None = None
     findings: tuple[str, ...] = ()
 
 
@@ -111,6 +118,9 @@ class Merging:
     file_type: str
     #: What to do about a file that loses the tuning. It is told whether data was used.
     way_out: Callable[[bool], str]
+    #: Those that `tuned` has folded in. With the base, they are the teacher of any steps.
+    adapters: Sequence[Adapter] = ()
+    started: float | None = None
 
 
 def write_merged(
@@ -122,17 +132,21 @@ def write_merged(
 ) -> MergedModel:
     base, model = merging.base, merging.plain
     exact = replace(base, tensors=base.tensors | dict(merging.tuned))
-    task, general = Task(exact, model), None
+    task, file = Task(exact, model), RoundedFile(data)
     check_space(output, model.nbytes)
-    if data and any(map(task.needs_rounding, exact.tensors)):
+    if settings.steps or (data and any(map(task.needs_rounding, exact.tensors))):
         writer = base if base.is_quantized else model  # a tuned model may have forgotten how to answer
-        rounded = round_model(task, data, writer, settings, on_progress)
-        model, general = rounded.model, rounded.general
+        teacher = Candidate(f"{base.name} with its adapter", base, Tuning(merging.adapters))
+        rounding = Rounding(task, teacher, writer, started=merging.started)
+        file = write_rounded(rounding, data, output, settings, on_progress)
+    else:
+        write_gguf(model, output)
+    data, general = file.data, file.general
     file_type = file_type_of(base) if merging.file_type == SAME else merging.file_type
-    written = write_model(model, output, file_type)
+    written = describe_written(output, file_type, model.tensors)
     on_disk = read_back(output, base)
     loss = RoundingLoss.of(base, merging.tuned, on_disk)
-    result = MergedModel(**vars(written), **vars(loss))
+    result = MergedModel(**vars(written), **vars(loss), distillation=file.distilled)
     if data is None:
         loss.warn(merging.way_out(False))
         return result
@@ -148,4 +162,4 @@ def write_merged(
         divergence = mean_divergence(score_against_first([exact, on_disk], general, data.context, cpu)[1])
         finding = f"On general text, its KL divergence from the unrounded model is {divergence:.3g}."
         result = replace(result, general_kl_divergence=divergence, findings=(*result.findings, finding))
-    return result
+    return replace(result, findings=(*result.findings, *file.findings))

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
 from nbllm.evaluation.intervals import Change
-from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import read_back
-from nbllm.quantizing.calibration import RoundingData
 from nbllm.quantizing.checking import mean_divergence, score_against_first
+from nbllm.quantizing.layers import Task
+from nbllm.summary.rounded_file import RoundedFile
 from nbllm.summary.wording import NOTHING_HELD_OUT, describe_change
 from nbllm.summary.written_model import WrittenModel
+from nbllm.training.distilling import Distilled
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ class QuantizedModel(WrittenModel):
     #: The same on the model's own replies to general prompts.
     general_kl_divergence: float | None = None
     general_kl_divergence_plain: float | None = None
+    #: None without `steps`.
+    distillation: Distilled | None = None
     findings: tuple[str, ...] = ()
 
 
@@ -35,17 +37,11 @@ def _finding(place: str, ours: float, plain: float) -> str:
     return f"KL divergence from the original, on {place}: {ours:.3g}. Plain rounding gives {plain:.3g}."
 
 
-def check_quantized(
-    written: WrittenModel,
-    exact: ModelFile,
-    plain: ModelFile,
-    data: RoundingData | None,
-    general: Windows | None,
-    threads: int,
-) -> QuantizedModel:
+def check_quantized(written: WrittenModel, task: Task, file: RoundedFile, threads: int) -> QuantizedModel:
     log.info("Checking %s.", written.output)
-    models, cpu = [exact, read_back(Path(written.output), exact), plain], CpuBackend(threads)
-    result, findings = QuantizedModel(**vars(written)), []
+    data, general, cpu = file.data, file.general, CpuBackend(threads)
+    models = [task.exact, read_back(Path(written.output), task.exact), task.plain]
+    result, findings = QuantizedModel(**vars(written), distillation=file.distilled), file.findings
     if data and data.held_out:
         original, *others = score_against_first(models, data.held_out, data.context, cpu)
         ours, nearest = map(mean_divergence, others)

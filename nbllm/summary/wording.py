@@ -1,7 +1,7 @@
 """Figures in words and tables, the same for the terminal and for a report."""
 
 from nbllm.evaluation.comparison import Comparison
-from nbllm.evaluation.intervals import LEAST_UNITS, Change
+from nbllm.evaluation.intervals import LEAST_UNITS, Change, DivergenceChange
 from nbllm.summary.choice_result import Accuracy, ChoiceResult
 from nbllm.summary.perplexity_result import Figures, PerplexityResult
 from nbllm.units import format_bytes
@@ -23,6 +23,13 @@ def describe_change(change: Change) -> str:
         "; 95% interval {} to {}".format(*map(percent_change, change.interval)) if change.interval else ""
     )
     return f"{figures} ({percent_change(change.perplexity_ratio)}{bounds})"
+
+
+def describe_divergence(change: DivergenceChange) -> str:
+    figures = f"{change.kl_divergence_before:.4g} before, {change.kl_divergence:.4g} after"
+    if change.difference_interval is None:
+        return figures
+    return "{} (95% interval of the change {:+.3g} to {:+.3g})".format(figures, *change.difference_interval)
 
 
 def too_few_units(change: Change) -> str:

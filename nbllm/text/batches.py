@@ -75,6 +75,7 @@ class Batch:
     """Segments end to end in `capacity` rows. Padding sees only itself and is not scored."""
 
     def __init__(self, segments: Sequence[Segment], capacity: int, sharing_limit: int = 0) -> None:
+        self.segments = segments
         self.tokens, self.positions = np.zeros((2, capacity), np.int32)
         #: A row attends to its own segment from `starts` on, and to a range of its leader's rows.
         self.starts = np.arange(capacity, dtype=np.int32)

@@ -11,6 +11,7 @@ from nbllm.datasets.splitting import require_targets, split
 from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.evaluation.teacher import Teacher
 from nbllm.generation.general import Exchanges
 from nbllm.graph.extent import Extent, Rows
 from nbllm.progress import Phase
@@ -33,8 +34,9 @@ class TrainingData:
         is_full_batch: bool = False,
         mix: Sequence[tuple[Corpus, float]] = (),
         replay: Exchanges | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
-        self.context = context
+        self.context, self.teacher = context, teacher
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         require_targets(corpus, val_corpus, watch_corpus)
@@ -92,6 +94,10 @@ class TrainingData:
                 lines.append(f"Documents that are longer than a window, and so are split: {cut:,}.")
         for line in lines:
             log.info("%s", line)
+
+    def hold_out_only(self, windows: int) -> None:
+        """The rest is neither scored nor trained on."""
+        self.held_out = self.scored["held-out"] = self.held_out.first(windows)
 
     def windows_of_step(self, done: int) -> Sequence[int]:
         """They depend only on the seed and the steps done, so a checkpoint needs no other position."""

@@ -24,10 +24,10 @@ Line: TypeAlias = dict[str, Any]
 
 
 class Track:
-    """The scores of one text as the run goes. `prefix` begins their keys in the log."""
+    """One figure of one text as the run goes. Its key in the log is PREFIX_FIGURE."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, figure: str = "loss") -> None:
+        self.prefix, self.key = prefix, f"{prefix}_{figure}"
         #: These are by step. Only the first, the best and the latest keep each window's or sample's loss.
         self.losses: dict[int, float] = {}
         self.units: dict[int, UnitLosses] = {}
@@ -58,6 +58,12 @@ class History:
         self.lines: list[Line] = []
         self.held_out, self.watched = Track("val"), Track("watch")
         self.tracks: dict[Phase, Track] = {"held-out": self.held_out, "watched": self.watched}
+        #: With a teacher, the held-out data also has the columns of `Divergences.figures`.
+        self.divergence, self.objective = Track("val", "kl"), Track("val", "objective")
+        self._all: dict[str, Track] = {"divergence": self.divergence, "objective": self.objective}
+        self._all.update(self.tracks.items())
+        #: It decides the best step and the verdict.
+        self.judged = self.held_out if settings.teacher is None else self.objective
         self.steps = self.tokens = self.tokens_read = 0
         #: In training steps alone.
         self.seconds = 0.0
@@ -70,21 +76,21 @@ class History:
         for line in saved.get("history", ()):
             self._add(line)
         for phase, step, units in saved.get("unit_losses", ()):
-            self.tracks[phase].units[step] = UnitLosses(**units)
+            self._all[phase].units[step] = UnitLosses(**units)
         self.held_out.rights = dict(saved.get("right_answers", ()))
         if saved and settings.keep_best:
             has_kept = saved["best_step"] is not None
-            self.held_out.first_kept = saved.get("first_kept", 0) if has_kept else self.steps
+            self.judged.first_kept = saved.get("first_kept", 0) if has_kept else self.steps
 
     def description(self) -> dict[str, Any]:
         units = [
-            (phase, step, vars(x)) for phase, track in self.tracks.items() for step, x in track.units.items()
+            (phase, step, vars(x)) for phase, track in self._all.items() for step, x in track.units.items()
         ]
         return {
             "history": self.lines,
             "unit_losses": units,
             "right_answers": list(self.held_out.rights.items()),
-            "first_kept": self.held_out.first_kept,
+            "first_kept": self.judged.first_kept,
         }
 
     def _add(self, line: Line) -> None:
@@ -93,9 +99,9 @@ class History:
             self.steps, self.tokens = line["step"], self.tokens + line["tokens"]
             self.seconds += line["seconds"]
             self.tokens_read += line["tokens_read"]
-        for track in self.tracks.values():
-            if f"{track.prefix}_loss" in line:
-                track.losses[line["after_step"]] = line[f"{track.prefix}_loss"]
+        for track in self._all.values():
+            if track.key in line and f"{track.prefix}_loss" in line:
+                track.losses[line["after_step"]] = line[track.key]
                 track.windows = line[f"{track.prefix}_windows"]
 
     def add_step(self, epoch: int, outcome: Outcome, seconds: float) -> None:
@@ -111,12 +117,14 @@ class History:
         figures = {"loss": score.loss, "stderr": score.stderr, "accuracy": score.accuracy, "windows": windows}
         if rights:
             figures["exact"] = sum(rights) / len(rights)
-        self._add({"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()})
-        latest = scored.by_unit
-        if any(earlier.counts != latest.counts for earlier in track.units.values()):
-            raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
-        kept = {step: units for step, units in track.units.items() if step in (0, self.held_out.best_step)}
-        track.units = kept | {self.steps: latest}
+        line = {"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()}
+        more = dict(zip((self.divergence, self.objective), scored.figures_by_unit, strict=False))
+        self._add(line | {each.key: units.loss for each, units in more.items()})
+        kept = 0, self.judged.best_step
+        for each, latest in ({track: scored.by_unit} | more).items():
+            if any(earlier.counts != latest.counts for earlier in each.units.values()):
+                raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
+            each.units = {step: x for step, x in each.units.items() if step in kept} | {self.steps: latest}
         track.rights = {step: x for step, x in track.rights.items() if step in kept} | {self.steps: rights}
 
     def by_step(self, key: str) -> dict[int, float]:

@@ -23,6 +23,7 @@ from nbllm.errors import NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.checks import scoring_for
 from nbllm.evaluation.held_out_replies import HeldOutReplies
+from nbllm.evaluation.teacher import Teacher
 from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile
 from nbllm.models.loading import open_adapters
@@ -41,6 +42,8 @@ from nbllm.training.replay import replayed
 log = logging.getLogger(__name__)
 
 EXAMPLES = 30
+#: The check of a quantized file takes about as long as so many passes over the held-out data.
+CHECKING_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class Inputs:
     @property
     def closing_passes(self) -> int:
         """How often the held-out data is scored after the last step."""
+        if self.weights.tuning.keeps_types:
+            return 1 + CHECKING_PASSES
         return 1 + self.rounds_at_start + self.rounds_at_end
 
 
@@ -118,7 +123,7 @@ def _batch_size(settings: FinetuneSettings, context: int, resumed: Mapping[str, 
     return ranks * context
 
 
-def _cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping[str, Any]) -> Products:
+def cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping[str, Any]) -> Products:
     """A run keeps the precision that it began in, though another processor may be faster in another."""
     if resumed:
         return cast(Products, resumed["cpu_products"])
@@ -167,6 +172,7 @@ def read_inputs(
     settings: FinetuneSettings,
     resumed: Mapping[str, Any],
     on_progress: OnProgress | None,
+    teacher: Teacher | None = None,
 ) -> Inputs:
     """`files` are as `open_files` gives them."""
     today = date.fromisoformat(resumed["date"]) if resumed else cluster.current().agreed(date.today())
@@ -186,7 +192,7 @@ def read_inputs(
         base = base_of(weights.model, settings)
         replay = replayed(base, reader, settings, len(corpora[0]), context, today, resumed)
     data = TrainingData(
-        corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix, replay
+        corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix, replay, teacher
     )
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
@@ -204,7 +210,7 @@ def read_inputs(
     if resumed and settings.matmul is None:
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
     chat = _with_end_ids(chat, weights, corpora[0], reader)
-    products = _cpu_products(weights, settings, resumed)
+    products = cpu_products(weights, settings, resumed)
     sources, has_replies = listed(text), corpora[0].tally.has_replies
     return Inputs(
         weights,

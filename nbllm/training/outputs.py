@@ -99,6 +99,8 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: boo
     """It is rounded to the nearest. Unless that is final, the unrounded weights are written too."""
     result = _result(weights, outputs, read, outputs.out_type)
     write_gguf(result, outputs.result)
+    if weights.tuning.keeps_types:  # so the file has exactly what was trained
+        return
     if outputs.unrounded and not is_final:
         write_gguf(_result(weights, outputs, read, None), outputs.unrounded)
     elif not weights.tuning.adapters:

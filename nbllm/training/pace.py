@@ -5,7 +5,7 @@ import time
 
 from nbllm import cluster
 from nbllm.settings import FinetuneSettings
-from nbllm.settings.training import Interval
+from nbllm.settings.stepping import Interval
 from nbllm.training.data import TrainingData
 from nbllm.training.inputs import Inputs
 from nbllm.units import parse_duration
@@ -67,7 +67,9 @@ class Pace:
     def __init__(self, inputs: Inputs, started: float, output_bytes: int) -> None:
         """The time before any resumption counts too."""
         self._started: float = started - inputs.resumed.get("seconds", 0)
-        self._planned, self._limit = inputs.data.steps, inputs.settings.max_seconds
+        #: The most steps. It is lowered if a teacher has time for only a part of the data.
+        self.planned = inputs.data.steps
+        self._limit = inputs.settings.max_seconds
         self._saving_seconds, self._closing_passes = output_bytes / WRITTEN_BYTES_PER_S, inputs.closing_passes
         if inputs.checks_forgetting:
             self._saving_seconds += general_check_seconds(inputs.settings, 0)
@@ -79,6 +81,10 @@ class Pace:
         return time.monotonic() - self._started
 
     @property
+    def seconds_left(self) -> float:
+        return self._limit - self.elapsed
+
+    @property
     def evaluation_allowance(self) -> float:
         return self._limit * EVALUATION_SHARE
 
@@ -88,8 +94,8 @@ class Pace:
     def total_steps(self, done: int) -> int:
         """It is estimated again before each step, from a pace that includes evaluations and checkpoints."""
         if done == 0 or self._limit == math.inf:
-            return self._planned
+            return self.planned
         closing = self._closing_passes * self.evaluation_seconds + self._saving_seconds
         since, steps_then = self._first_step or (self._started, 0)
-        more = (self._limit - self.elapsed - closing) * (done - steps_then) / (time.monotonic() - since)
-        return cluster.current().agreed(min(self._planned, done + max(0, int(more))))
+        more = (self.seconds_left - closing) * (done - steps_then) / (time.monotonic() - since)
+        return cluster.current().agreed(min(self.planned, done + max(0, int(more))))

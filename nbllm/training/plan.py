@@ -2,7 +2,7 @@
 
 import logging
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,14 @@ from nbllm.models.body import Body
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import Budget, Plan, micro_batches, note_compromises
+from nbllm.planning.placement import Placed
+from nbllm.planning.timing import graph_timer
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_LORA_RANK, OBJECTIVES
 from nbllm.training.data import TrainingData
 from nbllm.training.distributed import ShardedStep
 from nbllm.training.inputs import Inputs
-from nbllm.training.optimizers.base import Optimizer, optimizer_class
+from nbllm.training.optimizers.base import NORM, UPDATE, Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
 from nbllm.training.selection import choose_weights, uses_lora
 from nbllm.training.step import Step
@@ -45,6 +47,8 @@ def plan_training(
     _note_surprises(inputs, plan)
 
     def suggestions() -> str:
+        if inputs.weights.tuning.keeps_types:
+            return "A lower -c cuts the activations. Without --steps, the model is only rounded."
         return memory_suggestions(inputs.model, inputs.data, given, budget, plan)
 
     if not dry_run:
@@ -57,6 +61,20 @@ def plan_training(
     else:  # the plan may be for a machine with more memory
         log.warning("%s", problem)
     return plan
+
+
+def timer_for(data: TrainingData, placed: Placed, body: Body) -> Callable[[str], float] | None:
+    """The expected seconds of a graph for a typical batch of the data. None if a card is only assumed."""
+    computed = data.computed_share(body.rows, body.sharing_limit)
+    scored = data.training.targets.mean() / (computed * data.window_length)
+    seconds = graph_timer(placed, data.training.mean_context, scored)
+    if seconds is None:
+        return None
+    return lambda graph: seconds(graph) * (1 if graph in (NORM, UPDATE) else computed)
+
+
+def step_seconds(data: TrainingData, step: Step, timer: Callable[[str], float]) -> float:
+    return sum(map(timer, step.graph_order(data.windows_per_step))) * step.optimizer.gradients_per_step
 
 
 def candidate_steps(
@@ -84,7 +102,7 @@ def candidate_steps(
     step_class = ShardedStep if ranks > 1 else Step
     for windows, recompute in dict.fromkeys(layouts):
         body = Body(weights, windows * data.window_length, data.context, share_prefix=settings.share_prefix)
-        objective = pkgutil.resolve_name(OBJECTIVES[settings.objective])(data, settings)
+        objective = pkgutil.resolve_name(OBJECTIVES[settings.chosen_objective])(data, settings)
         yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute)
 
 

@@ -16,7 +16,6 @@ from nbllm.settings.training import default_lora_rate
 from nbllm.training.checkpoints.store import first_values
 from nbllm.training.data import TrainingData
 from nbllm.training.inputs import Inputs
-from nbllm.training.objectives.base import Runner
 from nbllm.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,13 @@ def trial_steps(steps: int) -> int:
     """0 if the run is too short for trials to tell anything."""
     count = round(TRIAL_SHARE * steps)
     return count if count >= FEWEST_STEPS else 0
+
+
+def scoring_windows(data: TrainingData, steps: int) -> list[int]:
+    """For a trial of so many steps. They end the first epoch, so the held-out data has no say."""
+    wanted = max(2, math.ceil(SCORED_SHARE * steps))
+    last_steps = range(max(0, data.steps_per_epoch - wanted), data.steps_per_epoch)
+    return [window for done in last_steps for window in data.windows_of_step(done)]
 
 
 def _lowest(losses: dict[int, float]) -> float:
@@ -65,19 +71,13 @@ class RateSearch:
             step.restore(self._program, state, np.zeros(state.shape, element_of(state.dtype)))
 
     def _unseen_loss(self, steps: int) -> float:
-        """On the windows that end the first epoch, so that the held-out data has no part in the choice."""
-        data, body, ranks = self._data, self._step.body, cluster.current()
-        wanted = max(2, math.ceil(SCORED_SHARE * steps))
-        last_steps = range(max(0, data.steps_per_epoch - wanted), data.steps_per_epoch)
-        windows = [window for done in last_steps for window in data.windows_of_step(done)]
-        runner, score = (
-            Runner(self._program, self._step.cross_entropy, body.rows, body.sharing_limit),
-            Score(),
-        )
-        for batch, _ in data.training.batches(
-            windows[ranks.rank :: ranks.size], body.rows, body.sharing_limit
-        ):
-            score += Score.of(*runner.score(batch))
+        """By the measure that the held-out data is judged by."""
+        losses, body, ranks = self._step.held_out, self._step.body, cluster.current()
+        own, score = scoring_windows(self._data, steps)[ranks.rank :: ranks.size], Score()
+        for batch, _ in self._data.training.batches(own, body.rows, body.sharing_limit):
+            cross_entropies, hits = losses.run(self._program, losses.name, batch)
+            figures = losses.figures(self._program, batch)
+            score += Score.of(cross_entropies if figures is None else figures[:, -1], hits)
         loss = sum(ranks.gather(score), Score()).loss
         return loss if math.isfinite(loss) else math.inf
 
@@ -134,10 +134,10 @@ def usual_rate(inputs: Inputs) -> float:
     return rate if inputs.weights.tuning.adapters else rate / LORA_OVER_FULL
 
 
-def settle_rate(inputs: Inputs, step: Step, program: Program, on_progress: OnProgress) -> None:
+def settle_rate(inputs: Inputs, step: Step, program: Program, steps: int, on_progress: OnProgress) -> None:
     """Gives the schedule its rate, if that is still to be chosen."""
     schedule, settings, data = step.optimizer.schedule, inputs.settings, inputs.data
     if settings.learning_rate != "auto":
         return
     search = RateSearch(step, program, data, on_progress, settings.max_seconds)
-    schedule.peak = inputs.resumed.get("learning_rate") or search.best_rate(usual_rate(inputs), data.steps)
+    schedule.peak = inputs.resumed.get("learning_rate") or search.best_rate(usual_rate(inputs), steps)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbllm import cluster
 from nbllm.dtypes import Array
-from nbllm.evaluation.scoring import SCORE, Score, TokenLosses
+from nbllm.evaluation.scoring import Score, TokenLosses
 from nbllm.graph import ops, passes
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node
@@ -51,10 +51,12 @@ class Step:
         self.windows_at_once, self.recompute = windows_at_once, recompute
         self.cross_entropy = TokenLosses(body)
         self._trained = objective.build(self.cross_entropy)
+        self.held_out = objective.held_out(self.cross_entropy)
         self._token_weights = self._trained.losses.like("token_weights", Role.INPUT)
         self._reset = Node(ops.Zero(), (optimizer.squares,))
-        self.graphs = {SCORE: self.cross_entropy.graph} | objective.graphs | optimizer.graphs
-        self.at_head = [self.cross_entropy.losses, self._trained.losses]
+        self.graphs = {each.name: each.graph for each in (self.cross_entropy, self.held_out)}
+        self.graphs |= objective.graphs | optimizer.graphs
+        self.at_head = [*self.cross_entropy.at_head, *self._trained.at_head, *self.held_out.at_head]
         self.on_host = list(optimizer.tensors)
         #: What a checkpoint must hold beside the weights.
         self.optimizer_state = list(optimizer.tensors)

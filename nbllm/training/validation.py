@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nbllm.errors import NbllmError, NotFiniteError
-from nbllm.evaluation.scoring import Scored
+from nbllm.evaluation.scoring import Scored, score_windows
 from nbllm.progress import OnProgress, Phase
+from nbllm.runtime.program import Program
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 from nbllm.training.pace import Pace, Timer, evaluation_intervals
+from nbllm.training.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -18,19 +20,18 @@ log = logging.getLogger(__name__)
 class DivergedError(Exception):
     """The argument names what is not finite."""
 
-    def explained(self, steps: int, best_step: int | None, result: Path) -> NbllmError:
+    def explained(self, steps: int, written_step: int | None, result: Path, may_clip: bool) -> NbllmError:
         if steps == 0:
             return NbllmError(
                 f"The {self} is not finite before any training: the model's weights are damaged."
             )
-        written = (
-            f"{result} has the best weights, those of step {best_step}"
-            if best_step
-            else "no result was written"
-        )
+        written = "no result was written"
+        if written_step is not None:
+            written = f"{result} has the best weights, those of step {written_step}"
+        clipping = ", or --grad-clip 1" if may_clip else ""
         return NbllmError(
             f"The {self} is not finite after step {steps}, so the run stopped and {written}. "
-            "Try a lower learning rate (-lr), or --grad-clip 1."
+            f"Try a lower learning rate (-lr){clipping}."
         )
 
 
@@ -38,16 +39,16 @@ class Validator:
     def __init__(
         self,
         inputs: Inputs,
-        score: Callable[..., Scored],
+        step: Step,
+        program: Program,
         history: History,
         pace: Pace,
         on_held_out_score: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
-        """`score` is `score_windows` for the model that is being trained."""
         self._data, self._patience = inputs.data, inputs.settings.patience
         self._replies = inputs.replies
-        self._score, self._history, self._pace = score, history, pace
+        self._step, self._program, self._history, self._pace = step, program, history, pace
         self._on_held_out_score, self._on_progress = on_held_out_score, on_progress
         self._timers = list(map(Timer, evaluation_intervals(inputs.settings, inputs.data)))
 
@@ -55,7 +56,7 @@ class Validator:
         return any(timer.is_due(self._history.steps) for timer in self._timers)
 
     def has_lost_patience(self) -> bool:
-        return self._patience is not None and self._history.held_out.scores_since_best >= self._patience
+        return self._patience is not None and self._history.judged.scores_since_best >= self._patience
 
     def validate(self) -> None:
         """Scores whatever has no score at this step yet."""
@@ -70,8 +71,9 @@ class Validator:
         data, history, track = self._data, self._history, self._history.tracks[phase]
         windows = data.scored[phase].first(track.windows)
         allowance = math.inf if track.windows else self._pace.evaluation_allowance / len(data.scored)
+        losses = self._step.held_out if track is history.held_out else self._step.cross_entropy
         try:
-            scored = self._score(windows, phase, self._on_progress, allowance)
+            scored = score_windows(losses, self._program, windows, phase, self._on_progress, allowance)
         except NotFiniteError:
             raise DivergedError(f"{phase} loss") from None
         if (count := len(scored.windows)) < len(windows):
@@ -82,6 +84,8 @@ class Validator:
         score, (epochs, rest) = scored.score, divmod(history.steps, data.steps_per_epoch)
         when = f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training"
         figures = f"loss {score.loss:.4f} ± {score.stderr:.4f}, perplexity {score.perplexity:.5g}"
+        if scored.figures.size:
+            figures = f"KL divergence {history.divergence.losses[history.steps]:.4g}, {figures}"
         name = phase.capitalize().replace("-", " ")
         right = f", right answers {sum(rights) / len(rights):.1%}" if any(rights) else ""
         log.info("%s, %s: %s, token accuracy %.1f%%%s", name, when, figures, 100 * score.accuracy, right)
@@ -93,6 +97,6 @@ class Validator:
         """A step's loss is that before its update, so only another pass shows what the update has done."""
         if self._history.steps and self._history.steps not in self._history.held_out.losses:
             try:
-                self._score(self._data.training.first(1), "score")
+                score_windows(self._step.cross_entropy, self._program, self._data.training.first(1), "score")
             except NotFiniteError:
                 raise DivergedError("loss") from None

@@ -155,6 +155,15 @@ def loss(tokens, scored, channels, vocabulary, spread=0.3, dtype=DType.F32, froz
     return Case(label + "-capped" * bool(cap), ops.OutputLoss(cap), inputs, **flags)
 
 
+def taught(student, channels, vocabulary, dtype=DType.F32, **teaching):
+    states = Values((student.inputs[0].shape[0], channels), frozen=True)
+    inputs = [*student.inputs, states, Values((vocabulary, channels), 0.3, dtype, frozen=True)]
+    label = f"{student.label}-taught-by-{channels}x{vocabulary}-{dtype.name}"
+    return replace(
+        student, label=label, op=replace(student.op, teaching=ops.Teaching(**teaching)), inputs=inputs
+    )
+
+
 CASES = [
     Case("matrix", ops.Copy(), [Values((5, 67))]),
     Case("vector", ops.Copy(-0.3), [Values((19,))]),
@@ -254,6 +263,11 @@ CASES = [
     loss(6, 5, 12, 40, dtype=DType.F16),
     loss(6, 5, 256, 77, dtype=DType.Q6_K, large=True),
     loss(600, 531, 40, 1031, large=True),
+    taught(loss(3, 2, 5, 67), 7, 67),
+    taught(loss(2, 2, 5, 67, frozen=True, cap=1.5), 32, 70, DType.Q8_0, temperature=2.0, weight=0.3, cap=2.0),
+    taught(loss(2, 2, 9, 300, cap=3.0), 4, 259, DType.F16, temperature=0.5, weight=0.9),
+    taught(loss(2, 1, 3, 11), 3, 11, weight=0.0),
+    taught(loss(530, 520, 40, 131, large=True), 64, 131, DType.Q4_0, temperature=2.0),
 ]
 
 #: These have no gradient.

@@ -161,10 +161,20 @@ def mix_experts(rows, shares, places):
     return ((rows[places.reshape(shares.shape)] * shares[..., None]).sum(axis=1),)
 
 
-def output_loss(x, weight, targets, count, cap):
-    logits, scored = x @ weight.T, np.arange(len(x)) < count[0]
-    logits = cap * np.tanh(logits / cap) if cap else logits
+def capped(logits, cap):
+    return cap * np.tanh(logits / cap) if cap else logits
+
+
+def output_loss(x, weight, targets, count, *teacher, cap, teaching):
+    logits, scored = capped(x @ weight.T, cap), np.arange(len(x)) < count[0]
     losses = logsumexp(logits) - logits[np.arange(len(x)), targets]
+    if teaching:
+        states, head = teacher
+        both = logits, capped(states @ head[: len(weight)].T, teaching["cap"])
+        softened = (each / teaching["temperature"] for each in both)
+        ours, theirs = (each - logsumexp(each)[:, None] for each in softened)
+        divergences = (np.exp(theirs) * (theirs - ours[:, : len(head)])).sum(axis=1)
+        losses = teaching["weight"] * divergences + (1 - teaching["weight"]) * losses
     return losses * scored, logits.real.argmax(axis=1) * scored
 
 

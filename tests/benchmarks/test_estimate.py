@@ -17,7 +17,9 @@ def test_the_estimate_is_within_a_fifth_of_the_whole_commands_time(tmp_path, kin
     json_lines(tmp_path / "chats.jsonl", banking("train", 20))
     model, data = RUNS[kind]
     flags = f"{data} -epochs 1 -o out.gguf"
-    command(tmp_path, "finetune", model, f"{flags} --steps 1 -val-split 0.01 --no-general-check")  # which compiles the kernels
+    command(
+        tmp_path, "finetune", model, f"{flags} --steps 1 -val-split 0.01 --no-general-check"
+    )  # which compiles the kernels
     estimate = command(tmp_path, "finetune", model, f"{flags} --dry-run")["estimated_seconds"]
     started = time.monotonic()
     command(tmp_path, "finetune", model, flags)

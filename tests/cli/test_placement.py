@@ -9,7 +9,7 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cuda.card import Card
-from nbllm.evaluation.scoring import Scoring
+from nbllm.evaluation.scoring import Scoring, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
@@ -203,7 +203,7 @@ def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog)
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
     monkeypatch.setattr("nbllm.backends.cuda.first_use.check_kernels", lambda *_: {})
     monkeypatch.setattr("nbllm.backends.cuda.first_use.check_bf16_products", lambda _: {"Linear": False})
-    work = Scoring(Body(Weights(read_gguf(TINY)), 64))
+    work = Scoring(TokenLosses(Body(Weights(read_gguf(TINY)), 64)))
     plain, rounding = (Machine(RunSettings(matmul=each)) for each in ("f32", "bf16"))
     sizes = [
         machine.tested(work, machine.place(work)).memory.size(machine.gpus[0].buffer_type)

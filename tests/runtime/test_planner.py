@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scoring import Scoring
+from nbllm.evaluation.scoring import Scoring, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
@@ -54,7 +54,7 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
 
 def test_scoring_uses_the_weights_where_they_lie():
     body = Body(Weights(read_gguf(TINY)), 64)
-    plan = Machine(RunSettings()).place(Scoring(body)).memory
+    plan = Machine(RunSettings()).place(Scoring(TokenLosses(body))).memory
     assert {plan.schedule.homes[weight] for weight in body.weights.values()} == {CPU_MAPPED}
     assert plan.usage[CPU]["weights"] == 64  # RoPE's frequencies
 

@@ -9,6 +9,7 @@ from nbllm import cluster
 from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
+    block_scales,
     cached_attention,
     convolution,
     delta_rule,

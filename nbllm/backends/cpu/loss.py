@@ -1,4 +1,4 @@
-"""The output projection and the cross-entropy, over one chunk of rows at a time."""
+"""The output projection and the loss, over one chunk of rows at a time."""
 
 import functools
 import math
@@ -8,13 +8,14 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.activation import soft_cap
-from nbllm.backends.cpu.compiler import implements, kernel
+from nbllm.backends.cpu.compiler import implements, inline, kernel
 from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.rows import zero
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import LINE
 from nbllm.backends.cpu.vector import (
+    Vector,
     exp,
     lane_numbers,
     load,
@@ -38,6 +39,29 @@ from nbllm.runtime.precision import Products
 CHUNK_ROWS = 256
 #: A chunk is larger than the caches, so the first pass over a row asks for the logits this far ahead.
 AHEAD = 1024
+#: The logit of a token that cannot come. It is finite, as its probability of zero is multiplied by it.
+IMPOSSIBLE = -1e9
+
+
+@inline
+def _cap_and_pad(logits: Out, t: int, vocabulary: int, cap: float, padding: float) -> None:
+    for j in range(0, logits.shape[1] if cap else 0, WIDTH):
+        store(logits, t, j, soft_cap(load(logits, t, j), cap))
+    for j in range(vocabulary, logits.shape[1]):
+        logits[t, j] = padding
+
+
+@inline
+def _peak(logits: Out, t: int) -> tuple[float, float]:
+    """The largest logit, and the first place that has it."""
+    peaks, places = splat(-math.inf), splat(0.0)
+    for j in range(0, logits.shape[1], WIDTH):
+        for line in range(j, j + WIDTH, LINE):
+            prefetch(logits, t, line + AHEAD)
+        places = where(peaks < load(logits, t, j), float(j), places)
+        peaks = maximum(load(logits, t, j), peaks)
+    peak = max_lane(peaks)
+    return peak, -max_lane(where(peaks < peak, -float(logits.shape[1]), 0.0 - places - lane_numbers()))
 
 
 @kernel
@@ -54,20 +78,8 @@ def cross_entropy(
     """logits (rows, V padded to whole vectors) are replaced by their gradient, if `backward`."""
     columns, bend = logits.shape[1], 1 / (cap * cap) if cap else 0.0
     for t in prange(logits.shape[0]):
-        for j in range(0, columns if cap else 0, WIDTH):
-            store(logits, t, j, soft_cap(load(logits, t, j), cap))
-        for j in range(vocabulary, columns):
-            logits[t, j] = -math.inf
-        peaks, places = splat(-math.inf), splat(0.0)
-        for j in range(0, columns, WIDTH):
-            for line in range(j, j + WIDTH, LINE):
-                prefetch(logits, t, line + AHEAD)
-            places = where(peaks < load(logits, t, j), float(j), places)
-            peaks = maximum(load(logits, t, j), peaks)
-        peak = max_lane(peaks)
-        top[t] = -max_lane(
-            where(peaks < peak, -float(columns), 0.0 - places - lane_numbers())
-        )  # first on a tie
+        _cap_and_pad(logits, t, vocabulary, cap, -math.inf)
+        peak, top[t] = _peak(logits, t)
         shortfall = peak - logits[t, targets[t]]
         totals = splat(0.0)
         keeps_weights = backward and not cap  # a cap's slope needs the logits once more
@@ -90,38 +102,103 @@ def cross_entropy(
             logits[t, targets[t]] -= at_target
 
 
-def _scratch(node: Node, workers: int) -> list[Shape]:
+@inline
+def _softened(logits: Vector, peak: float, temperature: float) -> Vector:
+    return (logits - peak) * (1 / temperature)
+
+
+@kernel
+def divergence(
+    losses: OutFloats,
+    top: OutInts,
+    logits: Out,
+    targets: Ints,
+    dlosses: Floats,
+    vocabulary: int,
+    cap: float,
+    backward: bool,
+    teacher: Out,
+    teacher_vocabulary: int,
+    temperature: float,
+    weight: float,
+    teacher_cap: float,
+) -> None:
+    """The same for the loss of `ops.Teaching`. The teacher's logits have the same shape, and are used up."""
+    bend = 1 / (cap * cap) if cap else 0.0
+    for t in prange(logits.shape[0]):
+        _cap_and_pad(logits, t, vocabulary, cap, IMPOSSIBLE)
+        _cap_and_pad(teacher, t, teacher_vocabulary, teacher_cap, IMPOSSIBLE)
+        peak, top[t] = _peak(logits, t)
+        teacher_peak, _ = _peak(teacher, t)
+        totals = soft_totals = teacher_totals = differences = splat(0.0)
+        for j in range(0, logits.shape[1], WIDTH):
+            ours = _softened(load(logits, t, j), peak, temperature)
+            theirs = _softened(load(teacher, t, j), teacher_peak, temperature)
+            shares = exp(theirs)
+            store(teacher, t, j, shares)
+            teacher_totals, differences = teacher_totals + shares, differences + shares * (theirs - ours)
+            soft_totals = soft_totals + exp(ours)
+            if weight < 1:
+                totals = totals + exp(load(logits, t, j) - peak)
+        total = sum_lanes(totals) if weight < 1 else 1.0
+        soft_total, teacher_total = sum_lanes(soft_totals), sum_lanes(teacher_totals)
+        target_logit = logits[t, targets[t]]
+        kl = sum_lanes(differences) / teacher_total + math.log(soft_total / teacher_total)
+        losses[t] = weight * kl + (1 - weight) * (math.log(total) + peak - target_logit)
+        if backward:
+            soft, hard = dlosses[t] * weight / temperature, dlosses[t] * (1 - weight)
+            for j in range(0, vocabulary, WIDTH):
+                value = load(logits, t, j)
+                gradient = exp(_softened(value, peak, temperature)) * (soft / soft_total)
+                gradient = gradient - load(teacher, t, j) * (soft / teacher_total)
+                if weight < 1:
+                    gradient = gradient + exp(value - peak) * (hard / total)
+                store(logits, t, j, gradient * (1.0 - value * bend * value))
+            logits[t, targets[t]] -= hard * (1 - target_logit * bend * target_logit)
+
+
+def _scratch(node: Node[ops.OutputLoss], workers: int) -> list[Shape]:
+    """A teacher's chunk lies below the student's."""
     x, weight = node.inputs[:2]
-    rows = min(x.shape[0], CHUNK_ROWS * (2 if isinstance(node.op, ops.OutputLossBackward) else 1))
+    is_doubled = isinstance(node.op, ops.OutputLossBackward)
+    rows = min(x.shape[0], CHUNK_ROWS * (2 if is_doubled else 1))
+    if node.op.teaching:
+        rows = 2 * min(rows, CHUNK_ROWS)
     # The extra vector keeps the rows of a round-sized vocabulary out of each other's cache sets.
     return [(rows, padded(weight.shape[0]) + WIDTH), *matmul_scratch(node, workers)]
 
 
-@implements(ops.OutputLoss, _scratch, weight=1)
-@implements(ops.OutputLossBackward, _scratch, weight=1)
-@implements(ops.OutputLossBackwardInput, _scratch, weight=1)
+@implements(ops.OutputLoss, _scratch, weight=(1, 5))
+@implements(ops.OutputLossBackward, _scratch, weight=(1, 5))
+@implements(ops.OutputLossBackwardInput, _scratch, weight=(1, 5))
 def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products = "f32") -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
-    x, weight, targets, count, *upstream = arrays[len(node.outputs) : len(node.tensors)]
+    x, weight, targets, count, *rest = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
-    dtype, vocabulary = node.inputs[1].dtype, weight.shape[0]
-    dlosses = upstream[0] if upstream else losses
+    dtype, vocabulary, teaching = node.inputs[1].dtype, weight.shape[0], node.op.teaching
+    dlosses = rest[-1] if gradients else losses
+    if teaching:
+        chunk, teachers_chunk = np.split(chunk, 2)
+
+    def bind_loss(rows: slice, logits: Array) -> list[Launch]:
+        by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
+        common = *by_row, vocabulary, node.op.cap, bool(gradients)
+        if not teaching:
+            return [cross_entropy.bind(*common)]
+        states, head, theirs = rest[0][rows], rest[1][:vocabulary], teachers_chunk[: len(logits)]
+        return [
+            bind_matmul(
+                theirs[:, : len(head)], states, head, scratch, node.inputs[5].dtype, True, None, products
+            ),
+            divergence.bind(*common, theirs, len(head), teaching.temperature, teaching.weight, teaching.cap),
+        ]
 
     def bind_chunk(start: int, stop: int) -> Sequence[Launch]:
         rows, padded_logits = slice(start, stop), chunk[: stop - start]
         logits = padded_logits[:, :vocabulary]
         launches = [
             bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True, products=products),
-            cross_entropy.bind(
-                losses[rows],
-                top[rows],
-                padded_logits,
-                targets[rows],
-                dlosses[rows],
-                vocabulary,
-                node.op.cap,
-                bool(gradients),
-            ),
+            *bind_loss(rows, padded_logits),
         ]
         for dx in gradients[:1]:
             launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype, products=products))

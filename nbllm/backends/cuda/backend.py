@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     attention,
+    block_scales,
     convolution,
     decode_attention,
     delta_rule,

@@ -34,6 +34,8 @@ class Blocks:
         #: By the name of what fills each, and the sliding window that limits it, if any.
         self.inputs: dict[tuple[str, int], Tensor] = {}
         self.linear_weights: list[str] = []
+        #: The names of the norms' weights, and of the layers' biases.
+        self.vectors: list[str] = []
         #: The nodes of each transformer block.
         self.spans: list[range] = []
         self.logit_cap = 0.0
@@ -101,8 +103,12 @@ class Blocks:
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
 
+    def _vector(self, name: str, *shape: int) -> Tensor:
+        self.vectors.append(name)
+        return self.weights.plain(name, *shape).value(self.graph)
+
     def _bias(self, name: str, *shape: int) -> Tensor | None:
-        return self.weights.take(f"{name}.bias", *shape) if f"{name}.bias" in self.model.tensors else None
+        return self._vector(f"{name}.bias", *shape) if f"{name}.bias" in self.model.tensors else None
 
     def embedding(self) -> Tensor:
         table = self.weights.layer(EMBEDDING, self.size.vocabulary, self.size.width)
@@ -143,14 +149,14 @@ class Blocks:
 
     def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
         """Over each run of `size` columns; by default, over all."""
-        weight = self.weights.take(f"{name}.weight", size or x.shape[1])
+        weight = self._vector(f"{name}.weight", size or x.shape[1])
         return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, weight, name=name)
 
     def unweighted_norm(self, x: Tensor, size: int) -> Tensor:
         return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, self.constant("ones", np.ones(size)))
 
     def layer_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
-        weight = self.weights.take(f"{name}.weight", size or x.shape[1])
+        weight = self._vector(f"{name}.weight", size or x.shape[1])
         op = ops.Norm(self.size.number(EPSILON), centered=True)
         return self.apply(op, x, weight, self._bias(name, weight.shape[0]), name=name)
 

@@ -23,6 +23,9 @@ class Head:
         y = self.layer.apply(graph, ops.Linear(), x)
         return graph.apply(ops.Activation(ops.Curve.SOFT_CAP, self.cap), y, name=y.name) if self.cap else y
 
-    def losses(self, graph: Graph, x: Tensor, targets: Tensor, count: Tensor) -> tuple[Tensor, ...]:
-        """The loss and the top choice of each of the first `count` rows."""
-        return graph.apply_all(ops.OutputLoss(self.cap), x, self.weight, targets, count, name="loss")
+    def losses(
+        self, graph: Graph, x: Tensor, *inputs: Tensor, teaching: ops.Teaching | None = None
+    ) -> tuple[Tensor, ...]:
+        """Each row's loss and top choice. The other `inputs` are those that follow OutputLoss's weight."""
+        op = ops.OutputLoss(self.cap, teaching)
+        return graph.apply_all(op, x, self.layer.value(graph), *inputs, name="loss")

@@ -49,6 +49,10 @@ def _scores(history: History) -> list[list[str]]:
     for step in sorted(set().union(*tracks.values())):
         cells = (f"{perplexity_of(each[step]):.5g}" if step in each else "" for each in tracks.values())
         rows.append([f"{step:,}", *cells])
+        if step in history.divergence.losses:
+            rows[-1].append(f"{history.divergence.losses[step]:.4g}")
+    if history.divergence.losses:
+        rows[0].append("KL divergence from the teacher")
     return rows
 
 
@@ -62,7 +66,7 @@ def write_run_report(
     checked: CheckedReplies | None,
     command: str,
 ) -> None:
-    held_out, seconds = history.held_out.losses, history.by_step("seconds")
+    held_out, seconds = history.judged.losses, history.by_step("seconds")
     speeds = {step: tokens / seconds[step] for step, tokens in history.by_step("tokens_read").items()}
     small = {
         "Step length" if plan.work.optimizer.is_full_batch else "Learning rate": history.by_step("lr"),

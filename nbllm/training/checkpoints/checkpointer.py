@@ -12,7 +12,7 @@ from nbllm.formats.output import check_space
 from nbllm.planning.budget import Plan
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
-from nbllm.settings.training import Interval
+from nbllm.settings.stepping import Interval
 from nbllm.training.checkpoints.rereading import READING_VERSION
 from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.history import History
@@ -91,7 +91,7 @@ class Checkpointer:
 
     @property
     def best_step(self) -> int | None:
-        return self._history.held_out.best_step if self._inputs.settings.keep_best else None
+        return self._history.judged.best_step if self._inputs.settings.keep_best else None
 
     def is_due(self) -> bool:
         return self._history.steps > self.saved_step and self._timer.is_due(self._history.steps)

@@ -32,6 +32,7 @@ def identity(
         "context": data.context,
         "batch_size": data.windows_per_step * data.context if settings.batch_size else data.context,
         "matmul": settings.matmul or "auto",
+        "objective": settings.chosen_objective,
         "lora_rank": pair.rank if pair else None,
         "lora_alpha": round(pair.scale * pair.rank, 6) if pair else None,
     }
@@ -41,6 +42,7 @@ def identity(
             "the model": content_digest(model),
             **dict(zip(DATA_CONTENTS, data.digests, strict=True)),
             "the choice of tensors to train": digest(sorted(tuning.trained)),
+            "the teacher": data.teacher.digest if data.teacher else None,
             "the --lora adapter": settings.lora and content_digest(tuning.adapters[0].file),
         },
     }
@@ -50,7 +52,8 @@ def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: i
     """The length may change if the rates so far do not depend on it, or to stop at the checkpoint."""
     theirs, settings = saved["identity"], ours["settings"]
     # A checkpoint that is older than an option was made with that option's default.
-    earlier = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()} | theirs["settings"]
+    defaults = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()}
+    earlier = defaults | {"--objective": "sft"} | theirs["settings"]
     differences = [
         f"{flag} was {earlier[flag]} and is now {x}" for flag, x in settings.items() if earlier[flag] != x
     ]

@@ -39,6 +39,8 @@ class _Score(Struct):
     stderr: Number
     accuracy: Number
     windows: Positive
+    kl: Number = 0
+    objective: Number = 0
 
 
 class _Units(Struct, forbid_unknown_fields=True):
@@ -78,7 +80,7 @@ class Description(BestWeights):
     finished: bool
     best_step: Count | None
     history: list[dict[str, Any]]
-    unit_losses: list[tuple[Literal["held-out", "watched"], Count, _Units]]
+    unit_losses: list[tuple[Literal["held-out", "watched", "divergence", "objective"], Count, _Units]]
     optimizer: _Lbfgs
     seconds: Seconds
     evaluation_seconds: Seconds

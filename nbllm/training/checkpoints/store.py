@@ -1,4 +1,4 @@
-"""A run's checkpoint folder: the latest state, and the best weights that it or the run refers to."""
+"""A run's checkpoint folder: the latest state, the best weights that it or the run refers to, and caches."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from nbllm import custody
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.evaluation import teacher_cache
 from nbllm.formats.output import check_output, writing
 from nbllm.formats.snapshot import Snapshot, write_snapshot
 from nbllm.formats.stored_tensor import StoredTensor
@@ -35,6 +36,8 @@ class CheckpointStore:
     def __init__(self, output: Path, settings: FinetuneSettings) -> None:
         self.folder = Path(settings.checkpoint_dir or f"{output}.checkpoints")
         self.latest = self.folder / "latest.checkpoint"
+        #: The tensors as they were rounded, in a run that trains their scales.
+        self.rounded = self.folder / "rounded.cache"
         self._matmul, self._is_named = settings.matmul, settings.checkpoint_dir is not None
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
@@ -88,7 +91,7 @@ class CheckpointStore:
             except Timeout:
                 flag = "--checkpoint-dir" if self._is_named else "-o"
                 raise NbllmError(f"Another run is using {self.folder}. Choose another {flag}.") from None
-            for path in self.folder.glob(".*.checkpoint.*.part"):
+            for path in (*self.folder.glob(".*.checkpoint.*.part"), *self.folder.glob(".*.cache.*.part")):
                 path.unlink()
 
     def release(self) -> None:
@@ -97,6 +100,13 @@ class CheckpointStore:
                 self._lock.release()
                 Path(self._lock.lock_file).unlink(missing_ok=True)
                 self.folder.rmdir()
+
+    def discard_caches(self) -> None:
+        """Of a run that has its result. They stay as long as its checkpoint does."""
+        if self._lock.is_locked and not self.latest.exists():
+            with suppress(OSError):  # one that stays only takes space
+                for path in (*self.folder.glob(teacher_cache.PATTERN), self.rounded):
+                    path.unlink(missing_ok=True)
 
     def _best(self, step: int) -> Path:
         return self.folder / f"best-{step}.checkpoint"

@@ -42,6 +42,10 @@ class Objective(ABC):
         """Each token's loss. Another than the cross-entropy is built on the same body."""
         return cross_entropy
 
+    def held_out(self, cross_entropy: TokenLosses) -> TokenLosses:
+        """What scores the held-out data. If it has figures, the run is judged by the last of them."""
+        return cross_entropy
+
     @abstractmethod
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
         """This rank's share of the step that follows `done` others."""

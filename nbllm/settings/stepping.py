@@ -1,0 +1,84 @@
+"""The settings of every job that takes steps: `finetune`, and `quantize` and `merge` with --steps."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+from nbllm.settings.base import CHANGEABLE, File, option
+from nbllm.settings.rules import MOST, Count, Rule, count
+from nbllm.settings.running import BatchSettings, judging_option, machine_option
+from nbllm.units import parse_duration
+
+#: A number of steps, where 0 is never, or a duration such as "30m".
+Interval: TypeAlias = int | str
+
+
+def _parse_steps_or_time(text: str) -> Interval:
+    return int(text) if text.isdecimal() else text
+
+
+def _is_interval(value: Interval) -> bool:
+    return bool(parse_duration(value)) if isinstance(value, str) else count(least=0).holds(value)
+
+
+POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
+_TEMPERATURE = Rule("from 0.01 to 100", lambda value: 0.01 <= value <= 100)
+_INTERVAL = Rule(f"a number of steps up to {MOST:,}, or a time such as 10m", _is_interval)
+_Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
+steps_option = functools.partial(option, heading="Steps")
+teacher_option = functools.partial(option, heading="Learning from a teacher")
+_checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteppingSettings(BatchSettings):
+    distill_temp: Annotated[float, _TEMPERATURE] = teacher_option(
+        1.0, "--distill-temp", "Divides the teacher's and the student's logits in the KL divergence."
+    )
+    #: It is rounded to whole windows.
+    batch_size: Count = steps_option(
+        None, "-b --batch-size", "Tokens in an optimizer step.  [default: one window]", not_for="lbfgs"
+    )
+    #: A number is seconds. More than 10¹² is no limit.
+    max_time: Annotated[float | str | None, _parse_steps_or_time, CHANGEABLE] = steps_option(
+        None, "--max-time TIME", "Shorten the run and its schedule to end in a time, such as 8h."
+    )
+    micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
+        None, "-ub --ubatch-size", "Tokens in memory at once.  [default: what fits, about 512]"
+    )
+    recompute: bool | None = machine_option(
+        None,
+        "--recompute/--no-recompute",
+        "Save memory by computing activations twice.  [default: if needed]",
+    )
+    eval_every: _Every = judging_option(
+        None,
+        "--eval-every STEPS|TIME",
+        "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
+    )
+    log: File = judging_option(None, "--log FILE", "Write a JSON line for each step.")
+    #: If either of these two is given, the last checkpoint outlasts the run.
+    checkpoint_dir: File = _checkpoints(
+        None,
+        "--checkpoint-dir FOLDER",
+        "Where checkpoints go.  [default: the output's name plus .checkpoints]",
+    )
+    checkpoint_every: _Every = _checkpoints(
+        None, "--checkpoint-every STEPS|TIME", "Write a checkpoint so often; 0 is never.  [default: 10m]"
+    )
+    resume: bool = _checkpoints(False, "--resume", "Go on from the checkpoint, if there is one.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("max_time", Rule("a time such as 8h or 90m", lambda _: self.max_seconds > 0))
+
+    @property
+    def asks_for_checkpoints(self) -> bool:
+        return self.checkpoint_every != 0 and (self.checkpoint_every, self.checkpoint_dir) != (None, None)
+
+    @property
+    def max_seconds(self) -> float:
+        if isinstance(self.max_time, str):
+            return parse_duration(self.max_time) or 0
+        return math.inf if self.max_time is None or self.max_time > MOST else self.max_time
