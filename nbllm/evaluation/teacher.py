@@ -38,7 +38,8 @@ def _real_tokens(model: ModelFile) -> list[str]:
 def open_teacher(name: PathLike, student: ModelFile, settings: ModelSettings) -> Candidate:
     """A model, or an adapter of the student."""
     teacher = open_compared(name, student, settings, pairs_tokens=False)
-    if cause := vocabulary_difference(_real_tokens(student), _real_tokens(teacher.file)):
+    cause = vocabulary_difference(student.get_list(TOKENS, str), teacher.file.get_list(TOKENS, str))
+    if cause and _real_tokens(student) != _real_tokens(teacher.file):
         raise NbllmError(
             f"The teacher {os.fspath(name)} has another vocabulary than {student.name} ({cause}), so their "
             "predictions cannot be compared. Let it write the replies instead, with "

@@ -28,6 +28,9 @@ from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
+#: Beside the scales of blocks, a vector learns so many times as fast for its size. Every token informs it.
+VECTOR_RATE = 2
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -171,7 +174,7 @@ class Weights(Mapping[str, Tensor]):
 
     def _relative(self, name: str, stored: StoredTensor) -> Relative:
         values = stored.floats()
-        unit = 2.0 ** int(np.frexp(np.abs(values).mean())[1])
+        unit = VECTOR_RATE * 2.0 ** int(np.frexp(np.abs(values).mean())[1])
         return Relative(self._tensor(name, StoredTensor.of(values / unit)), stored.shape, unit)
 
 

@@ -99,6 +99,11 @@ class TrainingData:
         """The rest is neither scored nor trained on."""
         self.held_out = self.scored["held-out"] = self.held_out.first(windows)
 
+    def reverse_order(self) -> None:
+        """A rounding draws the windows that begin the first epoch. After this, they end it."""
+        forwards = self._order
+        self._order = functools.lru_cache(maxsize=1)(lambda epoch: forwards(epoch)[::-1])
+
     def windows_of_step(self, done: int) -> Sequence[int]:
         """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
         epoch, step = divmod(done, self.steps_per_epoch)

@@ -52,8 +52,8 @@ from nbllm.training.teaching import plan_teacher
 log = logging.getLogger(__name__)
 
 #: For a file of 4.5 bits a weight. Each bit more halves the rounding error, and so the rate.
-RATE = 1e-3
-WARMUP = 0.03
+RATE = 1.5e-4
+WARMUP = 0.1
 #: Of the tokens, where the data is narrow.
 GENERAL_SHARE = 0.2
 
@@ -77,18 +77,21 @@ class _RoundingDescription(Struct):
     source: str
 
 
+def _matrices(task: Task) -> list[str]:
+    """Not the head or the embedding, most of whose rows a run sees too seldom to learn anything but noise."""
+    return list(filter(task.needs_rounding, Body(Weights(task.plain)).blocks.linear_weights))
+
+
 def default_rate(task: Task) -> float:
-    rounded = [x for name, x in task.plain.tensors.items() if task.needs_rounding(name)]
-    bits = 8 * sum(x.nbytes for x in rounded) / sum(math.prod(x.shape) for x in rounded)
+    matrices = [task.plain.tensors[name] for name in _matrices(task)]
+    bits = 8 * sum(x.nbytes for x in matrices) / sum(math.prod(x.shape) for x in matrices)
     return float(f"{RATE * 2 ** (4.5 - bits):.2g}")
 
 
 def _tuning(task: Task) -> Tuning:
-    """An embedding that is not the head stays as it is, as each of its rows would be seen too seldom."""
-    body = Body(Weights(task.plain))
-    matrices = filter(task.needs_rounding, [*body.blocks.linear_weights, body.head.weight.name])
-    vectors = (name for name in body.blocks.vectors if task.plain.tensors[name].dtype is DType.F32)
-    return Tuning(trained=frozenset([*matrices, *vectors]), keeps_types=True)
+    vectors = Body(Weights(task.plain)).blocks.vectors
+    in_float32 = (name for name in vectors if task.plain.tensors[name].dtype is DType.F32)
+    return Tuning(trained=frozenset([*_matrices(task), *in_float32]), keeps_types=True)
 
 
 def _run_settings(task: Task, teacher: Candidate, given: RoundingSettings) -> FinetuneSettings:
@@ -115,10 +118,8 @@ class Distillation:
             raise SettingError("steps", "needs data to train on: give -f")
         if not data.held_out:
             raise SettingError("steps", "needs held-out data to choose the best step: see -val-split")
-        if not any(map(task.needs_rounding, task.exact.tensors)):
-            raise SettingError(
-                "steps", "trains the tensors that are rounded to a quantized type, and none is"
-            )
+        if not _matrices(task):
+            raise SettingError("steps", "trains the layers that are rounded to a quantized type, and none is")
         self._task, self._data, self._given = task, data, given
         self._settings = _run_settings(task, teacher, given)
         self._teacher = Teacher(teacher, given.distill_temp, weight=1.0)
@@ -142,6 +143,7 @@ class Distillation:
             *corpora, tokenizer.bos, data.context, settings, replay=replay, teacher=self._teacher
         )
         training.hold_out_only(len(data.held_out))
+        training.reverse_order()  # the windows that the rounding has fitted have the least to teach
         return Inputs(
             weights=weights,
             tokenizer=tokenizer,

@@ -9,6 +9,7 @@ from tests.support import GPT2, NBLLM, SMOLLM, run
 MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m"), "gpt2": (GPT2, "f32")}
 MODELS |= {"instruct-f32": (f"{SMOLLM}-Instruct", "f32"), "instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m")}
 MODELS |= {"instruct-q4_0": (f"{SMOLLM}-Instruct", "q4_0"), "1b-q4": ("1b", "q4_k_m")}
+MODELS |= {"distilgpt2": ("distilbert/distilgpt2", "f32")}
 
 
 def model_in(folder, name):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NBLLM
+from tests.support import NBLLM, TINY
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
@@ -36,6 +37,17 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, 
     assert (process.returncode, result["status"], result["output"]) == (code, "cancelled", None)
     assert f"add --resume --steps {result['steps']}." in stderr
     assert json.loads(nbllm(f"{line} --resume --steps {result['steps']}").stdout)["status"] == "completed"
+
+
+def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
+    line = f"quantize -m {TINY} -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
+    with started(line, until="step 1/") as process:
+        process.send_signal(signal.SIGINT)
+        stderr = process.communicate()[1]
+    assert process.returncode == 130
+    assert "Stopped. No result was written, and out.gguf.checkpoints has a checkpoint of step" in stderr
+    flags = re.search(r"add (--resume --steps \d+)\.", stderr)[1]
+    assert "Wrote out.gguf" in nbllm(f"{line} {flags}").stdout
 
 
 def test_a_second_signal_stops_at_once(nbllm):

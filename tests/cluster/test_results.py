@@ -36,6 +36,7 @@ TRAININGS = {
     "chosen layers": replace(SGD, last_layers=1, momentum=0.5, weight_decay=0.1),
     "lora": replace(SGD, lora_rank=3),
     "accumulated": replace(SGD, batch_size=7 * 32, micro_batch_size=32, recompute=True, grad_clip=0.5),
+    "taught": replace(SGD, teacher=TINY, distill_weight=0.5, distill_temp=2, micro_batch_size=32),
     "uneven masks": replace(SGD, val_split=0, shuffle=False),
 }
 STATES = {"adamw": ADAMW, "adamw8bit": replace(ADAMW, optimizer="adamw8bit", dtype="bf16")}

@@ -137,6 +137,26 @@ def caches():
     return lambda random: random.choice([logits, logits, prompt, prompt, tokens])(random)
 
 
+def distilling_caches():
+    """A teacher's states, and the rounding that quantize --steps begins with."""
+    _basics()
+    settings = nbllm.QuantizeSettings(type="q4_0", context=16, val_split=0.4, steps=2, threads=1, devices=())
+    no_general_text = mock.patch("nbllm.quantizing.calibration._prompts", lambda *_: [])  # which is slow
+    with no_general_text:
+        nbllm.quantize(MODEL, TEXT, OUT, replace(settings, checkpoint_dir="sound"))
+
+    def case(random):
+        shutil.rmtree(folder := Path(f"{OUT}.checkpoints"), ignore_errors=True)
+        shutil.copytree("sound", folder)
+        pattern, kind = random.choice([("teacher-*", "teacher_cache"), ("rounded.cache", "rounding_cache")])
+        (sound,) = Path("sound").glob(pattern)
+        damage_snapshot(random, sound, folder / sound.name, kind)
+        with no_general_text:
+            nbllm.quantize(MODEL, TEXT, OUT, settings)
+
+    return case
+
+
 def data_sets():
     _basics()
     sound = {name: x.encode() if isinstance(x, str) else x for name, x in FILES.items()}
@@ -175,5 +195,6 @@ def data_sets():
 
 
 TARGETS = {
-    each.__name__: each for each in (models, adapters, importance_matrices, checkpoints, caches, data_sets)
+    each.__name__: each
+    for each in (models, adapters, importance_matrices, checkpoints, caches, distilling_caches, data_sets)
 }
