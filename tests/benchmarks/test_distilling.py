@@ -112,7 +112,6 @@ def test_memory_beside_training_every_weight(texts):
     distilling = command(texts, "quantize", "f32", f"{flags} --type q4_0")["distillation"]
     full = command(texts, "finetune", "f32", flags)
     peaks = [each["peak_memory_mib"] for each in (distilling, full)]
-    print(
-        f"\n{peaks[0]:,.0f} MiB, with {distilling['planned_memory_mib']:,.0f} planned, against {peaks[1]:,.0f}"
-    )
+    planned = distilling["planned_memory_mib"]
+    print(f"\n{peaks[0]:,.0f} MiB, with {planned:,.0f} planned, against {peaks[1]:,.0f}")
     assert peaks[0] <= 0.6 * peaks[1]

@@ -14,7 +14,7 @@ NUMBER = r"\d+\.\d+"
 
 
 @pytest.mark.parametrize(
-    "guide", ["adapt-to-a-text", "from-a-csv-to-a-measured-model", "choose-a-quantization"]
+    "guide", ["adapt-to-a-text", "from-a-csv-to-a-measured-model", "make-the-best-file-of-a-size"]
 )
 def test_a_guide(tmp_path, guide):
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / f"docs/guides/{guide}.md").read_text(), re.M | re.S)
