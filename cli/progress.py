@@ -30,7 +30,11 @@ def _place(progress: Progress) -> str:
 
 def _figures(progress: Progress) -> str:
     figures = []
-    if progress.phase not in ("prepare", "answer", "round", "teacher"):
+    if progress.reward is not None:
+        figures.append(f"reward {progress.reward:.3g}")
+    elif progress.ranked is not None:
+        figures += [f"loss {progress.loss:.4f}", f"ranked rightly {progress.ranked:.0%}"]
+    elif progress.phase not in ("prepare", "answer", "round", "teacher", "reference"):
         figures += [
             f"loss {progress.loss:.4f} ± {progress.stderr:.4f}",
             f"token accuracy {progress.accuracy:.1%}",
@@ -39,7 +43,7 @@ def _figures(progress: Progress) -> str:
         figures.append(f"lr {progress.learning_rate:.3g}")
     if progress.tokens_per_s:
         figures.append(f"{progress.tokens_per_s:,.0f} tokens/s")
-    if progress.tokens_per_s or progress.phase in ("answer", "round"):
+    if progress.tokens_per_s or progress.phase in ("answer", "round", "reference"):
         figures.append(f"{datetime.timedelta(seconds=round(progress.seconds_left))} left")
     return "  ".join(figures)
 

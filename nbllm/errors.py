@@ -27,6 +27,10 @@ class NotFiniteError(NbllmError):
     """A loss, a gradient or a logit is NaN or infinite."""
 
 
+class RewardError(NbllmError):
+    """A user's function has raised, or has given what is no score."""
+
+
 class WriteError(NbllmError):
     """The system refused to write a file."""
 

@@ -17,6 +17,7 @@ Phase: TypeAlias = Literal[
     "answer",
     "round",
     "teacher",
+    "reference",
 ]
 
 
@@ -37,6 +38,9 @@ class Progress:
     #: In training only. Epochs count from 1.
     epoch: int | None = None
     learning_rate: float | None = None
+    #: Of the last step: the share of its pairs that were ranked rightly, or its replies' mean reward.
+    ranked: float | None = None
+    reward: float | None = None
 
 
 OnProgress: TypeAlias = Callable[[Progress], object]

@@ -21,6 +21,7 @@ from nbllm.formats.gguf_writer import write_gguf
 
 ROOT = Path(__file__).parent.parent
 TINY, LIGHTHOUSE, HARBOUR = (ROOT / "data" / name for name in ("tiny.gguf", "lighthouse.txt", "harbour.txt"))
+PAIRS, QUESTIONS = (ROOT / "data" / name for name in ("pairs.jsonl", "questions.jsonl"))
 #: Model-written records in the shapes that people's data has.
 SHAPES = ROOT / "tests" / "datasets" / "records"
 NBLLM = [sys.executable, "-m", "nbllm_cli"]

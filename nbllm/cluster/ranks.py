@@ -48,6 +48,19 @@ class Ranks:
             raise shared
         return shared  # type: ignore[no-any-return]
 
+    def on_each(self, work: Callable[[], Value]) -> list[Value]:
+        """Every rank does this, and all get every result, or the first error."""
+        outcome: Any
+        try:
+            outcome = work()
+        except NbllmError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, NbllmError):
+                raise each
+        return outcomes
+
     def cancellable(self, callback: Callable[[Value], object] | None) -> Callable[[Value], None]:
         """If the callback raises `Cancel` on any rank, the result raises it on all."""
 

@@ -55,6 +55,8 @@ class Corpus:
         self.longest_record: int = about["longest_record"]
         #: Each file that has a sample, and the place of its first token.
         self.files: dict[str, int] = about["files"]
+        #: Where each sequence starts whose reply was rejected, or labelled false.
+        self.rejected_starts: Array = np.array(about["rejected"], np.int64)
         #: Stands for the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
 
@@ -72,6 +74,7 @@ def _write(
     tally, table, written, checksum, longest = Tally(), bytearray(), 0, 0, 0
     size, reported = sum(each.path.stat().st_size for each in files), time.monotonic()
     starts: dict[str, int] = {}
+    rejected: list[int] = []
     for number, sample in enumerate(reader.read(files, tally)):
         starts.setdefault(sample.file, written)
         for sequence in sample.sequences:
@@ -89,6 +92,8 @@ def _write(
             count, key = written - start, int.from_bytes(fingerprint.digest(), signed=True)
             table += _ROW.pack(start, count, count - 1 - context_only, number, key)
             longest = max(longest, (count - 1) * sample.is_record)
+        if sample.is_rejected:
+            rejected.append(start)
     if on_reading:
         on_reading(size, size, written)
     about = {
@@ -97,8 +102,10 @@ def _write(
         "files": starts,
         "is_one_text": reader.is_one_text(files),
         "longest_record": longest,
+        "rejected": rejected,
+        "digest": hashlib.sha256(table + np.array(rejected, "<i8").tobytes()).hexdigest(),
     }
-    description = json.dumps(about | {"digest": hashlib.sha256(table).hexdigest()}).encode()
+    description = json.dumps(about).encode()
     for part in (table, description, struct.pack("<Q", len(description))):
         file.write(part)
         checksum = zlib.crc32(part, checksum)
@@ -117,6 +124,7 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
     metadata = reader.model.metadata
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
+    chosen += [settings.asks_for, settings.preferences]
     names = [(each.name, each.verbatim, each.notices) for each in files]
     about = [names, vocabulary, chosen, reader.template.setup, sorted(reader.finder.endings.untrained)]
     digest.update(json.dumps([*about, reader.is_one_text(files) or reader.limit], default=str).encode())

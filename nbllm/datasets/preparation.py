@@ -15,6 +15,7 @@ from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.progress import OnProgress, Progress
 from nbllm.settings import InputSettings, TextSettings
+from nbllm.settings.base import options_of
 from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT, MachineSettings
 from nbllm.units import format_bytes
 
@@ -73,17 +74,30 @@ def require_fields_applied(tallies: Sequence[Tally], settings: TextSettings) -> 
         raise NbllmError(f"{' '.join(flags)} fits none of the files. {found}")
 
 
+def _ordinary(reader: SampleReader, today: date) -> SampleReader:
+    given = {name: getattr(reader.settings, name) for name in options_of(TextSettings)}
+    return SampleReader(reader.model, TextSettings(**given), reader.limit, today)
+
+
 def prepare_data(
     model: ModelFile,
     groups: Sequence[Sequence[DataFile]],
     settings: TextSettings,
     on_progress: OnProgress | None,
     today: date | None = None,
+    only_scored: int | None = None,
 ) -> tuple[list[Corpus], SampleReader, int]:
-    """A corpus for each group that has files, their reader, and the context."""
+    """A corpus for each group that has files, their reader, and the context.
+
+    The group with the number `only_scored` is ordinary data, though the others are preferences or prompts.
+    """
     note_long_context(model, context := sample_limit(model, settings))
     reader = SampleReader(model, settings, context, today or date.today())
-    corpora = [load_corpus(each, reader, _reporter(on_progress, settings)) for each in groups if each]
+    corpora = []
+    for number, files in enumerate(groups):
+        if files:
+            own = _ordinary(reader, today or date.today()) if number == only_scored else reader
+            corpora.append(load_corpus(files, own, _reporter(on_progress, settings)))
     require_fields_applied([corpus.tally for corpus in corpora], settings)
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))

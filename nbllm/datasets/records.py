@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from nbllm.datasets.messages import Conversation, Turn, is_turn, tools_of, turns_in, turns_of
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
+from nbllm.datasets.pairs import prompt_once, sides_of
 from nbllm.datasets.probes import ANSWER, plain_reply
 from nbllm.datasets.values import (
     Fields,
@@ -57,6 +58,8 @@ class Pair:
 
     chosen: Conversation
     rejected: Conversation
+    #: It came as two whole texts, which no chat template is applied to.
+    is_plain_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Schema:
         #: --field completion=chosen asks for the good replies of pairs.
         self._takes_chosen = ("chosen",) in (given.get("completion"), given.get("output"))
         self._pair_prompt = given.get("prompt") or given.get("instruction") or _PAIR_PROMPT
+        self._needs_preferences = settings.preferences in ("pairs", "labels")
         if self._takes_chosen or not (settings.data_kind or given.keys() - _OPTIONAL.keys() - {"prompt"}):
             self._required["pair"] = _PAIR
 
@@ -159,6 +163,8 @@ class Schema:
             raise RecordError(f"a record should be an object, and this is {reprlib.repr(record)}")
         fields = Fields(_with_turns_parsed(record, note) if isinstance(record, Row) else record, note)
         kind = self.kind_of(fields.names)
+        if self._needs_preferences and ("chosen" in fields) != ("rejected" in fields):
+            raise RecordError(f"it has no {'rejected' if 'chosen' in fields else 'chosen'} reply")
         if kind is None:
             raise RecordError(f"its fields are {reprlib.repr(fields.names)}, and it needs {self.expected()}")
         content: Record
@@ -168,15 +174,44 @@ class Schema:
             content = _document(fields, self._required[kind]["text"], note)
         else:
             content = self._conversation(kind, fields, note)
+        if self._needs_preferences:
+            content = self._as_preference(content, note)
         if self.settings.asks_for and isinstance(content, Conversation):
             content = _with_one_reply(content, self.settings.asks_for)
         fields.finish()
         return kind, content
 
+    def is_pair(self, record: Any) -> bool:
+        """Even if it is a bad one, so that its error is that of a pair."""
+        if isinstance(record, RecordError):
+            raise record
+        if self._takes_chosen or not isinstance(record, Mapping):
+            return False
+        fields = Fields(record, lambda _: None)
+        kind = self.kind_of(fields.names)
+        return self._is_pair(kind, fields) if kind else any(name in fields for name in _PAIR)
+
+    def _as_preference(self, content: Record, note: Note) -> Pair | Labelled:
+        if isinstance(content, Pair):
+            return content
+        if self.settings.preferences == "pairs":
+            way_out = " (--objective kto trains on labelled rows)" if isinstance(content, Labelled) else ""
+            raise RecordError(f"it is no pair of a chosen and a rejected reply{way_out}")
+        if not isinstance(content, Labelled):
+            raise RecordError(
+                "it has no label of true or false, and is no pair of a chosen and a rejected reply"
+            )
+        replies = content.conversation.replies
+        if len(replies) > 1:
+            note(Notice("has several replies, and its label is taken to be about the last", logging.INFO))
+        return replace(content, conversation=replace(content.conversation, replies=replies[-1:]))
+
     def _is_pair(self, kind: str, fields: Fields) -> bool:
         """Some data sets have the chosen reply in the usual fields too, and those are read as usual."""
         if kind == "pair" or "pair" not in self._required or not all(name in fields for name in _PAIR):
             return kind == "pair"
+        if self._needs_preferences or kind == "prompt":
+            return True
         if kind in ("messages", "sharegpt"):
             (names,) = self._required[kind].values()
             name = next(name for name in names if name in fields)
@@ -188,16 +223,22 @@ class Schema:
         name = next((name for name in self._pair_prompt if name in fields), None)
         prompt = turns_in(fields.take(name), "user", name, note) if name else []
         chosen = turns_in(fields.take("chosen"), "assistant", "chosen", note)
-        prompt, chosen = _prompt_once(prompt, chosen, note)
-        good = self._assembled(prompt, chosen, fields, note)
-        if self._takes_chosen:
-            note(reinterpreted("has a chosen and a rejected reply, and only the chosen one trains"))
+        if self._takes_chosen or self.settings.preferences == "chosen":
+            level = logging.INFO if self._takes_chosen else logging.WARNING
+            note(reinterpreted("has a chosen and a rejected reply, and only the chosen one is used", level))
             fields.take("rejected")
-            return good
-        rejected = _prompt_once([], turns_in(fields.take("rejected"), "assistant", "rejected", note), note)[1]
-        before = good.messages[: len(good.messages) - len(chosen)]
-        messages = before + [turn.message for turn in rejected]
-        return Pair(good, replace(good, messages=messages, replies=list(range(len(before), len(messages)))))
+            return self._assembled(*prompt_once(prompt, chosen, note), fields, note)
+        rejected = turns_in(fields.take("rejected"), "assistant", "rejected", note)
+        prompt, chosen, rejected, is_plain_text = sides_of(prompt, chosen, rejected, note)
+        context = self._assembled(prompt, [], fields, note)
+
+        def answered(side: list[Turn], name: str) -> Conversation:
+            replies = [len(context.messages) + at for at, turn in enumerate(side) if _is_reply(turn)]
+            if not replies:
+                raise RecordError(f"its {name} reply is empty")
+            return replace(context, messages=context.messages + [x.message for x in side], replies=replies)
+
+        return Pair(answered(chosen, "chosen"), answered(rejected, "rejected"), is_plain_text)
 
     def _conversation(self, kind: str, fields: Fields, note: Note) -> Conversation | Labelled:
         prompt: list[Turn] = []
@@ -214,8 +255,12 @@ class Schema:
             prompt = turns_in(_take_first(fields, asked_as), "user", asked, note)
             rest = turns_in(_take_first(fields, answered_as), "assistant", answered, note)
         conversation = self._assembled(prompt, rest, fields, note)
-        for name in _LABELS:
-            if (is_good := as_flag(fields.peek(name))) is not None:
+        # A row that has only a prompt keeps its label, for a function to check the reply against.
+        for name in _LABELS if conversation.replies or not self.settings.asks_for else ():
+            label = fields.peek(name)
+            if self._needs_preferences and label in (0, 1, "0", "1"):  # elsewhere a number may be a class
+                label = bool(int(label))
+            if (is_good := as_flag(label)) is not None:
                 fields.take(name)
                 return Labelled(conversation, is_good)
         return conversation
@@ -305,16 +350,6 @@ def _variables(value: Any, note: Note) -> dict[str, Any]:
         raise RecordError(f"chat_template_kwargs should be an object, and is {reprlib.repr(value)}")
     note(_VARIABLES)
     return variables
-
-
-def _prompt_once(prompt: list[Turn], reply: list[Turn], note: Note) -> tuple[list[Turn], list[Turn]]:
-    """A pair's reply may come as a whole conversation, which then repeats the prompt."""
-    if reply[0].message["role"] == "assistant":
-        return prompt, reply
-    repeated = [turn.message["content"] for turn in reply]
-    if any(turn.message["content"] not in ("", *repeated) for turn in prompt):
-        note(Notice("has a prompt that is not used, as its chosen reply is a conversation with another"))
-    return reply[:-1], reply[-1:]
 
 
 def _as_column(value: Any) -> list[Any] | None:

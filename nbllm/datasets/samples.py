@@ -5,7 +5,8 @@ import itertools
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,10 +34,14 @@ Work = TypeVar("Work")
 #: Records are rendered and tokenized in batches of at most this size.
 BATCH_RECORDS, BATCH_CHARACTERS = 256, 2**18
 _KIND_NAMES = {"completion": "prompt/completion", "sharegpt": "ShareGPT", "alpaca": "Alpaca"}
+_PLAIN_PAIR = "pair of texts"
 _INVALID = reinterpreted("is invalid and skipped", logging.WARNING)
 _EMPTY = Notice("is left out for having no text, no prompt or no reply")
 _CUT = Notice("is cut at a turn to fit a window; a larger -c keeps more")
 _LONG = Notice("is left out because the first reply does not fit a window; a larger -c keeps more")
+_LONG_PAIR = Notice(
+    "is left out because one of its two replies does not fit a window; a larger -c keeps more"
+)
 _UNREACHABLE = Notice("is left out because the chat template's prompt does not lead to the reply")
 _BAD = reinterpreted(
     "is labelled false and left out; only the rows that are labelled true train", logging.WARNING
@@ -54,6 +59,8 @@ class Sample:
     sequences: Sequence[Iterable[Array]]
     is_record: bool = True
     last_reply: "LastReply | None" = None
+    #: Its last sequence has a reply that was rejected, or labelled false.
+    is_rejected: bool = False
 
 
 class LastReply(NamedTuple):
@@ -84,6 +91,14 @@ class _Item:
     notices: list[Notice] = field(default_factory=list)
     error: Exception | None = None
     last_reply: LastReply | None = None
+    #: A pair's other reply, which goes the same way.
+    rejected: "_Item | None" = None
+    is_bad: bool = False
+
+
+def _chats(items: list[_Item]) -> list[tuple[_Item, Conversation]]:
+    sides = (side for item in items for side in (item, item.rejected) if side)
+    return [(side, side.content) for side in sides if isinstance(side.content, Conversation)]
 
 
 class SampleReader:
@@ -193,12 +208,12 @@ class SampleReader:
                 yield from self._samples(file, layout, items, encoder.result(), tally)
 
     def _start_rendering(self, items: list[_Item]) -> Callable[[], list[Rendered]]:
-        return self.finder.start([item.content for item in items if isinstance(item.content, Conversation)])
+        return self.finder.start([chat for _, chat in _chats(items)])
 
     def _start_encoding(
         self, items: list[_Item], rendered: list[Rendered], thread: ThreadPoolExecutor
     ) -> Future[ReplyEncoder]:
-        chats = [item for item in items if isinstance(item.content, Conversation)]
+        chats = [item for item, _ in _chats(items)]
         for item, ready in zip(chats, rendered, strict=True):
             self._find_replies(item, ready)
         parse_special = self.template.exists or self.settings.parse_special
@@ -215,12 +230,18 @@ class SampleReader:
             item.error = error
             return item
         if isinstance(content, Pair):
-            raise NbllmError(
-                f"{item.origin} is a preference pair, with a chosen and a rejected reply. nbllm does not "
-                "train on preferences. To use the chosen replies alone, give --field completion=chosen."
-            )
+            if self.settings.preferences == "refused":
+                raise NbllmError(
+                    f"{item.origin} is a preference pair, and the data does not begin with one. Give "
+                    "--objective dpo if it is all pairs, or --objective sft to use the chosen replies alone."
+                )
+            item.kind = _PLAIN_PAIR if content.is_plain_text else item.kind
+            rejected = self.finder.fitted(content.rejected, item.notices.append)
+            item.rejected = replace(item, content=rejected, replies=[])
+            content = content.chosen
         if isinstance(content, Labelled):
-            if not content.is_good:
+            item.is_bad = not content.is_good and self.settings.preferences == "labels"
+            if not (content.is_good or item.is_bad):
                 item.notices.append(_BAD)
                 return item
             content = content.conversation
@@ -237,6 +258,8 @@ class SampleReader:
     ) -> Iterator[Sample]:
         for item in items:
             sequences = self._tokenized(item, encoder)
+            if item.rejected:
+                sequences = _paired(item, sequences, self._tokenized(item.rejected, encoder))
             if not sequences:
                 tally.left_out.append(item.number)
             if item.error:
@@ -247,10 +270,11 @@ class SampleReader:
             for notice in dict.fromkeys(item.notices):
                 tally.note(notice, item.origin)
             if sequences:
-                yield Sample(file.name, item.origin, sequences, last_reply=item.last_reply)
+                is_rejected = item.is_bad or item.rejected is not None
+                yield Sample(file.name, item.origin, sequences, True, item.last_reply, is_rejected)
 
     def _kind_name(self, kind: str) -> str:
-        if kind == "text":
+        if kind in ("text", _PLAIN_PAIR):
             return kind
         way = "through the chat template" if self.template.exists else "with no chat template"
         return f"{_KIND_NAMES.get(kind, kind)} ({way})"
@@ -263,6 +287,8 @@ class SampleReader:
         tally.note(_INVALID, f"{item.origin}: {cause}")
 
     def _replies(self, item: _Item, chat: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
+        if item.kind == _PLAIN_PAIR:
+            return self.finder.untemplated(chat, False, note)
         if self.template.exists:
             return self.finder.replies(chat, ready, note)
         roles = [message["role"] for message in chat.messages if message["role"] != "system"]
@@ -311,6 +337,24 @@ class SampleReader:
         return [[tokens] for tokens in sequences]
 
 
+def _paired(item: _Item, chosen: list[list[Array]], rejected: list[list[Array]]) -> list[list[Array]]:
+    """A pair is used whole or not at all. Its two items have one list of notices."""
+    assert item.rejected
+    item.error = item.error or item.rejected.error
+    if _CUT in item.notices or _LONG in item.notices:
+        item.notices[:] = [*(each for each in item.notices if each not in (_CUT, _LONG)), _LONG_PAIR]
+        return []
+    if not (chosen and rejected):
+        return []
+    if len(chosen) + len(rejected) > 2:
+        item.error = RecordError(
+            "a side has several replies, and the chat template rewrites the earlier ones"
+        )
+    elif np.array_equal(chosen[0][0], rejected[0][0]):
+        item.error = RecordError("its chosen and rejected replies are the same")
+    return [] if item.error else chosen + rejected
+
+
 def _one_ahead(started: Iterable[Work]) -> Iterator[Work]:
     """Gives each only once the next has been started."""
     waiting: list[Work] = []
@@ -330,3 +374,14 @@ def _in_batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def begins_with_pair(file: DataFile, settings: TextSettings) -> bool:
+    """By the first of its records that is of any kind."""
+    if (layout := format_of(file, settings)) == "text":
+        return False
+    schema, records = records_of(file, layout, settings, Tally())
+    for _, record in itertools.islice(records, BATCH_RECORDS):
+        with suppress(RecordError):
+            return schema.is_pair(record)
+    return False

@@ -1,5 +1,6 @@
 """Divides data into the part that a job learns from and the part that it holds out."""
 
+import hashlib
 import logging
 
 import numpy as np
@@ -27,9 +28,39 @@ def split(corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int) ->
     elif corpus.is_one_text:
         training, held_out = _split_text(corpus, share)
     else:
-        training, held_out = _split_samples(corpus, share, seed)
+        training, held_out = _split_groups(
+            corpus.sequences, corpus.sequences["sample"], share, seed, "sample"
+        )
     _warn_of_overlap(training, held_out)
     return training, held_out
+
+
+def _prompt_keys(corpus: Corpus) -> Array:
+    """For each sequence, a number that stands for its tokens before the first target."""
+    keys = []
+    for start, count in corpus.sequences[["start", "tokens"]].tolist():
+        marked = corpus.read(start, count)
+        prompt = marked[: (marked >= 0).argmax()]
+        keys.append(int.from_bytes(hashlib.blake2b(prompt.data, digest_size=8).digest(), signed=True))
+    samples = corpus.sequences["sample"]
+    return np.array(keys, np.int64)[np.searchsorted(samples, samples)]
+
+
+def split_by_prompt(
+    corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int
+) -> tuple[Array, Array]:
+    """The same, but no prompt is in both parts unless `val_corpus` repeats it."""
+    keys = _prompt_keys(corpus)
+    if val_corpus is None:
+        return _split_groups(corpus.sequences, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
+    held_out = np.unique(_prompt_keys(val_corpus))
+    if repeated := int(np.isin(held_out, keys).sum()):
+        log.warning(
+            "%s of the %s held-out prompts also occur in training, so the verdict will look too good.",
+            f"{repeated:,}",
+            f"{len(held_out):,}",
+        )
+    return corpus.sequences, val_corpus.sequences
 
 
 def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
@@ -46,11 +77,13 @@ def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
     return parts[:1], parts[1 : 1 + bool(held_out)]
 
 
-def _split_samples(corpus: Corpus, share: float, seed: int) -> tuple[Array, Array]:
-    sequences = corpus.sequences
-    sizes = np.bincount(sequences["sample"], sequences["tokens"])
+def _split_groups(sequences: Array, groups: Array, share: float, seed: int, noun: str) -> tuple[Array, Array]:
+    """`groups` has a number for each sequence. Those with the same one stay together."""
+    sizes = np.bincount(groups, sequences["tokens"])
     if share and len(sizes) == 1:
-        log.warning("There is only one sample, so nothing is held out. --val-file names other data to score.")
+        log.warning(
+            "There is only one %s, so nothing is held out. --val-file names other data to score.", noun
+        )
     count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
     order = np.random.default_rng(seed).permutation(len(sizes))
     # One huge document among small ones must not take most of the text out of training.
@@ -61,7 +94,7 @@ def _split_samples(corpus: Corpus, share: float, seed: int) -> tuple[Array, Arra
             "Samples are held out whole, which takes %.0f%% of the tokens. See -val-split and --val-file.",
             100 * sizes[chosen].sum() / sizes.sum(),
         )
-    is_held_out = np.isin(sequences["sample"], chosen)
+    is_held_out = np.isin(groups, chosen)
     return sequences[~is_held_out], sequences[is_held_out]
 
 

@@ -88,6 +88,12 @@ class Windows:
         return cls(tokens, bos, segments, _best_fit(segments["inputs"], context))
 
     @classmethod
+    def by_sample(cls, tokens: Tokens, sequences: Array, bos: int | None, context: int) -> "Windows":
+        """Each has one sample, whose sequences must each fit the context."""
+        samples = np.unique(sequences["sample"], return_inverse=True)[1]
+        return cls(tokens, bos, _cut(sequences, context, context, once=False), samples)
+
+    @classmethod
     def chunks(cls, tokens: Tokens, bos: int | None, context: int) -> "Windows":
         """llama-perplexity's: whole ones only, each scored on its second half."""
         numbers = np.arange(len(tokens) // context)
@@ -170,9 +176,12 @@ class Windows:
         untried = range(fitting + 1, min(2 * fitting, len(windows) + 1))
         return fitting + bisect.bisect_left(untried, True, key=overflows)
 
+    def rows_of(self, windows: Iterable[int]) -> list[int]:
+        """The places of their segments in the table."""
+        return [row for at in windows for row in range(self._bounds[at], self._bounds[at + 1])]
+
     def segments(self, windows: Iterable[int]) -> list[Segment]:
-        rows = (row for at in windows for row in self.table[self._bounds[at] : self._bounds[at + 1]])
-        return list(map(self.segment, rows))
+        return list(map(self.segment, self.table[self.rows_of(windows)]))
 
     def segment(self, row: Any) -> Segment:
         marked = self.tokens.read(int(row["start"]), int(row["inputs"]) + 1)

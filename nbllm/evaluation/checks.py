@@ -1,13 +1,7 @@
 """The checks that score a reply, and the answers that they give."""
 
-import inspect
 import json
-import math
-import numbers
-import os
 import re
-import reprlib
-import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -15,6 +9,7 @@ from typing import Any, TypeAlias
 
 from nbllm.datasets.questions import Question
 from nbllm.errors import NbllmError
+from nbllm.evaluation.reward_function import RewardFunction
 from nbllm.settings.checks import Check, function_of
 
 #: Gets the question, the reply and its tokens.
@@ -88,57 +83,24 @@ _COMPARISONS: dict[str, Callable[[str, str], bool]] = {
 }
 
 
-def name_of(check: Check) -> str:
-    return check if isinstance(check, str) else getattr(check, "__name__", "the function")
+def is_function(check: Check) -> bool:
+    return callable(check) or bool(function_of(check)[1])
 
 
-def _loaded(check: str) -> Callable[..., Any]:
-    path, name = function_of(check)
-    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
-        raise NbllmError(f"--check {check}: there is no file {path}.")
-    try:
-        function = runpy.run_path(path).get(name)
-    except (Exception, SystemExit) as error:
-        raise NbllmError(f"--check {check}: loading {path} raised {type(error).__name__}: {error}") from None
-    if not callable(function):
-        raise NbllmError(f"--check {check}: {path} has no function {name}.")
-    return function  # type: ignore[no-any-return]
-
-
-def _by_function(function: Callable[..., Any], name: str, questions: Sequence[Question]) -> Scoring:
-    """It is called as TRL calls a reward function, but for one row at a time, so that an error has a row."""
-    columns = dict.fromkeys(key for each in questions for key in each.record if key != "prompt")
-    parameters = inspect.signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-
+def _by_function(function: RewardFunction) -> Scoring:
     def score(question: Question, reply: str, tokens: list[int]) -> float:
-        row = {key: question.record.get(key) for key in columns}
-        row |= {"prompts": question.text, "completions": reply, "completion_ids": tokens}
-        if question.is_conversational:
-            row |= {"prompts": question.messages, "completions": [{"role": "assistant", "content": reply}]}
-        try:
-            result = function(
-                **{key: [value] for key, value in row.items() if takes_any or key in parameters}
-            )
-        except (Exception, SystemExit) as error:
-            raise NbllmError(f"{question.origin}: {name} raised {type(error).__name__}: {error}") from None
-        values = result.tolist() if hasattr(result, "tolist") else result
-        value = values[0] if isinstance(values, list | tuple) and len(values) == 1 else None
-        value = value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise NbllmError(
-                f"{question.origin}: {name} returned {reprlib.repr(result)}. "
-                "It must return a list with one finite number for each completion."
-            )
-        return float(value)
+        (value,) = function(question, [reply], [tokens])
+        if value is None:
+            raise function.refusal(question, [None])
+        return value
 
     return score
 
 
-def scoring_for(check: Check, questions: Sequence[Question]) -> Scoring:
+def scoring_for(check: Check, questions: Sequence[Question], flag: str = "--check") -> Scoring:
     """Whatever can be wrong with a check is found now, before any reply is written."""
-    if callable(check) or function_of(check)[1]:
-        scoring = _by_function(check if callable(check) else _loaded(check), name_of(check), questions)
+    if callable(check) or is_function(check):
+        scoring = _by_function(RewardFunction(check, questions, flag))
         for question in questions[:1]:
             scoring(question, question.expected or "", [])
         return scoring
@@ -150,13 +112,11 @@ def scoring_for(check: Check, questions: Sequence[Question]) -> Scoring:
     for question in questions:
         if question.expected is None:
             raise NbllmError(
-                f"{question.origin} has no reply for --check {check} to compare with. "
+                f"{question.origin} has no reply for {flag} {check} to compare with. "
                 "Name its field with --field completion=NAME, or choose another check."
             )
         if check == "number" and _last_number(question.expected) is None:
-            raise NbllmError(
-                f"{question.origin}: its reply has no number for --check number to compare with."
-            )
+            raise NbllmError(f"{question.origin}: its reply has no number for {flag} number to compare with.")
     return lambda question, reply, _: float(_COMPARISONS[check](question.expected or "", reply))
 
 

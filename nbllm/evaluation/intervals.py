@@ -41,7 +41,7 @@ def mean_with_interval(sums: Array, counts: Array) -> tuple[float, Interval | No
     return mean, (mean - margin, mean + margin)
 
 
-def wilson_interval(hits: int, count: int) -> Interval:
+def wilson_interval(hits: float, count: int) -> Interval:
     middle, share = hits + _Z**2 / 2, hits * (count - hits) / count
     margin = _Z * math.sqrt(share + _Z**2 / 4)
     return max(0.0, (middle - margin) / (count + _Z**2)), min(1.0, (middle + margin) / (count + _Z**2))

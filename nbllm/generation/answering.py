@@ -8,10 +8,10 @@ from nbllm.datasets.questions import Question
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.checks import Answer, Scoring
 from nbllm.generation.generator import load_generator
-from nbllm.generation.sampling import Sampler
+from nbllm.generation.sampling import Chooser, greedy_sampler
 from nbllm.models.weights import Weights
 from nbllm.progress import OnProgress, Progress
-from nbllm.settings import GenerateSettings, MachineSettings
+from nbllm.settings import MachineSettings
 from nbllm.text.tokenizer import Tokenizer
 
 
@@ -21,7 +21,7 @@ def write_replies(
     limit: int,
     tokenizer: Tokenizer,
     settings: MachineSettings,
-    samplers: Sequence[Sampler] | None = None,
+    samplers: Sequence[Chooser] | None = None,
     on_progress: OnProgress | None = None,
     quietly: bool = True,
 ) -> list[list[int]]:
@@ -39,7 +39,7 @@ def write_replies(
             left = (time.perf_counter() - started) / done * (len(prompts) - done)
             on_progress(Progress(phase="answer", done=done, total=len(prompts), seconds_left=left))
 
-    samplers = samplers or [Sampler(GenerateSettings(temperature=0), tokenizer.suppressed_ids)] * len(prompts)
+    samplers = samplers or [greedy_sampler(tokenizer)] * len(prompts)
     return generator.continuations(prompts, samplers, limit, tokenizer.end_ids, on_ended)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nbllm.dtypes import Array
+from nbllm.dtypes import Array, DType
 from nbllm.errors import NotFiniteError
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph
@@ -20,6 +20,8 @@ from nbllm.runtime.program import Program
 
 #: A pass takes the smallest of these numbers of rows that holds its tokens.
 PASS_SIZES = (1, 4, 16, 32, 64, 128, 256)
+#: The graph that copies keys and values from one slot to another, and the tokens that it takes at a time.
+COPY, COPIED_ROWS = "copy", 64
 
 
 class Row(NamedTuple):
@@ -53,6 +55,16 @@ class Decoder:
         self.sizes = [size for size in PASS_SIZES if size <= most]
         for size in self.sizes:
             self._add(f"decode {size}", Body(weights, size, context, replace(self.cache, is_decoding=True)))
+        self._sources, self._places = (
+            Tensor(name, (COPIED_ROWS,), DType.I32, Role.INPUT) for name in ("copied_from", "copied_to")
+        )
+        #: It can read a prompt for one slot, and copy it to others.
+        self.shares_prompts = slots > 1 and rows > 1
+        if self.shares_prompts:
+            self.graphs[COPY] = graph = Graph()
+            for name, table in self.cache.tensors.items():
+                copied = graph.apply(ops.GetRows(), table, self._sources, name=f"copy of {name}")
+                self.cache.extended(graph, name, copied, self._places)
 
     def _add(self, name: str, body: Body) -> None:
         hidden = body.hidden
@@ -72,15 +84,33 @@ class Decoder:
         positions, firsts = past + np.arange(self.rows), np.full(self.rows, slot * self.context)
         return np.asarray(self._run(program, "prompt", tokens, positions, firsts, [0])[0])
 
+    def copy(self, program: Program, source: int, slot: int, positions: range) -> None:
+        """Gives `slot` the keys and values that the slot `source` has at those positions."""
+        for start in positions[::COPIED_ROWS]:
+            copied = start + np.arange(COPIED_ROWS, dtype=np.int32)
+            is_token = copied < positions.stop
+            for tensor, first in (
+                (self._sources, source * self.context),
+                (self._places, slot * self.context),
+            ):
+                program.write(tensor, np.where(is_token, first + copied, self.cache.rows - 1))
+            program.run(COPY)
+
+    def graph_for(self, rows: int) -> str:
+        return f"decode {next(size for size in self.sizes if size >= rows)}"
+
     def decode(self, program: Program, rows: Sequence[Row], wanted: Sequence[int]) -> Array:
         """Adds each row's token to its slot, and gives the logits that follow the `wanted` rows.
 
         All keys and values are written before any is read, so a row may follow another of the same pass.
         """
-        size = next(size for size in self.sizes if size >= len(rows))
-        (tokens, positions, slots), padding = zip(*rows, strict=True), (0, size - len(rows))
+        graph = self.graph_for(len(rows))
+        (tokens, positions, slots), padding = (
+            zip(*rows, strict=True),
+            (0, self._passes[graph][0].rows - len(rows)),
+        )
         firsts = np.pad(np.multiply(slots, self.context), padding, constant_values=self.cache.rows - 1)
-        return self._run(program, f"decode {size}", tokens, np.pad(positions, padding), firsts, wanted)
+        return self._run(program, graph, tokens, np.pad(positions, padding), firsts, wanted)
 
     def _run(
         self,

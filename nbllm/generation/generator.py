@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nbllm.dtypes import Array
 from nbllm.generation.decoder import PASS_SIZES, Decoder, Row, is_recurrent
-from nbllm.generation.sampling import Sampler
+from nbllm.generation.sampling import Chooser, Sampler
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
 from nbllm.runtime.program import Program
@@ -81,7 +81,7 @@ class Generator:
     def continuations(
         self,
         prompts: Sequence[Sequence[int]],
-        samplers: Sequence[Sampler],
+        samplers: Sequence[Chooser],
         limit: int,
         end_ids: Collection[int] = (),
         on_ended: Callable[[int], object] = lambda _: None,
@@ -89,18 +89,21 @@ class Generator:
         """Each ends with one of `end_ids`, at `limit` tokens, or when its slot is full.
 
         A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
-        `on_ended` gets the number that have ended so far.
+        Equal prompts that follow each other are read once. `on_ended` gets the number that have ended so far.
         """
         decoder, written, ended = self._decoder, [list[int]() for _ in prompts], 0
         waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
         #: The tokens that each free slot holds.
         free: dict[int, list[int]] = {slot: [] for slot in reversed(range(decoder.slots))}
         active: dict[int, _Sequence] = {}
+        latest_slot = 0
         while waiting or active:
             while waiting and free:
                 (slot, held), sequence = free.popitem(), waiting.popleft()
                 sequence.cached = 0 if self.cache.states else shared_start(held, sequence.tokens[:-1])
-                active[slot] = sequence
+                if decoder.shares_prompts:
+                    self._share_prompt(prompts, sequence, slot, latest_slot)
+                active[slot], latest_slot = sequence, slot
             for slot, logits in self._advance(active):
                 sequence = active[slot]
                 token = samplers[sequence.number].choose(logits, sequence.tokens)
@@ -112,6 +115,18 @@ class Generator:
                 else:
                     sequence.tokens.append(token)
         return written
+
+    def _share_prompt(
+        self, prompts: Sequence[Sequence[int]], sequence: _Sequence, slot: int, latest_slot: int
+    ) -> None:
+        """The first of several equal prompts is read at once, all but its last token. The others copy it."""
+        number, missing = sequence.number, range(sequence.cached, len(sequence.tokens) - 1)
+        if number and prompts[number - 1] == prompts[number]:
+            self._decoder.copy(self.program, latest_slot, slot, missing)
+            sequence.cached = missing.stop
+        elif missing and number + 1 < len(prompts) and prompts[number + 1] == prompts[number]:
+            self._read(sequence.tokens[missing.start : missing.stop], missing.start, slot)
+            sequence.cached = missing.stop
 
     def _advance(self, active: dict[int, _Sequence]) -> list[tuple[int, Array]]:
         """Reads as many new tokens as one pass takes. Gives the next logits of each slot that has no more."""
@@ -141,6 +156,13 @@ class Generator:
         return full if full >= sequences else unread if unread <= sizes[-1] else sizes[-1]
 
 
+def slots_for(weights: Weights, context: int, sequences: int) -> int:
+    if is_recurrent(weights):  # a recurrent state belongs to one sequence
+        return 1
+    room = max(size for size in PASS_SIZES if size <= max(1, MOST_CACHED_TOKENS // context))
+    return min(sequences, MOST_SLOTS, room)
+
+
 def load_generator(
     weights: Weights,
     context: int,
@@ -154,9 +176,8 @@ def load_generator(
     if settings.micro_batch_size is not None:
         limits = [settings.micro_batch_size or prompt_tokens]
     layouts = [(math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)), 1) for limit in limits]
-    if slots > 1 and not is_recurrent(weights):  # a recurrent state belongs to one sequence
-        room = max(size for size in PASS_SIZES if size <= max(1, MOST_CACHED_TOKENS // context))
-        most = min(slots, MOST_SLOTS, room)
+    if slots > 1:
+        most = slots_for(weights, context, slots)
         stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
         layouts = [(stretch, count) for count in (most, most // 4, most // 16) if count > 1] + layouts
     plan = budget.choose(Decoder(weights, context, rows, count) for rows, count in layouts)

@@ -1,6 +1,7 @@
 """Chooses a token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
 
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,23 @@ from nbllm.text.tokenizer import Tokenizer
 def _softmax(logits: Array) -> Array:
     weights = np.exp(logits - logits.max())
     return np.asarray(weights / weights.sum())
+
+
+class Chooser(Protocol):
+    def choose(self, logits: Array, earlier: Sequence[int]) -> int: ...
+
+
+class PolicySampler:
+    """Draws from the model's whole distribution, as a policy gradient assumes. So it needs no sorting."""
+
+    def __init__(self, seed: Sequence[int], banned: Collection[int]) -> None:
+        self._random, self._banned = np.random.default_rng(seed), list(banned)
+
+    def choose(self, logits: Array, earlier: Sequence[int]) -> int:
+        weights = np.exp(logits - logits.max())
+        weights[self._banned] = 0
+        sums = np.cumsum(weights, dtype=np.float64)
+        return int(np.searchsorted(sums, (1 - self._random.random()) * sums[-1]))
 
 
 class Sampler:
@@ -46,6 +64,10 @@ class Sampler:
     def choose(self, logits: Array, earlier: Sequence[int]) -> int:
         tokens, shares = self.distribution(logits, earlier)
         return int(self._random.choice(tokens, p=shares))
+
+
+def greedy_sampler(tokenizer: Tokenizer) -> Sampler:
+    return Sampler(GenerateSettings(temperature=0), tokenizer.suppressed_ids)
 
 
 def samplers_for(settings: GenerateSettings, count: int, tokenizer: Tokenizer) -> list[Sampler]:

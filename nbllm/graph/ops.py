@@ -105,6 +105,10 @@ class ShareWeights(OnHost):
     """Completes its outputs with the parts that other ranks have updated."""
 
 
+class WeighTokens(OnHost):
+    """Between the forward and the backward pass, finds each token's upstream gradient from the losses."""
+
+
 class GetRows(Op):
     """y (T, C) = table (V, C) at rows (T). This is the embedding, and it picks the rows that are scored."""
 

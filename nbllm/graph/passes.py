@@ -1,4 +1,4 @@
-"""Rewrites that change a graph's cost and never its results."""
+"""Rewrites that change a graph's cost, and its results by no more than rounding."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +18,11 @@ def prune(graph: Graph) -> Graph:
             wanted.update((output.root, False) for output in node.outputs)
             wanted.update((tensor.root, True) for tensor in node.inputs + node.updated)
     return Graph(kept[::-1])
+
+
+def in_training(graph: Graph) -> Graph:
+    """The same graph, with its products as exact as those of a training step."""
+    return Graph([replace(node, trains=True) for node in graph.nodes])
 
 
 def interleave(graph: Graph, steps: Sequence[Sequence[Node]], in_order: bool = False) -> Graph:

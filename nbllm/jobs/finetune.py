@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nbllm import cluster, custody
+from nbllm.datasets.samples import begins_with_pair
 from nbllm.datasets.sources import listed
 from nbllm.datasets.template import given_template
 from nbllm.errors import Cancel, NbllmError, SettingError
@@ -31,9 +32,10 @@ from nbllm.summary.finetune_result import FinetuneResult, result_of
 from nbllm.summary.forgetting import check_forgetting
 from nbllm.summary.one_file import write_one_file
 from nbllm.summary.reports.command_line import command_line
+from nbllm.summary.rewards import HeldOutRewards
 from nbllm.summary.right_answers import check_replies
 from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
-from nbllm.summary.verdict import Judgement, judge
+from nbllm.summary.verdict import Judgement, held_out_feedback, judge
 from nbllm.training.checkpoints.identity import require_same_run
 from nbllm.training.checkpoints.rereading import as_when_saved
 from nbllm.training.history import History
@@ -93,6 +95,7 @@ def open_run(
     sources = text, given.val_file, given.watch_file, *(source for source, _ in given.mix)
     data = [each for source in sources for each in listed(source)]
     named = [model, *data, given.teacher, given.lora, given.chat_template, given.check_file]
+    named += given.reward_files
     ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged]
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
@@ -103,6 +106,8 @@ def open_run(
     with ExitStack() as stack:
         files = open_files(text, given, stack)
         file = open_model(model, given)
+        if given.preferences == "refused" and begins_with_pair(files[0][0], given):
+            given = replace(given, objective="dpo")
         settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
         teacher = None
@@ -161,20 +166,23 @@ def _summarize(
         models = BeforeAndAfter(inputs, history, outputs.result, plan.work.body.rows)
         if outputs.modelfile and not outputs.merged:
             write_modelfile(outputs.modelfile, outputs.modelfile_text)
-        one_file = write_one_file(inputs, outputs, models, on_progress)
+        feedback = held_out_feedback(inputs, models, history, on_progress)
+        one_file = write_one_file(inputs, outputs, models, feedback, on_progress)
         if outputs.modelfile and outputs.merged:  # only now is there a file for it to name
             write_modelfile(outputs.modelfile, outputs.modelfile_text)
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
         answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
-        result = result_with(judge(inputs, models, history, answers, forgetting, rate, on_progress), one_file)
+        judgement = judge(inputs, models, history, feedback, answers, forgetting, rate, on_progress)
+        result = result_with(judgement, one_file)
         if inputs.settings.report is not None:
             from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
 
             written = samples(inputs, models, prompts)
+            groups = feedback.sampled_groups() if isinstance(feedback, HeldOutRewards) else []
             path = Path(inputs.settings.report)
             with side_output():
-                write_run_report(path, inputs, plan, history, result, written, checked, command)
+                write_run_report(path, inputs, plan, history, result, written, groups, checked, command)
     except Cancel:
         return result_with(Judgement(findings=("Stopped before the verdict.",)), one_file)
     except NbllmError as error:

@@ -39,7 +39,9 @@ class WrittenReplies:
 
 
 class _PromptSettings(TextSettings):
-    asks_for = "next reply"
+    @property
+    def asks_for(self) -> str:
+        return "next reply"
 
 
 def _record(question: Question, reply: str, has_template: bool) -> dict[str, Any]:

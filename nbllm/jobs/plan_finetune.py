@@ -12,6 +12,7 @@ from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
 from nbllm.training.inputs import Inputs
+from nbllm.training.objectives.preferences import LIKELIHOODS
 from nbllm.training.outputs import Outputs, result_bytes
 from nbllm.training.pace import (
     EVALUATION_SHARE,
@@ -84,10 +85,13 @@ def _steps_and_seconds(
     if seconds is None:
         return data.steps, None
     step = step_seconds(data, work, seconds)
-    batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
+    batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.evaluated)
     scoring = min(batches * seconds(work.held_out.name), EVALUATION_SHARE * settings.max_seconds)
     taught_window = _taught_window_seconds(inputs, teacher)
     teaching = min(len(data.held_out) * taught_window, EVALUATION_SHARE * settings.max_seconds)
+    if LIKELIHOODS in work.graphs:  # the reference goes over the data once, as a teacher does
+        passes_of_reference = 2 if settings.objective == "kto" else 1
+        taught_window = passes_of_reference * seconds(LIKELIHOODS) / work.windows_at_once
     intervals = evaluation_intervals(settings, data)
     apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)
@@ -107,7 +111,7 @@ def _steps_and_seconds(
     training = (left + trials) * step
     if not inputs.resumed:  # or else it is cached
         teaching += len(taught_windows(inputs, steps)) * taught_window
-    trained_token = step / (data.windows_per_step * data.window_length)
+    trained_token = step / (data.windows_per_step * data.replies_per_window * data.window_length)
     scored_token = (
         seconds(SCORE) / work.body.rows / data.computed_share(work.body.rows, work.body.sharing_limit)
     )
@@ -138,7 +142,7 @@ def _outline(
     homes, placement = memory.schedule.homes, dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)
-    graphs = plan.work.graph_order(inputs.data.windows_per_step)
+    graphs = plan.work.graph_order(inputs.data.windows_per_step * inputs.data.replies_per_window)
     splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]

@@ -59,10 +59,13 @@ class Tuning:
 class Weights(Mapping[str, Tensor]):
     """The weights that have been asked for so far, by name."""
 
-    def __init__(self, model: ModelFile, tuning: Tuning | None = None) -> None:
+    def __init__(
+        self, model: ModelFile, tuning: Tuning | None = None, shared: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`shared` has tensors that are in the program already, and so are not loaded again."""
         self.model, self.tuning = model, tuning or Tuning()
         self._layers: dict[str, Parametrization] = {}
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors = dict(shared or {})
         self.unused = set(model.tensors)
         #: Those that are used just as they lie in the model's file.
         self.mapped: set[str] = set()

@@ -1,7 +1,8 @@
 """Gives each tensor a buffer type and each node a back end, and inserts the copies between them.
 
 Weights are placed by the caller and everything else follows them: a gradient and optimizer state lie beside
-their weight, an op runs where its weight is, and an op with no weight runs where its input was made.
+their weight, an op runs where its weight is, and an op with no weight runs where its input was made,
+or else where an earlier graph has left its state.
 """
 
 import itertools
@@ -61,14 +62,14 @@ def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
     for name, graph in graphs.items():
         graph.check()
         router = _Router(placement, result.homes)
-        for node, backend in zip(graph.nodes, _assign(graph.nodes, placement), strict=True):
+        for node, backend in zip(graph.nodes, _assign(graph.nodes, placement, result.homes), strict=True):
             _check(node, backend, placement)
             router.add(node, backend)
         result.splits[name] = router.finish()
     return result
 
 
-def _assign(nodes: Sequence[Node], placement: Placement) -> list[Backend]:
+def _assign(nodes: Sequence[Node], placement: Placement, homes: Mapping[Tensor, BufferType]) -> list[Backend]:
     made_on: dict[Tensor, Backend] = {}
     chosen: list[Backend | None] = []
     for node in nodes:
@@ -81,7 +82,9 @@ def _assign(nodes: Sequence[Node], placement: Placement) -> list[Backend]:
         drawing = [x for x in node.outputs if x.root in placement.pins and x.role is not Role.WEIGHT]
         pins = filter(None, map(placement.pin_of, (*drawing, *node.tensors)))
         sources = (made_on[tensor.root] for tensor in node.inputs if tensor.root in made_on)
-        chosen.append(backend := next(itertools.chain(map(placement.backend_for, pins), sources), None))
+        settled = (homes[x.root] for x in node.inputs if x.role is Role.STATE and x.root in homes)
+        choices = map(placement.backend_for, pins), sources, map(placement.backend_for, settled)
+        chosen.append(backend := next(itertools.chain(*choices), None))
         if backend:
             made_on.update((output.root, backend) for output in node.outputs)
 

@@ -21,20 +21,33 @@ def function_of(check: str) -> tuple[str, str]:
     return (found[1], found[2]) if found else ("", "")
 
 
+def name_of(check: Check) -> str:
+    return check if isinstance(check, str) else getattr(check, "__name__", "the function")
+
+
+def file_of(check: Check) -> str | None:
+    return (function_of(check)[0] or None) if isinstance(check, str) else None
+
+
+def require_valid_pattern(setting: str, check: Check) -> None:
+    if isinstance(check, str) and check.startswith("regex:"):
+        compiled(setting, check.removeprefix("regex:"))
+
+
 def _is_check(check: Any) -> bool:
     if not isinstance(check, str):
         return callable(check)
     return check in CHECKS or check.startswith("regex:") or bool(function_of(check)[1])
 
 
-_CHECK = Rule(f"{', '.join(CHECKS)}, regex:PATTERN or FILE.py:FUNCTION", _is_check)
+CHECK = Rule(f"{', '.join(CHECKS)}, regex:PATTERN or FILE.py:FUNCTION", _is_check)
 checking_option = functools.partial(option, heading="Checking replies", sameness=CHANGEABLE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Settings):
-    check: Annotated[Check, _CHECK, FILE] = checking_option(
-        "exact", "--check CHECK", f"What makes a reply right: {_CHECK.text}."
+    check: Annotated[Check, CHECK, FILE] = checking_option(
+        "exact", "--check CHECK", f"What makes a reply right: {CHECK.text}."
     )
     max_tokens: Annotated[int | None, count(most=2**20)] = checking_option(
         None,
@@ -44,12 +57,11 @@ class CheckSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.check, str) and self.check.startswith("regex:"):
-            compiled("check", self.check.removeprefix("regex:"))
+        require_valid_pattern("check", self.check)
 
     @property
     def check_file(self) -> str | None:
-        return (function_of(self.check)[0] or None) if isinstance(self.check, str) else None
+        return file_of(self.check)
 
     @property
     def checks_by_function(self) -> bool:

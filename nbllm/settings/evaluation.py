@@ -101,7 +101,9 @@ class ChoiceSettings(InputSettings, BatchSettings, ComparingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(CheckSettings, TextSettings, MachineSettings, ComparingSettings):
-    asks_for = "last reply"
+    @property
+    def asks_for(self) -> str:
+        return "last reply"
 
     train_on_prompts: bool = option(False)
     answers: File = checking_option(None, "--answers FILE.jsonl", "Write each row's reply and score.")

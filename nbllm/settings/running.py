@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, PER_MACHINE, DataSource, File, Settings, option
@@ -17,6 +17,9 @@ DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
 _ALPACA_FIELDS = ("instruction", "input", "output")
 FIELDS = ("text", "prompt", "completion", "messages", "conversations", *_ALPACA_FIELDS, "system", "tools")
 MATMULS = ("auto", "f32", "bf16", "int8")
+#: What becomes of a pair of replies: it is refused, or its chosen reply alone is read. Or else every record
+#: must be a pair, or a pair or a labelled reply.
+Preferences: TypeAlias = Literal["refused", "chosen", "pairs", "labels"]
 DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
 
 
@@ -172,10 +175,6 @@ class ReadingSettings(InputSettings):
 class TextSettings(ReadingSettings):
     """How files become samples."""
 
-    #: In a job that writes replies, a record needs only a prompt. It asks for its "last reply" if it has
-    #: one, or for the "next reply" if it ends with a question.
-    asks_for: ClassVar[str | None] = None
-
     #: Keep the file's byte-order mark, carriage returns and final newline, as -bf does.
     verbatim: bool = data_option(False)
     data_format: Annotated[str | None, one_of(DATA_FORMATS)] = data_option(
@@ -197,6 +196,18 @@ class TextSettings(ReadingSettings):
         super().__post_init__()
         if unknown := [name for name in self.fields if name not in FIELDS]:
             raise SettingError("fields", f"can name {', '.join(FIELDS)}; not {unknown[0]!r}")
+
+    @property
+    def asks_for(self) -> str | None:
+        """In a job that writes replies, a record needs only a prompt.
+
+        It asks for its "last reply" if it has one, or for the "next reply" if it ends with a question.
+        """
+        return None
+
+    @property
+    def preferences(self) -> Preferences:
+        return "chosen"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
-from nbllm.settings.checks import CheckSettings
+from nbllm.settings.feedback import DEFAULT_BETA, RATE_SHARES, FeedbackSettings
 from nbllm.settings.rules import SEED, SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
+    Preferences,
     RunSettings,
     data_option,
     judging_option,
@@ -32,6 +33,10 @@ OPTIMIZERS = {
 OBJECTIVES = {
     "sft": "nbllm.training.objectives.cross_entropy:CrossEntropy",
     "distill": "nbllm.training.objectives.distillation:Distillation",
+    "dpo": "nbllm.training.objectives.preferences:Dpo",
+    "orpo": "nbllm.training.objectives.preferences:Orpo",
+    "kto": "nbllm.training.objectives.preferences:Kto",
+    "grpo": "nbllm.training.objectives.rewards:Grpo",
 }
 LINE_SEARCHES = ("armijo", "wolfe", "strong-wolfe")
 SCHEDULES = ("constant", "linear", "cosine", "exponential")
@@ -91,7 +96,7 @@ _lbfgs = functools.partial(_optimizer, only_for="lbfgs")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSettings):
+class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackSettings):
     #: The held-out samples come from the other data alone.
     mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
         (),
@@ -125,7 +130,9 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
     )
 
     objective: Annotated[str | None, one_of(OBJECTIVES)] = _what_trains(
-        None, "--objective", "What is minimized.  [default: distill with --teacher, or else sft]"
+        None,
+        "--objective",
+        "What is minimized.  [default: dpo for pairs, distill with --teacher, grpo with --reward, else sft]",
     )
     dtype: Annotated[str, one_of(TRAINED_TYPES)] = _what_trains(
         "f32", "--dtype", "The type of the matrices while they train.", not_for="lbfgs"
@@ -195,7 +202,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
     learning_rate: Annotated[float | Literal["auto"] | None, _RATE, _parse_rate] = _descent(
         None,
         "-lr --learning-rate RATE|auto",
-        "The learning rate; auto chooses it from short trials.  [default: 1e-5; for LoRA, by width]",
+        "The learning rate; auto chooses it from short trials.  [default: 1e-5; for LoRA, by width; "
+        "lower for preferences and rewards]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
@@ -212,7 +220,9 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
         -1.0, "-decay-epochs --learning-rate-decay-epochs", "Epochs that the decay takes.  [default: all]"
     )
     grad_clip: Annotated[float | None, _FROM_ZERO] = _descent(
-        None, "--grad-clip", "Limit the gradient's norm; 0 does not.  [default: 0; 1 for LoRA]"
+        None,
+        "--grad-clip",
+        "Limit the gradient's norm; 0 does not.  [default: 0; 1 for LoRA, preferences and rewards]",
     )
     weight_decay: Annotated[float, SHARE] = _descent(
         0.0, "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains."
@@ -263,9 +273,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
             for name in ("distill_temp", "distill_weight"):
                 if getattr(self, name) != getattr(type(self), name):
                     raise SettingError(name, "needs --teacher")
-        if (self.chosen_objective == "distill") != (self.teacher is not None):
-            need = "needs --teacher" if self.teacher is None else "has no use for --teacher"
-            raise SettingError("objective", f"is {self.objective}, which {need}")
+        self._refuse_what_the_objective_cannot_use()
         if self.report_prompts and self.report is None:
             raise SettingError("report_prompts", "needs --report")
         if self.full and self.asks_for_lora:
@@ -275,9 +283,54 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
         if self.schedule == "exponential" and self.learning_rate_min <= 0:
             raise SettingError("schedule", "is exponential, which needs a minimum rate to fall to")
 
+    def _is_given(self, name: str) -> bool:
+        value, default = getattr(self, name), getattr(type(self), name)
+        return bool(len(value)) if default == () else bool(value != default)
+
+    def _refuse_what_the_objective_cannot_use(self) -> None:
+        objective = self.chosen_objective
+        for name, flag, own in (("teacher", "--teacher", "distill"), ("reward", "--reward", "grpo")):
+            if (objective == own) != self._is_given(name):
+                need = f"needs {flag}" if objective == own else f"has no use for {flag}"
+                raise SettingError("objective", f"is {objective}, which {need}")
+        if objective != "grpo" and self._is_given("generations"):
+            raise SettingError("generations", "needs --reward")
+        if not self.learns_from_feedback:
+            return
+        unused = ["mix", "replay", "stride", "train_on_prompts", "check"]
+        for name in filter(self._is_given, unused):
+            raise SettingError(name, f"does not apply to {objective}")
+        if self.optimizer == "lbfgs":
+            raise SettingError("optimizer", f"is lbfgs, which does not apply to {objective}")
+        if self.learning_rate == "auto":
+            raise SettingError(
+                "learning_rate", f"cannot be auto for {objective}. Leave it out for the default"
+            )
+        if self.beta == 0 and objective in ("dpo", "kto"):
+            raise SettingError("beta", f"must be above 0 for {objective}, or nothing is learnt")
+        if self.batch_samples and self.batch_size:
+            raise SettingError("batch_samples", "cannot go with -b, as both set the size of a step")
+
     @property
     def chosen_objective(self) -> str:
-        return self.objective or ("sft" if self.teacher is None else "distill")
+        return self.objective or ("distill" if self.teacher is not None else "grpo" if self.reward else "sft")
+
+    @property
+    def learns_from_feedback(self) -> bool:
+        """From preferences or from rewards."""
+        return self.chosen_objective in RATE_SHARES
+
+    @property
+    def asks_for(self) -> str | None:
+        return "last reply" if self.reward else None
+
+    @property
+    def preferences(self) -> Preferences:
+        if self.objective in ("dpo", "orpo"):
+            return "pairs"
+        if self.objective == "kto":
+            return "labels"
+        return "chosen" if self.objective or self.chosen_objective != "sft" else "refused"
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -299,6 +352,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
             raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {way_out}")
         if self.merged is not None and not lora:
             raise SettingError("merged", "needs an adapter. This run writes a whole model; see --out-type")
+        for name in filter(self._is_given, () if self.learns_from_feedback else ("beta", "batch_samples")):
+            raise SettingError(name, "needs pairs of replies to train on, --objective kto or --reward")
         decay = "exponential" if self.learning_rate_min > 0 else "constant"
         lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
         defaults: dict[str, Any] = {
@@ -307,6 +362,10 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, CheckSett
             "warmup": 0.03 if lora else 0,
             "grad_clip": 1.0 if lora else 0,
         }
+        if self.learns_from_feedback:
+            rate = defaults["learning_rate"] * RATE_SHARES[self.chosen_objective]
+            beta = 0.0 if self.reward else DEFAULT_BETA
+            defaults |= {"learning_rate": float(f"{rate:.2g}"), "grad_clip": 1.0, "beta": beta}
         options = options_of(type(self))
         unset = {
             name: x

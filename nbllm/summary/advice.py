@@ -31,16 +31,19 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
         return False, []
     rise = Change.between(units[best], units[history.steps])
     is_real = rise.verdict == "worse" or (not rise.interval and rise.perplexity_ratio > LARGE_RISE)
-    overfitted = is_real and _training_loss_fell(inputs, history, best)
+    overfitted = is_real and not inputs.settings.reward and _training_loss_fell(inputs, history, best)
     lines = []
     if overfitted:
         lines.append("The run overfitted: its training loss kept falling while its held-out loss rose.")
     figures = f"{rise.perplexity_before:.5g}, and {rise.perplexity:.5g} at the end"
     figures += f" ({percent_change(rise.perplexity_ratio)})"
-    if inputs.data.teacher:
+    if inputs.settings.reward:
+        figures = f"a held-out reward of {0 - rise.loss_before:.4g}, and {0 - rise.loss:.4g} at the end"
+    elif history.judged is history.objective:
         figures = f"a held-out loss of {rise.loss_before:.4g}, and {rise.loss:.4g} at the end"
     if inputs.settings.keep_best and best == 0:
-        lines.append("No step lowered the held-out loss, so the weights are written as they were.")
+        gain = "raised the held-out reward" if inputs.settings.reward else "lowered the held-out loss"
+        lines.append(f"No step {gain}, so the weights are written as they were.")
     elif inputs.settings.keep_best:
         lines.append(f"The weights are those of step {best:,}, the best: {figures}.")
     elif is_real and best == 0:
@@ -50,7 +53,7 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
             f"An earlier step was better. Step {best:,} had {figures}. "
             f"--keep-best writes the best one, and --steps {best} ends the run there."
         )
-    elif best:
+    elif best and rise.loss > rise.loss_before:
         lines.append(f"Step {best:,} was a little better, within the noise: {figures}.")
     return overfitted, lines
 

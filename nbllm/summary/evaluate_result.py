@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbllm.evaluation.checks import Answer, field_scores, name_of
+from nbllm.evaluation.checks import Answer, field_scores
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.formats.output import atomic_write
 from nbllm.settings import EvaluateSettings
+from nbllm.settings.checks import name_of
 from nbllm.summary.mistakes import FEW, spread_out
 
 ANSWERS_VERSION = 1

@@ -7,6 +7,7 @@ from nbllm.evaluation.intervals import Change, DivergenceChange, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.runtime.buffers import CPU
+from nbllm.summary.feedback import Preferences, Reward
 from nbllm.summary.merged_model import KeptAnswers, MergedModel
 from nbllm.summary.right_answers import RightAnswers
 from nbllm.summary.verdict import Judgement
@@ -39,7 +40,7 @@ class FinetuneResult:
     val_loss_after: float | None
     #: The step whose held-out loss was lowest. `keep_best` writes its weights.
     best_step: int | None
-    #: That of `held_out`, or with a teacher that of the loss that was trained. "unclear" if there is none.
+    #: That of `held_out`, or else of what was trained for. "unclear" if there is none.
     verdict: Verdict
     held_out: Change | None
     watched: Change | None
@@ -60,6 +61,9 @@ class FinetuneResult:
     objective: str = "sft"
     #: On the held-out data. None without a teacher.
     teacher: DivergenceChange | None = None
+    #: On the held-out data, for DPO, ORPO and KTO, and for GRPO. `held_out` is then of the chosen replies.
+    preferences: Preferences | None = None
+    reward: Reward | None = None
     #: Of the held-out replies. None if there are none.
     answers: RightAnswers | None = None
     #: Of a chat model's own replies to general prompts, and whether that change is large enough to matter.

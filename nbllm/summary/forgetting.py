@@ -13,6 +13,7 @@ from nbllm.evaluation.scoring import Scorer
 from nbllm.generation.answering import write_replies
 from nbllm.generation.general import Exchanges, general_prompts
 from nbllm.progress import OnProgress
+from nbllm.settings import FinetuneSettings
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import one_line
 from nbllm.summary.wording import describe_change
@@ -84,7 +85,7 @@ def check_forgetting(
     return Forgetting(Change.between(before, after), (texts[worst], spelt(replies[worst]), spelt(changed)))
 
 
-def describe_forgetting(forgetting: Forgetting, replay: float) -> list[str]:
+def describe_forgetting(forgetting: Forgetting, settings: FinetuneSettings) -> list[str]:
     prompt, before, after = map(one_line, forgetting.example)
     figures = (
         f"the perplexity of its own replies to general questions is {describe_change(forgetting.change)}"
@@ -92,7 +93,11 @@ def describe_forgetting(forgetting: Forgetting, replay: float) -> list[str]:
     example = f'Asked "{prompt}", it said "{before}" and now says "{after}"'
     if not forgetting.has_forgotten:
         return [f"The model still chats: {figures}.", *([example] if before != after else [])]
-    cure = f"--replay {min(0.5, 2 * replay) if replay else 0.2:g}" if replay < 0.5 else "a lower -lr"
+    cure, replay = "a lower -lr", settings.replay
+    if settings.chosen_objective in ("dpo", "kto", "grpo"):
+        cure += " or a higher --beta"
+    elif replay < 0.5 and not settings.learns_from_feedback:
+        cure = f"--replay {min(0.5, 2 * replay) if replay else 0.2:g}"
     return [
         f"The model forgot how to chat: {figures}.",
         example,

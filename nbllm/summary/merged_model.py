@@ -81,6 +81,10 @@ def _describe_answers(output: str, answers: KeptAnswers) -> str:
     )
 
 
+def warn_of_lost_tuning(result: MergedModel, way_out: str) -> None:
+    log.warning("%s loses most of the tuning. %s", result.output, way_out)
+
+
 def _with_held_out(
     result: MergedModel, data: RoundingData, passes: Sequence[Scored], wider: str
 ) -> MergedModel:
@@ -104,7 +108,7 @@ def _with_held_out(
         halfway = (answers.exact_before + answers.exact_unrounded) / 2
         loses_most |= answers.interval is not None and answers.interval[1] < halfway
     if loses_most:
-        log.warning("%s loses most of the tuning. %s", result.output, wider)
+        warn_of_lost_tuning(result, wider)
     return replace(result, gain_kept=kept, answers=answers, findings=tuple(findings))
 
 
@@ -121,6 +125,8 @@ class Merging:
     #: Those that `tuned` has folded in. With the base, they are the teacher of any steps.
     adapters: Sequence[Adapter] = ()
     started: float | None = None
+    #: For a tuning that was not to lower the held-out loss. It adds its findings of the file on disk.
+    check: Callable[[MergedModel, ModelFile], MergedModel] | None = None
 
 
 def write_merged(
@@ -152,7 +158,10 @@ def write_merged(
         return result
 
     cpu = CpuBackend(settings.threads)
-    if data.held_out:
+    if merging.check:
+        log.info("Checking %s on the held-out data.", output)
+        result = merging.check(result, on_disk)
+    elif data.held_out:
         log.info("Checking %s on the held-out data.", output)
         passes = score_against_first([base, exact, on_disk], data.held_out, data.context, cpu)
         result = _with_held_out(result, data, passes, merging.way_out(True))

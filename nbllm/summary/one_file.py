@@ -4,13 +4,18 @@ import logging
 import shlex
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.file_types import with_tensors
+from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
+from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.summary.before_and_after import BeforeAndAfter
+from nbllm.summary.feedback import HeldOutFeedback
 from nbllm.summary.merged_model import MergedModel, Merging, write_merged
 from nbllm.training.inputs import Inputs
 from nbllm.training.outputs import Outputs
@@ -18,35 +23,61 @@ from nbllm.training.outputs import Outputs
 log = logging.getLogger(__name__)
 
 
+def _write(
+    merging: Merging,
+    output: Path,
+    unrounded: Candidate,
+    inputs: Inputs,
+    models: BeforeAndAfter,
+    feedback: HeldOutFeedback | None,
+    on_progress: OnProgress | None,
+) -> MergedModel:
+    data = inputs.rounding_data
+    if feedback:
+        way_out = merging.way_out(True)
+
+        def check(result: MergedModel, on_disk: ModelFile) -> MergedModel:
+            return feedback.kept(result, unrounded, Candidate(str(output), on_disk, Tuning()), way_out)
+
+        data, merging = (
+            replace(data, windows=feedback.rounding_windows(unrounded)),
+            replace(merging, check=check),
+        )
+    elif data.held_out:  # --max-time may have left some of it unscored
+        data = replace(data, held_out=models.windows("held-out"))
+    settings = RoundingSettings(threads=inputs.settings.threads, seed=inputs.settings.seed)
+    return write_merged(merging, output, data, settings, on_progress)
+
+
 def write_one_file(
-    inputs: Inputs, outputs: Outputs, models: BeforeAndAfter, on_progress: OnProgress | None
+    inputs: Inputs,
+    outputs: Outputs,
+    models: BeforeAndAfter,
+    feedback: HeldOutFeedback | None,
+    on_progress: OnProgress | None,
 ) -> MergedModel | None:
     """From what the run has left on disk. None if it asked for neither --merged nor a quantized type."""
     base = outputs.chat.applied_to(inputs.model)
-    data = inputs.rounding_data
-    if data.held_out:  # --max-time may have left some of it unscored
-        data = replace(data, held_out=models.windows("held-out"))
-    settings = RoundingSettings(threads=inputs.settings.threads, seed=inputs.settings.seed)
     if outputs.merged:
         tuned = merged_tensors(base, [open_adapter(inputs.model, outputs.result)])
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
         way_out = f"This keeps it, in a larger file: nbllm merge {shlex.join(files)}"
         merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)
-        return write_merged(merging, outputs.merged, data, settings, on_progress)
+        return _write(merging, outputs.merged, models.after, inputs, models, feedback, on_progress)
     if not (outputs.unrounded and outputs.out_type):
         return None
-    tensors = read_back(outputs.unrounded, base).tensors
-    tuned = {name: tensors[name] for name in inputs.weights.tuning.trained}
+    unrounded = Candidate(str(outputs.unrounded), read_back(outputs.unrounded, base), Tuning())
+    tuned = {name: unrounded.file.tensors[name] for name in inputs.weights.tuning.trained}
     plain = with_tensors(base, tuned, outputs.out_type)
     merging = Merging(base, tuned, plain, outputs.out_type, lambda _: "A wider --out-type keeps it.")
     try:
-        result = write_merged(merging, outputs.result, data, settings, on_progress)
+        result = _write(merging, outputs.result, unrounded, inputs, models, feedback, on_progress)
     except BaseException:
         log.warning(
             "The rounding did not end. The weights as they were trained are in %s.", outputs.unrounded
         )
         raise
-    del tensors, tuned, plain, merging  # Windows removes no file that is still mapped
+    del unrounded, tuned, plain, merging  # Windows removes no file that is still mapped
     with suppress(OSError):
         outputs.unrounded.unlink()
     return result

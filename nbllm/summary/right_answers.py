@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from nbllm.datasets.questions import Question
 from nbllm.evaluation.candidates import Candidate
-from nbllm.evaluation.checks import Answer, is_structured, name_of, scoring_for, token_limit
+from nbllm.evaluation.checks import Answer, is_structured, scoring_for, token_limit
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.generation.answering import ask
 from nbllm.progress import OnProgress
+from nbllm.settings.checks import name_of
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import FEW, Group, grouped, spread_out
 from nbllm.training.inputs import Inputs

@@ -7,7 +7,17 @@ from nbllm.progress import OnProgress
 from nbllm.settings import FinetuneSettings
 from nbllm.summary.advice import after_the_best, still_improving
 from nbllm.summary.before_and_after import BeforeAndAfter
+from nbllm.summary.feedback import (
+    NOTHING_TO_JUDGE,
+    UNCLEAR,
+    HeldOutFeedback,
+    MainVerdict,
+    Preferences,
+    Reward,
+)
 from nbllm.summary.forgetting import Forgetting, describe_forgetting
+from nbllm.summary.rankings import HeldOutPairs
+from nbllm.summary.rewards import HeldOutRewards
 from nbllm.summary.right_answers import RightAnswers, describe_answers
 from nbllm.summary.wording import describe_change, describe_divergence, too_few_units
 from nbllm.training.history import History
@@ -16,7 +26,7 @@ from nbllm.training.inputs import Inputs
 _VERDICTS = {
     "better": "Verdict: better. The model predicts {} better than it did.",
     "worse": "Verdict: worse. The model predicts {} worse than it did.",
-    "unclear": "Verdict: unclear. The change is within the noise of the held-out data.",
+    "unclear": UNCLEAR,
 }
 _WATCHED = {
     "better": "better",
@@ -30,6 +40,8 @@ class Judgement:
     verdict: Verdict = "unclear"
     held_out: Change | None = None
     teacher: DivergenceChange | None = None
+    preferences: Preferences | None = None
+    reward: Reward | None = None
     watched: Change | None = None
     answers: RightAnswers | None = None
     general: Change | None = None
@@ -49,7 +61,7 @@ def _subject(settings: FinetuneSettings) -> str:
 
 def _verdict(change: Change | None, settings: FinetuneSettings) -> str:
     if change is None:
-        return "Verdict: unclear. Nothing was held out; -val-split or --val-file does that."
+        return NOTHING_TO_JUDGE
     if change.interval is None:
         return (
             f"Verdict: unclear. There is too little held-out data to tell: {too_few_units(change)}. "
@@ -58,10 +70,20 @@ def _verdict(change: Change | None, settings: FinetuneSettings) -> str:
     return _VERDICTS[change.verdict].format(_subject(settings))
 
 
+def held_out_feedback(
+    inputs: Inputs, models: BeforeAndAfter, history: History, on_progress: OnProgress | None
+) -> HeldOutFeedback | None:
+    if not inputs.settings.learns_from_feedback:
+        return None
+    kind = HeldOutRewards if inputs.settings.reward else HeldOutPairs
+    return kind(inputs, models, history, on_progress)
+
+
 def judge(
     inputs: Inputs,
     models: BeforeAndAfter,
     history: History,
+    feedback: HeldOutFeedback | None,
     answers: RightAnswers | None,
     forgetting: Forgetting | None,
     rate: float | None,
@@ -76,7 +98,12 @@ def judge(
         divergences, objectives = zip(pair[0].figures, pair[1].figures, strict=True)
         teacher, judged = DivergenceChange.between(*divergences), Change.between(*objectives)
         lines.insert(0, f"Held-out KL divergence from the teacher: {describe_divergence(teacher)}.")
-    lines.append(_verdict(judged, inputs.settings))
+    if feedback:
+        main = feedback.verdict()
+    else:
+        verdict = judged.verdict if judged else "unclear"
+        main = MainVerdict([_verdict(judged, inputs.settings)], verdict, held_out=held_out)
+    lines += main.findings
     if answers:
         lines.insert(0 if answers.applies else len(lines), describe_answers(answers))
     overfitted, about_the_best = after_the_best(inputs, history)
@@ -86,10 +113,12 @@ def judge(
         finding = _WATCHED[watched.verdict] if watched.interval else "too little of it to tell"
         lines.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
     if forgetting:
-        lines += describe_forgetting(forgetting, inputs.settings.replay)
+        lines += describe_forgetting(forgetting, inputs.settings)
     return Judgement(
-        verdict=judged.verdict if judged else "unclear",
-        held_out=held_out,
+        verdict=main.verdict,
+        held_out=main.held_out,
+        preferences=main.preferences,
+        reward=main.reward,
         teacher=teacher,
         watched=watched,
         answers=answers,

@@ -4,11 +4,12 @@ Segments that begin alike can share rows. One of them, the leader, lies in the b
 it have rows only for the rest of their tokens, and see the leader's rows in place of their own first ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nbllm.dtypes import Array
 
@@ -27,6 +28,16 @@ class Segment:
     @property
     def inputs(self) -> int:
         return len(self.scored)
+
+    @classmethod
+    def of_reply(cls, prompt: ArrayLike, reply: ArrayLike) -> "Segment":
+        tokens = np.concatenate([prompt, reply]).astype(np.int32)
+        return cls(tokens, np.arange(1, len(tokens)) >= np.size(prompt))
+
+    @property
+    def prompt(self) -> Array:
+        """The tokens before the first target."""
+        return self.tokens[: self.scored.argmax() + 1]
 
 
 class Place(NamedTuple):
@@ -120,3 +131,17 @@ class Batch:
         if window and (name == "starts" or not is_shared):
             return np.maximum(self.starts, np.arange(len(self.starts)) - window + 1)
         return np.array(getattr(self, name), ndmin=1)
+
+
+def batches_of(groups: Iterable[Sequence[Segment]], capacity: int, sharing_limit: int) -> Iterator[Batch]:
+    """The segments in their order. A group has one prompt, so it lies in one batch if it can."""
+    held: list[Segment] = []
+    for group in groups:
+        is_whole = rows_needed(group, sharing_limit) <= capacity
+        for part in [group] if is_whole else [[segment] for segment in group]:
+            if rows_needed([*held, *part], sharing_limit) > capacity:
+                yield Batch(held, capacity, sharing_limit)
+                held = []
+            held += part
+    if held:
+        yield Batch(held, capacity, sharing_limit)

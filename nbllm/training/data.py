@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nbllm import cluster
 from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.splitting import require_targets, split
+from nbllm.datasets.tokens import Tokens
 from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
@@ -23,6 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class TrainingData:
+    #: How many sequences a step makes of each window.
+    replies_per_window = 1
+
     def __init__(
         self,
         corpus: Corpus,
@@ -40,7 +45,7 @@ class TrainingData:
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         require_targets(corpus, val_corpus, watch_corpus)
-        training, held_out = split(corpus, val_corpus, settings.val_split, settings.seed)
+        training, held_out = self._split(corpus, val_corpus, settings)
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
         self.held_out_sequences, self.replay = held_out, replay
@@ -51,8 +56,8 @@ class TrainingData:
         self.stride, seed = settings.stride or context, settings.seed if settings.shuffle else None
         if self.stride > context:
             log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
-        self.training = Windows.packed(tokens, training, bos, context, self.stride, seed)
-        self.held_out = Windows.packed(val_corpus or corpus, held_out, bos, context, context)
+        self.training = self._windows(tokens, training, bos, self.stride, seed)
+        self.held_out = self._windows(val_corpus or corpus, held_out, bos, context, None)
         #: What is scored as the run goes.
         self.scored: dict[Phase, Windows] = {"held-out": self.held_out} if self.held_out else {}
         if watch_corpus:
@@ -60,12 +65,9 @@ class TrainingData:
                 watch_corpus, watch_corpus.sequences, bos, context, context
             )
         #: The rows that a window needs: the context, unless the texts are shorter.
-        self.window_length = max(each.longest for each in (self.training, *self.scored.values()))
+        self.window_length = self._window_length()
 
-        batch_size = settings.batch_size or context
-        wanted = max(1, round(batch_size / context))
-        if wanted * context != batch_size:
-            log.info("A step is whole windows, so it has %d tokens, not %d.", wanted * context, batch_size)
+        wanted = self._wanted_windows(settings)
         self.windows_per_step = len(self.training) if is_full_batch else min(wanted, len(self.training))
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
         epochs = settings.epochs or (DEFAULT_ITERATIONS if is_full_batch else DEFAULT_EPOCHS)
@@ -75,6 +77,28 @@ class TrainingData:
             functools.partial(_order, len(self.training), order_seed)
         )
         self._describe(training, held_out, corpus.is_one_text and not others)
+
+    def _split(
+        self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
+    ) -> tuple[Array, Array]:
+        return split(corpus, val_corpus, settings.val_split, settings.seed)
+
+    def _windows(
+        self, tokens: Tokens, sequences: Array, bos: int | None, stride: int, seed: int | None
+    ) -> Windows:
+        return Windows.packed(tokens, sequences, bos, self.context, stride, seed)
+
+    def _window_length(self) -> int:
+        return max(each.longest for each in (self.training, *self.scored.values()))
+
+    def _wanted_windows(self, settings: FinetuneSettings) -> int:
+        batch_size = settings.batch_size or self.context
+        wanted = max(1, round(batch_size / self.context))
+        if wanted * self.context != batch_size:
+            log.info(
+                "A step is whole windows, so it has %d tokens, not %d.", wanted * self.context, batch_size
+            )
+        return wanted
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
@@ -95,6 +119,16 @@ class TrainingData:
         for line in lines:
             log.info("%s", line)
 
+    @property
+    def evaluated(self) -> list[Windows]:
+        """All that an evaluation goes over."""
+        return list(self.scored.values())
+
+    @property
+    def mean_targets(self) -> float:
+        """In a window that trains."""
+        return float(self.training.targets.mean())
+
     def hold_out_only(self, windows: int) -> None:
         """The rest is neither scored nor trained on."""
         self.held_out = self.scored["held-out"] = self.held_out.first(windows)
@@ -108,6 +142,11 @@ class TrainingData:
         """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
         epoch, step = divmod(done, self.steps_per_epoch)
         return list(self._order(epoch)[step * self.windows_per_step :][: self.windows_per_step])
+
+    def own_windows(self, done: int) -> Sequence[int]:
+        """This rank's share of them."""
+        ranks = cluster.current()
+        return self.windows_of_step(done)[ranks.rank :: ranks.size]
 
     def computed_share(self, rows: int, sharing_limit: int) -> float:
         """The rows that the first steps compute, over those that their windows would fill without sharing."""

@@ -15,6 +15,7 @@ from nbllm.formats.output import writing
 from nbllm.progress import Phase, Progress
 from nbllm.runtime.program import Timing
 from nbllm.settings import FinetuneSettings
+from nbllm.training.objectives.base import Judged
 from nbllm.training.step import Outcome
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,17 @@ class History:
         self.held_out, self.watched = Track("val"), Track("watch")
         self.tracks: dict[Phase, Track] = {"held-out": self.held_out, "watched": self.watched}
         #: With a teacher, the held-out data also has the columns of `Divergences.figures`.
+        #: With preferences or rewards, it has only the objective.
         self.divergence, self.objective = Track("val", "kl"), Track("val", "objective")
         self._all: dict[str, Track] = {"divergence": self.divergence, "objective": self.objective}
         self._all.update(self.tracks.items())
         #: It decides the best step and the verdict.
-        self.judged = self.held_out if settings.teacher is None else self.objective
+        self.judged = (
+            self.held_out
+            if settings.teacher is None and not settings.learns_from_feedback
+            else self.objective
+        )
+        self._learns_from_feedback = settings.learns_from_feedback
         self.steps = self.tokens = self.tokens_read = 0
         #: In training steps alone.
         self.seconds = 0.0
@@ -100,7 +107,7 @@ class History:
             self.seconds += line["seconds"]
             self.tokens_read += line["tokens_read"]
         for track in self._all.values():
-            if track.key in line and f"{track.prefix}_loss" in line:
+            if track.key in line and (f"{track.prefix}_loss" in line or track is self.objective):
                 track.losses[line["after_step"]] = line[track.key]
                 track.windows = line[f"{track.prefix}_windows"]
 
@@ -109,8 +116,9 @@ class History:
         self._epoch_score = score + (self._epoch_score if epoch == self._epoch else Score())
         self._epoch = epoch
         line = {"step": self.steps + 1, "epoch": epoch, "loss": outcome.loss, "lr": outcome.learning_rate}
-        line |= {"tokens": score.tokens, "tokens_read": outcome.tokens_read, "accuracy": score.accuracy}
-        self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds})
+        accuracy = score.accuracy if score.tokens else 0.0  # GRPO may have had nothing to learn from
+        line |= {"tokens": score.tokens, "tokens_read": outcome.tokens_read, "accuracy": accuracy}
+        self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds, **outcome.figures})
 
     def add_score(self, track: Track, scored: Scored, rights: list[bool]) -> None:
         score, windows = scored.score, len(scored.windows)
@@ -120,16 +128,29 @@ class History:
         line = {"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()}
         more = dict(zip((self.divergence, self.objective), scored.figures_by_unit, strict=False))
         self._add(line | {each.key: units.loss for each, units in more.items()})
-        kept = 0, self.judged.best_step
         for each, latest in ({track: scored.by_unit} | more).items():
-            if any(earlier.counts != latest.counts for earlier in each.units.values()):
-                raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
-            each.units = {step: x for step, x in each.units.items() if step in kept} | {self.steps: latest}
+            self._keep_units(each, latest)
+        kept = 0, self.judged.best_step
         track.rights = {step: x for step, x in track.rights.items() if step in kept} | {self.steps: rights}
 
+    def add_judged(self, judged: Judged) -> None:
+        figures = {"objective": judged.units.loss, "windows": judged.windows, **judged.figures}
+        self._add({"after_step": self.steps} | {f"val_{name}": x for name, x in figures.items()})
+        self._keep_units(self.objective, judged.units)
+
+    def _keep_units(self, track: Track, latest: UnitLosses) -> None:
+        if any(earlier.counts != latest.counts for earlier in track.units.values()):
+            raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
+        kept = 0, self.judged.best_step
+        track.units = {step: x for step, x in track.units.items() if step in kept} | {self.steps: latest}
+
     def by_step(self, key: str) -> dict[int, float]:
-        """One figure of every training step."""
-        return {line["step"]: line[key] for line in self.lines if "step" in line}
+        """One figure of every training step that has it."""
+        return {line["step"]: line[key] for line in self.lines if "step" in line and key in line}
+
+    def by_score(self, key: str) -> dict[int, float]:
+        """One figure of every evaluation that has it."""
+        return {line["after_step"]: line[key] for line in self.lines if "after_step" in line and key in line}
 
     @property
     def tokens_per_s(self) -> float:
@@ -138,10 +159,12 @@ class History:
     def progress(self, total: int) -> Progress:
         """Just after a step."""
         left = self.seconds / self.steps * (total - self.steps)
-        rates = {"tokens_per_s": self.tokens_per_s, "learning_rate": self.lines[-1]["lr"]}
-        return self._epoch_score.progress(
-            "train", self.steps, total, epoch=self._epoch, seconds_left=left, **rates
-        )
+        last = self.lines[-1]
+        figures = {"epoch": self._epoch, "tokens_per_s": self.tokens_per_s, "learning_rate": last["lr"]}
+        if not self._learns_from_feedback:
+            return self._epoch_score.progress("train", self.steps, total, seconds_left=left, **figures)
+        figures |= {key: last.get(key) for key in ("loss", "accuracy", "ranked", "reward")}
+        return Progress(phase="train", done=self.steps, total=total, seconds_left=left, **figures)
 
     def write_log(self) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""

@@ -14,7 +14,7 @@ from nbllm.backends.cpu.micro_kernels import fastest_products
 from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.endings import CANNOT_STOP
 from nbllm.datasets.files import DataFile
-from nbllm.datasets.preparation import prepare_data
+from nbllm.datasets.preparation import model_length, prepare_data
 from nbllm.datasets.questions import Question, questions_among
 from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.sources import listed, opened, opened_with_held_out
@@ -36,12 +36,15 @@ from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
+from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData, require_prompts
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.replay import replayed
 
 log = logging.getLogger(__name__)
 
 EXAMPLES = 30
+#: The place of the watched files among a run's.
+WATCHED = 2
 #: The check of a quantized file takes about as long as so many passes over the held-out data.
 CHECKING_PASSES = 4
 
@@ -100,7 +103,7 @@ class Inputs:
     def checks_forgetting(self) -> bool:
         """A model with no template of its own had no way of chatting to lose."""
         is_chat_model = TEMPLATE_KEY in self.model.metadata or bool(
-            self.model.serving and self.replies.questions
+            self.model.serving and (self.replies.questions or self.settings.learns_from_feedback)
         )
         return self.settings.general_check and is_chat_model
 
@@ -109,6 +112,8 @@ class Inputs:
         """How often the held-out data is scored after the last step."""
         if self.weights.tuning.keeps_types:
             return 1 + CHECKING_PASSES
+        if self.settings.learns_from_feedback:
+            return 3  # the verdict is of the two files
         return 1 + self.rounds_at_start + self.rounds_at_end
 
 
@@ -164,6 +169,26 @@ def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, reader: Sa
     return chat.updated(ChatFormat(end_ids=end_ids, untrained_end_ids=tuple(sorted(untrained))))
 
 
+def _feedback_data(
+    corpora: Corpora,
+    files: Sequence[Sequence[DataFile]],
+    reader: SampleReader,
+    context: int,
+    settings: FinetuneSettings,
+    resumed: Mapping[str, Any],
+) -> FeedbackData:
+    if not settings.reward:
+        return PreferenceData(corpora, reader.tokenizer.bos, context, settings, resumed)
+    questions = []
+    for corpus, its_files in zip(corpora[:WATCHED], files, strict=False):
+        if corpus:
+            questions.append(
+                questions_among(set(corpus.sequences["sample"].tolist()), corpus, reader, its_files)
+            )
+            require_prompts(corpus, questions[-1])
+    return RewardData(corpora, questions, reader.tokenizer, context, model_length(reader.model), settings)
+
+
 def read_inputs(
     weights: Weights,
     text: DataSource,
@@ -179,21 +204,34 @@ def read_inputs(
     if settings.context is None and is_of_earlier_reading(resumed):  # the longest sample may have changed
         settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
     model = chat.applied_to(weights.model)
-    corpora, reader, context = prepare_data(model, files, settings, on_progress, today)
+    corpora, reader, context = prepare_data(model, files, settings, on_progress, today, only_scored=WATCHED)
     tokenizer = reader.tokenizer
     remaining = iter(corpora[1:])
     held_out, watched = (next(remaining) if each else None for each in files[1:3])
     mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
     is_full_batch = optimizer_class(settings).is_full_batch
-    if not is_full_batch:
+    if not (is_full_batch or settings.learns_from_feedback):
         settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
     replay = None
     if settings.replay:
         base = base_of(weights.model, settings)
         replay = replayed(base, reader, settings, len(corpora[0]), context, today, resumed)
-    data = TrainingData(
-        corpora[0], held_out, watched, tokenizer.bos, context, settings, is_full_batch, mix, replay, teacher
-    )
+    data: TrainingData
+    if settings.learns_from_feedback:
+        data = _feedback_data((corpora[0], held_out, watched), files, reader, context, settings, resumed)
+    else:
+        data = TrainingData(
+            corpora[0],
+            held_out,
+            watched,
+            tokenizer.bos,
+            context,
+            settings,
+            is_full_batch,
+            mix,
+            replay,
+            teacher,
+        )
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
     replies = HeldOutReplies(questions, data.held_out_sequences)
@@ -202,6 +240,10 @@ def read_inputs(
         examples = list(questions_among(first, corpora[0], reader, files[0]).values())
     else:
         examples = replies.questions
+    if settings.learns_from_feedback:  # no reply is there to be matched
+        replies = HeldOutReplies({}, data.held_out_sequences)
+        if settings.objective == "kto":
+            examples = [replace(each, expected=None) for each in examples]
     if settings.check != "exact":
         if not questions:
             raise SettingError("check", "needs held-out data with replies")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbllm.errors import Cancel
+from nbllm.errors import Cancel, NotFiniteError, RewardError
 from nbllm.evaluation.scoring import Score
 from nbllm.progress import OnProgress
 from nbllm.runtime.program import Program
@@ -38,6 +38,11 @@ class Loop:
             status = self._until_stopped()
         except Cancel:
             status = "cancelled"
+        except RewardError:  # it comes before a step changes anything, so the run can go on once it is mended
+            if self.history.steps > self.checkpointer.saved_step:
+                self.validator.require_sound_weights()
+                self.checkpointer.save_if_possible()
+            raise
         self.validator.require_sound_weights()
         if status == "cancelled" and self.history.steps:
             self.checkpointer.save()
@@ -70,7 +75,10 @@ class Loop:
 
         self.pace.begin_step(done)
         started = time.perf_counter()
-        outcome = self.step.take(self.program, done, total, on_batch)
+        try:
+            outcome = self.step.take(self.program, done, total, on_batch)
+        except NotFiniteError:  # while it wrote replies
+            raise DivergedError("loss") from None
         if not math.isfinite(outcome.loss + outcome.gradient_norm):
             raise DivergedError("gradient" if math.isfinite(outcome.loss) else "loss")
         self.history.add_step(done // self.data.steps_per_epoch + 1, outcome, time.perf_counter() - started)

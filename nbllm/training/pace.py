@@ -22,8 +22,8 @@ GENERAL_CHECK_SECONDS, GENERAL_CHECK_SHARE = 20, 0.1
 
 def _curve_interval(data: TrainingData) -> list[int]:
     """The steps between scores that draw a curve, if that is cheap and the epochs alone would not."""
-    scored = sum(int(windows.lengths.sum()) for windows in data.scored.values())
-    trained = data.steps * data.windows_per_step * data.training.lengths.mean()
+    scored = sum(int(windows.lengths.sum()) for windows in data.evaluated)
+    trained = data.steps * data.windows_per_step * data.replies_per_window * data.training.lengths.mean()
     points = min(CURVE_POINTS, data.steps // 4, int(CURVE_SHARE * trained / max(1, SCORING_COST * scored)))
     interval = math.ceil(data.steps / max(1, points))
     return [interval] if points > 2 and 2 * interval <= data.steps_per_epoch else []
@@ -67,7 +67,7 @@ class Pace:
     def __init__(self, inputs: Inputs, started: float, output_bytes: int) -> None:
         """The time before any resumption counts too."""
         self._started: float = started - inputs.resumed.get("seconds", 0)
-        #: The most steps. It is lowered if a teacher has time for only a part of the data.
+        #: The most steps. It is lowered if a teacher or a reference has time for only a part of the data.
         self.planned = inputs.data.steps
         self._limit = inputs.settings.max_seconds
         self._saving_seconds, self._closing_passes = output_bytes / WRITTEN_BYTES_PER_S, inputs.closing_passes

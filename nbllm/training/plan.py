@@ -49,7 +49,8 @@ def plan_training(
     def suggestions() -> str:
         if inputs.weights.tuning.keeps_types:
             return "A lower -c cuts the activations. Without --steps, the model is only rounded."
-        return memory_suggestions(inputs.model, inputs.data, given, budget, plan)
+        as_given = replace(given, objective=settings.objective)  # the data may have chosen it
+        return memory_suggestions(inputs.model, inputs.data, as_given, budget, plan)
 
     if not dry_run:
         return budget.checked(plan, suggestions)
@@ -66,15 +67,19 @@ def plan_training(
 def timer_for(data: TrainingData, placed: Placed, body: Body) -> Callable[[str], float] | None:
     """The expected seconds of a graph for a typical batch of the data. None if a card is only assumed."""
     computed = data.computed_share(body.rows, body.sharing_limit)
-    scored = data.training.targets.mean() / (computed * data.window_length)
+    scored = data.mean_targets / (computed * data.window_length)
     seconds = graph_timer(placed, data.training.mean_context, scored)
     if seconds is None:
         return None
-    return lambda graph: seconds(graph) * (1 if graph in (NORM, UPDATE) else computed)
+    whole = NORM, UPDATE, "prompt", "decode"
+    return lambda graph: seconds(graph) * (1 if graph.startswith(whole) else computed)
 
 
 def step_seconds(data: TrainingData, step: Step, timer: Callable[[str], float]) -> float:
-    return sum(map(timer, step.graph_order(data.windows_per_step))) * step.optimizer.gradients_per_step
+    graphs = step.graph_order(data.windows_per_step * data.replies_per_window)
+    others = step.objective.other_runs(len([graph for graph in graphs if graph not in (NORM, UPDATE)]))
+    seconds = sum(map(timer, graphs)) + sum(count * timer(graph) for graph, count in others.items())
+    return seconds * step.optimizer.gradients_per_step
 
 
 def candidate_steps(
@@ -86,10 +91,12 @@ def candidate_steps(
 ) -> Iterator[Step]:
     """They differ only by rounding. An `earlier` micro-batch comes first, and slow recomputation last."""
     ranks = cluster.current().size
-    own_windows = -(-data.windows_per_step // ranks)
-    sizes = micro_batches(settings, data.context, own_windows)
+    own_windows = -(-data.windows_per_step // ranks) * data.replies_per_window
+    sizes = micro_batches(
+        settings, data.window_length if settings.learns_from_feedback else data.context, own_windows
+    )
     sizes = with_room_to_share(sizes, data.training, own_windows, settings)
-    if settings.micro_batch_size is None and not optimizer.is_full_batch:
+    if settings.micro_batch_size is None and not (optimizer.is_full_batch or settings.reward):
         sizes.append(own_windows)  # more activations, but no sums of gradients
     recomputes = [False, True] if settings.recompute is None else [settings.recompute]
     if 0 < (settings.micro_batch_size or 0) < data.context:
@@ -111,7 +118,8 @@ def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:
     if resumed and (step.windows_at_once, plan.threads) != (resumed["windows_at_once"], resumed["threads"]):
         log.info("The micro-batch or the threads are not the checkpoint's, so the rounding will differ.")
     if data.windows_per_step < cluster.current().size:
-        log.warning("A step has fewer windows than there are ranks, so some are idle. Raise -b or lower -c.")
+        way_out = "Raise --batch-samples" if settings.learns_from_feedback else "Raise -b or lower -c"
+        log.warning("A step has fewer windows than there are ranks, so some are idle. %s.", way_out)
     if settings.offload_optimizer and not step.optimizer_state:
         log.info("SGD without momentum keeps no state, so there is nothing to offload.")
     if 0 < (settings.micro_batch_size or 0) < data.context:
@@ -162,4 +170,6 @@ def memory_suggestions(
             sizes.add(size)
             offers.append(f"{flags} needs {format_bytes(size)}" + (" and fits" if plan.runs else ""))
     options = f"Leaner ways: {'; '.join(offers)}. " if offers else ""
+    if settings.reward:
+        options += "A lower -n, --generations or --batch-samples cuts the keys and values of the rollouts. "
     return f"{options}A lower -c cuts the activations, and LoRA on a quantized file cuts the weights."

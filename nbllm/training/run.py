@@ -1,4 +1,4 @@
-"""A run from its plan to its result: any teacher, the loop, and the file."""
+"""A run from its plan to its result: any teacher or reference, the loop, and the file."""
 
 import functools
 import logging
@@ -14,6 +14,7 @@ from nbllm.training.loop import Loop
 from nbllm.training.outputs import Outputs, result_bytes, write_result
 from nbllm.training.pace import Pace
 from nbllm.training.rate_search import settle_rate
+from nbllm.training.reference import score_reference
 from nbllm.training.step import Step
 from nbllm.training.teaching import run_teacher
 from nbllm.training.validation import DivergedError, Validator
@@ -43,9 +44,10 @@ def train(
     pace = Pace(inputs, started, size)
     try:
         run_teacher(inputs, plan, store, history, pace, on_progress)
+        program = start(plan, timings=history.timings)
+        score_reference(step, program, history.steps, pace, on_progress)
     except Cancel:
         return "cancelled"
-    program = start(plan, timings=history.timings)
     checkpointer = Checkpointer(inputs, store, plan, program, history, pace, interval)
     validator = Validator(inputs, step, program, history, pace, checkpointer.save_if_best, on_progress)
     prepare = functools.partial(settle_rate, inputs, step, program, pace.planned, on_progress)

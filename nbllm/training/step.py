@@ -1,8 +1,9 @@
 """One training step: its graphs, and how the objective's batches go through them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class Outcome:
     tokens_read: int
     gradient_norm: float
     learning_rate: float
+    #: The objective's own.
+    figures: Mapping[str, float]
 
 
 class Step:
@@ -52,15 +55,19 @@ class Step:
         self.cross_entropy = TokenLosses(body)
         self._trained = objective.build(self.cross_entropy)
         self.held_out = objective.held_out(self.cross_entropy)
-        self._token_weights = self._trained.losses.like("token_weights", Role.INPUT)
+        role = Role.RESULT if objective.reads_losses else Role.INPUT
+        self._token_weights = self._trained.losses.like("token_weights", role)
+        #: What the running graph is to call once it has its losses.
+        self._weighings: list[Callable[[], None]] = []
         self._reset = Node(ops.Zero(), (optimizer.squares,))
         self.graphs = {each.name: each.graph for each in (self.cross_entropy, self.held_out)}
         self.graphs |= objective.graphs | optimizer.graphs
         self.at_head = [*self.cross_entropy.at_head, *self._trained.at_head, *self.held_out.at_head]
+        self.at_head += objective.at_head
         self.on_host = list(optimizer.tensors)
         #: What a checkpoint must hold beside the weights.
         self.optimizer_state = list(optimizer.tensors)
-        self._build(accumulate)
+        self._build(accumulate or objective.varies_in_size)
 
     def _build(self, accumulate: bool) -> None:
         waits = accumulate or bool(self.optimizer.settings.grad_clip) or self.optimizer.is_full_batch
@@ -86,7 +93,24 @@ class Step:
         graph, gradients = differentiate(forward.graph, forward.losses, self._token_weights, weights, sums)
         if self.recompute:
             graph = passes.recompute(graph, self.body.blocks.spans, len(forward.graph.nodes))
-        return Graph([replace(node, trains=True) for node in graph.nodes]), gradients
+        if self.objective.reads_losses:
+            weighing = Node(
+                ops.WeighTokens(lambda *_: self._weigh_now), (self._token_weights,), (forward.losses,)
+            )
+            graph.nodes.insert(len(forward.graph.nodes), weighing)
+        return passes.in_training(graph), gradients
+
+    def _weigh_now(self) -> None:
+        self._weighings.pop()()
+
+    def _weigh(self, done: int, batch: Batch, runner: Runner) -> None:
+        weights = np.zeros(self.body.rows, np.float32)
+        if batch.count:
+            weights[: batch.count] = self.objective.weights(done, batch, runner)
+        runner.program.write(self._token_weights, weights)
+
+    def runner(self, program: Program) -> Runner:
+        return Runner(program, self.cross_entropy, self.body.rows, self.body.sharing_limit)
 
     def _offload(self, state: Sequence[Tensor]) -> None:
         if self.optimizer.settings.offload_optimizer:
@@ -100,14 +124,16 @@ class Step:
 
     def take(self, program: Program, done: int, total: int, on_batch: Callable[[Score], object]) -> Outcome:
         """`on_batch` hears how a full-batch step is going, with the score so far, and may cancel it."""
-        runner = Runner(program, self.cross_entropy, self.body.rows, self.body.sharing_limit)
+        runner = self.runner(program)
         evaluations: list[tuple[float, Score, int]] = []
 
         def evaluate() -> float:
             score, tokens_read = Score(), 0
             for graph, batch in self._batches(done, runner):
-                token_weights = self.objective.weights(done, batch, runner).astype(np.float32)
-                program.write(self._token_weights, np.pad(token_weights, (0, self.body.rows - batch.count)))
+                if self.objective.reads_losses:
+                    self._weighings.append(functools.partial(self._weigh, done, batch, runner))
+                else:
+                    self._weigh(done, batch, runner)
                 score += Score.of(*self._trained.run(program, graph, batch))
                 tokens_read += batch.inputs
                 if self.optimizer.is_full_batch:
@@ -118,7 +144,7 @@ class Step:
             return evaluations[-1][0]
 
         move = self.optimizer.step(program, evaluate, done, total)
-        return Outcome(*evaluations[-1], *move)
+        return Outcome(*evaluations[-1], *move, self.objective.figures())
 
     def _batches(self, done: int, runner: Runner) -> Iterator[tuple[str, Batch]]:
         """Each with the graph that it goes through."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from nbllm.errors import NbllmError, NotFiniteError
 from nbllm.evaluation.scoring import Scored, score_windows
 from nbllm.progress import OnProgress, Phase
 from nbllm.runtime.program import Program
-from nbllm.training.history import History
+from nbllm.training.history import History, Track
 from nbllm.training.inputs import Inputs
+from nbllm.training.objectives.base import FeedbackObjective
 from nbllm.training.pace import Pace, Timer, evaluation_intervals
 from nbllm.training.step import Step
 
@@ -62,15 +64,51 @@ class Validator:
         """Scores whatever has no score at this step yet."""
         history = self._history
         due = [phase for phase in self._data.scored if history.steps not in history.tracks[phase].losses]
-        if due:
-            self._pace.evaluation_seconds = sum(self._validate(phase).seconds for phase in due)
+        objective, seconds = self._step.objective, list[float]()
+        if (
+            isinstance(objective, FeedbackObjective)
+            and self._data.held_out
+            and history.steps not in history.judged.losses
+        ):
+            seconds.append(self._judge(objective))
+        seconds += [self._validate(phase).seconds for phase in due]
+        if seconds:
+            self._pace.evaluation_seconds = sum(seconds)
             for timer in self._timers:
                 timer.restart()
+
+    def _allowance(self, track: Track) -> float:
+        return math.inf if track.windows else self._pace.evaluation_allowance / len(self._data.evaluated)
+
+    def _when(self) -> str:
+        epochs, rest = divmod(self._history.steps, self._data.steps_per_epoch)
+        return f"step {self._history.steps}" if rest else f"epoch {epochs}" if epochs else "before training"
+
+    def _judge(self, objective: FeedbackObjective) -> float:
+        """Gives the seconds that it took."""
+        history, track, started = self._history, self._history.judged, time.perf_counter()
+        runner, total = self._step.runner(self._program), track.windows or len(self._data.held_out)
+        try:
+            judged = objective.judge(history.steps, runner, total, self._allowance(track), self._on_progress)
+        except NotFiniteError:
+            raise DivergedError("held-out loss") from None
+        if judged.windows < total:
+            log.info("--max-time leaves room to score %d of the %d held-out samples.", judged.windows, total)
+        history.add_judged(judged)
+        history.write_log()
+        figures = f"loss {judged.units.loss:.4f}"
+        if "reward" in judged.figures:
+            figures = f"reward {judged.figures['reward']:.4g}"
+        elif "ranked" in judged.figures:
+            figures += f", ranked rightly {judged.figures['ranked']:.1%}"
+        log.info("Held out, %s: %s", self._when(), figures)
+        self._on_held_out_score()
+        return time.perf_counter() - started
 
     def _validate(self, phase: Phase) -> Scored:
         data, history, track = self._data, self._history, self._history.tracks[phase]
         windows = data.scored[phase].first(track.windows)
-        allowance = math.inf if track.windows else self._pace.evaluation_allowance / len(data.scored)
+        allowance = self._allowance(track)
         losses = self._step.held_out if track is history.held_out else self._step.cross_entropy
         try:
             scored = score_windows(losses, self._program, windows, phase, self._on_progress, allowance)
@@ -81,8 +119,7 @@ class Validator:
         rights = self._replies.rights(scored) if track is history.held_out else []
         history.add_score(track, scored, rights)
         history.write_log()
-        score, (epochs, rest) = scored.score, divmod(history.steps, data.steps_per_epoch)
-        when = f"step {history.steps}" if rest else f"epoch {epochs}" if epochs else "before training"
+        score, when = scored.score, self._when()
         figures = f"loss {score.loss:.4f} ± {score.stderr:.4f}, perplexity {score.perplexity:.5g}"
         if scored.figures.size:
             figures = f"KL divergence {history.divergence.losses[history.steps]:.4g}, {figures}"
@@ -95,7 +132,7 @@ class Validator:
 
     def require_sound_weights(self) -> None:
         """A step's loss is that before its update, so only another pass shows what the update has done."""
-        if self._history.steps and self._history.steps not in self._history.held_out.losses:
+        if self._history.steps and self._history.steps not in self._history.judged.losses:
             try:
                 score_windows(self._step.cross_entropy, self._program, self._data.training.first(1), "score")
             except NotFiniteError:

@@ -103,7 +103,7 @@ def relative_error(actual, exact):
 
 @pytest.mark.skipif(not has_products("int8"), reason="this processor has no int8 products")
 def test_the_heads_peaked_gradient_survives_int8():
-    op = ops.OutputLossBackwardInput(0.0)
+    op = ops.OutputLossBackwardInput(0.0, None)
     (dx,), (exact,) = (head_gradients(op, precision, DType.Q8_0) for precision in (INT8, EXACT))
     assert 0 < relative_error(dx, exact) < 0.03
 
@@ -111,7 +111,7 @@ def test_the_heads_peaked_gradient_survives_int8():
 @pytest.mark.usefixtures("bf16_anywhere")
 def test_the_heads_gradients_survive_bf16():
     results = (
-        head_gradients(ops.OutputLossBackward(0.0), precision, DType.F32) for precision in (BF16, EXACT)
+        head_gradients(ops.OutputLossBackward(0.0, None), precision, DType.F32) for precision in (BF16, EXACT)
     )
     assert all(0 < relative_error(*pair) < 0.01 for pair in zip(*results, strict=True))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NBLLM, TINY
+from tests.support import NBLLM, TINY, json_lines
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
@@ -76,10 +76,16 @@ def test_a_stop_during_the_verdict_says_that_the_result_is_there(nbllm, monkeypa
     assert Path("out.gguf").exists()
 
 
-@pytest.mark.parametrize("flags", ["", "--dtype bf16 -opt adamw8bit --keep-best", "--lora-rank 3"])
+GRPO = "--reward regex:[a-z] -n 3 --generations 4 --batch-samples 2"
+
+
+@pytest.mark.parametrize("flags", ["", "--dtype bf16 -opt adamw8bit --keep-best", "--lora-rank 3", GRPO])
 def test_after_kills_at_random_moments_resuming_reaches_the_same_bytes(nbllm, flags, record_property):
     """With a checkpoint after every step, most of a run's time is spent inside a save."""
     line, choose, inside_saves = f"{TUNE} {flags} --eval-every 3 --steps {60 * KILLS}", random.Random(0), 0
+    if flags == GRPO:
+        json_lines(Path("prompts.jsonl"), [{"prompt": f"Number {at}:"} for at in range(20)])
+        line = line.replace("text.txt", "prompts.jsonl")
     nbllm(f"{line} -o whole.gguf")
     line += " --checkpoint-every 1 --resume -o killed.gguf"
     for _ in range(KILLS):

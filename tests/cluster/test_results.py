@@ -39,6 +39,17 @@ TRAININGS = {
     "taught": replace(SGD, teacher=TINY, distill_weight=0.5, distill_temp=2, micro_batch_size=32),
     "uneven masks": replace(SGD, val_split=0, shuffle=False),
 }
+# A step of 2 leaves one of three ranks idle, and one of 5 gives some ranks two micro-batches.
+FEEDBACK = replace(SGD, context=64, batch_size=None, batch_samples=2, val_split=0.3, steps=3)
+TRAININGS |= {
+    "dpo": replace(FEEDBACK, objective="dpo"),
+    "orpo": replace(FEEDBACK, objective="orpo", batch_samples=5, micro_batch_size=1),
+    "kto": replace(FEEDBACK, objective="kto", batch_samples=5, micro_batch_size=1, lora_rank=3),
+    "grpo": replace(FEEDBACK, reward="regex:e", generations=4, max_tokens=3),
+    "grpo with beta": replace(
+        FEEDBACK, reward="regex:e", generations=4, max_tokens=3, beta=0.1, micro_batch_size=1
+    ),
+}
 STATES = {"adamw": ADAMW, "adamw8bit": replace(ADAMW, optimizer="adamw8bit", dtype="bf16")}
 
 
@@ -47,6 +58,7 @@ def all_jobs(folder, shared):
     results = {}
     for name, settings in (TRAININGS | STATES).items():
         data = shared / "samples.jsonl" if name == "uneven masks" else HARBOUR
+        data = shared / "pairs.jsonl" if settings.learns_from_feedback else data
         results[name] = nbllm.finetune(
             TINY, data, folder / name, replace(settings, log=folder / f"{name}.log")
         )
@@ -76,6 +88,11 @@ def folder(tmp_path_factory):
         {"prompt": " ".join(words[at : at + 8 - at]), "completion": " x" * (1 + 2 * at)} for at in range(7)
     ]
     json_lines(folder / "samples.jsonl", samples)
+    pairs = [
+        {"prompt": " ".join(words[at : at + 4]), "chosen": f" {words[at + 4]}", "rejected": " x y"}
+        for at in range(12)
+    ]
+    json_lines(folder / "pairs.jsonl", pairs)
     tasks = [
         {"question": " ".join(words[at : at + 30]), "choices": words[at + 30 : at + 33], "answer": 0}
         for at in range(20)
@@ -105,9 +122,9 @@ def test_each_tensor_changes_as_on_one_rank(alone, ranks, name, record_property)
     )
     record_property("worst_disagreement", float(worst))
     assert worst < 1e-3
-    for key in ("loss", "grad_norm", "tokens", "val_loss"):
+    for key in ("loss", "grad_norm", "tokens", "val_loss", "val_objective", "margin", "reward"):
         expected, actual = (logged(Path(f"{each[name].output}.log"), key) for each in (alone, ranks[0]))
-        assert actual == pytest.approx(expected, rel=1e-4)
+        assert actual == pytest.approx(expected, rel=1e-4, abs=1e-6 if key == "margin" else 1e-12)
     assert all(each[name] == ranks[0][name] for each in ranks)
 
 

@@ -127,9 +127,9 @@ def test_columns_of_texts_and_of_a_data_frame(samples):
 @pytest.mark.parametrize(
     ("name", "expected"), [("dpo-sharegpt.json", ["42", "48"]), ("dpo-lists.jsonl", ["42"])]
 )
-def test_pairs_are_named_with_the_way_to_train_on_the_good_replies(samples, name, expected):
-    with pytest.raises(NbllmError, match=r"is a preference pair.*--field completion=chosen"):
-        samples(SHAPES / name, skip_invalid=True)
+def test_outside_preference_training_only_the_chosen_replies_are_used(samples, name, expected, caplog):
+    assert replies(samples(SHAPES / name)) == expected
+    assert "only the chosen one is used" in caplog.text
     found = samples(SHAPES / name, fields={"completion": "chosen"})
     assert replies(found) == expected
     assert texts(found)[0].count("Six times seven?") == 1

@@ -12,16 +12,9 @@ from nbllm.training.checkpoints.schema import Description
 from nbllm.training.optimizers.sgd import Sgd
 from tests.peers.families import load_model, logits_of, save_model, token_losses, torch
 from tests.peers.test_pytorch import in_gguf_layout
-from tests.support import HARBOUR, logged, relative_error, require_cards, weights_of
+from tests.support import HARBOUR, logged, relative_error, weights_of
 
 WINDOW = 48
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    if request.param == "cuda":
-        require_cards()
-    return {"gpu_layers": "all" if request.param == "cuda" else 0, "matmul": "f32"}
 
 
 def divergence(student, teacher, tokens, temperature):

@@ -26,6 +26,8 @@ def _values(name: str, value: Any, repeats: bool) -> list[str]:
         return [json.dumps(dict(value), default=str)]
     if name == "devices":
         return [",".join(value) or "none"]
+    if name == "reward":
+        return [f"{_word(x[0])}:{x[1]}" if isinstance(x, tuple | list) else _word(x) for x in value]
     if name == "mix":
         return [f"{_word(source)}:{share}" for source, share in value]
     is_list = repeats and isinstance(value, list | tuple) and not isinstance(value[0], Mapping | list)

@@ -10,6 +10,7 @@ from nbllm.settings import FinetuneSettings
 from nbllm.summary.finetune_result import FinetuneResult, describe_run
 from nbllm.summary.reports.charts import BLUE, GREEN, GREY, ORANGE, Curve, chart
 from nbllm.summary.reports.page import write_page
+from nbllm.summary.rewards import SampledGroup
 from nbllm.summary.right_answers import CheckedReplies
 from nbllm.summary.samples import WRITTEN_TOKENS
 from nbllm.training.history import History
@@ -37,7 +38,11 @@ def _settings(inputs: Inputs, plan: Plan[Step], output: str | None) -> list[list
     given = vars(inputs.settings)
     values |= {name: x for name, x in given.items() if x != defaults[name] or name in _ALWAYS_SHOWN}
     values |= {"lora_rank": pair.rank, "lora_alpha": f"{pair.scale * pair.rank:g}"} if pair else {}
-    values |= {"context": data.context, "batch_size": data.windows_per_step * data.context}
+    values["context"] = data.context
+    if inputs.settings.learns_from_feedback:
+        values["batch_samples"] = data.windows_per_step
+    else:
+        values["batch_size"] = data.windows_per_step * data.context
     values |= {"steps_per_epoch": data.steps_per_epoch, "devices": plan.placed.backends}
     rows = [[name.replace("_", " "), _spelt(value)] for name, value in values.items()]
     return [["Setting", "Value"], *rows]
@@ -56,6 +61,10 @@ def _scores(history: History) -> list[list[str]]:
     return rows
 
 
+def _percents(shares: Mapping[int, float]) -> dict[int, float]:
+    return {step: 100 * share for step, share in shares.items()}
+
+
 def write_run_report(
     path: Path,
     inputs: Inputs,
@@ -63,6 +72,7 @@ def write_run_report(
     history: History,
     result: FinetuneResult,
     samples: list[list[str | None]],
+    groups: list[SampledGroup],
     checked: CheckedReplies | None,
     command: str,
 ) -> None:
@@ -74,14 +84,18 @@ def write_run_report(
         "Tokens a second": speeds,
     }
     if checked and checked.answers.applies and checked.answers.check == "exact":
-        shares = {
-            line["after_step"]: 100 * line["val_exact"] for line in history.lines if "val_exact" in line
-        }
-        small = {"Right answers, %": shares} | small
+        small = {"Right answers, %": _percents(history.by_score("val_exact"))} | small
+    trained = history.by_step("loss")
+    if inputs.settings.reward:
+        trained, held_out = history.by_step("reward"), history.by_score("val_reward")
+        small |= {"Groups with equal rewards, %": _percents(history.by_step("equal_groups"))}
+        small |= {"Tokens in a reply": history.by_step("reply_tokens")}
+    elif inputs.settings.learns_from_feedback:
+        small = {"Held-out pairs ranked rightly, %": _percents(history.by_score("val_ranked"))} | small
     losses = chart(
-        Curve("training", history.by_step("loss"), GREY if held_out else BLUE),
+        Curve("training", trained, GREY if held_out else BLUE),
         Curve("held out", held_out, ORANGE, is_dotted=True),
-        Curve("watched", history.watched.losses, GREEN, is_dotted=True),
+        Curve("watched", {} if inputs.settings.reward else history.watched.losses, GREEN, is_dotted=True),
         best=None if result.best_step is None else (result.best_step, held_out[result.best_step]),
         is_main=True,
     )
@@ -91,7 +105,9 @@ def write_run_report(
         title=f"Fine-tuning {inputs.model.name}",
         verdict=result.verdict,
         summary=[*result.findings, describe_run(result)],
+        charted="reward" if inputs.settings.reward else "loss",
         losses=losses,
+        groups=groups,
         charts={name: chart(Curve(name, values)) for name, values in small.items() if values},
         scores=_scores(history),
         mistakes=checked.mistakes if checked else [],

@@ -15,6 +15,7 @@ from nbllm.settings import FinetuneSettings
 from nbllm.settings.stepping import Interval
 from nbllm.training.checkpoints.rereading import READING_VERSION
 from nbllm.training.checkpoints.store import CheckpointStore
+from nbllm.training.feedback_data import PreferenceData
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 from nbllm.training.outputs import Outputs
@@ -125,6 +126,11 @@ class Checkpointer:
             "learning_rate": self._step.optimizer.schedule.peak,
             "replay": self._inputs.data.replay.pairs if self._inputs.data.replay else [],
         }
+        if isinstance(data := self._inputs.data, PreferenceData):
+            description |= {
+                "reference": list(data.reference.items()),
+                "held_out_reference": data.held_out_reference,
+            }
         self._write(description)
         self.saved_step = self._history.steps
         self._timer.restart()

@@ -9,7 +9,9 @@ from nbllm.formats.snapshot import content_digest, digest
 from nbllm.models.weights import Tuning
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.base import FIXED, options_of
+from nbllm.settings.checks import function_of, name_of
 from nbllm.training.data import TrainingData
+from nbllm.training.feedback_data import RewardData
 
 #: By their flags, the settings that a resumed run may not change.
 _OPTIONS = options_of(FinetuneSettings)
@@ -21,6 +23,14 @@ DATA_CONTENTS = (
     "the watched data",
     "the --mix data",
 )
+
+
+def _rewards(data: TrainingData, settings: FinetuneSettings) -> str | None:
+    """A function counts by its name alone, so that one that has failed can be mended."""
+    if not isinstance(data, RewardData):
+        return None
+    names = [function_of(name)[1] or name for name in (name_of(x) for x, _ in settings.weighted_rewards)]
+    return digest(names, [float(weight) for _, weight in settings.weighted_rewards], data.limit)
 
 
 def identity(
@@ -43,6 +53,7 @@ def identity(
             **dict(zip(DATA_CONTENTS, data.digests, strict=True)),
             "the choice of tensors to train": digest(sorted(tuning.trained)),
             "the teacher": data.teacher.digest if data.teacher else None,
+            "the choice of rewards (or -n)": _rewards(data, settings),
             "the --lora adapter": settings.lora and content_digest(tuning.adapters[0].file),
         },
     }

@@ -31,6 +31,18 @@ class _Step(Struct):
     accuracy: Number
     grad_norm: Number
     seconds: Annotated[float, Meta(ge=1e-9, le=1e12)]
+    ranked: Number = 0
+    reward: Number = 0
+    equal_groups: Number = 0
+    reply_tokens: Number = 0
+
+
+class _Judged(Struct):
+    after_step: Count
+    objective: Number
+    windows: Positive
+    ranked: Number = 0
+    reward: Number = 0
 
 
 class _Score(Struct):
@@ -98,6 +110,9 @@ class Description(BestWeights):
     #: The rate that -lr auto chose, and each prompt and reply of --replay.
     learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
     replay: list[tuple[_Tokens, _Tokens]] = []
+    #: For DPO and KTO, the untrained model's log-likelihoods.
+    reference: list[tuple[Count, Annotated[list[Number], Meta(min_length=1, max_length=2)]]] = []
+    held_out_reference: list[Number] = []
 
     def __post_init__(self) -> None:
         steps = [msgspec.convert(line, _Step).step for line in self.history if "step" in line]
@@ -105,8 +120,13 @@ class Description(BestWeights):
             steps == list(range(1, len(steps) + 1)) and len(steps) == self.steps_done, "Its log lacks steps"
         )
         for line in self.history:
-            for prefix in (each for each in ("val_", "watch_") if f"{each}loss" in line):
-                score = msgspec.convert({key.removeprefix(prefix): x for key, x in line.items()}, _Score)
+            kinds: dict[str, type[_Score | _Judged]] = {
+                x: _Score for x in ("val_", "watch_") if f"{x}loss" in line
+            }
+            if "val_objective" in line:
+                kinds.setdefault("val_", _Judged)
+            for prefix, kind in kinds.items():
+                score = msgspec.convert({key.removeprefix(prefix): x for key, x in line.items()}, kind)
                 _require(score.after_step <= self.steps_done, "It has a score of a later step")
         counts = {(phase, tuple(units.counts)) for phase, _, units in self.unit_losses}
         _require(len(counts) == len(dict(counts)), "Its scores are of different windows")

@@ -1,16 +1,22 @@
 """What a step asks of an objective.
 
 The gradient is that of Σ loss · weight over a step's tokens. So an objective that is any function of the
-tokens' losses needs no kernel of its own: it scores a batch, and gives its derivatives as the weights.
+tokens' losses needs no kernel of its own: it reads the losses, and gives its derivatives as the weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import SCORE, Score, TokenLosses
 from nbllm.graph.graph import Graph
+from nbllm.graph.tensor import Tensor
+from nbllm.progress import OnProgress
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
 from nbllm.text.batches import Batch
@@ -27,16 +33,26 @@ class Runner:
     rows: int
     sharing_limit: int
 
-    def score(self, batch: Batch) -> tuple[Array, Array]:
+    def score(self, batch: Batch, graph: str = SCORE) -> tuple[Array, Array]:
         """Each target's cross-entropy, and whether it was the top choice."""
-        return self.cross_entropy.run(self.program, SCORE, batch)
+        return self.cross_entropy.run(self.program, graph, batch)
+
+    def losses(self, batch: Batch) -> Array:
+        """Each target's cross-entropy in the forward pass that has just run."""
+        return self.program.read(self.cross_entropy.losses)[: batch.count].astype(np.float64)
 
 
 class Objective(ABC):
+    #: `weights` is called after the step's own forward pass, and can have its losses for nothing.
+    reads_losses = False
+    #: The number of batches in a step is not known beforehand, and may be 0.
+    varies_in_size = False
+
     def __init__(self, data: TrainingData, settings: FinetuneSettings) -> None:
         self.data, self.settings = data, settings
         #: Any more that `build` wants in the program, such as a `Decoder`'s.
         self.graphs: dict[str, Graph] = {}
+        self.at_head: list[Tensor] = []
 
     def build(self, cross_entropy: TokenLosses) -> TokenLosses:
         """Each token's loss. Another than the cross-entropy is built on the same body."""
@@ -57,3 +73,28 @@ class Objective(ABC):
     def loss(self, score: Score) -> float:
         """The step's loss, once all its batches have run. `score` sums up their tokens' losses."""
         return score.loss
+
+    def figures(self) -> Mapping[str, float]:
+        """What else the log is to say of that step. Every rank asks."""
+        return {}
+
+    def other_runs(self, batches: int) -> Mapping[str, float]:
+        """About how often a step of so many batches runs each of `graphs`, for the estimate of its time."""
+        return {}
+
+
+class Judged(NamedTuple):
+    #: The objective's own loss on the held-out data, and how many of its windows there was time for.
+    units: UnitLosses
+    windows: int
+    figures: Mapping[str, float]
+
+
+class FeedbackObjective(Objective):
+    """Its held-out data is no text to predict, so it has its own way to judge the model."""
+
+    @abstractmethod
+    def judge(
+        self, done: int, runner: Runner, windows: int | None, allowed_seconds: float, on_progress: OnProgress
+    ) -> Judged:
+        """On the first so many held-out windows, or on all that the time allows."""

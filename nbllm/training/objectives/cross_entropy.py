@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nbllm import cluster
 from nbllm.dtypes import Array
 from nbllm.text.batches import Batch
 from nbllm.training.objectives.base import Objective, Runner
@@ -12,8 +11,7 @@ from nbllm.training.objectives.base import Objective, Runner
 
 class CrossEntropy(Objective):
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
-        ranks = cluster.current()
-        own = self.data.windows_of_step(done)[ranks.rank :: ranks.size]
+        own = self.data.own_windows(done)
         for batch, _ in self.data.training.batches(own, runner.rows, runner.sharing_limit):
             yield batch
 

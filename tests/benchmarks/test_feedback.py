@@ -1,0 +1,78 @@
+"""Preferences and rewards on the instruct model: pytest -s tests/benchmarks/test_feedback.py"""
+
+import json
+import re
+import statistics
+import sys
+
+import pytest
+
+from tests.benchmarks.models import model_in
+from tests.benchmarks.test_answers import ORDINARY
+from tests.benchmarks.test_quantizing import timed
+from tests.peers.tools import llama_server
+from tests.support import PAIRS, QUESTIONS, ROOT, chat, run
+
+ONE_SENTENCE = r"^[A-Z][^.!?\n]{20,}[.!?]$"
+REWARD = f"-f {QUESTIONS} --reward regex:{ONE_SENTENCE} -n 32"
+
+
+def served(model):
+    """llama.cpp's likeliest replies to prompts that are not in the data."""
+    with llama_server("-m", model) as ask:
+        return [ask(messages=chat(x), temperature=0, max_tokens=32)["message"]["content"] for x in ORDINARY]
+
+
+def tuned(folder, model, flags):
+    result, seconds = timed(folder, "finetune", model, f"{flags} -o out.gguf")
+    print(f"\n{flags}: {seconds:.0f} s at -lr {result['learning_rate']}", *result["findings"], sep="\n")
+    print(f"Planned {result['planned_memory_mib']:,.0f} MiB, and took {result['peak_memory_mib']:,.0f}.")
+    return result, seconds
+
+
+def shares_in_llama_cpp(folder, rule):
+    replies = [served(model) for model in (model_in(folder, "instruct-q4"), folder / "one.gguf")]
+    before, after = (statistics.fmean(bool(rule(reply)) for reply in each) for each in replies)
+    print(f"In llama.cpp: {before:.0%} before, and {after:.0%} after.", *replies[1][:8], sep="\n")
+    return before, after
+
+
+def test_dpo_shows_in_llama_cpp(folder):
+    result, _ = tuned(folder, "instruct-q4", f"-f {PAIRS} -val-split 0.2 --merged one.gguf")
+    before, after = shares_in_llama_cpp(folder, str.islower)
+    assert result["preferences"]["accuracy"] > 0.85
+    assert before < 0.2 < 0.8 < after
+
+
+def test_grpo_learns_a_rule(folder):
+    result, seconds = tuned(folder, "instruct-q4", f"{REWARD} -val-split 0.2 --steps 40 --merged one.gguf")
+    shares_in_llama_cpp(folder, re.compile(ONE_SENTENCE).search)
+    assert result["reward"]["before"] < 0.3 < 0.8 < result["reward"]["after"]
+    assert seconds <= 30 * 60
+
+
+@pytest.mark.parametrize("model", ["instruct-q4", "instruct-f32"])
+@pytest.mark.parametrize("objective", ["dpo", "orpo", "kto", "grpo"])
+def test_the_default_rates_learn(folder, objective, model):
+    data = REWARD if objective == "grpo" else f"-f {PAIRS}"
+    flags = f"{data} --objective {objective} --steps 20 -val-split 0.1 --eval-every 0 --no-general-check"
+    assert tuned(folder, model, flags)[0]["verdict"] == "better"
+
+
+@pytest.mark.parametrize(("objective", "steps", "target"), [("dpo", 7, 2.5), ("grpo", 3, 3)])
+def test_beside_trl(folder, objective, steps, target):
+    """Whole runs take turns, forwards and then backwards. TRL counts in its fastest precision."""
+    ways = [model_in(folder, "instruct-q4"), "bf16", "autocast"]
+    runs = {way: [] for way in ways}
+    for way in ways + ways[::-1]:
+        printed = run(sys.executable, "-m", "tests.benchmarks.feedback_job", objective, way, steps, cwd=ROOT)
+        runs[way].append(json.loads(printed.splitlines()[-1]))
+    figures = []
+    for way, each in runs.items():
+        speeds, peak = [x["per_second"] for x in each], max(x["peak_memory_mib"] for x in each)
+        print(f"\n{objective} with {way}: {speeds[0]:.2f} and {speeds[1]:.2f} a second, in {peak:,.0f} MiB")
+        figures.append((statistics.fmean(speeds), peak))
+    ours, theirs = figures[0], max(figures[1:])
+    print(f"{ours[0] / theirs[0]:.2f} times the speed, in {ours[1] / theirs[1]:.2f} of the memory")
+    assert ours[0] >= target * theirs[0]
+    assert ours[1] <= theirs[1] / 2
