@@ -1,4 +1,4 @@
-"""DPO or GRPO with a LoRA adapter, in nbllm or in TRL. It prints its seconds for each step and its peak memory.
+"""DPO or GRPO with a LoRA adapter, in nbllm or in TRL. It prints its speed and its peak memory.
 
 Arguments: dpo or grpo; a GGUF for nbllm, or for TRL autocast or bf16; and the steps.
 """
@@ -32,7 +32,9 @@ def characters(completions, **_):
 
 def with_nbllm(objective, model, steps, folder, on_step):
     more = {"reward": characters, "max_tokens": REPLY_TOKENS} if objective == "grpo" else {}
-    settings = nbllm.FinetuneSettings(epochs=1, val_split=0, shuffle=False, general_check=False, devices=(), **more)
+    settings = nbllm.FinetuneSettings(
+        epochs=1, val_split=0, shuffle=False, general_check=False, devices=(), **more
+    )
 
     def on_progress(progress):
         if progress.phase == "train" or (progress.phase == "reference" and progress.done > 1):
@@ -82,7 +84,9 @@ def measure(objective, way, steps):
         clock.append((phase, time.perf_counter()))
 
     with tempfile.TemporaryDirectory() as folder:
-        (with_trl if way in ("autocast", "bf16") else with_nbllm)(objective, way, steps, Path(folder), on_step)
+        (with_trl if way in ("autocast", "bf16") else with_nbllm)(
+            objective, way, steps, Path(folder), on_step
+        )
     spans = [(phase, end - start) for (_, start), (phase, end) in itertools.pairwise(clock)]
     reference, trained = ([x for phase, x in spans if phase == kind] for kind in ("reference", "train"))
     seconds = sum(reference) + sum(trained[1 - steps :])

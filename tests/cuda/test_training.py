@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -203,7 +204,7 @@ def test_the_check_notices_a_wrong_kernel(cards, real_size, monkeypatch):
     from nbllm.backends.cuda.backend import KERNELS, CudaBackend
 
     right = KERNELS.implementations[ops.Activation]
-    swapped = type(right)(lambda node, y, gate, up: right.bind(node, y, up, gate), None, None)
+    swapped = replace(right, bind=lambda node, y, gate, up: right.bind(node, y, up, gate))
     monkeypatch.setitem(KERNELS.implementations, ops.Activation, swapped)
     agrees = check_kernels(CudaBackend(cards[0]), cards[0].multiprocessors)
     assert [op for op in agrees if not agrees[op]] == ["Activation"]
@@ -326,3 +327,20 @@ def test_distilling_with_some_layers_on_the_card_gives_the_cpus_losses(real_size
         nbllm.quantize(TINY, text, tmp_path / "out.gguf", settings)
         losses.append(logged(tmp_path / "log", "loss") + logged(tmp_path / "log", "val_kl"))
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+@pytest.mark.parametrize(("layers", "more"), [("all", {"lora_rank": 2}), (1, {"beta": 0.5})])
+def test_rollouts_on_the_card_give_the_cpus_update(real_size, very_small, tmp_path, layers, more):
+    def mean_token(completion_ids, **_):
+        return [float(np.mean(ids)) for ids in completion_ids]
+
+    rows, results = [{"prompt": "A gale"}, {"prompt": "The keeper"}], []
+    common = {"reward": mean_token, "generations": 3, "max_tokens": 3, "steps": 2, "val_split": 0}
+    common |= {"optimizer": "sgd", "learning_rate": 0.1, "matmul": "f32", "log": tmp_path / "log"}
+    for placement in ({"devices": ()}, {"gpu_layers": layers}):
+        settings = nbllm.FinetuneSettings(**common, **placement, **more)
+        output = nbllm.finetune(very_small, rows, tmp_path / "out.gguf", settings).output
+        results.append((logged(tmp_path / "log", "reward"), weights_of(output)))
+    (expected_rewards, expected), (rewards, actual) = results
+    assert rewards == expected_rewards
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-4

@@ -88,13 +88,15 @@ def importance_matrices():
 def checkpoints():
     _basics()
     common = replace(TUNE, steps=2, val_split=0.4, checkpoint_every=9, resume=True, log="log")
+    pairs = [{"prompt": f"{at}?", "chosen": "So.", "rejected": "No."} for at in range(5)]
     runs = [
-        replace(common, keep_best=True, eval_every=1, watch_file=TEXT, learning_rate=1e-3),
-        replace(common, optimizer="adamw8bit", dtype="bf16"),
-        replace(common, optimizer="lbfgs", lbfgs_history=2),
+        (TEXT, replace(common, keep_best=True, eval_every=1, watch_file=TEXT, learning_rate=1e-3)),
+        (TEXT, replace(common, optimizer="adamw8bit", dtype="bf16")),
+        (TEXT, replace(common, optimizer="lbfgs", lbfgs_history=2)),
+        (pairs, replace(common, objective="kto", batch_samples=2)),
     ]
-    for number, settings in enumerate(runs):
-        nbllm.finetune(MODEL, TEXT, OUT, replace(settings, checkpoint_dir=str(number)))
+    for number, (data, settings) in enumerate(runs):
+        nbllm.finetune(MODEL, data, OUT, replace(settings, checkpoint_dir=str(number)))
 
     def case(random):
         folder, number = Path(f"{OUT}.checkpoints"), random.randrange(len(runs))
@@ -102,7 +104,8 @@ def checkpoints():
         shutil.copytree(str(number), folder)
         name = random.choice([*sorted(x.name for x in folder.iterdir()), *["latest.checkpoint"] * 5])
         damage_snapshot(random, Path(str(number), name), folder / name, "checkpoint")
-        nbllm.finetune(MODEL, TEXT, OUT, replace(runs[number], steps=random.choice([2, 3])))
+        data, settings = runs[number]
+        nbllm.finetune(MODEL, data, OUT, replace(settings, steps=random.choice([2, 3])))
 
     return case
 

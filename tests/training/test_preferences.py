@@ -78,11 +78,11 @@ def test_pairs_mean_dpo_and_labels_do_not_mean_kto(prefer):
     assert prefer(objective="sft").preferences is None
 
 
-def test_kto_takes_pairs_too(prefer):
-    from_pairs = Path(prefer(objective="kto", batch_samples=40, val_split=0, steps=1).output).read_bytes()
-    result = prefer(LABELLED, objective="kto", batch_samples=80, val_split=0, steps=1, shuffle=False)
-    assert len(from_pairs) == Path(result.output).stat().st_size
-    assert result.tokens_trained == sum(len(row["completion"]) + 1 for row in LABELLED)
+def test_kto_takes_a_pair_as_a_good_and_a_bad_row(prefer, chat_model):
+    common = {"objective": "kto", "optimizer": "sgd", "learning_rate": 0.3, "val_split": 0, "steps": 1}
+    expected = changes(prefer(LABELLED[:8], batch_samples=8, **common), chat_model)
+    actual = changes(prefer(PAIRS[:4], batch_samples=4, **common), chat_model)
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-3
 
 
 @pytest.mark.parametrize("objective", CASES)
