@@ -111,7 +111,8 @@ class SampleReader:
         self._omissions = Omissions(self.template, self.finder.thoughts)
 
     def is_one_text(self, files: Sequence[DataFile]) -> bool:
-        return len(files) == 1 and format_of(files[0], self.settings) == "text"
+        """A job that writes replies reads a text as a list of prompts."""
+        return len(files) == 1 and format_of(files[0], self.settings) == "text" and not self.settings.asks_for
 
     def text_pieces(self, file: DataFile, keep_final_newline: bool = False) -> Iterator[Array]:
         chunks: Iterable[str] = file.chunks(keep_final_newline)

@@ -12,7 +12,6 @@ from nbllm.datasets.splitting import split_by_prompt
 from nbllm.datasets.tokens import Tokens
 from nbllm.datasets.windows import Windows
 from nbllm.dtypes import Array
-from nbllm.errors import NbllmError
 from nbllm.evaluation.checks import token_limit
 from nbllm.evaluation.preferences import pairs_among
 from nbllm.evaluation.rewards import Rewards
@@ -59,7 +58,7 @@ class FeedbackData(TrainingData):
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         counts = f"{len(self.training):,} to train on and {len(self.held_out):,} held out"
-        steps = f"{self.steps:,} steps of {self.windows_per_step:,}"
+        steps = f"{self.steps:,} step{'' if self.steps == 1 else 's'} of {self.windows_per_step:,}"
         log.info("%s: %s. %s takes %s.", self.noun, counts, self._settings.chosen_objective.upper(), steps)
 
     @property
@@ -163,11 +162,3 @@ class RewardData(FeedbackData):
 
     def tokens_trained(self, steps: int) -> int:
         return int(steps * self.windows_per_step * self.replies_per_window * self.mean_targets)
-
-
-def require_prompts(corpus: Corpus, questions: Mapping[int, Question]) -> None:
-    if len(questions) < len(np.unique(corpus.sequences["sample"])):
-        raise NbllmError(
-            f"{corpus.name} has plain text, and --reward needs a prompt in every record. "
-            "Name its field with --field prompt=NAME."
-        )

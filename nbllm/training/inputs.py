@@ -36,7 +36,7 @@ from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
-from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData, require_prompts
+from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.replay import replayed
 
@@ -182,10 +182,8 @@ def _feedback_data(
     questions = []
     for corpus, its_files in zip(corpora[:WATCHED], files, strict=False):
         if corpus:
-            questions.append(
-                questions_among(set(corpus.sequences["sample"].tolist()), corpus, reader, its_files)
-            )
-            require_prompts(corpus, questions[-1])
+            samples = set(corpus.sequences["sample"].tolist())
+            questions.append(questions_among(samples, corpus, reader, its_files))
     return RewardData(corpora, questions, reader.tokenizer, context, model_length(reader.model), settings)
 
 

@@ -49,6 +49,7 @@ def compare(tmp_path, device, record_property):
         )  # fmt: skip
         tokenizer, recorder = transformers.AutoTokenizer.from_pretrained(folder), Recorder()
         tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.bos_token = None  # the vocabulary asks for none, but TRL's ORPO would put one first
         parts = {
             "args": arguments,
             "train_dataset": datasets.Dataset.from_list(rows),
@@ -57,7 +58,8 @@ def compare(tmp_path, device, record_property):
         trainer = make_trainer(model=load_model(folder), processing_class=tokenizer, **parts)
         trainer.train()
 
-        weights = []
+        # KTO's baseline depends on the order of the rows, and TRL shuffles them once.
+        rows, weights = parts["train_dataset"].shuffle(seed=arguments.seed).to_list(), []
         for steps in (1, 2):
             ours = nbllm.FinetuneSettings(
                 steps=steps, optimizer="sgd", learning_rate=rate, grad_clip=0, beta=beta, val_split=0,

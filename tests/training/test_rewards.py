@@ -11,7 +11,7 @@ from nbllm import NbllmError
 from nbllm.generation.decoder import Decoder
 from nbllm.generation.sampling import PolicySampler
 from nbllm.training.objectives.rewards import advantages_of
-from tests.support import changes, chat, json_lines, logged, relative_error
+from tests.support import TINY, changes, chat, json_lines, logged, relative_error
 
 PROMPTS = [{"prompt": f"Say something about {at}.", "level": at} for at in range(24)]
 
@@ -30,9 +30,9 @@ def reward(tune, chat_model, tmp_path):
     return reward
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "learning_rate": 3e-2}, {"beta": 0.01}])
+@pytest.mark.parametrize("settings", [{}, {"model": TINY, "lora_rank": 4, "steps": 12}, {"beta": 0.01}])
 def test_it_learns_from_the_reward_alone(reward, tmp_path, settings):
-    result = reward(steps=30, **settings)
+    result = reward(**{"steps": 30} | settings)
     assert (result.objective, result.verdict, result.reward.count) == ("grpo", "better", 6)
     assert result.reward.before < 0.5 < 0.9 < result.reward.after
     held_out = logged(tmp_path / "log.jsonl", "val_reward")
@@ -184,9 +184,12 @@ def test_what_cannot_work_is_refused_before_training(reward, rows, settings, mes
         reward(rows, **settings)
 
 
-def test_plain_text_has_no_prompts(tune):
-    with pytest.raises(NbllmError, match="needs a prompt in every record"):
-        tune(reward="json")
+def test_a_text_file_has_a_prompt_in_each_line(tune, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("Why?\nHow?\n\nWhen?\nWho?\n")
+    assert tune(TINY, path, reward="json", max_tokens=2, steps=1, val_split=0.5).reward.count == 2
+    path.write_text("Why " * 500)
+    with pytest.raises(NbllmError, match="does not fit a window"):
+        tune(TINY, path, reward="json", context=16)
 
 
 def test_a_time_limit_leaves_some_held_out_prompts_unasked(reward, monkeypatch):
