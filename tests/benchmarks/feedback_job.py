@@ -1,6 +1,6 @@
 """DPO or GRPO with a LoRA adapter, in nbllm or in TRL. It prints its speed and its peak memory.
 
-Arguments: dpo or grpo; a GGUF for nbllm, or for TRL autocast or bf16; and the steps.
+Arguments: dpo or grpo; a GGUF for nbllm, or for TRL one of PRECISIONS; and the steps.
 """
 
 import itertools
@@ -14,6 +14,7 @@ import nbllm
 from nbllm.host import peak_memory
 from tests.support import PAIRS, QUESTIONS, SMOLLM, chat
 
+PRECISIONS = ("f32", "autocast", "bf16")
 #: In a step.
 PAIR_COUNT, PROMPT_COUNT, GENERATIONS, REPLY_TOKENS = 8, 4, 8, 32
 
@@ -84,9 +85,8 @@ def measure(objective, way, steps):
         clock.append((phase, time.perf_counter()))
 
     with tempfile.TemporaryDirectory() as folder:
-        (with_trl if way in ("autocast", "bf16") else with_nbllm)(
-            objective, way, steps, Path(folder), on_step
-        )
+        train = with_trl if way in PRECISIONS else with_nbllm
+        train(objective, way, steps, Path(folder), on_step)
     spans = [(phase, end - start) for (_, start), (phase, end) in itertools.pairwise(clock)]
     reference, trained = ([x for phase, x in spans if phase == kind] for kind in ("reference", "train"))
     seconds = sum(reference) + sum(trained[1 - steps :])

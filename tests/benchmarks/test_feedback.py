@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.benchmarks.feedback_job import PRECISIONS
 from tests.benchmarks.models import model_in
 from tests.benchmarks.test_answers import ORDINARY
 from tests.benchmarks.test_quantizing import timed
@@ -62,7 +63,7 @@ def test_the_default_rates_learn(folder, objective, model):
 @pytest.mark.parametrize(("objective", "steps", "target"), [("dpo", 7, 2.5), ("grpo", 3, 3)])
 def test_beside_trl(folder, objective, steps, target):
     """Whole runs take turns, forwards and then backwards. TRL counts in its fastest precision."""
-    ways = [model_in(folder, "instruct-q4"), "bf16", "autocast"]
+    ways = [model_in(folder, "instruct-q4"), *PRECISIONS]
     runs = {way: [] for way in ways}
     for way in ways + ways[::-1]:
         printed = run(sys.executable, "-m", "tests.benchmarks.feedback_job", objective, way, steps, cwd=ROOT)
