@@ -107,6 +107,18 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         )
     taught, teacher = ops.OutputLoss(5.0, ops.Teaching(2.0, 0.7, 4.0)), (normal(3, 6), normal(43, 6))
     yield applied(taught, normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), *teacher, trained=2)
+    x, head, dlosses, softmaxes = normal(3, 8), normal(45, 8), normal(3), normal(3, 2)
+    scored = whole(44, 3, 0), whole(2), dlosses
+    outputs = normal(3), whole(0, 0, 0), normal(3, 8), softmaxes
+    deferred = Node(ops.OutputLossBackwardDeferred(5.0, None), outputs, (x, head, *scored))
+    band = Node(
+        ops.OutputLossBackwardBand(5.0, 2), (normal(43, 8),), (x, head.rows(2, 45), *scored, softmaxes)
+    )
+    yield Graph([deferred, band])
+    narrow = normal(2, 70, dtype=DType.BF16)
+    yield Graph(
+        [Node(ops.Narrow(), (narrow,), (normal(2, 70),)), Node(ops.Widen(), (normal(2, 70),), (narrow,))]
+    )
     # Rounding would magnify the last bit in which two devices differ, so here the arithmetic is exact.
     inputs = _given(generator.integers(-9, 9, (2, 300))), _given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)
     for op, dtype in (
@@ -116,6 +128,11 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     ):
         weight = normal(2, 300, dtype=dtype)
         yield Graph([Node(op, (weight, *op.state(weight), normal(1)), inputs)] * 2)
+    weight, adafactor = normal(2, 300), updates.Adafactor()
+    rates = _given(np.array([0.1, 1, 1, 0.5, 0]))
+    yield Graph(
+        [Node(adafactor, (weight, *adafactor.state(weight), normal(1)), (inputs[0], rates, whole(5)))]
+    )
     yield Graph([Node(updates.Dot(), (normal(1),), (inputs[0], inputs[0]))])
     yield Graph([Node(updates.Combine(), (normal(1, 600),), (inputs[0], normal(2)))])
 
@@ -128,7 +145,7 @@ def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
     outputs = [output for node in graph.nodes for output in node.outputs]
     for output in outputs:
         output.role = Role.STATE if output.role is Role.TEMPORARY else output.role
-    pins = {tensor: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
+    pins = {tensor.root: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
     program = Program(plan_memory(schedule({"check": graph}, Placement([backend], pins))))
     program.run("check")
     return {output: _as_numbers(program.read(output), output.dtype) for output in outputs}

@@ -14,6 +14,8 @@ In: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A"
 Out: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 2, "A")]
 Bytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 2, "A", readonly=True)]
 OutBytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 2, "A")]
+Halves: TypeAlias = Annotated[NDArray[np.uint16], types.Array(types.uint16, 2, "A", readonly=True)]
+OutHalves: TypeAlias = Annotated[NDArray[np.uint16], types.Array(types.uint16, 2, "A")]
 Ints: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
 OutInts: TypeAlias = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
 Floats: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", readonly=True)]

@@ -39,6 +39,11 @@ def round_to_bf16(bits: Bits, noise: Bits) -> Bits:
     return _add_to_magnitude(bits, noise & 0xFFFF) >> 16
 
 
+def nearest_bf16(bits: Bits) -> Bits:
+    """A tie goes to the even neighbour."""
+    return round_to_bf16(bits, (bits >> 16 & 1) + 0x7FFF)
+
+
 def round_moment(bits: Bits, noise: Bits) -> Bits:
     """Rounding to nearest would freeze a variance, which moves by a thousandth in a step."""
     return _add_to_magnitude(bits, (noise & 0xFFFF) << _DROPPED - 16) >> _DROPPED << _DROPPED

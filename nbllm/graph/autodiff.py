@@ -42,7 +42,7 @@ class Tape:
             else:
                 outputs.append(tensor.like(f"{gradient.name}.term"))
                 additions.append(Node(Copy(), (gradient,), (outputs[-1],), accumulate=True))
-        self.nodes += [Node(op, tuple(outputs), inputs, accumulate), *additions]
+        self.nodes += [Node(op, tuple(outputs), inputs, accumulate, is_backward=True), *additions]
 
     def hand_over(self, dy: Tensor, to: Tensor) -> None:
         """Sends `dy` unchanged, without a copy where possible. The rule must not use `dy` afterwards."""

@@ -18,9 +18,12 @@ def operations(node: Node, seen: float, scored: float) -> float:
         case experts.ExpertLinearBackwardWeight():
             return 2 * math.prod(node.inputs[0].shape) * node.inputs[1].shape[1]
         case ops.OutputLoss() | ops.OutputLossBackward() | ops.OutputLossBackwardInput():
-            weights = (len(node.outputs) - 1) * node.inputs[1].size
+            products = 3 if isinstance(node.op, ops.OutputLossBackward) else min(2, len(node.outputs) - 1)
+            weights = products * node.inputs[1].size
             teachers = node.inputs[5].size if node.op.teaching else 0
             return 2 * scored * node.inputs[0].shape[0] * (weights + teachers)
+        case ops.OutputLossBackwardBand():
+            return 2 * scored * node.inputs[0].shape[0] * 2 * node.inputs[1].size
         case ops.Attention() | ops.AttentionBackward():
             products = 2 if isinstance(node.op, ops.Attention) else 5
             return 2 * products * seen * math.prod(node.inputs[0].shape)

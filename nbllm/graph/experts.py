@@ -93,6 +93,7 @@ class ExpertLinearBackwardInput(Op):
 class ExpertLinearBackwardWeight(Op):
     """dweight = dyᵀ · x, for each expert."""
 
+    bears_bf16 = (1,)
     can_accumulate = True
 
 
@@ -111,3 +112,5 @@ class MixExperts(Op):
 
 class MixExpertsBackward(Op):
     """drows and dshares from dy, rows, shares and places."""
+
+    bears_bf16 = (1,)

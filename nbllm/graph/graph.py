@@ -19,6 +19,8 @@ class Op:
     in_place: ClassVar[bool] = False
     #: On request, the op adds to its last output instead of overwriting it.
     can_accumulate: ClassVar[bool] = False
+    #: For a gradient op, the positions of the activations that may have been stored in bf16.
+    bears_bf16: ClassVar[tuple[int, ...]] = ()
 
     @property
     def name(self) -> str:
@@ -47,6 +49,8 @@ class Node(Generic[AnOp]):
     accumulate: bool = False
     #: It serves a gradient and no reported score, so it can bear more rounding.
     trains: bool = False
+    #: A gradient rule made it.
+    is_backward: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -85,6 +85,14 @@ class ReshapeBackward(Op):
     can_accumulate = True
 
 
+class Narrow(Op):
+    """y = x, rounded to the nearest bf16."""
+
+
+class Widen(Op):
+    """y = x, from bf16 to float32."""
+
+
 class Transfer(Op):
     """y = x, byte for byte, between two buffers. Only the scheduler makes these."""
 
@@ -122,10 +130,12 @@ class GetRows(Op):
         tape.send(GetRowsBackward(), dy, rows, to=[table])
 
 
+@dataclass(frozen=True)
 class GetRowsBackward(Op):
-    """dtable[rows] += dy, where a row may be named many times."""
+    """dtable[rows] += dy, where a row may be named many times. dtable may be a band, from row `first` on."""
 
     in_place = True
+    first: int = 0
 
 
 class SetRows(Op):
@@ -165,6 +175,7 @@ class LinearBackwardInput(Op):
 class LinearBackwardWeight(Op):
     """dweight = dyᵀ · x."""
 
+    bears_bf16 = (1,)
     can_accumulate = True
 
 
@@ -348,6 +359,9 @@ class CachedAttention(Attention):
 class AttentionBackward(AttentionOp):
     """dq, dk, dv from dy, y, logsumexp and Attention's inputs. The probabilities are computed again."""
 
+    # y and v. Scores can be large, so a rounded q or k would give probabilities that do not add up to 1.
+    bears_bf16 = (1, 5)
+
 
 class SinksBackward(Op):
     """dsinks = −Σ exp(sink − logsumexp) · (dy · y) over each head's rows, from dy, y, logsumexp and sinks."""
@@ -410,6 +424,7 @@ class Activation(Op):
 class ActivationBackward(Op):
     """The gradient of each of Activation's inputs, from dy and those inputs."""
 
+    bears_bf16 = (1, 2)
     curve: Curve
     limit: float
 
@@ -474,3 +489,21 @@ class OutputLossBackwardInput(Op):
 
     cap: float
     teaching: Teaching | None
+
+
+class OutputLossBackwardDeferred(OutputLossBackwardInput):
+    """The same with one more output, softmaxes (T, 2), from which dweight can be had later.
+
+    Those are each row's largest logit, and its dloss over the sum of exp(logit − the largest).
+    """
+
+
+@dataclass(frozen=True)
+class OutputLossBackwardBand(Op):
+    """The gradient of a band of the head, from row `first` on. It computes that band's logits again.
+
+    The inputs are x, the band, targets, count, dlosses and softmaxes.
+    """
+
+    cap: float
+    first: int

@@ -14,6 +14,7 @@ from nbllm.errors import NbllmError
 from nbllm.graph import ops
 from nbllm.graph.extent import ScoredRows
 from nbllm.graph.graph import Graph, Node
+from nbllm.graph.narrowing import narrow_activations
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import Backend, BufferType
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
@@ -59,7 +60,8 @@ class Schedule:
 
 def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
     result = Schedule({}, {})
-    for name, graph in graphs.items():
+    for name, given in graphs.items():
+        graph = _narrowed(given, placement, result.homes)
         graph.check()
         router = _Router(placement, result.homes)
         for node, backend in zip(graph.nodes, _assign(graph.nodes, placement, result.homes), strict=True):
@@ -67,6 +69,14 @@ def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
             router.add(node, backend)
         result.splits[name] = router.finish()
     return result
+
+
+def _narrowed(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferType]) -> Graph:
+    """A device whose products are bf16 keeps its activations in bf16 too."""
+    if all(backend.precision.training != "bf16" for backend in placement.backends):
+        return graph
+    backends = dict(zip(graph.nodes, _assign(graph.nodes, placement, homes), strict=True))
+    return narrow_activations(graph, lambda node: node.trains and backends[node].precision.training == "bf16")
 
 
 def _assign(nodes: Sequence[Node], placement: Placement, homes: Mapping[Tensor, BufferType]) -> list[Backend]:

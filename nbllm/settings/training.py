@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "adamw": "nbllm.training.optimizers.adamw:AdamW",
     "sgd": "nbllm.training.optimizers.sgd:Sgd",
     "adamw8bit": "nbllm.training.optimizers.adamw:AdamW8bit",
+    "adafactor": "nbllm.training.optimizers.adafactor:Adafactor",
     "lbfgs": "nbllm.training.optimizers.lbfgs:Lbfgs",
 }
 OBJECTIVES = {
@@ -45,6 +46,8 @@ DEFAULT_EPOCHS, DEFAULT_ITERATIONS = 2, 100
 DEFAULT_LORA_RANK = 16
 #: For a width of 4,096 or more, and for the narrowest models.
 WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
+#: For the weights themselves. Adafactor's is a share of each tensor's size.
+FULL_RATE, ADAFACTOR_RATE = 1e-5, 3e-4
 DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
 
 
@@ -202,8 +205,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     learning_rate: Annotated[float | Literal["auto"] | None, _RATE, _parse_rate] = _descent(
         None,
         "-lr --learning-rate RATE|auto",
-        "The learning rate; auto chooses it from short trials.  [default: 1e-5; for LoRA, by width; "
-        "lower for preferences and rewards]",
+        "The learning rate; auto chooses it from short trials.  [default: 1e-5; 3e-4 for adafactor; "
+        "for LoRA, by width; lower for preferences and rewards]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
@@ -356,8 +359,9 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             raise SettingError(name, "needs pairs of replies to train on, --objective kto or --reward")
         decay = "exponential" if self.learning_rate_min > 0 else "constant"
         lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
+        full_rate = ADAFACTOR_RATE if self.optimizer == "adafactor" else FULL_RATE
         defaults: dict[str, Any] = {
-            "learning_rate": lora_rate if lora else 1e-5,
+            "learning_rate": lora_rate if lora else full_rate,
             "schedule": "linear" if lora or self.learning_rate == "auto" else decay,
             "warmup": 0.03 if lora else 0,
             "grad_clip": 1.0 if lora else 0,

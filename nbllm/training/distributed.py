@@ -25,7 +25,7 @@ from nbllm.runtime.backend import InTurn, Launch
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
 from nbllm.training.objectives.base import Runner
-from nbllm.training.optimizers.base import UPDATE, ElementWise
+from nbllm.training.optimizers.base import UPDATE, OneOp
 from nbllm.training.step import GRADIENTS, Step
 
 if TYPE_CHECKING:
@@ -79,6 +79,12 @@ class Exchange:
         """A node that gives every rank the others' parts of these."""
         return Node(ops.ShareWeights(self._bind_sharing), (self._memory, *weights))
 
+    def completing(self, wholes: Sequence[Tensor], own: Sequence[Tensor | None]) -> list[Node]:
+        """Nodes that fill each of `wholes` from all the ranks' parts, of which these are this rank's."""
+        op = ops.ShareWeights(functools.partial(self._bind_completing, len(wholes)))
+        filling = Node(op, (self._memory, *wholes), tuple(filter(None, own)))
+        return [*(Node(ops.Zero(), (whole,)) for whole in wholes), filling]
+
     def finish(self, left: int = 0) -> None:
         while len(self._under_way) > left:
             self._ranks.wait(self._under_way[0][0])
@@ -129,12 +135,20 @@ class Exchange:
 
         return InTurn([self._for_each_bucket(start, weights), self.finish])
 
+    def _bind_completing(self, count: int, memory: Array, *arrays: Array) -> Launch:
+        wholes, own, places = arrays[:count], arrays[count:], []
+        for whole in wholes:
+            if part := parts_of(whole.size, self._ranks.size)[self._ranks.rank]:
+                places.append(whole.reshape(-1)[part.start : part.stop])
+        copies = [functools.partial(np.copyto, *pair) for pair in zip(places, own, strict=True)]
+        return InTurn([*copies, self._bind_sharing(memory, *wholes)])
+
     def _for_each_bucket(self, start: Callable[..., None], arrays: Sequence[Array]) -> Launch:
         return InTurn([functools.partial(start, *each) for each in self._layout(arrays)])
 
 
 class ShardedStep(Step):
-    optimizer: ElementWise
+    optimizer: OneOp
 
     def _build(self, accumulate: bool) -> None:
         self._ranks = cast("MpiRanks", cluster.current())
@@ -148,14 +162,29 @@ class ShardedStep(Step):
         for weights in groups:
             send, sums = self._exchange.summing([gradients[weight] for weight in weights])
             sends.append([send])
-            updates += map(self._update_of_part, weights, sums)
+            if self.optimizer.sharding == "elements":
+                updates += map(self._update_of_part, weights, sums)
+            else:
+                updates.append(self._whole_updates(weights, sums))
             own_sums += filter(None, sums)
         self._update_afterwards(updates, own_sums)
+        if self.optimizer.sharding == "tensors":  # each rank's Σg² must be that of its own parts
+            self.graphs[UPDATE].nodes += self._summing_squares(own_sums)
         self.graphs[UPDATE].nodes += [Node(ops.Zero(), (x,)) for x in gradients.values() if accumulate]
         self.graphs[UPDATE].nodes += map(self._exchange.sharing, groups)
         self.graphs[GRADIENTS] = passes.prune(passes.interleave(graph, sends, in_order=True))
         if accumulate:
             self.graphs[ACCUMULATE] = passes.prune(graph)
+
+    def _whole_updates(self, weights: Sequence[Tensor], own_sums: Sequence[Tensor | None]) -> list[Node]:
+        """Every rank makes these. Devices round differently, so only its own part of each result counts."""
+        gradients = [Tensor(f"d({weight.name})", weight.shape) for weight in weights]
+        nodes = self._exchange.completing(gradients, own_sums)
+        for update, state in map(self.optimizer.update, weights, gradients):
+            nodes += update
+            self.optimizer_state += state
+            self._offload(state)
+        return nodes
 
     def _update_of_part(self, weight: Tensor, gradient: Tensor | None) -> list[Node]:
         """A rank may have no part of a small weight, and then no gradient."""

@@ -141,7 +141,7 @@ def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[t
     if settings.optimizer == "adamw":
         yield "-opt adamw8bit", {"optimizer": "adamw8bit"}
         yield "--dtype bf16 -opt adamw8bit", {"dtype": "bf16", "optimizer": "adamw8bit"}
-    yield "--dtype bf16 -opt sgd", {"dtype": "bf16", "optimizer": "sgd", "momentum": 0}
+    yield "--dtype bf16 -opt adafactor", {"dtype": "bf16", "optimizer": "adafactor", "momentum": 0}
     quarter = max(1, (settings.last_layers or Hyperparameters(model).layers) // 4)
     yield f"--last-layers {quarter}", {"last_layers": quarter}
     rank = (settings.lora_rank or DEFAULT_LORA_RANK) // 4 if uses_lora(model, settings) else DEFAULT_LORA_RANK

@@ -12,7 +12,7 @@ from nbllm.evaluation.scoring import Score
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.progress import OnProgress
 from nbllm.runtime.program import Program
-from nbllm.settings.training import default_lora_rate
+from nbllm.settings.training import ADAFACTOR_RATE, default_lora_rate
 from nbllm.training.checkpoints.store import first_values
 from nbllm.training.data import TrainingData
 from nbllm.training.inputs import Inputs
@@ -130,6 +130,8 @@ def usual_rate(inputs: Inputs) -> float:
     """Where the best rate tends to lie for such a run."""
     if inputs.settings.optimizer == "sgd":
         return SGD_GUESS
+    if inputs.settings.optimizer == "adafactor" and not inputs.weights.tuning.adapters:
+        return ADAFACTOR_RATE
     rate = default_lora_rate(Hyperparameters(inputs.model).width)
     return rate if inputs.weights.tuning.adapters else rate / LORA_OVER_FULL
 

@@ -12,6 +12,7 @@ from nbllm.dtypes import Array
 from nbllm.evaluation.scoring import Score, TokenLosses
 from nbllm.graph import ops, passes
 from nbllm.graph.autodiff import differentiate
+from nbllm.graph.banding import in_bands
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.graph.updates import Dot
@@ -82,6 +83,9 @@ class Step:
             self._update_afterwards(updates, list(gradients.values()))
             self.graphs[UPDATE].nodes += [Node(ops.Zero(), (x,)) for x in gradients.values()]
         else:
+            # An offloaded update would copy the whole weight for each band.
+            if self.recompute and not self.optimizer.settings.offload_optimizer:
+                graph, updates = in_bands(graph, updates)
             graph, firsts = passes.interleave(graph, updates), {nodes[0] for nodes in updates}
             graph.nodes.insert(next(at for at, node in enumerate(graph.nodes) if node in firsts), self._reset)
         self.graphs[GRADIENTS] = passes.prune(graph)
@@ -116,10 +120,12 @@ class Step:
         if self.optimizer.settings.offload_optimizer:
             self.on_host += state
 
+    def _summing_squares(self, gradients: Sequence[Tensor]) -> list[Node]:
+        return [self._reset, *(Node(Dot(), (self.optimizer.squares,), (x, x)) for x in gradients)]
+
     def _update_afterwards(self, updates: Sequence[Sequence[Node]], gradients: Sequence[Tensor]) -> None:
         if self.optimizer.settings.grad_clip:
-            dots = (Node(Dot(), (self.optimizer.squares,), (x, x)) for x in gradients)
-            self.graphs[NORM] = Graph([self._reset, *dots])
+            self.graphs[NORM] = Graph(self._summing_squares(gradients))
         self.graphs[UPDATE] = Graph([self._reset, *(node for nodes in updates for node in nodes)])
 
     def take(self, program: Program, done: int, total: int, on_batch: Callable[[Score], object]) -> Outcome:

@@ -185,6 +185,17 @@ def adamw(weight, mean, variance, gradient, step, learning_rate, decay):
     return weight * (1 - learning_rate * decay) - learning_rate * update, mean, variance
 
 
+def adafactor(weight, by_row, by_column, gradient, step, learning_rate, decay, is_relative=True):
+    """On one matrix. With a single row, `by_column` is every element's own variance."""
+    kept, squares = 1 - step**-0.997, gradient**2 + 1e-30
+    by_row = kept * by_row + (1 - kept) * squares.mean(axis=1)
+    by_column = kept * by_column + (1 - kept) * squares.mean(axis=0)
+    update = gradient / np.sqrt(np.outer(by_row, by_column) / by_row.mean())
+    update /= max(1, np.sqrt(np.mean(update**2)))
+    size = max(1e-3, np.sqrt(np.mean(weight**2))) if is_relative else 1
+    return weight * (1 - learning_rate * decay) - learning_rate * size * update, by_row, by_column
+
+
 def sgd(weight, gradient, learning_rate, decay):
     return weight * (1 - learning_rate * decay) - learning_rate * gradient
 

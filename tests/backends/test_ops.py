@@ -1,6 +1,7 @@
 """Every op on every back end, against float64 NumPy and its finite differences."""
 
 import inspect
+import itertools
 
 import gguf
 import numpy as np
@@ -126,6 +127,51 @@ def test_a_scale_is_rounded_as_numpy_rounds_it(backend):
     with np.errstate(over="ignore"):
         expected = np.float16(np.float32(scales)[:, None] * values)
     np.testing.assert_array_equal(bench.read(y).view(np.uint16)[:, ::9], expected.view(np.uint16))
+
+
+def test_narrowing_rounds_to_the_nearest_bf16_with_ties_to_even(backend):
+    tails = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    heads = np.uint32([0, 1, 0x3F80, 0x3F81, 0xBF80, 0xBF81, 0x3FFF, 0x7F7F, 0x7F80, 0x7FFF, 0xFFFF, 0x8000])
+    values, bench = (heads[:, None] << 16 | tails).view(np.float32).reshape(2, -1), Bench(backend)
+    x, narrow, y = (Tensor("x", values.shape, dtype) for dtype in (DType.F32, DType.BF16, DType.F32))
+    bench.write(x, values)
+    bench.run([Node(ops.Narrow(), (narrow,), (x,)), Node(ops.Widen(), (y,), (narrow,))])
+    # A NaN whose payload lies in the dropped bits alone is one that no arithmetic gives.
+    compared = ~np.isnan(values) | (values.view(np.uint32) >> 16 != 0x7F80)
+    with np.errstate(invalid="ignore"):
+        expected = gguf.dequantize(gguf.quantize(values, DType.BF16), DType.BF16)
+    np.testing.assert_array_equal(bench.read(y)[compared], expected[compared])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x for x in CASES if isinstance(x.op, ops.OutputLoss) and not x.op.teaching and x.inputs[1].shape[0] > 2],
+    ids=lambda case: case.id,
+)
+def test_the_bands_of_a_heads_gradient(case, backend):
+    problem = Problem(case, backend)
+    bench, (x, head, *scored) = problem.bench, problem.inputs
+    upstream = problem.random.normal(size=x.shape[0]).astype(np.float32)
+    scored.append(problem.place(upstream))
+    dx, dhead, softmaxes = x.like("dx"), head.like("dhead"), Tensor("softmaxes", (x.shape[0], 2))
+    deferred = ops.OutputLossBackwardDeferred(case.op.cap, None)
+    nodes = [Node(deferred, (*problem.outputs, dx, softmaxes), (x, head, *scored))]
+    for band in itertools.pairwise([0, head.shape[0] // 3, head.shape[0]]):
+        inputs = x, head.rows(*band), *scored, softmaxes
+        nodes.append(Node(ops.OutputLossBackwardBand(case.op.cap, band[0]), (dhead.rows(*band),), inputs))
+    bench.run(nodes)
+    problem.claim_outputs()
+    for position, gradient in enumerate([dx, dhead]):
+        problem.check_gradient(position, bench.read(gradient).astype(np.float64), upstream)
+
+
+def test_a_band_of_an_embeddings_gradient_takes_its_own_rows_alone(backend):
+    bench, values = Bench(backend), np.random.default_rng(0).normal(size=(5, 67))
+    band, dy, rows = Tensor("band", (2, 67)), Tensor("dy", (5, 67)), Tensor("rows", (5,), DType.I32)
+    for tensor, each in {band: 1, dy: values, rows: [2, 4, 5, 3, 4]}.items():
+        bench.write(tensor, each)
+    bench.run([Node(ops.GetRowsBackward(first=3), (band,), (dy, rows))])
+    assert_close(bench.read(band), 1 + np.stack([values[3], values[1] + values[4]]), FORWARD_TOLERANCE)
 
 
 def test_set_rows_changes_those_rows_alone(backend):

@@ -30,6 +30,8 @@ class Stepper:
 
     def step(self, gradient, step, learning_rate, decay=0, clip=1):
         rates = [learning_rate, 1 - learning_rate * decay, clip, 1 / (1 - 0.9**step), 1 / (1 - 0.999**step)]
+        if isinstance(self.node.op, updates.Adafactor):
+            rates[3] = step**-0.997
         for tensor, values in zip(self.node.tensors[-4:], ([2], gradient, rates, [-step]), strict=True):
             self.bench.write(tensor, values)
         self.bench.run([self.node])
@@ -50,6 +52,44 @@ def test_adamw(shape, backend):
     expected = reference.adamw(weight, mean, root**2, gradient / 2, 7, 0.1, 0.3)
     for pair in zip(results, expected, strict=True):
         assert_close(*pair, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "bands", "spread", "is_relative"),
+    [
+        ((1,), [(1, 1)], 1, True),
+        ((67,), [(1, 67)], 1e-5, True),
+        ((9, 131), [(1, 9 * 131)], 0.1, False),
+        ((130, 129), [(130, 129)], 0.1, True),
+        ((300, 3), [(256, 3), (44, 3)], 0.1, True),
+    ],
+    ids=str,
+)
+def test_adafactor(shape, bands, spread, is_relative, backend, monkeypatch):
+    """The second step is clipped, and the third is not. Some rows have no gradient, as in an embedding."""
+    monkeypatch.setattr(updates, "MOST_BAND_ROWS", 256)
+    random = np.random.default_rng(0)
+    weight = random.normal(0, spread, shape).astype(np.float32)
+    stepper = Stepper(backend, updates.Adafactor(is_relative=is_relative), weight)
+
+    def in_bands(values):
+        parts = np.split(np.float64(values).ravel(), np.cumsum(np.prod(bands, axis=1))[:-1])
+        return list(map(np.reshape, parts, bands))
+
+    expected = [(part, 0, 0) for part in in_bands(weight)]
+    for step, size in enumerate([1e-3, 1, 1e-2], 1):
+        gradient = random.normal(size=shape) * size * 10 ** random.uniform(-2, 0, shape[-1])
+        gradient[1::3] *= step == 2
+        parts = zip(expected, in_bands(gradient / 2), strict=True)
+        expected = [reference.adafactor(*each, part, step, 0.1, 0.3, is_relative) for each, part in parts]
+        results = stepper.step(gradient, step, 0.1, 0.3, clip=0.5), *stepper.read_state()
+        for actual, parts in zip(results, zip(*expected, strict=True), strict=True):
+            assert_close(actual.ravel(), np.concatenate(parts, axis=None), 2e-6)
+
+
+def test_adafactor_leaves_a_weight_without_a_gradient_as_it_is(backend):
+    stepper = Stepper(backend, updates.Adafactor(), np.ones((3, 70)))
+    assert (stepper.step(np.zeros((3, 70)), 1, 0.1) == 1).all()
 
 
 @each_shape
@@ -101,7 +141,11 @@ def test_a_tiny_gradient_beside_a_huge_one_never_makes_a_huge_step(backend):
     assert abs(stepper.step(np.zeros(40), 2, 1.0) - before).max() < 1
 
 
-@pytest.mark.parametrize("op", [updates.Sgd(), updates.AdamW(), updates.AdamW8bit()], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op",
+    [updates.Sgd(), updates.AdamW(), updates.AdamW8bit(), updates.Adafactor(is_relative=False)],
+    ids=lambda op: op.name,
+)
 def test_bf16_keeps_steps_far_below_its_precision_on_average(op, backend):
     start = np.tile([1.25, -1.25], 2000)
     moved = Stepper(backend, op, start, DType.BF16).step(np.ones(4000), 1, 2**-10) - start

@@ -37,7 +37,7 @@ def test_version(nbllm):
     [
         ("fi", ["plain,finetune"]),
         ("finetune --lora-r", ["plain,--lora-rank"]),
-        ("finetune -mg 1 -opt ad", ["plain,adamw", "plain,adamw8bit"]),
+        ("finetune -mg 1 -opt adam", ["plain,adamw", "plain,adamw8bit"]),
         ("finetune --config nothing.toml -m mo", ["file,mo"]),
     ],
 )

@@ -37,6 +37,7 @@ TRAININGS = {
     "lora": replace(SGD, lora_rank=3),
     "accumulated": replace(SGD, batch_size=7 * 32, micro_batch_size=32, recompute=True, grad_clip=0.5),
     "taught": replace(SGD, teacher=TINY, distill_weight=0.5, distill_temp=2, micro_batch_size=32),
+    "adafactor": replace(SGD, optimizer="adafactor", learning_rate=1e-2),
     "uneven masks": replace(SGD, val_split=0, shuffle=False),
 }
 # A step of 2 leaves one of three ranks idle, and one of 5 gives some ranks two micro-batches.

@@ -139,6 +139,16 @@ def test_bf16_with_8_bit_moments_learns_as_on_the_cpu(tmp_path, real_size, place
     assert actual == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "placement"),
+    [("adafactor", "-ngl all"), ("adafactor", "-ngl 1 --offload-optimizer"), ("adamw8bit", "-ngl all")],
+)
+def test_an_embedding_in_bands(tmp_path, real_size, very_small, monkeypatch, optimizer, placement):
+    monkeypatch.setattr("nbllm.graph.updates.MOST_BAND_ROWS", 256)
+    common = f"-p 'a gale blew' -val-split 0 --steps 1 -lr 1e-2 --recompute -opt {optimizer}"
+    assert worst_disagreement(tmp_path, very_small, common, placement)[0] < 1e-3
+
+
 @pytest.mark.parametrize("layers", ["2", "all"])
 def test_lbfgs(tmp_path, real_size, very_small, layers):
     common = "-p 'a gale blew' -val-split 0 --steps 3 -opt lbfgs"

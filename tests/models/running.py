@@ -6,12 +6,13 @@ import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.evaluation.scoring import TokenLosses
-from nbllm.graph import ops
+from nbllm.graph import ops, passes
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.tensor import Role
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning, Weights
 from nbllm.runtime.planner import plan_memory
+from nbllm.runtime.precision import EXACT
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.text.batches import Batch, Segment
@@ -21,7 +22,7 @@ from tests.backends.cases import REFERENCES
 class Passes:
     """The samples are packed into one batch with some padding. Gradients are of Σ losses · upstream."""
 
-    def __init__(self, model, samples, context=1):
+    def __init__(self, model, samples, context=1, precision=EXACT):
         count = sum(len(sample) - 1 for sample in samples)
         self.batch = Batch([Segment(x, np.ones(len(x) - 1, bool)) for x in samples], count + 3)
         self.weights = Weights(model, Tuning(trained=frozenset(model.tensors)))
@@ -32,7 +33,9 @@ class Passes:
         graph, _ = differentiate(forward.graph, forward.losses, upstream, list(sums), sums)
         logits = graph.apply(ops.Linear(), *loss.inputs[:2], name="logits")
         logits.role = Role.RESULT
-        program = Program(plan_memory(schedule({"both": graph}, Placement([CpuBackend()]))))
+        program = Program(
+            plan_memory(schedule({"both": passes.in_training(graph)}, Placement([CpuBackend(0, precision)])))
+        )
         program.write(upstream, np.pad(self.upstream, (0, 3)))
         self.losses, _ = forward.run(program, "both", self.batch)
         self.logits, cap = program.read(logits)[:count], loss.op.cap

@@ -32,7 +32,7 @@ def test_held_out_loss_falls_and_the_file_keeps_the_gain(tune):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adamw8bit"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adamw8bit", "adafactor"])
 def test_every_tensor_changes(tune, tmp_path, tied, optimizer):
     model = tmp_path / "model.gguf"
     nbllm.init(model, nbllm.InitSettings(**SMALL, tied=tied, type="bf16"))

@@ -45,6 +45,19 @@ def test_recomputation_gives_the_same_bytes(tune, settings):
     assert outputs[0] == outputs[1]
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit", "adafactor", "sgd"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tall_embedding_goes_by_bands_to_the_same_bytes(tune, plan, tmp_path, tied, optimizer):
+    model, vocabulary, width = tmp_path / "tall.gguf", 50_001, 36
+    sizes = {"width": width, "feed_forward": 8, "layers": 1, "heads": 2, "kv_heads": 1}
+    nbllm.init(model, nbllm.InitSettings(vocabulary=vocabulary, tied=tied, **sizes))
+    common = {"optimizer": optimizer, "dtype": "bf16", "learning_rate": 1e-2, "val_split": 0}
+    outputs = [Path(tune(model, steps=2, recompute=x, **common).output).read_bytes() for x in (False, True)]
+    assert outputs[0] == outputs[1]
+    whole, banded = (plan(model, recompute=x, **common).buffers["CPU"]["activations"] for x in (False, True))
+    assert banded < 0.3 * vocabulary * width * 4 < 0.3 * whole
+
+
 def test_recomputation_handles_views_of_a_fused_matrix(tune, tmp_path):
     weights, tensors = weights_of(TINY), {}
     for block in range(4):
@@ -123,7 +136,9 @@ def test_a_refusal_offers_each_leaner_way_with_its_size(tune, plan, steady_proce
     offers = dict(re.findall(r"[:;] (-[^;]*?) needs ([\d.]+ .iB(?: and fits)?)", str(refusal.value)))
     assert offers["--dtype bf16 -opt adamw8bit"] == f"{format_bytes(limit)} and fits"
     assert offers["--dtype bf16"] == format_bytes(size(plan(TINY, recompute=True, dtype="bf16")))
-    assert {"-opt adamw8bit", "--last-layers 1", "--lora-rank 16"} < set(offers)
+    assert {"-opt adamw8bit", "--dtype bf16 -opt adafactor", "--last-layers 1", "--lora-rank 16"} < set(
+        offers
+    )
 
 
 def test_the_default_limit_is_what_is_free(tune, plan, steady_process, monkeypatch, caplog):

@@ -48,11 +48,12 @@ def without_times(log):
     [
         SCHEDULED,
         SCHEDULED | {"dtype": "bf16", "optimizer": "adamw8bit"},
+        SCHEDULED | {"dtype": "bf16", "optimizer": "adafactor"},
         SCHEDULED | {"lora_rank": 3},
         SCHEDULED | {"optimizer": "sgd", "momentum": 0.9, "batch_size": 160, "micro_batch_size": 80},
         {"optimizer": "lbfgs", "steps": 10, "lbfgs_history": 3},
     ],
-    ids=["f32", "bf16-adamw8bit", "lora", "momentum", "lbfgs"],
+    ids=["f32", "bf16-adamw8bit", "bf16-adafactor", "lora", "momentum", "lbfgs"],
 )
 def test_ten_steps_equal_four_a_stop_and_six_more(tune, tmp_path, settings):
     whole = tune(output="whole.gguf", **settings)

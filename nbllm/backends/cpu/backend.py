@@ -8,6 +8,7 @@ import numba
 from nbllm import cluster
 from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
+    adafactor,
     attention,
     block_scales,
     cached_attention,

@@ -8,10 +8,15 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
+from nbllm.backends.cpu.compiler import inline
 from nbllm.backends.cpu.primitives import FLOAT, INT32, VECTOR, MatrixValue, define, primitive, repeat
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.vector import Builder, Value, load_lanes, store_lanes
+from nbllm.backends.shared import compiled_copy
+from nbllm.dtypes import rounding
 from nbllm.dtypes.decoders import RUN
+
+bitwise = compiled_copy(rounding, inline, larger=max)
 
 
 class IntegersType(types.Type):

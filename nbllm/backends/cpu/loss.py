@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numba import prange
@@ -27,7 +27,7 @@ from nbllm.backends.cpu.vector import (
     sum_lanes,
     where,
 )
-from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
+from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, OutInts
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -64,6 +64,17 @@ def _peak(logits: Out, t: int) -> tuple[float, float]:
     return peak, -max_lane(where(peaks < peak, -float(logits.shape[1]), 0.0 - places - lane_numbers()))
 
 
+@inline
+def _at_target(logit: float, dloss: float, bend: float) -> float:
+    """What the target's gradient has less than another token's. A cap's slope is 1 − bend · logit²."""
+    return dloss * (1 - logit * bend * logit)
+
+
+@inline
+def _gradient(logits: Vector, peak: float, factor: float, bend: float) -> Vector:
+    return exp(logits - peak) * factor * (1.0 - logits * bend * logits)
+
+
 @kernel
 def cross_entropy(
     losses: OutFloats,
@@ -74,8 +85,9 @@ def cross_entropy(
     vocabulary: int,
     cap: float,
     backward: bool,
+    softmaxes: Out,
 ) -> None:
-    """logits (rows, V padded to whole vectors) are replaced by their gradient, if `backward`."""
+    """With `backward`, their gradient replaces logits (rows, V in whole vectors). softmaxes may be empty."""
     columns, bend = logits.shape[1], 1 / (cap * cap) if cap else 0.0
     for t in prange(logits.shape[0]):
         _cap_and_pad(logits, t, vocabulary, cap, -math.inf)
@@ -83,7 +95,7 @@ def cross_entropy(
         shortfall = peak - logits[t, targets[t]]
         totals = splat(0.0)
         keeps_weights = backward and not cap  # a cap's slope needs the logits once more
-        at_target = dlosses[t] * (1 - logits[t, targets[t]] * bend * logits[t, targets[t]])
+        at_target = _at_target(logits[t, targets[t]], dlosses[t], bend)
         for j in range(0, columns, WIDTH):
             weights = exp(load(logits, t, j) - peak)
             totals = totals + weights
@@ -93,13 +105,30 @@ def cross_entropy(
         losses[t] = math.log(total) + shortfall
         if backward:
             factor = dlosses[t] / total
+            if len(softmaxes):
+                softmaxes[t, 0], softmaxes[t, 1] = peak, factor
             for j in range(0, vocabulary, WIDTH):
                 value = load(logits, t, j)
                 if keeps_weights:
                     store(logits, t, j, value * factor)
                 else:
-                    store(logits, t, j, exp(value - peak) * factor * (1.0 - value * bend * value))
+                    store(logits, t, j, _gradient(value, peak, factor, bend))
             logits[t, targets[t]] -= at_target
+
+
+@kernel
+def band_gradient(logits: Out, targets: Ints, dlosses: Floats, softmaxes: In, first: int, cap: float) -> None:
+    """Replaces the logits of the tokens from `first` on by the very gradient that `cross_entropy` gives."""
+    columns, bend = logits.shape[1], 1 / (cap * cap) if cap else 0.0
+    for t in prange(logits.shape[0]):
+        _cap_and_pad(logits, t, columns, cap, 0.0)
+        target = targets[t] - first
+        has_target = 0 <= target < columns
+        at_target = _at_target(logits[t, target], dlosses[t], bend) if has_target else 0.0
+        for j in range(0, columns, WIDTH):
+            store(logits, t, j, _gradient(load(logits, t, j), softmaxes[t, 0], softmaxes[t, 1], bend))
+        if has_target:
+            logits[t, target] -= at_target
 
 
 @inline
@@ -157,12 +186,35 @@ def divergence(
             logits[t, targets[t]] -= hard * (1 - target_logit * bend * target_logit)
 
 
+def _by_chunk(
+    count: Array,
+    chunk: Array,
+    bind_chunk: Callable[[int, int], Sequence[Launch]],
+    unscored: Callable[[int], Sequence[Array]],
+    capacity: int,
+) -> Launch:
+    """Goes over the first count[0] rows in even chunks, and zeroes what `unscored` gives for that count."""
+
+    @functools.lru_cache(maxsize=4)
+    def bind_rows(scored: int) -> Sequence[Launch]:
+        chunks = math.ceil(scored / len(chunk))
+        bounds = [(scored * part // chunks, scored * (part + 1) // chunks) for part in range(chunks)]
+        return [*map(zero.bind, unscored(scored)), *(each for pair in bounds for each in bind_chunk(*pair))]
+
+    def run() -> None:
+        for launch in bind_rows(int(count[0])):
+            launch()
+
+    bind_rows(capacity)  # compiles now, not in the first step
+    return run
+
+
 def _scratch(node: Node[ops.OutputLoss], workers: int) -> list[Shape]:
     """A teacher's chunk lies below the student's."""
     x, weight = node.inputs[:2]
-    is_doubled = isinstance(node.op, ops.OutputLossBackward)
+    is_doubled = isinstance(node.op, ops.OutputLossBackward | ops.OutputLossBackwardBand)
     rows = min(x.shape[0], CHUNK_ROWS * (2 if is_doubled else 1))
-    if node.op.teaching:
+    if getattr(node.op, "teaching", None):
         rows = 2 * min(rows, CHUNK_ROWS)
     # The extra vector keeps the rows of a round-sized vocabulary out of each other's cache sets.
     return [(rows, padded(weight.shape[0]) + WIDTH), *matmul_scratch(node, workers)]
@@ -171,12 +223,14 @@ def _scratch(node: Node[ops.OutputLoss], workers: int) -> list[Shape]:
 @implements(ops.OutputLoss, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackward, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackwardInput, _scratch, weight=(1, 5))
+@implements(ops.OutputLossBackwardDeferred, _scratch, weight=1)
 def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products = "f32") -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *rest = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
     dtype, vocabulary, teaching = node.inputs[1].dtype, weight.shape[0], node.op.teaching
     dlosses = rest[-1] if gradients else losses
+    softmaxes = gradients.pop() if isinstance(node.op, ops.OutputLossBackwardDeferred) else chunk[:0]
     if teaching:
         chunk, teachers_chunk = np.split(chunk, 2)
 
@@ -184,7 +238,7 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products 
         by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
         common = *by_row, vocabulary, node.op.cap, bool(gradients)
         if not teaching:
-            return [cross_entropy.bind(*common)]
+            return [cross_entropy.bind(*common, softmaxes[rows])]
         states, head, theirs = rest[0][rows], rest[1][:vocabulary], teachers_chunk[: len(logits)]
         return [
             bind_matmul(
@@ -209,19 +263,26 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products 
             )
         return launches
 
-    @functools.lru_cache(maxsize=4)
-    def bind_rows(scored: int) -> Sequence[Launch]:
-        unscored = [losses[None, scored:], top[None, scored:].view(np.float32)]
-        unscored += [dx[scored:] for dx in gradients[:1]]
-        if scored == 0 and not node.accumulate:
-            unscored += gradients[1:]
-        chunks = math.ceil(scored / len(chunk))
-        bounds = [(scored * part // chunks, scored * (part + 1) // chunks) for part in range(chunks)]
-        return [*map(zero.bind, unscored), *(launch for pair in bounds for launch in bind_chunk(*pair))]
+    def unscored(scored: int) -> Sequence[Array]:
+        by_row = [losses[None, scored:], top[None, scored:].view(np.float32)]
+        by_row += [dx[scored:] for dx in gradients[:1]]
+        return by_row + (gradients[1:] if scored == 0 and not node.accumulate else [])
 
-    def run() -> None:
-        for launch in bind_rows(int(count[0])):
-            launch()
+    return _by_chunk(count, chunk, bind_chunk, unscored, len(x))
 
-    bind_rows(len(x))  # compiles now, not in the first step
-    return run
+
+@implements(ops.OutputLossBackwardBand, _scratch, weight=1)
+def _band(node: Node[ops.OutputLossBackwardBand], *arrays: Array, products: Products = "f32") -> Launch:
+    dband, x, band, targets, count, dlosses, softmaxes, chunk, *scratch = arrays
+
+    def bind_chunk(start: int, stop: int) -> Sequence[Launch]:
+        rows, logits = slice(start, stop), chunk[: stop - start, : len(band)]
+        by_row = logits, targets[rows], dlosses[rows], softmaxes[rows]
+        addend = dband if start > 0 else None
+        return [
+            bind_matmul(logits, x[rows], band, scratch, node.inputs[1].dtype, True, None, products),
+            band_gradient.bind(*by_row, node.op.first, node.op.cap),
+            bind_matmul(dband, logits.T, x[rows], scratch, addend=addend, products=products),
+        ]
+
+    return _by_chunk(count, chunk, bind_chunk, lambda scored: [] if scored else [dband], len(x))

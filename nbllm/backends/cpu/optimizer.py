@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel
-from nbllm.backends.cpu.integers import bits_of, from_bits, lane_indices, load_narrow, store_narrow
+from nbllm.backends.cpu.integers import bits_of, bitwise, from_bits, lane_indices, load_narrow, store_narrow
 from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import LINE
@@ -26,15 +26,13 @@ from nbllm.backends.cpu.vector import (
 )
 from nbllm.backends.cpu.weights import F32, viewed_as
 from nbllm.backends.registry import UPDATED
-from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutBytes, OutFloats, OutInts, Scratch
-from nbllm.dtypes import Array, Shape, rounding
+from nbllm.dtypes import Array, Shape
 from nbllm.dtypes.rounding import LARGEST_MEAN, LARGEST_VARIANCE, MOMENT_BLOCK
 from nbllm.graph import updates
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-bitwise = compiled_copy(rounding, inline, larger=max)
 #: 1 − β₁, 1 − β₂ and ε. float32 holds those far better than the β.
 Constants = tuple[float, float, float]
 
@@ -64,15 +62,20 @@ def _flush(moment: Vector) -> Vector:
 
 
 @inline
-def _move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, first_draw: int) -> None:
+def load_weight(weight: OutBytes, dtype: int, j: int) -> Vector:
     if dtype == F32:
-        floats = viewed_as(weight, np.float32)
-        store(floats, 0, j, load(floats, 0, j) * kept - change)
+        return load(viewed_as(weight, np.float32), 0, j)
+    return from_bits(load_narrow(viewed_as(weight, np.uint16), 0, j) << 16)
+
+
+@inline
+def move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, first_draw: int) -> None:
+    if dtype == F32:
+        store(viewed_as(weight, np.float32), 0, j, load_weight(weight, dtype, j) * kept - change)
     else:
-        halves = viewed_as(weight, np.uint16)
         noise = bitwise.scramble(lane_indices() + (first_draw + j))
-        moved = from_bits(load_narrow(halves, 0, j) << 16) * kept - change
-        store_narrow(halves, 0, j, bitwise.round_to_bf16(bits_of(moved), noise))
+        moved = load_weight(weight, dtype, j) * kept - change
+        store_narrow(viewed_as(weight, np.uint16), 0, j, bitwise.round_to_bf16(bits_of(moved), noise))
 
 
 @inline
@@ -108,7 +111,7 @@ def sgd(
                 if momentum > 0:
                     direction = _flush(load(velocity, 0, j) * momentum + g)
                     store(velocity, 0, j, direction)
-                _move(weight, dtype, j, rates[1], direction * rates[0], first_draw)
+                move(weight, dtype, j, rates[1], direction * rates[0], first_draw)
                 sums = sums + g * g
             total += sum_lanes(sums)
         by_worker[worker] = total
@@ -149,7 +152,7 @@ def adamw(
                 m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
                 store(mean, 0, j, m)
                 store(variance, 0, j, v)
-                _move(weight, dtype, j, rates[1], change, first_draw)
+                move(weight, dtype, j, rates[1], change, first_draw)
                 sums = sums + g * g
             total += sum_lanes(sums)
         by_worker[worker] = total
@@ -193,7 +196,7 @@ def adamw_8bit(
                 m = from_bits(bitwise.decode_mean(load_narrow(codes, 0, j), floors[at]))
                 v = from_bits(bitwise.decode_variance(load_narrow(codes, 1, j), floors[at + 1]))
                 m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
-                _move(weight, dtype, j, rates[1], change, first_draw)
+                move(weight, dtype, j, rates[1], change, first_draw)
                 noise = bitwise.scramble(lane_indices() + (first + j + ~(first_draw - first)))
                 m = from_bits(bitwise.round_moment(bits_of(m), noise))
                 v = from_bits(bitwise.round_moment(bits_of(v), noise >> 16))

@@ -1,14 +1,15 @@
-"""Moving rows about: zeroing, copying, adding, and the embedding."""
+"""Moving rows about: zeroing, copying, adding, rounding, and the embedding."""
 
 import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, kernel
+from nbllm.backends.cpu.integers import bits_of, bitwise, from_bits, load_narrow, store_narrow
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.cpu.tile import copy_block
 from nbllm.backends.cpu.vector import load, splat, store
 from nbllm.backends.cpu.weights import read_block
-from nbllm.backends.signatures import Bytes, In, Ints, Out
+from nbllm.backends.signatures import Bytes, Halves, In, Ints, Out, OutHalves
 from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
@@ -31,6 +32,20 @@ def copy(y: Out, x: In, addend: In, factor: float, add: bool) -> None:
 
 
 @kernel
+def narrow(y: OutHalves, x: In) -> None:
+    for i in prange(x.shape[0]):
+        for j in range(0, x.shape[1], WIDTH):
+            store_narrow(y, i, j, bitwise.nearest_bf16(bits_of(load(x, i, j))))
+
+
+@kernel
+def widen(y: Out, x: Halves) -> None:
+    for i in prange(y.shape[0]):
+        for j in range(0, y.shape[1], WIDTH):
+            store(y, i, j, from_bits(load_narrow(x, i, j) << 16))
+
+
+@kernel
 def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
     """y (T, C) = table (V, C) at rows (T)."""
     for index in prange(y.shape[0]):
@@ -39,12 +54,14 @@ def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
 
 
 @kernel
-def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
+def get_rows_backward(dtable: Out, dy: In, rows: Ints, first: int) -> None:
     """Threads divide the columns, so a row that is named twice is summed in the same order every time."""
     for vector in prange((dy.shape[1] + WIDTH - 1) // WIDTH):
         j = np.int64(vector) * WIDTH
         for t in range(dy.shape[0]):
-            store(dtable, rows[t], j, load(dtable, rows[t], j) + load(dy, t, j))
+            row = rows[t] - first
+            if 0 <= row < len(dtable):
+                store(dtable, row, j, load(dtable, row, j) + load(dy, t, j))
 
 
 @kernel
@@ -82,14 +99,24 @@ def _reshape_backward(node: Node, dx: Array, dy: Array) -> Launch:
     return copy.bind(dx, dy.reshape(dx.shape), dx, 1.0, node.accumulate)
 
 
+@implements(ops.Narrow, writes_weight=True)
+def _narrow(node: Node, y: Array, x: Array) -> Launch:
+    return narrow.bind(y, x)
+
+
+@implements(ops.Widen, weight=0)
+def _widen(node: Node, y: Array, x: Array) -> Launch:
+    return widen.bind(y, x)
+
+
 @implements(ops.GetRows, weight=0)
 def _get_rows(node: Node, y: Array, table: Array, rows: Array) -> Launch:
     return get_rows.bind(y, table.view(np.uint8), int(node.inputs[0].dtype), rows)
 
 
 @implements(ops.GetRowsBackward)
-def _get_rows_backward(node: Node, dtable: Array, dy: Array, rows: Array) -> Launch:
-    return get_rows_backward.bind(dtable, dy, rows)
+def _get_rows_backward(node: Node[ops.GetRowsBackward], dtable: Array, dy: Array, rows: Array) -> Launch:
+    return get_rows_backward.bind(dtable, dy, rows, node.op.first)
 
 
 @implements(ops.SetRows)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nbllm.backends.cuda import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
+    adafactor,
     attention,
     block_scales,
     convolution,

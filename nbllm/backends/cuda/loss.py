@@ -16,14 +16,22 @@ from nbllm.backends.cuda.matmul import FORMS, Product
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
+from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, OutInts
 from nbllm.dtypes import DType, Shape
 from nbllm.graph import ops
-from nbllm.graph.graph import Node
+from nbllm.graph.graph import Node, Op
 from nbllm.runtime.backend import InTurn, Launch
 
 #: Enough rows to repay reading the whole output matrix.
 CHUNK_ROWS = 512
+#: Which of the three products each op has: for the logits, for dx and for dweight.
+_PRODUCTS: dict[type[Op], tuple[int, ...]] = {
+    ops.OutputLoss: (0,),
+    ops.OutputLossBackward: (0, 1, 2),
+    ops.OutputLossBackwardInput: (0, 1),
+    ops.OutputLossBackwardDeferred: (0, 1),
+    ops.OutputLossBackwardBand: (0, 2),
+}
 
 
 @device
@@ -37,6 +45,17 @@ def _peak(logits: Out, t: int, thread: int, slots: OutFloats) -> tuple[Any, Any]
     return peak, -block_max(-float32(place if own_peak == peak else logits.shape[1]), slots)
 
 
+@device
+def _write_gradient(
+    logits: Out, t: int, thread: int, target: int, dloss: Any, peak: Any, factor: Any, cap: float
+) -> None:
+    bend = ONE / (cap * cap) if cap > ZERO else ZERO
+    for j in range(thread, logits.shape[1], THREADS):
+        logit = soft_cap(logits[t, j], cap)
+        gradient = math.exp(logit - peak) * factor - (dloss if j == target else ZERO)
+        logits[t, j] = gradient * (ONE - logit * bend * logit)
+
+
 @kernel
 def cross_entropy(
     losses: OutFloats,
@@ -48,6 +67,7 @@ def cross_entropy(
     skipped: int,
     cap: float,
     backward: bool,
+    softmaxes: Out,
 ) -> None:
     """A block takes a row of logits (rows, V) at a time. If `backward`, their gradient replaces them."""
     slots = cuda.shared.array(WARPS, float32)
@@ -65,12 +85,27 @@ def cross_entropy(
         if thread == 0:
             losses[t], top[t] = math.log(total) + (peak - target_logit), first_peak
         if backward:
-            upstream, target = dlosses[t], targets[t]
-            factor, bend = upstream / total, ONE / (cap * cap) if cap > ZERO else ZERO
-            for j in range(thread, vocabulary, THREADS):
-                logit = soft_cap(logits[t, j], cap)
-                gradient = math.exp(logit - peak) * factor - (upstream if j == target else ZERO)
-                logits[t, j] = gradient * (ONE - logit * bend * logit)
+            factor = dlosses[t] / total
+            if thread == 0 and len(softmaxes):
+                softmaxes[t, 0], softmaxes[t, 1] = peak, factor
+            _write_gradient(logits, t, thread, targets[t], dlosses[t], peak, factor, cap)
+
+
+@kernel
+def band_gradient(
+    logits: Out,
+    targets: Ints,
+    dlosses: Floats,
+    softmaxes: In,
+    count: Ints,
+    skipped: int,
+    first: int,
+    cap: float,
+) -> None:
+    """Replaces the logits of the tokens from `first` on by their gradient."""
+    for t in range(cuda.blockIdx.x, min(len(logits), count[0] - skipped), cuda.gridDim.x):
+        peak, factor = softmaxes[t, 0], softmaxes[t, 1]
+        _write_gradient(logits, t, cuda.threadIdx.x, targets[t] - first, dlosses[t], peak, factor, cap)
 
 
 @kernel
@@ -130,26 +165,28 @@ def _scratch(node: Node[ops.OutputLoss], multiprocessors: int, *, bf16: bool = F
     """A teacher's chunk lies below the student's."""
     (tokens, width), vocabulary = node.inputs[0].shape, node.inputs[1].shape[0]
     chunks = {min(CHUNK_ROWS, tokens), tokens % CHUNK_ROWS or min(CHUNK_ROWS, tokens)}
-    needs = []
+    teaching, needs = getattr(node.op, "teaching", None), []
     for rows in chunks:
         products = (rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)
-        for sizes, form in zip(products[: len(node.outputs) - 1], FORMS, strict=False):
+        for sizes, form in ((products[at], FORMS[at]) for at in _PRODUCTS[type(node.op)]):
             dtype = DType.F32 if form[0] else node.inputs[1].dtype
             needs.append(product_scratch(*sizes, form, dtype, multiprocessors, bf16))
-        for head in node.inputs[5:6] if node.op.teaching else ():
+        for head in node.inputs[5:6] if teaching else ():
             sizes = rows, min(vocabulary, head.shape[0]), head.shape[1]
             needs.append(product_scratch(*sizes, FORMS[0], head.dtype, multiprocessors, bf16))
-    models = 2 if node.op.teaching else 1
+    models = 2 if teaching else 1
     return [(models * max(chunks), -(-vocabulary // 4) * 4), max(needs)]  # rows of whole quads
 
 
 @implements(ops.OutputLoss, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackward, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackwardInput, _scratch, weight=(1, 5))
+@implements(ops.OutputLossBackwardDeferred, _scratch, weight=1)
 def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, bf16: bool = False) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *rest, chunk, scratch = arrays[len(node.outputs) :]
     dtype, dlosses, launches = node.inputs[1].dtype, rest[-1] if gradients else losses, []
+    softmaxes = gradients.pop() if isinstance(node.op, ops.OutputLossBackwardDeferred) else chunk[:0]
     for start in range(0, x.rows, CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
         logits = chunk[: x[rows].rows, : weight.rows]
@@ -164,11 +201,30 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, bf16: bool = Fa
             constants = teaching.temperature, teaching.weight, teaching.cap
             loss = divergence.bind_rows(logits.rows, *common, theirs, *constants)
         else:
-            loss = cross_entropy.bind_rows(logits.rows, *common)
+            loss = cross_entropy.bind_rows(logits.rows, *common, softmaxes[rows])
         launches += [*(bind_product(each, scratch, bf16) for each in forward), loss]
         backward = [product(dx[rows], logits, weight, dtype) for dx in gradients[:1]]
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
             backward.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
         launches += [bind_product(each, scratch, bf16) for each in backward]
+    return InTurn(launches)
+
+
+@implements(ops.OutputLossBackwardBand, _scratch, weight=1)
+def _band(node: Node[ops.OutputLossBackwardBand], *arrays: CardArray, bf16: bool = False) -> Launch:
+    dband, x, band, targets, count, dlosses, softmaxes, chunk, scratch = arrays
+    launches = []
+    for start in range(0, x.rows, CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        logits = chunk[: x[rows].rows, : band.rows]
+        product = functools.partial(Product, live=count, skipped=start)
+        forward = product(logits, x[rows], band, node.inputs[1].dtype, transpose_b=True)
+        backward = product(dband, logits, x[rows], transpose_a=True, addend=dband if start > 0 else None)
+        by_row = logits, targets[rows], dlosses[rows], softmaxes[rows]
+        launches += [
+            bind_product(forward, scratch, bf16),
+            band_gradient.bind_rows(logits.rows, *by_row, count, start, node.op.first, node.op.cap),
+            bind_product(backward, scratch, bf16),
+        ]
     return InTurn(launches)

@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import float32, int32, int64, uint8, uint16, uint32
+from numpy import float32, int32, int64, uint8, uint16
 
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.sweep import Entry, Sweep
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import F32, decode
+from nbllm.backends.cuda.weights import F32, bits_of, bitwise, decode, from_bits
 from nbllm.backends.registry import UPDATED
-from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, Table
-from nbllm.dtypes import rounding
 from nbllm.dtypes.rounding import LARGEST_MEAN, LARGEST_VARIANCE, MOMENT_BLOCK
 from nbllm.graph import updates
 from nbllm.graph.graph import Node
@@ -23,7 +21,6 @@ from nbllm.runtime.backend import Launch
 
 assert THREADS == MOMENT_BLOCK
 
-bitwise = compiled_copy(rounding, device)
 #: The columns of a step's table. The weight's state follows it.
 SIZE, DTYPE, STREAM, FIRST, GRADIENT, WEIGHT = range(6)
 
@@ -34,25 +31,15 @@ def _first_element() -> Any:
 
 
 @device
-def _add_up(squares: OutFloats, own: Any, slots: OutFloats) -> None:
+def add_up(totals: OutFloats, place: int, own: Any, slots: OutFloats) -> None:
     total = block_sum(own, slots)
     if cuda.threadIdx.x == 0 and total != ZERO:
-        cuda.atomic.add(squares, 0, total)
-
-
-@device
-def _bits_of(value: Any) -> Any:
-    return int64(float32(value).view(uint32))
-
-
-@device
-def _from_bits(bits: Any) -> Any:
-    return uint32(bits).view(float32)
+        cuda.atomic.add(totals, place, total)
 
 
 @device
 def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
-    """The block's row of the table, its gradient, and its weight for `_move`."""
+    """The block's row of the table, its gradient, and its weight for `move`."""
     entry = table[cuda.blockIdx.y]
     first_draw = bitwise.scramble(int64(key[0]) ^ entry[STREAM]) + entry[FIRST]
     weight = entry[WEIGHT], entry[SIZE], entry[DTYPE], first_draw
@@ -60,7 +47,7 @@ def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
 
 
 @device
-def _move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -> None:
+def move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -> None:
     address, size, dtype, first_draw = weight
     if dtype == F32:
         floats = hardware.at_address(address, size, float32)
@@ -68,7 +55,7 @@ def _move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -
     else:
         halves = hardware.at_address(address, size, uint16)
         moved = decode.decode_bf16(halves[j]) * kept - change
-        halves[j] = bitwise.round_to_bf16(_bits_of(moved), bitwise.scramble(first_draw + j))
+        halves[j] = bitwise.round_to_bf16(bits_of(moved), bitwise.scramble(first_draw + j))
 
 
 @device
@@ -90,9 +77,9 @@ def sgd(table: Table, squares: OutFloats, rates: Floats, key: Ints, momentum: fl
         g = direction = gradient[j] * rates[2]
         if momentum > ZERO:
             direction = velocity[j] = velocity[j] * momentum + g
-        _move(weight, j, rates[1], direction * rates[0])
+        move(weight, j, rates[1], direction * rates[0])
         total += g * g
-    _add_up(squares, total, slots)
+    add_up(squares, 0, total, slots)
 
 
 @kernel
@@ -113,10 +100,10 @@ def adamw(
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
         g = gradient[j] * rates[2]
         m, v, change = _adam(g, mean[j], variance[j], rates, (one_minus_beta1, one_minus_beta2, epsilon))
-        _move(weight, j, rates[1], change)
+        move(weight, j, rates[1], change)
         mean[j], variance[j] = m, v
         total += g * g
-    _add_up(squares, total, slots)
+    add_up(squares, 0, total, slots)
 
 
 @kernel
@@ -134,27 +121,28 @@ def adamw_8bit(
     total = ZERO
     first_draw = weight[3]
     padded = (entry[SIZE] + MOMENT_BLOCK - 1) // MOMENT_BLOCK * MOMENT_BLOCK
-    codes = hardware.at_address(entry[WEIGHT + 1], 2 * padded, uint8)
-    floors = hardware.at_address(entry[WEIGHT + 2], padded // MOMENT_BLOCK * 2, int32)
+    means = hardware.at_address(entry[WEIGHT + 1], padded, uint8)
+    variances = hardware.at_address(entry[WEIGHT + 2], padded, uint8)
+    floors = hardware.at_address(entry[WEIGHT + 3], padded // MOMENT_BLOCK * 2, int32)
     for j in range(_first_element(), padded, cuda.gridDim.x * THREADS):
         at = j // MOMENT_BLOCK * 2
         m = v = ZERO
         if j < entry[SIZE]:
             g = gradient[j] * rates[2]
-            m = _from_bits(bitwise.decode_mean(int64(codes[j]), int64(floors[at])))
-            v = _from_bits(bitwise.decode_variance(int64(codes[padded + j]), int64(floors[at + 1])))
+            m = from_bits(bitwise.decode_mean(int64(means[j]), int64(floors[at])))
+            v = from_bits(bitwise.decode_variance(int64(variances[j]), int64(floors[at + 1])))
             m, v, change = _adam(g, m, v, rates, (one_minus_beta1, one_minus_beta2, epsilon))
-            _move(weight, j, rates[1], change)
+            move(weight, j, rates[1], change)
             total += g * g
         noise = bitwise.scramble(entry[FIRST] + j + ~(first_draw - entry[FIRST]))
-        m, v = bitwise.round_moment(_bits_of(m), noise), bitwise.round_moment(_bits_of(v), noise >> 16)
-        mean_floor = bitwise.floor_below(_bits_of(block_max(abs(_from_bits(m)), slots)), LARGEST_MEAN)
-        variance_floor = bitwise.floor_below(_bits_of(block_max(_from_bits(v), slots)), LARGEST_VARIANCE)
-        codes[j] = bitwise.encode_mean(m, mean_floor)
-        codes[padded + j] = bitwise.encode_variance(v, variance_floor)
+        m, v = bitwise.round_moment(bits_of(m), noise), bitwise.round_moment(bits_of(v), noise >> 16)
+        mean_floor = bitwise.floor_below(bits_of(block_max(abs(from_bits(m)), slots)), LARGEST_MEAN)
+        variance_floor = bitwise.floor_below(bits_of(block_max(from_bits(v), slots)), LARGEST_VARIANCE)
+        means[j] = bitwise.encode_mean(m, mean_floor)
+        variances[j] = bitwise.encode_variance(v, variance_floor)
         if cuda.threadIdx.x == 0:
             floors[at], floors[at + 1] = mean_floor, variance_floor
-    _add_up(squares, total, slots)
+    add_up(squares, 0, total, slots)
 
 
 @kernel
@@ -166,7 +154,7 @@ def dot(table: Table, result: OutFloats) -> None:
     total = ZERO
     for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
         total += a[j] * b[j]
-    _add_up(result, total, slots)
+    add_up(result, 0, total, slots)
 
 
 @kernel
@@ -197,7 +185,8 @@ def _adamw(node: Node[updates.AdamW], *arrays: CardArray) -> Launch:
 
 @implements(updates.AdamW8bit, weight=UPDATED)
 def _adamw_8bit(node: Node[updates.AdamW8bit], *arrays: CardArray) -> Launch:
-    return _step(adamw_8bit, node, arrays, *node.op.constants)
+    weight, codes, *rest = arrays
+    return _step(adamw_8bit, node, (weight, codes[:1], codes[1:], *rest), *node.op.constants)
 
 
 @implements(updates.Dot)

@@ -1,11 +1,11 @@
-"""Moving rows about: zeroing, copying, adding, and the embedding. A block takes a row at a time."""
+"""Moving rows about: zeroing, copying, adding, rounding, and the embedding. A block takes a row at a time."""
 
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import read_one
-from nbllm.backends.signatures import Bytes, In, Ints, Out
+from nbllm.backends.cuda.weights import bits_of, bitwise, decode, read_one
+from nbllm.backends.signatures import Bytes, Halves, In, Ints, Out, OutHalves
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
@@ -26,6 +26,20 @@ def copy(y: Out, x: In, addend: In, factor: float, add: bool) -> None:
 
 
 @kernel
+def narrow(y: OutHalves, x: In) -> None:
+    for i in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, x.shape[1], THREADS):
+            y[i, j] = bitwise.nearest_bf16(bits_of(x[i, j]))
+
+
+@kernel
+def widen(y: Out, x: Halves) -> None:
+    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+            y[i, j] = decode.decode_bf16(x[i, j])
+
+
+@kernel
 def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
     """y (T, C) = table (V, C) at rows (T)."""
     for t in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
@@ -34,11 +48,13 @@ def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
 
 
 @kernel
-def get_rows_backward(dtable: Out, dy: In, rows: Ints) -> None:
+def get_rows_backward(dtable: Out, dy: In, rows: Ints, first: int) -> None:
     """A row that is named several times is summed in no fixed order."""
     for t in range(cuda.blockIdx.x, dy.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
-            cuda.atomic.add(dtable, (rows[t], j), dy[t, j])
+        row = rows[t] - first
+        if 0 <= row < len(dtable):
+            for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
+                cuda.atomic.add(dtable, (row, j), dy[t, j])
 
 
 @kernel
@@ -75,14 +91,26 @@ def _reshape_backward(node: Node, dx: CardArray, dy: CardArray) -> Launch:
     return copy.bind_rows(dx.rows, dx, dy.reshape(dx.shape), dx, 1.0, node.accumulate)
 
 
+@implements(ops.Narrow, writes_weight=True)
+def _narrow(node: Node, y: CardArray, x: CardArray) -> Launch:
+    return narrow.bind_rows(x.rows, y, x)
+
+
+@implements(ops.Widen, weight=0)
+def _widen(node: Node, y: CardArray, x: CardArray) -> Launch:
+    return widen.bind_rows(y.rows, y, x)
+
+
 @implements(ops.GetRows, weight=0)
 def _get_rows(node: Node, y: CardArray, table: CardArray, rows: CardArray) -> Launch:
     return get_rows.bind_rows(y.rows, y, table.as_bytes(), int(node.inputs[0].dtype), rows)
 
 
 @implements(ops.GetRowsBackward)
-def _get_rows_backward(node: Node, dtable: CardArray, dy: CardArray, rows: CardArray) -> Launch:
-    return get_rows_backward.bind_rows(dy.rows, dtable, dy, rows)
+def _get_rows_backward(
+    node: Node[ops.GetRowsBackward], dtable: CardArray, dy: CardArray, rows: CardArray
+) -> Launch:
+    return get_rows_backward.bind_rows(dy.rows, dtable, dy, rows, node.op.first)
 
 
 @implements(ops.SetRows)

@@ -2,18 +2,28 @@
 
 from typing import Any
 
-from numpy import float32, int32, uint8
+from numpy import float32, int32, int64, uint8, uint32
 
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes
-from nbllm.dtypes import DType, decoders
+from nbllm.dtypes import DType, decoders, rounding
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
-decode = compiled_copy(decoders, device)
+decode, bitwise = compiled_copy(decoders, device), compiled_copy(rounding, device)
 #: Four neighbouring values of a row: the most that one instruction loads.
 Quad = tuple[Any, ...]
+
+
+@device
+def bits_of(value: Any) -> Any:
+    return int64(float32(value).view(uint32))
+
+
+@device
+def from_bits(bits: Any) -> Any:
+    return uint32(bits).view(float32)
 
 
 @device

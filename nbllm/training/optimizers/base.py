@@ -6,7 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from nbllm.training.optimizers.schedule import Schedule
 
 #: The graphs that sum the gradient's squares, and that run the updates after the backward pass.
 NORM, UPDATE = "norm", "update"
+#: With "elements", each of several ranks can update a part of every weight. With "tensors", an update needs
+#: its weight's whole gradient. With "none", the optimizer runs in one process.
+Sharding: TypeAlias = Literal["elements", "tensors", "none"]
 
 
 class Move(NamedTuple):
@@ -35,8 +38,7 @@ class OptimizerStoppedError(Exception):
 
 
 class Optimizer(ABC):
-    #: With "elements", each of several ranks can update a part of every weight.
-    sharding: Literal["elements", "none"] = "none"
+    sharding: Sharding = "none"
     #: A step goes over all the data, as often as it likes, and its updates wait for the whole gradient.
     is_full_batch = False
     #: How many gradients a step usually takes, for the estimate of a run's time.
@@ -86,10 +88,10 @@ class Optimizer(ABC):
         return math.sqrt(sum(cluster.current().gather(float(program.read(self.squares)[0]))))
 
 
-class ElementWise(Optimizer):
-    """Its update is one of the ops in `graph.updates`, which treat each element by itself."""
+class OneOp(Optimizer):
+    """Its update is one of the ops in `graph.updates`."""
 
-    sharding = "elements"
+    sharding: Sharding = "tensors"
 
     def __init__(self, weights: Sequence[Tensor], settings: FinetuneSettings, schedule: Schedule) -> None:
         super().__init__(weights, settings, schedule)
@@ -115,9 +117,21 @@ class ElementWise(Optimizer):
 
     def scalars(self, step: int, rate: float, clip: float) -> Mapping[Tensor, Array]:
         kept = 1 - rate * self.settings.weight_decay
-        unbias = [1 / (1 - beta**step) for beta in (updates.AdamW.beta1, updates.AdamW.beta2)]
         key = np.random.SeedSequence([self.settings.seed, step]).generate_state(1).view(np.int32)
-        return {self._rates: np.array([rate, kept, clip, *unbias], np.float32), self._key: key}
+        return {
+            self._rates: np.array([rate, kept, clip, *self.step_factors(step)], np.float32),
+            self._key: key,
+        }
+
+    def step_factors(self, step: int) -> list[float]:
+        """The last two of the op's rates."""
+        return [1 / (1 - beta**step) for beta in (updates.AdamW.beta1, updates.AdamW.beta2)]
+
+
+class ElementWise(OneOp):
+    """Its op treats each element by itself."""
+
+    sharding = "elements"
 
 
 def optimizer_class(settings: FinetuneSettings) -> type[Optimizer]:

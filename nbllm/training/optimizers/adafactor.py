@@ -1,0 +1,18 @@
+"""Adafactor without momentum, as Marek and others recommend it for small batches (arXiv:2507.07101)."""
+
+from nbllm.formats.adapter import HALVES
+from nbllm.graph import updates
+from nbllm.graph.tensor import Tensor
+from nbllm.training.optimizers.base import OneOp
+
+#: Step t has the weight t^−DECAY in the variances, so they are nearly plain means over the run.
+DECAY = 0.997
+
+
+class Adafactor(OneOp):
+    def op(self, weight: Tensor) -> updates.Update:
+        """Half of an adapter starts at zero, so its steps cannot be relative to its size."""
+        return updates.Adafactor(is_relative=not weight.name.endswith(HALVES))
+
+    def step_factors(self, step: int) -> list[float]:
+        return [step**-DECAY, 0]
