@@ -13,8 +13,10 @@ from nbllm.settings.rules import Count, Rule, count
 #: A check, a check with its weight, or the text CHECK:WEIGHT.
 Reward: TypeAlias = Check | tuple[Check, float]
 
-#: For each objective, its default learning rate as a share of plain fine-tuning's.
-RATE_SHARES = {"dpo": 0.1, "orpo": 0.3, "kto": 0.1, "grpo": 0.2}
+#: For each objective, an adapter's default learning rate as a share of its rate in plain fine-tuning.
+RATE_SHARES = {"dpo": 0.04, "orpo": 0.3, "kto": 0.04, "grpo": 0.2}
+#: The weights themselves get this share of that.
+FULL_SHARE = 1 / 30
 DEFAULT_BETA = 0.1
 #: In a step.
 DEFAULT_PAIRS, DEFAULT_PROMPTS = 8, 4

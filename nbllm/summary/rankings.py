@@ -99,12 +99,13 @@ class HeldOutPairs(HeldOutFeedback):
 
     def _about_length(self, accuracy: float) -> list[str]:
         longer = ranked_share(margins_of(self._windows.table["targets"], self._pairs))
-        if max(longer, 1 - longer) < accuracy - LENGTH_TOLERANCE:
+        by_length = max(longer, 1 - longer)
+        if not 0.5 + LENGTH_TOLERANCE < accuracy <= by_length + LENGTH_TOLERANCE:
             return []
         kind = "longer" if longer > 0.5 else "shorter"
         return [
             f"Warning: length alone explains the ranking. To choose the {kind} reply ranks "
-            f"{max(longer, 1 - longer):.1%} of the pairs rightly, so the model may have learnt only that."
+            f"{by_length:.1%} of the pairs rightly, so the model may have learnt only that."
         ]
 
     def rounding_windows(self, tuned: Candidate) -> Windows:

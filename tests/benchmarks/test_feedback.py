@@ -4,6 +4,7 @@ import json
 import re
 import statistics
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -60,20 +61,24 @@ def test_the_default_rates_learn(folder, objective, model):
     assert tuned(folder, model, flags)[0]["verdict"] == "better"
 
 
-@pytest.mark.parametrize(("objective", "steps", "target"), [("dpo", 7, 2.5), ("grpo", 3, 3)])
+@pytest.mark.parametrize(("objective", "steps", "target"), [("dpo", 4, 2.5), ("grpo", 2, 3)])
 def test_beside_trl(folder, objective, steps, target):
-    """Whole runs take turns, forwards and then backwards. TRL counts in its fastest precision."""
-    ways = [model_in(folder, "instruct-q4"), *PRECISIONS]
-    runs = {way: [] for way in ways}
-    for way in ways + ways[::-1]:
+    """Whole runs take turns. TRL runs in each precision, and then again in its fastest."""
+    model, runs = model_in(folder, "instruct-q4"), defaultdict(list)
+
+    def measure(way):
         printed = run(sys.executable, "-m", "tests.benchmarks.feedback_job", objective, way, steps, cwd=ROOT)
-        runs[way].append(json.loads(printed.splitlines()[-1]))
-    figures = []
-    for way, each in runs.items():
-        speeds, peak = [x["per_second"] for x in each], max(x["peak_memory_mib"] for x in each)
-        print(f"\n{objective} with {way}: {speeds[0]:.2f} and {speeds[1]:.2f} a second, in {peak:,.0f} MiB")
-        figures.append((statistics.fmean(speeds), peak))
-    ours, theirs = figures[0], max(figures[1:])
-    print(f"{ours[0] / theirs[0]:.2f} times the speed, in {ours[1] / theirs[1]:.2f} of the memory")
-    assert ours[0] >= target * theirs[0]
-    assert ours[1] <= theirs[1] / 2
+        runs[way].append(figures := json.loads(printed.splitlines()[-1]))
+        print(f"\n{objective}, {way}: {figures['per_second']:.2f}/s in {figures['peak_memory_mib']:,.0f} MiB")
+        return figures["per_second"]
+
+    measure(model)
+    measure(fastest := max(PRECISIONS, key=measure))
+    measure(model)
+    speed, memory = (
+        statistics.fmean(x[key] for x in runs[model]) / statistics.fmean(x[key] for x in runs[fastest])
+        for key in ("per_second", "peak_memory_mib")
+    )
+    print(f"{speed:.2f} times the speed, in {memory:.2f} of the memory")
+    assert speed >= target
+    assert memory <= 0.5

@@ -10,8 +10,9 @@ import sys
 import pytest
 
 import nbllm
+from tests.benchmarks.test_answers import banking
 from tests.peers.tools import import_peer
-from tests.support import NBLLM, ROOT, SMOLLM, TINY, public_data, run
+from tests.support import GPT2, NBLLM, ROOT, SMOLLM, TINY, json_lines, public_data, run
 
 GIB = 1024
 
@@ -35,7 +36,7 @@ def peak(folder, flags, steps):
     result = command(folder, line, "-m model.gguf --steps", steps)
     planned, actual = result["planned_memory_mib"], result["peak_memory_mib"]
     print(f"\n{flags}: planned {planned:,.0f} MiB, peak {actual:,.0f} MiB")
-    assert planned == pytest.approx(actual, rel=0.1)
+    assert planned == pytest.approx(actual, rel=0.05)
     return actual
 
 
@@ -44,6 +45,7 @@ def peak(folder, flags, steps):
     [
         ("f32", "", "finetune", 512, 0.8),
         ("f32", "--recompute", "finetune", 2048, 0.4),
+        ("f32", "--dtype bf16 -opt adafactor --recompute", "finetune", 512, 0.3),
         ("q4_k_m", "--lora-rank 16 --recompute", "lora", 512, 0.3),
     ],
 )
@@ -62,14 +64,14 @@ def test_smollm_beside_pytorch(folder, file_type, flags, job, context, most):
     [
         ("1b", "bf16", "-c 512 --dtype bf16 -opt adamw8bit --recompute", 6.5 * GIB),
         ("9b", "q4_0", "-c 128 --lora-rank 16 --recompute", 7 * GIB),
-        ("9b", "bf16", "-c 128 --dtype bf16 -opt sgd", 22 * GIB),
+        ("9b", "bf16", "-c 512 --dtype bf16 -opt adafactor --recompute", 22 * GIB),
     ],
 )
 def test_a_large_model(folder, preset, file_type, flags, most):
     if shutil.disk_usage(folder).free < 35 * 2**30:
         pytest.skip("needs 35 GiB of disk")
     command(folder, f"init --preset {preset} --type {file_type} -o model.gguf")
-    assert peak(folder, flags, steps=1) <= most
+    assert peak(folder, flags, steps=2) <= most
     if (preset, file_type) == ("9b", "bf16"):
         flags = "--dtype bf16 -opt adamw8bit --dry-run --assume-gpu 48G -ngl all"
         plan = command(folder, "finetune -m model.gguf -f text.txt", flags)
@@ -87,3 +89,45 @@ def test_bf16_with_8_bit_moments_keeps_the_gain(folder):
         gains.append(before - after)
     print(f"Kept {gains[1] / gains[0]:.1%} of the gain")
     assert gains[1] >= 0.95 * gains[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [(SMOLLM, "text"), (f"{SMOLLM}-Instruct", "banking77"), (GPT2, "text")],
+    ids=["smollm-text", "smollm-banking77", "gpt2-text"],
+)
+def test_adafactor_keeps_the_gain(folder, model, data):
+    """Each optimizer has its default rate."""
+    plays = public_data("shakespeare.txt").read_text()
+    (folder / "train.txt").write_text(plays[:1_000_000])
+    (folder / "test.txt").write_text(plays[1_000_000:1_020_000])
+    json_lines(folder / "train.jsonl", banking("train", 20))
+    json_lines(folder / "test.jsonl", banking("test", 2))
+    ending, gains = "txt" if data == "text" else "jsonl", []
+    line = f"finetune -m {model} -f train.{ending} --val-file test.{ending} -ngl 0 -c 512 --steps 100"
+    for flags in ("", "--dtype bf16 -opt adafactor --recompute"):
+        result = command(folder, line, flags, "--eval-every 0 --no-general-check -o out.gguf")
+        before, after = result["val_loss_before"], result["val_loss_after"]
+        print(f"\n{flags}: held-out loss {before:.4f} -> {after:.4f}, {result['tokens_per_s']:.0f} tokens/s")
+        gains.append(before - after)
+    print(f"Kept {gains[1] / gains[0]:.1%} of the gain")
+    assert gains[1] >= 0.9 * gains[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "pytorch", "embedding"), [("135m", 1.5, 49_152 * 576), ("1b", 10.3, 128_256 * 2048)]
+)
+def test_plans_for_a_card(folder, preset, pytorch, embedding):
+    """PyTorch's peaks are in GiB, with everything in bf16, on an H200."""
+    command(folder, f"init --preset {preset} --type bf16 -o model.gguf")
+    line = "finetune -m model.gguf -f text.txt -c 512 --dtype bf16 --dry-run --assume-gpu 80G -ngl all"
+    plans = {}
+    for flags in ("--matmul f32", "", "-opt adamw8bit", "-opt adafactor", "-opt adafactor --recompute"):
+        plans[flags] = plan = command(folder, line, flags)["buffers"]["CUDA0"]
+        sizes = sum(plan.values()) / 2**30, plan["activations"] / 2**20
+        print("\n{} {}: {:.2f} GiB, with {:.0f} MiB of activations".format(preset, flags, *sizes), end="")
+    assert sum(plans["-opt adafactor"].values()) < pytorch * 2**30
+    # A plan counts the embedding's float32 gradient among its activations.
+    narrow, exact = (plans[flags]["activations"] - 4 * embedding for flags in ("", "--matmul f32"))
+    print(f"\nWithout the embedding's gradient, bf16's activations are {narrow / exact:.2f} of float32's.")
+    assert narrow <= 0.6 * exact
