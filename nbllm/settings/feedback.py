@@ -14,9 +14,9 @@ from nbllm.settings.rules import Count, Rule, count
 Reward: TypeAlias = Check | tuple[Check, float]
 
 #: For each objective, an adapter's default learning rate as a share of its rate in plain fine-tuning.
-RATE_SHARES = {"dpo": 0.04, "orpo": 0.3, "kto": 0.04, "grpo": 0.2}
-#: The weights themselves get this share of that.
-FULL_SHARE = 1 / 30
+RATE_SHARES = {"dpo": 0.1, "orpo": 0.3, "kto": 0.1, "grpo": 0.2}
+#: The same for the weights themselves.
+FULL_RATE_SHARES = {"dpo": 0.1, "orpo": 1.0, "kto": 0.1, "grpo": 1.0}
 DEFAULT_BETA = 0.1
 #: In a step.
 DEFAULT_PAIRS, DEFAULT_PROMPTS = 8, 4

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
-from nbllm.settings.feedback import DEFAULT_BETA, FULL_SHARE, RATE_SHARES, FeedbackSettings
+from nbllm.settings.feedback import DEFAULT_BETA, FULL_RATE_SHARES, RATE_SHARES, FeedbackSettings
 from nbllm.settings.rules import SEED, SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import (
     PART,
@@ -367,9 +367,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             "grad_clip": 1.0 if lora else 0,
         }
         if self.learns_from_feedback:
-            rate = lora_rate * RATE_SHARES[self.chosen_objective]
-            if not lora:
-                rate *= FULL_SHARE * full_rate / FULL_RATE
+            shares = RATE_SHARES if lora else FULL_RATE_SHARES
+            rate = defaults["learning_rate"] * shares[self.chosen_objective]
             beta = 0.0 if self.reward else DEFAULT_BETA
             defaults |= {"learning_rate": float(f"{rate:.2g}"), "grad_clip": 1.0, "beta": beta}
         options = options_of(type(self))

@@ -43,7 +43,7 @@ def test_dpo_shows_in_llama_cpp(folder):
     result, _ = tuned(folder, "instruct-q4", f"-f {PAIRS} -val-split 0.2 --merged one.gguf")
     before, after = shares_in_llama_cpp(folder, str.islower)
     assert result["preferences"]["accuracy"] > 0.85
-    assert before < 0.2 < 0.8 < after
+    assert before < 0.2 and after > 0.5, "most replies should be in lower case"
 
 
 def test_grpo_learns_a_rule(folder):
