@@ -12,6 +12,7 @@ from tests.benchmarks.feedback_job import PRECISIONS
 from tests.benchmarks.models import model_in
 from tests.benchmarks.test_answers import ORDINARY
 from tests.benchmarks.test_quantizing import timed
+from tests.peers.test_guides import follow
 from tests.peers.tools import llama_server
 from tests.support import PAIRS, QUESTIONS, ROOT, chat, run
 
@@ -37,6 +38,10 @@ def shares_in_llama_cpp(folder, rule):
     before, after = (statistics.fmean(bool(rule(reply)) for reply in each) for each in replies)
     print(f"In llama.cpp: {before:.0%} before, and {after:.0%} after.", *replies[1][:8], sep="\n")
     return before, after
+
+
+def test_the_guide(tmp_path):
+    follow(tmp_path, "teach-a-preference-or-a-rule")
 
 
 def test_dpo_shows_in_llama_cpp(folder):

@@ -17,6 +17,10 @@ NUMBER = r"\d+\.\d+"
     "guide", ["adapt-to-a-text", "from-a-csv-to-a-measured-model", "make-the-best-file-of-a-size"]
 )
 def test_a_guide(tmp_path, guide):
+    follow(tmp_path, guide)
+
+
+def follow(tmp_path, guide):
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / f"docs/guides/{guide}.md").read_text(), re.M | re.S)
     script, shown = ("".join(text for kind, text in blocks if kind == wanted) for wanted in ("sh", ""))
     llama_program("llama-completion")  # for every guide, so that the plain test command downloads no model
