@@ -4,13 +4,11 @@ import platform
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import binding
-
 from nbllm import host
 from nbllm.backends.check import check_bf16_products, check_kernels
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.compiler import KERNELS as CPU_KERNELS
-from nbllm.backends.cpu.target import INSTRUCTION_SET
+from nbllm.backends.cpu.target import FEATURES, INSTRUCTION_SET, PROCESSOR
 from nbllm.backends.cuda.backend import CudaBackend
 from nbllm.backends.cuda.compiler import KERNELS as CUDA_KERNELS
 from nbllm.backends.cuda.discovery import find_cards
@@ -58,11 +56,10 @@ def devices(*, check: bool = False) -> Devices:
             if gpu.card.has_tensor_cores:
                 rounded = check_bf16_products(CudaBackend(gpu.card, BF16))
                 checks[gpu.name].update((f"{op} in bf16", agrees) for op, agrees in rounded.items())
-    features = binding.get_host_cpu_features()
     return Devices(
         cpu={
-            "model": f"{platform.machine()} {binding.get_host_cpu_name()}",
-            "features": [name for name in _X86_FEATURES + _ARM_FEATURES if features.get(name)],
+            "model": f"{platform.machine()} {PROCESSOR}",
+            "features": [name for name in _X86_FEATURES + _ARM_FEATURES if name in FEATURES],
             "vectors": INSTRUCTION_SET,
             "threads": host.default_threads(),
             "free_bytes": host.available_memory(),

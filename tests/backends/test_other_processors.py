@@ -10,11 +10,13 @@ import pytest
 from llvmlite import binding
 
 from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.target import arm_features
 from tests.support import ROOT, run
 
 pytestmark = pytest.mark.other_processors
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+MAC = "arm64-apple-darwin24.0.0"
 ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
 #: Prints the LLVM IR of the named micro-kernel, before it is made into this machine's code.
 SOURCE = """
@@ -111,18 +113,40 @@ target.PROCESSOR, target.FEATURES = {cpu!r}, frozenset({features!r}.split())
     assert run(sys.executable, "-c", pretend + CHOICES, env=environment).strip() == expected
 
 
-def test_arm_kernels_under_qemu():
+@pytest.mark.parametrize(
+    ("triple", "cpu", "listed", "expected"),
+    [
+        # As `sysctl hw.optional.arm` has FEAT_DotProd, FEAT_I8MM and FEAT_BF16 on those Macs.
+        (MAC, "apple-m1", "", "dotprod"),
+        (MAC, "apple-m2", "", "dotprod i8mm bf16"),
+        (MAC, "apple-m3", "", "dotprod i8mm bf16"),
+        (MAC, "apple-m4", "", "dotprod i8mm bf16"),
+        (MAC, "generic", "", ""),
+        (ARM, "cortex-a72", "+neon", ""),
+        (ARM, "neoverse-n1", "+neon", "dotprod"),
+        (ARM, "neoverse-v1", "+neon,-sve", "dotprod i8mm bf16"),
+        (ARM, "neoverse-v2", "+neon,+sve,+sve2", "dotprod i8mm bf16"),
+        (ARM, "neoverse-v1", "+neon,-i8mm", "dotprod bf16"),
+    ],
+)
+def test_arms_features_are_known_by_the_processors_name(triple, cpu, listed, expected):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    assert arm_features(triple, cpu, listed) == set(expected.split())
+
+
+def test_arm_kernels_under_qemu(tmp_path):
     """NBLLM_TEST_ARM names a folder that is set up as docs/products.md says."""
     qemu, folder = shutil.which("qemu-aarch64-static"), os.environ.get("NBLLM_TEST_ARM")
     if not qemu or not folder:
         pytest.skip("needs qemu-aarch64-static, and Python for Arm in the folder that NBLLM_TEST_ARM names")
+    cpuinfo = tmp_path / "cpuinfo"  # of a Neoverse V1 without SVE
+    cpuinfo.write_text("Features\t: fp asimd asimddp i8mm bf16\nCPU implementer\t: 0x41\nCPU part\t: 0xd40\n")
     python, site = Path(folder, "arm"), Path(folder, "arm-site")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(site)]),
         "NBLLM_CPU_VECTORS": "neon",
-        # LLVM would look for the features in the host's /proc/cpuinfo.
-        "NUMBA_CPU_NAME": "generic",
-        "NUMBA_CPU_FEATURES": "+neon,+dotprod,+i8mm,+bf16",
+        "LLVM_CPUINFO": str(cpuinfo),  # or else LLVM would read the host's
         "NUMBA_NUM_THREADS": "1",
     }
     emulator = [qemu, "-cpu", "max,sve=off", "-L", python / "aarch64-conda-linux-gnu/sysroot"]
