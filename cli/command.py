@@ -14,29 +14,31 @@ from .output import notices_on_stderr, say
 from .stopping import Signalled, signals_handled_by, stop_now
 
 _PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
+_MOST_USED = "Most used"
 #: The sections of the help, in their order.
 _HEADINGS = (
-    *(
-        "Model",
-        "Data",
-        "Prompt",
-        "Output",
-        "Shape",
-        "What trains",
-        "Learning from a teacher",
-        "Steps",
-        "Optimizer",
-    ),
-    *(
-        "Judging the result",
-        "Checking replies",
-        "Checkpoints",
-        "Scoring",
-        "Comparing",
-        "Gates",
-        "Choice tasks",
-    ),
-    *("Length and ending", "Sampling", "Memory and devices", "General"),
+    _MOST_USED,
+    "Model",
+    "Data",
+    "Prompt",
+    "Output",
+    "Shape",
+    "What trains",
+    "Steps",
+    "Optimizer",
+    "Judging the result",
+    "Checking replies",
+    "Learning from a teacher",
+    "Preferences and rewards",
+    "Checkpoints",
+    "Scoring",
+    "Comparing",
+    "Gates",
+    "Choice tasks",
+    "Length and ending",
+    "Sampling",
+    "Memory and devices",
+    "General",
 )
 
 
@@ -63,9 +65,11 @@ def _respelt(words: list[str], options: dict[str, click.Option], context: click.
 
 
 class Command(click.Command):
-    def __init__(self, *arguments: Any, example: str, **details: Any) -> None:
+    def __init__(self, *arguments: Any, example: str, most_used: str = "", **details: Any) -> None:
+        """The help begins with the flags of `most_used`, in that order."""
         super().__init__(*arguments, **details)
-        self._example, help = example, "Read flags from a TOML file. Those given here override them."
+        self._example, self._most_used = example, most_used.split()
+        help = "Read flags from a TOML file. Those given here override them."
         self.params.append(click.Option(["--config"], metavar="FILE", expose_value=False, help=help))
         for option in self.params:
             if option.type is click.STRING and (option.metavar or "").partition(".")[0] in _PATHS:
@@ -73,9 +77,13 @@ class Command(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
-        for option in self.get_params(ctx):
+        by_flag = {flag: option for option in self.params for flag in option.opts}
+        most_used = [by_flag[flag] for flag in self._most_used]
+        others = [option for option in self.get_params(ctx) if option not in most_used]
+        for option in most_used + others:
             if record := option.get_help_record(ctx):
-                sections.setdefault(getattr(option, "heading", "General"), []).append(record)
+                heading = _MOST_USED if option in most_used else getattr(option, "heading", "General")
+                sections.setdefault(heading, []).append(record)
         for heading in sorted(sections, key=_HEADINGS.index):
             with formatter.section(heading):
                 formatter.write_dl(sections[heading])

@@ -12,7 +12,11 @@ from .output import exit_at_failed_gates, show_result, table
 from .progress import show_progress
 
 
-@click.command(cls=Command, example="nbllm evaluate -m model.gguf -f test.csv --compare adapter.gguf")
+@click.command(
+    cls=Command,
+    example="nbllm evaluate -m model.gguf -f test.csv --compare adapter.gguf",
+    most_used="-m -f --compare --check --report",
+)
 @options.model
 @options.adapters
 @options.text

@@ -17,7 +17,11 @@ from .progress import show_progress
 from .stopping import GentleStop
 
 
-@click.command(cls=Command, example="nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf")
+@click.command(
+    cls=Command,
+    example="nbllm finetune -m model-Q4_K_M.gguf -f examples.csv --merged tuned.gguf",
+    most_used="-m -f -o --merged --val-file -epochs -lr --report --resume --dry-run",
+)
 @options.model
 @options.text
 @options.heading("Output")

@@ -25,7 +25,11 @@ _ENDINGS = {
 }
 
 
-@click.command(cls=Command, example='nbllm generate -m tuned.gguf -p "The keeper climbed" -n 64')
+@click.command(
+    cls=Command,
+    example='nbllm generate -m tuned.gguf -p "The keeper climbed" -n 64',
+    most_used="-m -p --chat -n --temp",
+)
 @options.model
 @options.adapters
 @options.heading("Prompt")

@@ -17,7 +17,7 @@ from .tokenize import tokenize
 
 @click.group(
     cls=Group,
-    epilog="Example: nbllm finetune -m model.gguf -f notes.txt -o tuned.gguf",
+    epilog="Example: nbllm finetune -m model-Q4_K_M.gguf -f examples.csv --merged tuned.gguf",
     commands=[finetune, evaluate, perplexity, generate, quantize, merge, convert, init, tokenize, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

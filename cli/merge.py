@@ -14,7 +14,9 @@ from .stopping import stopping_gently
 
 
 @click.command(
-    cls=Command, example="nbllm merge -m base.gguf --lora adapter.gguf --type same -f train.csv -o tuned.gguf"
+    cls=Command,
+    example="nbllm merge -m base.gguf --lora adapter.gguf --type same -f train.csv -o tuned.gguf",
+    most_used="-m --lora -f --type -o",
 )
 @options.model
 @options.adapters

@@ -23,7 +23,11 @@ def _task_flags(kind: str, help: str) -> options.Decorator:
     return options.together(options.flag(f"--{kind}", help, is_flag=True), count)
 
 
-@click.command(cls=Command, example="nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf")
+@click.command(
+    cls=Command,
+    example="nbllm perplexity -m model.gguf -f test.txt --compare tuned.gguf",
+    most_used="-m -f --compare -c --chunks",
+)
 @options.model
 @options.adapters
 @options.text

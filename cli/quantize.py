@@ -13,7 +13,11 @@ from .progress import show_progress
 from .stopping import stopping_gently
 
 
-@click.command(cls=Command, example="nbllm quantize -m model.gguf -f text.txt --type q4_k_m -o small.gguf")
+@click.command(
+    cls=Command,
+    example="nbllm quantize -m model.gguf -f text.txt --type q4_k_m -o small.gguf",
+    most_used="-m -f --type -o --chunks --steps",
+)
 @options.model
 @options.text
 @options.output_file

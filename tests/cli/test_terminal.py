@@ -28,6 +28,15 @@ def test_help_is_grouped_and_its_example_parses(name):
     assert main.commands[command].make_context(name, flags).params
 
 
+def test_help_begins_with_the_few_flags_that_most_runs_need():
+    text = CliRunner().invoke(main, ["finetune", "--help"]).stdout
+    heading, section = re.search(r"^(\w.*):\n((?: .*\n)+)", text, re.MULTILINE).groups()
+    flags = re.findall(r"^  (-[\w-]+)", section, re.MULTILINE)
+    assert (heading, flags[:4]) == ("Most used", ["-m", "-f", "-o", "--merged"])
+    assert len(flags) <= 10
+    assert text.count("  --merged FILE") == 1
+
+
 def test_version(nbllm):
     assert nbllm("--version").stdout == f"nbllm, version {importlib.metadata.version('nbllm')}\n"
 
