@@ -40,6 +40,7 @@ from nbllm.training.checkpoints.identity import require_same_run
 from nbllm.training.checkpoints.rereading import as_when_saved
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, open_files, read_inputs
+from nbllm.training.logs import check_tensorboard
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
 from nbllm.training.outputs import Outputs, choose_outputs
@@ -99,6 +100,7 @@ def open_run(
     ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged]
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
+    ranks.on_first(lambda: check_tensorboard(given))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
     chat = ChatFormat(given_template(given) or "", given.system_prompt or "")

@@ -29,6 +29,7 @@ from nbllm.quantizing.calibration import read_rounding_data
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
 from nbllm.settings.writing import SAME
 from nbllm.summary.merged_model import MergedModel, Merging, write_merged
+from nbllm.training.logs import check_tensorboard
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def merge(
         raise SettingError("val_file", "needs data to round with too: give -f")
     outputs, sources = [output, settings.modelfile, settings.log], [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
+    check_tensorboard(settings)
     given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         file = open_model(model, settings)

@@ -21,6 +21,7 @@ from nbllm.settings import DataSource, PathLike, QuantizeSettings
 from nbllm.summary.quantized_model import QuantizedModel, check_quantized
 from nbllm.summary.rounded_file import Rounding, write_rounded
 from nbllm.summary.written_model import describe_written
+from nbllm.training.logs import check_tensorboard
 
 
 @custody.job()
@@ -46,6 +47,7 @@ def quantize(
                 raise SettingError(setting, "needs data to round with: give -f")
     outputs = [output, settings.save_imatrix, settings.log]
     claim_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
+    check_tensorboard(settings)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         exact = open_model(model, settings)
         claim_outputs(outputs, exact.paths + [each.path for group in files for each in group])

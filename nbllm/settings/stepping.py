@@ -58,6 +58,9 @@ class SteppingSettings(BatchSettings):
         "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
     )
     log: File = judging_option(None, "--log FILE", "Write a JSON line for each step.")
+    tensorboard: File = judging_option(
+        None, "--tensorboard FOLDER", "Write the figures of each step there, for TensorBoard to show."
+    )
     #: If either of these two is given, the last checkpoint outlasts the run.
     checkpoint_dir: File = _checkpoints(
         None,

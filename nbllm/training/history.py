@@ -1,27 +1,17 @@
 """What has happened in a run, as the lines of its log. A checkpoint holds them, so the log can be remade."""
 
-import json
-import logging
-import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from nbllm import cluster
-from nbllm.errors import NbllmError, WriteError
+from nbllm.errors import NbllmError
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import Score, Scored
-from nbllm.formats.output import writing
 from nbllm.progress import Phase, Progress
 from nbllm.runtime.program import Timing
 from nbllm.settings import FinetuneSettings
+from nbllm.training.logs import Line, logs_of
 from nbllm.training.objectives.base import Judged
 from nbllm.training.step import Outcome
-
-log = logging.getLogger(__name__)
-
-LOG_VERSION = 1
-Line: TypeAlias = dict[str, Any]
 
 
 class Track:
@@ -76,8 +66,7 @@ class History:
         self.seconds = 0.0
         #: For --profile, since the run began or resumed.
         self.timings = list[Timing]() if settings.profile else None
-        self._log_path = Path(settings.log) if settings.log and cluster.current().is_first else None
-        self._logged, self._log_has_failed = 0, False
+        self._logs = logs_of(settings)
         #: The epoch of the last step since the run began or resumed, and the steps' scores in it.
         self._epoch, self._epoch_score = 0, Score()
         for line in saved.get("history", ()):
@@ -167,19 +156,5 @@ class History:
         return Progress(phase="train", done=self.steps, total=total, seconds_left=left, **figures)
 
     def write_log(self) -> None:
-        """The first call starts the file again, which drops any lines from after the checkpoint."""
-        if not self._log_path or self._logged == len(self.lines):
-            return
-        start = self._logged if os.path.exists(self._log_path) else 0  # noqa: PTH110  (which never raises)
-        try:
-            with (
-                writing(self._log_path),
-                self._log_path.open("a" if start else "w", encoding="utf-8") as file,
-            ):
-                for line in self.lines[start:]:
-                    file.write(json.dumps(line | {"version": LOG_VERSION}) + "\n")
-            self._logged = len(self.lines)
-        except WriteError as error:
-            if not self._log_has_failed:
-                log.warning("%s The run goes on, and writes the whole log if that becomes possible.", error)
-            self._logged, self._log_has_failed = 0, True
+        for log in self._logs:
+            log.catch_up(self.lines)

@@ -1,0 +1,120 @@
+"""The files that follow a run's history: the log of JSON lines, and TensorBoard's events."""
+
+import importlib.util
+import io
+import json
+import logging
+import os
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from nbllm import cluster
+from nbllm.errors import NbllmError, WriteError
+from nbllm.formats.output import writing
+from nbllm.settings.stepping import SteppingSettings
+
+log = logging.getLogger(__name__)
+
+LOG_VERSION = 1
+Line: TypeAlias = dict[str, Any]
+
+
+class Log(ABC):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines_written = 0
+        self._has_failed = False
+
+    @abstractmethod
+    def _encode(self, lines: Sequence[Line]) -> bytes: ...
+
+    def _begin(self) -> None:
+        self._path.write_bytes(b"")
+
+    def catch_up(self, lines: Sequence[Line]) -> None:
+        """The first call starts the file again, which drops any lines from after the checkpoint."""
+        if self._lines_written == len(lines):
+            return
+        start = self._lines_written if os.path.exists(self._path) else 0  # noqa: PTH110  (which never raises)
+        try:
+            with writing(self._path):
+                if not start:
+                    self._begin()
+                with self._path.open("ab") as file:
+                    file.write(self._encode(lines[start:]))
+            self._lines_written = len(lines)
+        except WriteError as error:
+            if not self._has_failed:
+                log.warning("%s The run goes on, and writes the whole log if that becomes possible.", error)
+            self._lines_written = 0
+            self._has_failed = True
+
+
+class JsonLog(Log):
+    def _encode(self, lines: Sequence[Line]) -> bytes:
+        return "".join(json.dumps(line | {"version": LOG_VERSION}) + "\n" for line in lines).encode()
+
+
+class TensorBoardLog(Log):
+    """Each start or resumption has a file of its own, with the whole history so far."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / f"events.out.tfevents.{time.time():.6f}.nbllm")  # they are read by name
+
+    def _begin(self) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        # A session's start makes TensorBoard forget the steps of earlier files.
+        start = Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START))
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.write_bytes(_records([Event(wall_time=time.time(), file_version="brain.Event:2"), start]))
+
+    def _encode(self, lines: Sequence[Line]) -> bytes:
+        return _records([_event_of(line) for line in lines])
+
+
+def _event_of(line: Line) -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    event = Event(wall_time=time.time(), step=line["step"] if "step" in line else line["after_step"])
+    for key, value in line.items():
+        if key not in ("step", "after_step") and value is not None:
+            tag = f"train/{key}" if "step" in line else key.replace("_", "/", 1)
+            event.summary.value.add(tag=tag, simple_value=value)
+    return event
+
+
+def _records(events: Sequence[Any]) -> bytes:
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    writer = RecordWriter(stream := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    return stream.getvalue()
+
+
+def check_tensorboard(settings: SteppingSettings) -> None:
+    """Fails before the long work if the events could not be written."""
+    if settings.tensorboard is None:
+        return
+    if importlib.util.find_spec("tensorboard") is None:
+        raise NbllmError("--tensorboard needs the extra: pip install '.[tensorboard]'")
+    folder = Path(settings.tensorboard)
+    with writing(folder):
+        nearest = next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
+        if not nearest.is_dir():
+            raise NbllmError(f"Cannot write the folder {folder}: {nearest} is a file.")
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+def logs_of(settings: SteppingSettings) -> list[Log]:
+    logs: list[Log] = []
+    if settings.log:
+        logs.append(JsonLog(Path(settings.log)))
+    if settings.tensorboard is not None:
+        logs.append(TensorBoardLog(Path(settings.tensorboard)))
+    return logs if cluster.current().is_first else []
