@@ -16,6 +16,7 @@ from .output import describe_written, show_result
 @options.heading("Output")
 @options.flag("-o --output PATH", "The GGUF or the new folder to write.", required=True)
 @options.flags_of(nbllm.ConvertSettings)
+@options.unused_threads
 @options.as_json
 def convert(model: str, output: str, as_json: bool, **flags: Any) -> None:
     """Convert between GGUF and Hugging Face folders, or change a GGUF's type without data."""

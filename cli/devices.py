@@ -12,6 +12,7 @@ from .output import show_result, table
 
 @click.command(cls=Command, example="nbllm devices --check")
 @options.flag("--check", "Run every kernel on each device, against the CPU on one thread.", is_flag=True)
+@options.unused_threads
 @options.as_json
 def devices(check: bool, as_json: bool) -> None:
     """List the CPU, the GPUs, and which buffer runs which op."""

@@ -14,6 +14,7 @@ from .output import describe_written, show_result
 @click.command(cls=Command, example="nbllm init --preset tiny -f corpus.txt -o new.gguf")
 @options.output_file
 @options.flags_of(nbllm.InitSettings)
+@options.unused_threads
 @options.as_json
 def init(output: str, as_json: bool, **flags: Any) -> None:
     """Write a random model, to train from scratch."""

@@ -185,4 +185,7 @@ llama_cpp_only = together(
     ignored("--numa"),
 )
 
+#: For the commands that run no model, so that one script or config file suits every command.
+unused_threads = ignored("-t --threads", type=int)
+
 output_file = together(heading("Output"), flag("-o --output FILE", "The GGUF to write.", required=True))

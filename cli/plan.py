@@ -41,9 +41,23 @@ def _abbreviate(names: list[str], all_names: list[str]) -> str:
     return ", ".join([*(f"blk.{_ranges(numbers)}.{part}" for part, numbers in blocks.items()), *others])
 
 
-def describe(plan: FinetunePlan) -> list[str]:
+def _placement(plan: FinetunePlan) -> list[str]:
     all_names = [name for names in plan.placement.values() for name in names]
-    route = " -> ".join(plan.splits[:MOST_SPLITS_SHOWN]) + " -> ..." * (len(plan.splits) > MOST_SPLITS_SHOWN)
+    route = " -> ".join(plan.splits[:MOST_SPLITS_SHOWN])
+    if len(plan.splits) > MOST_SPLITS_SHOWN:
+        route += " -> ..."
+    return [
+        f"Placement, with -ngl {plan.gpu_layers}:",
+        *table([[f"  {name}", _abbreviate(names, all_names)] for name, names in plan.placement.items()]),
+        "",
+        f"Splits in a step: {len(plan.splits):,} ({route})",
+        f"Copies in a step: {plan.copies:,} ({size(plan.copied_bytes)})",
+        "",
+    ]
+
+
+def describe(plan: FinetunePlan) -> list[str]:
+    uses_a_card = any(name.startswith("CUDA") for name in plan.buffers)
     purposes = sorted({purpose for usage in plan.buffers.values() for purpose in usage}, reverse=True)
     memory = [
         [name, size(sum(usage.values())), *(size(usage[each]) if each in usage else "-" for each in purposes)]
@@ -53,16 +67,11 @@ def describe(plan: FinetunePlan) -> list[str]:
     time = "" if seconds is None else f", in about {datetime.timedelta(seconds=math.ceil(seconds))}"
     verdict = "fits" if plan.fits else "does not fit"
     return [
-        f"Would train {plan.trainable_parameters:,} parameters on {plan.tokens_trained:,} tokens "
+        f"Would train {plan.trainable_parameters:,} parameters on {plan.tokens_trained:,} target tokens "
         f"in {plan.steps:,} steps, on {' and '.join(plan.devices)}{time}.",
         f"Memory: {size(plan.planned_memory_mib * 2**20)} in all, which {verdict}, "
         f"with {plan.micro_batch_size:,} tokens at once and {'' if plan.recompute else 'no '}recomputation.",
         "",
-        f"Placement, with -ngl {plan.gpu_layers}:",
-        *table([[f"  {name}", _abbreviate(names, all_names)] for name, names in plan.placement.items()]),
-        "",
-        f"Splits in a step: {len(plan.splits):,} ({route})",
-        f"Copies in a step: {plan.copies:,} ({size(plan.copied_bytes)})",
-        "",
+        *(_placement(plan) if uses_a_card else []),
         *table([["Buffer", "total", *purposes], *memory]),
     ]

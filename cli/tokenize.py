@@ -16,6 +16,7 @@ from .output import show_result
 @options.model
 @options.text
 @options.flags_of(nbllm.TextSettings)
+@options.unused_threads
 @options.as_json
 def tokenize(model: str, as_json: bool, **flags: Any) -> None:
     """Show a text's tokens, or a data set's with those that train."""

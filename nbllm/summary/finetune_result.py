@@ -116,6 +116,6 @@ def result_of(
 
 def describe_run(result: FinetuneResult) -> str:
     return (
-        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} tokens "
+        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} target tokens "
         f"in {result.steps:,} step{'' if result.steps == 1 else 's'}, at {result.tokens_per_s:,.0f} tokens/s."
     )

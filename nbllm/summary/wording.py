@@ -45,7 +45,7 @@ def _bits(figures: Figures) -> str:
 def describe_scoring(result: PerplexityResult) -> list[str]:
     stride = f" and a stride of {result.stride:,}" if result.stride else ""
     return [
-        f"Scored {result.tokens_scored:,} of the text's {result.tokens_in_text:,} tokens, "
+        f"Scored {result.tokens_scored:,} of the {result.tokens_in_text:,} tokens in the data, "
         f"with a context of {result.context:,}{stride}.",
         f"Token accuracy {result.accuracy:.2%}; {_bits(result)} bits per byte.",
     ]

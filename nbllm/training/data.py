@@ -104,15 +104,15 @@ class TrainingData:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
         kind = " of plain text" if is_one_text else ""
         lines = [
-            f"{tokens[0]:,} tokens{kind} to train on and {tokens[1]:,} held out; "
-            f"{self.steps:,} steps of {self.windows_per_step * windows.longest:,} tokens."
+            f"The training data has {tokens[0]:,} tokens{kind}, and {tokens[1]:,} more are held out. "
+            f"The run takes {self.steps:,} steps of {self.windows_per_step * windows.longest:,} tokens."
         ]
         if not is_one_text:
             samples = [len(np.unique(each["sample"])) for each in (training, held_out)]
             lines.append(
                 f"Samples: {samples[0]:,} to train on and {samples[1]:,} held out. Packed, they fill "
-                f"{windows.lengths.mean() / self.window_length:.1%} of {len(windows):,} windows, "
-                f"with {windows.targets.sum():,} targets."
+                f"{windows.lengths.mean() / self.window_length:.1%} of {len(windows):,} windows. "
+                f"Of their tokens, {windows.targets.sum():,} are targets, which the model learns to write."
             )
             if cut := (training["tokens"] > self.context + 1).sum():
                 lines.append(f"Documents that are longer than a window, and so are split: {cut:,}.")

@@ -71,6 +71,12 @@ def test_a_dry_run_prints_placement_splits_copies_and_bytes(nbllm):
     assert re.search(r"\nCUDA0 +[\d.]+ MiB", text)
 
 
+def test_a_dry_run_on_the_cpu_gives_the_memory_and_no_placement(nbllm):
+    text = nbllm(f"{TINY_PLAN} -dev none").stdout
+    assert re.search(r"\nCPU +[\d.]+ MiB", text)
+    assert not re.search("Splits|Copies|blk", text)
+
+
 def test_a_whole_model_on_the_card_is_one_split_that_copies_only_batch_and_results(nbllm):
     whole = plan(nbllm, "-ngl all")
     assert whole["splits"] == ["CUDA0"]

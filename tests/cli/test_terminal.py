@@ -25,7 +25,7 @@ def test_help_is_grouped_and_its_example_parses(name):
     assert len(headings) == len(set(headings)) >= (2 if name == "devices" else 4)
     assert max(map(len, text.splitlines())) <= 62
     _, command, *flags = shlex.split(text.partition("Example:")[2].replace("\\\n", ""))
-    assert main.commands[command].make_context(name, flags).params
+    assert main.commands[command].make_context(name, [*flags, "-t", "2", "--json"]).params
 
 
 def test_help_begins_with_the_few_flags_that_most_runs_need():

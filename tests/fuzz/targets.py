@@ -12,6 +12,7 @@ import numpy as np
 
 import nbllm
 from tests.datasets.test_files import FILES, RECORDS
+from tests.datasets.test_sources import docx, paragraph, pdf
 from tests.evaluation import tasks
 from tests.fuzz.mutation import damage_gguf, damage_snapshot, damaged_bytes, damaged_value
 from tests.models.zoo import ZOO, random_gguf
@@ -197,7 +198,27 @@ def data_sets():
     return lambda random: random.choice([data, data, choice])(random)
 
 
-TARGETS = {
-    each.__name__: each
-    for each in (models, adapters, importance_matrices, checkpoints, caches, distilling_caches, data_sets)
-}
+def documents():
+    _basics()
+    table = f"<w:tbl><w:tr><w:tc>{paragraph('Elm')}</w:tc></w:tr></w:tbl>"
+    body = paragraph("A gale blew in from the north.") + table
+    html = (
+        b"<!doctype html><ol start=3><li>A <b>gale</b></ol><table><tr><td>Elm<img src=a></table><pre>x</pre>"
+    )
+    sound = {"case.pdf": pdf("A gale blew.", "", "Low tide."), "case.docx": docx(body), "case.html": html}
+
+    def case(random):
+        path = Path(random.choice(sorted(sound)))
+        if (
+            path.suffix == ".docx" and random.random() < 0.7
+        ):  # or else the archive's checksum hides the markup
+            path.write_bytes(docx(damaged_bytes(random, body.encode()).decode(errors="replace")))
+        else:
+            path.write_bytes(damaged_bytes(random, sound[path.name]))
+        nbllm.tokenize(MODEL, path)
+
+    return case
+
+
+_READERS = models, adapters, importance_matrices, checkpoints, caches, distilling_caches, data_sets, documents
+TARGETS = {each.__name__: each for each in _READERS}
