@@ -1,5 +1,6 @@
 """What this machine offers: cores, memory and a place for caches."""
 
+import ctypes
 import math
 import os
 import sys
@@ -62,6 +63,12 @@ def available_memory() -> int:
 
 def resident_memory() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks for reuse, though a run's large arenas cannot reuse them."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def peak_memory() -> int:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import platform
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -87,3 +88,16 @@ def test_no_file_is_replaced_or_deleted_while_it_is_open_or_mapped(
             "out.gguf", io.StringIO(prompt), nbllm.GenerateSettings(max_tokens=2, prompt_cache="cache")
         )
     assert {"latest.checkpoint", "best-2.checkpoint", "out.gguf", "cache"} <= set(checked)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is asked to")
+def test_freed_memory_goes_back_to_the_system():
+    code = """
+from nbllm import host
+blocks = [b"x" * 50_000 + bytes([at % 256]) for at in range(2000)]
+del blocks[:-1]  # the last one pins the top of the heap
+before = host.resident_memory()
+host.release_freed_memory()
+print(before - host.resident_memory())
+"""
+    assert int(run(sys.executable, "-c", code)) > 80e6

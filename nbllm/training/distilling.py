@@ -217,6 +217,7 @@ class Distillation:
         self._plan(inputs)  # if either does not fit, better to learn it before the rounding
         plan_teacher(inputs)
         rounded = self._rounded(self._source(inputs.data), round_model, may_reuse_rounding)
+        host.release_freed_memory()
         inputs = replace(inputs, weights=Body(Weights(rounded, inputs.weights.tuning)).weights)
         if self._resumed:
             require_same_run(self._resumed, inputs.identity, inputs.data.steps, self._store.folder)

@@ -109,7 +109,7 @@ def test_memory_beside_training_every_weight(texts):
     """The peaks are those of the whole commands, with the rounding and the teacher."""
     (texts / "little.txt").write_text((texts / "check.txt").read_text()[:2000])
     flags = "-f train.txt --val-file little.txt --steps 3 -ngl 0 -o out.gguf"
-    distilling = command(texts, "quantize", "f32", f"{flags} --type q4_0")["distillation"]
+    distilling = command(texts, "quantize", "f32", f"{flags} --type q4_0 --chunks 64")["distillation"]
     full = command(texts, "finetune", "f32", flags)
     peaks = [each["peak_memory_mib"] for each in (distilling, full)]
     planned = distilling["planned_memory_mib"]
