@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import float32, int32, int64, uint8, uint16
 
-from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
+from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import WARPS, ZERO, block_max, block_sum
 from nbllm.backends.cuda.sweep import Entry, Sweep
@@ -30,7 +30,7 @@ def _first_element() -> Any:
     return cuda.blockIdx.x * THREADS + cuda.threadIdx.x
 
 
-@device
+@cooperative
 def add_up(totals: OutFloats, place: int, own: Any, slots: OutFloats) -> None:
     total = block_sum(own, slots)
     if cuda.threadIdx.x == 0 and total != ZERO:
