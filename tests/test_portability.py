@@ -69,6 +69,7 @@ def test_no_file_is_replaced_or_deleted_while_it_is_open_or_mapped(
     def guarded(operation):
         def call(*paths, **options):
             held = {each.path for each in (*process.open_files(), *process.memory_maps())}
+            held = {path for path in held if not path.endswith(".lock")}  # which Windows leaves to filelock
             assert held.isdisjoint(str(Path(path).resolve()) for path in paths), paths
             checked.extend(Path(path).name for path in paths)
             return operation(*paths, **options)

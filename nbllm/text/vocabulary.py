@@ -31,7 +31,7 @@ _GEMMA4_VISIBLE = {'<|"|>'} | {
 }
 # Tells the known pre-tokenizers apart, from each other and from others in use.
 _PROBE = (
-    "It's HE'LL we've 1 12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/ éÉé"
+    "It's HE'LL we've 1  12345678 ３４ ½ x2 camelCaseWord (a+b)=`c`... /a/b/ éÉé"
     + "\n\n \n\t  é é 中文かな हिन्दी 🦙!\r\n  end  "
 )
 

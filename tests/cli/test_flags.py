@@ -19,6 +19,7 @@ TUNE, SCORE = (
 PLAN, WRITE = f"{TUNE} --dry-run --assume-gpu 1G", "generate -m model.gguf -p 'a\\tb <|endoftext|>' -n 9"
 GREEDY = f"generate -m '{TINY}' -p 'The king' -n 40 --temp 0"
 LBFGS = "finetune -m model.gguf -p 'a gale blew in' -val-split 0 --steps 4 -opt lbfgs"
+PAIRS = "finetune -m model.gguf -f pairs.jsonl -val-split 0 --steps 2"
 CHATS = "tokenize -m model.gguf -f chat.jsonl --chat-template chatml"
 TEMPLATE = "{{ x }}{% for turn in messages %}{{ turn.content }}{% endfor %}"
 #: Command lines, each with flags to add one at a time. A flag that several commands share is tried on one.
@@ -30,7 +31,10 @@ EFFECTS = {
     "--last-layers 1, --train attn_q, --freeze norm, --lora-rank 2, --lora-alpha 2, --lora-targets attn_q, "
     "--lora adapter.gguf, -o x.gguf, --modelfile Modelfile, --log log, --checkpoint-dir saved, "
     "--checkpoint-every 2, --resume, --eval-every 1, --json, --profile, --dry-run, --max-memory 1M, "
-    "--config config.toml",
+    "--config config.toml, --teacher other.gguf",
+    f"{TUNE} --teacher other.gguf": "--distill-temp 2, --distill-weight 0.5",
+    PAIRS: "--objective orpo, --beta 0.5, --batch-samples 1",
+    f"{PAIRS} -n 2 --reward regex:[a-z]": "--generations 3, --reward regex:[0-9A-Z]",
     "finetune -m model.gguf -f text.txt -c 128": "-epochs 1, -lr-min 1e-6",
     "finetune -m model.gguf -f text.txt -c 128 -lr-min 1e-6": "-decay-epochs 1",
     f"{TUNE} -lr 1 --eval-every 1": "--keep-best, --patience 1",
@@ -70,8 +74,8 @@ EFFECTS = {
     "init -o x --layers 1 --vocab-size 300": "--preset 135m, -f text.txt, -s 1, --width 64, "
     "--feed-forward 8, --layers 2, --heads 2, --kv-heads 1, --vocab-size 301, -c 9, --untied, --type bf16",
 }
-#: These need a hub, Ollama's store, a model that stops, a clock, a browser or samples that begin alike.
-#: Each has its test there.
+#: These need a hub, Ollama's store, a model that stops, a clock, a browser, an extra or samples that begin
+#: alike. Each has its test there.
 ELSEWHERE = {
     "-hf": "formats/test_hub.py",
     "--offline": "formats/test_hub.py",
@@ -85,6 +89,7 @@ ELSEWHERE = {
     "--answers": "evaluation/test_answers.py",
     "--min-score": "evaluation/test_answers.py",
     "--prompts": "evaluation/test_answers.py",
+    "--tensorboard": "training/test_tensorboard.py",
     "--no-share-prefix": "cuda/test_training.py",
 }
 CASES = [(line, flags) for line, listed in EFFECTS.items() for flags in listed.split(", ")]
@@ -110,6 +115,7 @@ def files(tmp_path_factory, small_model, short_text, chat_model, wide_model):
     (folder / "config.toml").write_text("lr = 0.1")
     record = {"messages": chat("A?", "B"), "other": chat("C?", "D"), "prompt": "E?", "completion": "F"}
     json_lines(folder / "chat.jsonl", [record])
+    json_lines(folder / "pairs.jsonl", [{"prompt": x, "chosen": "So.", "rejected": "No."} for x in "ABC"])
     json_lines(folder / "bad.jsonl", [record, {"messages": 1}])
     for kind, write in (
         ("hellaswag", tasks.hellaswag),

@@ -30,7 +30,7 @@ def numeric_flags():
 
 
 @pytest.mark.parametrize(
-    ("command", "option"), numeric_flags(), ids=lambda x: x if isinstance(x, str) else x.opts[0]
+    ("command", "option"), list(numeric_flags()), ids=lambda x: x if isinstance(x, str) else x.opts[0]
 )
 def test_a_huge_number_works_or_is_refused_with_the_range(nbllm, tmp_path, command, option):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
