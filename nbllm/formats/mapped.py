@@ -1,5 +1,6 @@
 """Read-only memory maps whose pages count as resident only while a tensor is in use."""
 
+import math
 import mmap
 import weakref
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from nbllm import custody
 from nbllm.dtypes import Array, DType, Shape, byte_size, view_as
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
+
+#: Reading one byte can make Linux map this much around it, so a view releases its surroundings too.
+_LARGEST_FAULT = 2**21
 
 
 class MappedFile:
@@ -40,8 +44,9 @@ class MappedFile:
         size = byte_size(shape, dtype)
         raw = np.frombuffer(self.bytes, np.uint8, size, offset)
         if hasattr(mmap, "MADV_DONTNEED"):
-            start = offset - offset % mmap.PAGESIZE
-            weakref.finalize(raw, self.bytes.madvise, mmap.MADV_DONTNEED, start, offset + size - start)
+            start = offset - offset % _LARGEST_FAULT
+            length = math.ceil((offset + size - start) / _LARGEST_FAULT) * _LARGEST_FAULT
+            weakref.finalize(raw, self.bytes.madvise, mmap.MADV_DONTNEED, start, length)
         return np.require(view_as(raw, shape, dtype), requirements="A")
 
     def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor:

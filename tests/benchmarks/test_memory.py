@@ -12,7 +12,7 @@ import pytest
 import nbllm
 from tests.benchmarks.test_answers import banking
 from tests.peers.tools import import_peer
-from tests.support import GPT2, NBLLM, ROOT, SMOLLM, TINY, json_lines, public_data, run
+from tests.support import GPT2, NBLLM, ROOT, SMOLLM, json_lines, public_data, run
 
 GIB = 1024
 
@@ -32,7 +32,8 @@ def command(folder, *words):
 def peak(folder, flags, steps):
     """In MiB, with the kernels compiled beforehand."""
     line = f"finetune -f text.txt -ngl 0 -val-split 0 -o out.gguf {flags}"
-    command(folder, line, "-m", TINY, "--steps 1")
+    command(folder, "init --preset tiny --layers 1 --vocab-size 20000 -o small.gguf")  # tall enough for bands
+    command(folder, line, "-m small.gguf --steps 1")
     result = command(folder, line, "-m model.gguf --steps", steps)
     planned, actual = result["planned_memory_mib"], result["peak_memory_mib"]
     print(f"\n{flags}: planned {planned:,.0f} MiB, peak {actual:,.0f} MiB")
