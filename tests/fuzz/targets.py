@@ -209,9 +209,8 @@ def documents():
 
     def case(random):
         path = Path(random.choice(sorted(sound)))
-        if (
-            path.suffix == ".docx" and random.random() < 0.7
-        ):  # or else the archive's checksum hides the markup
+        # Damage to the archive mostly fails its checksum, and so never reaches the markup.
+        if path.suffix == ".docx" and random.random() < 0.7:
             path.write_bytes(docx(damaged_bytes(random, body.encode()).decode(errors="replace")))
         else:
             path.write_bytes(damaged_bytes(random, sound[path.name]))
