@@ -14,7 +14,11 @@ from .output import describe_written, show_result
 @click.command(cls=Command, example="nbllm convert -m HuggingFaceTB/SmolLM2-135M -o smol.gguf")
 @options.model
 @options.heading("Output")
-@options.flag("-o --output PATH", "The GGUF or the new folder to write.", required=True)
+@options.flag(
+    "-o --output PATH",
+    "The GGUF file to write, or a new folder for a transformers or PEFT export.",
+    required=True,
+)
 @options.flags_of(nbllm.ConvertSettings)
 @options.unused_threads
 @options.as_json

@@ -11,7 +11,11 @@ from .output import show_result, table
 
 
 @click.command(cls=Command, example="nbllm devices --check")
-@options.flag("--check", "Run every kernel on each device, against the CPU on one thread.", is_flag=True)
+@options.flag(
+    "--check",
+    "Run every kernel on each device, and compare its result with that of one CPU thread.",
+    is_flag=True,
+)
 @options.unused_threads
 @options.as_json
 def devices(check: bool, as_json: bool) -> None:

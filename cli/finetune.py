@@ -31,7 +31,9 @@ from .stopping import GentleStop
 @options.flags_of(nbllm.FinetuneSettings)
 @options.llama_cpp_only
 @options.heading("Memory and devices")
-@options.flag("--dry-run", "Show the steps, time, memory and placement, and stop.", is_flag=True)
+@options.flag(
+    "--dry-run", "Print the run's steps, estimated time, memory and devices, without training.", is_flag=True
+)
 @options.flag(
     "--assume-gpu SIZE",
     "With --dry-run: plan for a card of this size, such as 24G.",

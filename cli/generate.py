@@ -34,9 +34,11 @@ _ENDINGS = {
 @options.adapters
 @options.heading("Prompt")
 @options.flag("-p --prompt TEXT", "The text to continue.")
-@options.flag("-f --file FILE", "A file with that text, or - for standard input.")
+@options.flag("-f --file FILE", "Read the prompt from this file, or from standard input if it is -.")
 @options.flag("--prompts FILE...", "A data set, or a text with a prompt on each line, to answer in batches.")
-@options.flag("-o --output FILE", "With --prompts: the JSON Lines to write, which finetune can read.")
+@options.flag(
+    "-o --output FILE", "With --prompts, write the replies to this JSON Lines file, which finetune can read."
+)
 @options.flags_of(nbllm.GenerateSettings, Data="Prompt")
 @options.llama_cpp_only
 @options.ignored("-no-cnv --no-conversation", is_flag=True)

@@ -130,8 +130,11 @@ def take_adapters(flags: dict[str, Any]) -> Adapters:
 
 
 adapters = together(
-    flag("--lora FILE...", "An adapter: GGUF or PEFT. Several add up."),
-    flag("--lora-scaled FILE:SCALE...", "The same, at another strength."),
+    flag(
+        "--lora FILE...",
+        "Apply this LoRA adapter, which is a GGUF file or a PEFT folder. Repeat the flag to apply several.",
+    ),
+    flag("--lora-scaled FILE:SCALE...", "Apply this adapter with its effect multiplied by SCALE."),
 )
 as_json = together(
     heading("General"), flag("--json", "Print the result as one JSON object.", "as_json", is_flag=True)
@@ -158,7 +161,7 @@ model = together(
     ),
     flag(
         "-hf -hfr --hf-repo REPO[:QUANT]",
-        "Instead of -m, a GGUF on the hub; Q4_K_M by default.",
+        "Download a GGUF from the Hugging Face hub, in place of -m. QUANT is Q4_K_M by default.",
         callback=_note_repository,
         is_eager=True,
         expose_value=False,
@@ -172,8 +175,8 @@ text = together(
         "A text, a document, a data set, a folder of them, hf:OWNER/NAME[:SPLIT], or - for standard input. "
         "It may repeat.",
     ),
-    flag("-bf --binary-file FILE...", "The text, with its line ends left as they are."),
-    flag("-p --prompt TEXT", "The text itself."),
+    flag("-bf --binary-file FILE...", "Like -f, but the file's line ends are left as they are."),
+    flag("-p --prompt TEXT", "Give the text on the command line, in place of a file."),
 )
 
 llama_cpp_only = together(

@@ -53,7 +53,7 @@ def _echo(text: str) -> None:
         for line in text.splitlines():
             say(line)
         raise NbllmError(
-            f"Cannot write to standard output: {error.strerror}. What was meant for it stands above."
+            f"Cannot write to standard output: {error.strerror}. The result is printed above instead."
         ) from None
 
 

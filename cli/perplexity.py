@@ -18,7 +18,7 @@ from .progress import show_progress
 
 def _task_flags(kind: str, help: str) -> options.Decorator:
     default = DEFAULT_HELLASWAG_TASKS if kind == "hellaswag" else "all"
-    how_many = f"How many; 0 is all.  [default: {default}]"
+    how_many = f"Score this many of the tasks; 0 scores all.  [default: {default}]"
     count = options.flag(f"--{kind}-tasks N", how_many, type=click.IntRange(0))
     return options.together(options.flag(f"--{kind}", help, is_flag=True), count)
 

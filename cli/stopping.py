@@ -50,7 +50,7 @@ class GentleStop(ExitStack):
         if self.exit_code or not self._has_begun:
             stop_now(number)
         self.exit_code = 128 + number
-        notice = b"\nStopping as soon as no work is lost by it. Another Ctrl-C stops at once.\n"
+        notice = b"\nStopping as soon as the work so far is saved. Another Ctrl-C stops at once.\n"
         with suppress(OSError):  # not print, which the signal may have interrupted
             os.write(sys.stderr.fileno(), notice)
 

@@ -59,7 +59,7 @@ def _naming_the_cause() -> Iterator[None]:
             raise NbllmError(f"{subject}: {error.strerror}.") from error
         if isinstance(error, UnicodeEncodeError) and error.encoding == sys.getfilesystemencoding() != "utf-8":
             raise NbllmError(
-                f"This system's locale cannot spell {error.object[:200]}. Set PYTHONUTF8=1."
+                f"This system's locale cannot encode the name {error.object[:200]}. Set PYTHONUTF8=1."
             ) from error
         raise
     require_unchanged()

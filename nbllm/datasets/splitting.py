@@ -82,7 +82,7 @@ def _split_groups(sequences: Array, groups: Array, share: float, seed: int, noun
     sizes = np.bincount(groups, sequences["tokens"])
     if share and len(sizes) == 1:
         log.warning(
-            "There is only one %s, so nothing is held out. --val-file names other data to score.", noun
+            "There is only one %s, so nothing is held out. Give --val-file to measure on other data.", noun
         )
     count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
     order = np.random.default_rng(seed).permutation(len(sizes))

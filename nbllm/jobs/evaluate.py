@@ -85,7 +85,7 @@ def _in_common(asked: list[list[Question]]) -> list[list[Question]]:
     origins = [{question.origin for question in questions} for questions in asked]
     common = set.intersection(*origins)
     if not common:
-        raise NbllmError("No row can be put to all the models, so they cannot be compared.")
+        raise NbllmError("No row's prompt suits all the models, so they cannot be compared.")
     if others := set.union(*origins) - common:
         log.warning(
             "%d rows are left out, as not every model can be asked them (one: %s).", len(others), min(others)

@@ -97,7 +97,8 @@ def generate_replies(
             print(json.dumps(record, ensure_ascii=False, default=str), file=file)
     if cut_short:
         log.warning(
-            "%s replies did not end in time, and would teach a model to break off. Raise -n.",
+            "%s replies were cut off at the limit on tokens, and would teach a model to stop early. "
+            "Raise -n.",
             f"{cut_short:,}",
         )
     speed = sum(map(len, written)) / seconds

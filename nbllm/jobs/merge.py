@@ -99,5 +99,6 @@ def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, 
         )
     command = shlex.join([*words, "-o", os.fspath(output)])
     if had_data:
-        return f"This keeps it, in a larger file: {command} --type {'f16' if file_type == 'q8_0' else 'q8_0'}"
-    return f"This keeps it, with the data that it was trained on: {command} --type {file_type} -f DATA"
+        larger = "f16" if file_type == "q8_0" else "q8_0"
+        return f"To keep the tuning, in a larger file, run: {command} --type {larger}"
+    return f"To keep the tuning, merge with its training data: {command} --type {file_type} -f DATA"

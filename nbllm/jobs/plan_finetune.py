@@ -44,7 +44,7 @@ class FinetunePlan:
     #: All buffers, and the process around them. A teacher runs first, and counts if it needs more.
     planned_memory_mib: float
     fits: bool
-    #: Tokens in memory at once.
+    #: How many tokens are processed at once. Fewer need less memory.
     micro_batch_size: int
     recompute: bool
     devices: list[str]

@@ -160,7 +160,9 @@ def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
     if is_adapter(file):
         raise file.error("this is an adapter, not a whole model. Give it as --lora, and its base as -m.")
     if file.get("general.type", str, "model") == "checkpoint":
-        raise file.error("this is a checkpoint, not a model. Its run's command plus --resume uses it.")
+        raise file.error(
+            "this is a checkpoint, not a model. To continue its run, repeat that command with --resume."
+        )
     if file.get("general.type", str, "model") == "prompt_cache":
         raise file.error("this is a prompt cache, not a model. Give it as --prompt-cache.")
     if weights:

@@ -47,12 +47,12 @@ checking_option = functools.partial(option, heading="Checking replies", sameness
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Settings):
     check: Annotated[Check, CHECK, FILE] = checking_option(
-        "exact", "--check CHECK", f"What makes a reply right: {CHECK.text}."
+        "exact", "--check CHECK", f"The test that a right reply must pass: {CHECK.text}."
     )
     max_tokens: Annotated[int | None, count(most=2**20)] = checking_option(
         None,
         "-n --predict --n-predict",
-        "The most tokens in a reply.  [default: enough for the check and the expected replies]",
+        "Stop each reply after this many tokens.  [default: enough for the check and the expected replies]",
     )
 
     def __post_init__(self) -> None:

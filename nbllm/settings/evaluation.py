@@ -51,28 +51,39 @@ class ComparingSettings(Settings):
 class PerplexitySettings(RunSettings, ComparingSettings):
     #: None or -1 is all of them.
     chunks: Annotated[int | None, _CHUNKS] = _scoring(
-        None, "--chunks", "Score only the first so many windows of each text."
+        None, "--chunks", "Score only this many windows, from the start of each text."
     )
     #: 0 is llama-perplexity's method.
     stride: Annotated[int, count(least=0)] = _scoring(
-        0, "--ppl-stride", "Score every token once, in windows so many tokens apart."
+        0,
+        "--ppl-stride",
+        "Score every token once, with overlapping windows that start this many tokens apart.",
     )
     token_losses: File = _scoring(None, "--token-losses FILE", "Write a JSON line for each scored token.")
     report: File = _scoring(
-        None, "--report FILE.html", "Write a page with the text coloured by loss, or by change."
+        None,
+        "--report FILE.html",
+        "Write an HTML page that colours each token by its loss, or by its change with --compare.",
     )
     kl_divergence_base: File = _comparing(
-        None, "--kl-divergence-base --save-all-logits FILE", "A logits file to write, as llama.cpp's."
+        None,
+        "--kl-divergence-base --save-all-logits FILE",
+        "Write the model's predictions to this file, in the format of llama-perplexity.",
     )
     kl_divergence: bool = _comparing(
-        False, "--kl-divergence", "Read that file instead, and compare the model with it."
+        False,
+        "--kl-divergence",
+        "Read the file of --kl-divergence-base, and compare the model's predictions with it.",
     )
     #: Limits for the compared models, or else for the given one. The result lists those that are exceeded.
-    max_perplexity: _Limit = _gate("--max-ppl LIMIT", "Exit 3 if the perplexity is above this.")
+    max_perplexity: _Limit = _gate("--max-ppl LIMIT", "Exit with code 3 if the perplexity is above this.")
     max_perplexity_ratio: _Limit = _gate(
-        "--max-ppl-ratio LIMIT", "The same for its ratio to the reference's."
+        "--max-ppl-ratio LIMIT",
+        "Exit with code 3 if the perplexity, divided by the reference's, is above this.",
     )
-    max_kl: _Limit = _gate("--max-kl LIMIT", "The same for the mean KL divergence.")
+    max_kl: _Limit = _gate(
+        "--max-kl LIMIT", "Exit with code 3 if the mean KL divergence from the reference is above this."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,11 +117,15 @@ class EvaluateSettings(CheckSettings, TextSettings, MachineSettings, ComparingSe
         return "last reply"
 
     train_on_prompts: bool = option(False)
-    answers: File = checking_option(None, "--answers FILE.jsonl", "Write each row's reply and score.")
-    report: File = checking_option(None, "--report FILE.html", "Write a page with the wrong answers.")
+    answers: File = checking_option(
+        None, "--answers FILE.jsonl", "Write each row's reply and score to this file, as JSON Lines."
+    )
+    report: File = checking_option(
+        None, "--report FILE.html", "Write an HTML page that shows the wrong answers."
+    )
     #: For the compared models, or else for the given one.
     min_score: Annotated[float | None, Rule("a finite number", math.isfinite)] = _gate(
-        "--min-score X", "Exit 3 if the score, from 0 to 1, is below this."
+        "--min-score X", "Exit with code 3 if the score, which is from 0 to 1, is below this."
     )
 
 
@@ -126,46 +141,64 @@ class GenerateSettings(ReadingSettings, MachineSettings, ComparingSettings):
         "--chat -cnv --conversation",
         "The prompt is a user's turn, and the model replies. With no prompt, chat in the terminal.",
     )
-    system_prompt: str | None = _prompt(None, "-sys --system-prompt TEXT", "A system turn before it.")
+    system_prompt: str | None = _prompt(None, "-sys --system-prompt TEXT", "The system prompt of the chat.")
     parse_special: bool = _prompt(
-        True, "--parse-special/--no-parse-special", "Read markers as tokens.  [default: do]"
+        True,
+        "--parse-special/--no-parse-special",
+        "Read markers such as <|im_start|> as single tokens.  [default: on]",
     )
     prompt_cache: PathLike | None = _prompt(
-        None, "--prompt-cache FILE", "Keep the KV cache here for later prompts."
+        None,
+        "--prompt-cache FILE",
+        "Keep the KV cache in this file, so that a prompt with the same beginning starts sooner.",
     )
     #: With -1 it is at most 4,096, unless `context` is given.
     max_tokens: Annotated[int, count(least=-1)] = _ending(
-        128, "-n --predict --n-predict", "The most tokens to write; -1 is until the text ends."
+        128,
+        "-n --predict --n-predict",
+        "Write at most this many tokens; -1 writes until the model ends its text.",
     )
     context: Annotated[int | None, count(least=0)] = _ending(
-        None, "-c --ctx-size", "The most tokens in all.  [default: the model's length]"
+        None,
+        "-c --ctx-size",
+        "The most tokens that the prompt and the reply may have together.  [default: the model's length]",
     )
     stop: Annotated[Sequence[str], Rule("texts that are not empty", all)] = _ending(
-        (), "-r --reverse-prompt --stop TEXT...", "End before this text. It may repeat."
+        (),
+        "-r --reverse-prompt --stop TEXT...",
+        "Stop when the model writes this text, and leave it out. It may repeat.",
     )
     ignore_eos: bool = _ending(False, "--ignore-eos", "Never choose a token that ends the text.")
-    seed: Annotated[int, _SEED] = _sampling(0, "-s --seed", "Seeds the sampling; -1 is a new seed each time.")
-    temperature: Annotated[float, _TEMPERATURE] = _sampling(
-        0.8, "--temp --temperature", "0 always takes the likeliest token."
+    seed: Annotated[int, _SEED] = _sampling(
+        0, "-s --seed", "The random seed for sampling; -1 takes a new seed each time."
     )
-    top_k: Annotated[int, count(least=0)] = _sampling(40, "--top-k", "Choose among so many tokens; 0 is all.")
+    temperature: Annotated[float, _TEMPERATURE] = _sampling(
+        0.8, "--temp --temperature", "The sampling temperature; 0 always takes the likeliest token."
+    )
+    top_k: Annotated[int, count(least=0)] = _sampling(
+        40, "--top-k", "Sample only from this many of the likeliest tokens; 0 allows all."
+    )
     top_p: Annotated[float, SHARE] = _sampling(
-        0.95, "--top-p", "And among the fewest that have this probability together."
+        0.95, "--top-p", "Sample only from the likeliest tokens whose probabilities add up to this."
     )
     min_p: Annotated[float, SHARE] = _sampling(
-        0.05, "--min-p", "And among those with this share of the likeliest one's probability."
+        0.05,
+        "--min-p",
+        "Sample only from tokens that have at least this share of the likeliest token's probability.",
     )
     repeat_last_n: Annotated[int, count(least=-1)] = _sampling(
-        64, "--repeat-last-n", "The tokens that the penalties look back on; -1 is all."
+        64, "--repeat-last-n", "How many recent tokens the three penalties apply to; -1 is all of them."
     )
     repeat_penalty: Annotated[float, _DIVISOR] = _sampling(
-        1.0, "--repeat-penalty", "Divides those tokens' logits; 1 is none."
+        1.0, "--repeat-penalty", "Make recent tokens less likely by scaling their logits; 1 turns this off."
     )
     presence_penalty: Annotated[float, _PENALTY] = _sampling(
-        0.0, "--presence-penalty", "Is taken from their logits once."
+        0.0, "--presence-penalty", "Subtract this from the logit of each recent token."
     )
     frequency_penalty: Annotated[float, _PENALTY] = _sampling(
-        0.0, "--frequency-penalty", "Is taken from them for each time that they came."
+        0.0,
+        "--frequency-penalty",
+        "Subtract this from a recent token's logit once for each time that it occurred.",
     )
 
     def __post_init__(self) -> None:

@@ -48,19 +48,21 @@ class FeedbackSettings(CheckSettings):
     beta: Annotated[float | None, _BETA] = _feedback(
         None,
         "--beta",
-        "How firmly the model is held to what it was; for orpo, the preference's weight.  "
+        "How strongly the model is kept close to the original. For orpo, it is the weight of the "
+        "preference loss. "
         "[default: 0.1; 0 for grpo]",
     )
     reward: Annotated[Sequence[Reward], _REWARDS, FILE] = _feedback(
         (), "--reward CHECK[:WEIGHT]...", "Learn to write replies that pass this check. It may repeat."
     )
     generations: Annotated[int, count(least=2, most=1024)] = _feedback(
-        8, "--generations N", "The replies that are written for each prompt and compared."
+        8, "--generations N", "How many replies GRPO samples for each prompt, to compare their rewards."
     )
     batch_samples: Count = _feedback(
         None,
         "--batch-samples N",
-        f"Pairs, labelled rows or prompts in a step.  [default: {DEFAULT_PAIRS}; {DEFAULT_PROMPTS} for grpo]",
+        "How many pairs, labelled rows or prompts each step trains on.  "
+        f"[default: {DEFAULT_PAIRS}; {DEFAULT_PROMPTS} for grpo]",
     )
 
     def __post_init__(self) -> None:

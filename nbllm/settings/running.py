@@ -112,7 +112,11 @@ _LAYERS = Rule(
 _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
 #: Such as {"prompt": "query", "completion": "sql"}.
 FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
-FIELD = "--field FIELD=NAME...", "The data's name for a field, such as prompt=query."
+FIELD = (
+    "--field FIELD=NAME...",
+    "Say which column holds a field. For example, prompt=query reads the prompts from the "
+    "column named query.",
+)
 data_option = functools.partial(option, heading="Data", sameness=CHANGEABLE)
 judging_option = functools.partial(option, heading="Judging the result", sameness=CHANGEABLE)
 _model_option = functools.partial(option, heading="Model", sameness=CHANGEABLE)
@@ -123,7 +127,9 @@ machine_option = functools.partial(option, heading="Memory and devices", samenes
 class ModelSettings(Settings):
     """What every job has that opens a model."""
 
-    offline: bool = machine_option(False, "--offline", "Use only what is on disk.", heading="Model")
+    offline: bool = machine_option(
+        False, "--offline", "Download nothing, and use only files that are on disk.", heading="Model"
+    )
     override_kv: Annotated[Sequence[str], _KV_OVERRIDES, _parse_kv_overrides] = _model_option(
         (),
         "--override-kv KEY=TYPE:VALUE...",
@@ -144,11 +150,15 @@ class InputSettings(ModelSettings):
     context: Annotated[int | None, count(least=0), FIXED] = data_option(
         None,
         "-c --ctx-size",
-        "Tokens in a window; 0 is the model's length.  [default: 512, or the longest sample's]",
+        "The number of tokens in a window, which the model reads at once; 0 is the model's own "
+        "context length.  [default: 512, or the longest sample's]",
     )
     #: It applies to the files that have no byte-order mark.
     encoding: Annotated[str | None, _ENCODING] = data_option(
-        None, "--encoding", "Of the files, such as cp1252; or of one, as in old.txt=cp1252.  [default: UTF-8]"
+        None,
+        "--encoding",
+        "The text encoding of all files, such as cp1252, or of one file, as in old.txt=cp1252.  "
+        "[default: UTF-8]",
     )
 
 
@@ -163,11 +173,11 @@ class ReadingSettings(InputSettings):
     chat_template: File = data_option(
         None,
         "--chat-template --chat-template-file TEMPLATE",
-        "A Jinja file or template, chatml, or none.  [default: the model's]",
+        "The chat template: a Jinja file, Jinja text, chatml or none.  [default: the model's]",
     )
     #: Such as {"enable_thinking": False}.
     chat_template_kwargs: Annotated[Mapping[str, Any], _OBJECT, _parse_json] = data_option(
-        {}, "--chat-template-kwargs JSON", "More variables for the template."
+        {}, "--chat-template-kwargs JSON", "Extra variables for the chat template, as a JSON object."
     )
 
 
@@ -185,11 +195,11 @@ class TextSettings(ReadingSettings):
     )
     fields: FieldNames = data_option({}, *FIELD)
     system_prompt: str | None = data_option(
-        None, "-sys --system-prompt TEXT", "The system turn of every record that has none."
+        None, "-sys --system-prompt TEXT", "Give this system prompt to every record that has none."
     )
     skip_invalid: bool = data_option(False, "--skip-invalid", "Leave out bad records, and count them.")
     train_on_prompts: Annotated[bool, FIXED] = data_option(
-        False, "--train-on-prompts", "Count prompts in the loss, not only replies."
+        False, "--train-on-prompts", "Train on and score the prompts too, and not only the replies."
     )
 
     def __post_init__(self) -> None:
@@ -215,10 +225,15 @@ class HeldOutSettings(TextSettings):
     """What every job has that learns from one part of its data and is judged on the rest."""
 
     val_split: Annotated[float, PART, FIXED] = judging_option(
-        0.05, "-val-split --val-split", "The share that is held out: a text's end, or whole samples."
+        0.05,
+        "-val-split --val-split",
+        "The share of the data that is held out of training, to measure the result on. It is the "
+        "end of a text, or whole samples of a data set.",
     )
     val_file: Annotated[DataSource | None, FILE] = judging_option(
-        None, "--val-file FILE...", "Data to hold out instead. It may repeat."
+        None,
+        "--val-file FILE...",
+        "Measure the result on this data, in place of a share of the training data. It may repeat.",
     )
 
 
@@ -226,7 +241,7 @@ class HeldOutSettings(TextSettings):
 class ThreadSettings(Settings):
     threads: Annotated[
         int, Rule("at most 1024, with 0 or less for the default", lambda value: value <= 1024)
-    ] = machine_option(0, "-t --threads", "CPU threads; 0 is one for each physical core.")
+    ] = machine_option(0, "-t --threads", "The number of CPU threads; 0 is one for each physical core.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,22 +251,25 @@ class MachineSettings(ThreadSettings):
     micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
         None,
         "-b --batch-size -ub --ubatch-size",
-        "Tokens in memory at once.  [default: what fits, about 512]",
+        "How many tokens are processed at once. Fewer need less memory.  [default: what fits, about 512]",
     )
     #: In bytes, for the whole process.
     max_memory: Annotated[int | None, count(most=LARGEST_SIZE), parse_size] = machine_option(
-        None, "--max-memory SIZE", "Host memory to stay within, such as 8G.  [default: what is free]"
+        None, "--max-memory SIZE", "Use at most this much RAM, such as 8G.  [default: what is free]"
     )
     #: "auto" becomes None.
     matmul: Annotated[str | None, one_of(MATMULS), FIXED] = machine_option(
         None,
         "--matmul",
-        "What matrix products round to. auto is the fastest type for training steps, and f32 for scores.  "
+        "The number type of matrix products. auto takes the fastest type for training steps, and "
+        "f32 for scores. "
         "[default: auto]",
     )
     #: The head goes first, and then the blocks from the last down.
     gpu_layers: Annotated[int | Literal["auto", "all"], _LAYERS, _parse_gpu_layers] = machine_option(
-        "auto", "-ngl --gpu-layers --n-gpu-layers N|all|auto", "Layers on the GPU; auto is as many as fit."
+        "auto",
+        "-ngl --gpu-layers --n-gpu-layers N|all|auto",
+        "How many layers to put on the GPU; auto is as many as fit.",
     )
     #: None is the first card, and the others if it is too small.
     devices: Annotated[tuple[str, ...] | None, _CARDS, _parse_devices] = machine_option(
@@ -294,7 +312,7 @@ class BatchSettings(MachineSettings):
     share_prefix: Annotated[bool, CHANGEABLE] = machine_option(
         True,
         "--share-prefix/--no-share-prefix",
-        "Compute a prefix that samples share only once.  [default: do]",
+        "Compute a prefix that samples share only once.  [default: on]",
     )
 
 

@@ -34,18 +34,27 @@ _checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEA
 @dataclass(frozen=True, kw_only=True)
 class SteppingSettings(BatchSettings):
     distill_temp: Annotated[float, _TEMPERATURE] = teacher_option(
-        1.0, "--distill-temp", "Divides the teacher's and the student's logits in the KL divergence."
+        1.0,
+        "--distill-temp",
+        "The temperature that both models' logits are divided by before they are compared.",
     )
     #: It is rounded to whole windows.
     batch_size: Count = steps_option(
-        None, "-b --batch-size", "Tokens in an optimizer step.  [default: one window]", not_for="lbfgs"
+        None,
+        "-b --batch-size",
+        "How many tokens each optimizer step trains on.  [default: one window]",
+        not_for="lbfgs",
     )
     #: A number is seconds. More than 10¹² is no limit.
     max_time: Annotated[float | str | None, _parse_steps_or_time, CHANGEABLE] = steps_option(
-        None, "--max-time TIME", "Shorten the run and its schedule to end in a time, such as 8h."
+        None,
+        "--max-time TIME",
+        "Take fewer steps if need be, so that the run ends within this time, such as 8h.",
     )
     micro_batch_size: Annotated[int | None, count(least=0)] = machine_option(
-        None, "-ub --ubatch-size", "Tokens in memory at once.  [default: what fits, about 512]"
+        None,
+        "-ub --ubatch-size",
+        "How many tokens are processed at once. Fewer need less memory.  [default: what fits, about 512]",
     )
     recompute: bool | None = machine_option(
         None,
@@ -55,22 +64,27 @@ class SteppingSettings(BatchSettings):
     eval_every: _Every = judging_option(
         None,
         "--eval-every STEPS|TIME",
-        "Score the held-out data so often.  [default: each epoch and 30m, and more often if cheap]",
+        "How often to score the held-out data, in steps or as a time such as 10m.  "
+        "[default: after each epoch and every 30m, or more often if that is cheap]",
     )
-    log: File = judging_option(None, "--log FILE", "Write a JSON line for each step.")
+    log: File = judging_option(None, "--log FILE", "Write each step's figures to this file, as JSON Lines.")
     tensorboard: File = judging_option(
-        None, "--tensorboard FOLDER", "Write the figures of each step there, for TensorBoard to show."
+        None, "--tensorboard FOLDER", "Write each step's figures to this folder, for TensorBoard to show."
     )
     #: If either of these two is given, the last checkpoint outlasts the run.
     checkpoint_dir: File = _checkpoints(
         None,
         "--checkpoint-dir FOLDER",
-        "Where checkpoints go.  [default: the output's name plus .checkpoints]",
+        "The folder for checkpoints.  [default: the output's name plus .checkpoints]",
     )
     checkpoint_every: _Every = _checkpoints(
-        None, "--checkpoint-every STEPS|TIME", "Write a checkpoint so often; 0 is never.  [default: 10m]"
+        None,
+        "--checkpoint-every STEPS|TIME",
+        "How often to write a checkpoint, in steps or as a time; 0 is never.  [default: 10m]",
     )
-    resume: bool = _checkpoints(False, "--resume", "Go on from the checkpoint, if there is one.")
+    resume: bool = _checkpoints(
+        False, "--resume", "Continue a stopped run from its checkpoint, or start afresh if there is none."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -110,16 +110,18 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     replay: Annotated[float, PART, FIXED] = data_option(
         0.0,
         "--replay SHARE",
-        "Mix in this share of the model's own replies to general prompts, so that it still chats.",
+        "Make this share of the training tokens the model's own replies to general prompts, so that "
+        "it does not forget how to chat.",
     )
 
     out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
-        None, "--out-type", "The type of the trained matrices in it.  [default: --dtype]"
+        None, "--out-type", "The type of the trained matrices in the output.  [default: --dtype]"
     )
     merged: File = _output(
         None,
         "--merged FILE",
-        "Also write the base and the adapter as one file, with the base's types and size.",
+        "Also write the model with the adapter merged in, as one file of the same type and size as "
+        "the original.",
     )
     #: An adapter is then also merged, into OUTPUT-merged.gguf unless `merged` names a file.
     modelfile: File = _output(None, *MODELFILE)
@@ -135,19 +137,27 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     objective: Annotated[str | None, one_of(OBJECTIVES)] = _what_trains(
         None,
         "--objective",
-        "What is minimized.  [default: dpo for pairs, distill with --teacher, grpo with --reward, else sft]",
+        "The loss to minimize. sft is ordinary training on the data's tokens.  "
+        "[default: dpo for pairs, distill with --teacher, grpo with --reward, else sft]",
     )
     dtype: Annotated[str, one_of(TRAINED_TYPES)] = _what_trains(
         "f32", "--dtype", "The type of the matrices while they train.", not_for="lbfgs"
     )
     last_layers: Count = _selection(
-        None, "--last-layers N", "Train only the last N blocks, the final norm and an untied head."
+        None,
+        "--last-layers N",
+        "Train only the last N layers, the final norm and, unless it is also the embedding, the "
+        "output matrix.",
     )
-    train: Sequence[str] = _selection((), "--train REGEX...", "Train only the tensors that match.")
-    freeze: Sequence[str] = _selection((), "--freeze REGEX...", "Do not train the tensors that match.")
+    train: Sequence[str] = _selection((), "--train REGEX...", "Train only the tensors whose names match.")
+    freeze: Sequence[str] = _selection((), "--freeze REGEX...", "Do not train the tensors whose names match.")
     #: Train only the tensors for whose names this is true.
     tensor_filter: Annotated[Callable[[str], bool] | None, FILE] = option(None)
-    full: bool = _selection(False, "--full", "Widen and train a quantized model itself, not an adapter.")
+    full: bool = _selection(
+        False,
+        "--full",
+        "Convert a quantized model to floats and train all its weights, in place of a LoRA adapter.",
+    )
     #: Any of these four trains an adapter.
     lora_rank: Annotated[int | None, count(most=4096)] = _what_trains(
         None, "--lora-rank", "Train a LoRA adapter of this rank.  [default: 16 for a quantized model]"
@@ -160,43 +170,58 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         "--lora-targets LIST...",
         "Patterns for the layers to adapt, such as attn_q,attn_v.  [default: the blocks' linear layers]",
     )
-    lora: File = _what_trains(None, "--lora FILE", "Go on training this adapter.")
+    lora: File = _what_trains(None, "--lora FILE", "Continue training this existing adapter.")
 
-    stride: Count = steps_option(None, "--stride", "Tokens from one window to the next.  [default: a window]")
+    stride: Count = steps_option(
+        None, "--stride", "How many tokens lie between the starts of a text's windows.  [default: a window]"
+    )
     epochs: Annotated[int | None, count(most=10**9), CHANGEABLE] = steps_option(
-        None, "-epochs --epochs", "Passes over the data.  [default: 2; 100 for L-BFGS]"
+        None,
+        "-epochs --epochs",
+        "How many passes to make over the training data.  [default: 2; 100 for L-BFGS]",
     )
     steps: Annotated[int | None, count(), CHANGEABLE] = steps_option(
-        None, "--steps", "Take this many steps, whatever the epochs."
+        None, "--steps", "Take this many optimizer steps. It overrides -epochs."
     )
     shuffle: bool = steps_option(
         True, "--shuffle/--no-shuffle", "Shuffle the windows, or keep the file's order.  [default: shuffle]"
     )
     seed: Annotated[int, SEED] = steps_option(
-        0, "--seed -s", "Seeds the shuffling, the rounding and a new adapter."
+        0, "--seed -s", "The random seed for shuffling, for rounding and for a new adapter's values."
     )
 
     offload_optimizer: bool = machine_option(
-        False, "--offload-optimizer", "Keep the optimizer's state in host memory, and step there."
+        False,
+        "--offload-optimizer",
+        "Keep the optimizer's state in RAM and update on the CPU, to save GPU memory.",
     )
 
     watch_file: Annotated[DataSource | None, FILE] = judging_option(
-        None, "--watch-file FILE...", "More data to score, which shows what is forgotten."
+        None,
+        "--watch-file FILE...",
+        "Also score this data before and after training, to show what the model forgets.",
     )
     general_check: bool = judging_option(
-        True, "--general-check/--no-general-check", "Check that a chat model still chats.  [default: do]"
+        True,
+        "--general-check/--no-general-check",
+        "Check that a chat model still answers general questions after training.  [default: on]",
     )
     keep_best: bool = judging_option(
         False, "--keep-best", "Write the weights whose held-out loss was lowest."
     )
     patience: Count = judging_option(
-        None, "--patience N", "Stop after N held-out scores with no new lowest, and keep the best."
+        None,
+        "--patience N",
+        "Stop when N held-out scores in a row have not improved, and write the best weights.",
     )
-    report: File = judging_option(None, "--report FILE.html", "Write a page with curves and samples.")
+    report: File = judging_option(
+        None, "--report FILE.html", "Write an HTML page with the verdict, the loss curves and sample replies."
+    )
     report_prompts: Sequence[str] = judging_option(
         (),
         "--report-prompt TEXT...",
-        "A prompt for its samples. It may repeat.  [default: from the held-out data]",
+        "A prompt whose replies the report shows, before and after. It may repeat.  "
+        "[default: from the held-out data]",
     )
 
     optimizer: Annotated[str, one_of(OPTIMIZERS)] = _optimizer(
@@ -206,26 +231,34 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         None,
         "-lr --learning-rate RATE|auto",
         "The learning rate; auto chooses it from short trials.  [default: 1e-5; 3e-4 for adafactor; "
-        "for LoRA, by width; lower for preferences and rewards]",
+        "for LoRA, set by the model's width; lower for preferences and rewards]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
-        None, "--schedule", "How the rate falls.  [default: constant; linear for LoRA and -lr auto]"
+        None,
+        "--schedule",
+        "How the learning rate falls during the run.  [default: constant; linear for LoRA and -lr auto]",
     )
     warmup: Annotated[float | None, _FROM_ZERO] = _descent(
-        None, "--warmup", "Steps, or a share of them, for the rate to rise.  [default: 0; 0.03 for LoRA]"
+        None,
+        "--warmup",
+        "Raise the learning rate from 0 over this many steps, or this share of them.  "
+        "[default: 0; 0.03 for LoRA]",
     )
     #: These two are off unless they are positive.
     learning_rate_min: Annotated[float, _FLOAT32] = _descent(
-        -1.0, "-lr-min --learning-rate-min", "Decay the rate to this."
+        -1.0, "-lr-min --learning-rate-min", "The learning rate to decay to."
     )
     decay_epochs: Annotated[float, Rule("a finite number", math.isfinite)] = _optimizer(
-        -1.0, "-decay-epochs --learning-rate-decay-epochs", "Epochs that the decay takes.  [default: all]"
+        -1.0,
+        "-decay-epochs --learning-rate-decay-epochs",
+        "How many epochs the learning rate's decay takes.  [default: all]",
     )
     grad_clip: Annotated[float | None, _FROM_ZERO] = _descent(
         None,
         "--grad-clip",
-        "Limit the gradient's norm; 0 does not.  [default: 0; 1 for LoRA, preferences and rewards]",
+        "Scale the gradient down to at most this norm; 0 turns that off.  "
+        "[default: 0; 1 for LoRA, preferences and rewards]",
     )
     weight_decay: Annotated[float, SHARE] = _descent(
         0.0, "-wd --weight-decay", "Decoupled weight decay, on every tensor that trains."
@@ -234,19 +267,21 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         0.0, "--momentum", "SGD's momentum.", only_for="sgd"
     )
     lbfgs_history: Annotated[int, count(most=100)] = _lbfgs(
-        6, "--lbfgs-history", "The steps that L-BFGS remembers."
+        6, "--lbfgs-history", "How many past steps L-BFGS remembers."
     )
     line_search: Annotated[str, one_of(LINE_SEARCHES)] = _lbfgs(
-        "wolfe", "--line-search", "L-BFGS's conditions for a step."
+        "wolfe", "--line-search", "The conditions that a step of L-BFGS must meet."
     )
     lbfgs_armijo: Annotated[float, SHARE] = _lbfgs(
-        1e-4, "--lbfgs-armijo", "The constant of the sufficient-decrease condition."
+        1e-4, "--lbfgs-armijo", "The constant of L-BFGS's sufficient-decrease condition."
     )
     lbfgs_wolfe: Annotated[float, SHARE] = _lbfgs(
-        0.9, "--lbfgs-wolfe", "The constant of the curvature condition."
+        0.9, "--lbfgs-wolfe", "The constant of L-BFGS's curvature condition."
     )
     lbfgs_tolerance: Annotated[float, _NOT_NEGATIVE, CHANGEABLE] = _lbfgs(
-        1e-5, "--lbfgs-tolerance", "The gradient's norm, relative to the weights', that is convergence."
+        1e-5,
+        "--lbfgs-tolerance",
+        "L-BFGS stops when the gradient's norm, divided by the weights' norm, is below this.",
     )
 
     def __post_init__(self) -> None:

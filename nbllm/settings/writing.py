@@ -39,16 +39,20 @@ MODELFILE = "--modelfile FILE", "Also write a Modelfile, to serve the result wit
 @dataclass(frozen=True, kw_only=True)
 class ConvertSettings(ModelSettings):
     #: Vectors stay float32, as llama.cpp expects.
-    type: _FileType = _output("f32", "--type", "The type of its matrices.")
-    to: Annotated[str, one_of(FORMATS)] = _output("gguf", "--to", "A GGUF, or a transformers or PEFT folder.")
+    type: _FileType = _output("f32", "--type", "The type of the output's matrices.")
+    to: Annotated[str, one_of(FORMATS)] = _output(
+        "gguf", "--to", "Write a GGUF file, a transformers folder or a PEFT folder."
+    )
     #: A GGUF or a PEFT folder.
-    lora: PathLike | None = _output(None, "--lora ADAPTER", "Convert this adapter of the model instead.")
+    lora: PathLike | None = _output(
+        None, "--lora ADAPTER", "Convert this adapter, and not the model. -m names its base."
+    )
     #: This leaves out the vision, audio and draft tensors.
     text_only: bool = _output(
         False,
         "--text-only",
-        "Write the text model alone, as llama.cpp needs a model of Ollama's. "
-        "For PEFT, write the names of the text class alone.",
+        "Leave out the image and sound parts, with which llama.cpp refuses a file from Ollama. "
+        "For PEFT, name the tensors as transformers' text-only class does.",
     )
 
     def __post_init__(self) -> None:
@@ -62,20 +66,23 @@ class RoundingSettings(HeldOutSettings, SteppingSettings):
     """What every job has that rounds a model with data."""
 
     chunks: Count = data_option(
-        None, "--chunks N", f"Round with so many windows of the data.  [default: {ROUNDING_TOKENS:,} tokens]"
+        None,
+        "--chunks N",
+        f"Use this many windows of the data to choose the rounding.  [default: {ROUNDING_TOKENS:,} tokens]",
     )
     seed: Annotated[int, SEED] = data_option(
-        0, "-s --seed", "Seeds the choice of those windows, and of the held-out samples."
+        0, "-s --seed", "The random seed that chooses the windows for rounding and the held-out samples."
     )
     steps: Annotated[int, count(least=0)] = steps_option(
         0,
         "--steps",
-        "After rounding, train the file's scales and norms toward the original for so many steps.",
+        "After rounding, train the file's scales and norms for this many steps, so that it predicts "
+        "more like the original.",
     )
     learning_rate: Annotated[float | None, POSITIVE] = steps_option(
         None,
         "-lr --learning-rate",
-        "The learning rate of those steps.  [default: by the file's bits a weight]",
+        "The learning rate for --steps.  [default: set by the file's bits per weight]",
     )
 
     def __post_init__(self) -> None:
@@ -88,7 +95,7 @@ class RoundingSettings(HeldOutSettings, SteppingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSettings(RoundingSettings):
-    type: _FileType = _output("q4_k_m", "--type", "The type of its matrices.")
+    type: _FileType = _output("q4_k_m", "--type", "The type of the output's matrices.")
     imatrix: File = data_option(
         None, "--imatrix FILE", "An importance matrix from llama.cpp, to use beside the data or without any."
     )
@@ -110,9 +117,9 @@ class InitSettings(Settings):
     """A random llama model. Each dimension that is None comes from the preset."""
 
     preset: Annotated[str, one_of(PRESETS)] = _output(
-        "tiny", "--preset", "The shape; the flags below override it."
+        "tiny", "--preset", "A named model shape. The other shape flags override it."
     )
-    type: _FileType = _output("f32", "--type", "The type of its matrices.")
+    type: _FileType = _output("f32", "--type", "The type of the output's matrices.")
     vocabulary_text: DataSource | None = _output(
         None, "-f --file FILE", "Learn the vocabulary from this text.  [default: single bytes]"
     )
@@ -129,7 +136,7 @@ class InitSettings(Settings):
         "--vocab-size", "Tokens in the vocabulary."
     )
     context: Annotated[int | None, count(most=2**32 - 1)] = _dimension(
-        "-c --ctx-size", "The context length to record."
+        "-c --ctx-size", "The context length to store in the model's metadata."
     )
     tied: bool | None = _dimension("--tied/--untied", "Use the embedding as the output head, or not.")
 

@@ -97,4 +97,4 @@ def still_improving(
     longer = f"-epochs {max(2, math.ceil(2 * epochs))}" if epochs >= 1 else "a longer run"
     if epochs <= 1:
         return True, [f"The model is undertrained: {finding}. Try {longer}."]
-    return False, [f"The run could go further, as {finding}. Try {longer}."]
+    return False, [f"More training may help, as {finding}. Try {longer}."]

@@ -122,7 +122,7 @@ def describe_score(result: EvaluateResult) -> list[str]:
             )
         if each.cut_short:
             lines.append(
-                f"{each.cut_short:,} of the replies{name} did not end in time. -n allows more tokens."
+                f"{each.cut_short:,} of the replies{name} were cut off. Raise -n to allow more tokens."
             )
     return lines
 

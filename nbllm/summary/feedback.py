@@ -14,7 +14,7 @@ from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 
 UNCLEAR = "Verdict: unclear. The change is within the noise of the held-out data."
-NOTHING_TO_JUDGE = "Verdict: unclear. Nothing was held out; -val-split or --val-file does that."
+NOTHING_TO_JUDGE = "Verdict: unclear. No data was held out to measure on. Give -val-split or --val-file."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ def write_one_file(
     if outputs.merged:
         tuned = merged_tensors(base, [open_adapter(inputs.model, outputs.result)])
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
-        way_out = f"This keeps it, in a larger file: nbllm merge {shlex.join(files)}"
+        way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shlex.join(files)}"
         merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)
         return _write(merging, outputs.merged, models.after, inputs, models, feedback, on_progress)
     if not (outputs.unrounded and outputs.out_type):
@@ -69,12 +69,14 @@ def write_one_file(
     unrounded = Candidate(str(outputs.unrounded), read_back(outputs.unrounded, base), Tuning())
     tuned = {name: unrounded.file.tensors[name] for name in inputs.weights.tuning.trained}
     plain = with_tensors(base, tuned, outputs.out_type)
-    merging = Merging(base, tuned, plain, outputs.out_type, lambda _: "A wider --out-type keeps it.")
+    merging = Merging(
+        base, tuned, plain, outputs.out_type, lambda _: "An --out-type with more bits would keep the tuning."
+    )
     try:
         result = _write(merging, outputs.result, unrounded, inputs, models, feedback, on_progress)
     except BaseException:
         log.warning(
-            "The rounding did not end. The weights as they were trained are in %s.", outputs.unrounded
+            "The rounding was not finished. The weights as they were trained are in %s.", outputs.unrounded
         )
         raise
     del unrounded, tuned, plain, merging  # Windows removes no file that is still mapped

@@ -104,7 +104,9 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: boo
     if outputs.unrounded and not is_final:
         write_gguf(_result(weights, outputs, read, None), outputs.unrounded)
     elif not weights.tuning.adapters:
-        RoundingLoss.of(weights.model, weights.export(read), result).warn("A wider --out-type keeps it.")
+        RoundingLoss.of(weights.model, weights.export(read), result).warn(
+            "An --out-type with more bits would keep the tuning."
+        )
     if outputs.out_type and not weights.tuning.adapters:
         note_larger_tensors(result, outputs.out_type)
     if outputs.chat.template and weights.tuning.adapters:

@@ -48,7 +48,7 @@ def plan_training(
 
     def suggestions() -> str:
         if inputs.weights.tuning.keeps_types:
-            return "A lower -c cuts the activations. Without --steps, the model is only rounded."
+            return "A lower -c needs less memory for activations. Without --steps, the model is only rounded."
         as_given = replace(given, objective=settings.objective)  # the data may have chosen it
         return memory_suggestions(inputs.model, inputs.data, as_given, budget, plan)
 
@@ -116,7 +116,10 @@ def candidate_steps(
 def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:
     settings, resumed, data, step = inputs.settings, inputs.resumed, inputs.data, plan.work
     if resumed and (step.windows_at_once, plan.threads) != (resumed["windows_at_once"], resumed["threads"]):
-        log.info("The micro-batch or the threads are not the checkpoint's, so the rounding will differ.")
+        log.info(
+            "-ub or -t differs from the checkpoint's, so the result may differ in its last bits from "
+            "that of an unbroken run."
+        )
     if data.windows_per_step < cluster.current().size:
         way_out = "Raise --batch-samples" if settings.learns_from_feedback else "Raise -b or lower -c"
         log.warning("A step has fewer windows than there are ranks, so some are idle. %s.", way_out)
@@ -171,5 +174,8 @@ def memory_suggestions(
             offers.append(f"{flags} needs {format_bytes(size)}" + (" and fits" if plan.runs else ""))
     options = f"Leaner ways: {'; '.join(offers)}. " if offers else ""
     if settings.reward:
-        options += "A lower -n, --generations or --batch-samples cuts the keys and values of the rollouts. "
-    return f"{options}A lower -c cuts the activations, and LoRA on a quantized file cuts the weights."
+        options += "A lower -n, --generations or --batch-samples needs less memory for sampling replies. "
+    return (
+        f"{options}A lower -c needs less memory for activations, and LoRA on a quantized file needs "
+        "less for weights."
+    )

@@ -88,7 +88,7 @@ def test_tasks_end_with_an_accuracy_and_its_interval(nbllm, tuned):
 
 
 def test_generate_prints_the_continuation_alone(nbllm):
-    line = f"generate -m {TINY} -n 9 --temp 0"
+    line = f"generate -m '{TINY}' -n 9 --temp 0"
     result = json.loads(nbllm(f"{line} -p 'The keeper' --json").stdout)
     assert len(result["tokens"]) == 9
     assert nbllm(f"{line} -f -", input="The keeper\r\n").stdout == result["text"] + "\n"

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import subprocess
 import time
@@ -21,7 +22,7 @@ KILLS = int(os.environ.get("NBLLM_TEST_KILLS", "2"))
 
 def started(line, until):
     process = subprocess.Popen(
-        [*NBLLM, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*NBLLM, *shlex.split(line)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
     next(notice for notice in process.stderr if until in notice)
     return process
@@ -40,7 +41,7 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, 
 
 
 def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
-    line = f"quantize -m {TINY} -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
+    line = f"quantize -m '{TINY}' -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
     with started(line, until="step 1/") as process:
         process.send_signal(signal.SIGINT)
         stderr = process.communicate()[1]

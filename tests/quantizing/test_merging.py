@@ -75,7 +75,7 @@ def test_the_check_notices_a_loss_of_tuning(tmp_path, base, tuned, monkeypatch, 
     settings = MergeSettings(context=64, val_file=HARBOUR)
     result = nbllm.merge(base, tuned.output, tmp_path / "out.gguf", settings, text=LIGHTHOUSE)
     assert result.gain_kept < 0.5
-    assert "loses most of the tuning. This keeps it, in a larger file: nbllm merge" in caplog.text
+    assert "loses most of the tuning. To keep the tuning, in a larger file, run: nbllm merge" in caplog.text
 
 
 def test_an_adapter_that_does_not_help_has_no_gain_to_keep(tmp_path, base, short_text):
