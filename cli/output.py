@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import logging
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from nbllm.errors import NbllmError
-from nbllm.printing import inert, printable
+from nbllm.printing import inert, printable, shell_words
 
 if TYPE_CHECKING:
     from nbllm.planning.timing import OpProfile
@@ -31,6 +32,14 @@ def replace_closed_streams() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+
+
+def use_utf8_on_windows() -> None:
+    """There, Python gives pipes and files a code page that lacks most of the world's letters."""
+    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def standard_input() -> TextIO:
@@ -50,6 +59,8 @@ def _echo(text: str) -> None:
         raise
     except OSError as error:
         _silence(sys.stdout)
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # as Windows reports a broken pipe
+            raise BrokenPipeError(errno.EPIPE, error.strerror) from None
         for line in text.splitlines():
             say(line)
         raise NbllmError(
@@ -116,7 +127,7 @@ def describe_written(model: Any) -> str:
 
 
 def describe_modelfile(path: str | None) -> list[str]:
-    return [f"Wrote {path}. Next: ollama create NAME -f {shlex.quote(path)}"] if path else []
+    return [f"Wrote {path}. Next: ollama create NAME -f {shell_words([path])}"] if path else []
 
 
 def describe_profile(profile: list[OpProfile] | None) -> list[str]:

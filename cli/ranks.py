@@ -10,9 +10,10 @@ from typing import Any
 import click
 
 from nbllm import NbllmError, cluster
+from nbllm.errors import LostRankError
 from nbllm.printing import printable
 
-from .output import replace_closed_streams
+from .output import replace_closed_streams, say, use_utf8_on_windows
 
 #: The other commands run on the first rank alone.
 DIVIDED = ("finetune", "perplexity")
@@ -21,6 +22,7 @@ DIVIDED = ("finetune", "perplexity")
 class Group(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         replace_closed_streams()
+        use_utf8_on_windows()
         rank, size = cluster.launched()
         if size == 1:
             return super().main(*arguments, **options)
@@ -34,6 +36,10 @@ class Group(click.Group):
         try:
             with cluster.joined() as ranks:
                 code = next(filter(None, ranks.gather(code)), 0)
+        except LostRankError as error:  # the first rank may be out of reach, so each speaks for itself
+            if rank or not code:
+                say(f"Error: {error}")
+            code = 1
         except NbllmError:  # there is no MPI
             code = 0 if rank else code
         sys.exit(code)

@@ -1,4 +1,4 @@
-"""What SIGINT, SIGTERM and SIGHUP do."""
+"""What Ctrl-C and the other requests to stop do."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def signals_handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if (
-                sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-            ):  # as under nohup
+            if sys.platform == "win32":
+                numbers.append(signal.SIGBREAK)
+            elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
                 numbers.append(signal.SIGHUP)
             for number in numbers:
                 stack.callback(signal.signal, number, signal.signal(number, handler))

@@ -39,5 +39,9 @@ class ChangedInputError(NbllmError):
     """Something else wrote to a file that the job was reading."""
 
 
+class LostRankError(NbllmError):
+    """Another rank cannot be reached, so this process can use MPI no more."""
+
+
 class Cancel(Exception):
     """A progress callback raises this to stop its job."""

@@ -3,8 +3,8 @@
 import ctypes
 import math
 import os
+import secrets
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +21,10 @@ def private_cache(kind: str) -> Path:
     """A folder that only this user can read, as it holds their text or pickles. It must be writable."""
     folder = cache_folder() / kind
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    # Not tempfile, which on Windows answers a refusal by trying billions of other names.
+    trial = folder / f".{secrets.token_hex(8)}"
+    trial.touch()
+    trial.unlink(missing_ok=True)
     return folder
 
 

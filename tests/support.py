@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 import struct
 import subprocess
 import sys
@@ -116,8 +117,10 @@ def edited(source, target, metadata=None, tensors=None):
         {key: value for key, value in entries.items() if value is not None}
         for entries in (model.metadata | typed, model.tensors | (tensors or {}))
     ]
-    write_gguf(replace(model, metadata=kept[0], tensors=kept[1]), target)
-    return target
+    draft = Path(f"{target}.draft")
+    write_gguf(replace(model, metadata=kept[0], tensors=kept[1]), draft)
+    del model, kept  # the target may be the source, and Windows replaces no file that is mapped
+    return draft.replace(target)
 
 
 def relative_error(actual, expected):
@@ -128,8 +131,15 @@ def logged(path, key):
     return [line[key] for line in map(json.loads, path.read_text().splitlines()) if key in line]
 
 
+def pasted(line):
+    """The words that this system's shell makes of a command that nbllm has printed."""
+    if sys.platform == "win32":
+        return [word.strip('"') for word in shlex.split(line, posix=False)]
+    return shlex.split(line)
+
+
 def run(*command, **options):
     """A program's standard output."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

@@ -1,4 +1,4 @@
-"""The rules of Windows and macOS, imposed on this machine. That is no run on either of them."""
+"""What must hold on every system, and the rules of Windows and macOS imposed on Linux."""
 
 import io
 import os
@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 import nbllm
-from tests.support import HARBOUR, TINY, run
+from tests.support import HARBOUR, TINY, logged, run
 
+LOSSES = [5.095412, 4.411242, 4.375634, 3.995349]
+ADAPTER_LOSSES = [5.099387, 4.381394, 4.441273, 4.004642]
 WITHOUT_LINUX = """
 import mmap, os, pathlib, sys
 import numba, psutil
@@ -23,9 +25,22 @@ pathlib.Path.read_text = lambda path, *rest, **options: read_text(hidden(path), 
 from nbllm_cli.main import main
 main()
 """
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems need no imitation")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems need no imitation")
 
 
+@pytest.mark.parametrize(("matmul", "tolerance"), [("f32", 1e-5), ("bf16", 2e-3), ("int8", 1e-2)])
+def test_every_system_has_the_losses_of_x86_linux(tmp_path, matmul, tolerance):
+    """Those were taken with float32 products. A processor that lacks the other products uses these too."""
+    model, log, method = TINY, tmp_path / "log", {"learning_rate": 5e-4}
+    if matmul == "int8":
+        model, method = tmp_path / "q8_0.gguf", {"learning_rate": 5e-3}
+        nbllm.convert(TINY, model, nbllm.ConvertSettings(type="q8_0"))
+    settings = nbllm.FinetuneSettings(context=64, steps=4, val_split=0, matmul=matmul, log=log, **method)
+    nbllm.finetune(model, HARBOUR, tmp_path / "out.gguf", settings)
+    assert logged(log, "loss") == pytest.approx(ADAPTER_LOSSES if matmul == "int8" else LOSSES, rel=tolerance)
+
+
+@on_linux
 def test_a_run_needs_nothing_that_only_linux_has(tmp_path):
     """Nor OpenMP, nor UTF-8 as the locale's encoding."""
     environment = {
@@ -61,6 +76,7 @@ def test_a_run_needs_nothing_that_only_linux_has(tmp_path):
     assert '"completed"' in run(*command, "finetune", *flags, cwd=tmp_path, env=os.environ | environment)
 
 
+@on_linux
 def test_no_file_is_replaced_or_deleted_while_it_is_open_or_mapped(
     tmp_path, small_model, short_text, monkeypatch
 ):

@@ -1,31 +1,53 @@
 """Ranks over mpi4py.
 
-No call blocks inside MPI. A rank polls instead, so it handles signals, hears of another's failure, and
-sleeps during a long wait.
+No call blocks inside MPI. A rank polls instead, so it handles signals, hears of another's failure, notices
+a lost link, and sleeps during a long wait.
 """
 
+import atexit
 import os
 import pickle
+import signal
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
+from nbllm.cluster.heartbeat import Heartbeat, timeout_seconds
 from nbllm.cluster.ranks import Ranks, Value
-from nbllm.errors import NbllmError
+from nbllm.errors import LostRankError, NbllmError
 
 #: The tags of the one message that each rank sends to each other, when its part of a job ends.
 _ENDED, _FAILED = 1, 2
+#: The tag of the heartbeats that come before it.
+_ALIVE = 3
 #: After so many seconds, a rank sleeps between polls.
 PATIENCE, NAP = 0.05, 2e-4
 LONGEST_MESSAGE = 4000
+ABORT_SECONDS = 5
 #: MPI cannot cancel a collective, so its buffers must outlive the failure.
 _abandoned: list[Any] = []
+#: Why the process has given up MPI, if it has.
+_losses: list[str] = []
+
+
+def _give_up(reason: str) -> NoReturn:
+    _losses.append(reason)
+    set_abort_status(1)  # at the exit, MPI_Finalize would wait for the lost rank
+    if hasattr(signal, "alarm"):  # and MPICH's abort waits for the launcher, which may be out of reach too
+        atexit.register(signal.alarm, ABORT_SECONDS)
+    raise LostRankError(reason)
+
+
+def _raise_any_loss() -> None:
+    if _losses:
+        raise LostRankError(_losses[0])
 
 
 def _described(error: BaseException) -> str:
@@ -38,23 +60,49 @@ def _described(error: BaseException) -> str:
 
 class MpiRanks(Ranks):
     def __init__(self) -> None:
+        _raise_any_loss()
+        # Without threads there are no heartbeats, and so no silence can be judged.
+        timeout = timeout_seconds() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else 0
         # A job's own, so that what a failed one left unfinished cannot meet the next.
         self._world = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._world.rank, self._world.size
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._endings: dict[int, str | None] = {}
+        self._beats: list[MPI.Request] = []
+        self._heartbeat: Heartbeat | None = None
         self._machine = MPI.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        everyone = self.gather((self._machine, cores))
-        local = {rank: theirs for rank, (machine, theirs) in enumerate(everyone) if machine == self._machine}
-        self.local_rank, self.local_size = list(local).index(self.rank), len(local)
-        self.core_sharers = sum(bool(cores & theirs) for theirs in local.values())
+        self._machines, all_cores, timeouts = zip(*self.gather((self._machine, cores, timeout)), strict=True)
+        local = [rank for rank, machine in enumerate(self._machines) if machine == self._machine]
+        self.local_rank, self.local_size = local.index(self.rank), len(local)
+        self.core_sharers = sum(bool(cores & all_cores[rank]) for rank in local)
+        self._heartbeat = Heartbeat(min(timeouts), self._beat, self._others)
 
-    def _listen(self, tag: int) -> None:
+    def _beat(self) -> None:
+        with suppress(MPI.Exception):  # the main thread meets the same fault, and reports it
+            self._beats = [beat for beat in self._beats if not beat.Test()]
+            self._beats += [self._world.isend(None, rank, _ALIVE) for rank in self._others]
+
+    def _listen(self) -> None:
+        if self._heartbeat is None:  # the ranks are still meeting
+            return
         status = MPI.Status()
-        while message := self._world.improbe(tag=tag, status=status):
-            self._endings[status.source] = message.recv()
+        while message := self._world.improbe(status=status):
+            content = message.recv()
+            if status.tag == _ALIVE:
+                self._heartbeat.heard(status.source)
+            else:
+                self._endings[status.source] = content
+                self._heartbeat.forget(status.source)
+        if (lost := self._heartbeat.silent_rank()) is not None:
+            _give_up(
+                f"Rank {self.rank}, on {self._machine}, has heard nothing from rank {lost}, on "
+                f"{self._machines[lost]}, for {self._heartbeat.timeout} seconds. That machine or the link "
+                "to it is probably down. NBLLM_MPI_TIMEOUT sets how many seconds to wait."
+            )
 
     def _raise_any_failure(self) -> None:
+        _raise_any_loss()
         if failures := [self._endings[rank] for rank in sorted(self._endings) if self._endings[rank]]:
             raise NbllmError(failures[0])
 
@@ -63,11 +111,14 @@ class MpiRanks(Ranks):
         try:
             while not request.Test():
                 if time.monotonic() - started > PATIENCE:
-                    self._listen(_FAILED)
+                    self._listen()
                     self._raise_any_failure()
                     time.sleep(NAP)
                 elif hasattr(os, "sched_yield"):  # the awaited rank may need this core
                     os.sched_yield()
+        except MPI.Exception as error:
+            cause = str(error).splitlines()[0]
+            _give_up(f"Rank {self.rank}, on {self._machine}, cannot reach the other ranks ({cause}).")
         finally:
             if request:
                 _abandoned.append(request)
@@ -86,12 +137,17 @@ class MpiRanks(Ranks):
         self._world.Free()
 
     def _end(self, failure: str) -> None:
-        others = [rank for rank in range(self.size) if rank != self.rank]
-        sent = [self._world.isend(failure, rank, _FAILED if failure else _ENDED) for rank in others]
+        assert self._heartbeat
+        self._heartbeat.stop()  # messages keep their order, so none is left unread after the last
+        if _losses:
+            return
+        sent = [self._world.isend(failure, rank, _FAILED if failure else _ENDED) for rank in self._others]
         try:
-            while len(self._endings) < len(others) or not MPI.Request.Testall(sent):
-                self._listen(MPI.ANY_TAG)
+            while len(self._endings) < len(self._others) or not MPI.Request.Testall(sent + self._beats):
+                self._listen()
                 time.sleep(NAP)
+        except LostRankError:  # the job's own error, if it has one, is the one to report
+            pass
         except BaseException:  # a second signal
             self._world.Abort(1)
 
@@ -101,6 +157,7 @@ class MpiRanks(Ranks):
         self.wait(self._world.Iallgather(np.array([len(own)], np.int64), sizes))
         received = np.empty(sizes.sum(), np.uint8)
         self.wait(self._world.Iallgatherv(own, [received, sizes]))
+        self._listen()  # a rank that never has to wait would otherwise collect heartbeats without end
         return [pickle.loads(part.data) for part in np.split(received, np.cumsum(sizes)[:-1])]
 
     def broadcast(self, values: NDArray[Any]) -> None:

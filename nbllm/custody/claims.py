@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import shutil
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,8 +67,7 @@ class Claim:
     def release(self) -> None:
         if self._lock.is_locked:
             # First, since afterwards the file may be another run's lock. On Windows, filelock removes it.
-            if sys.platform != "win32":
-                with suppress(OSError):
-                    Path(self._lock.lock_file).unlink()
+            with suppress(OSError):
+                Path(self._lock.lock_file).unlink()
             with suppress(OSError):
                 self._lock.release()

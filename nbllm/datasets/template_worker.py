@@ -123,6 +123,8 @@ def _serve(setup: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     settings = json.loads(sys.stdin.readline())
     _limit_memory(settings["memory"])
     _serve(settings)

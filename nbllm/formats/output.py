@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,6 +60,17 @@ def refuse_ollamas_folder(path: Path, inputs: Sequence[object]) -> None:
                 )
 
 
+def rehearse_writing(target: Path) -> None:
+    """Raises what the last write would. Some systems refuse a name only when a file is given it."""
+    trial = partial_name(target)
+    trial.mkdir()
+    try:
+        (trial / "empty").touch()
+        (trial / "empty").replace(trial / target.name)
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+
+
 def check_output(path: Path, others: Sequence[object] = ()) -> None:
     """Fails unless `path` can be written without replacing any of `others`."""
     with writing(path):
@@ -78,7 +88,7 @@ def check_output(path: Path, others: Sequence[object] = ()) -> None:
                     f"Writing {path} would overwrite {name}, which this run uses. Choose another name."
                 )
         refuse_ollamas_folder(path, others)
-        tempfile.TemporaryFile(dir=target.parent).close()
+        rehearse_writing(target)
 
 
 def claim_outputs(
@@ -124,7 +134,7 @@ def claim_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
             )
         if not path.resolve().parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {path.resolve().parent} does not exist.")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        rehearse_writing(path.resolve())
     custody.claim(path)
 
 

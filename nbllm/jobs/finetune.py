@@ -100,7 +100,7 @@ def open_run(
     ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged]
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
-    ranks.on_first(lambda: check_tensorboard(given))
+    ranks.on_first(lambda: check_tensorboard(given, model))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
     chat = ChatFormat(given_template(given) or "", given.system_prompt or "")

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import shlex
 import statistics
 import time
 from collections.abc import Mapping
@@ -24,6 +23,7 @@ from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for
+from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
@@ -50,7 +50,7 @@ def merge(
         raise SettingError("val_file", "needs data to round with too: give -f")
     outputs, sources = [output, settings.modelfile, settings.log], [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
-    check_tensorboard(settings)
+    check_tensorboard(settings, model)
     given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         file = open_model(model, settings)
@@ -97,7 +97,7 @@ def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, 
         words += (
             ["--lora-scaled", ":".join(map(str, each))] if isinstance(each, tuple) else ["--lora", str(each)]
         )
-    command = shlex.join([*words, "-o", os.fspath(output)])
+    command = shell_words([*words, "-o", os.fspath(output)])
     if had_data:
         larger = "f16" if file_type == "q8_0" else "q8_0"
         return f"To keep the tuning, in a larger file, run: {command} --type {larger}"

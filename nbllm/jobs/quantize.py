@@ -47,7 +47,7 @@ def quantize(
                 raise SettingError(setting, "needs data to round with: give -f")
     outputs = [output, settings.save_imatrix, settings.log]
     claim_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
-    check_tensorboard(settings)
+    check_tensorboard(settings, model)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         exact = open_model(model, settings)
         claim_outputs(outputs, exact.paths + [each.path for group in files for each in group])

@@ -1,7 +1,6 @@
 """After a run, rounds its result into one small file with the run's own data."""
 
 import logging
-import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
 from nbllm.models.weights import Tuning
+from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.summary.before_and_after import BeforeAndAfter
@@ -61,7 +61,7 @@ def write_one_file(
     if outputs.merged:
         tuned = merged_tensors(base, [open_adapter(inputs.model, outputs.result)])
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
-        way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shlex.join(files)}"
+        way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
         merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)
         return _write(merging, outputs.merged, models.after, inputs, models, feedback, on_progress)
     if not (outputs.unrounded and outputs.out_type):

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +13,8 @@ from typing import Any, TypeAlias
 
 from nbllm import cluster
 from nbllm.errors import NbllmError, WriteError
-from nbllm.formats.output import writing
+from nbllm.formats.output import refuse_ollamas_folder, rehearse_writing, writing
+from nbllm.settings import PathLike
 from nbllm.settings.stepping import SteppingSettings
 
 log = logging.getLogger(__name__)
@@ -97,18 +97,19 @@ def _records(events: Sequence[Any]) -> bytes:
     return stream.getvalue()
 
 
-def check_tensorboard(settings: SteppingSettings) -> None:
+def check_tensorboard(settings: SteppingSettings, model: PathLike) -> None:
     """Fails before the long work if the events could not be written."""
     if settings.tensorboard is None:
         return
+    folder = Path(settings.tensorboard)
+    refuse_ollamas_folder(folder, [model])
     if importlib.util.find_spec("tensorboard") is None:
         raise NbllmError("--tensorboard needs the extra: pip install '.[tensorboard]'")
-    folder = Path(settings.tensorboard)
     with writing(folder):
         nearest = next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
         if not nearest.is_dir():
             raise NbllmError(f"Cannot write the folder {folder}: {nearest} is a file.")
-        tempfile.TemporaryFile(dir=nearest).close()
+        rehearse_writing(nearest / folder.resolve().name)
 
 
 def logs_of(settings: SteppingSettings) -> list[Log]:

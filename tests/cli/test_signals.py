@@ -7,32 +7,53 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.support import NBLLM, TINY, json_lines
+from tests.support import NBLLM, TINY, json_lines, run
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-
+WINDOWS = sys.platform == "win32"
+posix = pytest.mark.skipif(WINDOWS, reason="sends signals that Windows lacks")
+#: Windows has no signals between processes. The keys are pressed in the other process's console.
+PRESSING = """
+import ctypes, signal, sys
+process, number = map(int, sys.argv[1:])
+signal.signal(number, signal.SIG_IGN)
+system = ctypes.windll.kernel32
+system.FreeConsole()
+assert system.AttachConsole(process)
+event = signal.CTRL_C_EVENT if number == signal.SIGINT else signal.CTRL_BREAK_EVENT
+assert system.GenerateConsoleCtrlEvent(event, 0)
+"""
 TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 -ngl 0 --schedule cosine -lr 1e-3"
 KILLS = int(os.environ.get("NBLLM_TEST_KILLS", "2"))
 
 
 def started(line, until):
-    process = subprocess.Popen(
-        [*NBLLM, *shlex.split(line)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    own_console = subprocess.CREATE_NO_WINDOW if WINDOWS else 0
+    process = subprocess.Popen([*NBLLM, *shlex.split(line)], creationflags=own_console, **pipes)
     next(notice for notice in process.stderr if until in notice)
     return process
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def send(process, number):
+    if WINDOWS:
+        run(sys.executable, "-c", PRESSING, process.pid, int(number))
+    else:
+        process.send_signal(number)
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGBREAK, 149) if WINDOWS else (signal.SIGTERM, 143)]
+)
 def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, code):
     line = f"{TUNE} --steps 1000000 --json"
     with started(line, until="step 1/") as process:
-        process.send_signal(number)
+        send(process, number)
         stdout, stderr = process.communicate()
     result = json.loads(stdout)
     assert (process.returncode, result["status"], result["output"]) == (code, "cancelled", None)
@@ -43,7 +64,7 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, 
 def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
     line = f"quantize -m '{TINY}' -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
     with started(line, until="step 1/") as process:
-        process.send_signal(signal.SIGINT)
+        send(process, signal.SIGINT)
         stderr = process.communicate()[1]
     assert process.returncode == 130
     assert "Stopped. No result was written, and out.gguf.checkpoints has a checkpoint of step" in stderr
@@ -51,6 +72,7 @@ def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
     assert "Wrote out.gguf" in nbllm(f"{line} {flags}").stdout
 
 
+@posix
 def test_a_second_signal_stops_at_once(nbllm):
     with started(f"{TUNE} --steps 1000000", until="step 1/") as process:
         for number in (
@@ -96,7 +118,7 @@ def test_after_kills_at_random_moments_resuming_reaches_the_same_bytes(nbllm, fl
                 next(notice for notice in process.stderr if "Held out" in notice)
                 time.sleep(choose.uniform(0, 0.1))
             process.kill()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == (1 if WINDOWS else -signal.SIGKILL)
         inside_saves += any(Path().glob("*.checkpoints/.*.part"))
     record_property("kills_inside_saves", inside_saves)
     nbllm(line)

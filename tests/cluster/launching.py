@@ -8,15 +8,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.support import NBLLM, ROOT
 
-MPIEXEC = shutil.which(
-    "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-)
+#: NBLLM_TEST_MPI names the folder of another MPI than the extra's, such as Open MPI.
+OTHER_MPI = os.environ.get("NBLLM_TEST_MPI")
+_FOLDER = Path(OTHER_MPI, "bin") if OTHER_MPI else Path(sys.executable).parent
+MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(_FOLDER), os.environ["PATH"]]))
+IS_OPEN_MPI = bool(MPIEXEC) and Path(MPIEXEC).with_name("ompi_info").exists()
 needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs the mpi extra"
 )
@@ -24,19 +27,24 @@ needs_mpi = pytest.mark.skipif(
 LIMIT = 300
 
 
-def start(*commands, **environment):
+def mpi_environment():
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "MPIEXEC_TIMEOUT": str(LIMIT),
+    }
+    if OTHER_MPI:
+        environment["MPI4PY_LIBMPI"] = str(Path(OTHER_MPI, "lib"))
+    if IS_OPEN_MPI:  # it refuses root, and more ranks than cores
+        environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        environment["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+    return environment
+
+
+def start(*commands, launcher=(MPIEXEC,), **environment):
     """One command for each rank."""
     words = [word for command in commands for word in (":", "-n", "1", *map(str, command))][1:]
-    environment = (
-        os.environ
-        | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-            "MPIEXEC_TIMEOUT": str(LIMIT),
-        }
-        | environment
-    )
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([MPIEXEC, *words], env=environment, text=True, **pipes)
+    return subprocess.Popen([*launcher, *words], env=mpi_environment() | environment, text=True, **pipes)
 
 
 def nbllm_on(*lines, **environment):
@@ -46,6 +54,13 @@ def nbllm_on(*lines, **environment):
 def finish(process):
     out, err = process.communicate(timeout=LIMIT)
     return process.returncode, out, err
+
+
+def wait_for_steps(process, count, log=Path("log")):
+    deadline = time.monotonic() + LIMIT
+    while not (log.exists() and log.read_text().count('"step"') >= count):
+        assert process.poll() is None and time.monotonic() < deadline, finish(process)
+        time.sleep(0.01)
 
 
 def on_ranks(count, function, *arguments):

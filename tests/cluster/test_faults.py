@@ -1,6 +1,7 @@
 """Whatever happens to one rank ends them all, with one message."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -14,7 +15,7 @@ import pytest
 import nbllm
 from nbllm import cluster, host
 from nbllm.training.checkpoints.store import CheckpointStore
-from tests.cluster.launching import LIMIT, finish, nbllm_on, needs_mpi, on_ranks, start
+from tests.cluster.launching import IS_OPEN_MPI, finish, nbllm_on, needs_mpi, on_ranks, start, wait_for_steps
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, TINY, edited, logged, run
 
 pytestmark = needs_mpi
@@ -22,17 +23,10 @@ TUNE = f"finetune -m {TINY} -f {HARBOUR} -c 32 -dev none -o out.gguf"
 LONG = f"{TUNE} -lr 1e-4 --log log --steps 9999"
 
 
-def wait_for_steps(process, count):
-    deadline, log = time.monotonic() + LIMIT, Path("log")
-    while not (log.exists() and log.read_text().count('"step"') >= count):
-        assert process.poll() is None and time.monotonic() < deadline, finish(process)
-        time.sleep(0.01)
-
-
 def rank_of(process, rank):
-    return next(
-        x for x in psutil.Process(process.pid).children(True) if x.environ().get("PMI_RANK") == str(rank)
-    )
+    variable = "OMPI_COMM_WORLD_RANK" if IS_OPEN_MPI else "PMI_RANK"
+    children = psutil.Process(process.pid).children(recursive=True)
+    return next(child for child in children if child.environ().get(variable) == str(rank))
 
 
 def steps_in_checkpoint():
@@ -59,6 +53,25 @@ def test_a_killed_rank_ends_all_and_another_number_resumes_the_run(record_proper
     assert code == 0 and "Resuming after step" in err
     run(*NBLLM, *shlex.split(f"{line} -b 96 -o whole.gguf --log whole"))
     assert logged(Path("log"), "loss") == pytest.approx(logged(Path("whole"), "loss"), abs=1e-4)
+
+
+def test_a_frozen_rank_ends_the_run_with_a_message_and_a_checkpoint():
+    process = nbllm_on(*[f"{LONG} --checkpoint-every 3"] * 2, NBLLM_MPI_TIMEOUT="10")
+    wait_for_steps(process, 5)
+    rank_of(process, 1).suspend()
+    code, _, err = finish(process)
+    assert code != 0 and "has heard nothing from rank 1" in err and "Traceback" not in err
+    assert f"The checkpoint of step {steps_in_checkpoint():,} in out.gguf.checkpoints is intact." in err
+
+
+def wait_for_a_busy_rank():
+    os.environ["NBLLM_MPI_TIMEOUT"] = "5"
+    with cluster.joined() as ranks:
+        return ranks.on_first(lambda: time.sleep(8) or "done")
+
+
+def test_a_busy_rank_is_not_taken_for_a_lost_one():
+    assert on_ranks(2, wait_for_a_busy_rank) == ["done", "done"]
 
 
 @pytest.mark.parametrize("target", ["one rank", "mpiexec"])

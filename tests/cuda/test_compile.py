@@ -7,10 +7,15 @@ import pytest
 from nbllm import NbllmError
 from nbllm.backends.cpu.backend import KERNELS as CPU_KERNELS
 from nbllm.backends.cuda.backend import KERNELS as CUDA_KERNELS
-from nbllm.backends.cuda.compiler import assemble, kernel
+from nbllm.backends.cuda.compiler import NEWEST_PTX, assemble, kernel
 from nbllm.backends.cuda.toolkit import COMPILED
 
 needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
+#: Turing, Ampere, Hopper and Blackwell. The other cards of those families run with -m other_processors.
+CAPABILITIES = [(7, 5), (8, 0), (9, 0), (12, 0)]
+CAPABILITIES += [
+    pytest.param(each, marks=pytest.mark.other_processors) for each in [(8, 6), (8, 9), (10, 0), (10, 3), (12, 1)]
+]
 
 
 def ptx_of(name, capability):
@@ -26,19 +31,14 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    ("name", "capability"),
-    [
-        (name, x)
-        for name, each in kernel.by_name.items()
-        for x in [(7, 5), (8, 0), (9, 0)]
-        if x >= each.oldest
-    ],
-    ids=lambda value: value if isinstance(value, str) else "sm_{}{}".format(*value),
-)
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("name", kernel.by_name)
 def test_a_kernel_assembles_with_no_float64_and_no_spills(name, capability):
-    ptx = ptx_of(name, capability)
-    assert ".target sm_{}{}".format(*capability) in ptx
+    if capability < kernel.by_name[name].oldest:
+        pytest.skip("such a card has no tensor cores for bf16")
+    target = min(capability, NEWEST_PTX)
+    ptx = ptx_of(name, target)
+    assert ".target sm_{}{}".format(*target) in ptx
     assert ".f64" not in ptx
     binary, log = assemble(ptx, capability, "-verbose", "-Xptxas=-v", "-no-cache")
     assert binary.startswith(b"\x7fELF")

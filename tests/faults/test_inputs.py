@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shlex
 import shutil
 import string
 import subprocess
@@ -37,7 +38,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="Windows lets nobody chang
 
 
 def run_and_change(line, change):
-    command = [sys.executable, "-c", CHANGING.format(change), *line.split()]
+    command = [sys.executable, "-c", CHANGING.format(change), *shlex.split(line)]
     environment = os.environ | {"NUMBA_NUM_THREADS": "2"}  # so that the fault comes in other threads too
     return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
 
@@ -108,14 +109,14 @@ def run_measured(line):
         "atexit.register(lambda: print(nbllm.host.peak_memory() >> 20)); nbllm_cli.main.main()"
     )
     run = subprocess.run(
-        [NBLLM[0], "-c", measuring, *line.split()], capture_output=True, text=True, check=False
+        [NBLLM[0], "-c", measuring, *shlex.split(line)], capture_output=True, text=True, check=False
     )
     return run, int(run.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("role", [0, 1], ids=["prompt", "reply"])
 def test_one_huge_message_is_left_out_in_little_memory(nbllm, chat_model, role):
-    line = f"finetune -m {chat_model} -f chats.jsonl --steps 2 -ngl 0 --no-general-check -o out.gguf"
+    line = f"finetune -m '{chat_model}' -f chats.jsonl --steps 2 -ngl 0 --no-general-check -o out.gguf"
     chats()
     nbllm(line)  # which compiles the kernels
     pair = ["Hello.", "Hello."]
@@ -145,7 +146,7 @@ def test_one_huge_word_is_refused_in_little_memory(nbllm, command, message):
 def test_a_template_that_makes_megabytes_is_refused_before_anything_is_tokenized(nbllm, chat_model):
     chats()
     Path("t.jinja").write_text("{% for x in messages %}{{ x.content }}{% endfor %}{{ 'word ' * 6000000 }}")
-    run, peak = run_measured(f"finetune -m {chat_model} -f chats.jsonl --chat-template t.jinja")
+    run, peak = run_measured(f"finetune -m '{chat_model}' -f chats.jsonl --chat-template t.jinja")
     assert (run.returncode, "it makes far too much text" in run.stderr) == (1, True)
     assert peak < 500
 

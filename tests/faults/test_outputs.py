@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -47,7 +48,7 @@ def test_a_redirected_standard_input_is_never_an_output(nbllm):
 def test_only_a_named_file_is_replaced_and_that_is_mentioned(nbllm, chat_model):
     for name in ("old.gguf", "old-merged.gguf"):
         Path(name).write_text("mine")
-    line = TUNE.replace("model.gguf", str(chat_model))
+    line = TUNE.replace("model.gguf", shlex.quote(str(chat_model)))
     stderr = nbllm(f"{line} --no-general-check --lora-rank 2 -o old.gguf --modelfile M").stderr
     assert stderr.count("old.gguf exists already, and will be replaced.") == 1
     assert "old-merged.gguf exists already and is kept, so this run writes old-merged-2.gguf." in stderr
@@ -90,7 +91,6 @@ def test_a_second_run_on_any_output_is_refused_from_the_first_moment(nbllm, seco
     assert names() == ["log.jsonl", "model.gguf", "out.gguf", "saved", "text.txt"]
 
 
-@posix
 @pytest.mark.parametrize("name", ["out.gguf", "[a]" + "long" * 50 + ".gguf"])
 def test_what_a_kill_in_the_last_write_leaves_is_removed_by_the_next_run(nbllm, name):
     killing = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); import nbllm_cli.__main__"
@@ -170,3 +170,28 @@ def test_a_config_names_files_in_any_locale(nbllm):
     run = shell(f"{TUNE} --config c.toml", "", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
     assert run.returncode == 0, run.stderr
     assert Path("größe.gguf").exists()
+
+
+def test_pipes_carry_every_script(nbllm):
+    name = "Zoë 日本.gguf"
+    environment = os.environ | {"LC_ALL": "C.UTF-8"}  # Windows heeds no such variable
+    done = subprocess.run(
+        [*NBLLM, *TUNE.split(), "-o", name], capture_output=True, env=environment, check=True
+    )
+    assert f"Wrote {name}".encode() in done.stdout
+    assert "±".encode() in done.stderr
+
+
+def test_a_reader_that_leaves_early_causes_no_message(nbllm):
+    line = "generate -m model.gguf -p a -n 400 --ignore-eos"
+    with subprocess.Popen([*NBLLM, *line.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        said = process.stderr.read()
+    assert (process.returncode, b"Error" in said) == (1, False)
+
+
+@pytest.mark.skipif(os.name == "posix", reason="only Windows forbids these names")
+@pytest.mark.parametrize("name", ["what?.gguf", "tuned:v2.gguf", "a|b.gguf"])
+def test_a_name_that_the_system_forbids_is_refused_before_the_work(nbllm, name):
+    assert nbllm(f"{TUNE} -o {name}", code=1).stderr.startswith(f"Error: Cannot write {name}")
+    assert names() == ["model.gguf", "text.txt"]

@@ -129,6 +129,7 @@ def test_the_store_is_never_written(store, tmp_path):
         lambda: tune("ollama:base", inside),
         lambda: tune("ollama:base", tmp_path / "x.gguf", modelfile=inside),
         lambda: tune("ollama:base", tmp_path / "x.gguf", checkpoint_dir=inside),
+        lambda: tune("ollama:base", tmp_path / "x.gguf", tensorboard=inside),
         lambda: nbllm.convert("ollama:base", inside, nbllm.ConvertSettings(to="hf")),
     ):
         with pytest.raises(nbllm.NbllmError, match="Ollama's own folder"):

@@ -25,6 +25,7 @@ KERNELS = Registry()
 implements = KERNELS.implements
 
 THREADS = 256
+NEWEST_PTX = (9, 0)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -80,7 +81,7 @@ class kernel:
         def build() -> bytes:
             announce_compiling()
             try:
-                return assemble(self.ptx(min(capability, (9, 0))), capability)[0]
+                return assemble(self.ptx(min(capability, NEWEST_PTX)), capability)[0]
             except Exception as error:  # three libraries are at work, each with errors of its own
                 cause = str(error).strip().partition("\n")[0]
                 raise CardError(f"The CUDA packages could not compile {self.name} ({cause})") from error

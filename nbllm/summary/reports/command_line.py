@@ -2,10 +2,10 @@
 
 import json
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from nbllm.printing import shell_words
 from nbllm.settings import PathLike
 from nbllm.settings.base import Settings, options_of
 
@@ -64,4 +64,4 @@ def command_line(
 ) -> str:
     data_flag = "-bf" if getattr(settings, "verbatim", False) else "-f"
     words = ["nbllm", command, "-m", _word(model), *(x for each in sources for x in (data_flag, _word(each)))]
-    return shlex.join([*words, *(("-o", _word(output)) if output else ()), *_flags(settings)])
+    return shell_words([*words, *(("-o", _word(output)) if output else ()), *_flags(settings)])
