@@ -10,6 +10,8 @@ MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m
 MODELS |= {"instruct-f32": (f"{SMOLLM}-Instruct", "f32"), "instruct-q4": (f"{SMOLLM}-Instruct", "q4_k_m")}
 MODELS |= {"instruct-q4_0": (f"{SMOLLM}-Instruct", "q4_0"), "1b-q4": ("1b", "q4_k_m")}
 MODELS |= {"distilgpt2": ("distilbert/distilgpt2", "f32")}
+MODELS |= {"135m-bf16": ("135m", "bf16"), "1b-bf16": ("1b", "bf16")}
+MODELS |= {"tiny-bf16": ("tiny", "bf16"), "tiny-q4": ("tiny", "q4_0")}
 
 
 def model_in(folder, name):

@@ -1,7 +1,7 @@
 """The work of nbllm's commands, in transformers.
 
-Arguments: finetune, compiled or captured (the same under torch.compile, or as a CUDA graph), lora, perplexity
-or generate; a hub id or one of nbllm's presets; the device, context and steps; and f32, autocast or bf16.
+Arguments: finetune, lora, perplexity or generate; a hub id or one of nbllm's presets; the device, context and
+steps; and f32, autocast or bf16.
 """
 
 import json
@@ -52,27 +52,37 @@ def generate(model, tokens):
     return {"tokens_per_s": (tokens - 1) / (clock[-1] - clock[1]), "peak_memory_mib": peak_memory() / 2**20}
 
 
-def prepare(job, name, device, context, precision="f32"):
-    """The vocabulary's size, and a function that does the job on one window."""
+def cross_entropy(logits, targets):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def prepare(job, name, device, context, precision, mode):
+    """The vocabulary's size, and a function that does the job on a batch of windows."""
     with torch.device(device):  # only here, as it slows every call
         model = load(name).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    if job == "compiled":
-        model.compile()
+    loss_of = cross_entropy
+    if "compiled" in mode:
+        torch.compiler.reset()
+        loss_of = torch.compile(cross_entropy, dynamic=False)
+        for layer in model.model.layers:  # they share one compilation, where the whole model takes minutes
+            layer.compile(dynamic=False)
     if job == "lora":
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapter)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0, fused=True, capturable=job == "captured")
+    is_captured = "captured" in mode
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0, fused=True, capturable=is_captured)
     scored = context // 2 - 1 if job == "perplexity" else context
 
-    def step(window):
+    def step(windows):
         with (
             torch.inference_mode(job == "perplexity"),
-            torch.autocast(device, torch.bfloat16, precision == "autocast", cache_enabled=job != "captured"),
+            torch.autocast(device, torch.bfloat16, precision == "autocast", cache_enabled=not is_captured),
         ):
-            logits = model(window[None, :-1], logits_to_keep=scored).logits[0]
-            loss = torch.nn.functional.cross_entropy(logits.float(), window[-scored:])
+            logits = model(windows[:, :-1], logits_to_keep=scored).logits
+            loss = loss_of(logits, windows[:, -scored:])
         del logits
         if job != "perplexity":
             loss.backward()
@@ -104,19 +114,20 @@ def captured(step, window):
     return replay
 
 
-def measure(job, name, device, context, steps, precision="f32"):
+def measure(job, name, device, context, steps, precision="f32", mode="eager", windows=1):
+    """The mode is eager, or else names compiled (with torch.compile), captured (as a CUDA graph) or both."""
     if job == "generate":
         return generate(load(name), steps)
-    vocabulary, step = prepare(job, name, device, context, precision)
-    windows, clock = torch.randint(vocabulary, (steps, context + 1), device=device), []
-    if job == "captured":
-        step = captured(step, windows[0].clone())
-    for window in windows:
-        step(window).item()  # waits for a GPU, as nbllm does at the end of a step
+    vocabulary, step = prepare(job, name, device, context, precision, mode)
+    batches, clock = torch.randint(vocabulary, (steps, windows, context + 1), device=device), []
+    if "captured" in mode:
+        step = captured(step, batches[0].clone())
+    for batch in batches:
+        step(batch).item()  # waits for a GPU, as nbllm does at the end of a step
         clock.append(time.perf_counter())
         end_step()
     return {
-        "tokens_per_s": context / median_step(clock),
+        "tokens_per_s": windows * context / median_step(clock),
         "peak_memory_mib": (torch.cuda.max_memory_allocated() if device == "cuda" else peak_memory()) / 2**20,
     }
 

@@ -12,7 +12,7 @@ from tests.benchmarks.feedback_job import PRECISIONS
 from tests.benchmarks.models import model_in
 from tests.benchmarks.test_answers import ORDINARY
 from tests.benchmarks.test_quantizing import timed
-from tests.peers.test_guides import follow
+from tests.peers.test_guides import LONG_GUIDE, follow, installed  # noqa: F401  (a fixture)
 from tests.peers.tools import llama_server
 from tests.support import PAIRS, QUESTIONS, ROOT, chat, run
 
@@ -40,8 +40,8 @@ def shares_in_llama_cpp(folder, rule):
     return before, after
 
 
-def test_the_guide(tmp_path):
-    follow(tmp_path, "teach-a-preference-or-a-rule")
+def test_the_guide(installed, tmp_path):  # noqa: F811
+    follow(installed, tmp_path, LONG_GUIDE)
 
 
 def test_dpo_shows_in_llama_cpp(folder):
@@ -61,8 +61,9 @@ def test_grpo_learns_a_rule(folder):
 @pytest.mark.parametrize("model", ["instruct-q4", "instruct-f32"])
 @pytest.mark.parametrize("objective", ["dpo", "orpo", "kto", "grpo"])
 def test_the_default_rates_learn(folder, objective, model):
-    data = REWARD if objective == "grpo" else f"-f {PAIRS}"
-    flags = f"{data} --objective {objective} --steps 20 -val-split 0.1 --eval-every 0 --no-general-check"
+    # The reward is rare at first, so GRPO's first 20 steps may teach nothing.
+    data = f"{REWARD} --steps 40" if objective == "grpo" else f"-f {PAIRS} --steps 20"
+    flags = f"{data} --objective {objective} -val-split 0.1 --eval-every 0 --no-general-check"
     assert tuned(folder, model, flags)[0]["verdict"] == "better"
 
 

@@ -1,5 +1,6 @@
 """Real processes that are interrupted or killed, and then resumed."""
 
+import ctypes
 import json
 import os
 import random
@@ -26,7 +27,7 @@ system = ctypes.windll.kernel32
 system.FreeConsole()
 assert system.AttachConsole(process)
 event = signal.CTRL_C_EVENT if number == signal.SIGINT else signal.CTRL_BREAK_EVENT
-assert system.GenerateConsoleCtrlEvent(event, 0)
+print(system.GenerateConsoleCtrlEvent(event, 0))
 """
 TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 -ngl 0 --schedule cosine -lr 1e-3"
 KILLS = int(os.environ.get("NBLLM_TEST_KILLS", "2"))
@@ -35,16 +36,24 @@ KILLS = int(os.environ.get("NBLLM_TEST_KILLS", "2"))
 def started(line, until):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     own_console = subprocess.CREATE_NO_WINDOW if WINDOWS else 0
+    if WINDOWS:  # a child inherits it if this process ignores Ctrl-C
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     process = subprocess.Popen([*NBLLM, *shlex.split(line)], creationflags=own_console, **pipes)
     next(notice for notice in process.stderr if until in notice)
     return process
 
 
-def send(process, number):
-    if WINDOWS:
-        run(sys.executable, "-c", PRESSING, process.pid, int(number))
-    else:
-        process.send_signal(number)
+def stopped(process, number):
+    """What it prints from then on."""
+    try:
+        if not WINDOWS:
+            process.send_signal(number)
+        elif not int(run(sys.executable, "-c", PRESSING, process.pid, int(number))):
+            assert number == signal.SIGBREAK
+            pytest.skip("Wine cannot send Ctrl-Break")
+        return process.communicate(timeout=120)
+    finally:
+        process.kill()
 
 
 @pytest.mark.parametrize(
@@ -53,8 +62,7 @@ def send(process, number):
 def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, code):
     line = f"{TUNE} --steps 1000000 --json"
     with started(line, until="step 1/") as process:
-        send(process, number)
-        stdout, stderr = process.communicate()
+        stdout, stderr = stopped(process, number)
     result = json.loads(stdout)
     assert (process.returncode, result["status"], result["output"]) == (code, "cancelled", None)
     assert f"add --resume --steps {result['steps']}." in stderr
@@ -64,8 +72,7 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, 
 def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
     line = f"quantize -m '{TINY}' -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
     with started(line, until="step 1/") as process:
-        send(process, signal.SIGINT)
-        stderr = process.communicate()[1]
+        stderr = stopped(process, signal.SIGINT)[1]
     assert process.returncode == 130
     assert "Stopped. No result was written, and out.gguf.checkpoints has a checkpoint of step" in stderr
     flags = re.search(r"add (--resume --steps \d+)\.", stderr)[1]

@@ -76,6 +76,8 @@ def test_a_busy_rank_is_not_taken_for_a_lost_one():
 
 @pytest.mark.parametrize("target", ["one rank", "mpiexec"])
 def test_a_signal_stops_all_at_one_step(target):
+    if IS_OPEN_MPI and target == "mpiexec":
+        pytest.skip("Open MPI's launcher kills its ranks before they can stop")
     process = nbllm_on(*[f"{LONG} --json"] * 2)
     wait_for_steps(process, 3)
     (process if target == "mpiexec" else rank_of(process, 1)).send_signal(signal.SIGTERM)

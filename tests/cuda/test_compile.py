@@ -14,7 +14,8 @@ needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, 
 #: Turing, Ampere, Hopper and Blackwell. The other cards of those families run with -m other_processors.
 CAPABILITIES = [(7, 5), (8, 0), (9, 0), (12, 0)]
 CAPABILITIES += [
-    pytest.param(each, marks=pytest.mark.other_processors) for each in [(8, 6), (8, 9), (10, 0), (10, 3), (12, 1)]
+    pytest.param(each, marks=pytest.mark.other_processors)
+    for each in [(8, 6), (8, 9), (10, 0), (10, 3), (12, 1)]
 ]
 
 
