@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,7 +50,19 @@ class Claim:
         else:
             self._remove_partial_files()
         if self._target.is_file():
+            self._require_replaceable()
             log.info("%s exists already, and will be replaced.", self.path)
+
+    def _require_replaceable(self) -> None:
+        """Windows replaces no file that is open, which a run would otherwise learn only at its end."""
+        if sys.platform == "win32":
+            try:
+                self._target.replace(self._target)
+            except PermissionError:
+                raise NbllmError(
+                    f"Cannot write {self.path}: it is read-only, or a program such as a server has it open. "
+                    "Close that program, or choose another name."
+                ) from None
 
     def _remove_partial_files(self) -> None:
         pattern = f"{glob.escape(_hidden_name(self._target))}.{'[0-9a-f]' * 8}.part"

@@ -1,6 +1,7 @@
 """The files of the job that is running. Outside a job, nothing is claimed or watched."""
 
 import contextvars
+import gc
 import mmap
 import os
 import sys
@@ -65,10 +66,18 @@ def _naming_the_cause() -> Iterator[None]:
     require_unchanged()
 
 
+def _unmap_unused_files() -> None:
+    """Windows neither replaces nor deletes a mapped file, and a cycle of references can keep a map alive."""
+    if sys.platform == "win32" and _CURRENT.get() is None:
+        gc.collect()
+
+
 @contextmanager
 def job(dry_run: bool = False) -> Iterator[None]:
     """It decorates each public function. A job that fails says which of its outputs it wrote."""
+    _unmap_unused_files()  # those of a job that failed
     with _Job(dry_run) as running, bus_errors.outliving_truncation():
+        running.callback(_unmap_unused_files)
         running.callback(_CURRENT.reset, _CURRENT.set(running))
         try:
             with _naming_the_cause():

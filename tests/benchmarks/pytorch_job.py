@@ -1,7 +1,7 @@
 """The work of nbllm's commands, in transformers.
 
 Arguments: finetune, lora, perplexity or generate; a hub id or one of nbllm's presets; the device, context and
-steps; and f32, autocast or bf16.
+steps; f32, autocast or bf16; and the mode.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Whole jobs on real models, in turn with each peer: pytest -s tests/benchmarks/test_end_to_end.py
 
-Speeds and ratios are printed as a median and its quartiles.
+A speed is printed as a median and its quartiles.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import pytest
 from nbllm.backends.cpu.micro_kernels import has_products
 from nbllm.backends.cpu.target import FEATURES
 from tests.benchmarks.models import MODELS, command, model_in
-from tests.benchmarks.turns import alternate, in_turns, ratios, spread
+from tests.benchmarks.turns import alternate, in_turns, speedup, spread
 from tests.peers.tools import import_peer, llama_program
 from tests.support import NBLLM, run
 
@@ -34,10 +34,10 @@ def ours(model=None, **settings):
     return start
 
 
-def pytorch(variant=None, precision="f32", **environment):
+def pytorch(mode="eager", precision="f32", **environment):
     def start(processes, _, job, model, context):
         import_peer("transformers")
-        arguments = variant or job, MODELS[model][0], "cpu", context, ROUNDS + 1, precision
+        arguments = job, MODELS[model][0], "cpu", context, ROUNDS + 1, precision, mode
         return in_turns(processes, "tests.benchmarks.pytorch_job", arguments, context, **environment)
 
     return start
@@ -86,7 +86,7 @@ def test_speed(benchmark, folder, name):
     own = speeds["nbllm"]
     print(f"\n{name}:")
     for who, theirs in speeds.items():
-        gains = (f"{spread(ratios(theirs, speeds[peer]), 2)}× {peer}" for peer in peers if who not in peers)
+        gains = (f"{speedup(theirs, speeds[peer])}× {peer}" for peer in peers if who not in peers)
         print(f"  {who}: {spread(theirs, 0)} tokens/s", *gains, sep="; ")
     assert len(own) == ROUNDS
 

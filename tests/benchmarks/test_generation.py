@@ -10,7 +10,7 @@ from nbllm.generation.sampling import Sampler
 from nbllm.models.loading import open_model
 from nbllm.models.weights import Weights
 from tests.benchmarks.models import command, model_in
-from tests.benchmarks.turns import alternate, ratios, spread
+from tests.benchmarks.turns import alternate, speedup, spread
 from tests.peers.tools import import_peer, llama_program
 from tests.support import ROOT, SMOLLM, run
 
@@ -20,7 +20,7 @@ TOKENS, ROUNDS = 64, 5
 def report(speeds, *pairs):
     print("\n" + "; ".join(f"{who} {spread(each, 1)}" for who, each in speeds.items()))
     for ours, theirs in pairs:
-        print(f"  {ours} is {spread(ratios(speeds[ours], speeds[theirs]), 2)}× {theirs}")
+        print(f"  {ours} is {speedup(speeds[ours], speeds[theirs])}× {theirs}")
     assert min(map(min, speeds.values())) > 0
 
 

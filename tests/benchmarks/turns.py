@@ -66,3 +66,9 @@ def spread(values, digits):
 
 def ratios(ours, theirs):
     return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def speedup(ours, theirs):
+    """The quotient of the median speeds, and the quartiles of the single rounds' ratios."""
+    low, _, high = statistics.quantiles(ratios(ours, theirs), method="inclusive")
+    return f"{statistics.median(ours) / statistics.median(theirs):.2f} ({low:.2f}-{high:.2f})"

@@ -139,7 +139,7 @@ def test_streams_and_pipes(samples, chat_model, expected):
 
 
 def test_flags_override_format_kind_and_fields(samples, tmp_path, expected):
-    (tmp_path / "data").write_text(table(["Query Text", "sql"]))
+    (tmp_path / "data").write_text(table(["Query Text", "sql"]), "utf-8")
     assert samples(tmp_path / "data") is None
     assert (
         tokens(samples(tmp_path / "data", fields={"prompt": "query text", "completion": "SQL"})) == expected

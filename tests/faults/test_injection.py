@@ -3,6 +3,7 @@
 A case gets one of the errors, chosen by a seed. With NBLLM_TEST_ALL_FAULTS=1, it gets each of them.
 """
 
+import gc
 import os
 import random
 import shutil
@@ -67,14 +68,18 @@ def test_a_run_gives_its_result_or_a_message_and_can_be_repeated(nbllm, tmp_path
             keep_only(inputs)
             with Faults(tmp_path, place, code).active() as faults:
                 run = nbllm(line, code=None)
+            exit_code, said = run.exit_code, run.stderr
+            del run  # its traceback keeps files mapped, which Windows then cannot replace
+            if os.name != "posix":
+                gc.collect()
             assert len(faults.operations) > place, case
-            if run.exit_code:
-                assert (run.exit_code, run.stderr.splitlines()[-1][:7]) == (1, "Error: "), case
+            if exit_code:
+                assert (exit_code, said.splitlines()[-1][:7]) == (1, "Error: "), case
                 assert results().items() <= expected.items(), case
                 has_checkpoint = any(Path().glob("*/latest.checkpoint"))
                 assert ("Resuming after step" in nbllm(line).stderr) == has_checkpoint, case
             assert results() == expected, case
-            endings["message" if run.exit_code else "result"] += 1
+            endings["message" if exit_code else "result"] += 1
     record_property("endings", dict(endings))
     print(job, dict(endings))
     assert endings["message"]

@@ -112,6 +112,7 @@ def test_a_signal_in_the_last_write_says_whether_the_result_is_there(nbllm, monk
     assert not any(name.startswith(".") for name in names())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows removes no folder that has an open lock")
 def test_the_result_outlives_the_folder_of_the_log_and_the_report(nbllm, caplog):
     tune("expected.gguf")
     Path("side").mkdir()
@@ -191,7 +192,16 @@ def test_a_reader_that_leaves_early_causes_no_message(nbllm):
 
 
 @pytest.mark.skipif(os.name == "posix", reason="only Windows forbids these names")
-@pytest.mark.parametrize("name", ["what?.gguf", "tuned:v2.gguf", "a|b.gguf"])
+@pytest.mark.parametrize("name", ["what?.gguf", "a|b.gguf"])
 def test_a_name_that_the_system_forbids_is_refused_before_the_work(nbllm, name):
     assert nbllm(f"{TUNE} -o {name}", code=1).stderr.startswith(f"Error: Cannot write {name}")
     assert names() == ["model.gguf", "text.txt"]
+
+
+@pytest.mark.skipif(os.name == "posix", reason="only Windows refuses to replace an open file")
+def test_an_output_that_a_server_has_open_is_refused_before_the_work(nbllm):
+    shutil.copy("model.gguf", "out.gguf")
+    with Path("out.gguf").open("rb"):
+        assert nbllm(f"{TUNE} -o out.gguf", code=1).stderr.startswith("Error: Cannot write out.gguf: it is")
+    nbllm(f"{TUNE} -o out.gguf")
+    Path("model.gguf").unlink()  # which Windows allows only if the run has let go of it

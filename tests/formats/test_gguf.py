@@ -109,12 +109,13 @@ def test_a_foreign_file_is_named_for_what_it_is(tmp_path, content, message):
 def test_a_corrupted_header_loads_or_is_refused_cleanly(tmp_path, small_model):
     whole, random = small_model.read_bytes(), np.random.default_rng(0)
     header_size, loaded = gguf.GGUFReader(small_model).data_offset, 0
-    for _ in range(600):
+    for case in range(600):
         damaged = bytearray(whole)
         damaged[random.integers(header_size)] = random.choice([0, 1, 2, 9, 65, 127, 255])
-        (tmp_path / "model.gguf").write_bytes(damaged)
+        path = tmp_path / f"{case}.gguf"  # the last one may still be mapped
+        path.write_bytes(damaged)
         with contextlib.suppress(NbllmError):
-            model = read_gguf(tmp_path / "model.gguf")
+            model = read_gguf(path)
             embedding = Body(Weights(model), 4).weights["token_embd.weight"]
             assert Tokenizer(model).encode("Some  text.").max() < embedding.shape[0]
             loaded += 1

@@ -71,7 +71,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         route = route[route[0] == "datasets" :]
         repository, body = self.server.root.joinpath(*route[2 * is_api :][:2]), None
         if is_api and repository.is_dir() and route[2:]:
-            files = [str(x.relative_to(repository)) for x in repository.rglob("*") if x.is_file()]
+            files = [x.relative_to(repository).as_posix() for x in repository.rglob("*") if x.is_file()]
             tree = [{"type": "file", "path": x, "size": 1, "oid": COMMIT} for x in files]
             about = {"id": "/".join(route[2:4]), "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}
             body = json.dumps(tree if "tree" in route else about).encode()

@@ -98,7 +98,9 @@ def test_a_bad_blob_is_named(store, problem):
     store.add(TINY)
     blob = store.folder / "blobs" / f"sha256-{hashlib.sha256(TINY.read_bytes()).hexdigest()}"
     blob.unlink() if problem == "is missing" else blob.write_bytes(b"GGUF")
-    with pytest.raises(nbllm.NbllmError, match=f"model blob {blob} {problem}. Run `ollama pull base`"):
+    with pytest.raises(
+        nbllm.NbllmError, match=re.escape(f"model blob {blob} {problem}. Run `ollama pull base`")
+    ):
         score("ollama:base")
 
 

@@ -133,7 +133,7 @@ def test_checks_and_functions_add_up_by_their_weights(reward, tmp_path):
     rows = [row | {"completion": "never written"} for row in PROMPTS]
     result = reward(rows, reward=rewards, steps=1, report=tmp_path / "page.html")
     assert result.reward.before == result.reward.after == 1.5
-    page = (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text("utf-8")
     assert page.count("After, reward 1.5") == 12 and "--reward contains:100" in page
 
 
