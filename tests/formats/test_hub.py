@@ -131,7 +131,7 @@ def command(hub, tmp_path):
     environment = {
         key: value
         for key, value in os.environ.items()
-        if not key.startswith("HF_") and "proxy" not in key.lower()
+        if key == "HF_HUB_DISABLE_SYMLINKS" or not (key.startswith("HF_") or "proxy" in key.lower())
     }
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
 
@@ -139,7 +139,7 @@ def command(hub, tmp_path):
         hub.requests.clear()
         hub.downloads.clear()
         line = [*NBLLM, *map(str, words)]
-        return subprocess.run(line, capture_output=True, text=True, env=environment, cwd=tmp_path)
+        return subprocess.run(line, capture_output=True, encoding="utf-8", env=environment, cwd=tmp_path)
 
     return call
 
