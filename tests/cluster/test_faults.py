@@ -14,6 +14,7 @@ import pytest
 
 import nbllm
 from nbllm import cluster, host
+from nbllm.cluster.heartbeat import timeout_seconds
 from nbllm.training.checkpoints.store import CheckpointStore
 from tests.cluster.launching import IS_OPEN_MPI, finish, nbllm_on, needs_mpi, on_ranks, start, wait_for_steps
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, TINY, edited, logged, run
@@ -62,6 +63,13 @@ def test_a_frozen_rank_ends_the_run_with_a_message_and_a_checkpoint():
     code, _, err = finish(process)
     assert code != 0 and "has heard nothing from rank 1" in err and "Traceback" not in err
     assert f"The checkpoint of step {steps_in_checkpoint():,} in out.gguf.checkpoints is intact." in err
+
+
+@pytest.mark.parametrize("value", ["2m", "-1", "1.5", "9" * 400])
+def test_a_bad_timeout_is_named(monkeypatch, value):
+    monkeypatch.setenv("NBLLM_MPI_TIMEOUT", value)
+    with pytest.raises(nbllm.NbllmError, match="it must be a number of seconds"):
+        timeout_seconds()
 
 
 def wait_for_a_busy_rank():
