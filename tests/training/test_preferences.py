@@ -236,7 +236,7 @@ def test_labelled_rows_are_paired_by_prompt_first():
 
 
 def test_with_nothing_or_one_label_held_out_there_is_no_verdict(prefer):
-    assert prefer(val_split=0).findings[0].startswith("Verdict: unclear. Nothing was held out")
+    assert prefer(val_split=0).findings[0].startswith("Verdict: unclear. No data was held out")
     result = prefer(LABELLED, objective="kto", val_file=LABELLED[::2])
     assert (result.preferences, "all have one label" in result.findings[0]) == (None, True)
 

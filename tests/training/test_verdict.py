@@ -50,7 +50,7 @@ def test_a_run_that_harms_is_worse(tune):
 
 
 @pytest.mark.parametrize(
-    ("val_split", "cause"), [(0.05, "too little held-out data"), (0, "Nothing was held out")]
+    ("val_split", "cause"), [(0.05, "too little held-out data"), (0, "No data was held out")]
 )
 def test_without_enough_data_there_is_no_telling(tune, val_split, cause):
     result = tune(steps=10, learning_rate=1e-2, val_split=val_split)
