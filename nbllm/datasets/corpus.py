@@ -179,7 +179,7 @@ def _mapped(files: Sequence[DataFile], reader: SampleReader, on_reading: OnReadi
         try:
             return _cached(folder / f"{_key(files, reader)}.tokens", files, reader, on_reading)
         except WriteError as error:
-            log.warning("%s The tokens are not cached.", error)
+            log.warning("%s The tokens are not cached.", str(error))
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         _write(file, files, reader, on_reading if is_large else None)
         return MappedFile(file)

@@ -124,7 +124,7 @@ class _Opener:
                 files.append(self._file(str(folder / name), folder / name, split))
             except BinaryFileError as error:
                 if suffix_of(name) in _DATA_SUFFIXES:
-                    log.warning("%s It is left out.", error)
+                    log.warning("%s It is left out.", str(error))
                 skipped.append(f"{folder / name} (binary)")
         if skipped:
             log.info("Skipped %s.", some_of(skipped))

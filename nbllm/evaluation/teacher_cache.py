@@ -60,7 +60,7 @@ class TeacherCache:
                     raise NbllmError(f"{path}: it is damaged: its states are not of the teacher's width.")
             return snapshot.names
         except NbllmError as error:
-            log.warning("%s The teacher computes those states again.", error)
+            log.warning("%s The teacher computes those states again.", str(error))
             return []
 
     def holds(self, segments: Sequence[Segment]) -> bool:

@@ -37,7 +37,7 @@ def side_output() -> Iterator[None]:
     try:
         yield
     except WriteError as error:
-        log.warning("%s The run goes on without it.", error)
+        log.warning("%s The run goes on without it.", str(error))
 
 
 def _is_same_file(other: object, target: Path) -> bool:

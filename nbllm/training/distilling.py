@@ -181,7 +181,8 @@ class Distillation:
                 tensors = {name: snapshot.tensor(name, plain.tensors[name]) for name in self._task.changed}
                 return replace(plain, tensors=plain.tensors | tensors)
         except NbllmError as error:
-            log.warning("%s The model is rounded again.", error)
+            # As text, since a stored error would keep the file mapped, and Windows could not replace it.
+            log.warning("%s The model is rounded again.", str(error))
             return None
         if self._resumed:
             raise NbllmError(
@@ -195,6 +196,7 @@ class Distillation:
         if (model := self._cached(source)) and may_reuse:
             log.info("The rounding is taken from %s.", self._store.rounded)
             return model
+        del model  # it maps the file that is about to be replaced
         self._store.claim(create=True)
         check_space(self._store.rounded, self._task.plain.nbytes)
         tensors = round_model().tensors

@@ -49,7 +49,9 @@ class Log(ABC):
             self._lines_written = len(lines)
         except WriteError as error:
             if not self._has_failed:
-                log.warning("%s The run goes on, and writes the whole log if that becomes possible.", error)
+                log.warning(
+                    "%s The run goes on, and writes the whole log if that becomes possible.", str(error)
+                )
             self._lines_written = 0
             self._has_failed = True
 

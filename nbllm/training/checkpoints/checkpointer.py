@@ -46,7 +46,7 @@ def affordable_interval(
         way_out = "Give --checkpoint-dir on another disk"
         if settings.asks_for_checkpoints or settings.keep_best:
             raise NbllmError(f"{error} {way_out}, or do without.") from None
-        log.warning("%s So it goes on without regular checkpoints. %s to have them.", error, way_out)
+        log.warning("%s So it goes on without regular checkpoints. %s to have them.", str(error), way_out)
         return 0
     return DEFAULT_INTERVAL if settings.checkpoint_every is None else settings.checkpoint_every
 
@@ -102,7 +102,7 @@ class Checkpointer:
         try:
             self.save()
         except WriteError as error:
-            log.warning("%s The run goes on, and tries again when the next checkpoint is due.", error)
+            log.warning("%s The run goes on, and tries again when the next checkpoint is due.", str(error))
             self._timer.restart()
 
     def save(self, finished: bool = False) -> None:
@@ -187,4 +187,4 @@ class Checkpointer:
             else:
                 self._store.discard()
         except WriteError as error:
-            log.warning("%s The result itself is written.", error)
+            log.warning("%s The result itself is written.", str(error))

@@ -1,6 +1,8 @@
 """A run's checkpoint folder: the latest state, the best weights that it or the run refers to, and caches."""
 
 import functools
+import gc
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -107,6 +109,14 @@ class CheckpointStore:
             with suppress(OSError):  # one that stays only takes space
                 for path in (*self.folder.glob(teacher_cache.PATTERN), self.rounded):
                     path.unlink(missing_ok=True)
+            if os.path.lexists(self.rounded):  # Windows keeps it while the job has it mapped
+                custody.at_exit(self._discard_rounded)
+
+    def _discard_rounded(self) -> None:
+        gc.collect()
+        with suppress(OSError):
+            self.rounded.unlink()
+            self.folder.rmdir()
 
     def _best(self, step: int) -> Path:
         return self.folder / f"best-{step}.checkpoint"
