@@ -22,7 +22,7 @@ from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, stored_bytes
 from tests.training.test_teacher import cancel_at
 
 ROUND = QuantizeSettings(type="q4_0", context=64, val_file=HARBOUR, chunks=2)
-DISTIL = replace(ROUND, steps=30, learning_rate=2e-3)
+DISTIL = replace(ROUND, steps=60, learning_rate=2e-3)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -63,11 +63,11 @@ def test_it_improves_on_rounding_and_changes_only_scales_and_norms(both):
     assert distilled.distillation.kl_divergence_before == pytest.approx(rounded.kl_divergence, rel=1e-3)
     assert_is_what_was_trained(distilled)
     assert distilled.kl_divergence < 0.95 * rounded.kl_divergence
-    assert distilled.findings[0].startswith("Distilled for 30 steps. Held-out KL divergence: ")
+    assert distilled.findings[0].startswith("Distilled for 60 steps. Held-out KL divergence: ")
     assert (distilled.size_bytes, codes(distilled.output)) == (rounded.size_bytes, codes(rounded.output))
     ours, theirs = stored_bytes(distilled.output), stored_bytes(rounded.output)
     assert [name for name in ours if ours[name] == theirs[name]] == ["token_embd.weight"]
-    assert sorted(path.name for path in Path(rounded.output).parent.iterdir()) == ["0", "30"]
+    assert sorted(path.name for path in Path(rounded.output).parent.iterdir()) == ["0", "60"]
 
 
 def test_it_is_never_worse_than_rounding_alone(tmp_path, both):
@@ -119,7 +119,7 @@ def test_the_first_steps_are_on_windows_that_the_rounding_has_not_seen(tmp_path,
     monkeypatch.setattr(
         Distillation, "weights", lambda self, done, x, run: weights(self, done, noting(trained, x), run)
     )
-    nbllm.quantize(TINY, LIGHTHOUSE, tmp_path / "x", replace(DISTIL, chunks=25, seed=5))
+    nbllm.quantize(TINY, LIGHTHOUSE, tmp_path / "x", replace(DISTIL, steps=30, chunks=25, seed=5))
     assert (len(fitted), len(trained), fitted & trained) == (25, 30, set())
 
 
