@@ -132,7 +132,7 @@ def _load_or_compile(compile_kernel: Callable[[bool], Compiled], folder: Path) -
     except (numba.core.errors.NumbaError, OSError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
-        log.warning("The kernel cache in %s is damaged (%s); rebuilding it.", folder, error)
+        log.warning("The kernel cache in %s is damaged (%s); rebuilding it.", folder, str(error))
         shutil.rmtree(folder, ignore_errors=True)
         return compile_kernel(True)
 

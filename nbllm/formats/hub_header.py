@@ -57,5 +57,5 @@ def read_header(repository: str, file: str, listed: Collection[str]) -> ModelFil
     except NbllmError:
         raise
     except Exception as error:  # the download that follows says what is wrong, if anything is
-        log.debug("The header of %s could not be read ahead: %s", file, error)
+        log.debug("The header of %s could not be read ahead: %s", file, str(error))
         return None

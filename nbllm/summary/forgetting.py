@@ -59,7 +59,7 @@ def check_forgetting(
     try:
         prompts = general_prompts("check", served, tokenizer, inputs.settings, inputs.today)
     except RecordError as error:
-        log.info("The check for forgetting is skipped, as a plain question cannot be asked: %s.", error)
+        log.info("The check for forgetting is skipped, as a plain question cannot be asked: %s.", str(error))
         return None
     if len(prompts := _affordable(prompts, inputs, history)) < LEAST_UNITS:
         log.info(
