@@ -15,7 +15,7 @@ from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.training.distributed import Exchange
-from tests.benchmarks.turns import alternate, ratios, spread
+from tests.benchmarks.turns import alternate, speedup, spread
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import SMOLLM, logged, public_data
 
@@ -35,7 +35,7 @@ def test_two_ranks_beside_one(benchmark, tmp_path, method):
         return 512 * ranks / statistics.median(logged(tmp_path / "log", "seconds")[1:])
 
     speeds = alternate(benchmark, {"one": lambda: speed(1), "two": lambda: speed(2)}, ROUNDS)
-    gain = spread(ratios(speeds["two"], speeds["one"]), 2)
+    gain = speedup(speeds["two"], speeds["one"])
     print(
         f"\n{method}: one rank {spread(speeds['one'], 0)}, two {spread(speeds['two'], 0)} tokens/s; {gain}×"
     )
