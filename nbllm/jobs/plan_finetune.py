@@ -11,6 +11,7 @@ from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
+from nbllm.summary.one_file import check_one_file_fits, one_file_bytes
 from nbllm.training.inputs import Inputs
 from nbllm.training.objectives.preferences import LIKELIHOODS
 from nbllm.training.outputs import Outputs, result_bytes
@@ -41,7 +42,7 @@ class FinetunePlan:
     trainable_parameters: int
     #: From the first step to the verdict. None if a card is only assumed.
     estimated_seconds: float | None
-    #: All buffers, and the process around them. A teacher runs first, and counts if it needs more.
+    #: All buffers, and the process around them. A teacher or the closing rounding counts if it needs more.
     planned_memory_mib: float
     fits: bool
     #: How many tokens are processed at once. Fewer need less memory.
@@ -149,6 +150,14 @@ def _outline(
     steps, seconds = _steps_and_seconds(inputs, plan, teacher)
     if seconds is not None:
         seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
+    stages = (
+        plan.planned_bytes,
+        teacher.planned_bytes if teacher else 0,
+        one_file_bytes(inputs, outputs, plan),
+    )
+    one_file_fits = cluster.current().on_first(
+        lambda: check_one_file_fits(inputs, outputs, plan, dry_run=True)
+    )
     return FinetunePlan(
         status="planned",
         output=str(outputs.result),
@@ -156,8 +165,8 @@ def _outline(
         tokens_trained=inputs.data.tokens_trained(steps),
         estimated_seconds=seconds,
         trainable_parameters=weights.trainable_parameters,
-        planned_memory_mib=max(plan.planned_bytes, teacher.planned_bytes if teacher else 0) / 2**20,
-        fits=plan.runs and (teacher is None or teacher.runs),
+        planned_memory_mib=max(stages) / 2**20,
+        fits=plan.runs and (teacher is None or teacher.runs) and one_file_fits,
         micro_batch_size=plan.work.body.rows,
         recompute=plan.work.recompute,
         devices=list(map(str, plan.placed.backends)),

@@ -28,6 +28,13 @@ PROCESS = "Python and kernels"
 EFFICIENT_ROWS = 512
 
 
+class SoftLimit(int):
+    """A `max_memory` for the work that follows a run, which a refusal would leave without its verdict.
+
+    That work keeps within the limit if it can, and otherwise runs in its leanest way.
+    """
+
+
 def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:
     """How many of the `available` windows may go through the model at once, in order of preference."""
 
@@ -84,6 +91,7 @@ class Budget:
         resident = host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
+        self._is_soft = isinstance(settings.max_memory, SoftLimit)
         own_share = host.available_memory() // cluster.current().local_size
         self._limit = settings.max_memory or resident + own_share
 
@@ -106,8 +114,11 @@ class Budget:
             return max(fitting, key=lambda plan: plan.placed.gpu_layers)
         return min(plans, key=lambda plan: (not plan.runs, plan.scarce_bytes))
 
+    def _allows(self, plan: Plan[Work]) -> bool:
+        return plan.runs or (self._is_soft and not plan.placed.refused)
+
     def refusal(self, plan: Plan[Work], suggestions: Callable[[], str]) -> str | None:
-        if plan.runs:
+        if self._allows(plan):
             return None
         if plan.placed.refused:
             return f"{plan.placed.shortage} {suggestions()}"
@@ -119,7 +130,7 @@ class Budget:
 
     def checked(self, plan: Plan[Work], suggestions: Callable[[], str]) -> Plan[Work]:
         """Tests any card that the plan uses, which may move the work to the CPU."""
-        if plan.runs:
+        if self._allows(plan):
             plan = self._weigh(plan.work, self.machine.tested(plan.work, plan.placed))
         if problem := self.refusal(plan, suggestions):
             raise NbllmError(problem)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 import numpy as np
@@ -25,7 +25,7 @@ from nbllm.generation.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress
-from nbllm.settings import GenerateSettings, ReadingSettings
+from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
 from nbllm.text.batches import Batch
 from nbllm.text.tokenizer import Tokenizer
@@ -51,6 +51,12 @@ class RoundingData:
     def is_narrow(self) -> bool:
         """Such data shows too few of a model's inputs. docs/quantizing.md has the measurements."""
         return self.has_replies or 2 * self.windows.lengths.sum() < ROUNDING_TOKENS
+
+    @property
+    def expected_tokens(self) -> int:
+        """About how many it will round with. A general prompt is about as long as its reply."""
+        general = MIXED_PROMPTS * 2 * REPLY_TOKENS if self.is_narrow else 0
+        return min(int(self.windows.lengths.sum()), ROUNDING_TOKENS) + general
 
 
 def read_rounding_data(
@@ -105,12 +111,13 @@ class GeneralText:
     mixed_exchanges: Exchanges | None
 
 
-def general_text(writer: ModelFile, data: RoundingData | None, threads: int) -> GeneralText:
+def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineSettings) -> GeneralText:
     """`writer` should be quantized, as all of it is in memory at once."""
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
     mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
-    settings = GenerateSettings(temperature=1, top_k=100, top_p=1, min_p=0, threads=threads, devices=())
+    on_cpu = GenerateSettings(threads=machine.threads, max_memory=machine.max_memory, devices=())
+    settings = replace(on_cpu, temperature=1, top_k=100, top_p=1, min_p=0)
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
     candidate = Candidate(writer.name, writer, Tuning())
     replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer, settings, samplers)

@@ -12,6 +12,7 @@ from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile
 from nbllm.graph.extent import follows_batch
 from nbllm.models.body import Body
+from nbllm.planning.budget import SoftLimit
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData, drawn_batches
 from nbllm.quantizing.layers import Quantizer, Task, require_storable
@@ -33,11 +34,18 @@ class Rounded:
     tokens: int
 
 
-def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:
+def rounding_bytes(body: Body, tokens: int, file_bytes: int) -> int:
+    """Both models' values for all the tokens, the widest layer's moments, and the file being made."""
     stages = stages_of(body)
     per_token = max(sum(x.nbytes for x in stage.kept if follows_batch(x)) for stage in stages) / body.rows
     widest = max(node.inputs[0].shape[1] for stage in stages for node in stage.products)
-    needed = math.ceil(2 * per_token * tokens) + MOMENT_COPIES * 4 * widest**2 + task.plain.nbytes
+    return math.ceil(2 * per_token * tokens) + MOMENT_COPIES * 4 * widest**2 + file_bytes
+
+
+def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:
+    if isinstance(limit, SoftLimit):  # the run compared the two before it trained
+        limit = None
+    needed = rounding_bytes(body, tokens, task.plain.nbytes)
     available = host.available_memory() if limit is None else max(0, limit - host.resident_memory())
     if needed > available:
         raise NbllmError(

@@ -13,6 +13,7 @@ from nbllm.evaluation.teacher import Divergences, Teacher
 from nbllm.models.body import Body
 from nbllm.models.loading import open_adapters, read_back
 from nbllm.models.weights import Tuning
+from nbllm.planning.budget import SoftLimit
 from nbllm.progress import OnProgress, Phase
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, base_of
@@ -32,8 +33,8 @@ class BeforeAndAfter:
     def __init__(self, inputs: Inputs, history: History, result: Path, rows: int) -> None:
         """`rows` is the run's micro-batch. No file is opened until its model is needed."""
         self._inputs, self._history, self._result = inputs, history, result
-        # They need less than the training did. Its limit would count the pages that it left mapped once more.
-        self.settings = replace(inputs.settings, max_memory=None, micro_batch_size=rows)
+        limit = SoftLimit(inputs.settings.max_memory) if inputs.settings.max_memory else None
+        self.settings = replace(inputs.settings, max_memory=limit, micro_batch_size=rows)
         self._passes: dict[Phase, tuple[Pass, Pass]] = {}
 
     @property

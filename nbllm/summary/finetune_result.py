@@ -9,6 +9,7 @@ from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.runtime.buffers import CPU
 from nbllm.summary.feedback import Preferences, Reward
 from nbllm.summary.merged_model import KeptAnswers, MergedModel
+from nbllm.summary.one_file import one_file_bytes
 from nbllm.summary.right_answers import RightAnswers
 from nbllm.summary.verdict import Judgement
 from nbllm.summary.written_model import describe_size
@@ -105,7 +106,7 @@ def result_of(
         val_loss_after=change.loss if change else None,
         best_step=history.judged.best_step,
         tokens_per_s=history.tokens_per_s,
-        planned_memory_mib=plan.planned_bytes / 2**20,
+        planned_memory_mib=max(plan.planned_bytes, one_file_bytes(inputs, outputs, plan)) / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, inputs.data.training),
         matmul=min(plan.placed.backends, key=lambda device: device.buffer_type is CPU).precision.training,

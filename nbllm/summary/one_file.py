@@ -5,22 +5,66 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from nbllm import host
+from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
 from nbllm.models.weights import Tuning
+from nbllm.planning.budget import PROCESS, Plan
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
+from nbllm.quantizing.model import rounding_bytes
+from nbllm.quantizing.stream import body_for
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.feedback import HeldOutFeedback
 from nbllm.summary.merged_model import MergedModel, Merging, write_merged
+from nbllm.training.checkpoints.store import first_values
 from nbllm.training.inputs import Inputs
 from nbllm.training.outputs import Outputs
+from nbllm.training.step import Step
+from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
+
+
+def one_file_bytes(inputs: Inputs, outputs: Outputs, plan: Plan[Step]) -> int:
+    """The memory of the process while it rounds. It is 0 if the run ends with no rounding."""
+    base, data = inputs.model, inputs.rounding_data
+    if outputs.merged and base.is_quantized:
+        file_bytes = base.nbytes
+    elif outputs.unrounded and outputs.out_type:
+        file_bytes = with_tensors(base, inputs.weights.export(first_values), outputs.out_type).nbytes
+    else:
+        return 0
+    body = body_for(base, data.context)
+    return plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
+
+
+def check_one_file_fits(inputs: Inputs, outputs: Outputs, plan: Plan[Step], dry_run: bool = False) -> bool:
+    """Whether the rounding will fit. It is asked before the training, which often needs less."""
+    needed, stated = one_file_bytes(inputs, outputs, plan), inputs.settings.max_memory
+    limit = stated or host.resident_memory() + host.available_memory()
+    if needed <= limit:
+        return True
+    problem = (
+        f"Rounding the result into one file needs about {format_bytes(needed)} of memory, "
+        f"and {'--max-memory is' if stated else 'it can have'} {format_bytes(limit)}."
+    )
+    if inputs.settings.merged is None:  # scripts rely on --modelfile and --out-type running in that memory
+        log.warning("%s The training comes first, and its result is kept in any case.", problem)
+        return False
+    problem += (
+        " Leave out --merged, and make the file afterwards with `nbllm merge --type same -f DATA --chunks N`."
+        " A lower N needs less memory."
+    )
+    if stated or not dry_run:  # a plan may be for a machine with more memory
+        raise NbllmError(problem)
+    log.warning("%s", problem)
+    return False
 
 
 def _write(
@@ -45,7 +89,8 @@ def _write(
         )
     elif data.held_out:  # --max-time may have left some of it unscored
         data = replace(data, held_out=models.windows("held-out"))
-    settings = RoundingSettings(threads=inputs.settings.threads, seed=inputs.settings.seed)
+    run = models.settings
+    settings = RoundingSettings(threads=run.threads, max_memory=run.max_memory, seed=run.seed)
     return write_merged(merging, output, data, settings, on_progress)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nbllm import host
 from nbllm.datasets.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.gguf_writer import write_gguf
@@ -63,7 +64,7 @@ def write_rounded(
     task, started = rounding.task, rounding.started or time.monotonic()
     distillation = Distillation(task, rounding.teacher, data, output, settings) if settings.steps else None
     require_roundable(task)
-    general = general_text(rounding.writer, data, settings.threads)
+    general = general_text(rounding.writer, data, settings)
 
     def rounded_model() -> ModelFile:
         rounded = round_model(task, data, general.mixed, settings, on_progress)
@@ -72,6 +73,7 @@ def write_rounded(
 
     if not (distillation and data):
         write_gguf(rounded_model(), output)
+        host.release_freed_memory()
         return RoundedFile(data, general.checked)
     may_reuse = not rounding.needs_statistics
     distilled = distillation.run(rounded_model, general.mixed_exchanges, started, on_progress, may_reuse)

@@ -103,8 +103,9 @@ class TrainingData:
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
         windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
         kind = " of plain text" if is_one_text else ""
+        more = f"{tokens[1]:,} more" if tokens[1] else "none"
         lines = [
-            f"The training data has {tokens[0]:,} tokens{kind}, and {tokens[1]:,} more are held out. "
+            f"The training data has {tokens[0]:,} tokens{kind}, and {more} are held out. "
             f"The run takes {self.steps:,} steps of {self.windows_per_step * windows.longest:,} tokens."
         ]
         if not is_one_text:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -151,3 +152,52 @@ def test_merged_needs_an_adapter_and_a_name_of_its_own(tmp_path, base):
     for taken in (base, tmp_path / "x"):
         with pytest.raises(NbllmError, match="would overwrite"):
             nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", replace(TUNE, merged=taken))
+
+
+@pytest.fixture
+def plan(tmp_path, base, monkeypatch):
+    """The process around the tensors counts as nothing."""
+    monkeypatch.setattr("nbllm.host.resident_memory", lambda: 0)
+    for name in ("LOADING_KERNELS", "COMPILING_KERNELS"):
+        monkeypatch.setattr(f"nbllm.planning.budget.{name}", 0)
+    return lambda **changes: nbllm.plan_finetune(base, LIGHTHOUSE, tmp_path / "x", replace(TUNE, **changes))
+
+
+def test_a_plan_covers_what_the_rounding_allocates(tmp_path, base, tuned, plan):
+    planned = plan(merged=tmp_path / "one.gguf").planned_memory_mib * 2**20
+    assert planned > 2 * plan().planned_memory_mib * 2**20
+    peaks = []
+
+    def watch(progress):
+        if progress.phase == "round":
+            peaks.append(tracemalloc.get_traced_memory()[1])
+
+    tracemalloc.start()
+    try:
+        settings = MergeSettings(context=128, val_file=HARBOUR)
+        nbllm.merge(base, tuned.output, tmp_path / "one.gguf", settings, text=LIGHTHOUSE, on_progress=watch)
+    finally:
+        tracemalloc.stop()
+    assert planned == pytest.approx(max(peaks), rel=0.25)
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_too_little_memory_for_merged_is_found_before_training(tmp_path, base, plan, monkeypatch, is_stated):
+    limit = math.ceil(plan().planned_memory_mib * 2**20)
+    if not is_stated:
+        monkeypatch.setattr("nbllm.host.available_memory", lambda: limit)
+        assert not plan(merged=tmp_path / "one.gguf").fits
+    settings = replace(TUNE, merged=tmp_path / "one.gguf", max_memory=limit if is_stated else None)
+    cause = "--max-memory is" if is_stated else "it can have"
+    with pytest.raises(NbllmError, match=rf"one file needs about .* {cause} .*nbllm merge .*--chunks"):
+        nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_modelfiles_rounding_may_exceed_the_limit_with_a_warning(tmp_path, base, plan, caplog):
+    limit = math.ceil(plan().planned_memory_mib * 2**20)
+    settings = replace(TUNE, steps=2, modelfile=tmp_path / "Modelfile", max_memory=limit)
+    result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)
+    assert "The training comes first" in caplog.text
+    assert result.planned_memory_mib * 2**20 > limit
+    assert types(result.merged) == types(base)

@@ -10,7 +10,12 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError, host
+from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.generation.generator import load_generator
+from nbllm.models.weights import Weights
+from nbllm.planning.budget import SoftLimit
+from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes
 from tests.support import LIGHTHOUSE, TINY, edited, weights_of
 
@@ -198,3 +203,15 @@ def test_memory_stays_flat_over_2000_steps(tune):
 
     tune(steps=2000, checkpoint_every=150, keep_best=True, threads=1, on_progress=note)
     assert resident[2000] - resident[200] < 8 * 2**20
+
+
+def test_the_checks_after_a_run_keep_within_its_limit_or_go_their_leanest_way(steady_process):
+    weights = Weights(read_gguf(TINY))
+
+    def slots(limit):
+        generator = load_generator(weights, 128, 16, MachineSettings(max_memory=limit), 64, quietly=True)
+        return generator.cache.rows // 128
+
+    assert [slots(SoftLimit(limit)) for limit in (2**30, 16 * 2**20, 1)] == [64, 16, 1]
+    with pytest.raises(NbllmError, match="needs at least"):
+        slots(1)
