@@ -29,10 +29,14 @@ EFFICIENT_ROWS = 512
 
 
 class SoftLimit(int):
-    """A `max_memory` for the work that follows a run, which a refusal would leave without its verdict.
+    """A `max_memory` for a job's side work, such as its checks, which must not be what makes it fail.
 
     That work keeps within the limit if it can, and otherwise runs in its leanest way.
     """
+
+    @classmethod
+    def of(cls, settings: MachineSettings) -> "SoftLimit | None":
+        return cls(settings.max_memory) if settings.max_memory else None
 
 
 def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:

@@ -24,6 +24,7 @@ from nbllm.generation.prompts import prompt_tokens
 from nbllm.generation.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning
+from nbllm.planning.budget import SoftLimit
 from nbllm.progress import OnProgress
 from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
@@ -116,7 +117,7 @@ def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineS
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
     mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
-    on_cpu = GenerateSettings(threads=machine.threads, max_memory=machine.max_memory, devices=())
+    on_cpu = GenerateSettings(threads=machine.threads, max_memory=SoftLimit.of(machine), devices=())
     settings = replace(on_cpu, temperature=1, top_k=100, top_p=1, min_p=0)
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
     candidate = Candidate(writer.name, writer, Tuning())

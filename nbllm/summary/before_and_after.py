@@ -33,8 +33,9 @@ class BeforeAndAfter:
     def __init__(self, inputs: Inputs, history: History, result: Path, rows: int) -> None:
         """`rows` is the run's micro-batch. No file is opened until its model is needed."""
         self._inputs, self._history, self._result = inputs, history, result
-        limit = SoftLimit(inputs.settings.max_memory) if inputs.settings.max_memory else None
-        self.settings = replace(inputs.settings, max_memory=limit, micro_batch_size=rows)
+        self.settings = replace(
+            inputs.settings, max_memory=SoftLimit.of(inputs.settings), micro_batch_size=rows
+        )
         self._passes: dict[Phase, tuple[Pass, Pass]] = {}
 
     @property
