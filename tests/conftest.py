@@ -93,3 +93,11 @@ def chat_model(tmp_path_factory):
         "tokenizer.chat_template": TEMPLATES["chatml"],
     }
     return edited(path, path, metadata)
+
+
+@pytest.fixture
+def steady_process(monkeypatch):
+    """The process around the tensors counts as nothing."""
+    monkeypatch.setattr("nbllm.host.resident_memory", lambda: 0)
+    for name in ("LOADING_KERNELS", "COMPILING_KERNELS"):
+        monkeypatch.setattr(f"nbllm.planning.budget.{name}", 0)

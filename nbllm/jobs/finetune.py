@@ -30,7 +30,7 @@ from nbllm.settings.training import WIDE_LORA_RATE
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.finetune_result import FinetuneResult, result_of
 from nbllm.summary.forgetting import check_forgetting
-from nbllm.summary.one_file import check_one_file_fits, write_one_file
+from nbllm.summary.one_file import check_one_file_fits, one_file_bytes, write_one_file
 from nbllm.summary.reports.command_line import command_line
 from nbllm.summary.rewards import HeldOutRewards
 from nbllm.summary.right_answers import check_replies
@@ -69,7 +69,7 @@ def finetune(
         started = time.monotonic()
         inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
         plan = plan_training(inputs, optimizer, settings)
-        ranks.on_first(lambda: check_one_file_fits(inputs, outputs, plan))
+        ranks.on_first(lambda: check_one_file_fits(one_file_bytes(inputs, outputs, plan), inputs.settings))
         prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
 
         history = History(settings, inputs.resumed)

@@ -150,13 +150,9 @@ def _outline(
     steps, seconds = _steps_and_seconds(inputs, plan, teacher)
     if seconds is not None:
         seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
-    stages = (
-        plan.planned_bytes,
-        teacher.planned_bytes if teacher else 0,
-        one_file_bytes(inputs, outputs, plan),
-    )
+    rounding = one_file_bytes(inputs, outputs, plan)
     one_file_fits = cluster.current().on_first(
-        lambda: check_one_file_fits(inputs, outputs, plan, dry_run=True)
+        lambda: check_one_file_fits(rounding, inputs.settings, dry_run=True)
     )
     return FinetunePlan(
         status="planned",
@@ -165,7 +161,7 @@ def _outline(
         tokens_trained=inputs.data.tokens_trained(steps),
         estimated_seconds=seconds,
         trainable_parameters=weights.trainable_parameters,
-        planned_memory_mib=max(stages) / 2**20,
+        planned_memory_mib=max(plan.planned_bytes, teacher.planned_bytes if teacher else 0, rounding) / 2**20,
         fits=plan.runs and (teacher is None or teacher.runs) and one_file_fits,
         micro_batch_size=plan.work.body.rows,
         recompute=plan.work.recompute,

@@ -39,6 +39,14 @@ class SoftLimit(int):
         return cls(settings.max_memory) if settings.max_memory else None
 
 
+def host_limit(settings: MachineSettings) -> tuple[int, str]:
+    """The bytes that this process may have, and the words that say so in a refusal."""
+    if settings.max_memory:
+        return settings.max_memory, f"--max-memory is {format_bytes(settings.max_memory)}"
+    limit = host.resident_memory() + host.available_memory() // cluster.current().local_size
+    return limit, f"it can have {format_bytes(limit)}"
+
+
 def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:
     """How many of the `available` windows may go through the model at once, in order of preference."""
 
@@ -96,8 +104,7 @@ class Budget:
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
         self._is_soft = isinstance(settings.max_memory, SoftLimit)
-        own_share = host.available_memory() // cluster.current().local_size
-        self._limit = settings.max_memory or resident + own_share
+        self._limit, self._limit_in_words = host_limit(settings)
 
     def _weigh(self, work: Work, placed: Placed) -> Plan[Work]:
         usage = placed.memory.usage
@@ -126,10 +133,9 @@ class Budget:
             return None
         if plan.placed.refused:
             return f"{plan.placed.shortage} {suggestions()}"
-        limit = "--max-memory is" if self._is_explicit else "it can have"
         return (
             f"This run needs at least {format_bytes(plan.on_host.total())} of memory "
-            f"({format_largest(plan.on_host)}), and {limit} {format_bytes(self._limit)}. {suggestions()}"
+            f"({format_largest(plan.on_host)}), and {self._limit_in_words}. {suggestions()}"
         )
 
     def checked(self, plan: Plan[Work], suggestions: Callable[[], str]) -> Plan[Work]:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nbllm import host
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.file_types import with_tensors
@@ -13,11 +12,12 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
 from nbllm.models.weights import Tuning
-from nbllm.planning.budget import PROCESS, Plan
+from nbllm.planning.budget import PROCESS, Plan, host_limit
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.model import rounding_bytes
 from nbllm.quantizing.stream import body_for
+from nbllm.settings import FinetuneSettings
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.feedback import HeldOutFeedback
@@ -44,24 +44,22 @@ def one_file_bytes(inputs: Inputs, outputs: Outputs, plan: Plan[Step]) -> int:
     return plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
 
 
-def check_one_file_fits(inputs: Inputs, outputs: Outputs, plan: Plan[Step], dry_run: bool = False) -> bool:
+def check_one_file_fits(needed: int, settings: FinetuneSettings, dry_run: bool = False) -> bool:
     """Whether the rounding will fit. It is asked before the training, which often needs less."""
-    needed, stated = one_file_bytes(inputs, outputs, plan), inputs.settings.max_memory
-    limit = stated or host.resident_memory() + host.available_memory()
+    limit, in_words = host_limit(settings)
     if needed <= limit:
         return True
     problem = (
-        f"Rounding the result into one file needs about {format_bytes(needed)} of memory, "
-        f"and {'--max-memory is' if stated else 'it can have'} {format_bytes(limit)}."
+        f"Rounding the result into one file needs about {format_bytes(needed)} of memory, and {in_words}."
     )
-    if inputs.settings.merged is None:  # scripts rely on --modelfile and --out-type running in that memory
+    if settings.merged is None:  # scripts rely on --modelfile and --out-type running in that memory
         log.warning("%s The training comes first, and its result is kept in any case.", problem)
         return False
     problem += (
         " Leave out --merged, and make the file afterwards with `nbllm merge --type same -f DATA --chunks N`."
         " A lower N needs less memory."
     )
-    if stated or not dry_run:  # a plan may be for a machine with more memory
+    if settings.max_memory or not dry_run:  # a plan may be for a machine with more memory
         raise NbllmError(problem)
     log.warning("%s", problem)
     return False

@@ -155,11 +155,7 @@ def test_merged_needs_an_adapter_and_a_name_of_its_own(tmp_path, base):
 
 
 @pytest.fixture
-def plan(tmp_path, base, monkeypatch):
-    """The process around the tensors counts as nothing."""
-    monkeypatch.setattr("nbllm.host.resident_memory", lambda: 0)
-    for name in ("LOADING_KERNELS", "COMPILING_KERNELS"):
-        monkeypatch.setattr(f"nbllm.planning.budget.{name}", 0)
+def plan(tmp_path, base, steady_process):
     return lambda **changes: nbllm.plan_finetune(base, LIGHTHOUSE, tmp_path / "x", replace(TUNE, **changes))
 
 

@@ -20,13 +20,6 @@ from nbllm.units import format_bytes
 from tests.support import LIGHTHOUSE, TINY, edited, weights_of
 
 
-@pytest.fixture
-def steady_process(monkeypatch):
-    monkeypatch.setattr("nbllm.host.resident_memory", lambda: 0)
-    for name in ("LOADING_KERNELS", "COMPILING_KERNELS"):
-        monkeypatch.setattr(f"nbllm.planning.budget.{name}", 0)
-
-
 def size(planned):
     return round(planned.planned_memory_mib * 2**20)
 
