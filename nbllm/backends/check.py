@@ -1,12 +1,13 @@
 """A quick test of every kernel of a back end against the CPU's, on small random inputs."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.dtypes import BLOCK_TYPES, Array, DType, byte_size, from_float32, to_float32
+from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32
 from nbllm.graph import experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
@@ -14,21 +15,27 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import Backend
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
-from nbllm.runtime.scheduler import Placement, schedule
+from nbllm.runtime.scheduler import Placement, Schedule, schedule
 
 TOLERANCE = 1e-4
-#: Attention rounds its own probabilities and their gradients, to bf16's eight bits.
-ROUNDED_TOLERANCE = 2**-7
 
 
-def _given(values: Array, dtype: DType = DType.F32) -> Tensor:
+def given(values: Array, dtype: DType = DType.F32) -> Tensor:
     stored = values.astype(np.int32) if dtype is DType.I32 else from_float32(values.astype(np.float32), dtype)
     return Tensor("given", values.shape, dtype, Role.WEIGHT, lambda: stored)
 
 
-def _two_samples(first: int, second: int, shared: int) -> list[Tensor]:
+def random_blocks(shape: Shape, dtype: DType) -> Tensor:
+    """Bytes below 64 keep every scale finite."""
+    blocks = np.random.default_rng(0).integers(
+        64, size=(shape[0], byte_size(shape[1:], dtype)), dtype=np.uint8
+    )
+    return Tensor("given", shape, dtype, Role.WEIGHT, blocks.copy)
+
+
+def two_samples(first: int, second: int, shared: int) -> list[Tensor]:
     """Attention's ranges for samples of so many rows. The second also sees the start of the first."""
-    return [_given(np.repeat([0, row], [first, second]), DType.I32) for row in (first, 0, shared)]
+    return [given(np.repeat([0, row], [first, second]), DType.I32) for row in (first, 0, shared)]
 
 
 def _applied(draw: Callable[..., Tensor], op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
@@ -42,10 +49,10 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     generator = np.random.default_rng(0)
 
     def normal(*shape: int, dtype: DType = DType.F32) -> Tensor:
-        return _given(generator.normal(size=shape), dtype)
+        return given(generator.normal(size=shape), dtype)
 
     def whole(*values: int) -> Tensor:
-        return _given(np.array(values), DType.I32)
+        return given(np.array(values), DType.I32)
 
     applied = functools.partial(_applied, normal)
     yield applied(ops.Copy(), normal(2, 300))
@@ -59,19 +66,22 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Linear(), tall, normal(68, 68), trained=2)
     yield applied(ops.Linear(), tall, normal(72, 68, dtype=DType.BF16))
     for dtype in BLOCK_TYPES:
-        # Bytes below 64 keep every scale finite.
-        blocks = generator.integers(64, size=(3, byte_size((256,), dtype)), dtype=np.uint8)
-        yield applied(
-            ops.Linear(), normal(2, 256), Tensor("given", (3, 256), dtype, Role.WEIGHT, blocks.copy)
-        )
+        for rows in (2, 5):
+            yield applied(ops.Linear(), normal(rows, 256), random_blocks((3, 256), dtype))
+    for dtype in (DType.F16, DType.BF16):
+        yield applied(ops.Linear(), normal(2, 28), normal(3, 28, dtype=dtype))
+    # A card has more kernels for Q4_K: for tall weights, for long rows, and for inputs that are not aligned.
+    yield applied(ops.Linear(), normal(1, 256), random_blocks((4100, 256), DType.Q4_K))
+    yield applied(ops.Linear(), normal(1, 4352), random_blocks((9, 4352), DType.Q4_K))
+    yield applied(ops.Linear(), normal(1, 257).columns(1, 257), random_blocks((3, 256), DType.Q4_K))
     quantized, graph = normal(2, 64, dtype=DType.Q4_1), Graph()
     rescaled = graph.apply(ops.Rescale(), quantized, factors := normal(2, 4), name="y")
     yield differentiate(graph, rescaled, normal(2, 64), [factors])[0]
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
     yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
     yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)
-    yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), _given(np.array([1, 0.1, 0.01])))
-    table = _given(np.array([[0.6, 0.6, -0.8, 0.8]]))
+    yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), given(np.array([1, 0.1, 0.01])))
+    table = given(np.array([[0.6, 0.6, -0.8, 0.8]]))
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)
     q, k, v = normal(35, 16), normal(35, 8), normal(35, 8)
     yield applied(
@@ -79,12 +89,12 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         q,
         k,
         v,
-        *_two_samples(5, 30, shared=3),
-        _given(np.array([0.1, 0.2])),
+        *two_samples(5, 30, shared=3),
+        given(np.array([0.1, 0.2])),
         trained=3,
     )
     graph, sinks, bounded = Graph(), normal(2), ops.Attention(8, 0.35, cap=1.5, has_sinks=True)
-    y = graph.apply(bounded, q, k, v, *_two_samples(5, 30, shared=0), sinks, name="y")
+    y = graph.apply(bounded, q, k, v, *two_samples(5, 30, shared=0), sinks, name="y")
     yield differentiate(graph, y, normal(*y.shape), [q, k, v, sinks])[0]
     for rows in (1, 3):
         yield applied(ops.CachedAttention(8, 0.35), whole(32), normal(rows, 16), k, v, whole(*[2] * rows))
@@ -94,7 +104,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(ops.Activation(curve, 0.5), normal(2, 70), normal(2, 70), trained=2)
     starts = whole(0, 0, 0, 3)
     yield applied(recurrent.Convolution(), normal(4, 70), normal(70, 3), starts, trained=2)
-    gates = (_given(generator.uniform(*span, (4, 2))) for span in ((-1, 0), (0, 1)))
+    gates = (given(generator.uniform(*span, (4, 2))) for span in ((-1, 0), (0, 1)))
     remembered = normal(4, 2), normal(4, 2), normal(4, 4), *gates
     yield applied(recurrent.DeltaRule(), *remembered, starts, trained=5)
     yield Graph([Node(recurrent.CachedDeltaRule(), (normal(4, 4), normal(2, 4)), (*remembered, whole(1)))])
@@ -120,7 +130,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         [Node(ops.Narrow(), (narrow,), (normal(2, 70),)), Node(ops.Widen(), (normal(2, 70),), (narrow,))]
     )
     # Rounding would magnify the last bit in which two devices differ, so here the arithmetic is exact.
-    inputs = _given(generator.integers(-9, 9, (2, 300))), _given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)
+    inputs = given(generator.integers(-9, 9, (2, 300))), given(np.array([1 / 64, 1, 1, 2, 4])), whole(5)
     for op, dtype in (
         (updates.Sgd(momentum=0.5), DType.BF16),
         (updates.AdamW(), DType.F32),
@@ -129,7 +139,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         weight = normal(2, 300, dtype=dtype)
         yield Graph([Node(op, (weight, *op.state(weight), normal(1)), inputs)] * 2)
     weight, adafactor = normal(2, 300), updates.Adafactor()
-    rates = _given(np.array([0.1, 1, 1, 0.5, 0]))
+    rates = given(np.array([0.1, 1, 1, 0.5, 0]))
     yield Graph(
         [Node(adafactor, (weight, *adafactor.state(weight), normal(1)), (inputs[0], rates, whole(5)))]
     )
@@ -141,45 +151,53 @@ def _as_numbers(stored: Array, dtype: DType) -> Array:
     return (to_float32(stored, dtype) if dtype is DType.BF16 else stored).astype(np.float64)
 
 
-def _results(graph: Graph, backend: Backend) -> dict[Tensor, Array]:
-    outputs = [output for node in graph.nodes for output in node.outputs]
-    for output in outputs:
-        output.role = Role.STATE if output.role is Role.TEMPORARY else output.role
-    pins = {tensor.root: backend.buffer_type for node in graph.nodes for tensor in node.tensors}
-    program = Program(plan_memory(schedule({"check": graph}, Placement([backend], pins))))
-    program.run("check")
-    return {output: _as_numbers(program.read(output), output.dtype) for output in outputs}
+@dataclass(frozen=True)
+class Check:
+    graph: Graph
+    #: The tensors that are compared, each with the name of the op that it speaks for.
+    results: Sequence[tuple[Tensor, str]]
+    tolerance: float = TOLERANCE
+
+    def __post_init__(self) -> None:
+        for tensor, _ in self.results:
+            tensor.role = Role.STATE if tensor.role is Role.TEMPORARY else tensor.role
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Check":
+        """Compares every output."""
+        return cls(graph, [(output, node.op.name) for node in graph.nodes for output in node.outputs])
+
+    def schedule(self, backend: Backend) -> Schedule:
+        lasting = (x.root for node in self.graph.nodes for x in node.tensors if x.role is not Role.TEMPORARY)
+        return schedule(
+            {"check": self.graph}, Placement([backend], dict.fromkeys(lasting, backend.buffer_type))
+        )
+
+    def _values(self, backend: Backend) -> list[Array]:
+        program = Program(plan_memory(self.schedule(backend)))
+        program.run("check")
+        return [_as_numbers(program.read(tensor), tensor.dtype) for tensor, _ in self.results]
+
+    def run(self, backend: Backend) -> dict[str, bool]:
+        """By op, whether the back end agrees with the CPU on one thread."""
+        pairs = zip(self._values(backend), self._values(CpuBackend(1)), strict=True)
+        verdicts = [
+            np.abs(actual - exact).max() <= self.tolerance * np.abs(exact).max() for actual, exact in pairs
+        ]
+        return by_op(zip((op for _, op in self.results), verdicts, strict=True))
 
 
-def _agreement(backend: Backend, graphs: Iterable[Graph], tolerance: float = TOLERANCE) -> dict[str, bool]:
+def by_op(verdicts: Iterable[tuple[str, bool]]) -> dict[str, bool]:
     agrees: dict[str, bool] = {}
-    for graph in graphs:
-        expected, actual = _results(graph, CpuBackend(1)), _results(graph, backend)
-        for node in graph.nodes:
-            close = [
-                np.abs(actual[x] - expected[x]).max() <= tolerance * np.abs(expected[x]).max()
-                for x in node.outputs
-            ]
-            agrees[node.op.name] = all(close) and agrees.get(node.op.name, True)
+    for op, verdict in verdicts:
+        agrees[op] = bool(verdict) and agrees.get(op, True)
     return agrees
 
 
+def exact_checks(multiprocessors: int = 1) -> Iterator[Check]:
+    return map(Check.of, _graphs(multiprocessors))
+
+
 def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:
-    """By op, whether the back end agrees with the CPU on one thread."""
-    return _agreement(backend, _graphs(multiprocessors))
-
-
-def check_bf16_products(backend: Backend) -> dict[str, bool]:
-    """The same for one that rounds the operands of products, on values that bf16 holds exactly."""
-    generator = np.random.default_rng(0)
-
-    def exact(*shape: int, dtype: DType = DType.F32) -> Tensor:
-        return _given(generator.integers(-99, 100, shape) / 64, dtype)
-
-    products = [
-        _applied(exact, ops.Linear(), exact(133, 104), exact(136, 104, dtype=dtype), trained=trained)
-        for dtype, trained in ((DType.F32, 2), (DType.BF16, 1), (DType.F16, 1))
-    ]
-    inputs = exact(70, 144), exact(70, 72), exact(70, 72), *_two_samples(5, 65, shared=3)
-    attention = _applied(exact, ops.Attention(72, 0.125), *inputs, trained=3)
-    return _agreement(backend, products) | _agreement(backend, [attention], ROUNDED_TOLERANCE)
+    """By op, whether the back end's float32 kernels agree with the CPU's on one thread."""
+    return by_op(pair for check in exact_checks(multiprocessors) for pair in check.run(backend).items())

@@ -1,6 +1,6 @@
 """A back end's table from ops to the functions that bind its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,12 @@ Binder = TypeVar("Binder", bound=Callable[..., Launch])
 ScratchRule = Callable[[Any, int], Sequence[Shape]]
 #: As a weight's position: the first output, which the kernel both decodes and rounds.
 UPDATED = -1
+#: Gives the positions among a node's tensors of the activations that its kernels also take in bf16.
+NarrowRule = Callable[[Any], Collection[int]]
+
+
+def every_tensor(node: Node) -> range:
+    return range(len(node.tensors))
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Implementation:
     scratch: ScratchRule | None
     weight: int | tuple[int, ...]
     writes_weight: bool
+    narrow: NarrowRule
 
 
 def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +46,7 @@ class Registry:
         scratch: ScratchRule | None = None,
         weight: int | tuple[int, ...] = (),
         writes_weight: bool = False,
+        narrow: NarrowRule = lambda _: (),
     ) -> Callable[[Binder], Binder]:
         """Registers `bind(node, *outputs, *inputs, *scratch)`.
 
@@ -47,7 +55,7 @@ class Registry:
         """
 
         def register(bind: Binder) -> Binder:
-            self.implementations[op] = Implementation(bind, scratch, weight, writes_weight)
+            self.implementations[op] = Implementation(bind, scratch, weight, writes_weight, narrow)
             return bind
 
         return register
@@ -63,6 +71,8 @@ class Registry:
             for position in weight if isinstance(weight, tuple) else [weight]:
                 weight_types[len(node.outputs) + position] = DECODED_TYPES
         for position, tensor in enumerate(node.tensors):
+            if tensor.dtype is DType.BF16 and position in implementation.narrow(node):
+                continue
             if tensor.dtype not in weight_types.get(position, (DType.F32, DType.I32, DType.I8)):
                 return f"its kernel cannot use {tensor.name} as {tensor.dtype.name}"
         return None

@@ -2,7 +2,7 @@
 
 import math
 
-from nbllm.graph import experts, ops, recurrent
+from nbllm.graph import experts, fused, ops, recurrent
 from nbllm.graph.graph import Node
 
 
@@ -11,6 +11,8 @@ def operations(node: Node, seen: float, scored: float) -> float:
     match node.op:
         case ops.Linear() | ops.LinearBackwardInput():
             return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
+        case fused.Joined():
+            return 2 * node.inputs[0].shape[0] * sum(x.size for x in node.inputs[1 : 1 + node.op.parts])
         case ops.LinearBackwardWeight():
             return 2 * node.inputs[0].shape[0] * math.prod(node.outputs[0].shape)
         case experts.ExpertLinear() | experts.ExpertLinearBackwardInput():

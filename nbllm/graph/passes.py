@@ -1,7 +1,7 @@
 """Rewrites that change a graph's cost, and its results by no more than rounding."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nbllm.graph.graph import Graph, Node
@@ -18,6 +18,20 @@ def prune(graph: Graph) -> Graph:
             wanted.update((output.root, False) for output in node.outputs)
             wanted.update((tensor.root, True) for tensor in node.inputs + node.updated)
     return Graph(kept[::-1])
+
+
+def renamed(nodes: Sequence[Node], homes: Mapping[Tensor, Tensor]) -> list[Node]:
+    """The nodes with some whole tensors replaced by others of their shape, which may be parts of larger ones."""
+
+    def moved(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(x.within(homes[x.root]) if x.root in homes else x for x in tensors)
+
+    return [
+        replace(node, outputs=moved(node.outputs), inputs=moved(node.inputs))
+        if any(x.root in homes for x in node.tensors)
+        else node
+        for node in nodes
+    ]
 
 
 def in_training(graph: Graph) -> Graph:

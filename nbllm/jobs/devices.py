@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbllm import host
-from nbllm.backends.check import check_bf16_products, check_kernels
+from nbllm.backends.check import by_op, check_kernels
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.compiler import KERNELS as CPU_KERNELS
 from nbllm.backends.cpu.target import FEATURES, INSTRUCTION_SET, PROCESSOR
 from nbllm.backends.cuda.backend import CudaBackend
+from nbllm.backends.cuda.card import Card
 from nbllm.backends.cuda.compiler import KERNELS as CUDA_KERNELS
 from nbllm.backends.cuda.discovery import find_cards
+from nbllm.backends.cuda.first_use import checks_for
 from nbllm.backends.cuda.memory import PageLockedBuffer
 from nbllm.backends.registry import Registry
 from nbllm.errors import NbllmError
@@ -38,6 +40,18 @@ def _op_names(kernels: Registry, read_only: bool = False) -> list[str]:
     return sorted(op.__name__ for op in kernels.implementations if not (read_only and op.in_place))
 
 
+def _check_card(card: Card) -> dict[str, bool]:
+    """An op's own entry covers all its kernels. Those for tensor cores have a second entry too."""
+    verdicts = []
+    for check, backend in checks_for(card):
+        for op, is_right in check.run(backend).items():
+            verdicts += [
+                (op, is_right),
+                *([(f"{op} in bf16", is_right)] if backend.precision == BF16 else []),
+            ]
+    return by_op(verdicts)
+
+
 def devices(*, check: bool = False) -> Devices:
     """The CPU and the usable GPUs. With `check`, every kernel is run on each of them."""
     try:
@@ -52,10 +66,7 @@ def devices(*, check: bool = False) -> Devices:
     if check:
         checks[CpuBackend.name] = check_kernels(CpuBackend(max(2, host.default_threads())))
         for gpu in gpus:
-            checks[gpu.name] = check_kernels(gpu, gpu.card.multiprocessors)
-            if gpu.card.has_tensor_cores:
-                rounded = check_bf16_products(CudaBackend(gpu.card, BF16))
-                checks[gpu.name].update((f"{op} in bf16", agrees) for op, agrees in rounded.items())
+            checks[gpu.name] = _check_card(gpu.card)
     return Devices(
         cpu={
             "model": f"{platform.machine()} {PROCESSOR}",

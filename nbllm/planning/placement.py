@@ -23,7 +23,7 @@ from nbllm.models.weights import Weights
 from nbllm.runtime.backend import Backend, BufferType
 from nbllm.runtime.buffers import CPU, CPU_MAPPED
 from nbllm.runtime.planner import MemoryPlan, plan_memory
-from nbllm.runtime.precision import BF16, EXACT, Precision, Products
+from nbllm.runtime.precision import EXACT, Precision, Products
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -203,8 +203,8 @@ class Machine:
         if cards:
             from nbllm.backends.cuda.backend import CudaBackend  # imports numba.cuda, which takes a second
 
-            precision = BF16 if settings.matmul else Precision(training="bf16")
-            self.gpus = [CudaBackend(x, precision if settings.uses_tensor_cores else EXACT) for x in cards]
+            precision = Precision(*cast(tuple[Products, Products], settings.products_on_tensor_cores))
+            self.gpus = [CudaBackend(card, precision) for card in cards]
             self.buffers[PageLockedBuffer.NAME] = PageLockedBuffer(cards[0])
             self.buffers.update((gpu.name, gpu.buffer_type) for gpu in self.gpus)
 
@@ -216,15 +216,14 @@ class Machine:
         used = [gpu for gpu in self.gpus if gpu in placed.backends]
         if not used:
             return placed
-        from nbllm.backends.cuda.first_use import ensure_checked, gives_up_tensor_cores
+        from nbllm.backends.cuda.first_use import falls_back
 
         try:
-            for gpu in used:
-                ensure_checked(gpu)
+            has_changed = any(falls_back(gpu, placed.memory.schedule) for gpu in used)
         except CardError as error:
             if self.settings.gpu_layers != "auto" or _needs_cuda(self.settings):
                 raise
             log.warning("%s. Going on with the CPU.", error.cause)
             return _Placer(work, self).plan(0, [])
-        # The plain kernels need other scratch space.
-        return self.tested(work, self.place(work)) if any(map(gives_up_tensor_cores, used)) else placed
+        # The plainer kernels need another plan, and their own check.
+        return self.tested(work, self.place(work)) if has_changed else placed

@@ -1,6 +1,6 @@
 """What the runtime asks of a back end and of its memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def refusal(self, node: Node) -> str | None:
         """Why this back end cannot run the node, or None if it can."""
+
+    def bf16_positions(self, node: Node) -> Collection[int] | None:
+        """Which of the node's tensors its kernels take in bf16, or None if it does not run fused and in bf16."""
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
         """Working space that the node's kernels need only while they run."""

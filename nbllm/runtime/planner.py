@@ -15,6 +15,8 @@ from nbllm.runtime.backend import BufferType, aligned
 from nbllm.runtime.scheduler import Schedule
 
 SCRATCH = "scratch"
+#: The kernels that work on a tensor of this size fill a card, so nothing would run beside them.
+LARGE_BYTES = 2**24
 
 
 class _FreeList:
@@ -85,13 +87,13 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         for home, size in sizes.items():
             usage[home] |= Counter({Role.TEMPORARY.value: size})
         for split in splits:
-            scratches = map(split.backend.scratch, _at_every_extent(split.nodes))
+            scratches = map(split.backend.scratch, at_every_extent(split.nodes))
             needs = (sum(aligned(part.nbytes) for part in parts) for parts in scratches)
             usage[split.backend.buffer_type] |= Counter({SCRATCH: max(needs, default=0)})
     return MemoryPlan(schedule, dict(usage), lasting, temporaries)
 
 
-def _at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
+def at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
     """A shorter product may need more scratch space, because a card divides it into more parts."""
     yield from nodes
     # A model repeats its blocks, so few of its nodes differ in anything that scratch space depends on.
@@ -107,7 +109,8 @@ def _overlay(
     uses = [dict.fromkeys(tensor.root for tensor in step if tensor.role is Role.TEMPORARY) for step in steps]
     freed_after = defaultdict(list)
     for tensor, last in {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}.items():
-        freed_after[last + rests[homes[tensor]]].append(tensor)
+        rest = rests[homes[tensor]] if tensor.nbytes < LARGE_BYTES else 0
+        freed_after[last + rest].append(tensor)
     ranges: dict[BufferType, _FreeList] = defaultdict(_FreeList)
     offsets = {}
     for at, tensors in enumerate(uses):

@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 from nbllm.graph.graph import Node
 
 #: What the operands of a matrix product are rounded to. The sums are always float32.
-Products: TypeAlias = Literal["f32", "bf16", "int8"]
+#: With bf16x3, each is the sum of two bf16 numbers, and three products give nearly float32's result.
+Products: TypeAlias = Literal["f32", "bf16x3", "bf16", "int8"]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from nbllm.runtime.scheduler import Split
 
 #: A graph's bound kernels take about a kilobyte a node, so only so many shorter extents are kept.
 KEPT_EXTENTS = 16
+LARGE_SCRATCH = 4 * 2**20
 Bound = list[tuple[Backend, Sequence[Launch]]]
 
 
@@ -105,12 +106,15 @@ class Program:
         return list(map(Timing.timed, timings, launches))
 
     def _scratch(self, backend: Backend, nodes: Sequence[Node]) -> Iterator[list[DeviceArray]]:
-        """Nodes that may overlap go round the space. Others reuse its start, which is in the cache."""
+        """Nodes that may overlap go round the space. Others reuse its start, which is in the cache.
+
+        So do those that need much of it. On a card they could otherwise decode weights far ahead of their use.
+        """
         home = backend.buffer_type
         start = offset = self.plan.scratch_offset(home)
         for parts in map(backend.scratch, nodes):
             *places, size = itertools.accumulate((aligned(part.nbytes) for part in parts), initial=0)
-            if not backend.overlap or offset + size > self.plan.size(home):
+            if not backend.overlap or size > LARGE_SCRATCH or offset + size > self.plan.size(home):
                 offset = start
             yield [home.view(self._arenas[home], offset + at, x) for at, x in zip(places, parts, strict=True)]
             offset += size

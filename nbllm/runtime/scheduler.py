@@ -5,14 +5,16 @@ their weight, an op runs where its weight is, and an op with no weight runs wher
 or else where an earlier graph has left its state.
 """
 
+import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbllm.errors import NbllmError
 from nbllm.graph import ops
 from nbllm.graph.extent import ScoredRows
+from nbllm.graph.fusing import fuse
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.narrowing import narrow_activations
 from nbllm.graph.tensor import Role, Tensor
@@ -61,8 +63,8 @@ class Schedule:
 def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
     result = Schedule({}, {})
     for name, given in graphs.items():
-        graph = _narrowed(given, placement, result.homes)
-        graph.check()
+        given.check()
+        graph = _in_bf16(given, placement, result.homes)
         router = _Router(placement, result.homes)
         for node, backend in zip(graph.nodes, _assign(graph.nodes, placement, result.homes), strict=True):
             _check(node, backend, placement)
@@ -71,12 +73,34 @@ def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
     return result
 
 
-def _narrowed(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferType]) -> Graph:
-    """A device whose products are bf16 keeps its activations in bf16 too."""
-    if all(backend.precision.training != "bf16" for backend in placement.backends):
+def _in_bf16(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferType]) -> Graph:
+    """A device whose products are bf16 has activations in bf16 too.
+
+    If its kernels take them so, they stay so from op to op. Otherwise only those are stored so that wait for
+    the backward pass.
+    """
+    rounding = [
+        each for each in placement.backends if "bf16" in (each.precision.training, each.precision.scoring)
+    ]
+    if not rounding:
         return graph
-    backends = dict(zip(graph.nodes, _assign(graph.nodes, placement, homes), strict=True))
-    return narrow_activations(graph, lambda node: node.trains and backends[node].precision.training == "bf16")
+
+    def backends_of(nodes: Sequence[Node]) -> dict[Node, Backend]:
+        return dict(zip(nodes, _assign(nodes, placement, homes), strict=True))
+
+    def positions_on(backend: Backend, nodes: Sequence[Node]) -> dict[Node, Collection[int]]:
+        own = (node for node, chosen in backends_of(nodes).items() if chosen is backend)
+        return {node: positions for node in own if (positions := backend.bf16_positions(node)) is not None}
+
+    def only_stores(node: Node) -> bool:
+        backend = backends[node]
+        return node.trains and backend.precision.training == "bf16" and backend.bf16_positions(node) is None
+
+    backends = backends_of(graph.nodes)
+    graph = narrow_activations(graph, only_stores)
+    for backend in rounding:
+        graph = fuse(graph, functools.partial(positions_on, backend))
+    return graph
 
 
 def _assign(nodes: Sequence[Node], placement: Placement, homes: Mapping[Tensor, BufferType]) -> list[Backend]:

@@ -289,8 +289,10 @@ class MachineSettings(ThreadSettings):
             object.__setattr__(self, "matmul", None)
 
     @property
-    def uses_tensor_cores(self) -> bool:
-        return self.matmul == "bf16"
+    def products_on_tensor_cores(self) -> tuple[str, str]:
+        """Those of training steps, and those of scores."""
+        products = {None: "bf16x3", "bf16": "bf16"}.get(self.matmul, "f32")
+        return products, products
 
     def overrides(self) -> list[tuple[re.Pattern[str], str]]:
         pairs = []

@@ -371,8 +371,10 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         return "chosen" if self.objective or self.chosen_objective != "sft" else "refused"
 
     @property
-    def uses_tensor_cores(self) -> bool:
-        return super().uses_tensor_cores or self.rounds_training_steps
+    def products_on_tensor_cores(self) -> tuple[str, str]:
+        if self.matmul:
+            return super().products_on_tensor_cores
+        return ("bf16", "bf16x3") if self.rounds_training_steps else ("f32", "f32")
 
     @property
     def rounds_training_steps(self) -> bool:

@@ -192,24 +192,34 @@ def test_frozen_weights_can_be_mapped_or_loaded(nbllm):
     assert mapped.stderr.splitlines()[0] != loaded.stderr.splitlines()[0]
 
 
-def test_a_card_that_fails_its_check_stops_the_run_unless_ngl_is_auto(nbllm, cards, monkeypatch):
-    cards.append(Card("CUDA0", "faulty", 2**30, identity="faulty"))
+@pytest.fixture
+def verdicts(monkeypatch, tmp_path):
+    """Puts a function of a check and its back end in the place of running it, with an empty record."""
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
-    monkeypatch.setattr(
-        "nbllm.backends.cuda.first_use.check_kernels", lambda *_: {"Rope": False, "Copy": True}
+    monkeypatch.setattr("nbllm.backends.kernel_cache.kernel_folder", lambda target: tmp_path / target)
+    return lambda function: monkeypatch.setattr("nbllm.backends.check.Check.run", function)
+
+
+def scoring_work():
+    return Scoring(TokenLosses(Body(Weights(read_gguf(TINY)), 64)))
+
+
+def test_a_card_that_fails_its_check_stops_the_run_unless_ngl_is_auto(nbllm, cards, verdicts):
+    cards.append(Card("CUDA0", "faulty", 2**30, identity="faulty"))
+    verdicts(lambda check, _: {op: op != "RopeTable" for _, op in check.results})
+    assert (
+        "(faulty, f32 products) gives wrong results for RopeTable."
+        in nbllm(f"{TUNE} -ngl all", code=1).stderr
     )
-    assert "(faulty, f32 products) gives wrong results for Rope." in nbllm(f"{TUNE} -ngl all", code=1).stderr
     notices = nbllm(f"{TUNE} --steps 1").stderr
-    assert "wrong results for Rope. Going on with the CPU." in notices
+    assert "wrong results for RopeTable. Going on with the CPU." in notices
     assert "Using CPU" in notices
 
 
-def test_tensor_cores_that_fail_their_check_give_way(monkeypatch, cards, caplog):
+def test_tensor_cores_that_fail_their_check_give_way(verdicts, cards, caplog):
     cards.append(Card("CUDA0", "faulty", 2**30, identity="faulty tensor cores"))
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
-    monkeypatch.setattr("nbllm.backends.cuda.first_use.check_kernels", lambda *_: {})
-    monkeypatch.setattr("nbllm.backends.cuda.first_use.check_bf16_products", lambda _: {"Linear": False})
-    work = Scoring(TokenLosses(Body(Weights(read_gguf(TINY)), 64)))
+    verdicts(lambda _, backend: {"Linear": backend.precision.training == "f32"})
+    work = scoring_work()
     plain, rounding = (Machine(RunSettings(matmul=each)) for each in ("f32", "bf16"))
     sizes = [
         machine.tested(work, machine.place(work)).memory.size(machine.gpus[0].buffer_type)
@@ -233,19 +243,31 @@ def test_bf16_products_need_a_card_that_has_them(nbllm, cards, monkeypatch):
         assert f"(card, {products})" in nbllm(f"{TUNE} --dry-run {flags}").stdout
 
 
-def test_a_passed_check_is_remembered_for_that_card_alone(tmp_path, monkeypatch):
-    from nbllm.backends.cuda.backend import CudaBackend
-    from nbllm.backends.cuda.first_use import ensure_checked
+def test_wgmma_that_fails_its_check_gives_way_to_the_portable_kernel(verdicts, cards, caplog):
+    from nbllm.backends.cuda.first_use import kernels_of
 
-    checked = []
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "0")
-    monkeypatch.setattr("nbllm.backends.kernel_cache.kernel_folder", lambda target: tmp_path / target)
-    monkeypatch.setattr(
-        "nbllm.backends.cuda.first_use.check_kernels", lambda gpu, _: checked.append(gpu.card.identity) or {}
-    )
+    def kernels(schedule, backend):
+        return {name.partition("_")[0] for name in kernels_of(schedule, backend)}
+
+    cards.append(Card("CUDA0", "faulty", 2**30, (9, 0)))
+    verdicts(lambda check, backend: {"Linear": "wgmma" not in kernels(check.schedule(backend), backend)})
+    work, machine = scoring_work(), Machine(RunSettings(matmul="bf16"))
+    placed, (gpu,) = machine.place(work), machine.gpus
+    assert kernels(placed.memory.schedule, gpu) & {"mma", "wgmma"} == {"wgmma"}
+    assert kernels(machine.tested(work, placed).memory.schedule, gpu) & {"mma", "wgmma"} == {"mma"}
+    assert "wrong results for Linear. Going on without Hopper's own instructions." in caplog.text
+    assert str(gpu) == "CUDA0 (faulty, bf16 products)"
+
+
+def test_a_passed_check_is_remembered_for_that_card_alone(verdicts, cards):
+    checked, work = [], scoring_work()
+    verdicts(lambda _, backend: checked[-1].add(backend.card.identity) or {})
     for identity in "aaba":
-        ensure_checked(CudaBackend(Card("CUDA0", "card", 1, identity=identity)))
-    assert checked == ["a", "b"]
+        cards[:] = [Card("CUDA0", "card", 2**30, identity=identity)]
+        checked.append(set())
+        machine = Machine(RunSettings())
+        machine.tested(work, machine.place(work))
+    assert checked == [{"a"}, set(), {"b"}, set()]
 
 
 WITHOUT_THE_EXTRA = """

@@ -202,7 +202,7 @@ def test_one_launch_clips_and_one_steps_all_of_an_adapter(tmp_path, cards, real_
         f"finetune -m {TINY} -f {HARBOUR} -c 16 --steps 1 --lora-rank 2 --json -o {tmp_path / 'a.gguf'}"
     )
     tensors = len(weights_of(json.loads(result.stdout)["output"]))
-    assert grids[-2:] == [("dot", tensors), ("adamw", tensors)]
+    assert {("dot", tensors), ("adamw", tensors), ("zero", tensors)} <= set(grids)
 
 
 def test_a_diverging_run_stops(tmp_path, real_size):
@@ -228,7 +228,9 @@ def test_the_check_reaches_every_kernel(cards, real_size, monkeypatch):
         type(cards[0]), "bind", lambda card, each, *rest: bound.add(each.name) or bind(card, each, *rest)
     )
     assert all(json.loads(invoke("devices --check --json").stdout)["checks"]["CUDA0"].values())
-    assert bound == set(kernel.by_name)
+    monkeypatch.setattr(cards[0], "allows_wgmma", False)
+    assert all(json.loads(invoke("devices --check --json").stdout)["checks"]["CUDA0"].values())
+    assert bound == {name for name, each in kernel.by_name.items() if each.runs_on(cards[0].capability)}
 
 
 def test_indices_past_two_to_the_31(cards):

@@ -2,13 +2,17 @@
 
 The simulator runs the kernels' Python and bypasses the driver. This runs what a card would get: the compiled
 PTX, translated to C, behind a stand-in for the driver's library. It needs Linux and a C compiler.
+The cards have compute capability 8.0, or with EMULATED_HOPPER=1, 9.0.
 """
 
 import gc
+import hashlib
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import nbllm.backends.cuda.backend  # noqa: F401  (defines the kernels)
@@ -16,36 +20,36 @@ from nbllm.backends.cuda.compiler import kernel
 from tests.emulator.translate import translate
 
 HERE = Path(__file__).parent
+COMPILED = HERE.parent.parent / ".emulator_cache"
+COMPILE_C = f"cc -O1 -march=native -ffp-contract=off -frounding-math -shared -fPIC -I{HERE}".split()
+
+
+def build_kernel(name, folder):
+    source = translate(kernel.by_name[name].ptx())
+    digest = hashlib.sha256((source + (HERE / "emulator.h").read_text()).encode()).hexdigest()
+    library = COMPILED / f"{digest}.so"
+    if not library.exists():
+        draft = library.with_suffix(f".{os.getpid()}")
+        subprocess.run([*COMPILE_C, "-x", "c", "-", "-o", draft, "-lm"], input=source, text=True, check=True)
+        draft.replace(library)
+    (folder / f"{name}.so").symlink_to(library)
 
 
 def build(folder):
-    compile_c = [
-        "cc",
-        "-O1",
-        "-march=native",
-        "-ffp-contract=off",
-        "-frounding-math",
-        "-shared",
-        "-fPIC",
-        f"-I{HERE}",
-    ]
+    COMPILED.mkdir(exist_ok=True)
     library = ["-o", folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
-    compilers = [subprocess.Popen([*compile_c, HERE / "driver.c", *library])]
-    for name, each in kernel.by_name.items():
-        (folder / f"{name}.c").write_text(translate(each.ptx((8, 0))))
-        compilers.append(
-            subprocess.Popen([*compile_c, folder / f"{name}.c", "-o", folder / f"{name}.so", "-lm"])
-        )
-    if any([compiler.wait() for compiler in compilers]):  # noqa: C419
-        sys.exit("The emulator did not compile.")
+    subprocess.run([*COMPILE_C, "-O3", HERE / "driver.c", *library], check=True)
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(build_kernel, kernel.by_name, repeat(folder)))
 
 
-gc.set_threshold(20_000)  # compiling makes many objects and little garbage
-with tempfile.TemporaryDirectory() as built:
-    build(Path(built))
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": built,
-        "EMULATED_KERNELS": built,
-        "NBLLM_TEST_NEEDS_GPU": "1",
-    }
-    sys.exit(subprocess.call(sys.argv[1:], env=environment))
+if __name__ == "__main__":
+    gc.set_threshold(20_000)  # compiling makes many objects and little garbage
+    with tempfile.TemporaryDirectory() as built:
+        build(Path(built))
+        environment = os.environ | {
+            "LD_LIBRARY_PATH": built,
+            "EMULATED_KERNELS": built,
+            "NBLLM_TEST_NEEDS_GPU": "1",
+        }
+        sys.exit(subprocess.call(sys.argv[1:], env=environment))

@@ -12,7 +12,7 @@ typedef struct Work {
     struct Work *next;
     const Kernel *kernel; /* or NULL, for a copy */
     uint64_t target, source, size, parameters[128];
-    uint32_t grid[3], threads;
+    uint32_t grid[3], threads, shared;
 } Work;
 
 typedef struct Node {
@@ -25,7 +25,7 @@ typedef struct Node {
 typedef struct { Node *last; int launches, owners; } Graph;
 
 typedef struct { int card; Work *first, *last; } Context;
-typedef struct { Context *context; const Kernel *kernel; } Function;
+typedef struct { Context *context; const Kernel *kernel; uint32_t most_shared; } Function;
 
 static Context contexts[CARDS] = {{0}, {1}};
 static __thread Context *current, *pushed;
@@ -71,19 +71,61 @@ static void multiply(Thread *lanes) {
         }
 }
 
-/* Runs a warp to its end or to a barrier, and says which. */
+static void store_matrices(Block *block, Thread *lanes) {
+    for (int lane = 0; lane < WARP; lane++)
+        for (int matrix = 0; matrix < 4; matrix++)
+            ((uint32_t *)(block->shared + lanes[8 * matrix + lane / 4].offered[0]))[lane % 4] = lanes[lane].offered[1 + matrix];
+}
+
+static void exchange(Thread *lanes, int state) {
+    int32_t result = lanes->offered[0];
+    for (int lane = 0; lane < WARP; lane++) {
+        int32_t own = lanes[lane].offered[0];
+        if ((state == AT_MIN && own < result) || (state == AT_MAX && own > result)) result = own;
+    }
+    for (int lane = 0; lane < WARP; lane++)
+        lanes[lane].received[0] = state == AT_SHUFFLE ? lanes[lane ^ lanes[lane].offered[1]].offered[0] : result;
+}
+
+/* Runs a warp to its end or until it must wait for other warps, and says which. */
 static int run_warp(const Kernel *kernel, Block *block, Thread *lanes) {
     for (;;) {
-        int state = kernel->run(block, lanes);
-        for (int lane = 1; lane < WARP; lane++)
-            if (kernel->run(block, lanes + lane) != state || (state != DONE && lanes[lane].resume != lanes->resume))
+        int is_polling = 0;
+        for (Thread *lane = lanes; lane < lanes + WARP; lane++) {
+            if (lane->state >= POLLING) lane->state = kernel->run(block, lane);
+            is_polling |= lane->state == POLLING;
+        }
+        if (is_polling) return POLLING;
+        int state = lanes->state;
+        for (Thread *lane = lanes; lane < lanes + WARP; lane++) {
+            if (lane->state != state || (state != DONE && lane->resume != lanes->resume))
                 FAIL("the lanes of a warp wait in different places");
+            if (state != DONE) lane->state = RUNNING;
+        }
         if (state == DONE || state == AT_BARRIER) return state;
         if (state == AT_MMA) multiply(lanes);
-        else if (state != AT_SHUFFLE) load_matrices(block, lanes, state == AT_TRANSPOSED);
-        else
-            for (int lane = 0; lane < WARP; lane++)
-                lanes[lane].received[0] = lanes[lane ^ lanes[lane].offered[1]].offered[0];
+        else if (state == AT_MATRICES || state == AT_TRANSPOSED) load_matrices(block, lanes, state == AT_TRANSPOSED);
+        else if (state == AT_STORED_MATRICES) store_matrices(block, lanes);
+        else exchange(lanes, state);
+    }
+}
+
+static void run_block(const Kernel *kernel, Block *block, Thread *threads, int warps, int backwards) {
+    int states[WARP];
+    for (int waiting = warps; waiting;) {
+        for (int warp = 0; warp < warps; warp++) states[warp] = RUNNING;
+        for (int polling = 1; polling;) {
+            uint32_t arrivals = block->arrivals;
+            polling = waiting = 0;
+            for (int turn = 0; turn < warps; turn++) {
+                int warp = backwards ? warps - 1 - turn : turn;
+                if (states[warp] >= POLLING) states[warp] = run_warp(kernel, block, threads + WARP * warp);
+                polling += states[warp] == POLLING;
+                waiting += states[warp] == AT_BARRIER;
+            }
+            if (polling && block->arrivals == arrivals) FAIL("warps wait for a phase that never ends");
+        }
+        if (waiting % warps) FAIL("some warps ended while others wait at a barrier");
     }
 }
 
@@ -93,6 +135,7 @@ static void run_kernel(const Work *work) {
     const Kernel *kernel = work->kernel;
     uint64_t *registers = calloc((size_t)kernel->registers * work->threads, 8);
     int warps = work->threads / WARP, backwards = 0;
+    block.shared_bytes = kernel->static_shared_bytes + work->shared;
     block.tag = TAG(current->card);
     memcpy(block.nctaid, work->grid, sizeof block.nctaid);
     memcpy(block.parameters, work->parameters, sizeof block.parameters);
@@ -100,15 +143,10 @@ static void run_kernel(const Work *work) {
         block.ctaid[0] = at % work->grid[0];
         block.ctaid[1] = at / work->grid[0] % work->grid[1];
         block.ctaid[2] = at / work->grid[0] / work->grid[1];
-        memset(block.shared, 0xFF, SHARED_BYTES);
+        memset(block.shared, 0xFF, block.shared_bytes);
         for (uint32_t tid = 0; tid < work->threads; tid++)
-            threads[tid] = (Thread){.tid = tid, .registers = registers + (size_t)tid * kernel->registers};
-        for (int waiting = warps; waiting;) {
-            waiting = 0;
-            for (int warp = 0; warp < warps; warp++)
-                waiting += run_warp(kernel, &block, threads + WARP * (backwards ? warps - 1 - warp : warp)) != DONE;
-            if (waiting % warps) FAIL("some warps ended while others wait at a barrier");
-        }
+            threads[tid] = (Thread){.tid = tid, .state = RUNNING, .registers = registers + (size_t)tid * kernel->registers};
+        run_block(kernel, &block, threads, warps, backwards);
     }
     free(registers);
 }
@@ -132,7 +170,8 @@ static int prepare(Work *work, const Call *call) {
     if (call->function->context != current) return INVALID_CONTEXT;
     if (!x || !y || !z || y > 65535 || z > 65535 || threads > kernel->threads) return INVALID_VALUE;
     if (call->block[1] * call->block[2] != 1 || call->extra) return INVALID_VALUE;
-    *work = (Work){.kernel = kernel, .grid = {x, y, z}, .threads = threads};
+    if (call->shared > call->function->most_shared) return INVALID_VALUE;
+    *work = (Work){.kernel = kernel, .shared = call->shared, .grid = {x, y, z}, .threads = threads};
     for (int at = 0; at < kernel->parameters; at++)
         memcpy(work->parameters + at, call->parameters[at], kernel->parameter_sizes[at]);
     return 0;
@@ -214,13 +253,30 @@ int cuModuleGetFunction(Function **function, Context *module, const char *name) 
     snprintf(path, sizeof path, "%s/%s.so", getenv("EMULATED_KERNELS"), name);
     void *library = dlopen(path, RTLD_NOW);
     if (!library) return NOT_FOUND;
-    *(*function = malloc(sizeof **function)) = (Function){module, dlsym(library, "kernel")};
+    *(*function = malloc(sizeof **function)) = (Function){module, dlsym(library, "kernel"), 48 * 1024};
     return 0;
+}
+
+static int is_hopper(void) { return getenv("EMULATED_HOPPER") != NULL; }
+
+/* Below Hopper, the limit is that of an RTX card. */
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+    enum { MOST_DYNAMIC_SHARED = 8 };
+    function->most_shared = value;
+    return attribute == MOST_DYNAMIC_SHARED && value <= (is_hopper() ? 227 : 99) * 1024 ? 0 : INVALID_VALUE;
+}
+
+int cuTensorMapEncodeTiled(TensorMap *map, int type, uint32_t rank, uint64_t address, uint64_t *sizes, uint64_t *pitches,
+                           uint32_t *box, uint32_t *steps, int interleave, int swizzle, int promotion, int fill) {
+    enum { FLOAT32 = 7, SWIZZLE_128 = 3 };
+    *map = (TensorMap){address, sizes[0], sizes[1], pitches[0], type == FLOAT32 ? 4 : 2, box[1]};
+    if (rank != 2 || swizzle != SWIZZLE_128 || box[0] * map->element != 128 || box[1] > 256) return INVALID_VALUE;
+    return (address | pitches[0]) % 16 || pitches[0] < sizes[0] * map->element ? INVALID_VALUE : 0;
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int card) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
-    *value = attribute == MULTIPROCESSORS ? 4 : attribute == MAJOR ? 8 : 0;
+    *value = attribute == MULTIPROCESSORS ? 4 : attribute == MAJOR ? 8 + is_hopper() : 0;
     return 0;
 }
 
@@ -229,7 +285,7 @@ int cuDriverGetVersion(int *version) { *version = 12090; return 0; }
 int cuDeviceGetCount(int *count) { *count = CARDS; return 0; }
 int cuDeviceGet(int *card, int number) { *card = number; return 0; }
 int cuDeviceGetName(char *name, int size, int card) { snprintf(name, size, "emulator"); return 0; }
-int cuDeviceGetUuid(char *uuid, int card) { memset(uuid, card, 16); return 0; }
+int cuDeviceGetUuid(char *uuid, int card) { memset(uuid, card + CARDS * is_hopper(), 16); return 0; }
 int cuDevicePrimaryCtxRetain(Context **context, int card) { *context = contexts + card; return 0; }
 int cuCtxSetCurrent(Context *context) { current = context; return 0; }
 int cuCtxPushCurrent(Context *context) { pushed = current; current = context; return 0; }

@@ -29,6 +29,8 @@ EXPRESSIONS = {
     "min.f32": "fminf({0}, {1})",
     "mul.wide.s32": "(int64_t){0} * {1}",
     "mul.wide.u32": "(uint64_t){0} * {1}",
+    "mad.wide.u32": "(uint64_t){0} * {1} + {2}",
+    "lg2": "log2f({0})",
     "fma.rn.f32": "fmaf({0}, {1}, {2})",
     "fma.rm.f32": "fma_down({0}, {1}, {2})",
     "rcp": "1 / {0}",
@@ -52,19 +54,22 @@ def c_type(kind):
 class Translation:
     def __init__(self, ptx):
         self.registers, self.waits, self.shared_bytes = {}, 0, 0
-        self.symbols = {"%tid.x": "thread->tid"}
+        self.symbols = {"%tid.x": "thread->tid", "%laneid": "(thread->tid % 32)"}
         for name in ("ctaid", "nctaid"):
             self.symbols |= {f"%{name}.{axis}": f"block->{name}[{at}]" for at, axis in enumerate("xyz")}
         for alignment, name, size in re.findall(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]", ptx):
             # No better aligned than it asks for, so that a missing alignment shows.
             start = -(-self.shared_bytes // 64) * 64 + int(alignment)
             self.symbols[name], self.shared_bytes = str(start), start + int(size)
+        if "dynamic_shared" in ptx:
+            self.shared_bytes = -(-self.shared_bytes // 1024) * 1024
+            self.symbols["dynamic_shared"] = str(self.shared_bytes)
         self.parameters = {name: int(bits) // 8 for bits, name in re.findall(r"\.param \.\w(\d+) (\w+)", ptx)}
 
     def bits(self, operand):
         if operand in self.symbols:
             return self.symbols[operand]
-        if operand.startswith("%"):
+        if operand.startswith("%") or operand.isalpha():  # inline PTX has registers of its own
             return f"r[{self.registers.setdefault(operand, len(self.registers))}]"
         return (
             operand.replace("0f", "0x", 1) if operand.startswith("0f") else f"({int(operand, 0) % 2**64}ull)"
@@ -82,7 +87,7 @@ class Translation:
         if "param" in parts:
             return f"({c_type(kind)} *)&block->parameters[{list(self.parameters).index(base)}]"
         place = f"block, {self.bits(base)} + {offset or 0}, {count * int(kind[1:]) // 8}"
-        address = f"in_shared({place}, {self.shared_bytes})" if "shared" in parts else f"in_global({place})"
+        address = f"in_shared({place})" if "shared" in parts else f"in_global({place})"
         return f"({c_type(kind)} *){address}"
 
     def wait(self, reason):
@@ -95,7 +100,44 @@ class Translation:
         after = "".join(f"{self.bits(each)} = thread->received[{at}];" for at, each in enumerate(results))
         return before + self.wait(reason) + after
 
-    def statement(self, opcode, operands):
+    def packing(self, kind, operands, is_unpacking):
+        half = int(kind[1:]) // 2
+        if is_unpacking:
+            whole = self.bits(operands[2])
+            return self.put(f"b{half}", operands[0], whole) + self.put(
+                f"b{half}", operands[1], f"{whole} >> {half}"
+            )
+        low, high = (self.get(f"b{half}", each) for each in operands[1:])
+        return self.put(kind, operands[0], f"(uint64_t){high} << {half} | {low}")
+
+    def on_barrier(self, parts, operands):
+        if "try_wait" in parts:  # it waits here, so the loop around it ends at once
+            result, address, parity = map(self.bits, operands)
+            phase = f"((Barrier *)in_shared(block, {address}, 8))->phase"
+            return f"while ({phase} == ({parity} & 1)) {{ {self.wait('POLLING')} }} {result} = 1;"
+        address, *counts = map(self.bits, operands)
+        if "init" in parts:
+            return f"*(Barrier *)in_shared(block, {address}, 8) = (Barrier){{0, {counts[0]}, {counts[0]}}};"
+        return f"update_barrier(block, {address}, 1, {counts[0] if counts else 0});"
+
+    def box(self, parts, operands):
+        given = list(map(self.bits, operands))
+        if "bulk_group" in parts:
+            return f"move_box(block, {given[3]}, {', '.join(given[:3])}, 0);"
+        return f"update_barrier(block, {given[4]}, 0, -move_box(block, {', '.join(given[:4])}, 1));"
+
+    def wgmma(self, operands):
+        *sums, a, b, adds, scale_a, scale_b, transpose_a, transpose_b = operands
+        assert adds == scale_a == scale_b == "1"
+        matrices = f"{self.bits(a)}, {self.bits(b)}, {transpose_a}, {transpose_b}"
+        return "".join(
+            self.put(
+                "f32", each, f"{self.get('f32', each)} + term_of_wgmma(block, thread->tid, {at}, {matrices})"
+            )
+            for at, each in enumerate(sums)
+        )
+
+    def statement(self, opcode, operands, text):
         parts = opcode.split(".")
         name, kind = parts[0], parts[-1]
         match name:
@@ -103,6 +145,31 @@ class Translation:
                 return "return DONE;"
             case "bra":
                 return f"goto {operands[0].lstrip('$')};"
+            case "fence":
+                return ""
+            case "bar" if "warp" in parts:
+                return self.wait("AT_WARP_BARRIER")
+            case "redux" if kind == "s32":
+                return self.together(f"AT_{parts[2].upper()}", operands[:1], [self.bits(operands[1])])
+            case "shfl" if opcode == "shfl.sync.idx.b32" and operands[2] == "0":
+                return self.together("AT_BROADCAST", operands[:1], [self.bits(operands[1])])
+            case "stmatrix" if "x4" in parts:
+                row = f"(char *){self.pointer(parts, operands[0], 8)} - block->shared"
+                return self.together("AT_STORED_MATRICES", [], [row, *map(self.bits, operands[1:])])
+            case "mbarrier":
+                return self.on_barrier(parts, [each.strip("[]") for each in operands if each != "_"])
+            case "wgmma":
+                return self.wgmma(operands) if "mma_async" in parts else ""
+            case "cp" if "bulk" in parts:
+                return (
+                    self.box(parts, [each.strip("[]") for each in operands if each != "]"])
+                    if "tensor" in parts
+                    else ""
+                )
+            case "mov" if len(operands) == 3:
+                return self.packing(kind, operands, is_unpacking=text.split()[1].startswith("{"))
+            case "cvt" if opcode == "cvt.f32.f16":
+                return self.put("f32", operands[0], f"from_f16({self.bits(operands[1])})")
             case "bar":
                 return self.wait("AT_BARRIER")
             case "shfl" if opcode == "shfl.sync.bfly.b32":
@@ -118,15 +185,15 @@ class Translation:
                 return "thread->groups++;"
             case "cp" if "wait_group" in parts:
                 return f"finish_copies(thread, {operands[0]});"
-            case "cp" if operands[2] == "16":
-                target, source = (
-                    self.pointer(["shared", "s8"], operands[0], 16),
-                    self.pointer(["s8"], operands[1], 16),
-                )
-                return f"start_copy(thread, (char *){target}, (char *){source}, {self.bits(operands[3])});"
-            case "cvt" if opcode == "cvt.rn.bf16x2.f32":
-                high, low = (self.get(kind, each) for each in operands[1:])
-                return self.put("b32", operands[0], f"to_bf16({high}) << 16 | to_bf16({low})")
+            case "cp":
+                filled = int(operands[2])
+                target = self.pointer(["shared", "s8"], operands[0], filled)
+                source = self.pointer(["s8"], operands[1], filled)
+                size = self.get("u32", operands[-1])
+                return f"start_copy(thread, (char *){target}, (char *){source}, {size}, {filled});"
+            case "cvt" if opcode in ("cvt.rn.bf16x2.f32", "cvt.rn.f16x2.f32"):
+                high, low = (f"to_{parts[2][:-2]}({self.get(kind, each)})" for each in operands[1:])
+                return self.put("b32", operands[0], f"{high} << 16 | {low}")
             case "ld":
                 start = f"{c_type(kind)} *p = {self.pointer(parts, operands[-1], len(operands) - 1)};"
                 return start + "".join(
@@ -138,6 +205,8 @@ class Translation:
             case "atom" if "add" in parts:
                 return f"*{self.pointer(parts, operands[1], 1)} += {self.get(kind, operands[2])};"
         sources = [self.get(kind, operand) for operand in operands[1:]]
+        if opcode == "mad.wide.u32":
+            sources[2] = self.get("u64", operands[3])
         if name == "setp":
             return self.put("pred", operands[0], COMPARISONS[parts[1]].format(*sources))
         if name == "selp":
@@ -150,14 +219,17 @@ class Translation:
 
 def translate(ptx):
     translation, lines = Translation(ptx), []
-    for line in map(str.strip, ptx[ptx.index("{", ptx.index(".entry")) :].splitlines()):
+    body = re.sub(r"//.*|\.pragma.*", "", ptx[ptx.index("{", ptx.index(".entry")) :])
+    # Only the wait for a barrier's phase has a label of its own.
+    body = body.replace("again: ", "").replace("@!p bra again;", "")
+    for line in re.findall(r"\$\w+:|[@.a-z][^;]*;", body):
         if line.endswith(":"):
             lines.append(f"{line.lstrip('$')};")
-        elif line.endswith(";") and not line.startswith("."):
+        elif not line.startswith("."):
             words = re.findall(r"[^\s,{};]+", line)
             guard = words.pop(0) if line.startswith("@") else None
             condition = f"if ({'!' * ('!' in guard)}{translation.bits(guard.lstrip('@!'))})" if guard else ""
-            lines.append(f"{condition} {{ {translation.statement(words[0], words[1:])} }}")
+            lines.append(f"{condition} {{ {translation.statement(words[0], words[1:], line)} }}")
     sizes, threads = translation.parameters.values(), re.search(r"\.maxntid (\d+)", ptx)[1]
     return "\n".join(
         [
@@ -166,7 +238,7 @@ def translate(ptx):
             "uint64_t *restrict r = thread->registers; switch (thread->resume) { case 0:;",
             *lines,
             "} return DONE; }",
-            f"Kernel kernel = {{{len(translation.registers)}, {threads}, {len(sizes)}, "
+            f"Kernel kernel = {{{len(translation.registers)}, {threads}, {translation.shared_bytes}, {len(sizes)}, "
             f"{{{', '.join(map(str, sizes))}}}, run}};",
         ]
     )

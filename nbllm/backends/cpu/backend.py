@@ -58,6 +58,9 @@ class CpuBackend:
     def refusal(self, node: Node) -> str | None:
         return None if isinstance(node.op, OnHost) else KERNELS.refusal(node)
 
+    def bf16_positions(self, node: Node) -> None:
+        return None
+
     def scratch(self, node: Node) -> Sequence[Tensor]:
         return [] if isinstance(node.op, OnHost) else KERNELS.scratch(node, self.workers)
 

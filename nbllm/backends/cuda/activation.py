@@ -1,15 +1,18 @@
-"""Activations, gated or not. Every matrix is (T, C), except that `up` is empty where there is no gate."""
+"""Activations, gated or not. Every matrix is (T, C), except that `up` is left out where there is no gate."""
 
 import math
 from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
+from nbllm.backends.cuda import ptx
+from nbllm.backends.cuda.access import ANY, CHUNKED, are_chunked, bind_pieces, own_pieces, place_of
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.compiler import device, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import ONE, ZERO
+from nbllm.backends.cuda.reductions import LOG2_E, ONE, ZERO
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import In, Out
+from nbllm.backends.registry import every_tensor
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
@@ -17,12 +20,12 @@ from nbllm.runtime.backend import Launch
 SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
 GELU_LINEAR, GELU_CUBIC = float32(ops.GELU_LINEAR), float32(ops.GELU_CUBIC)
 QUICK_GELU_SLOPE = float32(ops.QUICK_GELU_SLOPE)
-SATURATED, TWO, THREE = float32(-80), float32(2), float32(3)
+TWO, THREE = float32(2), float32(3)
 
 
 @device
 def sigmoid(x: Any) -> Any:
-    return ONE / (ONE + math.exp(-(SATURATED if x < SATURATED else x)))
+    return ptx.reciprocal(ONE + ptx.exp2(-LOG2_E * x))
 
 
 @device
@@ -59,32 +62,67 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
     return x * s, s * (ONE + x * (ONE - s) * inner_slope)
 
 
-@kernel
-def activation(y: Out, x: In, up: In, curve: int, limit: float) -> None:
-    for t in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            value, _ = _value_and_slope(x[t, j], curve, limit)
-            y[t, j] = value * up[t, j] if len(up) else value
+def _make_kernels(access: Any, known: ops.Curve | None = None) -> tuple[kernel, kernel]:
+    """They may be for one `known` curve."""
+    width = access.WIDTH
+    known_curve = -1 if known is None else int(known)
+
+    def activation(y: OutMatrix, x: Matrix, up: Matrix, curve: int, limit: float) -> None:
+        values = cuda.local.array(width, float32)
+        for piece in own_pieces(y.rows, y.columns // width):
+            t, number = place_of(piece, y.columns // width)
+            given = access.load(x, t, width * number)
+            ups = access.load(up if up.rows else x, t, width * number)
+            for i in range(width):
+                value, _ = _value_and_slope(given[i], curve if known_curve < 0 else known_curve, limit)
+                values[i] = value * ups[i] if up.rows else value
+            access.store(y, t, width * number, values)
+
+    def activation_backward(
+        dx: OutMatrix, dup: OutMatrix, dy: Matrix, x: Matrix, up: Matrix, curve: int, limit: float
+    ) -> None:
+        of_x = cuda.local.array(width, float32)
+        of_up = cuda.local.array(width, float32)
+        for piece in own_pieces(dx.rows, dx.columns // width):
+            t, number = place_of(piece, dx.columns // width)
+            given = access.load(x, t, width * number)
+            ups = access.load(up if up.rows else x, t, width * number)
+            upstream = access.load(dy, t, width * number)
+            for i in range(width):
+                value, slope = _value_and_slope(given[i], curve if known_curve < 0 else known_curve, limit)
+                of_x[i] = upstream[i] * slope * ups[i] if up.rows else upstream[i] * slope
+                of_up[i] = upstream[i] * value
+            access.store(dx, t, width * number, of_x)
+            if up.rows:
+                access.store(dup, t, width * number, of_up)
+
+    variant = access.VARIANT + ("" if known is None else f"_{known.name.lower()}")
+    forward = kernel(activation, variant=variant, oldest=access.OLDEST)
+    return forward, kernel(activation_backward, variant=variant, oldest=access.OLDEST)
 
 
-@kernel
-def activation_backward(dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, limit: float) -> None:
-    for t in range(cuda.blockIdx.x, dy.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
-            (value, slope), d = _value_and_slope(x[t, j], curve, limit), dy[t, j]
-            dx[t, j] = d * slope * up[t, j] if len(up) else d * slope
-            if len(up):
-                dup[t, j] = d * value
+_FOR_ANY = _make_kernels(ANY)
+#: Eight copies of every curve would be too long a loop to unroll, so only the common ones go by chunks.
+_FOR_CHUNKS = {curve: _make_kernels(CHUNKED, curve) for curve in (ops.Curve.SILU, ops.Curve.GELU)}
 
 
-@implements(ops.Activation)
-def _activation(node: Node[ops.Activation], y: CardArray, x: CardArray, *up: CardArray) -> Launch:
-    return activation.bind_rows(y.rows, y, x, *(up or [x[:0]]), int(node.op.curve), node.op.limit)
+def _bind(op: ops.Activation | ops.ActivationBackward, *arrays: CardArray | None) -> Launch:
+    by_chunks = op.curve in _FOR_CHUNKS and are_chunked(*arrays)
+    forward, backward = _FOR_CHUNKS[op.curve] if by_chunks else _FOR_ANY
+    function = forward if isinstance(op, ops.Activation) else backward
+    return bind_pieces(function, CHUNKED.WIDTH if by_chunks else 1, *arrays, int(op.curve), op.limit)
 
 
-@implements(ops.ActivationBackward)
+@implements(ops.Activation, narrow=every_tensor)
+def _activation(
+    node: Node[ops.Activation], y: CardArray, x: CardArray, up: CardArray | None = None
+) -> Launch:
+    return _bind(node.op, y, x, up)
+
+
+@implements(ops.ActivationBackward, narrow=every_tensor)
 def _activation_backward(node: Node[ops.ActivationBackward], *arrays: CardArray) -> Launch:
-    if len(node.outputs) == 1:
-        dx, dy, x = arrays
-        arrays = dx, dx[:0], dy, x, x[:0]
-    return activation_backward.bind_rows(arrays[0].rows, *arrays, int(node.op.curve), node.op.limit)
+    if len(node.outputs) == 2:
+        return _bind(node.op, *arrays)
+    dx, dy, x = arrays
+    return _bind(node.op, dx, None, dy, x, None)

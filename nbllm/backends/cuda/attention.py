@@ -1,51 +1,61 @@
 """The attention ops, in float32 or on tensor cores."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda import attention_tile, tensor_attention_tile
-from nbllm.backends.cuda.attention_kernels import make_kernels
-from nbllm.backends.cuda.attention_tile import COLUMNS, TILE_THREADS
-from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda import attention_kernels as exact
+from nbllm.backends.cuda.access import (
+    ANY,
+    CHUNKED,
+    are_chunked,
+    for_each_access,
+    own_run,
+    store_value,
+    teams_for,
+)
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.attention_tile import COLUMNS, OWN_ROWS
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
-from nbllm.backends.cuda.matmul import bind_sum
+from nbllm.backends.cuda.flash import kernels as flash
+from nbllm.backends.cuda.gemm.decoding import as_bf16
+from nbllm.backends.cuda.gemm.matmul import bind_sum
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import WARP, WARPS, ZERO, block_sum, warp_dot
+from nbllm.backends.cuda.reductions import WARPS, ZERO, block_sum, team_sum
+from nbllm.backends.cuda.rows import bind_copy
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import Floats, In, Out, OutFloats
-from nbllm.dtypes import Shape
+from nbllm.backends.cuda.workspace import Workspace, takes_workspace
+from nbllm.backends.signatures import Floats, In, OutFloats
+from nbllm.dtypes import DType
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.backend import Launch
 
 
-class _Kernels:
-    def __init__(self, tile: Any, **options: Any) -> None:
-        self._rows = tile.OWN_ROWS
-        self.forward, self.backward_queries, self.backward_keys = (
-            kernel(function, TILE_THREADS, **options) for function in make_kernels(tile)
-        )
+def _make_delta(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
 
-    def grid(self, owned: CardArray, size: int) -> tuple[int, ...]:
-        return owned.shape[1] // size, -(-owned.rows // self._rows), -(-size // COLUMNS)
+    def attention_delta(delta: OutMatrix, dy: Matrix, y: Matrix, size: int, team: int) -> None:
+        """delta (H, T) = dy · y within each head, which the softmax's gradient subtracts."""
+        slots = cuda.shared.array(WARPS, float32)
+        t, head, first, end = own_run(y, size, team, width)
+        products = ZERO
+        for j in range(first, end, width * team):
+            upstream = access.load(dy, t, head * size + j)
+            results = access.load(y, t, head * size + j)
+            for i in range(width):
+                products += upstream[i] * results[i]
+        products = team_sum(products, team, slots)
+        if first == 0 and end:
+            store_value(delta, head, t, products)
+
+    return attention_delta
 
 
-_FLOAT32 = _Kernels(attention_tile, blocks=3)
-_BF16 = _Kernels(tensor_attention_tile, blocks=2, variant="_bf16", oldest=TENSOR_CORES)
-
-
-@kernel
-def attention_delta(delta: Out, dy: In, y: In, size: int) -> None:
-    """delta (H, T) = dy · y within each head, which the softmax's gradient subtracts. A warp takes each."""
-    heads, tokens = delta.shape
-    warp, lane = cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
-    for t in range(cuda.blockIdx.x, tokens, cuda.gridDim.x):
-        for head in range(warp, heads, WARPS):
-            products = warp_dot(dy, y, t, head * size, size, lane)
-            if lane == 0:
-                delta[head, t] = products
+_DELTA = for_each_access(_make_delta)
 
 
 @kernel
@@ -60,55 +70,100 @@ def sinks_backward(dsinks: OutFloats, delta: In, logsumexp: In, sinks: Floats) -
         dsinks[head] = total
 
 
-@implements(ops.Attention)
-@implements(ops.CachedAttention)
-def _attention(
-    node: Node[ops.Attention], y: CardArray, logsumexp: CardArray, *inputs: CardArray, bf16: bool = False
+def _delta(work: Workspace, dy: CardArray, y: CardArray, heads: int) -> CardArray:
+    delta = work.take(heads, y.rows)
+    size = y.columns // heads
+    access = CHUNKED if size % CHUNKED.WIDTH == 0 and are_chunked(dy, y) else ANY
+    grid, team = teams_for(y, size, access)
+    work.add(_DELTA[access].bind(grid, delta, dy, y, size, team))
+    return delta
+
+
+def _suits_tensor_cores(node: Node[ops.AttentionOp]) -> bool:
+    """Heads must be whole chunks. The kernels have no ALiBi, which only old models use."""
+    op = node.op
+    has_slopes = node.inputs[-1].dtype is DType.F32 and not op.has_sinks
+    return op.head_size % CHUNKED.WIDTH == 0 and op.head_size <= flash.LARGEST_HEAD and not has_slopes
+
+
+def _if_suited(*positions: int) -> Callable[[Node[ops.AttentionOp]], Sequence[int]]:
+    return lambda node: positions if _suits_tensor_cores(node) else ()
+
+
+@contextmanager
+def _in_bf16(work: Workspace, *results: CardArray) -> Iterator[list[CardArray]]:
+    """Gives matrices that the tensor cores' kernels can write, and afterwards copies any that are stand-ins."""
+    written = [
+        each if are_chunked(each) else work.take(each.rows, each.columns, DType.BF16) for each in results
+    ]
+    yield written
+    work.add(*(bind_copy(*pair) for pair in zip(results, written, strict=True) if pair[0] is not pair[1]))
+
+
+def _exact_grid(op: ops.AttentionOp, q: CardArray) -> tuple[int, ...]:
+    return q.columns // op.head_size, -(-q.rows // OWN_ROWS), -(-op.head_size // COLUMNS)
+
+
+def _bind_exact(
+    op: ops.AttentionOp, y: CardArray, logsumexp: CardArray, past: CardArray, *inputs: CardArray
 ) -> Launch:
-    if isinstance(node.op, ops.CachedAttention):
-        past, q, k, v, starts, *by_head = inputs
-        prefix_starts = prefix_stops = starts  # every prefix is empty
-    else:
-        q, k, v, starts, prefix_starts, prefix_stops, *by_head = inputs
-        past = y.nothing()
-    ranges = starts, prefix_starts, prefix_stops
-    size, matrices = node.op.head_size, [each.as_bytes() for each in (q, k, v)]
-    slopes, sinks = node.op.slopes_and_sinks(by_head, y.nothing(float32))
-    constants = slopes, sinks, q.shape[1] // k.shape[1], size, node.op.scale, node.op.cap
-    kernels = _BF16 if bf16 else _FLOAT32
-    return kernels.forward.bind(kernels.grid(y, size), y, logsumexp, past, *matrices, *ranges, *constants)
-
-
-def _backward_scratch(node: Node, _: int) -> list[Shape]:
-    (tokens, width), kv_width = node.outputs[0].shape, node.outputs[1].shape[1]
-    return [node.inputs[2].shape, *[(width // kv_width * tokens, kv_width)] * 2]
-
-
-@implements(ops.AttentionBackward, _backward_scratch)
-def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, bf16: bool = False) -> Launch:
-    dq, dk, dv, dy, y, logsumexp, q, k, v, *masking, delta, dk_parts, dv_parts = arrays
-    ranges, (slopes, _) = masking[:3], node.op.slopes_and_sinks(masking[3:], y.nothing(float32))
-    size, matrices = node.op.head_size, [each.as_bytes() for each in (dy, q, k, v)]
-    constants = slopes, q.shape[1] // k.shape[1], size, node.op.scale, node.op.cap
-    common, kernels = (*matrices, logsumexp, delta, *ranges, *constants), _BF16 if bf16 else _FLOAT32
-    return InTurn(
-        [
-            attention_delta.bind_rows(y.rows, delta, dy, y, size),
-            kernels.backward_queries.bind(kernels.grid(dq, size), dq, *common),
-            kernels.backward_keys.bind(kernels.grid(dq, size), dk_parts, dv_parts, *common),
-            bind_sum(dk, dk_parts),
-            bind_sum(dv, dv_parts),
-        ]
+    q, k, v = inputs[:3]
+    by_head = op.slopes_and_sinks(inputs[6:], y.nothing(float32))
+    matrices = [each.as_bytes() for each in (q, k, v)]
+    constants = q.columns // k.columns, op.head_size, op.scale, op.cap
+    return exact.attention.bind(
+        _exact_grid(op, q), y, logsumexp, past, *matrices, *inputs[3:6], *by_head, *constants
     )
 
 
-@implements(ops.SinksBackward, lambda node, _: [node.inputs[2].shape])
-def _sinks_backward(node: Node, *arrays: CardArray) -> Launch:
-    dsinks, dy, y, logsumexp, sinks, delta = arrays
-    heads = logsumexp.rows
-    return InTurn(
-        [
-            attention_delta.bind_rows(y.rows, delta, dy, y, y.shape[1] // heads),
-            sinks_backward.bind((heads,), dsinks, delta, logsumexp, sinks),
-        ]
+@implements(ops.CachedAttention)
+def _cached_attention(node: Node[ops.Attention], *arrays: CardArray) -> Launch:
+    """The cache is float32, and so is this. Every prefix is empty."""
+    y, logsumexp, past, q, k, v, starts, *by_head = arrays
+    return _bind_exact(node.op, y, logsumexp, past, q, k, v, starts, starts, starts, *by_head)
+
+
+@implements(ops.Attention, takes_workspace, narrow=_if_suited(0, 2, 3, 4))
+def _attention(
+    node: Node[ops.Attention], y: CardArray, logsumexp: CardArray, *inputs: CardArray, work: Workspace
+) -> Launch:
+    if work.products != "bf16" or not _suits_tensor_cores(node):
+        return _bind_exact(node.op, y, logsumexp, y.nothing(), *inputs)
+    matrices = [as_bf16(work, each) for each in inputs[:3]]
+    sinks = inputs[6] if node.op.has_sinks else None
+    with _in_bf16(work, y) as (written,):
+        work.add(flash.bind_forward(node.op, written, logsumexp, [*matrices, *inputs[3:6], sinks]))
+    return work.launches
+
+
+@implements(ops.AttentionBackward, takes_workspace, narrow=_if_suited(0, 1, 2, 3, 4, 6, 7, 8))
+def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, work: Workspace) -> Launch:
+    dq, dk, dv, dy, y, logsumexp, q, k, v, *masking = arrays
+    op = node.op
+    ranges = masking[:3]
+    if work.products == "bf16" and _suits_tensor_cores(node):
+        rounded = [as_bf16(work, each) for each in (dy, q, k, v)]
+        delta = _delta(work, rounded[0], y, logsumexp.rows)
+        with _in_bf16(work, dq, dk, dv) as written:
+            work.add(flash.bind_backward(op, written, [*rounded, logsumexp, delta, *ranges]))
+        return work.launches
+    group = q.columns // k.columns
+    delta = _delta(work, dy, y, logsumexp.rows)
+    slopes, _ = op.slopes_and_sinks(masking[3:], y.nothing(float32))
+    matrices = [each.as_bytes() for each in (dy, q, k, v)]
+    common = *matrices, logsumexp, delta, *ranges, slopes, group, op.head_size, op.scale, op.cap
+    dk_parts = work.take(group * k.rows, k.columns)
+    dv_parts = work.take(group * k.rows, k.columns)
+    return work.add(
+        exact.attention_backward_queries.bind(_exact_grid(op, q), dq, *common),
+        exact.attention_backward_keys.bind(_exact_grid(op, q), dk_parts, dv_parts, *common),
+        bind_sum(dk, dk_parts),
+        bind_sum(dv, dv_parts),
     )
+
+
+@implements(ops.SinksBackward, takes_workspace, narrow=lambda _: (1, 2))
+def _sinks_backward(node: Node, *arrays: CardArray, work: Workspace) -> Launch:
+    dsinks, dy, y, logsumexp, sinks = arrays
+    delta = _delta(work, dy, y, logsumexp.rows)
+    return work.add(sinks_backward.bind((logsumexp.rows,), dsinks, delta, logsumexp, sinks))

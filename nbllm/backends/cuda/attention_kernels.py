@@ -1,11 +1,9 @@
-"""Causal attention in tiles, with an online softmax, so that no T × T matrix exists.
+"""Causal attention in float32 tiles, with an online softmax, so that no T × T matrix exists.
 
 A block owns some rows of one head and 64 of its columns, and walks over the tiles of 32 other rows that they
 meet. Heads pass through shared memory 64 columns at a time, and may have any size. The backward pass is two
 kernels of the same form, one owning queries and one keys, so it needs no atomics. Every grid is
 (heads, row tiles, column tiles).
-
-A `tile` is a module with the two products. It says which scores and sums a thread holds.
 """
 
 import math
@@ -14,15 +12,25 @@ from typing import Any
 
 from numpy import float32, int32
 
+from nbllm.backends.cuda import attention_tile as tile
 from nbllm.backends.cuda.activation import soft_cap
-from nbllm.backends.cuda.attention_tile import COLUMNS, OTHER_ROWS
-from nbllm.backends.cuda.compiler import device
-from nbllm.backends.cuda.reductions import INFINITY, ONE, ZERO, lanes_max, lanes_sum, larger
-from nbllm.backends.cuda.tile import clear
+from nbllm.backends.cuda.attention_tile import (
+    COLUMNS,
+    LANES,
+    OTHER_ROWS,
+    OWN_ROWS,
+    SCORES,
+    SHARED,
+    SUMS,
+    TILE_THREADS,
+)
+from nbllm.backends.cuda.compiler import device, kernel
+from nbllm.backends.cuda.gemm.tile import clear
+from nbllm.backends.cuda.reductions import INFINITY, LOWEST, ONE, ZERO, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
 
-LOWEST = float32(-1e38)  # finite, so that a tile that is wholly masked gives no ∞ − ∞
+(HELD_ROWS, HELD_SCORES), HELD_SUMS = SCORES, SUMS[1]
 #: For each query: the start of its sample, and the start and the stop of the prefix that it shares.
 Ranges = tuple[Ints, Ints, Ints]
 
@@ -97,175 +105,178 @@ def _softmax_backward(
         scores[at] = dscores[at] = ZERO
 
 
-def make_kernels(tile: Any) -> tuple[Callable[..., None], ...]:
-    """The forward kernel, and those for the gradients of the queries and of the keys and values."""
-    (shared_shape, element), rows, lanes = tile.SHARED, tile.OWN_ROWS, tile.LANES
-    scores_shape, sums_shape = tile.SCORES, tile.SUMS
-    (held_rows, held_scores), held_sums = scores_shape, sums_shape[1]
+def _tile_kernel(function: Callable[..., None]) -> kernel:
+    return kernel(function, TILE_THREADS, blocks=3)
 
-    @device
-    def write(target: Out, sums: In, first: int, head: int, size: int) -> None:
-        thread, _, left = _place()
-        for i in range(held_rows):
-            for j in range(held_sums):
-                row, column = first + tile.own_row(thread, i), left + tile.sum_column(thread, j)
-                if row < len(target) and column < size:
-                    target[row, head * size + column] = sums[i, j]
 
-    @device
-    def apply_cap(scores: Out, limit: float) -> None:
-        """In a loop of its own, as the compiler would not unroll a longer one."""
-        if limit > ZERO:
-            for i in range(held_rows):
-                for j in range(held_scores):
-                    scores[i, j] = soft_cap(scores[i, j], limit)
+@device
+def _write(target: Out, sums: In, first: int, head: int, size: int) -> None:
+    thread, _, left = _place()
+    for i in range(HELD_ROWS):
+        for j in range(HELD_SUMS):
+            row, column = first + tile.own_row(thread, i), left + tile.sum_column(thread, j)
+            if row < len(target) and column < size:
+                target[row, head * size + column] = sums[i, j]
 
-    def attention(
-        y: Out,
-        logsumexp: Out,
-        cached: Ints,
-        q: Bytes,
-        k: Bytes,
-        v: Bytes,
-        starts: Ints,
-        prefix_starts: Ints,
-        prefix_stops: Ints,
-        slopes: Floats,
-        sinks: Floats,
-        group: int,
-        size: int,
-        scale: float,
-        cap: float,
-    ) -> None:
-        """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
-        shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
-        scores, sums = cuda.local.array(scores_shape, float32), cuda.local.array(sums_shape, float32)
-        peaks, totals = cuda.local.array(held_rows, float32), cuda.local.array(held_rows, float32)
-        (thread, head, column), first = _place(), _first_query(rows)
-        # These are for scores that are not scaled yet.
-        slope, limit = slopes[head] / scale if len(slopes) else ZERO, cap / scale
-        past = int(cached[0]) if len(cached) else 0
-        k, v = k[: past + len(starts)], v[: past + len(starts)]  # later rows may hold anything
-        clear(sums)
-        for i in range(held_rows):
-            peaks[i] = sinks[head] / scale if len(sinks) else LOWEST
-            totals[i] = ONE if len(sinks) and thread % lanes == 0 else ZERO
-        ranges = starts, prefix_starts, prefix_stops
-        unseen = _unseen_keys(ranges, first, rows)
-        first_key = _skip(int(prefix_starts[first]), unseen)
-        while first_key < past + min(first + rows, len(starts)):
-            tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
-            apply_cap(scores, limit)
-            for i in range(held_rows):
-                query, peak = first + tile.own_row(thread, i), peaks[i]
-                for j in range(held_scores):
-                    distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
-                    scores[i, j] -= slope * float32(int32(distance))
-                    if distance < 0:
-                        scores[i, j] = -INFINITY
-                    peak = larger(scores[i, j], peak)
-                peak = lanes_max(peak, lanes)
-                correction, peaks[i] = math.exp((peaks[i] - peak) * scale), peak
-                totals[i] *= correction
-                for j in range(held_scores):
-                    scores[i, j] = math.exp((scores[i, j] - peak) * scale)
-                    totals[i] += scores[i, j]
-                for j in range(held_sums):
-                    sums[i, j] *= correction
-            tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
-            first_key = _skip(first_key + OTHER_ROWS, unseen)
-        for i in range(held_rows):
-            query, total = first + tile.own_row(thread, i), lanes_sum(totals[i], lanes)
-            if query < len(starts):
-                for j in range(held_sums):
-                    sums[i, j] /= total
-                if thread % lanes == 0 and column == 0:
-                    logsumexp[head, query] = peaks[i] * scale + math.log(total)
-        write(y, sums, first, head, size)
 
-    def attention_backward_queries(
-        dq: Out,
-        dy: Bytes,
-        q: Bytes,
-        k: Bytes,
-        v: Bytes,
-        logsumexp: In,
-        delta: In,
-        starts: Ints,
-        prefix_starts: Ints,
-        prefix_stops: Ints,
-        slopes: Floats,
-        group: int,
-        size: int,
-        scale: float,
-        cap: float,
-    ) -> None:
-        shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
-        scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
-        sums = cuda.local.array(sums_shape, float32)
-        (thread, head, column), first = _place(), _first_query(rows)
-        ranges = starts, prefix_starts, prefix_stops
-        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
-        limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
-        clear(sums)
-        unseen = _unseen_keys(ranges, first, rows)
-        first_key = _skip(int(prefix_starts[first]), unseen)
-        while first_key < min(first + rows, len(starts)):
-            tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
-            apply_cap(scores, limit)
-            tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
-            for i in range(held_rows):
-                for j in range(held_scores):
-                    query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
-            tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
-            first_key = _skip(first_key + OTHER_ROWS, unseen)
-        write(dq, sums, first, head, size)
+@device
+def _apply_cap(scores: Out, limit: float) -> None:
+    """In a loop of its own, as the compiler would not unroll a longer one."""
+    if limit > ZERO:
+        for i in range(HELD_ROWS):
+            for j in range(HELD_SCORES):
+                scores[i, j] = soft_cap(scores[i, j], limit)
 
-    def attention_backward_keys(
-        dk: Out,
-        dv: Out,
-        dy: Bytes,
-        q: Bytes,
-        k: Bytes,
-        v: Bytes,
-        logsumexp: In,
-        delta: In,
-        starts: Ints,
-        prefix_starts: Ints,
-        prefix_stops: Ints,
-        slopes: Floats,
-        group: int,
-        size: int,
-        scale: float,
-        cap: float,
-    ) -> None:
-        """dk, dv (group·T, KV·D) stack each query head's share. The scores have a row for each key."""
-        shared = cuda.shared.array(shared_shape, element, alignment=QUAD_ALIGNED)
-        scores, dscores = cuda.local.array(scores_shape, float32), cuda.local.array(scores_shape, float32)
-        dk_sums, dv_sums = cuda.local.array(sums_shape, float32), cuda.local.array(sums_shape, float32)
-        (thread, head, column), first = _place(), cuda.blockIdx.y * rows
-        ranges = starts, prefix_starts, prefix_stops
-        kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
-        limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
-        clear(dk_sums)
-        clear(dv_sums)
-        for first_query in range(first, len(starts), OTHER_ROWS):
-            if prefix_starts[first_query] >= first + rows:
-                break
-            if _skip(first, _unseen_keys(ranges, first_query, OTHER_ROWS)) >= first + rows:
-                continue
-            tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
-            apply_cap(scores, limit)
-            tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
-            for i in range(held_rows):
-                for j in range(held_scores):
-                    query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
-                    _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
-            tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
-            tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
-        top = head % group * len(starts)
-        write(dk[top : top + len(starts)], dk_sums, first, kv_head, size)
-        write(dv[top : top + len(starts)], dv_sums, first, kv_head, size)
 
-    return attention, attention_backward_queries, attention_backward_keys
+@_tile_kernel
+def attention(
+    y: Out,
+    logsumexp: Out,
+    cached: Ints,
+    q: Bytes,
+    k: Bytes,
+    v: Bytes,
+    starts: Ints,
+    prefix_starts: Ints,
+    prefix_stops: Ints,
+    slopes: Floats,
+    sinks: Floats,
+    group: int,
+    size: int,
+    scale: float,
+    cap: float,
+) -> None:
+    """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
+    shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
+    scores, sums = cuda.local.array(SCORES, float32), cuda.local.array(SUMS, float32)
+    peaks, totals = cuda.local.array(HELD_ROWS, float32), cuda.local.array(HELD_ROWS, float32)
+    (thread, head, column), first = _place(), _first_query(OWN_ROWS)
+    # These are for scores that are not scaled yet.
+    slope, limit = slopes[head] / scale if len(slopes) else ZERO, cap / scale
+    past = int(cached[0]) if len(cached) else 0
+    k, v = k[: past + len(starts)], v[: past + len(starts)]  # later rows may hold anything
+    clear(sums)
+    for i in range(HELD_ROWS):
+        peaks[i] = sinks[head] / scale if len(sinks) else LOWEST
+        totals[i] = ONE if len(sinks) and thread % LANES == 0 else ZERO
+    ranges = starts, prefix_starts, prefix_stops
+    unseen = _unseen_keys(ranges, first, OWN_ROWS)
+    first_key = _skip(int(prefix_starts[first]), unseen)
+    while first_key < past + min(first + OWN_ROWS, len(starts)):
+        tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
+        _apply_cap(scores, limit)
+        for i in range(HELD_ROWS):
+            query, peak = first + tile.own_row(thread, i), peaks[i]
+            for j in range(HELD_SCORES):
+                distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
+                scores[i, j] -= slope * float32(int32(distance))
+                if distance < 0:
+                    scores[i, j] = -INFINITY
+                peak = larger(scores[i, j], peak)
+            peak = lanes_max(peak, LANES)
+            correction, peaks[i] = math.exp((peaks[i] - peak) * scale), peak
+            totals[i] *= correction
+            for j in range(HELD_SCORES):
+                scores[i, j] = math.exp((scores[i, j] - peak) * scale)
+                totals[i] += scores[i, j]
+            for j in range(HELD_SUMS):
+                sums[i, j] *= correction
+        tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
+        first_key = _skip(first_key + OTHER_ROWS, unseen)
+    for i in range(HELD_ROWS):
+        query, total = first + tile.own_row(thread, i), lanes_sum(totals[i], LANES)
+        if query < len(starts):
+            for j in range(HELD_SUMS):
+                sums[i, j] /= total
+            if thread % LANES == 0 and column == 0:
+                logsumexp[head, query] = peaks[i] * scale + math.log(total)
+    _write(y, sums, first, head, size)
+
+
+@_tile_kernel
+def attention_backward_queries(
+    dq: Out,
+    dy: Bytes,
+    q: Bytes,
+    k: Bytes,
+    v: Bytes,
+    logsumexp: In,
+    delta: In,
+    starts: Ints,
+    prefix_starts: Ints,
+    prefix_stops: Ints,
+    slopes: Floats,
+    group: int,
+    size: int,
+    scale: float,
+    cap: float,
+) -> None:
+    shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
+    scores, dscores = cuda.local.array(SCORES, float32), cuda.local.array(SCORES, float32)
+    sums = cuda.local.array(SUMS, float32)
+    (thread, head, column), first = _place(), _first_query(OWN_ROWS)
+    ranges = starts, prefix_starts, prefix_stops
+    kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+    limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
+    clear(sums)
+    unseen = _unseen_keys(ranges, first, OWN_ROWS)
+    first_key = _skip(int(prefix_starts[first]), unseen)
+    while first_key < min(first + OWN_ROWS, len(starts)):
+        tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
+        _apply_cap(scores, limit)
+        tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
+        for i in range(HELD_ROWS):
+            for j in range(HELD_SCORES):
+                query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
+                _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
+        tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
+        first_key = _skip(first_key + OTHER_ROWS, unseen)
+    _write(dq, sums, first, head, size)
+
+
+@_tile_kernel
+def attention_backward_keys(
+    dk: Out,
+    dv: Out,
+    dy: Bytes,
+    q: Bytes,
+    k: Bytes,
+    v: Bytes,
+    logsumexp: In,
+    delta: In,
+    starts: Ints,
+    prefix_starts: Ints,
+    prefix_stops: Ints,
+    slopes: Floats,
+    group: int,
+    size: int,
+    scale: float,
+    cap: float,
+) -> None:
+    """dk, dv (group·T, KV·D) stack each query head's share. The scores have a row for each key."""
+    shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
+    scores, dscores = cuda.local.array(SCORES, float32), cuda.local.array(SCORES, float32)
+    dk_sums, dv_sums = cuda.local.array(SUMS, float32), cuda.local.array(SUMS, float32)
+    (thread, head, column), first = _place(), cuda.blockIdx.y * OWN_ROWS
+    ranges = starts, prefix_starts, prefix_stops
+    kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+    limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
+    clear(dk_sums)
+    clear(dv_sums)
+    for first_query in range(first, len(starts), OTHER_ROWS):
+        if prefix_starts[first_query] >= first + OWN_ROWS:
+            break
+        if _skip(first, _unseen_keys(ranges, first_query, OTHER_ROWS)) >= first + OWN_ROWS:
+            continue
+        tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
+        _apply_cap(scores, limit)
+        tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
+        for i in range(HELD_ROWS):
+            for j in range(HELD_SCORES):
+                query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
+                _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
+        tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
+        tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
+    top = head % group * len(starts)
+    _write(dk[top : top + len(starts)], dk_sums, first, kv_head, size)
+    _write(dv[top : top + len(starts)], dv_sums, first, kv_head, size)

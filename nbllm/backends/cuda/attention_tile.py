@@ -4,11 +4,9 @@ A block owns 32 rows. Its 8 × 16 threads each hold 4 × 2 scores of a tile and 
 row of scores lies in half a warp.
 """
 
-from numpy import float32
-
 from nbllm.backends.cuda.compiler import device, hardware
+from nbllm.backends.cuda.gemm.tile import clear
 from nbllm.backends.cuda.reductions import barrier
-from nbllm.backends.cuda.tile import clear
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Out
 
@@ -16,7 +14,7 @@ OTHER_ROWS, COLUMNS, TILE_THREADS = 32, 64, 128
 OWN_ROWS, LANES, SCORES, SUMS = 32, 16, (4, 2), (4, 4)
 # The block's own rows, the other rows, and their weights. The padding spreads rows over the banks.
 OWN, OTHER, WEIGHTS = 0, OWN_ROWS, OWN_ROWS + OTHER_ROWS
-SHARED = (WEIGHTS + OWN_ROWS, COLUMNS + 4), float32
+SHARED = WEIGHTS + OWN_ROWS, COLUMNS + 4
 #: A matrix, a tile's first row in it, and a head.
 Rows = tuple[Bytes, int, int]
 

@@ -1,16 +1,25 @@
 """What the back end needs of a card, be it real, simulated or only planned for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
-from nbllm.runtime.backend import Launch
+from nbllm.runtime.backend import InTurn, Launch
+
+if TYPE_CHECKING:
+    from nbllm.backends.cuda.memory import CardArray
 
 OLDEST_CAPABILITY = (7, 5)
 #: The first compute capability whose tensor cores take bf16.
 TENSOR_CORES = (8, 0)
+#: The only one that has wgmma.
+HOPPER = (9, 0)
+#: The size of the copy engine's description of a matrix.
+TENSOR_MAP_BYTES = 128
 
 
 class CardError(NbllmError):
@@ -27,7 +36,11 @@ class Kernel(Protocol):
     function: Callable[..., None]
     name: str
     threads: int
+    #: The bytes of dynamic shared memory.
+    shared: int
     signature: tuple[Any, ...]
+    #: For each argument, whether the kernel may write to it.
+    writes: tuple[bool, ...]
 
     def binary(self, capability: tuple[int, int]) -> bytes: ...
 
@@ -54,6 +67,8 @@ class Card:
     resident_blocks: int = 1
     #: Changes with the card and its driver.
     identity: str = ""
+    #: Cleared if those kernels fail their check.
+    allows_wgmma: bool = True
 
     @property
     def usable_memory(self) -> int:
@@ -63,6 +78,10 @@ class Card:
     @property
     def has_tensor_cores(self) -> bool:
         return self.capability >= TENSOR_CORES
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return self.capability == HOPPER and self.allows_wgmma
 
     def allocate(self, size: int) -> tuple[int, object]:
         """The address of `size` zero bytes, and an object whose end frees them."""
@@ -75,6 +94,10 @@ class Card:
         """Queues a copy between any two addresses, on the host or on a card."""
         raise NotImplementedError
 
+    def tensor_map(self, matrix: "CardArray", box_rows: int) -> Array:
+        """The bytes that tell Hopper's copy engine to move the matrix in swizzled boxes, 128 bytes wide."""
+        raise NotImplementedError
+
     def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         raise NotImplementedError
 
@@ -85,3 +108,23 @@ class Card:
     def run(self, launches: Sequence[Launch]) -> None:
         """Queues them all, and then waits once."""
         raise NotImplementedError
+
+
+class SketchCard(Card):
+    """Kernels can be bound to it, to learn what they need. Nothing is compiled, allocated or run."""
+
+    @classmethod
+    def like(cls, card: Card) -> "SketchCard":
+        return cls(**{field.name: getattr(card, field.name) for field in fields(Card)})
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        return 0, None
+
+    def tensor_map(self, matrix: "CardArray", box_rows: int) -> Array:
+        return np.zeros(TENSOR_MAP_BYTES, np.uint8)
+
+    def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
+        return InTurn([])
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        pass

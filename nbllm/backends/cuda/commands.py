@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from nbllm.backends.cuda.card import Card, Command, Kernel
 from nbllm.backends.cuda.memory import CardArray
@@ -15,13 +15,32 @@ class Call(Command):
     def __init__(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
         self.function, self.arguments = function, arguments
         self.grid = (*grid, 1, 1)[:3]
-        arrays = [x for x in zip(function.signature, arguments, strict=True) if isinstance(x[1], CardArray)]
-        self.reads = [array.span for kind, array in arrays if not kind.mutable]
-        self.writes = [array.span for kind, array in arrays if kind.mutable]
+        arrays = [x for x in zip(function.writes, arguments, strict=True) if isinstance(x[1], CardArray)]
+        self.reads = [array.span for is_written, array in arrays if not is_written]
+        self.writes = [array.span for is_written, array in arrays if is_written]
         self._launch = arguments[0].card.bind(function, self.grid, arguments)
 
     def __call__(self) -> None:
         self._launch()
+
+    def touching(self, read: Iterable[CardArray], written: Iterable[CardArray]) -> Self:
+        """Adds the arrays that the kernel finds through a table."""
+        self.reads += [array.span for array in read]
+        self.writes += [array.span for array in written]
+        return self
+
+
+class SideBySide(Command):
+    """Calls that may overlap although their spans do, because they write different columns of a matrix."""
+
+    def __init__(self, *calls: Call) -> None:
+        self.calls = calls
+        self.reads = [span for call in calls for span in call.reads]
+        self.writes = [span for call in calls for span in call.writes]
+
+    def __call__(self) -> None:
+        for call in self.calls:
+            call()
 
 
 class Copy(Command):
@@ -40,6 +59,14 @@ def commands_of(launches: Iterable[Launch]) -> Iterator[Command]:
         else:
             assert isinstance(launch, Command)
             yield launch
+
+
+def calls_of(launches: Iterable[Launch]) -> Iterator[Call]:
+    for command in commands_of(launches):
+        if isinstance(command, SideBySide):
+            yield from command.calls
+        elif isinstance(command, Call):
+            yield command
 
 
 def dependencies(commands: Sequence[Command]) -> list[list[int]]:

@@ -7,17 +7,15 @@ which takes longer than most of a small model's kernels run.
 import ctypes
 import functools
 import logging
-import math
-import struct
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver
 
-from nbllm.backends.cuda.card import Card, CardError, Command, Kernel
-from nbllm.backends.cuda.commands import Call, Copy, dependencies
+from nbllm.backends.cuda.arguments import pack_arguments
+from nbllm.backends.cuda.card import TENSOR_MAP_BYTES, Card, CardError, Command, Kernel
+from nbllm.backends.cuda.commands import Call, Copy, SideBySide, dependencies
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
@@ -39,25 +37,6 @@ def _call(function: Any, *arguments: Any) -> Any:
     if status is not _SUCCESS:
         raise CardError(f"CUDA's {function.__name__} failed with {status.name}")
     return results[0] if len(results) == 1 else results
-
-
-def pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> tuple[int, object]:
-    """The address of pointers to a kernel's parameters, in the order of Numba's ABI, and their owner."""
-    words: list[int] = []
-    for kind, value in zip(signature, arguments, strict=True):
-        if isinstance(value, CardArray):
-            if (kind.ndim, kind.dtype.name) != (len(value.shape), value.element.name):
-                raise TypeError(f"{value.element} {value.shape} was given for {kind}")
-            owners = [0, 0]  # meminfo and parent, which mean nothing on a card
-            size = math.prod(value.shape)
-            words += [*owners, size, value.element.itemsize, value.address, *value.shape, *value.strides]
-        elif kind.name == "float32":
-            words += struct.unpack("<I", struct.pack("<f", value))
-        else:
-            words.append(int(value))
-    packed = np.array(words, np.int64)  # each in the low bytes of a word
-    pointers = packed.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
-    return pointers.ctypes.data, (packed, pointers)
 
 
 @functools.cache
@@ -134,16 +113,50 @@ class DriverCard(Card):
     def copy(self, target: int, source: int, size: int) -> None:
         _call(driver.cuMemcpyAsync, target, source, size, self._stream)
 
+    def tensor_map(self, matrix: CardArray, box_rows: int) -> Array:
+        self._enter()
+        size = matrix.element.itemsize
+        kinds = driver.CUtensorMapDataType
+        encoded = _call(
+            driver.cuTensorMapEncodeTiled,
+            kinds.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 if size == 2 else kinds.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+            2,
+            matrix.address,
+            [driver.cuuint64_t(matrix.columns), driver.cuuint64_t(matrix.rows)],
+            [driver.cuuint64_t(matrix.stride)],
+            [driver.cuuint32_t(128 // size), driver.cuuint32_t(box_rows)],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return host_bytes(encoded.getPtr(), TENSOR_MAP_BYTES).copy()
+
     def _function(self, function: Kernel) -> Any:
         if function.name not in self._functions:
             self._enter()
             module = _call(driver.cuModuleLoadData, function.binary(self.capability))
-            self._functions[function.name] = _call(driver.cuModuleGetFunction, module, function.name.encode())
+            loaded = _call(driver.cuModuleGetFunction, module, function.name.encode())
+            if function.shared:  # more than 48 KiB must be asked for
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call(driver.cuFuncSetAttribute, loaded, limit, function.shared)
+            self._functions[function.name] = loaded
         return self._functions[function.name]
 
     def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
         address, owner = pack_arguments(function.signature, arguments)
-        fixed = self._function(function), *grid, function.threads, 1, 1, 0, self._stream, address, 0
+        fixed = (
+            self._function(function),
+            *grid,
+            function.threads,
+            1,
+            1,
+            function.shared,
+            self._stream,
+            address,
+            0,
+        )
 
         def launch(keep_alive: object = owner) -> None:
             _call(driver.cuLaunchKernel, *fixed)
@@ -155,11 +168,14 @@ class DriverCard(Card):
         where = graph, after, len(after)
         if isinstance(command, Copy):
             return [_call(driver.cuGraphAddMemcpyNode, *where, x, self._context) for x in _pieces(command)]
+        if isinstance(command, SideBySide):
+            return [node for call in command.calls for node in self._add(graph, call, after)]
         assert isinstance(command, Call)
         node = driver.CUDA_KERNEL_NODE_PARAMS()
         node.func = self._function(command.function)
         node.gridDimX, node.gridDimY, node.gridDimZ = command.grid
         node.blockDimX, node.blockDimY, node.blockDimZ = command.function.threads, 1, 1
+        node.sharedMemBytes = command.function.shared
         node.kernelParams, _owner = pack_arguments(command.function.signature, command.arguments)
         return [_call(driver.cuGraphAddKernelNode, *where, node)]
 

@@ -5,19 +5,23 @@ from collections.abc import Callable
 from numpy import int32
 
 from nbllm.backends import routing
+from nbllm.backends.cuda.access import load_value, store_value
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
+from nbllm.backends.cuda.gemm.choice import multiply
+from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ONE, WARP, ZERO, lanes_sum
-from nbllm.backends.cuda.tile import PANEL, make_product
 from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.cuda.workspace import Workspace, takes_workspace
+from nbllm.backends.registry import every_tensor
 from nbllm.backends.shared import compiled_copy
-from nbllm.backends.signatures import Bytes, In, Ints, Out, OutInts
+from nbllm.backends.signatures import In, Ints, Out, OutInts
 from nbllm.graph import experts as ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import InTurn, Launch
 
 per_token = compiled_copy(routing, device)
-_product = make_product(1)
 
 
 def warp_kernel(function: Callable[..., None]) -> kernel:
@@ -61,78 +65,53 @@ def sort_routes(
             place += 1
 
 
-def expert_matmul(
-    c: Out,
-    addend: In,
-    a: Bytes,
-    b: Bytes,
-    bounds: Ints,
-    dtype: int,
-    transpose_a: bool,
-    transpose_b: bool,
-    add: bool,
-) -> None:
-    """The grid's third axis is the expert. Routes index `a`, and `b` if that is no weight, or else `c`."""
-    expert, weight_rows = cuda.blockIdx.z, (len(c) if transpose_a else len(b)) // cuda.gridDim.z
-    routes = int(bounds[expert]), int(bounds[expert + 1])
-    own = expert * weight_rows, (expert + 1) * weight_rows
-    (top, bottom), (first, end) = (own, routes) if transpose_a else (routes, own)
-    if cuda.blockIdx.y * PANEL < bottom - top:
-        rows, m = a[routes[0] : routes[1]], bottom - top
-        steps = 0, len(rows) if transpose_a else a.shape[1] // 4
-        _product(
-            c[top:bottom],
-            addend[top:bottom],
-            rows,
-            b[first:end],
-            m,
-            steps,
-            dtype,
-            transpose_a,
-            transpose_b,
-            add,
-        )
-
-
-_expert_matmul = kernel(expert_matmul, blocks=2)
-
-
 @kernel
-def mix_experts(y: Out, rows: In, shares: In, places: Ints) -> None:
+def mix_experts(y: OutMatrix, rows: Matrix, shares: In, places: Ints) -> None:
     used = shares.shape[1]
-    for t in range(cuda.blockIdx.x, len(y), cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+    for t in range(cuda.blockIdx.x, y.rows, cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.columns, THREADS):
             total = ZERO
             for k in range(used):
-                total += rows[places[t * used + k], j] * shares[t, k]
-            y[t, j] = total
+                total += load_value(rows, places[t * used + k], j) * shares[t, k]
+            store_value(y, t, j, total)
 
 
 @warp_kernel
-def mix_experts_backward(drows: Out, dshares: Out, dy: In, rows: In, shares: In, places: Ints) -> None:
+def mix_experts_backward(
+    drows: OutMatrix, dshares: Out, dy: Matrix, rows: Matrix, shares: In, places: Ints
+) -> None:
     """The grid is (tokens, routes of each)."""
-    t, k, products = cuda.blockIdx.x, cuda.blockIdx.y, ZERO
+    t = cuda.blockIdx.x
+    k = cuda.blockIdx.y
     place = places[t * shares.shape[1] + k]
-    for j in range(cuda.threadIdx.x, dy.shape[1], WARP):
-        drows[place, j] = dy[t, j] * shares[t, k]
-        products += dy[t, j] * rows[place, j]
+    products = ZERO
+    for j in range(cuda.threadIdx.x, dy.columns, WARP):
+        upstream = load_value(dy, t, j)
+        products += upstream * load_value(rows, place, j)
+        store_value(drows, place, j, upstream * shares[t, k])
     products = lanes_sum(products, WARP)
     if cuda.threadIdx.x == 0:
         dshares[t, k] = products
 
 
-@implements(ops.ExpertLinear, weight=1)
-@implements(ops.ExpertLinearBackwardInput, weight=1)
-@implements(ops.ExpertLinearBackwardWeight)
-def _linear(
-    node: Node, c: CardArray, a: CardArray, b: CardArray, bounds: CardArray, *addend: CardArray
-) -> Launch:
-    op, count = node.op, bounds.shape[0] - 1
-    rows = op.longest if isinstance(op, ops.ExpertLinear | ops.ExpertLinearBackwardInput) else c.rows // count
-    grid = -(-c.shape[1] // PANEL), -(-rows // PANEL), count
-    operands = c, *(addend or [c]), a.as_bytes(), b.as_bytes(), bounds, int(node.inputs[1].dtype)
-    transposes = isinstance(op, ops.ExpertLinearBackwardWeight), isinstance(op, ops.ExpertLinear)
-    return _expert_matmul.bind(grid, *operands, *transposes, bool(addend) or node.accumulate)
+@implements(ops.ExpertLinear, takes_workspace, weight=1, narrow=every_tensor)
+@implements(ops.ExpertLinearBackwardInput, takes_workspace, weight=1, narrow=every_tensor)
+@implements(ops.ExpertLinearBackwardWeight, takes_workspace, narrow=lambda _: (1, 2))
+def _linear(node: Node, *arrays: CardArray, work: Workspace) -> Launch:
+    c, a, b, bounds, *addends = arrays
+    op = node.op
+    has_routes = isinstance(op, ops.ExpertLinear | ops.ExpertLinearBackwardInput)
+    product = Product(
+        c,
+        a,
+        b,
+        transpose_a=not has_routes,
+        transpose_b=isinstance(op, ops.ExpertLinear),
+        addend=c if node.accumulate else next(iter(addends), None),
+        bounds=bounds,
+        longest=getattr(op, "longest", c.rows // (bounds.columns - 1)),
+    )
+    return multiply(work, product)
 
 
 @implements(ops.Route)
@@ -151,11 +130,11 @@ def _route_backward(node: Node, *arrays: CardArray) -> Launch:
     return route_backward.bind((-(-arrays[0].rows // WARP),), *arrays)
 
 
-@implements(ops.MixExperts)
+@implements(ops.MixExperts, narrow=lambda _: (0, 1))
 def _mix(node: Node, *arrays: CardArray) -> Launch:
     return mix_experts.bind_rows(arrays[0].rows, *arrays)
 
 
-@implements(ops.MixExpertsBackward)
+@implements(ops.MixExpertsBackward, narrow=lambda _: (0, 2, 3))
 def _mix_backward(node: Node, *arrays: CardArray) -> Launch:
     return mix_experts_backward.bind(arrays[1].shape, *arrays)

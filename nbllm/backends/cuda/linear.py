@@ -1,57 +1,62 @@
-"""The linear ops, and the choice of a GEMM for each product."""
+"""The linear ops."""
 
-from nbllm.backends.cuda import matmul, tensor_matmul
+from collections.abc import Sequence
+
 from nbllm.backends.cuda.compiler import implements
-from nbllm.backends.cuda.matmul import Product
-from nbllm.backends.cuda.matvec import bind_matvec
+from nbllm.backends.cuda.gemm.choice import multiply
+from nbllm.backends.cuda.gemm.decoding import Part, decoded
+from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.tile import Form
-from nbllm.dtypes import DType, Shape
-from nbllm.graph import ops
+from nbllm.backends.cuda.workspace import Workspace, takes_workspace
+from nbllm.backends.registry import every_tensor
+from nbllm.graph import fused, ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-
-def product_scratch(
-    m: int, n: int, k: int, form: Form, dtype: DType, multiprocessors: int, bf16: bool
-) -> Shape:
-    if bf16 and tensor_matmul.suits(m, n, k):
-        return (tensor_matmul.scratch_size(m, n, k, form, dtype, multiprocessors),)
-    return (matmul.scratch_size(m, n, k, multiprocessors),)
+_PARTS = tuple(range(1, 1 + fused.MOST_PARTS))
 
 
-def bind_product(product: Product, scratch: CardArray, bf16: bool) -> Launch:
-    bind = tensor_matmul.bind if bf16 and tensor_matmul.suits(*product.sizes) else matmul.bind
-    return bind(product, scratch)
-
-
-def _scratch(node: Node, multiprocessors: int, *, bf16: bool = False) -> list[Shape]:
-    (m, n), (a, b) = node.outputs[0].shape, node.inputs[:2]
-    form = isinstance(node.op, ops.LinearBackwardWeight), isinstance(node.op, ops.Linear)
-    return [product_scratch(m, n, a.shape[not form[0]], form, b.dtype, multiprocessors, bf16)]
-
-
-@implements(ops.Linear, _scratch, weight=1)
+@implements(ops.Linear, takes_workspace, weight=1, narrow=every_tensor)
 def _linear(
-    node: Node, y: CardArray, x: CardArray, weight: CardArray, *rest: CardArray, bf16: bool = False
+    node: Node, y: CardArray, x: CardArray, weight: CardArray, *rest: CardArray, work: Workspace
 ) -> Launch:
-    dtype, addend = node.inputs[1].dtype, rest[0].broadcast(y.rows) if node.inputs[2:] else None
-    if y.rows == 1:
-        return bind_matvec(y, x, weight, dtype, addend)
-    return bind_product(Product(y, x, weight, dtype, transpose_b=True, addend=addend), rest[-1], bf16)
+    addend = rest[0].broadcast(y.rows) if rest else None
+    return multiply(work, Product(y, x, weight, transpose_b=True, addend=addend))
 
 
-@implements(ops.LinearBackwardInput, _scratch, weight=1)
+@implements(ops.LinearBackwardInput, takes_workspace, weight=1, narrow=every_tensor)
 def _linear_backward_input(
-    node: Node, dx: CardArray, dy: CardArray, weight: CardArray, scratch: CardArray, *, bf16: bool = False
+    node: Node, dx: CardArray, dy: CardArray, weight: CardArray, *, work: Workspace
 ) -> Launch:
-    product = Product(dx, dy, weight, node.inputs[1].dtype, addend=dx if node.accumulate else None)
-    return bind_product(product, scratch, bf16)
+    return multiply(work, Product(dx, dy, weight, addend=dx if node.accumulate else None))
 
 
-@implements(ops.LinearBackwardWeight, _scratch)
+@implements(ops.LinearBackwardWeight, takes_workspace, narrow=lambda _: (1, 2))
 def _linear_backward_weight(
-    node: Node, dweight: CardArray, dy: CardArray, x: CardArray, scratch: CardArray, *, bf16: bool = False
+    node: Node, dweight: CardArray, dy: CardArray, x: CardArray, *, work: Workspace
 ) -> Launch:
-    product = Product(dweight, dy, x, transpose_a=True, addend=dweight if node.accumulate else None)
-    return bind_product(product, scratch, bf16)
+    addend = dweight if node.accumulate else None
+    return multiply(work, Product(dweight, dy, x, transpose_a=True, addend=addend))
+
+
+def _joined_weight(
+    op: fused.Joined, arrays: Sequence[CardArray], work: Workspace
+) -> tuple[CardArray, Sequence[CardArray]]:
+    """Also gives the arrays that follow the parts."""
+    parts, rest = op.split(arrays)
+    return decoded(work, [Part(*part) for part in parts]), rest
+
+
+@implements(fused.JoinedLinear, takes_workspace, weight=_PARTS, narrow=every_tensor)
+def _joined_linear(
+    node: Node[fused.Joined], y: CardArray, x: CardArray, *rest: CardArray, work: Workspace
+) -> Launch:
+    weight, addends = _joined_weight(node.op, rest, work)
+    return _linear(node, y, x, weight, *addends, work=work)
+
+
+@implements(fused.JoinedLinearBackwardInput, takes_workspace, weight=_PARTS, narrow=every_tensor)
+def _joined_backward(
+    node: Node[fused.Joined], dx: CardArray, dy: CardArray, *rest: CardArray, work: Workspace
+) -> Launch:
+    return _linear_backward_input(node, dx, dy, _joined_weight(node.op, rest, work)[0], work=work)

@@ -4,227 +4,112 @@ Every chunk is launched. The kernels read the count of scored rows on the card a
 """
 
 import functools
-import math
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
-from numpy import float32
-
-from nbllm.backends.cuda.activation import soft_cap
-from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
-from nbllm.backends.cuda.linear import bind_product, product_scratch
-from nbllm.backends.cuda.matmul import FORMS, Product
+from nbllm.backends.cuda.compiler import implements
+from nbllm.backends.cuda.cross_entropy import FOR_FLOAT16, FOR_FLOAT32, band_gradient
+from nbllm.backends.cuda.divergence import DIVERGENCE
+from nbllm.backends.cuda.gemm.choice import multiply
+from nbllm.backends.cuda.gemm.decoding import as_bf16
+from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum
-from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, OutInts
-from nbllm.dtypes import DType, Shape
+from nbllm.backends.cuda.workspace import Workspace, takes_workspace, with_padding
+from nbllm.dtypes import DType
 from nbllm.graph import ops
-from nbllm.graph.graph import Node, Op
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.graph.graph import Node
+from nbllm.runtime.backend import Launch
 
-#: Enough rows to repay reading the whole output matrix.
+#: Enough rows to repay reading the whole output matrix. A larger batch has room for more.
 CHUNK_ROWS = 512
-#: Which of the three products each op has: for the logits, for dx and for dweight.
-_PRODUCTS: dict[type[Op], tuple[int, ...]] = {
-    ops.OutputLoss: (0,),
-    ops.OutputLossBackward: (0, 1, 2),
-    ops.OutputLossBackwardInput: (0, 1),
-    ops.OutputLossBackwardDeferred: (0, 1),
-    ops.OutputLossBackwardBand: (0, 2),
-}
+MOST_CHUNK_ROWS = 2048
 
 
-@device
-def _peak(logits: Out, t: int, thread: int, slots: OutFloats) -> tuple[Any, Any]:
-    """The largest logit of a row, and the first place that has it."""
-    own_peak, place = -INFINITY, logits.shape[1]
-    for j in range(thread, logits.shape[1], THREADS):
-        if logits[t, j] > own_peak:
-            own_peak, place = logits[t, j], j
-    peak = block_max(own_peak, slots)
-    return peak, -block_max(-float32(place if own_peak == peak else logits.shape[1]), slots)
+def _chunks(x: CardArray, dtype: DType) -> Iterator[slice]:
+    """The logits are of that type."""
+    size = max(CHUNK_ROWS, min(MOST_CHUNK_ROWS, x.rows // 1024 * 256)) if dtype is DType.F16 else CHUNK_ROWS
+    return (slice(start, min(start + size, x.rows)) for start in range(0, x.rows, size))
 
 
-@device
-def _write_gradient(
-    logits: Out, t: int, thread: int, target: int, dloss: Any, peak: Any, factor: Any, cap: float
-) -> None:
-    bend = ONE / (cap * cap) if cap > ZERO else ZERO
-    for j in range(thread, logits.shape[1], THREADS):
-        logit = soft_cap(logits[t, j], cap)
-        gradient = math.exp(logit - peak) * factor - (dloss if j == target else ZERO)
-        logits[t, j] = gradient * (ONE - logit * bend * logit)
+def _for_all_chunks(work: Workspace, head: CardArray) -> CardArray:
+    return as_bf16(work, head) if work.products == "bf16" else head
 
 
-@kernel
-def cross_entropy(
-    losses: OutFloats,
-    top: OutInts,
-    logits: Out,
-    targets: Ints,
-    dlosses: Floats,
-    count: Ints,
-    skipped: int,
-    cap: float,
-    backward: bool,
-    softmaxes: Out,
-) -> None:
-    """A block takes a row of logits (rows, V) at a time. If `backward`, their gradient replaces them."""
-    slots = cuda.shared.array(WARPS, float32)
-    thread, vocabulary = cuda.threadIdx.x, logits.shape[1]
-    for t in range(cuda.blockIdx.x, len(logits), cuda.gridDim.x):
-        if skipped + t >= count[0]:
-            losses[t], top[t] = ZERO, 0
-            continue
-        target_logit = soft_cap(logits[t, targets[t]], cap)
-        peak, first_peak = _peak(logits, t, thread, slots)
-        peak, total = soft_cap(peak, cap), ZERO
-        for j in range(thread, vocabulary, THREADS):
-            total += math.exp(soft_cap(logits[t, j], cap) - peak)
-        total = block_sum(total, slots)
-        if thread == 0:
-            losses[t], top[t] = math.log(total) + (peak - target_logit), first_peak
-        if backward:
-            factor = dlosses[t] / total
-            if thread == 0 and len(softmaxes):
-                softmaxes[t, 0], softmaxes[t, 1] = peak, factor
-            _write_gradient(logits, t, thread, targets[t], dlosses[t], peak, factor, cap)
+def _logits(
+    work: Workspace, x: CardArray, head: CardArray, dtype: DType, count: CardArray, rows: slice
+) -> CardArray:
+    logits = work.take(x[rows].rows, head.rows, dtype)
+    # The tensor cores write whole chunks, and need no rows of the head for the padding.
+    written = with_padding(logits) if work.products == "bf16" and x.dtype is DType.BF16 else logits
+    multiply(work, Product(written, x[rows], head, transpose_b=True, live=count, skipped=rows.start))
+    return logits
 
 
-@kernel
-def band_gradient(
-    logits: Out,
-    targets: Ints,
-    dlosses: Floats,
-    softmaxes: In,
-    count: Ints,
-    skipped: int,
-    first: int,
-    cap: float,
-) -> None:
-    """Replaces the logits of the tokens from `first` on by their gradient."""
-    for t in range(cuda.blockIdx.x, min(len(logits), count[0] - skipped), cuda.gridDim.x):
-        peak, factor = softmaxes[t, 0], softmaxes[t, 1]
-        _write_gradient(logits, t, cuda.threadIdx.x, targets[t] - first, dlosses[t], peak, factor, cap)
+def _states(node: Node) -> list[int]:
+    """The positions of x and of any dx."""
+    return [len(node.outputs), *([2] if len(node.outputs) > 2 else [])]
 
 
-@kernel
-def divergence(
-    losses: OutFloats,
-    top: OutInts,
-    logits: Out,
-    targets: Ints,
-    dlosses: Floats,
-    count: Ints,
-    skipped: int,
-    cap: float,
-    backward: bool,
-    teacher: Out,
-    temperature: float,
-    weight: float,
-    teacher_cap: float,
-) -> None:
-    """The same for the loss of `ops.Teaching`. The teacher's logits may have fewer columns."""
-    slots = cuda.shared.array(WARPS, float32)
-    thread, vocabulary, sharpness = cuda.threadIdx.x, logits.shape[1], ONE / temperature
-    for t in range(cuda.blockIdx.x, len(logits), cuda.gridDim.x):
-        if skipped + t >= count[0]:
-            losses[t], top[t] = ZERO, 0
-            continue
-        target_logit = soft_cap(logits[t, targets[t]], cap)
-        peak, first_peak = _peak(logits, t, thread, slots)
-        peak, teacher_peak = soft_cap(peak, cap), soft_cap(_peak(teacher, t, thread, slots)[0], teacher_cap)
-        total = soft_total = teacher_total = difference = ZERO
-        for j in range(thread, vocabulary, THREADS):
-            ours = soft_cap(logits[t, j], cap) - peak
-            total += math.exp(ours)
-            soft_total += math.exp(ours * sharpness)
-            if j < teacher.shape[1]:
-                theirs = soft_cap(teacher[t, j], teacher_cap) - teacher_peak
-                teacher[t, j] = share = math.exp(theirs * sharpness)
-                teacher_total += share
-                difference += share * (theirs - ours) * sharpness
-        total, soft_total = block_sum(total, slots), block_sum(soft_total, slots)
-        teacher_total, difference = block_sum(teacher_total, slots), block_sum(difference, slots)
-        if thread == 0:
-            kl = difference / teacher_total + math.log(soft_total / teacher_total)
-            losses[t] = weight * kl + (ONE - weight) * (math.log(total) + (peak - target_logit))
-            top[t] = first_peak
-        if backward:
-            soft, hard, target = dlosses[t] * weight * sharpness, dlosses[t] * (ONE - weight), targets[t]
-            bend = ONE / (cap * cap) if cap > ZERO else ZERO
-            for j in range(thread, vocabulary, THREADS):
-                logit = soft_cap(logits[t, j], cap)
-                wanted = teacher[t, j] / teacher_total if j < teacher.shape[1] else ZERO
-                gradient = soft * (math.exp((logit - peak) * sharpness) / soft_total - wanted)
-                gradient += hard * (math.exp(logit - peak) / total - (ONE if j == target else ZERO))
-                logits[t, j] = gradient * (ONE - logit * bend * logit)
+def _logits_type(node: Node[ops.OutputLoss], x: CardArray, vocabulary: int) -> DType:
+    """Scores, a teacher's divergence and a gradient that comes in bands have float32 logits."""
+    only_trains = (
+        type(node.op) in (ops.OutputLossBackward, ops.OutputLossBackwardInput) and not node.op.teaching
+    )
+    caps_padding = node.op.cap and vocabulary % 8  # which would give it a probability
+    return DType.F16 if only_trains and x.dtype is DType.BF16 and not caps_padding else DType.F32
 
 
-def _scratch(node: Node[ops.OutputLoss], multiprocessors: int, *, bf16: bool = False) -> list[Shape]:
-    """A teacher's chunk lies below the student's."""
-    (tokens, width), vocabulary = node.inputs[0].shape, node.inputs[1].shape[0]
-    chunks = {min(CHUNK_ROWS, tokens), tokens % CHUNK_ROWS or min(CHUNK_ROWS, tokens)}
-    teaching, needs = getattr(node.op, "teaching", None), []
-    for rows in chunks:
-        products = (rows, vocabulary, width), (rows, width, vocabulary), (vocabulary, width, rows)
-        for sizes, form in ((products[at], FORMS[at]) for at in _PRODUCTS[type(node.op)]):
-            dtype = DType.F32 if form[0] else node.inputs[1].dtype
-            needs.append(product_scratch(*sizes, form, dtype, multiprocessors, bf16))
-        for head in node.inputs[5:6] if teaching else ():
-            sizes = rows, min(vocabulary, head.shape[0]), head.shape[1]
-            needs.append(product_scratch(*sizes, FORMS[0], head.dtype, multiprocessors, bf16))
-    models = 2 if teaching else 1
-    return [(models * max(chunks), -(-vocabulary // 4) * 4), max(needs)]  # rows of whole quads
-
-
-@implements(ops.OutputLoss, _scratch, weight=(1, 5))
-@implements(ops.OutputLossBackward, _scratch, weight=(1, 5))
-@implements(ops.OutputLossBackwardInput, _scratch, weight=(1, 5))
-@implements(ops.OutputLossBackwardDeferred, _scratch, weight=1)
-def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, bf16: bool = False) -> Launch:
+@implements(ops.OutputLoss, takes_workspace, weight=(1, 5), narrow=_states)
+@implements(ops.OutputLossBackward, takes_workspace, weight=(1, 5), narrow=_states)
+@implements(ops.OutputLossBackwardInput, takes_workspace, weight=(1, 5), narrow=_states)
+@implements(ops.OutputLossBackwardDeferred, takes_workspace, weight=1, narrow=_states)
+def _output_loss(node: Node[ops.OutputLoss], *arrays: CardArray, work: Workspace) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
-    x, weight, targets, count, *rest, chunk, scratch = arrays[len(node.outputs) :]
-    dtype, dlosses, launches = node.inputs[1].dtype, rest[-1] if gradients else losses, []
-    softmaxes = gradients.pop() if isinstance(node.op, ops.OutputLossBackwardDeferred) else chunk[:0]
-    for start in range(0, x.rows, CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
-        logits = chunk[: x[rows].rows, : weight.rows]
-        product = functools.partial(Product, live=count, skipped=start)
-        by_row = losses[rows], top[rows], logits, targets[rows], dlosses[rows]
-        common = *by_row, count, start, node.op.cap, bool(gradients)
-        forward = [product(logits, x[rows], weight, dtype, transpose_b=True)]
-        if teaching := node.op.teaching:
-            states, head = rest[0][rows], rest[1][: weight.rows]
-            theirs = chunk[chunk.rows // 2 :][: logits.rows, : head.rows]
-            forward.append(product(theirs, states, head, node.inputs[5].dtype, transpose_b=True))
-            constants = teaching.temperature, teaching.weight, teaching.cap
-            loss = divergence.bind_rows(logits.rows, *common, theirs, *constants)
-        else:
-            loss = cross_entropy.bind_rows(logits.rows, *common, softmaxes[rows])
-        launches += [*(bind_product(each, scratch, bf16) for each in forward), loss]
-        backward = [product(dx[rows], logits, weight, dtype) for dx in gradients[:1]]
-        for dweight in gradients[1:]:
-            addend = dweight if node.accumulate or start > 0 else None
-            backward.append(product(dweight, logits, x[rows], transpose_a=True, addend=addend))
-        launches += [bind_product(each, scratch, bf16) for each in backward]
-    return InTurn(launches)
+    x, head, targets, count, *rest = arrays[len(node.outputs) :]
+    op = node.op
+    dlosses = rest[-1] if gradients else losses
+    softmaxes = gradients.pop() if isinstance(op, ops.OutputLossBackwardDeferred) else losses.as_matrix()[:0]
+    dtype = _logits_type(node, x, head.rows)
+    head = _for_all_chunks(work, head)
+    teachers_head = _for_all_chunks(work, rest[1][: head.rows]) if op.teaching else head
+    for rows in _chunks(x, dtype):
+        with work.briefly():
+            logits = _logits(work, x, head, dtype, count, rows)
+            dlogits = replace(logits, dtype=DType.BF16) if dtype is DType.F16 else logits
+            results = losses[rows], top[rows], logits
+            scoring = targets[rows], dlosses[rows], count, rows.start, op.cap
+            if op.teaching:
+                theirs = _logits(work, rest[0], teachers_head, DType.F32, count, rows)
+                teaching = op.teaching.temperature, op.teaching.weight, op.teaching.cap
+                work.add(
+                    DIVERGENCE.bind_rows(logits.rows, *results, *scoring, bool(gradients), theirs, *teaching)
+                )
+            else:
+                function = FOR_FLOAT16[bool(op.cap)] if dtype is DType.F16 else FOR_FLOAT32
+                written = dlogits if gradients else None
+                work.add(function.bind_rows(logits.rows, *results, written, *scoring, softmaxes[rows]))
+            product = functools.partial(Product, live=count, skipped=rows.start)
+            for dx in gradients[:1]:
+                multiply(work, product(dx[rows], dlogits, head))
+            for dhead in gradients[1:]:
+                addend = dhead if node.accumulate or rows.start else None
+                multiply(work, product(dhead, dlogits, x[rows], transpose_a=True, addend=addend))
+    return work.launches
 
 
-@implements(ops.OutputLossBackwardBand, _scratch, weight=1)
-def _band(node: Node[ops.OutputLossBackwardBand], *arrays: CardArray, bf16: bool = False) -> Launch:
-    dband, x, band, targets, count, dlosses, softmaxes, chunk, scratch = arrays
-    launches = []
-    for start in range(0, x.rows, CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
-        logits = chunk[: x[rows].rows, : band.rows]
-        product = functools.partial(Product, live=count, skipped=start)
-        forward = product(logits, x[rows], band, node.inputs[1].dtype, transpose_b=True)
-        backward = product(dband, logits, x[rows], transpose_a=True, addend=dband if start > 0 else None)
-        by_row = logits, targets[rows], dlosses[rows], softmaxes[rows]
-        launches += [
-            bind_product(forward, scratch, bf16),
-            band_gradient.bind_rows(logits.rows, *by_row, count, start, node.op.first, node.op.cap),
-            bind_product(backward, scratch, bf16),
-        ]
-    return InTurn(launches)
+@implements(ops.OutputLossBackwardBand, takes_workspace, weight=1, narrow=lambda _: [1])
+def _band(node: Node[ops.OutputLossBackwardBand], *arrays: CardArray, work: Workspace) -> Launch:
+    dband, x, band, targets, count, dlosses, softmaxes = arrays
+    band = _for_all_chunks(work, band)
+    for rows in _chunks(x, DType.F32):
+        with work.briefly():
+            logits = _logits(work, x, band, DType.F32, count, rows)
+            by_row = logits, targets[rows], dlosses[rows], softmaxes[rows]
+            work.add(
+                band_gradient.bind_rows(logits.rows, *by_row, count, rows.start, node.op.first, node.op.cap)
+            )
+            addend = dband if rows.start else None
+            multiply(
+                work, Product(dband, logits, x[rows], True, addend=addend, live=count, skipped=rows.start)
+            )
+    return work.launches

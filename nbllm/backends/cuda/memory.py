@@ -5,12 +5,16 @@ from __future__ import annotations
 import ctypes
 from dataclasses import dataclass, replace
 
+import gguf
 import numpy as np
 
 from nbllm.backends.cuda.card import Card
-from nbllm.dtypes import Array, Shape, byte_size, element_of
+from nbllm.dtypes import Array, DType, Shape, byte_size, element_of
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.buffers import HostBuffer
+
+#: The most that one instruction loads or stores.
+CHUNK_BYTES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,7 @@ class CardArray:
     shape: Shape
     element: np.dtype[np.generic]
     stride: int = 0
+    dtype: DType = DType.I8
 
     @property
     def strides(self) -> Shape:
@@ -31,6 +36,22 @@ class CardArray:
     @property
     def rows(self) -> int:
         return self.shape[0] if len(self.shape) == 2 else 1
+
+    @property
+    def columns(self) -> int:
+        """The values in a row. For a block type, `shape` counts bytes."""
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[self.dtype]
+        return self.shape[-1] * self.element.itemsize // block_bytes * block_values
+
+    @property
+    def is_aligned(self) -> bool:
+        """Every row begins at a chunk."""
+        return not (self.address | self.stride) % CHUNK_BYTES
+
+    @property
+    def is_chunked(self) -> bool:
+        """Every row also ends with one."""
+        return self.is_aligned and not self.shape[-1] * self.element.itemsize % CHUNK_BYTES
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +84,10 @@ class CardArray:
             self, shape=(self.rows, self.shape[-1] * self.element.itemsize), element=np.dtype(np.uint8)
         )
 
+    def as_words(self) -> CardArray:
+        """For a whole tensor, whose rows have no gaps."""
+        return replace(self, shape=(self.nbytes // 4,), element=np.dtype(np.int32), dtype=DType.I32)
+
     def broadcast(self, rows: int) -> CardArray:
         """A matrix as it is, or a vector as each of so many rows."""
         return self if len(self.shape) == 2 else replace(self, shape=(rows, *self.shape), stride=0)
@@ -91,11 +116,17 @@ class CardBuffer:
     def view(self, arena: CardArray, offset: int, tensor: Tensor) -> CardArray:
         element, stride = element_of(tensor.dtype), byte_size(tensor.shape[-1:], tensor.dtype)
         shape = (*tensor.shape[:-1], stride // element.itemsize)
-        return replace(arena, address=arena.address + offset, shape=shape, element=element, stride=stride)
+        return CardArray(self.card, arena.owner, arena.address + offset, shape, element, stride, tensor.dtype)
 
     def write(self, target: CardArray, values: Array) -> None:
         whole = np.ascontiguousarray(np.broadcast_to(values, target.shape), target.element)
         self.card.run([lambda: self.card.copy(target.address, address_of(whole), whole.nbytes)])
+
+    def holding(self, values: Array) -> CardArray:
+        """A new matrix with these values, such as a kernel's table."""
+        matrix = replace(self.allocate(values.nbytes), element=values.dtype).reshape(values.shape)
+        self.write(matrix, values)
+        return matrix
 
     def read(self, source: CardArray) -> Array:
         values = np.empty(source.shape, source.element)

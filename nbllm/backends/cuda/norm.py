@@ -1,19 +1,32 @@
 """RMSNorm and LayerNorm. x, y and their gradients are (T, H·D); weight and bias are (D); stats is (T, 2H).
 
-A warp takes one token's D columns at a time.
+A team of threads takes one token's D columns. It reads them again for each pass, which the cache serves.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.compiler import implements, kernel
+from nbllm.backends.cuda.access import (
+    ANY,
+    CHUNKED,
+    are_chunked,
+    for_each_access,
+    load_value,
+    own_run,
+    store_value,
+    teams_for,
+)
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.compiler import implements
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import INFINITY, ONE, WARP, WARPS, ZERO, lanes_sum
-from nbllm.backends.cuda.rows import zero
+from nbllm.backends.cuda.reductions import INFINITY, ONE, WARP, WARPS, ZERO, team_sum
+from nbllm.backends.cuda.rows import bind_zero
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import Floats, In, Out, OutFloats
-from nbllm.graph import ops
+from nbllm.backends.signatures import OutFloats
+from nbllm.graph import fused, ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import InTurn, Launch
 
@@ -22,86 +35,170 @@ NAN = float32("nan")
 SUMMED_TOKENS = 64
 
 
-@kernel
-def norm(y: Out, stats: Out, x: In, weight: Floats, bias: Floats, epsilon: float, centered: bool) -> None:
-    """The grid is (groups of tokens, heads)."""
-    t, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
-    head, size, total, squares = cuda.blockIdx.y, len(weight), ZERO, ZERO
-    if t >= len(x):
-        return
-    for j in range(lane, size if centered else 0, WARP):
-        total += x[t, head * size + j]
-    mean = lanes_sum(total, WARP) / float32(size)
-    for j in range(lane, size, WARP):
-        squares += (x[t, head * size + j] - mean) * (x[t, head * size + j] - mean)
-    squares = lanes_sum(squares, WARP)
-    # An overflow must surface as NaN. Its inverse is zero, which would pass for a result.
-    scale = ONE / math.sqrt(squares / float32(size) + epsilon) if squares < INFINITY else NAN
-    if lane == 0:
-        stats[t, 2 * head], stats[t, 2 * head + 1] = mean, scale
-    for j in range(lane, size, WARP):
-        scaled = (x[t, head * size + j] - mean) * scale * weight[j]
-        y[t, head * size + j] = scaled + bias[j] if len(bias) else scaled
+def _make_norm(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+
+    def norm(
+        y: OutMatrix,
+        stats: OutMatrix,
+        x: Matrix,
+        weight: Matrix,
+        bias: Matrix,
+        epsilon: float,
+        centered: bool,
+        team: int,
+    ) -> None:
+        slots = cuda.shared.array(WARPS, float32)
+        values = cuda.local.array(width, float32)
+        size = weight.columns
+        t, head, first, end = own_run(x, size, team, width)
+        mean = squares = ZERO
+        if centered:
+            for j in range(first, end, width * team):
+                for value in access.load(x, t, head * size + j):
+                    mean += value
+            mean = team_sum(mean, team, slots) / float32(size)
+        for j in range(first, end, width * team):
+            for value in access.load(x, t, head * size + j):
+                squares += (value - mean) * (value - mean)
+        squares = team_sum(squares, team, slots)
+        # An overflow must surface as NaN. Its inverse is zero, which would pass for a result.
+        scale = ONE / math.sqrt(squares / float32(size) + epsilon) if squares < INFINITY else NAN
+        if first == 0 and end:
+            store_value(stats, t, 2 * head, mean)
+            store_value(stats, t, 2 * head + 1, scale)
+        for j in range(first, end, width * team):
+            given = access.load(x, t, head * size + j)
+            weights = access.load_floats(weight, 0, j)
+            for i in range(width):
+                values[i] = (given[i] - mean) * scale * weights[i]
+            if bias.rows:
+                biases = access.load_floats(bias, 0, j)
+                for i in range(width):
+                    values[i] += biases[i]
+            access.store(y, t, head * size + j, values)
+
+    return norm
 
 
-@kernel
-def norm_backward_input(
-    dx: Out, dy: In, x: In, stats: In, weight: Floats, centered: bool, accumulate: bool
-) -> None:
-    t, lane = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
-    head, size, total, products = cuda.blockIdx.y, len(weight), ZERO, ZERO
-    if t >= len(x):
-        return
-    mean, scale, start = stats[t, 2 * head], stats[t, 2 * head + 1], head * size
-    for j in range(lane, size, WARP):
-        g = dy[t, start + j] * weight[j]
-        total, products = total + g, products + g * (x[t, start + j] - mean)
-    shift = lanes_sum(total, WARP) / float32(size) if centered else ZERO
-    along_x = lanes_sum(products, WARP) / float32(size) * scale * scale
-    for j in range(lane, size, WARP):
-        term = (dy[t, start + j] * weight[j] - shift - (x[t, start + j] - mean) * along_x) * scale
-        dx[t, start + j] = dx[t, start + j] + term if accumulate else term
+def _make_backward_input(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+
+    def norm_backward_input(
+        dx: OutMatrix,
+        dy: Matrix,
+        x: Matrix,
+        stats: Matrix,
+        weight: Matrix,
+        addend: Matrix,
+        centered: bool,
+        team: int,
+    ) -> None:
+        slots = cuda.shared.array(WARPS, float32)
+        values = cuda.local.array(width, float32)
+        size = weight.columns
+        t, head, first, end = own_run(x, size, team, width)
+        mean = load_value(stats, t, 2 * head)
+        scale = load_value(stats, t, 2 * head + 1)
+        total = products = ZERO
+        for j in range(first, end, width * team):
+            given = access.load(x, t, head * size + j)
+            upstream = access.load(dy, t, head * size + j)
+            weights = access.load_floats(weight, 0, j)
+            for i in range(width):
+                total += upstream[i] * weights[i]
+                products += upstream[i] * weights[i] * (given[i] - mean)
+        shift = team_sum(total, team, slots) / float32(size) if centered else ZERO
+        along_x = team_sum(products, team, slots) / float32(size) * scale * scale
+        for j in range(first, end, width * team):
+            given = access.load(x, t, head * size + j)
+            upstream = access.load(dy, t, head * size + j)
+            weights = access.load_floats(weight, 0, j)
+            for i in range(width):
+                values[i] = (upstream[i] * weights[i] - shift - (given[i] - mean) * along_x) * scale
+            if addend.rows:
+                others = access.load(addend, t, head * size + j)
+                for i in range(width):
+                    values[i] += others[i]
+            access.store(dx, t, head * size + j, values)
+
+    return norm_backward_input
 
 
-@kernel
-def sum_tokens(total: OutFloats, dy: In, x: In, stats: In) -> None:
-    """Adds dy, times the normalized x unless `stats` is empty, to total (D), in no fixed order.
+def _make_sum_tokens(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+    shared_shape = WARPS, width, WARP
 
-    The grid is (runs of tokens, runs of 32 columns). A lane has a column, and the warps share out the tokens.
-    """
-    partial = cuda.shared.array((WARPS, WARP), float32)
-    warp, lane = cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
-    first, j, own = cuda.blockIdx.x * SUMMED_TOKENS, cuda.blockIdx.y * WARP + lane, ZERO
-    head = j // len(total)
-    if j < dy.shape[1]:
-        for t in range(first + warp, min(first + SUMMED_TOKENS, len(dy)), WARPS):
-            own += dy[t, j] * ((x[t, j] - stats[t, 2 * head]) * stats[t, 2 * head + 1] if len(stats) else ONE)
-    partial[warp, lane] = own
-    cuda.syncthreads()
-    if warp == 0 and j < dy.shape[1]:
-        for other in range(1, WARPS):
-            own += partial[other, lane]
-        cuda.atomic.add(total, j - head * len(total), own)
+    def sum_tokens(total: OutFloats, dy: Matrix, x: Matrix, stats: Matrix) -> None:
+        """Adds dy, times any normalized x, to total (D), in no fixed order.
+
+        The grid is (runs of tokens, runs of columns). Lanes share the columns, and warps the tokens.
+        """
+        partial = cuda.shared.array(shared_shape, float32)
+        own = cuda.local.array(width, float32)
+        warp = cuda.threadIdx.x // WARP
+        lane = cuda.threadIdx.x % WARP
+        first = cuda.blockIdx.x * SUMMED_TOKENS
+        j = width * (cuda.blockIdx.y * WARP + lane)
+        head = j // len(total)
+        for i in range(width):
+            own[i] = ZERO
+        for t in range(first + warp, min(first + SUMMED_TOKENS, dy.rows) if j < dy.columns else 0, WARPS):
+            upstream = access.load(dy, t, j)
+            if x.rows:
+                given = access.load(x, t, j)
+                mean = load_value(stats, t, 2 * head)
+                scale = load_value(stats, t, 2 * head + 1)
+                for i in range(width):
+                    own[i] += upstream[i] * (given[i] - mean) * scale
+            else:
+                for i in range(width):
+                    own[i] += upstream[i]
+        for i in range(width):
+            partial[warp, i, lane] = own[i]
+        cuda.syncthreads()
+        if warp < width and j < dy.columns:
+            summed = ZERO
+            for other in range(WARPS):
+                summed += partial[other, warp, lane]
+            cuda.atomic.add(total, j + warp - head * len(total), summed)
+
+    return sum_tokens
 
 
-def _grid(stats: CardArray) -> tuple[int, int]:
-    return -(-stats.rows // WARPS), stats.shape[1] // 2
+_NORM = for_each_access(_make_norm)
+_BACKWARD_INPUT = for_each_access(_make_backward_input)
+_SUM_TOKENS = for_each_access(_make_sum_tokens)
 
 
-@implements(ops.Norm)
-def _norm(node: Node[ops.Norm], *arrays: CardArray) -> Launch:
-    no_bias = [arrays[3][:0]] * (len(node.inputs) == 2)
-    return norm.bind(_grid(arrays[1]), *arrays, *no_bias, node.op.epsilon, node.op.centered)
+def _access(size: int, *activations: CardArray | None) -> Any:
+    return CHUNKED if size % CHUNKED.WIDTH == 0 and are_chunked(*activations) else ANY
 
 
-@implements(ops.NormBackwardInput)
+@implements(ops.Norm, narrow=lambda _: (0, 2))
+def _norm(node: Node[ops.Norm], y: CardArray, stats: CardArray, x: CardArray, *vectors: CardArray) -> Launch:
+    weight, bias = (*vectors, None)[:2]
+    size = vectors[0].columns
+    access = _access(size, y, x)
+    grid, team = teams_for(x, size, access)
+    return _NORM[access].bind(grid, y, stats, x, weight, bias, node.op.epsilon, node.op.centered, team)
+
+
+@implements(ops.NormBackwardInput, narrow=lambda _: (0, 1, 2))
+@implements(fused.NormBackwardInputPlus, narrow=lambda _: (0, 1, 2, 5))
 def _backward_input(node: Node[ops.NormBackwardInput], *arrays: CardArray) -> Launch:
-    return norm_backward_input.bind(_grid(arrays[3]), *arrays, node.op.centered, node.accumulate)
+    dx, dy, x, stats, weight, *addends = arrays
+    addend = dx if node.accumulate else next(iter(addends), None)
+    access = _access(weight.columns, dx, dy, x, addend)
+    grid, team = teams_for(x, weight.columns, access)
+    return _BACKWARD_INPUT[access].bind(grid, dx, dy, x, stats, weight, addend, node.op.centered, team)
 
 
-@implements(ops.NormBackwardWeight)
-@implements(ops.BiasBackward)
+@implements(ops.NormBackwardWeight, narrow=lambda _: (1, 2))
+@implements(ops.BiasBackward, narrow=lambda _: [1])
 def _sum_tokens(node: Node, total: CardArray, dy: CardArray, *normalized: CardArray) -> Launch:
-    grid = -(-dy.rows // SUMMED_TOKENS), -(-dy.shape[1] // WARP)
-    add = sum_tokens.bind(grid, total, dy, *(normalized or (dy, dy[:0])))
-    return add if node.accumulate else InTurn([zero.bind_rows(1, total.as_matrix()), add])
+    x, stats = normalized or (None, None)
+    access = _access(total.columns, dy, x)
+    grid = -(-dy.rows // SUMMED_TOKENS), -(-dy.columns // (WARP * access.WIDTH))
+    add = _SUM_TOKENS[access].bind(grid, total, dy, x, stats)
+    return add if node.accumulate else InTurn([bind_zero(total), add])

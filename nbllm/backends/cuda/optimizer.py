@@ -9,9 +9,9 @@ from numpy import float32, int32, int64, uint8, uint16
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import WARPS, ZERO, block_max, block_sum
-from nbllm.backends.cuda.sweep import Entry, Sweep
+from nbllm.backends.cuda.sweep import AT_A_TIME, Entry, Sweep
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import F32, bits_of, bitwise, decode, from_bits
+from nbllm.backends.cuda.weights import BF16, F32, bits_of, bitwise, from_bits, read_float
 from nbllm.backends.registry import UPDATED
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, Table
 from nbllm.dtypes.rounding import LARGEST_MEAN, LARGEST_VARIANCE, MOMENT_BLOCK
@@ -47,15 +47,18 @@ def _entry(table: Table, key: Ints) -> tuple[Any, ...]:
 
 
 @device
-def move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -> None:
+def _write_weight(weight: tuple[int, int, int, int], j: int, value: Any) -> None:
     address, size, dtype, first_draw = weight
     if dtype == F32:
-        floats = hardware.at_address(address, size, float32)
-        floats[j] = floats[j] * kept - change
+        hardware.at_address(address, size, float32)[j] = value
     else:
-        halves = hardware.at_address(address, size, uint16)
-        moved = decode.decode_bf16(halves[j]) * kept - change
-        halves[j] = bitwise.round_to_bf16(bits_of(moved), bitwise.scramble(first_draw + j))
+        rounded = bitwise.round_to_bf16(bits_of(value), bitwise.scramble(first_draw + j))
+        hardware.at_address(address, size, uint16)[j] = rounded
+
+
+@device
+def move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) -> None:
+    _write_weight(weight, j, read_float(weight[0], weight[2], j) * kept - change)
 
 
 @device
@@ -97,12 +100,29 @@ def adamw(
     total = ZERO
     mean = hardware.at_address(entry[WEIGHT + 1], entry[SIZE], float32)
     variance = hardware.at_address(entry[WEIGHT + 2], entry[SIZE], float32)
-    for j in range(_first_element(), entry[SIZE], cuda.gridDim.x * THREADS):
-        g = gradient[j] * rates[2]
-        m, v, change = _adam(g, mean[j], variance[j], rates, (one_minus_beta1, one_minus_beta2, epsilon))
-        move(weight, j, rates[1], change)
-        mean[j], variance[j] = m, v
-        total += g * g
+    constants = one_minus_beta1, one_minus_beta2, epsilon
+    size = entry[SIZE]
+    loaded = cuda.local.array((4, AT_A_TIME), float32)
+    stretch = AT_A_TIME * THREADS
+    for first in range(cuda.blockIdx.x * stretch + cuda.threadIdx.x, size, cuda.gridDim.x * stretch):
+        for i in range(AT_A_TIME):
+            j = min(first + i * THREADS, size - 1)
+            loaded[0, i] = gradient[j]
+            loaded[1, i] = mean[j]
+            loaded[2, i] = variance[j]
+        if weight[2] == F32:  # outside the loop, whose loads would otherwise wait for each other
+            for i in range(AT_A_TIME):
+                loaded[3, i] = read_float(weight[0], F32, min(first + i * THREADS, size - 1))
+        else:
+            for i in range(AT_A_TIME):
+                loaded[3, i] = read_float(weight[0], BF16, min(first + i * THREADS, size - 1))
+        for i in range(AT_A_TIME):
+            at = first + i * THREADS
+            if at < size:
+                g = loaded[0, i] * rates[2]
+                mean[at], variance[at], change = _adam(g, loaded[1, i], loaded[2, i], rates, constants)
+                _write_weight(weight, at, loaded[3, i] * rates[1] - change)
+                total += g * g
     add_up(squares, 0, total, slots)
 
 

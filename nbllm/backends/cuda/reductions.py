@@ -1,5 +1,6 @@
 """What the threads of a warp or a block do together. Every one of them must make the call."""
 
+import math
 from typing import Any
 
 from numpy import float32
@@ -12,6 +13,10 @@ WARP = 32
 WARPS = THREADS // WARP
 # A Python literal would make the arithmetic around it float64, which most cards run 64 times slower.
 ZERO, ONE, INFINITY = float32(0), float32(1), float32("inf")
+#: Where a running maximum starts. It is finite, so that values that are all masked give no ∞ − ∞.
+LOWEST = float32(-1e30)
+LOG2_E = float32(math.log2(math.e))
+LN_2 = float32(math.log(2))
 
 
 @device
@@ -64,8 +69,21 @@ def block_sum(value: Any, slots: OutFloats) -> Any:
     """`slots` is a shared array with one element for each warp."""
     _share(lanes_sum(value, WARP), slots)
     total = ZERO
-    for warp in range(WARPS):
+    for warp in range(len(slots)):
         total += slots[warp]
+    return total
+
+
+@cooperative
+def team_sum(value: Any, team: int, slots: OutFloats) -> Any:
+    """Over each aligned run of `team` threads, a power of two."""
+    total = lanes_sum(value, team)
+    if team > WARP:
+        _share(total, slots)
+        first = (cuda.threadIdx.x & -team) // WARP
+        total = ZERO
+        for warp in range(first, first + team // WARP):
+            total += slots[warp]
     return total
 
 
@@ -73,6 +91,6 @@ def block_sum(value: Any, slots: OutFloats) -> Any:
 def block_max(value: Any, slots: OutFloats) -> Any:
     _share(lanes_max(value, WARP), slots)
     peak = -INFINITY
-    for warp in range(WARPS):
+    for warp in range(len(slots)):
         peak = larger(slots[warp], peak)
     return peak

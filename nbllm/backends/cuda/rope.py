@@ -1,14 +1,27 @@
-"""Rotary position embedding. A block takes a token at a time, and a thread a pair."""
+"""Rotary position embedding."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from numpy import float32
 
+from nbllm.backends.cuda import ptx
+from nbllm.backends.cuda.access import (
+    ANY,
+    CHUNKED,
+    are_chunked,
+    bind_pieces,
+    for_each_access,
+    own_pieces,
+    place_of,
+)
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ONE, ZERO
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.signatures import Floats, In, Ints, Out
+from nbllm.backends.signatures import Floats, Ints, Out
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
@@ -32,24 +45,43 @@ def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, 
             (first, second), cos, sin = _columns(pair, distance), ONE, ZERO
             if pair < len(frequencies):
                 angle = float32(positions[t]) * frequencies[pair]
-                turns = hardware.nearest_whole(angle / TURN)
+                turns = ptx.nearest_whole(angle / TURN)
                 angle = hardware.fma(-turns, TURN_REST, hardware.fma(-turns, TURN, angle))
-                cos, sin = hardware.near_cos(angle) * magnitude, hardware.near_sin(angle) * magnitude
+                cos, sin = ptx.near_cos(angle) * magnitude, ptx.near_sin(angle) * magnitude
             table[t, first] = table[t, second] = cos
             table[t, head_size + first], table[t, head_size + second] = -sin, sin
 
 
-@kernel
-def rope(y: Out, x: In, table: In, distance: int, direction: float) -> None:
-    """y, x (T, H·D)."""
-    head_size = table.shape[1] // 2
-    for t in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
-        for j in range(2 * cuda.threadIdx.x, x.shape[1], 2 * THREADS):
-            start = j - j % head_size
-            first, second = _columns((j - start) // 2, distance)
-            cos, sin = table[t, first], table[t, head_size + second] * direction
-            a, b = x[t, start + first], x[t, start + second]
-            y[t, start + first], y[t, start + second] = a * cos - b * sin, a * sin + b * cos
+def _make_rope(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+
+    def rope(y: OutMatrix, x: Matrix, table: Matrix, distance: int, direction: float) -> None:
+        """y and x are (T, H·D), and may be one matrix. A thread takes both columns of `width` pairs."""
+        values = cuda.local.array((2, width), float32)
+        head_size = table.columns >> 1
+        pieces_in_row = y.columns // (2 * width)
+        for piece in own_pieces(y.rows, pieces_in_row):
+            t, number = place_of(piece, pieces_in_row)
+            head, pair = place_of(width * number, head_size >> 1)
+            are_apart = pair + width <= distance
+            first = pair if are_apart else 2 * pair
+            second = first + (distance if are_apart else width)
+            start = head * head_size
+            given = access.load(x, t, start + first) + access.load(x, t, start + second)
+            cosines = access.load_floats(table, t, first) + access.load_floats(table, t, second)
+            sines = access.load_floats(table, t, head_size + first) + access.load_floats(
+                table, t, head_size + second
+            )
+            for i in range(2 * width):
+                partner = given[i ^ width] if are_apart else given[i ^ 1]
+                values[i // width, i % width] = given[i] * cosines[i] + partner * sines[i] * direction
+            access.store(y, t, start + first, values[0])
+            access.store(y, t, start + second, values[1])
+
+    return rope
+
+
+_ROPE = for_each_access(_make_rope)
 
 
 @implements(ops.RopeTable)
@@ -57,6 +89,13 @@ def _rope_table(node: Node[ops.RopeTable], *arrays: CardArray) -> Launch:
     return rope_table.bind_rows(arrays[0].rows, *arrays, node.op.distance, node.op.magnitude)
 
 
-@implements(ops.Rope)
-def _rope(node: Node[ops.Rope], *arrays: CardArray) -> Launch:
-    return rope.bind_rows(arrays[0].rows, *arrays, node.op.distance, -1.0 if node.op.inverse else 1.0)
+@implements(ops.Rope, narrow=lambda _: (0, 1))
+def _rope(node: Node[ops.Rope], y: CardArray, x: CardArray, table: CardArray) -> Launch:
+    distance = node.op.distance
+    pairs_fill_chunks = table.columns // 4 % CHUNKED.WIDTH == 0 and (
+        distance == 1 or distance % CHUNKED.WIDTH == 0
+    )
+    access = CHUNKED if pairs_fill_chunks and are_chunked(y, x) else ANY
+    return bind_pieces(
+        _ROPE[access], 2 * access.WIDTH, y, x, table, distance, -1.0 if node.op.inverse else 1.0
+    )

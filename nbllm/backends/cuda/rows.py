@@ -1,60 +1,81 @@
-"""Moving rows about: zeroing, copying, adding, rounding, and the embedding. A block takes a row at a time."""
+"""Moving rows about: zeroing, copying, adding, casting, and the embedding."""
 
-from nbllm.backends.cuda.compiler import THREADS, implements, kernel
+from collections.abc import Callable
+from typing import Any
+
+from numpy import float32, int32
+
+from nbllm.backends.cuda.access import (
+    ANY,
+    CHUNKED,
+    are_chunked,
+    bind_pieces,
+    for_each_access,
+    load_value,
+    own_pieces,
+    place_of,
+    store_value,
+)
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.compiler import THREADS, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import ZERO
+from nbllm.backends.cuda.sweep import Entry, Sweep
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import bits_of, bitwise, decode, read_one
-from nbllm.backends.signatures import Bytes, Halves, In, Ints, Out, OutHalves
+from nbllm.backends.cuda.weights import read_one
+from nbllm.backends.registry import every_tensor
+from nbllm.backends.signatures import Bytes, In, Ints, Out, Table
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
 
 @kernel
-def zero(y: Out) -> None:
-    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[i, j] = ZERO
+def zero(table: Table) -> None:
+    """A sweep over tensors of whole words."""
+    words, address = table[cuda.blockIdx.y, 0], table[cuda.blockIdx.y, 1]
+    for j in own_pieces(1, words):
+        hardware.at_address(address, words, int32)[j] = 0
+
+
+def _make_copy(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+
+    def copy(y: OutMatrix, x: Matrix, addend: Matrix, factor: float) -> None:
+        """y = factor · x, plus any addend."""
+        values = cuda.local.array(width, float32)
+        for piece in own_pieces(y.rows, y.columns // width):
+            row, number = place_of(piece, y.columns // width)
+            given = access.load(x, row, width * number)
+            for i in range(width):
+                values[i] = given[i] * factor
+            if addend.rows:
+                given = access.load(addend, row, width * number)
+                for i in range(width):
+                    values[i] += given[i]
+            access.store(y, row, width * number, values)
+
+    return copy
+
+
+_COPY = for_each_access(_make_copy)
 
 
 @kernel
-def copy(y: Out, x: In, addend: In, factor: float, add: bool) -> None:
-    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[i, j] = x[i, j] * factor + (addend[i, j] if add else ZERO)
-
-
-@kernel
-def narrow(y: OutHalves, x: In) -> None:
-    for i in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, x.shape[1], THREADS):
-            y[i, j] = bitwise.nearest_bf16(bits_of(x[i, j]))
-
-
-@kernel
-def widen(y: Out, x: Halves) -> None:
-    for i in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[i, j] = decode.decode_bf16(x[i, j])
-
-
-@kernel
-def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
+def get_rows(y: OutMatrix, table: Bytes, dtype: int, rows: Ints) -> None:
     """y (T, C) = table (V, C) at rows (T)."""
-    for t in range(cuda.blockIdx.x, y.shape[0], cuda.gridDim.x):
-        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
-            y[t, j] = read_one(table, dtype, rows[t], j, y.shape[1])
+    for t in range(cuda.blockIdx.x, y.rows, cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.columns, THREADS):
+            store_value(y, t, j, read_one(table, dtype, rows[t], j, y.columns))
 
 
 @kernel
-def get_rows_backward(dtable: Out, dy: In, rows: Ints, first: int) -> None:
+def get_rows_backward(dtable: Out, dy: Matrix, rows: Ints, first: int) -> None:
     """A row that is named several times is summed in no fixed order."""
-    for t in range(cuda.blockIdx.x, dy.shape[0], cuda.gridDim.x):
+    for t in range(cuda.blockIdx.x, dy.rows, cuda.gridDim.x):
         row = rows[t] - first
         if 0 <= row < len(dtable):
-            for j in range(cuda.threadIdx.x, dy.shape[1], THREADS):
-                cuda.atomic.add(dtable, (row, j), dy[t, j])
+            for j in range(cuda.threadIdx.x, dy.columns, THREADS):
+                cuda.atomic.add(dtable, (row, j), load_value(dy, t, j))
 
 
 @kernel
@@ -64,49 +85,52 @@ def set_rows(table: Out, x: In, places: Ints) -> None:
             table[places[t], j] = x[t, j]
 
 
-@implements(ops.Zero)
+def bind_zero(y: CardArray) -> Launch:
+    return Sweep(zero, [Entry([], [y.as_words()])])
+
+
+def bind_copy(y: CardArray, x: CardArray, addend: CardArray | None = None, factor: float = 1.0) -> Launch:
+    access = CHUNKED if are_chunked(y, x, addend) else ANY
+    return bind_pieces(_COPY[access], access.WIDTH, y, x, addend, factor)
+
+
+@implements(ops.Zero, narrow=every_tensor)
 def _zero(node: Node, y: CardArray) -> Launch:
-    return zero.bind_rows(y.rows, y.as_matrix())
+    return bind_zero(y)
 
 
-@implements(ops.Copy)
+@implements(ops.Copy, narrow=every_tensor)
 def _copy(node: Node[ops.Copy], y: CardArray, x: CardArray) -> Launch:
-    return copy.bind_rows(
-        y.rows, y.as_matrix(), x.as_matrix(), y.as_matrix(), node.op.factor, node.accumulate
-    )
+    return bind_copy(y, x, y if node.accumulate else None, node.op.factor)
 
 
-@implements(ops.Add)
+@implements(ops.Add, narrow=every_tensor)
 def _add(node: Node, y: CardArray, x: CardArray, addend: CardArray) -> Launch:
-    return copy.bind_rows(y.rows, y, x, addend.broadcast(y.rows), 1.0, True)
+    return bind_copy(y, x, addend.broadcast(y.rows))
 
 
 @implements(ops.Reshape)
 def _reshape(node: Node, y: CardArray, x: CardArray) -> Launch:
-    return copy.bind_rows(x.rows, y.reshape(x.shape), x, x, 1.0, False)
+    return bind_copy(y.reshape(x.shape), x)
 
 
 @implements(ops.ReshapeBackward)
 def _reshape_backward(node: Node, dx: CardArray, dy: CardArray) -> Launch:
-    return copy.bind_rows(dx.rows, dx, dy.reshape(dx.shape), dx, 1.0, node.accumulate)
+    return bind_copy(dx, dy.reshape(dx.shape), dx if node.accumulate else None)
 
 
 @implements(ops.Narrow, writes_weight=True)
-def _narrow(node: Node, y: CardArray, x: CardArray) -> Launch:
-    return narrow.bind_rows(x.rows, y, x)
-
-
 @implements(ops.Widen, weight=0)
-def _widen(node: Node, y: CardArray, x: CardArray) -> Launch:
-    return widen.bind_rows(y.rows, y, x)
+def _cast(node: Node, y: CardArray, x: CardArray) -> Launch:
+    return bind_copy(y, x)
 
 
-@implements(ops.GetRows, weight=0)
+@implements(ops.GetRows, weight=0, narrow=every_tensor)
 def _get_rows(node: Node, y: CardArray, table: CardArray, rows: CardArray) -> Launch:
-    return get_rows.bind_rows(y.rows, y, table.as_bytes(), int(node.inputs[0].dtype), rows)
+    return get_rows.bind_rows(y.rows, y, table.as_bytes(), int(table.dtype), rows)
 
 
-@implements(ops.GetRowsBackward)
+@implements(ops.GetRowsBackward, narrow=lambda _: [1])
 def _get_rows_backward(
     node: Node[ops.GetRowsBackward], dtable: CardArray, dy: CardArray, rows: CardArray
 ) -> Launch:

@@ -1,4 +1,7 @@
-"""Numba's CUDA simulator as a card, under NUMBA_ENABLE_CUDASIM=1. Its memory is the host's."""
+"""Numba's CUDA simulator as a card, under NUMBA_ENABLE_CUDASIM=1. Its memory is the host's.
+
+It has no tensor cores.
+"""
 
 import ctypes
 import types
@@ -10,7 +13,8 @@ import numpy as np
 
 from nbllm import host
 from nbllm.backends.cuda import twins
-from nbllm.backends.cuda.card import TENSOR_CORES, Card, Kernel
+from nbllm.backends.cuda.arguments import VIEW, view_of
+from nbllm.backends.cuda.card import OLDEST_CAPABILITY, Card, Kernel
 from nbllm.backends.cuda.memory import CardArray, host_bytes
 from nbllm.backends.cuda.toolkit import cuda, simulator
 from nbllm.backends.cuda.turns import Meeting, Turns
@@ -20,6 +24,8 @@ from nbllm.runtime.buffers import CPU
 
 
 def _as_argument(kind: Any, value: Any) -> Any:
+    if kind == VIEW:
+        return view_of(value)
     if not isinstance(value, CardArray):
         return np.float32(value) if kind.name == "float32" else value
     array: Array = np.ndarray(
@@ -54,7 +60,6 @@ class _Block:
         for at, thread in enumerate(threads):
             thread.wait_at = turns.wait_at
             thread.warp = warps[at // twins.WARP]
-            thread.copies = [[]]
             thread.syncthreads = lambda: turns.wait_at(barrier)
         turns.run(threads)
 
@@ -63,7 +68,7 @@ class SimulatedCard(Card):
     def __init__(self) -> None:
         # Every CUDA thread is an OS thread, so the card is made as small as still exercises the kernels.
         memory = host.available_memory()
-        super().__init__("CUDA0", "simulator", memory, TENSOR_CORES, 2, 2, identity="simulator")
+        super().__init__("CUDA0", "simulator", memory, OLDEST_CAPABILITY, 2, 2, identity="simulator")
 
     def allocate(self, size: int) -> tuple[int, object]:
         memory = CPU.allocate(size)

@@ -3,49 +3,54 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nbllm.backends.cuda.card import Command, Kernel
 from nbllm.backends.cuda.commands import Call
-from nbllm.backends.cuda.compiler import THREADS
+from nbllm.backends.cuda.compiler import THREADS, WAVES
 from nbllm.backends.cuda.memory import CardArray, CardBuffer
 
-#: Enough blocks that a card has others to run while some wait for memory, in multiples of those resident.
-WAVES = 4
+#: The elements that a thread takes at a time, so that their trips to memory overlap.
+AT_A_TIME = 4
 #: The limit of a grid's second axis.
 MOST_ENTRIES = 65_535
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Its row of the table is the size of the first that is read, the numbers, and then the addresses."""
+    """Its row of the table is the size of its first array, the numbers, and then the addresses."""
 
     read: Sequence[CardArray]
     written: Sequence[CardArray] = ()
     numbers: Sequence[int] = ()
 
     @property
+    def arrays(self) -> list[CardArray]:
+        return [*self.read, *self.written]
+
+    @property
     def row(self) -> list[int]:
-        addresses = (array.address for array in (*self.read, *self.written))
-        return [math.prod(self.read[0].shape), *self.numbers, *addresses]
+        return [math.prod(self.arrays[0].shape), *self.numbers, *(array.address for array in self.arrays)]
 
 
 class Sweep(Call):
     """The kernel takes the table and then `shared`. The grid's second axis is the entries."""
 
-    def __init__(self, function: Kernel, entries: Sequence[Entry], shared: tuple[Any, ...]) -> None:
-        self.entries, self.shared = entries, shared
+    def __init__(self, function: Kernel, entries: Sequence[Entry], shared: tuple[Any, ...] = ()) -> None:
+        self.entries = entries
+        self.shared = shared
+        card = entries[0].arrays[0].card
         rows = np.array([entry.row for entry in entries], np.int64)
-        memory = CardBuffer(shared[0].card)
-        table = replace(memory.allocate(rows.nbytes), element=rows.dtype).reshape(rows.shape)
-        memory.write(table, rows)
-        blocks = min(-(-int(rows[:, 0].max()) // THREADS), WAVES * memory.card.resident_blocks)
-        super().__init__(function, (blocks, len(rows)), (table, *shared))
-        self.reads += [array.span for entry in entries for array in entry.read]
-        self.writes += [array.span for entry in entries for array in entry.written]
+        sizes = rows[:, 0]
+        # The largest tensor gets its share of the blocks.
+        share = math.ceil(WAVES * card.resident_blocks * sizes.max() / sizes.sum())
+        blocks = min(math.ceil(sizes.max() / (AT_A_TIME * THREADS)), share)
+        super().__init__(function, (blocks, len(rows)), (CardBuffer(card).holding(rows), *shared))
+        for entry in entries:
+            self.touching(entry.read, entry.written)
 
 
 def joined(commands: Iterable[Command]) -> Iterator[Command]:

@@ -1,14 +1,20 @@
-"""Reads matrices of any stored type as float32. A kernel takes one as rows of bytes and a type number."""
+"""Reads matrices of any stored type as float32.
 
+A kernel either takes a type number and has every decoder, or is compiled for one type with `eight_reader`.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
-from numpy import float32, int32, int64, uint8, uint32
+from gguf import GGML_QUANT_SIZES
+from numpy import float32, int32, int64, uint8, uint16, uint32
 
+from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes
-from nbllm.dtypes import DType, decoders, rounding
+from nbllm.dtypes import FLOAT_TYPES, DType, decoders, rounding
 
 F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
 decode, bitwise = compiled_copy(decoders, device), compiled_copy(rounding, device)
@@ -93,3 +99,109 @@ def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, colum
             code, _, _ = decode.decode_run(dtype, data, run, (column & 15) + lane)
             a, b, c, d = b, c, d, float32(int32(code)) * scale + offset
     return a, b, c, d
+
+
+@device
+def read_float(row: int, dtype: int, column: int) -> Any:
+    """One value of a float type, from the row at that address."""
+    if dtype == F32:
+        return hardware.at_address(row + 4 * column, 1, float32)[0]
+    bits = hardware.at_address(row + 2 * column, 1, uint16)[0]
+    return decode.decode_bf16(bits) if dtype == BF16 else ptx.unpack_f16(bits)[0]
+
+
+@device
+def unpack_bf16(word: Any) -> Any:
+    return ptx.as_float(word << 16), ptx.as_float(word & -65536)
+
+
+@device
+def widen(words: Any) -> Any:
+    """The eight bf16 values of four words."""
+    return unpack_bf16(words[0]) + unpack_bf16(words[1]) + unpack_bf16(words[2]) + unpack_bf16(words[3])
+
+
+@device
+def widen_f16(words: Any) -> Any:
+    first = ptx.unpack_f16(words[0]) + ptx.unpack_f16(words[1])
+    return first + ptx.unpack_f16(words[2]) + ptx.unpack_f16(words[3])
+
+
+def _float_reader(dtype: int) -> Callable[..., Any]:
+    size = 4 if dtype == F32 else 2
+
+    @device
+    def one(row: int, column: int, columns: int) -> Any:
+        return read_float(row, dtype, column) if column < columns else ZERO
+
+    @device
+    def four(row: int, at: int, end: int) -> Any:
+        return one(row, at, end), one(row, at + 1, end), one(row, at + 2, end), one(row, at + 3, end)
+
+    @device
+    def read_eight(row: int, column: int, columns: int) -> Any:
+        start = row + size * column
+        if start & 15 or column + 8 > columns:
+            return four(row, column, columns) + four(row, column + 4, columns)
+        if dtype == F32:
+            return ptx.read_floats(start) + ptx.read_floats(start + 16)
+        return widen(ptx.read_words(start)) if dtype == BF16 else widen_f16(ptx.read_words(start))
+
+    return read_eight
+
+
+@device
+def _byte_at(row: int, at: int) -> Any:
+    return int64(hardware.at_address(row + at, 1, uint8)[0])
+
+
+@device
+def _word_at(row: int, at: int) -> Any:
+    return int64(hardware.at_address(row + at, 1, uint16)[0])
+
+
+@device
+def _f16_at(row: int, at: int) -> Any:
+    return ptx.unpack_f16(_word_at(row, at))[0]
+
+
+@device
+def _byte_of_pair(row: int, at: int, lane: int) -> Any:
+    """Neighbouring lanes ask for the same 16 bits, which the compiler then loads once."""
+    return _word_at(row, at + (lane & -2)) >> 8 * (lane & 1) & 255
+
+
+# In these copies of the decoders, a row is an address. The second is for blocks of an even number of bytes.
+_by_bytes = compiled_copy(decoders, device, _byte=_byte_at)
+_by_pairs = compiled_copy(
+    decoders, device, _byte=_byte_at, _word=_word_at, _f16=_f16_at, lane_byte=_byte_of_pair
+)
+
+
+def _block_reader(dtype: DType) -> Callable[..., Any]:
+    is_even = GGML_QUANT_SIZES[dtype][1] % 2 == 0
+    decoder = getattr(_by_pairs if is_even else _by_bytes, f"_{dtype.name.lower()}")
+
+    @device
+    def one(row: int, run: int, lane: int) -> Any:
+        code, scale, offset = decoder(row, run, lane)
+        return float32(int32(code)) * scale + offset
+
+    @device
+    def four(row: int, run: int, lane: int) -> Any:
+        return one(row, run, lane), one(row, run, lane | 1), one(row, run, lane | 2), one(row, run, lane | 3)
+
+    @device
+    def read_eight(row: int, column: int, columns: int) -> Any:
+        inside = int64(uint32(min(column, columns - 8)))
+        return four(row, inside >> 4, inside & 8) + four(row, inside >> 4, inside & 8 | 4)
+
+    return read_eight
+
+
+def eight_reader(dtype: DType) -> Callable[..., Any]:
+    """Makes a function of (a row's address, a multiple of eight, the row's length) that gives eight values.
+
+    A row of floats may end among them, and zeros follow it. Past a row of blocks, they mean nothing.
+    """
+    return _float_reader(int(dtype)) if dtype in FLOAT_TYPES else _block_reader(dtype)

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from numpy import float32, int32
 
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
+from nbllm.backends.cuda.gemm.product import Form
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.cuda.weights import F32, Quad, read_quad
 from nbllm.backends.signatures import Bytes, In, Out
 
 PANEL = 64
-#: Whether A is transposed, and whether B is.
-Form = tuple[bool, bool]
 
 
 @device

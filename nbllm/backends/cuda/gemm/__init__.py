@@ -1,0 +1,1 @@
+"""Matrix products. choice.py decides which kernels compute one."""

@@ -1,0 +1,180 @@
+"""Decodes matrices of any type to bf16, once, so that the GEMMs need not know of types.
+
+A LoRA adapter is added on the way, before the rounding, so that Y and dX stay plain products. A warp takes
+16 rows and 64 columns. Below, g is lane / 4 and t is lane % 4. A lane has rows g and g + 8, and in each the
+eight columns from 8t on and the eight from 32 + 8t on.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy import float32, int32, int64
+
+from nbllm.backends.cuda import ptx
+from nbllm.backends.cuda.access import narrow, row_address
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.compiler import device, kernel
+from nbllm.backends.cuda.gemm import q4_k
+from nbllm.backends.cuda.gemm.sums import get4, set4
+from nbllm.backends.cuda.memory import CardArray
+from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.cuda.weights import bits_of, bitwise, eight_reader, from_bits, widen
+from nbllm.backends.cuda.workspace import Workspace
+from nbllm.dtypes import DECODED_TYPES, FLOAT_TYPES, DType
+from nbllm.graph.fused import MOST_PARTS
+
+#: The values of these types lie on bf16's grid, or do in files made from bf16 weights. Rounding to the nearest
+#: would take a small update away again, so it goes up or down by chance, which keeps the update on average.
+_ON_THE_GRID = (*FLOAT_TYPES, DType.MXFP4)
+
+
+class Part(NamedTuple):
+    """A matrix, and the packed factors of any adapter that is to be added to it."""
+
+    weight: CardArray
+    a: CardArray | None = None
+    b: CardArray | None = None
+
+
+def _two_eights_reader(dtype: DType) -> Any:
+    read_eight = eight_reader(dtype)
+
+    @device
+    def read_two_eights(row: int, column: int, columns: int) -> Any:
+        return read_eight(row, column, columns) + read_eight(row, column + 32, columns)
+
+    return q4_k.read_two_eights if dtype is DType.Q4_K else read_two_eights
+
+
+@device
+def _read_factors(of_a: Any, a: Matrix, b: Matrix, part: int, top: int, left: int, lane: int) -> Any:
+    """Reads 16 of the rank. A's columns are dealt to the mma's so that each lane gets its own results."""
+    g = lane >> 2
+    start = row_address(a, part) + 32 * (left + 8 * (g >> 1) + (g & 1)) + 8 * (lane & 3)
+    for i in range(8):
+        of_a[i, 0], of_a[i, 1] = ptx.read_two_words(start + 32 * (32 * (i >> 2) + 2 * (i & 3)))
+    start = row_address(b, part) + 32 * (top + g) + 8 * (lane & 3)
+    upper = ptx.read_two_words(start)
+    lower = ptx.read_two_words(start + 32 * 8)
+    return upper[0], lower[0], upper[1], lower[1]
+
+
+@device
+def _add_update(values: Any, of_a: Any, of_b: Any) -> None:
+    for i in range(8):
+        set4(values, i, ptx.mma(of_b, (of_a[i, 0], of_a[i, 1]), get4(values, i)))
+
+
+@device
+def _round_by_chance(values: Any, first_draw: int) -> None:
+    """The draws depend only on the place, so the forward and the backward pass get the same matrix."""
+    for i in range(8):
+        for e in range(0, 4, 2):
+            noise = bitwise.scramble(first_draw + 2 * i + (e >> 1))
+            values[i, e] = from_bits(bitwise.round_to_bf16(bits_of(values[i, e]), noise) << 16)
+            values[i, e + 1] = from_bits(bitwise.round_to_bf16(bits_of(values[i, e + 1]), noise >> 16) << 16)
+
+
+@device
+def _store(start: int, values: Any, half: int, run: int, remainder: bool) -> None:
+    eight = cuda.local.array(8, float32)
+    for j in range(8):
+        eight[j] = values[4 * run + (j >> 1), 2 * half + (j & 1)]
+    if remainder:
+        rounded = widen(narrow(eight))
+        for j in range(8):
+            eight[j] -= rounded[j]
+    ptx.store_words(start, narrow(eight))
+
+
+def _make_kernel(dtype: DType) -> kernel:
+    read_two_eights = _two_eights_reader(dtype)
+    is_on_the_grid = dtype in _ON_THE_GRID
+
+    @device
+    def decode_tile(
+        target: int, pitch: int, weight: Matrix, a: Matrix, b: Matrix, top: int, left: int, remainder: bool
+    ) -> None:
+        lane = int64(cuda.threadIdx.x) & 31
+        row = top + (lane >> 2)
+        column = left + 8 * (lane & 3)
+        values = cuda.local.array((8, 4), float32)
+        of_a = cuda.local.array((8, 2), int32)
+        of_b = int32(0), int32(0), int32(0), int32(0)
+        if a.rows:  # before the weight, so that their trips to memory overlap
+            of_b = _read_factors(of_a, a, b, 0, top, left, lane)
+        upper = read_two_eights(row_address(weight, min(row, weight.rows - 1)), column, weight.columns)
+        lower = read_two_eights(row_address(weight, min(row + 8, weight.rows - 1)), column, weight.columns)
+        for i in range(8):
+            set4(values, i, (upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]))
+        if a.rows:
+            _add_update(values, of_a, of_b)
+            for part in range(int32(1), a.rows):
+                _add_update(values, of_a, _read_factors(of_a, a, b, part, top, left, lane))
+            if is_on_the_grid:
+                _round_by_chance(values, 2 * (row * (weight.columns + 64) + column))
+        for half in range(2):
+            for run in range(2):
+                if (row + 8 * half < weight.rows) & (column + 32 * run < weight.columns):
+                    start = target + (row + 8 * half) * pitch + 2 * column + 64 * run
+                    _store(start, values, half, run, remainder)
+
+    def decode(
+        target: OutMatrix,
+        first: Matrix,
+        first_a: Matrix,
+        first_b: Matrix,
+        second: Matrix,
+        second_a: Matrix,
+        second_b: Matrix,
+        third: Matrix,
+        third_a: Matrix,
+        third_b: Matrix,
+        remainder: bool,
+    ) -> None:
+        """The target gets the matrices one below the other, or with `remainder`, what bf16 lacks of them.
+
+        A block takes 16 rows and 256 columns.
+        """
+        across = int32(target.columns + 255 >> 8)
+        band = ptx.divide(cuda.blockIdx.x, across)
+        left = int64(256 * (cuda.blockIdx.x - band * across)) + 64 * (cuda.threadIdx.x >> 5 & 3)
+        start = target.address
+        top = 16 * int64(band)
+        weight, a, b = first, first_a, first_b
+        if top >= first.rows:
+            start += int64(first.rows) * target.pitch
+            top -= first.rows + 15 & -16
+            weight, a, b = second, second_a, second_b
+            if top >= second.rows:
+                start += int64(second.rows) * target.pitch
+                top -= second.rows + 15 & -16
+                weight, a, b = third, third_a, third_b
+        if left < target.columns:
+            decode_tile(start, target.pitch, weight, a, b, top, left, remainder)
+
+    return kernel(decode, 128, 4, f"_{dtype.name.lower()}", TENSOR_CORES)
+
+
+KERNELS = {dtype: _make_kernel(dtype) for dtype in DECODED_TYPES}
+
+
+def decoded(work: Workspace, parts: Sequence[Part], remainder: bool = False) -> CardArray:
+    """The parts as one bf16 matrix in the workspace. Neighbours of one type share a launch."""
+    columns = parts[0].weight.columns
+    target = rest = work.take(sum(part.weight.rows for part in parts), columns, DType.BF16)
+    for dtype, group in itertools.groupby(parts, lambda part: part.weight.dtype):
+        alike = list(group)
+        rows = sum(part.weight.rows for part in alike)
+        blocks = sum(-(-part.weight.rows // 16) for part in alike) * -(-columns // 256)
+        matrices = [*itertools.chain(*alike), *[None] * 3 * (MOST_PARTS - len(alike))]
+        work.add(KERNELS[dtype].bind((blocks,), rest[:rows], *matrices, remainder))
+        rest = rest[rows:]
+    return target
+
+
+def as_bf16(work: Workspace, matrix: CardArray) -> CardArray:
+    """The matrix itself if the tensor cores' kernels can read it, and otherwise a rounded copy."""
+    return matrix if matrix.dtype is DType.BF16 and matrix.is_aligned else decoded(work, [Part(matrix)])
