@@ -19,7 +19,7 @@ def compile_kernel(name, capability):
 
 if __name__ == "__main__":
     folder, capability = Path(os.environ["NBLLM_BENCHMARK_MODELS"]), find_cards()[0].capability
-    names = [name for name, each in kernel.by_name.items() if capability >= each.oldest]
+    names = [name for name, each in kernel.by_name.items() if each.runs_on(capability)]
     with ProcessPoolExecutor(host.default_threads(), multiprocessing.get_context("spawn")) as pool:
         tasks = [pool.submit(model_in, folder, name) for name in dict(CASES)]
         tasks += [pool.submit(compile_kernel, name, capability) for name in names]

@@ -1,4 +1,4 @@
-"""Training on a card, alternating with PyTorch in bf16, on random models. .ci/gpu runs this.
+"""Work on a card, on random models. Training alternates with PyTorch in bf16. .ci/gpu runs this.
 
 Each case prints its figures as soon as it has them, and the most important come first.
 NBLLM_BENCHMARK_MODELS names a folder that keeps the models. In the emulator, tiny cases rehearse the script.
@@ -6,11 +6,14 @@ NBLLM_BENCHMARK_MODELS names a folder that keeps the models. In the emulator, ti
 
 import gc
 import io
+import json
 import math
 import os
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -19,18 +22,18 @@ from nbllm.formats.gguf_reader import read_gguf
 from tests.benchmarks.models import MODELS, model_in
 from tests.benchmarks.turns import median_step, ratios
 from tests.peers.tools import import_peer
-from tests.support import LIGHTHOUSE, require_cards
+from tests.support import LIGHTHOUSE, NBLLM, json_lines, require_cards, run
 
 IS_REHEARSAL = "EMULATED_KERNELS" in os.environ
 if IS_REHEARSAL:
-    CONTEXT, STEPS, MODES = 16, 3, ("eager", "compiled")
+    CONTEXT, STEPS, MODES = 16, 4, ("eager",)
     CASES = [("tiny-bf16", 32), ("tiny-q4", 16)]
 else:
-    CONTEXT, STEPS, MODES = 512, 12, ("eager", "compiled", "compiled and captured")
+    CONTEXT, STEPS, MODES = 512, 12, ("compiled and captured",)
     #: The model, and the tokens in a step. A quantized model trains with LoRA.
-    CASES = [("135m-bf16", 512), ("1b-bf16", 512), ("1b-bf16", 8192), ("1b-q4", 512)]
-    CASES += [("135m-bf16", 8192), ("1b-q4", 8192)]
+    CASES = [(name, tokens) for name in ("1b-q4", "1b-bf16", "135m-bf16") for tokens in (512, 8192)]
 ROUNDS = 2
+QUANTIZED = next(name for name, _ in CASES if "q4" in name)
 pytestmark = pytest.mark.cuda
 
 
@@ -43,13 +46,14 @@ def models(tmp_path_factory):
     return Path(os.environ.get("NBLLM_BENCHMARK_MODELS") or tmp_path_factory.mktemp("models"))
 
 
-def train(card, model, tokens, job):
+def train(card, model, tokens, job, on_step=lambda: None):
     """The median step's tokens/s, and the MiB that the card's free memory fell by."""
     clock, free = [], card.measure_free_memory()
 
     def on_progress(progress):
         if progress.phase == "train":
             clock.append(time.perf_counter())
+            on_step()
         if len(clock) == STEPS:
             raise Finished(tokens / median_step(clock), (free - card.measure_free_memory()) / 2**20)
 
@@ -80,20 +84,104 @@ def free_the_card():
     import_peer("torch").cuda.empty_cache()
 
 
+def show(*lines):
+    print("", *(f"figure: {line}" for line in lines), sep="\n", flush=True)
+
+
 def listed(results):
     speeds = " and ".join(f"{speed:,.0f}" for speed, _ in results)
     return f"{speeds} tokens/s in {max(memory for _, memory in results):,.0f} MiB"
+
+
+def kernel_times(work, warm_up, count):
+    """The microseconds and launches of each kernel in one of the last `count` turns of `work(on_turn)`."""
+    profiler = import_peer("torch").profiler
+    turns = profiler.schedule(wait=warm_up - 1, warmup=1, active=count, repeat=1)
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA], schedule=turns) as profile:
+        work(profile.step)
+    events = [each for each in profile.events() if each.device_type.name == "CUDA"]
+    times, launches = Counter(), Counter()
+    for event in events:
+        times[event.name] += event.device_time / count
+        launches[event.name] += 1 / count
+    lines = [f"  {name:34} {launches[name]:6.0f} {each:9,.0f} µs" for name, each in times.most_common(18)]
+    return [
+        *lines,
+        f"  {'all':34} {launches.total():6.0f} {times.total():9,.0f} µs, some of them side by side",
+    ]
+
+
+@pytest.mark.skipif(IS_REHEARSAL, reason="the profiler needs a real card")
+@pytest.mark.parametrize(("name", "tokens"), CASES)
+def test_the_profile_of_a_step(models, name, tokens):
+    card, job = require_cards()[0], "lora" if name == QUANTIZED else "finetune"
+    free_the_card()
+    lines = kernel_times(
+        lambda on_step: train(card, model_in(models, name), tokens, job, on_step), STEPS - 5, 4
+    )
+    show(f"The kernels of a step of {name}, at {tokens:,} tokens", *lines)
+    assert any("mma" in line for line in lines)
+
+
+def command(line, **options):
+    """Its JSON, and its seconds from start to end."""
+    started = time.perf_counter()
+    output = run(*NBLLM, *line.split(), "--json", **options)
+    return json.loads(output), time.perf_counter() - started
+
+
+def test_generation(models):
+    tokens = 4 if IS_REHEARSAL else 256
+    line = f"generate -m {model_in(models, QUANTIZED)} -p Once -n {tokens} --ignore-eos -ngl all"
+    greedy, sampled = (command(f"{line} {flags}")[0] for flags in ("--temp 0", ""))
+    show(
+        f"Generation from {QUANTIZED}: {greedy['tokens_per_s']:.0f} tokens/s, and {sampled['tokens_per_s']:.0f} with sampling"
+    )
+    assert len(greedy["tokens"]) == tokens
+
+
+def test_scoring(models, tmp_path):
+    (text := tmp_path / "text.txt").write_text(LIGHTHOUSE.read_text() * (1 if IS_REHEARSAL else 4))
+    results = {}
+    for matmul in ("f32", "auto", "bf16"):
+        settings = nbllm.PerplexitySettings(
+            context=CONTEXT, gpu_layers="all", matmul=matmul, chunks=2 if IS_REHEARSAL else None
+        )
+        free_the_card()
+        results[matmul] = result = nbllm.perplexity(model_in(models, QUANTIZED), text, settings)
+        show(
+            f"Scoring {QUANTIZED} with --matmul {matmul}: {result.tokens_per_s:,.0f} tokens/s, perplexity {result.perplexity:.2f}"
+        )
+    assert results["auto"].perplexity == pytest.approx(results["f32"].perplexity, rel=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--merged merged.gguf"])
+def test_the_whole_job(models, tmp_path, flags):
+    """With default flags, from the command's start to its end."""
+    count = 12 if IS_REHEARSAL else 400
+    rows = [
+        {"prompt": f"Which digit ends {7 * at}? ", "completion": f"It is {7 * at % 10}."}
+        for at in range(count)
+    ]
+    data = json_lines(tmp_path / "rows.jsonl", rows)
+    result, seconds = command(f"finetune -m {model_in(models, QUANTIZED)} -f {data} {flags}", cwd=tmp_path)
+    show(f"The whole job on {QUANTIZED}, {count} rows{' and --merged' * bool(flags)}: {seconds:.1f} s")
+    assert result["val_loss_after"] < result["val_loss_before"]
 
 
 @pytest.mark.parametrize(("name", "tokens"), CASES)
 def test_training_beside_pytorch(benchmark, models, name, tokens):
     card, model, (preset, file_type) = require_cards()[0], model_in(models, name), MODELS[name]
     job = "finetune" if file_type == "bf16" else "lora"
-    ours, theirs, failures = [], {mode: [] for mode in MODES}, {}
+    ours, portable, theirs, failures = [], [], {mode: [] for mode in MODES}, {}
 
     def one_round():
         free_the_card()
         ours.append(train(card, model, tokens, job))
+        if card.uses_wgmma and job == "lora":
+            free_the_card()
+            with mock.patch.object(card, "allows_wgmma", False):
+                portable.append(train(card, model, tokens, job))
         for mode in list(theirs):
             free_the_card()
             try:
@@ -115,6 +203,9 @@ def test_training_beside_pytorch(benchmark, models, name, tokens):
         lines.append(
             f"  PyTorch, {mode}: {listed(results)}; nbllm's speed {speed:.2f}×, memory {memory:.2f}×"
         )
+        if portable:
+            speed = statistics.median(ratios([x[0] for x in portable], [x[0] for x in results]))
+            lines.append(f"  nbllm without wgmma: {listed(portable)}; its speed {speed:.2f}×")
     lines += [f"  PyTorch, {mode}, failed: {error}" for mode, error in failures.items()]
-    print("", *(f"figure: {line}" for line in lines), sep="\n", flush=True)
+    show(*lines)
     assert not failures

@@ -6,9 +6,13 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cpu.backend import KERNELS as CPU_KERNELS
+from nbllm.backends.cuda.arguments import VIEW
 from nbllm.backends.cuda.backend import KERNELS as CUDA_KERNELS
-from nbllm.backends.cuda.compiler import NEWEST_PTX, assemble, kernel
+from nbllm.backends.cuda.compiler import assemble, kernel
+from nbllm.backends.cuda.gemm.product import FORMS, form_name
 from nbllm.backends.cuda.toolkit import COMPILED
+from nbllm.graph import fused
+from tests.cuda.machine_code import main_loops
 
 needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
 #: Turing, Ampere, Hopper and Blackwell. The other cards of those families run with -m other_processors.
@@ -19,13 +23,9 @@ CAPABILITIES += [
 ]
 
 
-def ptx_of(name, capability):
-    return kernel.by_name[name].ptx(capability)
-
-
 def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():
     cpu, cuda = (
-        {op: each.weight for op, each in table.implementations.items()}
+        {op: each.weight for op, each in table.implementations.items() if op.__module__ != fused.__name__}
         for table in (CPU_KERNELS, CUDA_KERNELS)
     )
     assert cuda == cpu
@@ -35,17 +35,16 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("name", kernel.by_name)
 def test_a_kernel_assembles_with_no_float64_and_no_spills(name, capability):
-    if capability < kernel.by_name[name].oldest:
-        pytest.skip("such a card has no tensor cores for bf16")
-    target = min(capability, NEWEST_PTX)
-    ptx = ptx_of(name, target)
-    assert ".target sm_{}{}".format(*target) in ptx
+    if not kernel.by_name[name].runs_on(capability):
+        pytest.skip("such a card lacks its instructions")
+    ptx = kernel.by_name[name].ptx()
     assert ".f64" not in ptx
     binary, log = assemble(ptx, capability, "-verbose", "-Xptxas=-v", "-no-cache")
     assert binary.startswith(b"\x7fELF")
     assert name.encode() in binary
     # A stack frame would mean that an array meant for registers is in memory.
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
+    assert "Potential Performance Loss" not in log
 
 
 @needs_compiler
@@ -53,28 +52,58 @@ def test_a_kernel_assembles_with_no_float64_and_no_spills(name, capability):
 def test_a_kernel_takes_the_parameters_that_the_driver_packs(name):
     expected = []
     for kind in kernel.by_name[name].signature:
-        scalar = {"int64": "u64", "float32": "f32", "bool": "u8"}.get(kind.name)
-        expected += [scalar] if scalar else ["u64"] * (5 + 2 * kind.ndim)
-    assert re.findall(r"\.param \.(\w+) \w+", ptx_of(name, (8, 0))) == expected
+        scalars = {"int64": ["u64"], "int32": ["u32"], "float32": ["f32"], "bool": ["u8"]}
+        scalars[VIEW.name] = ["u64"] + ["u32"] * 4
+        expected += scalars.get(kind.name) or ["u64"] * (5 + 2 * kind.ndim)
+    assert re.findall(r"\.param \.(\w+) \w+", kernel.by_name[name].ptx()) == expected
 
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "name", [name for name in kernel.by_name if re.match("(matmul|attention)(?!.*(delta|bf16))", name)]
+    "name", [name for name in kernel.by_name if re.match("(matmul|attention)(?!.*delta)", name)]
 )
 def test_the_tiled_kernels_use_vector_loads(name):
-    assert "ld.global.v4.f32" in ptx_of(name, (8, 0))
-    assert "ld.shared.v4.f32" in ptx_of(name, (8, 0))
+    assert "ld.global.v4.f32" in kernel.by_name[name].ptx()
+    assert "ld.shared.v4.f32" in kernel.by_name[name].ptx()
+
+
+#: The instructions for sm_90 in the main loops of the stand-alone kernels that these were ported from. Those
+#: take only whole tiles of one layout, with no addend, prefix or cap. A GEMM has one for each form.
+GEMM_LOOPS = {
+    "mma_256x128": (125, 127, 125),
+    "mma_128x128": (241, 243, 244),
+    "mma_64x128": (158, 159, 165),
+    "mma_64x64": (106, 106, 112),
+    "wgmma_128x256": (60, 60, 60),
+    **dict.fromkeys(["wgmma_128x128", "wgmma_64x128", "wgmma_64x64"], (59, 59, 59)),
+}
+LOOPS = {
+    **{
+        tile + form_name(x): [size]
+        for tile in GEMM_LOOPS
+        for x, size in zip(FORMS, GEMM_LOOPS[tile], strict=True)
+    },
+    "flash_forward_64": [499],
+    "flash_backward_queries_64": [250],
+    "flash_backward_keys_64": [597],
+    "flash_forward_128": [684],
+    "flash_backward_queries_128": [332],
+    "flash_backward_keys_128": [953],
+    "lora_project": [76],
+    "lora_gradients": [90],
+    "matvec_q4_k_4x2": [503],
+    "matvec_q4_k_8x2": [928],
+    "matvec_q4_k_8x8": [928],
+    "cross_entropy_f16": [243, 286],
+}
 
 
 @needs_compiler
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids="sm_{0[0]}{0[1]}".format)
-@pytest.mark.parametrize(
-    "name", [name for name in kernel.by_name if re.match("(matmul|attention).*bf16", name)]
-)
-def test_the_tensor_core_kernels_use_them(name, capability):
-    instructions = ["mma.sync", "ldmatrix"] + ["cp.async"] * name.startswith("matmul")
-    assert all(each in ptx_of(name, capability) for each in instructions)
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_main_loop_is_hardly_longer_than_the_one_that_was_measured(name):
+    opcode = {"wgmma": "HGMMA", "matvec": "FFMA", "cross": "MUFU.EX2"}.get(name.partition("_")[0], "HMMA")
+    lengths = sorted(main_loops(kernel.by_name[name].binary((9, 0)), opcode))
+    assert all(lengths[at] <= 1.1 * size for at, size in enumerate(LOOPS[name]))
 
 
 @needs_compiler

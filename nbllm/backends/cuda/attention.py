@@ -13,6 +13,7 @@ from nbllm.backends.cuda.access import (
     CHUNKED,
     are_chunked,
     for_each_access,
+    load_value,
     own_run,
     store_value,
     teams_for,
@@ -24,7 +25,7 @@ from nbllm.backends.cuda.flash import kernels as flash
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.matmul import bind_sum
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import WARPS, ZERO, block_sum, team_sum
+from nbllm.backends.cuda.reductions import LOG2_E, WARPS, ZERO, block_sum, team_sum
 from nbllm.backends.cuda.rows import bind_copy
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.workspace import Workspace, takes_workspace
@@ -38,8 +39,13 @@ from nbllm.runtime.backend import Launch
 def _make_delta(access: Any) -> Callable[..., None]:
     width = access.WIDTH
 
-    def attention_delta(delta: OutMatrix, dy: Matrix, y: Matrix, size: int, team: int) -> None:
-        """delta (H, T) = dy · y within each head, which the softmax's gradient subtracts."""
+    def attention_delta(
+        delta: OutMatrix, logs: OutMatrix, dy: Matrix, y: Matrix, logsumexp: Matrix, size: int, team: int
+    ) -> None:
+        """delta (H, T) = dy · y within each head, which the softmax's gradient subtracts.
+
+        Any `logs` get the log-sum-exp in base 2.
+        """
         slots = cuda.shared.array(WARPS, float32)
         t, head, first, end = own_run(y, size, team, width)
         products = ZERO
@@ -51,6 +57,8 @@ def _make_delta(access: Any) -> Callable[..., None]:
         products = team_sum(products, team, slots)
         if first == 0 and end:
             store_value(delta, head, t, products)
+            if logs.rows:
+                store_value(logs, head, t, load_value(logsumexp, head, t) * LOG2_E)
 
     return attention_delta
 
@@ -70,12 +78,14 @@ def sinks_backward(dsinks: OutFloats, delta: In, logsumexp: In, sinks: Floats) -
         dsinks[head] = total
 
 
-def _delta(work: Workspace, dy: CardArray, y: CardArray, heads: int) -> CardArray:
-    delta = work.take(heads, y.rows)
-    size = y.columns // heads
+def _delta(
+    work: Workspace, dy: CardArray, y: CardArray, logsumexp: CardArray, logs: CardArray | None = None
+) -> CardArray:
+    delta = work.take(logsumexp.rows, y.rows)
+    size = y.columns // logsumexp.rows
     access = CHUNKED if size % CHUNKED.WIDTH == 0 and are_chunked(dy, y) else ANY
     grid, team = teams_for(y, size, access)
-    work.add(_DELTA[access].bind(grid, delta, dy, y, size, team))
+    work.add(_DELTA[access].bind(grid, delta, logs, dy, y, logsumexp, size, team))
     return delta
 
 
@@ -143,12 +153,13 @@ def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, w
     ranges = masking[:3]
     if work.products == "bf16" and _suits_tensor_cores(node):
         rounded = [as_bf16(work, each) for each in (dy, q, k, v)]
-        delta = _delta(work, rounded[0], y, logsumexp.rows)
+        logs = work.take(logsumexp.rows, y.rows)
+        delta = _delta(work, rounded[0], y, logsumexp, logs)
         with _in_bf16(work, dq, dk, dv) as written:
-            work.add(flash.bind_backward(op, written, [*rounded, logsumexp, delta, *ranges]))
+            work.add(flash.bind_backward(op, written, [*rounded, logs, delta, *ranges]))
         return work.launches
     group = q.columns // k.columns
-    delta = _delta(work, dy, y, logsumexp.rows)
+    delta = _delta(work, dy, y, logsumexp)
     slopes, _ = op.slopes_and_sinks(masking[3:], y.nothing(float32))
     matrices = [each.as_bytes() for each in (dy, q, k, v)]
     common = *matrices, logsumexp, delta, *ranges, slopes, group, op.head_size, op.scale, op.cap
@@ -165,5 +176,5 @@ def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, w
 @implements(ops.SinksBackward, takes_workspace, narrow=lambda _: (1, 2))
 def _sinks_backward(node: Node, *arrays: CardArray, work: Workspace) -> Launch:
     dsinks, dy, y, logsumexp, sinks = arrays
-    delta = _delta(work, dy, y, logsumexp.rows)
+    delta = _delta(work, dy, y, logsumexp)
     return work.add(sinks_backward.bind((logsumexp.rows,), dsinks, delta, logsumexp, sinks))

@@ -37,7 +37,6 @@ def _dot(query: int, key: int, size: int) -> Any:
     return total
 
 
-@kernel
 def decode_attention(
     y: Out,
     places: Ints,
@@ -99,8 +98,11 @@ def decode_attention(
         y[t, head * size + left + thread] = mixed / total
 
 
+_KERNEL = kernel(decode_attention, blocks=2)
+
+
 @implements(ops.DecodeAttention)
 def _decode_attention(node: Node[ops.DecodeAttention], y: CardArray, *inputs: CardArray) -> Launch:
     op, by_head = node.op, node.op.slopes_and_sinks(inputs[5:], y.nothing(float32))
     grid = y.rows, y.columns // op.head_size, -(-op.head_size // COLUMNS)
-    return decode_attention.bind(grid, y, *inputs[:5], *by_head, op.head_size, op.scale, op.cap)
+    return _KERNEL.bind(grid, y, *inputs[:5], *by_head, op.head_size, op.scale, op.cap)

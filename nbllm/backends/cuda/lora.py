@@ -146,6 +146,19 @@ def _store_gradient(job: Any, column: int, rank: int, total: Any, accumulate: bo
         ptx.store_float(place, earlier + total * ptx.as_float(job[SCALE]))
 
 
+@device
+def _add_run(sums: Any, loaded: Any, projected: int, pitch: int) -> None:
+    other = cuda.local.array((2, 4), int32)
+    for half in range(2):
+        set4(other, half, ptx.read_words(projected + 8 * half * pitch))
+    for i in range(0, 8, 4):
+        for j in range(4):  # columns 8g + 2j and the next
+            left = _transposed(loaded[i, j], loaded[i + 1, j], loaded[i + 2, j], loaded[i + 3, j])
+            for half in range(2):
+                right = other[half, i >> 1], other[half, (i >> 1) + 1]
+                set4(sums, 2 * j + half, ptx.mma(left, right, get4(sums, 2 * j + half)))
+
+
 def lora_gradients(projections: Matrix, jobs: Table, accumulate: bool) -> None:
     """The grid is (runs of 64 columns, jobs), and warps share the tokens."""
     thread = int64(cuda.threadIdx.x) & (WARP * GRADIENT_WARPS - 1)
@@ -157,27 +170,22 @@ def lora_gradients(projections: Matrix, jobs: Table, accumulate: bool) -> None:
         return
     column = 64 * cuda.blockIdx.x + 8 * g
     matrix = job[OWN] + 2 * min(column, job[COLUMNS] - 1 & -8)
-    pitch = int32(job[OWN_PITCH])
-    last = int32(job[TOKENS] - 1)  # a token past it meets a zero of the projection
+    pitch = job[OWN_PITCH]
+    tokens = job[TOKENS]
     projected = row_address(projections, PACKED_RANK * cuda.blockIdx.y + g)
     loaded = cuda.local.array((8, 4), int32)
-    other = cuda.local.array((2, 4), int32)
     sums = cuda.local.array((8, 4), float32)
     clear(sums)
-    top = int32(RUN * warp)
-    while top <= last:
-        token = int32(top + 8 * t)
+    token = RUN * warp + 8 * t
+    while token < tokens & -RUN:
         for i in range(8):
-            set4(loaded, i, ptx.read_row_words(matrix, min(int32(token + i), last), pitch))
-        for half in range(2):
-            set4(other, half, ptx.read_row_words(projected + 8 * half * projections.pitch, token, 2))
-        for i in range(0, 8, 4):
-            for j in range(4):  # columns 8g + 2j and the next
-                left = _transposed(loaded[i, j], loaded[i + 1, j], loaded[i + 2, j], loaded[i + 3, j])
-                for half in range(2):
-                    right = other[half, i >> 1], other[half, (i >> 1) + 1]
-                    set4(sums, 2 * j + half, ptx.mma(left, right, get4(sums, 2 * j + half)))
-        top = int32(top + RUN * GRADIENT_WARPS)
+            set4(loaded, i, ptx.read_words(matrix + (token + i) * pitch))
+        _add_run(sums, loaded, projected + 2 * token, projections.pitch)
+        token += RUN * GRADIENT_WARPS
+    if token & -RUN < tokens:  # a token past the last meets a zero of the projection
+        for i in range(8):
+            set4(loaded, i, ptx.read_words(matrix + min(token + i, tokens - 1) * pitch))
+        _add_run(sums, loaded, projected + 2 * token, projections.pitch)
     parts = cuda.shared.array(_GRADIENT_PARTS, float32)
     _share_sums(parts, sums)
     for turn in range(warp, 32, GRADIENT_WARPS):

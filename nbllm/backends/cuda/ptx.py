@@ -155,10 +155,6 @@ def _chunk_of(element: type) -> Any:
 read_word = instruction("ld.global.nc.b32 $0, [$1];", "r", "l")
 read_two_words = instruction("ld.global.nc.v2.b32 {$0,$1}, [$2];", "rr", "l")
 read_words = instruction("ld.global.nc.v4.b32 {$0,$1,$2,$3}, [$4];", "rrrr", "l", twin=_chunk_of(np.uint32))
-#: (matrix, row, bytes from row to row)
-read_row_words = instruction(
-    "{ .reg .b64 a; mad.wide.u32 a, $5, $6, $4; ld.global.nc.v4.b32 {$0,$1,$2,$3}, [a]; }", "rrrr", *"lrr"
-)
 read_float = instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
 read_floats = instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l", twin=_chunk_of(np.float32))
 load_word = instruction("ld.global.b32 $0, [$1];", "r", "l")
@@ -180,9 +176,8 @@ store_two_floats = instruction("st.global.v2.f32 [$0], {$1,$2};", "", "l", "f", 
 # Shared memory
 
 load_shared_word = instruction("ld.shared.b32 $0, [$1];", "r", "r")
-load_shared_two_words = instruction("ld.shared.v2.b32 {$0,$1}, [$2];", "rr", "r")
 load_shared_words = instruction("ld.shared.v4.b32 {$0,$1,$2,$3}, [$4];", "rrrr", "r")
-load_shared_two_floats = instruction("ld.shared.v2.f32 {$0,$1}, [$2];", "ff", "r")
+load_shared_floats = instruction("ld.shared.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "r")
 store_shared_word = instruction("st.shared.b32 [$0], $1;", "", "r", "r")
 store_shared_two_floats = instruction("st.shared.v2.f32 [$0], {$1,$2};", "", "r", "f", "f")
 

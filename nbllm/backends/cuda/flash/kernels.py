@@ -34,11 +34,12 @@ class Kernels(NamedTuple):
     sharers: int
 
 
+#: A cap takes registers, which narrower tiles of scores leave free.
 KERNELS = {
     (forward.size, is_capped): Kernels(
         make_forward(forward, is_capped),
         make_backward_queries(queries, is_capped),
-        make_backward_keys(keys, is_capped),
+        make_backward_keys(keys._replace(width=min(keys.width, 32)) if is_capped else keys, is_capped),
         keys.sharers,
     )
     for forward, queries, keys in TILES
@@ -73,7 +74,7 @@ def bind_forward(
 
 
 def bind_backward(op: AttentionOp, gradients: Sequence[CardArray], inputs: Sequence[CardArray]) -> Launch:
-    """The inputs are dy, q, k, v, logsumexp, delta and the three ranges."""
+    """The inputs are dy, q, k, v, the log-sum-exp in base 2, delta with the same pitch, and the three ranges."""
     dq, dk, dv = gradients
     kernels = _kernels_for(op)
     grid = _grid(op, dq, dk)

@@ -1,7 +1,8 @@
 """The kernel whose blocks own keys. Its scores are transposed: a row is a key, and a column a query.
 
-Beside its rows of q and dy, a stage has four numbers for each query: its log-sum-exp, its delta, and the start
-and the stop of the keys that it sees in this pass.
+Beside its rows of q and dy, a stage has four numbers for each query: its log-sum-exp in base 2, its delta, and the start
+and the stop of the keys that it sees in this pass. The first two of a pair of queries share a chunk, and so
+do the other two.
 """
 
 from typing import Any
@@ -29,29 +30,30 @@ from nbllm.backends.cuda.toolkit import cuda
 
 
 @device
-def _queries_that_see(
-    starts: Matrix, prefix_starts: Matrix, prefix_stops: Matrix, top: int, lane: int
-) -> Any:
-    """The stop of the queries that see a block's keys in their sample, and the range of those with them in a prefix.
+def _queries_end(starts: Matrix, top: int, lane: int) -> Any:
+    """From this query on, the `starts` lie after a block's keys.
 
-    No kind of start ever decreases, so the lanes first look at runs of ROWS queries.
+    No start ever decreases, so a lane need only look at the first of a run of ROWS queries.
     """
-    tokens = starts.columns
-    stop = prefix_stop = int32(0)
+    end = int32(0)
+    for first in range(top + ROWS * lane, starts.columns, ROWS * WARP):
+        end = int32(min(first + ROWS, starts.columns)) if entry(starts, first) < top + ROWS else end
+    return ptx.warp_max(end)
+
+
+@device
+def _prefix_queries(starts: Matrix, prefix_starts: Matrix, prefix_stops: Matrix, top: int, lane: int) -> Any:
+    """The range of the queries that have any of a block's keys in their prefix."""
     later = int32(NEVER)  # a prefix lies before its sample, so only a sample that starts later can matter
-    for first in range(top + ROWS * lane, tokens, ROWS * WARP):
-        end = int32(min(first + ROWS, tokens))
-        stop = end if entry(starts, first) < top + ROWS else stop
-        prefix_stop = end if entry(prefix_starts, first) < top + ROWS else prefix_stop
-        later = min(later, int32(first)) if entry(starts, end - 1) > top else later
-    prefix_stop = ptx.warp_max(prefix_stop)
+    for first in range(top + ROWS * lane, starts.columns, ROWS * WARP):
+        later = min(later, int32(first)) if entry(starts, first + ROWS - 1) > top else later
     earliest = int32(NEVER)
     latest = int32(-1)
-    for query in range(ptx.warp_min(later) + lane, prefix_stop, WARP):
+    for query in range(ptx.warp_min(later) + lane, _queries_end(prefix_starts, top, lane), WARP):
         if max(entry(prefix_starts, query), top) < min(entry(prefix_stops, query), top + ROWS):
             earliest = min(earliest, int32(query))
             latest = int32(query)
-    return ptx.warp_max(stop), ptx.warp_min(earliest), int32(ptx.warp_max(latest) + 1)
+    return ptx.warp_min(earliest), int32(ptx.warp_max(latest) + 1)
 
 
 def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
@@ -77,7 +79,13 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
         if thread < 2 * streamed:
             query = int32(at + thread % streamed)
             token = min(query, int32(q.rows - 1))
-            target = stage + 2 * rows_bytes + 4 * thread
+            target = (
+                stage
+                + 2 * rows_bytes
+                + 8 * (thread % streamed & -2)
+                + 4 * (thread & 1)
+                + 8 * (thread // streamed)
+            )
             ptx.copy_word(target, of_statistic + int64(head) * statistic_pitch + 4 * token)
             if (of_bound != 0) & (query == token):
                 ptx.copy_word(target + 2 * numbers_bytes, of_bound + 4 * token)
@@ -88,24 +96,22 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
     def mask(scores: Any, numbers: int, key: int, lane: int) -> None:
         """`key` is that of the lane's first half."""
         for j in range(width // 8):
-            place = numbers + 4 * (8 * j + 2 * (lane & 3))
-            starts = ptx.load_shared_two_words(place + 2 * numbers_bytes)
-            stops = ptx.load_shared_two_words(place + 3 * numbers_bytes)
+            bounds = ptx.load_shared_words(numbers + 2 * numbers_bytes + 64 * j + 16 * (lane & 3))
             for e in range(4):
                 own = int32(key + 8 * (e >> 1))
-                scores[j, e] = HIDDEN if (own < starts[e & 1]) | (own >= stops[e & 1]) else scores[j, e]
+                scores[j, e] = (
+                    HIDDEN if (own < bounds[e & 1]) | (own >= bounds[2 + (e & 1)]) else scores[j, e]
+                )
 
     @device
     def softmax_backward(
         scores: Any, dscores: Any, numbers: int, scale: float, limit: float, lane: int
     ) -> None:
         for j in range(width // 8):
-            place = numbers + 4 * (8 * j + 2 * (lane & 3))
-            logs = ptx.load_shared_two_floats(place)
-            deltas = ptx.load_shared_two_floats(place + numbers_bytes)
+            statistics = ptx.load_shared_floats(numbers + 64 * j + 16 * (lane & 3))
             for e in range(4):
-                weight = ptx.exp2(hardware.fma(scores[j, e], scale, -LOG2_E * logs[e & 1]))
-                dscores[j, e] = weight * (dscores[j, e] - deltas[e & 1])
+                weight = ptx.exp2(hardware.fma(scores[j, e], scale, -statistics[e & 1]))
+                dscores[j, e] = weight * (dscores[j, e] - statistics[2 + (e & 1)])
                 if is_capped:
                     dscores[j, e] *= slope_of_cap(scores[j, e], limit)
                 scores[j, e] = weight
@@ -117,7 +123,7 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
         q: Matrix,
         k: Matrix,
         v: Matrix,
-        logsumexp: Matrix,
+        logs: Matrix,
         delta: Matrix,
         starts: Matrix,
         prefix_starts: Matrix,
@@ -148,14 +154,14 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
         clear(k_sums)
         clear(v_sums)
         of_rows = parts.source_of(q, 0, size, thread), parts.source_of(dy, 0, size, thread)
-        statistic = logsumexp if thread < streamed else delta
+        of_statistic = logs.address if thread < streamed else delta.address
         of_bound = starts.address if thread < streamed else 0
         start = top
-        end, prefix_start, prefix_end = _queries_that_see(starts, prefix_starts, prefix_stops, top, lane)
+        end = _queries_end(starts, top, lane)
         unmasked_from = int32(mine + 15)
 
         while start < end:
-            sources = of_rows[0], of_rows[1], statistic.address, statistic.pitch, of_bound
+            sources = of_rows[0], of_rows[1], of_statistic, delta.pitch, of_bound
             head = int32(kv_head * group)
             last_head = int32(head + group - 1)
             at = start
@@ -177,9 +183,9 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
                 for part in range(streamed // width):
                     first = int32(at + part * width)
                     rows = shared + stage + part * width * pitch
-                    numbers = shared + stage + 2 * rows_bytes + 4 * part * width
+                    numbers = shared + stage + 2 * rows_bytes + 8 * part * width
                     if int32(first + width) > mine:
-                        latest_start = ptx.load_shared_word(numbers + 2 * numbers_bytes + 4 * (width - 1))
+                        latest_start = ptx.load_shared_word(numbers + 2 * numbers_bytes + 8 * width - 12)
                         parts.dots(scores, own_k, k_area, rows, lane)
                         if is_capped:
                             apply_cap(scores, limit)
@@ -193,9 +199,9 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
                 cuda.syncthreads()
                 at = following
                 stage = int32(stage ^ stage_bytes)
-            start = prefix_start
-            end = prefix_end
-            prefix_end = int32(0)
+            if unmasked_from == NEVER:
+                break
+            start, end = _prefix_queries(starts, prefix_starts, prefix_stops, top, lane)
             unmasked_from = int32(NEVER)
             of_bound = prefix_starts.address if thread < streamed else prefix_stops.address
         parts.store_rows(dk, kv_head * size + left, size - left, mine, k_sums, scale, k_area, lane)

@@ -261,7 +261,7 @@ def make_backward_queries(tile: Tile, is_capped: bool) -> kernel:
         q: Matrix,
         k: Matrix,
         v: Matrix,
-        logsumexp: Matrix,
+        logs: Matrix,
         delta: Matrix,
         starts: Matrix,
         prefix_starts: Matrix,
@@ -276,15 +276,15 @@ def make_backward_queries(tile: Tile, is_capped: bool) -> kernel:
         area = ptx.shared_start() + dy_at + 16 * pitch * (thread >> 5)
         sums = cuda.local.array(sums_shape, float32)
         own_dy = cuda.local.array(own_shape, int32)
-        logs = cuda.local.array(2, float32)
+        own_logs = cuda.local.array(2, float32)
         deltas = cuda.local.array(2, float32)
         parts.copy_own(ptx.shared_start() + dy_at, dy, head, size, top, thread)
         for half in range(2):
             query = min(mine + 8 * half + (lane >> 2), q.rows - 1)
-            logs[half] = ptx.read_float(row_address(logsumexp, head) + 4 * query) * LOG2_E
+            own_logs[half] = ptx.read_float(row_address(logs, head) + 4 * query)
             deltas[half] = ptx.read_float(row_address(delta, head) + 4 * query)
         clear(sums)
-        state = sums, own_dy, area, logs, deltas, scale * LOG2_E, limit
+        state = sums, own_dy, area, own_logs, deltas, scale * LOG2_E, limit
         walk(state, q, k, v, (starts, prefix_starts, prefix_stops), size, limit)
         parts.store_rows(dq, head * size, size, mine, sums, scale, area, lane)
 

@@ -155,7 +155,7 @@ def _make_kernel(dtype: DType) -> kernel:
         if left < target.columns:
             decode_tile(start, target.pitch, weight, a, b, top, left, remainder)
 
-    return kernel(decode, 128, 4, f"_{dtype.name.lower()}", TENSOR_CORES)
+    return kernel(decode, 128, 3 if is_on_the_grid else 4, f"_{dtype.name.lower()}", TENSOR_CORES)
 
 
 KERNELS = {dtype: _make_kernel(dtype) for dtype in DECODED_TYPES}
