@@ -2,8 +2,8 @@
 
     y = x · Wᵀ + s (x · Aᵀ) · Bᵀ    becomes    y = x · (W + s B A)ᵀ,
 
-and likewise for dx. A factor's gradient comes straight from x and dy. Each rewrite holds by itself, and pruning
-drops the thin products that none needs any more.
+and likewise for dx. A factor's gradient comes straight from x and dy. Each rewrite holds by itself, and
+pruning drops the thin products that none needs any more.
 """
 
 from collections.abc import Collection, Sequence
@@ -41,7 +41,7 @@ class _Folder:
         self._writers.update((output.root, (len(self.nodes) - 1, node)) for output in node.outputs)
 
     def _maker(self, tensor: Tensor, op: type[Op]) -> Node | None:
-        """The node that last wrote the tensor, if it has that op and its first input has not changed since."""
+        """The tensor's last writer, if it has that op and its first input has not changed since."""
         place, node = self._writers.get(tensor.root, (0, None))
         if (
             node is None
@@ -133,7 +133,7 @@ def _as_joined(node: Node, op: type[fused.Joined]) -> Node:
 
 
 def fold_adapters(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
-    """Only the `own` nodes may change. The factors are packed before their first use, so before any update."""
+    """Only the `own` nodes may change. The factors are packed at their first use, before any update."""
     folder = _Folder(own)
     for node in nodes:
         folder.add(node)

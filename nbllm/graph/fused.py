@@ -1,4 +1,4 @@
-"""The ops that `fusing` puts in place of several others, for a device with tensor cores. No model uses them."""
+"""The ops that `fusing` puts in place of several others, for a device with tensor cores."""
 
 import itertools
 from collections.abc import Sequence

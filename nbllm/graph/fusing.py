@@ -66,7 +66,7 @@ def _rotate_in_place(nodes: Sequence[Node], positions: Positions) -> list[Node]:
     """Otherwise the queries and keys of a joined product would be kept twice, since its values are needed."""
     uses = Counter(tensor.root for node in nodes for tensor in node.tensors)
     flexible = _flexible(nodes, positions)
-    homes = {}
+    homes: dict[Tensor, Tensor] = {}
     for node in nodes:
         if isinstance(node.op, ops.Rope):
             y, x = node.outputs[0], node.inputs[0]

@@ -80,7 +80,7 @@ def _place(tensor: Tensor) -> Hashable:
 
 
 def join_products(nodes: Sequence[Node], own: Collection[Node], movable: Collection[Tensor]) -> list[Node]:
-    """Those with one x get one y, and those with one dx one dy. Only `movable` tensors become parts of those."""
+    """Those with one x get one y, and those with one dx one dy. Only `movable` tensors become its parts."""
     homes: dict[Tensor, Tensor] = {}
 
     def key(node: Node) -> Hashable:
@@ -149,7 +149,7 @@ def join_rotations(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
 
 def join_factor_gradients(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
     def key(node: Node) -> Hashable:
-        return type(node.op) if node in own and isinstance(node.op, fused.FactorsBackward) else None
+        return node.op.name if node in own and isinstance(node.op, fused.FactorsBackward) else None
 
     def join(members: list[Node]) -> Node:
         ops_of_members = [each.op for each in members if isinstance(each.op, fused.FactorsBackward)]

@@ -21,7 +21,7 @@ def prune(graph: Graph) -> Graph:
 
 
 def renamed(nodes: Sequence[Node], homes: Mapping[Tensor, Tensor]) -> list[Node]:
-    """The nodes with some whole tensors replaced by others of their shape, which may be parts of larger ones."""
+    """Replaces whole tensors by others of their shape, which may be parts of larger ones."""
 
     def moved(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return tuple(x.within(homes[x.root]) if x.root in homes else x for x in tensors)

@@ -117,8 +117,13 @@ def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineS
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
     mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
-    on_cpu = GenerateSettings(threads=machine.threads, max_memory=SoftLimit.of(machine), devices=())
-    settings = replace(on_cpu, temperature=1, top_k=100, top_p=1, min_p=0)
+    placed = GenerateSettings(
+        threads=machine.threads,
+        max_memory=SoftLimit.of(machine),
+        gpu_layers="auto" if machine.gpu_layers else 0,
+        devices=machine.devices,
+    )
+    settings = replace(placed, temperature=1, top_k=100, top_p=1, min_p=0)
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
     candidate = Candidate(writer.name, writer, Tuning())
     replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer, settings, samplers)

@@ -54,7 +54,7 @@ class Backend(Protocol):
         """Why this back end cannot run the node, or None if it can."""
 
     def bf16_positions(self, node: Node) -> Collection[int] | None:
-        """Which of the node's tensors its kernels take in bf16, or None if it does not run fused and in bf16."""
+        """Which of the node's tensors its kernels take in bf16. None says that the node is not fused."""
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
         """Working space that the node's kernels need only while they run."""

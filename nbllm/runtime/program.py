@@ -108,7 +108,7 @@ class Program:
     def _scratch(self, backend: Backend, nodes: Sequence[Node]) -> Iterator[list[DeviceArray]]:
         """Nodes that may overlap go round the space. Others reuse its start, which is in the cache.
 
-        So do those that need much of it. On a card they could otherwise decode weights far ahead of their use.
+        So do those that need much of it. On a card they would otherwise decode weights long before their use.
         """
         home = backend.buffer_type
         start = offset = self.plan.scratch_offset(home)

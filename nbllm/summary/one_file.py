@@ -88,7 +88,13 @@ def _write(
     elif data.held_out:  # --max-time may have left some of it unscored
         data = replace(data, held_out=models.windows("held-out"))
     run = models.settings
-    settings = RoundingSettings(threads=run.threads, max_memory=run.max_memory, seed=run.seed)
+    settings = RoundingSettings(
+        threads=run.threads,
+        max_memory=run.max_memory,
+        seed=run.seed,
+        gpu_layers=run.gpu_layers,
+        devices=run.devices,
+    )
     return write_merged(merging, output, data, settings, on_progress)
 
 

@@ -135,7 +135,8 @@ def test_generation(models):
     line = f"generate -m {model_in(models, QUANTIZED)} -p Once -n {tokens} --ignore-eos -ngl all"
     greedy, sampled = (command(f"{line} {flags}")[0] for flags in ("--temp 0", ""))
     show(
-        f"Generation from {QUANTIZED}: {greedy['tokens_per_s']:.0f} tokens/s, and {sampled['tokens_per_s']:.0f} with sampling"
+        f"Generation from {QUANTIZED}: {greedy['tokens_per_s']:.0f} tokens/s, "
+        f"and {sampled['tokens_per_s']:.0f} with sampling"
     )
     assert len(greedy["tokens"]) == tokens
 
@@ -150,7 +151,8 @@ def test_scoring(models, tmp_path):
         free_the_card()
         results[matmul] = result = nbllm.perplexity(model_in(models, QUANTIZED), text, settings)
         show(
-            f"Scoring {QUANTIZED} with --matmul {matmul}: {result.tokens_per_s:,.0f} tokens/s, perplexity {result.perplexity:.2f}"
+            f"Scoring {QUANTIZED} with --matmul {matmul}: {result.tokens_per_s:,.0f} tokens/s, "
+            f"perplexity {result.perplexity:.2f}"
         )
     assert results["auto"].perplexity == pytest.approx(results["f32"].perplexity, rel=1e-5)
 

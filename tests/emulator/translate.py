@@ -238,7 +238,8 @@ def translate(ptx):
             "uint64_t *restrict r = thread->registers; switch (thread->resume) { case 0:;",
             *lines,
             "} return DONE; }",
-            f"Kernel kernel = {{{len(translation.registers)}, {threads}, {translation.shared_bytes}, {len(sizes)}, "
+            f"Kernel kernel = {{{len(translation.registers)}, {threads}, {translation.shared_bytes}, "
+            f"{len(sizes)}, "
             f"{{{', '.join(map(str, sizes))}}}, run}};",
         ]
     )

@@ -7,11 +7,12 @@ time, of any float type. With CHUNKED, it moves eight bf16 values in one instruc
 from collections.abc import Callable
 from typing import Any
 
-from numpy import float32, int64, uint16, uint32, uint64
+from numpy import float32, uint16
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import OLDEST_CAPABILITY, TENSOR_CORES
+from nbllm.backends.cuda.casts import int64, uint32, uint64
 from nbllm.backends.cuda.commands import Call
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, kernel, namespace
 from nbllm.backends.cuda.memory import CardArray

@@ -102,7 +102,7 @@ def _if_suited(*positions: int) -> Callable[[Node[ops.AttentionOp]], Sequence[in
 
 @contextmanager
 def _in_bf16(work: Workspace, *results: CardArray) -> Iterator[list[CardArray]]:
-    """Gives matrices that the tensor cores' kernels can write, and afterwards copies any that are stand-ins."""
+    """Gives matrices that the bf16 kernels can write, and afterwards copies any that are stand-ins."""
     written = [
         each if are_chunked(each) else work.take(each.rows, each.columns, DType.BF16) for each in results
     ]

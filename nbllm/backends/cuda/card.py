@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from nbllm.dtypes import Array
+from nbllm.dtypes import Array, Shape
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import InTurn, Launch
-
-if TYPE_CHECKING:
-    from nbllm.backends.cuda.memory import CardArray
 
 OLDEST_CAPABILITY = (7, 5)
 #: The first compute capability whose tensor cores take bf16.
@@ -94,8 +91,11 @@ class Card:
         """Queues a copy between any two addresses, on the host or on a card."""
         raise NotImplementedError
 
-    def tensor_map(self, matrix: "CardArray", box_rows: int) -> Array:
-        """The bytes that tell Hopper's copy engine to move the matrix in swizzled boxes, 128 bytes wide."""
+    def tensor_map(self, address: int, shape: Shape, stride: int, size: int, box_rows: int) -> Array:
+        """The bytes that tell Hopper's copy engine to move a matrix in swizzled boxes, 128 bytes wide.
+
+        Its elements have `size` bytes.
+        """
         raise NotImplementedError
 
     def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
@@ -120,7 +120,7 @@ class SketchCard(Card):
     def allocate(self, size: int) -> tuple[int, object]:
         return 0, None
 
-    def tensor_map(self, matrix: "CardArray", box_rows: int) -> Array:
+    def tensor_map(self, address: int, shape: Shape, stride: int, size: int, box_rows: int) -> Array:
         return np.zeros(TENSOR_MAP_BYTES, np.uint8)
 
     def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:

@@ -1,7 +1,7 @@
 """What a card is told to do. Each command knows the memory that it touches, so unrelated ones can overlap."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from nbllm.backends.cuda.card import Card, Command, Kernel
@@ -16,15 +16,20 @@ class Call(Command):
         self.function, self.arguments = function, arguments
         self.grid = (*grid, 1, 1)[:3]
         arrays = [x for x in zip(function.writes, arguments, strict=True) if isinstance(x[1], CardArray)]
-        self.reads = [array.span for is_written, array in arrays if not is_written]
-        self.writes = [array.span for is_written, array in arrays if is_written]
+        #: Every array that it reads or writes.
+        self.arrays: list[CardArray] = []
+        self.reads, self.writes = [], []
+        self.touching(
+            [x for is_written, x in arrays if not is_written], [x for is_written, x in arrays if is_written]
+        )
         self._launch = arguments[0].card.bind(function, self.grid, arguments)
 
     def __call__(self) -> None:
         self._launch()
 
-    def touching(self, read: Iterable[CardArray], written: Iterable[CardArray]) -> Self:
-        """Adds the arrays that the kernel finds through a table."""
+    def touching(self, read: Collection[CardArray], written: Collection[CardArray]) -> Self:
+        """Adds arrays, such as those that the kernel finds through a table."""
+        self.arrays += [*read, *written]
         self.reads += [array.span for array in read]
         self.writes += [array.span for array in written]
         return self

@@ -1,4 +1,4 @@
-"""The softmax cross-entropy of rows of logits, and its gradient in their place. A block takes a row at a time.
+"""The cross-entropy of rows of logits, and its gradient in their place. A block takes a row at a time.
 
 Logits are float32, or in a training step float16, which has three more bits than bf16. Their gradient is then
 bf16, which has the range for it.
@@ -6,12 +6,13 @@ bf16, which has the range for it.
 
 from typing import Any
 
-from numpy import float32, int32, uint16
+from numpy import float32, uint16
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import ANY, CHUNKED, load_value, row_address
 from nbllm.backends.cuda.activation import soft_cap
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, kernel, namespace
 from nbllm.backends.cuda.reductions import (
     LN_2,

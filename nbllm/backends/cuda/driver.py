@@ -16,8 +16,8 @@ from cuda.bindings import driver
 from nbllm.backends.cuda.arguments import pack_arguments
 from nbllm.backends.cuda.card import TENSOR_MAP_BYTES, Card, CardError, Command, Kernel
 from nbllm.backends.cuda.commands import Call, Copy, SideBySide, dependencies
-from nbllm.backends.cuda.memory import CardArray, host_bytes
-from nbllm.dtypes import Array
+from nbllm.backends.cuda.memory import host_bytes
+from nbllm.dtypes import Array, Shape
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
 
@@ -113,17 +113,16 @@ class DriverCard(Card):
     def copy(self, target: int, source: int, size: int) -> None:
         _call(driver.cuMemcpyAsync, target, source, size, self._stream)
 
-    def tensor_map(self, matrix: CardArray, box_rows: int) -> Array:
+    def tensor_map(self, address: int, shape: Shape, stride: int, size: int, box_rows: int) -> Array:
         self._enter()
-        size = matrix.element.itemsize
         kinds = driver.CUtensorMapDataType
         encoded = _call(
             driver.cuTensorMapEncodeTiled,
             kinds.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 if size == 2 else kinds.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             2,
-            matrix.address,
-            [driver.cuuint64_t(matrix.columns), driver.cuuint64_t(matrix.rows)],
-            [driver.cuuint64_t(matrix.stride)],
+            address,
+            [driver.cuuint64_t(shape[1]), driver.cuuint64_t(shape[0])],
+            [driver.cuuint64_t(stride)],
             [driver.cuuint32_t(128 // size), driver.cuuint32_t(box_rows)],
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -1,25 +1,26 @@
 """A LoRA adapter's factors on tensor cores: packing them, and their gradients in two launches.
 
-Packed, A and B are alike. Each has a row for every 16 of the rank, which holds those 16 for each column of the
-factor's wide matrix, X or dY. A `job` is 16 of the rank of one factor's gradient:
+Packed, A and B are alike. Each has a row for every 16 of the rank, which holds those 16 for each column of
+the factor's wide matrix, X or dY. A `job` is 16 of the rank of one factor's gradient:
 
     project      P = the other factor's wide matrix · the other factor
     gradients    the factor's gradient = scale × its own wide matrixᵀ · P
 
-Operands go from global memory straight to mma. A sum does not depend on the order of its terms, so a lane loads
-neighbouring values, and calls them whatever depths mma expects of it. Below, g is lane / 4 and t is lane % 4.
-There are no atomics, so the gradients repeat.
+Operands go from global memory straight to mma. A sum does not depend on the order of its terms, so a lane
+loads neighbouring values, and calls them whatever depths mma expects of it. Below, g is lane / 4 and t is
+lane % 4. There are no atomics, so the gradients repeat.
 """
 
 from typing import Any
 
 import numpy as np
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import narrow, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix, float_bits
 from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.sums import clear, get4, set4
@@ -94,7 +95,7 @@ def _over_warps(parts: Any, i: int, e: int) -> Any:
 
 
 def lora_project(projections: OutMatrix, jobs: Table) -> None:
-    """`projections` is (jobs × 16, tokens). The grid is (jobs, runs of tokens), and warps share the columns."""
+    """`projections` is (jobs × 16, tokens). The grid is (jobs, runs of tokens), and warps share columns."""
     thread = int64(cuda.threadIdx.x) & (WARP * PROJECT_WARPS - 1)
     warp = thread >> 5
     g = thread >> 2 & 7

@@ -52,11 +52,12 @@ def _states(node: Node) -> list[int]:
 
 def _logits_type(node: Node[ops.OutputLoss], x: CardArray, vocabulary: int) -> DType:
     """Scores, a teacher's divergence and a gradient that comes in bands have float32 logits."""
-    only_trains = (
-        type(node.op) in (ops.OutputLossBackward, ops.OutputLossBackwardInput) and not node.op.teaching
-    )
+    only_trains = len(node.outputs) > 2 and not node.op.teaching
+    is_banded = isinstance(node.op, ops.OutputLossBackwardDeferred)
     caps_padding = node.op.cap and vocabulary % 8  # which would give it a probability
-    return DType.F16 if only_trains and x.dtype is DType.BF16 and not caps_padding else DType.F32
+    return (
+        DType.F16 if only_trains and x.dtype is DType.BF16 and not (is_banded or caps_padding) else DType.F32
+    )
 
 
 @implements(ops.OutputLoss, takes_workspace, weight=(1, 5), narrow=_states)

@@ -84,6 +84,9 @@ class CardArray:
             self, shape=(self.rows, self.shape[-1] * self.element.itemsize), element=np.dtype(np.uint8)
         )
 
+    def tensor_map(self, box_rows: int) -> Array:
+        return self.card.tensor_map(self.address, self.shape, self.stride, self.element.itemsize, box_rows)
+
     def as_words(self) -> CardArray:
         """For a whole tensor, whose rows have no gaps."""
         return replace(self, shape=(self.nbytes // 4,), element=np.dtype(np.int32), dtype=DType.I32)

@@ -146,7 +146,7 @@ unpack_f16 = instruction(
 
 def _chunk_of(element: type) -> Any:
     def twin(address: int) -> tuple[Any, ...]:
-        values = host_bytes(int(address), CHUNK_BYTES).view(element)
+        values: Any = host_bytes(int(address), CHUNK_BYTES).view(element)
         return tuple(values if element is np.float32 else values.tolist())
 
     return twin
@@ -164,7 +164,8 @@ load_word_below = instruction(
     "{ .reg .pred p; setp.lt.s32 p, $2, $3; mov.b32 $0, 0; @p ld.global.b32 $0, [$1]; }", "r", *"lrr"
 )
 load_two_floats_below = instruction(
-    "{ .reg .pred p; setp.lt.s32 p, $3, $4; mov.b32 $0, 0; mov.b32 $1, 0; @p ld.global.v2.f32 {$0,$1}, [$2]; }",
+    "{ .reg .pred p; setp.lt.s32 p, $3, $4; mov.b32 $0, 0; mov.b32 $1, 0; "
+    "@p ld.global.v2.f32 {$0,$1}, [$2]; }",
     "ff",
     *"lrr",
 )
@@ -209,7 +210,8 @@ wait_for_all_copies = waiting_for_copies(0)
 
 # What the lanes of a warp do together
 
-#: Unlike arithmetic on the thread's number, it stays where it is, so nothing that follows from it is held longer.
+#: Unlike arithmetic on the thread's number, it stays where it is, so nothing that follows from it is held
+#: longer.
 lane_here = instruction("mov.u32 $0, %laneid;", "r")
 sync_warp = instruction("bar.warp.sync -1;")
 warp_min = instruction("redux.sync.min.s32 $0, $1, -1;", "r", "r")
@@ -222,7 +224,8 @@ load_transposed = instruction(
     "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0,$1,$2,$3}, [$4];", "rrrr", "r"
 )
 store_matrices = instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1,$2,$3,$4};", "", "r", "rrrr")
-#: a (16, 16) · b (16, 8) + c. Element e of a lane's c is in row lane / 4 + 8 (e / 2), column 2 (lane % 4) + e % 2.
+#: a (16, 16) · b (16, 8) + c. Element e of a lane's c is in row lane / 4 + 8 (e / 2), column 2 (lane % 4) + e
+#: % 2.
 mma = instruction(
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
     "{$10,$11,$12,$13};",
@@ -292,7 +295,8 @@ def wgmma(columns: int, transpose_a: bool, transpose_b: bool) -> Any:
     count = columns // 2
     sums = ",".join(f"${at}" for at in range(count))
     text = (
-        f"{{ .reg .b64 a, b; mov.b64 a, {{${2 * count}, 0x40000040}}; mov.b64 b, {{${2 * count + 1}, 0x40000040}}; "
+        f"{{ .reg .b64 a, b; mov.b64 a, {{${2 * count}, 0x40000040}}; "
+        f"mov.b64 b, {{${2 * count + 1}, 0x40000040}}; "
         f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {{{sums}}}, a, b, 1, 1, 1, "
         f"{int(transpose_a)}, {int(transpose_b)}; }}"
     )

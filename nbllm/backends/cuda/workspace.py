@@ -1,7 +1,7 @@
 """Scratch space that a binding function takes as it goes.
 
-The back end first runs such a function on a sketch of the card, to learn how much it takes. So what is planned
-and what is bound cannot disagree.
+The back end first runs such a function on a sketch of the card, to learn how much it takes. So what is
+planned and what is bound cannot disagree.
 """
 
 from collections.abc import Iterator

@@ -74,7 +74,7 @@ def bind_forward(
 
 
 def bind_backward(op: AttentionOp, gradients: Sequence[CardArray], inputs: Sequence[CardArray]) -> Launch:
-    """The inputs are dy, q, k, v, the log-sum-exp in base 2, delta with the same pitch, and the three ranges."""
+    """The inputs are dy, q, k, v, the base-2 log-sum-exp, delta with the same pitch, and the ranges."""
     dq, dk, dv = gradients
     kernels = _kernels_for(op)
     grid = _grid(op, dq, dk)

@@ -1,16 +1,17 @@
 """The kernel whose blocks own keys. Its scores are transposed: a row is a key, and a column a query.
 
-Beside its rows of q and dy, a stage has four numbers for each query: its log-sum-exp in base 2, its delta, and the start
-and the stop of the keys that it sees in this pass. The first two of a pair of queries share a chunk, and so
-do the other two.
+Beside its rows of q and dy, a stage has four numbers for each query: its log-sum-exp in base 2, its delta,
+and the start and the stop of the keys that it sees in this pass. The first two of a pair of queries share a
+chunk, and so do the other two.
 """
 
 from typing import Any
 
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import device, hardware, kernel
 from nbllm.backends.cuda.flash.parts import (
     HIDDEN,
@@ -105,7 +106,7 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
 
     @device
     def softmax_backward(
-        scores: Any, dscores: Any, numbers: int, scale: float, limit: float, lane: int
+        scores: Any, dscores: Any, numbers: int, scale: Any, limit: float, lane: int
     ) -> None:
         for j in range(width // 8):
             statistics = ptx.load_shared_floats(numbers + 64 * j + 16 * (lane & 3))

@@ -1,18 +1,20 @@
 """What the three kernels share.
 
-A lane's `half` h is row lane / 4 + 8h of its warp's 16. Rows of a head lie in shared memory at a pitch that may
-be more than the head needs. The own rows are padded with zeros there, so the streamed ones' padding is harmless.
+A lane's `half` h is row lane / 4 + 8h of its warp's 16. Rows of a head lie in shared memory at a pitch that
+may be more than the head needs. The own rows are padded with zeros there, so the streamed ones' padding is
+harmless.
 """
 
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
 from nbllm.backends.cuda.activation import soft_cap
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import device, kernel, namespace
 from nbllm.backends.cuda.gemm.sums import add_products, clear, get4, set4
 from nbllm.backends.cuda.reductions import ONE, ZERO
@@ -145,7 +147,7 @@ def make_parts(tile: Tile) -> Any:
     def store_rows(
         matrix: OutMatrix, left: int, size: int, first: int, sums: Any, factor: Any, area: int, lane: int
     ) -> None:
-        """Stores `size` columns through the warp's own shared memory, so that a lane has 16 bytes at a time."""
+        """Stores `size` columns through the warp's shared memory, so that a lane has 16 bytes at a time."""
         ptx.sync_warp()
         for i in range(summed_chunks):
             at = area + place(lane >> 2, i) + 4 * (lane & 3)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import device, hardware, kernel
 from nbllm.backends.cuda.flash.parts import (
     HIDDEN,

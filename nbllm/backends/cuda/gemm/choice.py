@@ -60,8 +60,8 @@ def _multiply_rounded(work: Workspace, product: Product) -> None:
 def _multiply_in_three_terms(work: Workspace, product: Product) -> None:
     """Each operand is the sum of two bf16 matrices, which hold 16 of its bits.
 
-    The product of the two remainders is too small to matter. The tensor cores cut their sums off where float32
-    would round, so the large term comes last, and any addend after that.
+    The product of the two remainders is too small to matter. The tensor cores cut their sums off where
+    float32 would round, so the large term comes last, and any addend after that.
     """
 
     def add_terms(c: CardArray) -> None:

@@ -9,12 +9,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import narrow, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import device, kernel
 from nbllm.backends.cuda.gemm import q4_k
 from nbllm.backends.cuda.gemm.sums import get4, set4
@@ -25,8 +26,9 @@ from nbllm.backends.cuda.workspace import Workspace
 from nbllm.dtypes import DECODED_TYPES, FLOAT_TYPES, DType
 from nbllm.graph.fused import MOST_PARTS
 
-#: The values of these types lie on bf16's grid, or do in files made from bf16 weights. Rounding to the nearest
-#: would take a small update away again, so it goes up or down by chance, which keeps the update on average.
+#: The values of these types lie on bf16's grid, or do in files made from bf16 weights. Rounding to the
+#: nearest would take a small update away again, so it goes up or down by chance, which keeps the update on
+#: average.
 _ON_THE_GRID = (*FLOAT_TYPES, DType.MXFP4)
 
 

@@ -5,12 +5,13 @@ A block takes some rows of the weight, and its threads share the columns. The gr
 
 from typing import Any
 
-from numpy import float32, int32, int64
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import load_value, row_address, store_value
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import cooperative, device, hardware, kernel
 from nbllm.backends.cuda.gemm import q4_k
 from nbllm.backends.cuda.gemm.product import Product
@@ -76,8 +77,8 @@ def _make_q4_k_kernel(rows: int, warps: int) -> kernel:
     """A warp takes 1,024 columns at a time, and a lane 16 values of each of two runs.
 
     A code costs one `and` and one fma. Masked where it lies in its word, at bit s, it is the denormal float
-    code × 2^(s − 149), which fma takes at full speed. x is multiplied by 2^(64 − s) to match, once for all rows.
-    Nothing is rounded that float32 would not round. It needs |x| < 2⁶⁴, and denormals, so no fast-math.
+    code × 2^(s − 149), which fma takes at full speed. x is multiplied by 2^(64 − s) to match, once for all
+    rows. Nothing is rounded that float32 would not round. It needs |x| < 2⁶⁴, and denormals, so no fast-math.
     """
     loaded_shape = 2 * rows, 4
     parts_shape = warps, rows

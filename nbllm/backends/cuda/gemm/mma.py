@@ -7,12 +7,13 @@ stored. The one slice of the depth that may be partial goes first, before the lo
 
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, int64, uint32
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix, View
 from nbllm.backends.cuda.card import TENSOR_CORES
+from nbllm.backends.cuda.casts import int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, kernel
 from nbllm.backends.cuda.gemm.product import FORMS, Form, Product, form_name
 from nbllm.backends.cuda.gemm.slices import make_slices

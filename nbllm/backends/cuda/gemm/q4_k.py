@@ -1,15 +1,16 @@
 """Reads Q4_K, the commonest type, a word at a time. The decoders of `nbllm.dtypes` go byte by byte.
 
-A block of 256 values has 144 bytes. Its header is float16 d and dmin, and a 6-bit scale and min for each run of
-32 values. Four times 32 bytes follow, whose low nibbles are run 2p and whose high nibbles are run 2p + 1.
+A block of 256 values has 144 bytes. Its header is float16 d and dmin, and a 6-bit scale and min for each run
+of 32 values. Four times 32 bytes follow, whose low nibbles are run 2p and whose high nibbles are run 2p + 1.
 A value is d × scale × code − dmin × min. 144 is a multiple of 16, so every load can be wide.
 """
 
 from typing import Any
 
-from numpy import float32, int32
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import device, hardware
 
 BLOCK_BYTES = 144
@@ -24,7 +25,7 @@ def _byte_of(word: Any, i: int) -> Any:
 
 @device
 def factors(header: Any, pair: int) -> Any:
-    """d × scale and dmin × min of run 2 × pair, and then of the next. A word's four bytes are done at once."""
+    """d × scale and dmin × min of run 2 × pair, and then of the next. A word's bytes are done at once."""
     halves, first, second, third = header
     scales = int32(first & 0x3F3F3F3F)
     mins = int32(second & 0x3F3F3F3F)

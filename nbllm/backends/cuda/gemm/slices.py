@@ -1,20 +1,20 @@
 """How a slice of A or B gets to shared memory, and from there to mma.sync's registers.
 
-A slice lies as it is stored, whether its rows run along the depth or not, and ldmatrix transposes where needed.
+A slice lies as it is stored, whether its rows run along the depth or not, and ldmatrix transposes where
+needed.
 """
 
 from typing import Any
 
-from numpy import int32, int64
-
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
 from nbllm.backends.cuda.arguments import Matrix
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import device, namespace
 
 
 def make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -> Any:
-    """For slices of `side` × `depth`. Below, `start` is the tile's first row of A or its first column of B."""
+    """For slices of `side` × `depth`. Below, `start` is the tile's first row of A or column of B."""
     rows = side if along else depth
     chunks = (depth if along else side) // 8
     pitch = 16 * chunks

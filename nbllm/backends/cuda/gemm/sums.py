@@ -6,11 +6,10 @@ Sums lie in a local array with a row for each block of 16 × 8, as `ptx.mma` has
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
-from numpy import int32
-
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
 from nbllm.backends.cuda.arguments import Matrix
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import device
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.weights import F32, unpack_bf16
@@ -47,7 +46,7 @@ def make_start_sums(bands: int, across: int) -> Any:
 
     @device
     def load(sums: Any, addend: Matrix, top: int, left: int, lane: int, size: int) -> None:
-        """Rows past the edge repeat the last, and columns past it are skipped. Their sums are never stored."""
+        """Rows past the edge repeat the last, and columns past it are skipped. Their sums are not stored."""
         column = left + 2 * (lane & 3)
         room = ptx.opaque(addend.columns - column)
         for half in range(2 * bands):

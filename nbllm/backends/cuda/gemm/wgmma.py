@@ -1,19 +1,20 @@
 """The GEMM on Hopper's wgmma and its copy engine. It takes the same products as mma.py.
 
 A block stays on its multiprocessor and takes tile after tile. One thread asks the copy engine for slices of A
-and B. Warpgroups, of four warps, multiply 64 rows each, straight from shared memory. Two barriers for each stage
-say that it is full, and that it is free again. The engine reads zeros past a matrix's edges and does not write
-there, so there are no bounds tests.
+and B. Warpgroups, of four warps, multiply 64 rows each, straight from shared memory. Two barriers for each
+stage say that it is full, and that it is free again. The engine reads zeros past a matrix's edges and does
+not write there, so there are no bounds tests.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import float32, int32
+from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.arguments import Int32, Matrix
 from nbllm.backends.cuda.card import HOPPER, TENSOR_MAP_BYTES
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import device, kernel
 from nbllm.backends.cuda.gemm.product import FORMS, Form, Product, form_name
 from nbllm.backends.cuda.gemm.sums import (
@@ -243,9 +244,9 @@ def bind(product: Product) -> Launch:
     card = product.c.card
     tile = fastest_tile(TILES, m, n, card.multiprocessors)
     maps = [
-        card.tensor_map(product.c, 16),
-        card.tensor_map(product.a, 64 if product.transpose_a else tile.rows),
-        card.tensor_map(product.b, tile.columns if product.transpose_b else 64),
+        product.c.tensor_map(16),
+        product.a.tensor_map(64 if product.transpose_a else tile.rows),
+        product.b.tensor_map(tile.columns if product.transpose_b else 64),
     ]
     on_card = CardBuffer(card).holding(np.stack(maps))  # Numba cannot pass them by value
     grid = (min(card.multiprocessors, count_tiles(tile, m, n)),)
