@@ -30,6 +30,7 @@ EXPRESSIONS = {
     "mul.wide.s32": "(int64_t){0} * {1}",
     "mul.wide.u32": "(uint64_t){0} * {1}",
     "mad.wide.u32": "(uint64_t){0} * {1} + {2}",
+    "rsqrt": "1 / sqrtf({0})",
     "lg2": "log2f({0})",
     "fma.rn.f32": "fmaf({0}, {1}, {2})",
     "fma.rm.f32": "fma_down({0}, {1}, {2})",

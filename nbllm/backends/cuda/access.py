@@ -12,7 +12,7 @@ from numpy import float32, uint16
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import OLDEST_CAPABILITY, TENSOR_CORES
-from nbllm.backends.cuda.casts import int64, uint32, uint64
+from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.commands import Call
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, kernel, namespace
 from nbllm.backends.cuda.memory import CardArray
@@ -21,6 +21,7 @@ from nbllm.backends.cuda.weights import F32, bits_of, bitwise, read_float, widen
 from nbllm.dtypes import DType
 
 Values = Any
+_LOG_THREADS = THREADS.bit_length() - 1
 
 
 @device
@@ -99,39 +100,49 @@ def for_each_access(make: Callable[[Any], Callable[..., None]]) -> dict[Any, ker
 
 
 @cooperative
-def own_pieces(rows: int, pieces_in_row: int) -> Any:
-    """The grid's threads take turns at the pieces of a matrix. This is the range of this thread's."""
-    first = int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x
-    return range(first, int64(rows) * pieces_in_row, int64(cuda.gridDim.x) * THREADS)
+def _place_in_team(log_team: int) -> tuple[Any, Any, Any]:
+    """A team of 2^log_team neighbouring threads takes one part of one row. The grid is (rows, parts).
+
+    This gives the row, which may lie past the last, the part's number, and the thread's number in its team.
+    """
+    thread = int32(cuda.threadIdx.x)
+    row = int32(cuda.blockIdx.x * (THREADS >> log_team) + (thread >> log_team))
+    return row, cuda.blockIdx.y, int32(thread & (1 << log_team) - 1)
 
 
 @device
-def place_of(piece: int, pieces_in_row: int) -> tuple[Any, Any]:
-    """A piece's row, and its number within that row."""
-    row = int64(uint64(piece) // uint64(uint32(pieces_in_row)))
-    return row, piece - row * pieces_in_row
+def own_piece(width: int, log_team: int) -> tuple[Any, Any]:
+    """The row and the first column of a thread's `width` values, in a kernel that `bind_pieces` launches."""
+    row, part, member = _place_in_team(log_team)
+    return row, int32(width * ((part << log_team) + member))
 
 
-def bind_pieces(function: kernel, piece_size: int, *arguments: Any) -> Call:
-    """For a kernel that goes over its first argument in `own_pieces`."""
-    pieces = arguments[0].rows * arguments[0].columns // piece_size
-    return function.bind_rows(-(-pieces // THREADS), *arguments)
+@device
+def own_run(matrix: Matrix, size: int, width: int, log_team: int) -> tuple[Any, ...]:
+    """For a kernel that `bind_runs` launches, and whose threads take `width` values at a time.
 
-
-@cooperative
-def own_run(matrix: Matrix, size: int, team: int, width: int) -> tuple[Any, Any, Any, Any]:
-    """Each `team` of threads takes a run of `size` columns, such as a head.
-
-    This gives the row, the run's number in it, and where within the run this thread begins and ends. A team
-    that is left over ends at once, and still takes part in the block's sums.
+    This gives the row, the run's number and first column, this thread's first column, and the run's end. A
+    team past the last row ends at zero, and still takes part in the block's sums.
     """
-    thread = int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x
-    runs = ptx.divide(matrix.columns, size)
-    row, run = place_of(place_of(thread, team)[0], runs)
-    return min(row, matrix.rows - 1), run, width * (thread & team - 1), size if row < matrix.rows else 0
+    row, run, member = _place_in_team(log_team)
+    start = int32(run * size)
+    end = int32(start + size if row < matrix.rows else 0)
+    return min(row, int32(matrix.rows - 1)), run, start, int32(start + width * member), end
 
 
-def teams_for(matrix: CardArray, size: int, access: Any) -> tuple[tuple[int], int]:
-    """The grid and the threads in a team, for `own_run`."""
-    team = min(THREADS, 1 << (size // access.WIDTH - 1).bit_length())
-    return (-(-matrix.rows * (matrix.columns // size) * team // THREADS),), team
+def _grid(matrix: CardArray, parts: int, log_team: int) -> tuple[int, int]:
+    return -(-matrix.rows // (THREADS >> log_team)), parts
+
+
+def bind_pieces(function: kernel, width: int, *arguments: Any) -> Call:
+    """Each thread gets one piece of the first argument. The kernel's last argument is `log_team`."""
+    pieces = arguments[0].columns // width
+    # The largest team that leaves few threads idle at the end of a row.
+    log_team = next((at for at in range(_LOG_THREADS, 3, -1) if -pieces % 2**at <= pieces // 8), 3)
+    return function.bind(_grid(arguments[0], -(-pieces >> log_team), log_team), *arguments, log_team)
+
+
+def bind_runs(function: kernel, width: int, matrix: CardArray, size: int, *arguments: Any) -> Call:
+    """Each team gets a run of `size` of the matrix's columns, such as a head."""
+    log_team = min(_LOG_THREADS, (size // width - 1).bit_length())
+    return function.bind(_grid(matrix, matrix.columns // size, log_team), *arguments, log_team)

@@ -6,8 +6,8 @@ from typing import Any
 from numpy import float32
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.access import ANY, CHUNKED, are_chunked, bind_pieces, own_pieces, place_of
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.access import ANY, CHUNKED, are_chunked, bind_pieces, own_piece
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import device, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import LOG2_E, ONE, ZERO
@@ -67,34 +67,41 @@ def _make_kernels(access: Any, known: ops.Curve | None = None) -> tuple[kernel, 
     width = access.WIDTH
     known_curve = -1 if known is None else int(known)
 
-    def activation(y: OutMatrix, x: Matrix, up: Matrix, curve: int, limit: float) -> None:
-        values = cuda.local.array(width, float32)
-        for piece in own_pieces(y.rows, y.columns // width):
-            t, number = place_of(piece, y.columns // width)
-            given = access.load(x, t, width * number)
-            ups = access.load(up if up.rows else x, t, width * number)
+    def activation(y: OutMatrix, x: Matrix, up: Matrix, curve: int, limit: float, log_team: Int32) -> None:
+        t, j = own_piece(width, log_team)
+        if t < y.rows and j < y.columns:
+            values = cuda.local.array(width, float32)
+            given = access.load(x, t, j)
+            ups = access.load(up if up.rows else x, t, j)
             for i in range(width):
                 value, _ = _value_and_slope(given[i], curve if known_curve < 0 else known_curve, limit)
                 values[i] = value * ups[i] if up.rows else value
-            access.store(y, t, width * number, values)
+            access.store(y, t, j, values)
 
     def activation_backward(
-        dx: OutMatrix, dup: OutMatrix, dy: Matrix, x: Matrix, up: Matrix, curve: int, limit: float
+        dx: OutMatrix,
+        dup: OutMatrix,
+        dy: Matrix,
+        x: Matrix,
+        up: Matrix,
+        curve: int,
+        limit: float,
+        log_team: Int32,
     ) -> None:
-        of_x = cuda.local.array(width, float32)
-        of_up = cuda.local.array(width, float32)
-        for piece in own_pieces(dx.rows, dx.columns // width):
-            t, number = place_of(piece, dx.columns // width)
-            given = access.load(x, t, width * number)
-            ups = access.load(up if up.rows else x, t, width * number)
-            upstream = access.load(dy, t, width * number)
+        t, j = own_piece(width, log_team)
+        if t < dx.rows and j < dx.columns:
+            of_x = cuda.local.array(width, float32)
+            of_up = cuda.local.array(width, float32)
+            given = access.load(x, t, j)
+            ups = access.load(up if up.rows else x, t, j)
+            upstream = access.load(dy, t, j)
             for i in range(width):
                 value, slope = _value_and_slope(given[i], curve if known_curve < 0 else known_curve, limit)
                 of_x[i] = upstream[i] * slope * ups[i] if up.rows else upstream[i] * slope
                 of_up[i] = upstream[i] * value
-            access.store(dx, t, width * number, of_x)
+            access.store(dx, t, j, of_x)
             if up.rows:
-                access.store(dup, t, width * number, of_up)
+                access.store(dup, t, j, of_up)
 
     variant = access.VARIANT + ("" if known is None else f"_{known.name.lower()}")
     forward = kernel(activation, variant=variant, oldest=access.OLDEST)

@@ -12,14 +12,15 @@ from nbllm.backends.cuda.access import (
     ANY,
     CHUNKED,
     are_chunked,
+    bind_runs,
     for_each_access,
     load_value,
     own_run,
     store_value,
-    teams_for,
 )
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
 from nbllm.backends.cuda.attention_tile import COLUMNS, OWN_ROWS
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
 from nbllm.backends.cuda.flash import kernels as flash
 from nbllm.backends.cuda.gemm.decoding import as_bf16
@@ -40,22 +41,30 @@ def _make_delta(access: Any) -> Callable[..., None]:
     width = access.WIDTH
 
     def attention_delta(
-        delta: OutMatrix, logs: OutMatrix, dy: Matrix, y: Matrix, logsumexp: Matrix, size: int, team: int
+        delta: OutMatrix,
+        logs: OutMatrix,
+        dy: Matrix,
+        y: Matrix,
+        logsumexp: Matrix,
+        size: Int32,
+        log_team: Int32,
     ) -> None:
         """delta (H, T) = dy · y within each head, which the softmax's gradient subtracts.
 
         Any `logs` get the log-sum-exp in base 2.
         """
         slots = cuda.shared.array(WARPS, float32)
-        t, head, first, end = own_run(y, size, team, width)
+        t, head, start, first, end = own_run(y, size, width, log_team)
         products = ZERO
-        for j in range(first, end, width * team):
-            upstream = access.load(dy, t, head * size + j)
-            results = access.load(y, t, head * size + j)
+        j = first
+        while j < end:
+            upstream = access.load(dy, t, j)
+            results = access.load(y, t, j)
             for i in range(width):
                 products += upstream[i] * results[i]
-        products = team_sum(products, team, slots)
-        if first == 0 and end:
+            j = int32(j + (width << log_team))
+        products = team_sum(products, log_team, slots)
+        if first == start and end:
             store_value(delta, head, t, products)
             if logs.rows:
                 store_value(logs, head, t, load_value(logsumexp, head, t) * LOG2_E)
@@ -84,8 +93,7 @@ def _delta(
     delta = work.take(logsumexp.rows, y.rows)
     size = y.columns // logsumexp.rows
     access = CHUNKED if size % CHUNKED.WIDTH == 0 and are_chunked(dy, y) else ANY
-    grid, team = teams_for(y, size, access)
-    work.add(_DELTA[access].bind(grid, delta, logs, dy, y, logsumexp, size, team))
+    work.add(bind_runs(_DELTA[access], access.WIDTH, y, size, delta, logs, dy, y, logsumexp, size))
     return delta
 
 

@@ -3,26 +3,26 @@
 A team of threads takes one token's D columns. It reads them again for each pass, which the cache serves.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from numpy import float32
 
+from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import (
     ANY,
     CHUNKED,
     are_chunked,
+    bind_runs,
     for_each_access,
-    load_value,
     own_run,
-    store_value,
-    teams_for,
+    row_address,
 )
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
-from nbllm.backends.cuda.compiler import implements
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.casts import int32
+from nbllm.backends.cuda.compiler import device, hardware, implements
 from nbllm.backends.cuda.memory import CardArray
-from nbllm.backends.cuda.reductions import INFINITY, ONE, WARP, WARPS, ZERO, team_sum
+from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, team_sum
 from nbllm.backends.cuda.rows import bind_zero
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import OutFloats
@@ -46,39 +46,53 @@ def _make_norm(access: Any) -> Callable[..., None]:
         bias: Matrix,
         epsilon: float,
         centered: bool,
-        team: int,
+        log_team: Int32,
     ) -> None:
         slots = cuda.shared.array(WARPS, float32)
         values = cuda.local.array(width, float32)
-        size = weight.columns
-        t, head, first, end = own_run(x, size, team, width)
+        t, head, start, first, end = own_run(x, weight.columns, width, log_team)
+        step = int32(width << log_team)
+        share = ptx.reciprocal(float32(weight.columns))
         mean = squares = ZERO
         if centered:
-            for j in range(first, end, width * team):
-                for value in access.load(x, t, head * size + j):
+            j = first
+            while j < end:
+                for value in access.load(x, t, j):
                     mean += value
-            mean = team_sum(mean, team, slots) / float32(size)
-        for j in range(first, end, width * team):
-            for value in access.load(x, t, head * size + j):
+                j = int32(j + step)
+            mean = team_sum(mean, log_team, slots) * share
+        j = first
+        while j < end:
+            for value in access.load(x, t, j):
                 squares += (value - mean) * (value - mean)
-        squares = team_sum(squares, team, slots)
+            j = int32(j + step)
+        squares = team_sum(squares, log_team, slots)
         # An overflow must surface as NaN. Its inverse is zero, which would pass for a result.
-        scale = ONE / math.sqrt(squares / float32(size) + epsilon) if squares < INFINITY else NAN
-        if first == 0 and end:
-            store_value(stats, t, 2 * head, mean)
-            store_value(stats, t, 2 * head + 1, scale)
-        for j in range(first, end, width * team):
-            given = access.load(x, t, head * size + j)
-            weights = access.load_floats(weight, 0, j)
+        scale = ptx.inverse_root(squares * share + epsilon) if squares < INFINITY else NAN
+        if first == start and end:
+            statistics = hardware.at_address(row_address(stats, t) + 8 * head, 2, float32)
+            statistics[0] = mean
+            statistics[1] = scale
+        j = first
+        while j < end:
+            given = access.load(x, t, j)
+            weights = access.load_floats(weight, 0, int32(j - start))
             for i in range(width):
                 values[i] = (given[i] - mean) * scale * weights[i]
             if bias.rows:
-                biases = access.load_floats(bias, 0, j)
+                biases = access.load_floats(bias, 0, int32(j - start))
                 for i in range(width):
                     values[i] += biases[i]
-            access.store(y, t, head * size + j, values)
+            access.store(y, t, j, values)
+            j = int32(j + step)
 
     return norm
+
+
+@device
+def _mean_and_scale(stats: Matrix, t: int, head: int) -> tuple[Any, Any]:
+    statistics = hardware.at_address(row_address(stats, t) + 8 * head, 2, float32)
+    return statistics[0], statistics[1]
 
 
 def _make_backward_input(access: Any) -> Callable[..., None]:
@@ -92,35 +106,37 @@ def _make_backward_input(access: Any) -> Callable[..., None]:
         weight: Matrix,
         addend: Matrix,
         centered: bool,
-        team: int,
+        log_team: Int32,
     ) -> None:
         slots = cuda.shared.array(WARPS, float32)
         values = cuda.local.array(width, float32)
-        size = weight.columns
-        t, head, first, end = own_run(x, size, team, width)
-        mean = load_value(stats, t, 2 * head)
-        scale = load_value(stats, t, 2 * head + 1)
+        t, head, start, first, end = own_run(x, weight.columns, width, log_team)
+        step = int32(width << log_team)
+        share = ptx.reciprocal(float32(weight.columns))
+        mean, scale = _mean_and_scale(stats, t, head)
         total = products = ZERO
-        for j in range(first, end, width * team):
-            given = access.load(x, t, head * size + j)
-            upstream = access.load(dy, t, head * size + j)
-            weights = access.load_floats(weight, 0, j)
+        j = first
+        while j < end:
+            given = access.load(x, t, j)
+            upstream = access.load(dy, t, j)
+            weights = access.load_floats(weight, 0, int32(j - start))
             for i in range(width):
                 total += upstream[i] * weights[i]
                 products += upstream[i] * weights[i] * (given[i] - mean)
-        shift = team_sum(total, team, slots) / float32(size) if centered else ZERO
-        along_x = team_sum(products, team, slots) / float32(size) * scale * scale
-        for j in range(first, end, width * team):
-            given = access.load(x, t, head * size + j)
-            upstream = access.load(dy, t, head * size + j)
-            weights = access.load_floats(weight, 0, j)
+            j = int32(j + step)
+        shift = team_sum(total, log_team, slots) * share if centered else ZERO
+        along_x = team_sum(products, log_team, slots) * share * scale * scale
+        j = first
+        while j < end:
+            others = access.load(addend if addend.rows else x, t, j)
+            given = access.load(x, t, j)
+            upstream = access.load(dy, t, j)
+            weights = access.load_floats(weight, 0, int32(j - start))
             for i in range(width):
-                values[i] = (upstream[i] * weights[i] - shift - (given[i] - mean) * along_x) * scale
-            if addend.rows:
-                others = access.load(addend, t, head * size + j)
-                for i in range(width):
-                    values[i] += others[i]
-            access.store(dx, t, head * size + j, values)
+                term = (upstream[i] * weights[i] - shift - (given[i] - mean) * along_x) * scale
+                values[i] = term + others[i] if addend.rows else term
+            access.store(dx, t, j, values)
+            j = int32(j + step)
 
     return norm_backward_input
 
@@ -147,8 +163,7 @@ def _make_sum_tokens(access: Any) -> Callable[..., None]:
             upstream = access.load(dy, t, j)
             if x.rows:
                 given = access.load(x, t, j)
-                mean = load_value(stats, t, 2 * head)
-                scale = load_value(stats, t, 2 * head + 1)
+                mean, scale = _mean_and_scale(stats, t, head)
                 for i in range(width):
                     own[i] += upstream[i] * (given[i] - mean) * scale
             else:
@@ -180,8 +195,8 @@ def _norm(node: Node[ops.Norm], y: CardArray, stats: CardArray, x: CardArray, *v
     weight, bias = (*vectors, None)[:2]
     size = vectors[0].columns
     access = _access(size, y, x)
-    grid, team = teams_for(x, size, access)
-    return _NORM[access].bind(grid, y, stats, x, weight, bias, node.op.epsilon, node.op.centered, team)
+    arguments = y, stats, x, weight, bias, node.op.epsilon, node.op.centered
+    return bind_runs(_NORM[access], access.WIDTH, x, size, *arguments)
 
 
 @implements(ops.NormBackwardInput, narrow=lambda _: (0, 1, 2))
@@ -190,8 +205,8 @@ def _backward_input(node: Node[ops.NormBackwardInput], *arrays: CardArray) -> La
     dx, dy, x, stats, weight, *addends = arrays
     addend = dx if node.accumulate else next(iter(addends), None)
     access = _access(weight.columns, dx, dy, x, addend)
-    grid, team = teams_for(x, weight.columns, access)
-    return _BACKWARD_INPUT[access].bind(grid, dx, dy, x, stats, weight, addend, node.op.centered, team)
+    arguments = dx, dy, x, stats, weight, addend, node.op.centered
+    return bind_runs(_BACKWARD_INPUT[access], access.WIDTH, x, weight.columns, *arguments)
 
 
 @implements(ops.NormBackwardWeight, narrow=lambda _: (1, 2))

@@ -104,6 +104,7 @@ def _within_a_half_turn(function: Any) -> Any:
 exp2 = _float_function("ex2.approx.ftz", np.exp2)
 log2 = _float_function("lg2.approx.ftz", np.log2)
 reciprocal = _float_function("rcp.approx.ftz", np.reciprocal)
+inverse_root = _float_function("rsqrt.approx", lambda x: np.reciprocal(np.sqrt(x)))
 nearest_whole = _float_function("cvt.rni.f32", np.rint)
 #: These two are accurate only from −π to π.
 near_sin = _float_function("sin.approx", _within_a_half_turn(np.sin))

@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy import float32
 
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, OutFloats
@@ -75,15 +76,15 @@ def block_sum(value: Any, slots: OutFloats) -> Any:
 
 
 @cooperative
-def team_sum(value: Any, team: int, slots: OutFloats) -> Any:
-    """Over each aligned run of `team` threads, a power of two."""
+def team_sum(value: Any, log_team: int, slots: OutFloats) -> Any:
+    """Over each aligned run of 2^log_team threads."""
+    team = int32(1 << log_team)
     total = lanes_sum(value, team)
     if team > WARP:
         _share(total, slots)
-        first = (cuda.threadIdx.x & -team) // WARP
-        total = ZERO
-        for warp in range(first, first + team // WARP):
-            total += slots[warp]
+        warps = int32(team >> 5)
+        thread = cuda.threadIdx.x
+        total = lanes_sum(slots[(thread >> 5 & -warps | thread & warps - 1) & WARPS - 1], warps)
     return total
 
 

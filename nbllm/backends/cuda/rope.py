@@ -13,10 +13,10 @@ from nbllm.backends.cuda.access import (
     are_chunked,
     bind_pieces,
     for_each_access,
-    own_pieces,
-    place_of,
+    own_piece,
 )
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.casts import int32
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ONE, ZERO
@@ -55,28 +55,30 @@ def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, 
 def _make_rope(access: Any) -> Callable[..., None]:
     width = access.WIDTH
 
-    def rope(y: OutMatrix, x: Matrix, table: Matrix, distance: int, direction: float) -> None:
+    def rope(
+        y: OutMatrix, x: Matrix, table: Matrix, distance: Int32, direction: float, log_team: Int32
+    ) -> None:
         """y and x are (T, H·D), and may be one matrix. A thread takes both columns of `width` pairs."""
+        t, column = own_piece(2 * width, log_team)
+        if t >= y.rows or column >= y.columns:
+            return
         values = cuda.local.array((2, width), float32)
-        head_size = table.columns >> 1
-        pieces_in_row = y.columns // (2 * width)
-        for piece in own_pieces(y.rows, pieces_in_row):
-            t, number = place_of(piece, pieces_in_row)
-            head, pair = place_of(width * number, head_size >> 1)
-            are_apart = pair + width <= distance
-            first = pair if are_apart else 2 * pair
-            second = first + (distance if are_apart else width)
-            start = head * head_size
-            given = access.load(x, t, start + first) + access.load(x, t, start + second)
-            cosines = access.load_floats(table, t, first) + access.load_floats(table, t, second)
-            sines = access.load_floats(table, t, head_size + first) + access.load_floats(
-                table, t, head_size + second
-            )
-            for i in range(2 * width):
-                partner = given[i ^ width] if are_apart else given[i ^ 1]
-                values[i // width, i % width] = given[i] * cosines[i] + partner * sines[i] * direction
-            access.store(y, t, start + first, values[0])
-            access.store(y, t, start + second, values[1])
+        head_size = int32(table.columns >> 1)
+        start = int32(ptx.divide(column, head_size) * head_size)
+        pair = int32(column - start >> 1)
+        are_apart = pair + width <= distance
+        first = pair if are_apart else int32(2 * pair)
+        second = int32(first + (distance if are_apart else width))
+        given = access.load(x, t, start + first) + access.load(x, t, start + second)
+        cosines = access.load_floats(table, t, first) + access.load_floats(table, t, second)
+        sines = access.load_floats(table, t, head_size + first) + access.load_floats(
+            table, t, head_size + second
+        )
+        for i in range(2 * width):
+            partner = given[i ^ width] if are_apart else given[i ^ 1]
+            values[i // width, i % width] = given[i] * cosines[i] + partner * sines[i] * direction
+        access.store(y, t, start + first, values[0])
+        access.store(y, t, start + second, values[1])
 
     return rope
 

@@ -12,11 +12,10 @@ from nbllm.backends.cuda.access import (
     bind_pieces,
     for_each_access,
     load_value,
-    own_pieces,
-    place_of,
+    own_piece,
     store_value,
 )
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import THREADS, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.sweep import Entry, Sweep
@@ -32,27 +31,28 @@ from nbllm.runtime.backend import Launch
 @kernel
 def zero(table: Table) -> None:
     """A sweep over tensors of whole words."""
-    words, address = table[cuda.blockIdx.y, 0], table[cuda.blockIdx.y, 1]
-    for j in own_pieces(1, words):
-        hardware.at_address(address, words, int32)[j] = 0
+    words = table[cuda.blockIdx.y, 0]
+    target = hardware.at_address(table[cuda.blockIdx.y, 1], words, int32)
+    for j in range(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, words, cuda.gridDim.x * THREADS):
+        target[j] = 0
 
 
 def _make_copy(access: Any) -> Callable[..., None]:
     width = access.WIDTH
 
-    def copy(y: OutMatrix, x: Matrix, addend: Matrix, factor: float) -> None:
+    def copy(y: OutMatrix, x: Matrix, addend: Matrix, factor: float, log_team: Int32) -> None:
         """y = factor · x, plus any addend."""
-        values = cuda.local.array(width, float32)
-        for piece in own_pieces(y.rows, y.columns // width):
-            row, number = place_of(piece, y.columns // width)
-            given = access.load(x, row, width * number)
+        row, column = own_piece(width, log_team)
+        if row < y.rows and column < y.columns:
+            values = cuda.local.array(width, float32)
+            given = access.load(x, row, column)
             for i in range(width):
                 values[i] = given[i] * factor
             if addend.rows:
-                given = access.load(addend, row, width * number)
+                given = access.load(addend, row, column)
                 for i in range(width):
                     values[i] += given[i]
-            access.store(y, row, width * number, values)
+            access.store(y, row, column, values)
 
     return copy
 

@@ -194,7 +194,7 @@ def _block_reader(dtype: DType) -> Callable[..., Any]:
 
     @device
     def read_eight(row: int, column: int, columns: int) -> Any:
-        inside = int64(uint32(min(column, columns - 8)))
+        inside = int64(uint32(min(int32(column), int32(columns - 8))))
         return four(row, inside >> 4, inside & 8) + four(row, inside >> 4, inside & 8 | 4)
 
     return read_eight

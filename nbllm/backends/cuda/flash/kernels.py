@@ -15,7 +15,7 @@ from nbllm.runtime.backend import Launch
 #: For the forward pass, the queries' gradient and the keys'. None has more than 99 KiB of shared memory.
 TILES = (
     (Tile(64, 64, 64, 3), Tile(64, 64, 32, 3), Tile(64, 64, 64, 2)),
-    (Tile(128, 64, 64, 2), Tile(128, 64, 32, 2), Tile(128, 64, 64, 2, is_resident=False)),
+    (Tile(128, 64, 64, 2), Tile(128, 64, 32, 2), Tile(128, 64, 32, 2, is_resident=False)),
     (
         Tile(256, 32, 32, 2, is_resident=False),
         Tile(256, 16, 16, 2, is_resident=False),
@@ -34,12 +34,11 @@ class Kernels(NamedTuple):
     sharers: int
 
 
-#: A cap takes registers, which narrower tiles of scores leave free.
 KERNELS = {
     (forward.size, is_capped): Kernels(
         make_forward(forward, is_capped),
         make_backward_queries(queries, is_capped),
-        make_backward_keys(keys._replace(width=min(keys.width, 32)) if is_capped else keys, is_capped),
+        make_backward_keys(keys, is_capped),
         keys.sharers,
     )
     for forward, queries, keys in TILES

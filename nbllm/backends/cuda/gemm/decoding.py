@@ -1,8 +1,8 @@
 """Decodes matrices of any type to bf16, once, so that the GEMMs need not know of types.
 
 A LoRA adapter is added on the way, before the rounding, so that Y and dX stay plain products. A warp takes
-16 rows and 64 columns. Below, g is lane / 4 and t is lane % 4. A lane has rows g and g + 8, and in each the
-eight columns from 8t on and the eight from 32 + 8t on.
+64 columns, 16 rows at a time. Below, g is lane / 4 and t is lane % 4. A lane has rows g and g + 8, and in
+each the eight columns from 8t on and the eight from 32 + 8t on.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import narrow, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
-from nbllm.backends.cuda.casts import int32, int64
+from nbllm.backends.cuda.casts import int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, kernel
 from nbllm.backends.cuda.gemm import q4_k
 from nbllm.backends.cuda.gemm.sums import get4, set4
@@ -26,6 +26,8 @@ from nbllm.backends.cuda.workspace import Workspace
 from nbllm.dtypes import DECODED_TYPES, FLOAT_TYPES, DType
 from nbllm.graph.fused import MOST_PARTS
 
+BLOCK_ROWS = 32
+BLOCK_COLUMNS = 256
 #: The values of these types lie on bf16's grid, or do in files made from bf16 weights. Rounding to the
 #: nearest would take a small update away again, so it goes up or down by chance, which keeps the update on
 #: average.
@@ -51,13 +53,17 @@ def _two_eights_reader(dtype: DType) -> Any:
 
 
 @device
-def _read_factors(of_a: Any, a: Matrix, b: Matrix, part: int, top: int, left: int, lane: int) -> Any:
+def _read_a(of_a: Any, a: Matrix, part: int, left: int, lane: int) -> None:
     """Reads 16 of the rank. A's columns are dealt to the mma's so that each lane gets its own results."""
     g = lane >> 2
-    start = row_address(a, part) + 32 * (left + 8 * (g >> 1) + (g & 1)) + 8 * (lane & 3)
+    start = row_address(a, part) + int32(32 * (left + 8 * (g >> 1) + (g & 1)) + 8 * (lane & 3))
     for i in range(8):
         of_a[i, 0], of_a[i, 1] = ptx.read_two_words(start + 32 * (32 * (i >> 2) + 2 * (i & 3)))
-    start = row_address(b, part) + 32 * (top + g) + 8 * (lane & 3)
+
+
+@device
+def _read_b(b: Matrix, part: int, row: int, lane: int) -> Any:
+    start = row_address(b, part) + int32(32 * row + 8 * (lane & 3))
     upper = ptx.read_two_words(start)
     lower = ptx.read_two_words(start + 32 * 8)
     return upper[0], lower[0], upper[1], lower[1]
@@ -96,32 +102,42 @@ def _make_kernel(dtype: DType) -> kernel:
     is_on_the_grid = dtype in _ON_THE_GRID
 
     @device
-    def decode_tile(
-        target: int, pitch: int, weight: Matrix, a: Matrix, b: Matrix, top: int, left: int, remainder: bool
-    ) -> None:
-        lane = int64(cuda.threadIdx.x) & 31
-        row = top + (lane >> 2)
-        column = left + 8 * (lane & 3)
+    def decode_tile(target: int, pitch: int, weight: Matrix, a: Matrix, b: Matrix, remainder: bool) -> None:
+        lane = int32(cuda.threadIdx.x & 31)
+        left = int32(BLOCK_COLUMNS * cuda.blockIdx.x + 2 * (cuda.threadIdx.x & 96))
+        column = uint32(left + 8 * (lane & 3))
+        top = int32(BLOCK_ROWS * cuda.blockIdx.y)
+        end = min(int32(top + BLOCK_ROWS), weight.rows)
+        last = int32(weight.rows - 1)
         values = cuda.local.array((8, 4), float32)
-        of_a = cuda.local.array((8, 2), int32)
-        of_b = int32(0), int32(0), int32(0), int32(0)
-        if a.rows:  # before the weight, so that their trips to memory overlap
-            of_b = _read_factors(of_a, a, b, 0, top, left, lane)
-        upper = read_two_eights(row_address(weight, min(row, weight.rows - 1)), column, weight.columns)
-        lower = read_two_eights(row_address(weight, min(row + 8, weight.rows - 1)), column, weight.columns)
-        for i in range(8):
-            set4(values, i, (upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]))
+        first_of_a = cuda.local.array((8, 2), int32)
+        more_of_a = cuda.local.array((8, 2), int32)
+        if (top >= end) | (left >= weight.columns):
+            return
         if a.rows:
-            _add_update(values, of_a, of_b)
-            for part in range(int32(1), a.rows):
-                _add_update(values, of_a, _read_factors(of_a, a, b, part, top, left, lane))
-            if is_on_the_grid:
-                _round_by_chance(values, 2 * (row * (weight.columns + 64) + column))
-        for half in range(2):
-            for run in range(2):
-                if (row + 8 * half < weight.rows) & (column + 32 * run < weight.columns):
-                    start = target + (row + 8 * half) * pitch + 2 * column + 64 * run
-                    _store(start, values, half, run, remainder)
+            _read_a(first_of_a, a, 0, left, lane)
+        while top < end:
+            row = int32(top + (lane >> 2))
+            of_b = _read_b(b, 0, row, lane) if a.rows else (int32(0), int32(0), int32(0), int32(0))
+            upper = read_two_eights(row_address(weight, min(row, last)), column, weight.columns)
+            lower = read_two_eights(row_address(weight, min(int32(row + 8), last)), column, weight.columns)
+            for i in range(8):
+                set4(values, i, (upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]))
+            if a.rows:
+                _add_update(values, first_of_a, of_b)
+                part = int32(1)
+                while part < a.rows:
+                    _read_a(more_of_a, a, part, left, lane)
+                    _add_update(values, more_of_a, _read_b(b, part, row, lane))
+                    part = int32(part + 1)
+                if is_on_the_grid:
+                    _round_by_chance(values, 2 * (row * (weight.columns + 64) + column))
+            for half in range(2):
+                start = target + int64(int32(row + 8 * half)) * pitch + 2 * column
+                for run in range(2):
+                    if (int32(row + 8 * half) <= last) & (int32(column + 32 * run) < weight.columns):
+                        _store(start + 64 * run, values, half, run, remainder)
+            top = int32(top + 16)
 
     def decode(
         target: OutMatrix,
@@ -138,26 +154,21 @@ def _make_kernel(dtype: DType) -> kernel:
     ) -> None:
         """The target gets the matrices one below the other, or with `remainder`, what bf16 lacks of them.
 
-        A block takes 16 rows and 256 columns.
+        The grid is (columns, rows, matrices).
         """
-        across = int32(target.columns + 255 >> 8)
-        band = ptx.divide(cuda.blockIdx.x, across)
-        left = int64(256 * (cuda.blockIdx.x - band * across)) + 64 * (cuda.threadIdx.x >> 5 & 3)
-        start = target.address
-        top = 16 * int64(band)
+        above = 0
         weight, a, b = first, first_a, first_b
-        if top >= first.rows:
-            start += int64(first.rows) * target.pitch
-            top -= first.rows + 15 & -16
+        if cuda.blockIdx.z == 1:
+            above = first.rows
             weight, a, b = second, second_a, second_b
-            if top >= second.rows:
-                start += int64(second.rows) * target.pitch
-                top -= second.rows + 15 & -16
-                weight, a, b = third, third_a, third_b
-        if left < target.columns:
-            decode_tile(start, target.pitch, weight, a, b, top, left, remainder)
+        elif cuda.blockIdx.z == 2:
+            above = first.rows + second.rows
+            weight, a, b = third, third_a, third_b
+        decode_tile(row_address(target, above), target.pitch, weight, a, b, remainder)
 
-    return kernel(decode, 128, 3 if is_on_the_grid else 4, f"_{dtype.name.lower()}", TENSOR_CORES)
+    # The most blocks to a multiprocessor that leave each type its registers.
+    blocks = 2 if is_on_the_grid else 5 if dtype is DType.Q4_K else 4
+    return kernel(decode, 128, blocks, f"_{dtype.name.lower()}", TENSOR_CORES)
 
 
 KERNELS = {dtype: _make_kernel(dtype) for dtype in DECODED_TYPES}
@@ -170,9 +181,13 @@ def decoded(work: Workspace, parts: Sequence[Part], remainder: bool = False) -> 
     for dtype, group in itertools.groupby(parts, lambda part: part.weight.dtype):
         alike = list(group)
         rows = sum(part.weight.rows for part in alike)
-        blocks = sum(-(-part.weight.rows // 16) for part in alike) * -(-columns // 256)
+        grid = (
+            -(-columns // BLOCK_COLUMNS),
+            -(-max(part.weight.rows for part in alike) // BLOCK_ROWS),
+            len(alike),
+        )
         matrices = [*itertools.chain(*alike), *[None] * 3 * (MOST_PARTS - len(alike))]
-        work.add(KERNELS[dtype].bind((blocks,), rest[:rows], *matrices, remainder))
+        work.add(KERNELS[dtype].bind(grid, rest[:rows], *matrices, remainder))
         rest = rest[rows:]
     return target
 
