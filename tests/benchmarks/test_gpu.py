@@ -157,20 +157,6 @@ def test_scoring(models, tmp_path):
     assert results["auto"].perplexity == pytest.approx(results["f32"].perplexity, rel=1e-5)
 
 
-@pytest.mark.parametrize("flags", ["", "--merged merged.gguf"])
-def test_the_whole_job(models, tmp_path, flags):
-    """With default flags, from the command's start to its end."""
-    count = 12 if IS_REHEARSAL else 400
-    rows = [
-        {"prompt": f"Which digit ends {7 * at}? ", "completion": f"It is {7 * at % 10}."}
-        for at in range(count)
-    ]
-    data = json_lines(tmp_path / "rows.jsonl", rows)
-    result, seconds = command(f"finetune -m {model_in(models, QUANTIZED)} -f {data} {flags}", cwd=tmp_path)
-    show(f"The whole job on {QUANTIZED}, {count} rows{' and --merged' * bool(flags)}: {seconds:.1f} s")
-    assert result["val_loss_after"] < result["val_loss_before"]
-
-
 @pytest.mark.parametrize(("name", "tokens"), CASES)
 def test_training_beside_pytorch(benchmark, models, name, tokens):
     card, model, (preset, file_type) = require_cards()[0], model_in(models, name), MODELS[name]
@@ -211,3 +197,17 @@ def test_training_beside_pytorch(benchmark, models, name, tokens):
     lines += [f"  PyTorch, {mode}, failed: {error}" for mode, error in failures.items()]
     show(*lines)
     assert not failures
+
+
+@pytest.mark.parametrize("flags", ["", "--merged merged.gguf"])
+def test_the_whole_job(models, tmp_path, flags):
+    """With default flags, from the command's start to its end."""
+    count = 12 if IS_REHEARSAL else 400
+    rows = [
+        {"prompt": f"Which digit ends {7 * at}? ", "completion": f"It is {7 * at % 10}."}
+        for at in range(count)
+    ]
+    data = json_lines(tmp_path / "rows.jsonl", rows)
+    result, seconds = command(f"finetune -m {model_in(models, QUANTIZED)} -f {data} {flags}", cwd=tmp_path)
+    show(f"The whole job on {QUANTIZED}, {count} rows{' and --merged' * bool(flags)}: {seconds:.1f} s")
+    assert result["val_loss_after"] < result["val_loss_before"]
