@@ -69,7 +69,8 @@ def _rotate_in_place(nodes: Sequence[Node], positions: Positions) -> list[Node]:
     homes: dict[Tensor, Tensor] = {}
     for node in nodes:
         if isinstance(node.op, ops.Rope):
-            y, x = node.outputs[0], node.inputs[0]
+            y = node.outputs[0]
+            x = node.inputs[0]
             if (
                 x in flexible
                 and y in flexible

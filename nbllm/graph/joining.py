@@ -48,7 +48,8 @@ def _joined(
         passed: list[Node] = []
         before: list[Node] = []
         after: list[Node] = []
-        joined_uses, delayed_uses = _Uses(), _Uses()
+        joined_uses = _Uses()
+        delayed_uses = _Uses()
         joined_uses.add(first)
         delayed: set[Node] = set()
         for node in reversed(waiting[-REACH:]):

@@ -146,7 +146,7 @@ def test_further_cards_join_when_the_first_is_too_small_or_when_named(nbllm, car
     cards += [Card("CUDA0", "large", 2**30), Card("CUDA1", "large", 2**30)]
     assert list(plan(nbllm, "", TINY_PLAN)["placement"]) == ["CUDA0"]
     assert owners(plan(nbllm, "-dev CUDA1,CUDA0", TINY_PLAN), "CUDA1") == ["blk.0", "blk.1", "token_embd"]
-    cards[:] = [Card("CUDA0", "small", 16 * 2**20), Card("CUDA1", "small", 16 * 2**20)]
+    cards[:] = [Card("CUDA0", "small", 12 * 2**20), Card("CUDA1", "small", 12 * 2**20)]
     assert sorted(plan(nbllm, "-ngl all", TINY_PLAN)["placement"]) == ["CUDA0", "CUDA1"]
 
 

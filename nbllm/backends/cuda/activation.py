@@ -18,9 +18,11 @@ from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
 SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
-GELU_LINEAR, GELU_CUBIC = float32(ops.GELU_LINEAR), float32(ops.GELU_CUBIC)
+GELU_LINEAR = float32(ops.GELU_LINEAR)
+GELU_CUBIC = float32(ops.GELU_CUBIC)
 QUICK_GELU_SLOPE = float32(ops.QUICK_GELU_SLOPE)
-TWO, THREE = float32(2), float32(3)
+TWO = float32(2)
+THREE = float32(3)
 
 
 @device
@@ -54,10 +56,12 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
         u = limit if x > limit else x
         s = sigmoid(u * QUICK_GELU_SLOPE)
         return u * s, ZERO if x > limit else s * (ONE + u * (ONE - s) * QUICK_GELU_SLOPE)
-    inner, inner_slope = x, ONE
+    inner = x
+    inner_slope = ONE
     if curve == GELU:
         cubic = x * x * GELU_CUBIC
-        inner, inner_slope = x * (cubic + GELU_LINEAR), cubic * THREE + GELU_LINEAR
+        inner = x * (cubic + GELU_LINEAR)
+        inner_slope = cubic * THREE + GELU_LINEAR
     s = sigmoid(inner)
     return x * s, s * (ONE + x * (ONE - s) * inner_slope)
 

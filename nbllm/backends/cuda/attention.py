@@ -79,7 +79,8 @@ _DELTA = for_each_access(_make_delta)
 def sinks_backward(dsinks: OutFloats, delta: In, logsumexp: In, sinks: Floats) -> None:
     """A block takes each head."""
     slots = cuda.shared.array(WARPS, float32)
-    head, part = cuda.blockIdx.x, ZERO
+    head = cuda.blockIdx.x
+    part = ZERO
     for t in range(cuda.threadIdx.x, delta.shape[1], THREADS):
         part -= math.exp(sinks[head] - logsumexp[head, t]) * delta[head, t]
     total = block_sum(part, slots)

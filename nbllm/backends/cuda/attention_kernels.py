@@ -52,7 +52,8 @@ def _distance(query: int, key: int, ranges: Ranges, past: int) -> int:
 def _unseen_keys(ranges: Ranges, first: int, rows: int) -> tuple[int, int]:
     """The keys that lie between the prefixes of so many queries and the sample of the first."""
     starts, prefix_starts, prefix_stops = ranges
-    start, stop = int(prefix_starts[first]), int(starts[first])
+    start = int(prefix_starts[first])
+    stop = int(starts[first])
     for query in range(first, min(first + rows, len(starts))):
         if prefix_starts[query] >= stop:
             break
@@ -114,7 +115,8 @@ def _write(target: Out, sums: In, first: int, head: int, size: int) -> None:
     thread, _, left = _place()
     for i in range(HELD_ROWS):
         for j in range(HELD_SUMS):
-            row, column = first + tile.own_row(thread, i), left + tile.sum_column(thread, j)
+            row = first + tile.own_row(thread, i)
+            column = left + tile.sum_column(thread, j)
             if row < len(target) and column < size:
                 target[row, head * size + column] = sums[i, j]
 
@@ -148,11 +150,15 @@ def attention(
 ) -> None:
     """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
     shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
-    scores, sums = cuda.local.array(SCORES, float32), cuda.local.array(SUMS, float32)
-    peaks, totals = cuda.local.array(HELD_ROWS, float32), cuda.local.array(HELD_ROWS, float32)
-    (thread, head, column), first = _place(), _first_query(OWN_ROWS)
+    scores = cuda.local.array(SCORES, float32)
+    sums = cuda.local.array(SUMS, float32)
+    peaks = cuda.local.array(HELD_ROWS, float32)
+    totals = cuda.local.array(HELD_ROWS, float32)
+    thread, head, column = _place()
+    first = _first_query(OWN_ROWS)
     # These are for scores that are not scaled yet.
-    slope, limit = slopes[head] / scale if len(slopes) else ZERO, cap / scale
+    slope = slopes[head] / scale if len(slopes) else ZERO
+    limit = cap / scale
     past = int(cached[0]) if len(cached) else 0
     k, v = k[: past + len(starts)], v[: past + len(starts)]  # later rows may hold anything
     clear(sums)
@@ -166,7 +172,8 @@ def attention(
         tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
         _apply_cap(scores, limit)
         for i in range(HELD_ROWS):
-            query, peak = first + tile.own_row(thread, i), peaks[i]
+            query = first + tile.own_row(thread, i)
+            peak = peaks[i]
             for j in range(HELD_SCORES):
                 distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
                 scores[i, j] -= slope * float32(int32(distance))
@@ -174,7 +181,8 @@ def attention(
                     scores[i, j] = -INFINITY
                 peak = larger(scores[i, j], peak)
             peak = lanes_max(peak, LANES)
-            correction, peaks[i] = math.exp((peaks[i] - peak) * scale), peak
+            correction = math.exp((peaks[i] - peak) * scale)
+            peaks[i] = peak
             totals[i] *= correction
             for j in range(HELD_SCORES):
                 scores[i, j] = math.exp((scores[i, j] - peak) * scale)
@@ -184,7 +192,8 @@ def attention(
         tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
         first_key = _skip(first_key + OTHER_ROWS, unseen)
     for i in range(HELD_ROWS):
-        query, total = first + tile.own_row(thread, i), lanes_sum(totals[i], LANES)
+        query = first + tile.own_row(thread, i)
+        total = lanes_sum(totals[i], LANES)
         if query < len(starts):
             for j in range(HELD_SUMS):
                 sums[i, j] /= total
@@ -212,12 +221,16 @@ def attention_backward_queries(
     cap: float,
 ) -> None:
     shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
-    scores, dscores = cuda.local.array(SCORES, float32), cuda.local.array(SCORES, float32)
+    scores = cuda.local.array(SCORES, float32)
+    dscores = cuda.local.array(SCORES, float32)
     sums = cuda.local.array(SUMS, float32)
-    (thread, head, column), first = _place(), _first_query(OWN_ROWS)
+    thread, head, column = _place()
+    first = _first_query(OWN_ROWS)
     ranges = starts, prefix_starts, prefix_stops
-    kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
-    limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
+    kv_head = head // group
+    stats = (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+    limit = cap / scale
+    flattening = ONE / (cap * cap) if cap > ZERO else ZERO
     clear(sums)
     unseen = _unseen_keys(ranges, first, OWN_ROWS)
     first_key = _skip(int(prefix_starts[first]), unseen)
@@ -227,7 +240,8 @@ def attention_backward_queries(
         tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
         for i in range(HELD_ROWS):
             for j in range(HELD_SCORES):
-                query, key = first + tile.own_row(thread, i), first_key + tile.other_row(thread, j)
+                query = first + tile.own_row(thread, i)
+                key = first_key + tile.other_row(thread, j)
                 _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
         tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
         first_key = _skip(first_key + OTHER_ROWS, unseen)
@@ -255,12 +269,17 @@ def attention_backward_keys(
 ) -> None:
     """dk, dv (group·T, KV·D) stack each query head's share. The scores have a row for each key."""
     shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
-    scores, dscores = cuda.local.array(SCORES, float32), cuda.local.array(SCORES, float32)
-    dk_sums, dv_sums = cuda.local.array(SUMS, float32), cuda.local.array(SUMS, float32)
-    (thread, head, column), first = _place(), cuda.blockIdx.y * OWN_ROWS
+    scores = cuda.local.array(SCORES, float32)
+    dscores = cuda.local.array(SCORES, float32)
+    dk_sums = cuda.local.array(SUMS, float32)
+    dv_sums = cuda.local.array(SUMS, float32)
+    thread, head, column = _place()
+    first = cuda.blockIdx.y * OWN_ROWS
     ranges = starts, prefix_starts, prefix_stops
-    kv_head, stats = head // group, (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
-    limit, flattening = cap / scale, ONE / (cap * cap) if cap > ZERO else ZERO
+    kv_head = head // group
+    stats = (logsumexp, delta, ranges, slopes[head] if len(slopes) else ZERO)
+    limit = cap / scale
+    flattening = ONE / (cap * cap) if cap > ZERO else ZERO
     clear(dk_sums)
     clear(dv_sums)
     for first_query in range(first, len(starts), OTHER_ROWS):
@@ -273,7 +292,8 @@ def attention_backward_keys(
         tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
         for i in range(HELD_ROWS):
             for j in range(HELD_SCORES):
-                query, key = first_query + tile.other_row(thread, j), first + tile.own_row(thread, i)
+                query = first_query + tile.other_row(thread, j)
+                key = first + tile.own_row(thread, i)
                 _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
         tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
         tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)

@@ -10,10 +10,17 @@ from nbllm.backends.cuda.reductions import barrier
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad
 from nbllm.backends.signatures import Bytes, In, Out
 
-OTHER_ROWS, COLUMNS, TILE_THREADS = 32, 64, 128
-OWN_ROWS, LANES, SCORES, SUMS = 32, 16, (4, 2), (4, 4)
+OTHER_ROWS = 32
+COLUMNS = 64
+TILE_THREADS = 128
+OWN_ROWS = 32
+LANES = 16
+SCORES = (4, 2)
+SUMS = (4, 4)
 # The block's own rows, the other rows, and their weights. The padding spreads rows over the banks.
-OWN, OTHER, WEIGHTS = 0, OWN_ROWS, OWN_ROWS + OTHER_ROWS
+OWN = 0
+OTHER = OWN_ROWS
+WEIGHTS = OWN_ROWS + OTHER_ROWS
 SHARED = WEIGHTS + OWN_ROWS, COLUMNS + 4
 #: A matrix, a tile's first row in it, and a head.
 Rows = tuple[Bytes, int, int]
@@ -43,7 +50,8 @@ def read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
 
 @device
 def _load(shared: Out, top: int, rows: Rows, size: int, column: int, thread: int) -> None:
-    y, x = own_row(thread, 0), sum_column(thread, 0)
+    y = own_row(thread, 0)
+    x = sum_column(thread, 0)
     for i in range(4):
         hardware.store_quad(shared, top + y + i, x, read_head(rows, size, y + i, column + x))
 
@@ -68,7 +76,8 @@ def dots(scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: in
 @device
 def mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int, thread: int) -> None:
     """sums += weights · the columns of `other` from `column` on."""
-    y, x = own_row(thread, 0), sum_column(thread, 0)
+    y = own_row(thread, 0)
+    x = sum_column(thread, 0)
     barrier()
     for i in range(4):
         for j in range(2):
@@ -78,8 +87,10 @@ def mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int
     if column + x < size:
         for row in range(0, OTHER_ROWS, 4):
             at = OTHER + row
-            a, b = hardware.load_quad(shared, at, x), hardware.load_quad(shared, at + 1, x)
-            c, d = hardware.load_quad(shared, at + 2, x), hardware.load_quad(shared, at + 3, x)
+            a = hardware.load_quad(shared, at, x)
+            b = hardware.load_quad(shared, at + 1, x)
+            c = hardware.load_quad(shared, at + 2, x)
+            d = hardware.load_quad(shared, at + 3, x)
             for i in range(4):
                 w = hardware.load_quad(shared, WEIGHTS + y + i, row)
                 for j in range(4):

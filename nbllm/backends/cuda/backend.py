@@ -49,7 +49,8 @@ class CudaBackend:
 
     def __init__(self, card: Card, precision: Precision = EXACT) -> None:
         """A card without tensor cores stays exact, whatever `precision` allows."""
-        self.card, self.name = card, card.name
+        self.card = card
+        self.name = card.name
         self.precision = precision if card.has_tensor_cores else EXACT
         self.buffer_type: BufferType = CardBuffer(card)
         #: A model repeats its blocks, so few of its nodes differ in anything that these depend on.

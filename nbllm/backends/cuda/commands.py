@@ -13,12 +13,14 @@ class Call(Command):
     """A kernel's annotations say which of its arguments it may write."""
 
     def __init__(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
-        self.function, self.arguments = function, arguments
+        self.function = function
+        self.arguments = arguments
         self.grid = (*grid, 1, 1)[:3]
         arrays = [x for x in zip(function.writes, arguments, strict=True) if isinstance(x[1], CardArray)]
         #: Every array that it reads or writes.
         self.arrays: list[CardArray] = []
-        self.reads, self.writes = [], []
+        self.reads = []
+        self.writes = []
         self.touching(
             [x for is_written, x in arrays if not is_written], [x for is_written, x in arrays if is_written]
         )
@@ -50,8 +52,12 @@ class SideBySide(Command):
 
 class Copy(Command):
     def __init__(self, card: Card, target: int, source: int, size: int) -> None:
-        self._card, self.target, self.source, self.size = card, target, source, size
-        self.reads, self.writes = [range(source, source + size)], [range(target, target + size)]
+        self._card = card
+        self.target = target
+        self.source = source
+        self.size = size
+        self.reads = [range(source, source + size)]
+        self.writes = [range(target, target + size)]
 
     def __call__(self) -> None:
         self._card.copy(self.target, self.source, self.size)
@@ -83,7 +89,8 @@ def dependencies(commands: Sequence[Command]) -> list[list[int]]:
         return list(itertools.chain.from_iterable(range(cuts[x.start], cuts[x.stop]) for x in spans))
 
     # Sets of commands are the bits of an integer. A piece of memory lies between two neighbouring cuts.
-    writer, users = [0] * len(cuts), [0] * len(cuts)
+    writer = [0] * len(cuts)
+    users = [0] * len(cuts)
     ancestors: list[int] = []
     result = []
     for number, command in enumerate(commands):

@@ -103,6 +103,7 @@ _KERNEL = kernel(decode_attention, blocks=2)
 
 @implements(ops.DecodeAttention)
 def _decode_attention(node: Node[ops.DecodeAttention], y: CardArray, *inputs: CardArray) -> Launch:
-    op, by_head = node.op, node.op.slopes_and_sinks(inputs[5:], y.nothing(float32))
+    op = node.op
+    by_head = node.op.slopes_and_sinks(inputs[5:], y.nothing(float32))
     grid = y.rows, y.columns // op.head_size, -(-op.head_size // COLUMNS)
     return _KERNEL.bind(grid, y, *inputs[:5], *by_head, op.head_size, op.scale, op.cap)

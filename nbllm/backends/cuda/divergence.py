@@ -15,10 +15,12 @@ from nbllm.backends.signatures import Floats, Ints, Out, OutFloats, OutInts
 @device
 def _peak(logits: Out, t: int, thread: int, slots: OutFloats) -> tuple[Any, Any]:
     """The largest logit of a row, and the first place that has it."""
-    own_peak, place = -INFINITY, logits.shape[1]
+    own_peak = -INFINITY
+    place = logits.shape[1]
     for j in range(thread, logits.shape[1], THREADS):
         if logits[t, j] > own_peak:
-            own_peak, place = logits[t, j], j
+            own_peak = logits[t, j]
+            place = j
     peak = block_max(own_peak, slots)
     return peak, -block_max(-float32(place if own_peak == peak else logits.shape[1]), slots)
 
@@ -40,16 +42,20 @@ def divergence(
 ) -> None:
     """As `cross_entropy`, for the loss of `ops.Teaching`. The teacher's logits may have fewer columns."""
     slots = cuda.shared.array(WARPS, float32)
-    thread, vocabulary, sharpness = cuda.threadIdx.x, logits.shape[1], ONE / temperature
+    thread = cuda.threadIdx.x
+    vocabulary = logits.shape[1]
+    sharpness = ONE / temperature
     for t in range(cuda.blockIdx.x, len(logits), cuda.gridDim.x):
         if skipped + t >= count[0]:
-            losses[t], top[t] = ZERO, 0
+            losses[t] = ZERO
+            top[t] = 0
             for j in range(thread, vocabulary if backward else 0, THREADS):
                 logits[t, j] = ZERO
             continue
         target_logit = soft_cap(logits[t, targets[t]], cap)
         peak, first_peak = _peak(logits, t, thread, slots)
-        peak, teacher_peak = soft_cap(peak, cap), soft_cap(_peak(teacher, t, thread, slots)[0], teacher_cap)
+        peak = soft_cap(peak, cap)
+        teacher_peak = soft_cap(_peak(teacher, t, thread, slots)[0], teacher_cap)
         total = soft_total = teacher_total = difference = ZERO
         for j in range(thread, vocabulary, THREADS):
             ours = soft_cap(logits[t, j], cap) - peak
@@ -60,14 +66,18 @@ def divergence(
                 teacher[t, j] = share = math.exp(theirs * sharpness)
                 teacher_total += share
                 difference += share * (theirs - ours) * sharpness
-        total, soft_total = block_sum(total, slots), block_sum(soft_total, slots)
-        teacher_total, difference = block_sum(teacher_total, slots), block_sum(difference, slots)
+        total = block_sum(total, slots)
+        soft_total = block_sum(soft_total, slots)
+        teacher_total = block_sum(teacher_total, slots)
+        difference = block_sum(difference, slots)
         if thread == 0:
             kl = difference / teacher_total + math.log(soft_total / teacher_total)
             losses[t] = weight * kl + (ONE - weight) * (math.log(total) + (peak - target_logit))
             top[t] = first_peak
         if backward:
-            soft, hard, target = dlosses[t] * weight * sharpness, dlosses[t] * (ONE - weight), targets[t]
+            soft = dlosses[t] * weight * sharpness
+            hard = dlosses[t] * (ONE - weight)
+            target = targets[t]
             bend = ONE / (cap * cap) if cap > ZERO else ZERO
             for j in range(thread, vocabulary, THREADS):
                 logit = soft_cap(logits[t, j], cap)

@@ -48,7 +48,8 @@ def _pieces(copy: Copy) -> Iterator[Any]:
     for start in range(0, copy.size, LONGEST_COPY):
         piece = driver.CUDA_MEMCPY3D()
         piece.srcMemoryType = piece.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-        piece.srcDevice, piece.dstDevice = copy.source + start, copy.target + start
+        piece.srcDevice = copy.source + start
+        piece.dstDevice = copy.target + start
         piece.WidthInBytes = piece.srcPitch = piece.dstPitch = min(LONGEST_COPY, copy.size - start)
         piece.Height = piece.srcHeight = piece.dstHeight = piece.Depth = 1
         yield piece
@@ -173,7 +174,9 @@ class DriverCard(Card):
         node = driver.CUDA_KERNEL_NODE_PARAMS()
         node.func = self._function(command.function)
         node.gridDimX, node.gridDimY, node.gridDimZ = command.grid
-        node.blockDimX, node.blockDimY, node.blockDimZ = command.function.threads, 1, 1
+        node.blockDimX = command.function.threads
+        node.blockDimY = 1
+        node.blockDimZ = 1
         node.sharedMemBytes = command.function.shared
         node.kernelParams, _owner = pack_arguments(command.function.signature, command.arguments)
         return [_call(driver.cuGraphAddKernelNode, *where, node)]

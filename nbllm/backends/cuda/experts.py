@@ -47,21 +47,27 @@ def sort_routes(
     places: OutInts, tokens: OutInts, owners: OutInts, bounds: OutInts, experts: Ints, used: int
 ) -> None:
     """A warp places one expert's routes, and each lane those within its own stretch of the list."""
-    expert, lane, stretch = cuda.blockIdx.x, cuda.threadIdx.x, (len(experts) + WARP - 1) // WARP
-    first, end = lane * stretch, min((lane + 1) * stretch, len(experts))
+    expert = cuda.blockIdx.x
+    lane = cuda.threadIdx.x
+    stretch = (len(experts) + WARP - 1) // WARP
+    first = lane * stretch
+    end = min((lane + 1) * stretch, len(experts))
     earlier, own, in_lower_lanes = ZERO, ZERO, ZERO  # exact, as there are fewer than 2²⁴ routes
     for at in range(first, end):
         earlier += ONE if experts[at] < expert else ZERO
         own += ONE if experts[at] == expert else ZERO
     for distance in (1, 2, 4, 8, 16):
         other = hardware.shuffle_xor(own, distance)
-        own, in_lower_lanes = own + other, in_lower_lanes + (other if lane & distance else ZERO)
+        own = own + other
+        in_lower_lanes = in_lower_lanes + (other if lane & distance else ZERO)
     place = int32(lanes_sum(earlier, WARP) + in_lower_lanes)
     if lane == 0:
         bounds[expert] = place
     for at in range(first, end):
         if experts[at] == expert:
-            places[at], tokens[place], owners[place] = place, at // used, expert
+            places[at] = place
+            tokens[place] = at // used
+            owners[place] = expert
             place += 1
 
 

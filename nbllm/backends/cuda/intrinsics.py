@@ -8,7 +8,10 @@ from numba.core import cgutils
 
 from nbllm.backends.cuda.toolkit import cuda, intrinsic
 
-_FLOAT, _INT16, _INT32, _INT64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_FLOAT = ir.FloatType()
+_INT16 = ir.IntType(16)
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
 _QUAD = types.UniTuple(types.float32, 4)
 _GLOBAL = 1  # NVVM's address space
 
@@ -44,8 +47,10 @@ def _loader(element: ir.Type, kind: Any, count: int) -> Any:
     return intrinsic(load)
 
 
-load_float, load_quad = _loader(_FLOAT, types.float32, 1), _loader(_FLOAT, types.float32, 4)
-load_half, load_half_quad = _loader(_INT16, types.uint16, 1), _loader(_INT16, types.uint16, 4)
+load_float = _loader(_FLOAT, types.float32, 1)
+load_quad = _loader(_FLOAT, types.float32, 4)
+load_half = _loader(_INT16, types.uint16, 1)
+load_half_quad = _loader(_INT16, types.uint16, 4)
 
 
 @intrinsic

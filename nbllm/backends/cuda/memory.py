@@ -110,14 +110,16 @@ def host_bytes(address: int, size: int) -> Array:
 
 class CardBuffer:
     def __init__(self, card: Card) -> None:
-        self.card, self.name = card, card.name
+        self.card = card
+        self.name = card.name
 
     def allocate(self, size: int) -> CardArray:
         address, owner = self.card.allocate(max(size, 1))
         return CardArray(self.card, owner, address, (size,), np.dtype(np.uint8))
 
     def view(self, arena: CardArray, offset: int, tensor: Tensor) -> CardArray:
-        element, stride = element_of(tensor.dtype), byte_size(tensor.shape[-1:], tensor.dtype)
+        element = element_of(tensor.dtype)
+        stride = byte_size(tensor.shape[-1:], tensor.dtype)
         shape = (*tensor.shape[:-1], stride // element.itemsize)
         return CardArray(self.card, arena.owner, arena.address + offset, shape, element, stride, tensor.dtype)
 

@@ -65,7 +65,8 @@ def move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) ->
 def _adam(g: Any, m: Any, v: Any, rates: Floats, constants: tuple[float, ...]) -> tuple[Any, ...]:
     """The new moments, and the weight's change."""
     one_minus_beta1, one_minus_beta2, epsilon = constants
-    m, v = m + (g - m) * one_minus_beta1, v + (g * g - v) * one_minus_beta2
+    m = m + (g - m) * one_minus_beta1
+    v = v + (g * g - v) * one_minus_beta2
     return m, v, m * (rates[0] * rates[3]) / (math.sqrt(v * rates[4]) + epsilon)
 
 
@@ -155,13 +156,15 @@ def adamw_8bit(
             move(weight, j, rates[1], change)
             total += g * g
         noise = bitwise.scramble(entry[FIRST] + j + ~(first_draw - entry[FIRST]))
-        m, v = bitwise.round_moment(bits_of(m), noise), bitwise.round_moment(bits_of(v), noise >> 16)
+        m = bitwise.round_moment(bits_of(m), noise)
+        v = bitwise.round_moment(bits_of(v), noise >> 16)
         mean_floor = bitwise.floor_below(bits_of(block_max(abs(from_bits(m)), slots)), LARGEST_MEAN)
         variance_floor = bitwise.floor_below(bits_of(block_max(from_bits(v), slots)), LARGEST_VARIANCE)
         means[j] = bitwise.encode_mean(m, mean_floor)
         variances[j] = bitwise.encode_variance(v, variance_floor)
         if cuda.threadIdx.x == 0:
-            floors[at], floors[at + 1] = mean_floor, variance_floor
+            floors[at] = mean_floor
+            floors[at + 1] = variance_floor
     add_up(squares, 0, total, slots)
 
 

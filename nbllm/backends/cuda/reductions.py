@@ -13,7 +13,9 @@ from nbllm.backends.signatures import In, OutFloats
 WARP = 32
 WARPS = THREADS // WARP
 # A Python literal would make the arithmetic around it float64, which most cards run 64 times slower.
-ZERO, ONE, INFINITY = float32(0), float32(1), float32("inf")
+ZERO = float32(0)
+ONE = float32(1)
+INFINITY = float32("inf")
 #: Where a running maximum starts. It is finite, so that values that are all masked give no ∞ − ∞.
 LOWEST = float32(-1e30)
 LOG2_E = float32(math.log2(math.e))

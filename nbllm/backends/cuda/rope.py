@@ -47,9 +47,11 @@ def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, 
                 angle = float32(positions[t]) * frequencies[pair]
                 turns = ptx.nearest_whole(angle / TURN)
                 angle = hardware.fma(-turns, TURN_REST, hardware.fma(-turns, TURN, angle))
-                cos, sin = ptx.near_cos(angle) * magnitude, ptx.near_sin(angle) * magnitude
+                cos = ptx.near_cos(angle) * magnitude
+                sin = ptx.near_sin(angle) * magnitude
             table[t, first] = table[t, second] = cos
-            table[t, head_size + first], table[t, head_size + second] = -sin, sin
+            table[t, head_size + first] = -sin
+            table[t, head_size + second] = sin
 
 
 def _make_rope(access: Any) -> Callable[..., None]:

@@ -43,11 +43,13 @@ class _Block:
     """Runs a block's threads. The simulator's own runner polls them in a busy loop, many times slower."""
 
     def __init__(self, function: Any, grid: Any, block: tuple[int, ...], debug: bool) -> None:
-        self._function, self._block_dim = function, block
+        self._function = function
+        self._block_dim = block
 
     def run(self, place: tuple[int, ...], *arguments: Any) -> None:
         count = self._block_dim[0]
-        turns, barrier = Turns(), Meeting(count)
+        turns = Turns()
+        barrier = Meeting(count)
         warps = [twins.Warp() for _ in range(count // twins.WARP)]
 
         def work() -> None:

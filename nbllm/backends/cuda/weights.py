@@ -17,8 +17,11 @@ from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes
 from nbllm.dtypes import FLOAT_TYPES, DType, decoders, rounding
 
-F32, F16, BF16 = int(DType.F32), int(DType.F16), int(DType.BF16)
-decode, bitwise = compiled_copy(decoders, device), compiled_copy(rounding, device)
+F32 = int(DType.F32)
+F16 = int(DType.F16)
+BF16 = int(DType.BF16)
+decode = compiled_copy(decoders, device)
+bitwise = compiled_copy(rounding, device)
 #: Four neighbouring values of a row: the most that one instruction loads.
 Quad = tuple[Any, ...]
 
@@ -94,11 +97,15 @@ def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, colum
     a = b = c = d = ZERO
     if row < rows and column < columns:
         # The compiler drops what each call does not use, so the scale is decoded once.
-        data, run = hardware.row_as(stored, row, uint8), column >> 4
+        data = hardware.row_as(stored, row, uint8)
+        run = column >> 4
         _, scale, offset = decode.decode_run(dtype, data, run, 0 * run)
         for lane in range(4):
             code, _, _ = decode.decode_run(dtype, data, run, (column & 15) + lane)
-            a, b, c, d = b, c, d, float32(int32(code)) * scale + offset
+            a = b
+            b = c
+            c = d
+            d = float32(int32(code)) * scale + offset
     return a, b, c, d
 
 

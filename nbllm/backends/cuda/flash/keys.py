@@ -59,13 +59,16 @@ def _prefix_queries(starts: Matrix, prefix_starts: Matrix, prefix_stops: Matrix,
 
 def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
     parts = make_parts(tile)
-    streamed, width = tile.streamed, tile.width
+    streamed = tile.streamed
+    width = tile.width
     pitch = 2 * tile.size
     summed = tile.size // tile.sharers
     rows_bytes = streamed * pitch
     numbers_bytes = 4 * streamed
     stage_bytes = 2 * rows_bytes + 4 * numbers_bytes
-    own_shape, scores_shape, sums_shape = parts.OWN, parts.SCORES, parts.SUMS
+    own_shape = parts.OWN
+    scores_shape = parts.SCORES
+    sums_shape = parts.SUMS
 
     @device
     def fetch(

@@ -66,7 +66,8 @@ def slope_of_cap(score: Any, limit: float) -> Any:
 
 
 def make_parts(tile: Tile) -> Any:
-    width, is_resident = tile.width, tile.is_resident
+    width = tile.width
+    is_resident = tile.is_resident
     pitch = 2 * tile.size
     chunks = tile.size // 8
     steps = tile.size // 16

@@ -75,10 +75,12 @@ def _make_walk(tile: Tile, parts: Any, is_capped: bool, begin: Any, step: Any) -
     """`begin(state, lane)` runs once the own rows have come. `step(state, scores, keys, lane)` gets each
     tile's masked scores, and the place of its keys in shared memory. Their values follow a stage's keys.
     """
-    streamed, width = tile.streamed, tile.width
+    streamed = tile.streamed
+    width = tile.width
     pitch = 2 * tile.size
     keys_bytes = streamed * pitch
-    own_shape, scores_shape = parts.OWN, parts.SCORES
+    own_shape = parts.OWN
+    scores_shape = parts.SCORES
 
     @device
     def fetch(stage: int, k: Matrix, v: Matrix, sources: Any, at: int, thread: int) -> None:
@@ -235,7 +237,9 @@ def make_backward_queries(tile: Tile, is_capped: bool) -> kernel:
     pitch = 2 * tile.size
     keys_bytes = tile.streamed * pitch
     dy_at = 4 * keys_bytes + ROWS * pitch
-    own_shape, scores_shape, sums_shape = parts.OWN, parts.SCORES, parts.SUMS
+    own_shape = parts.OWN
+    scores_shape = parts.SCORES
+    sums_shape = parts.SUMS
 
     @device
     def begin(state: Any, lane: int) -> None:

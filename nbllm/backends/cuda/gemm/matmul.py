@@ -37,7 +37,8 @@ def _make_kernel(panels: int, form: Form | None) -> kernel:
     ) -> None:
         """c stacks a result for each `part` steps of the depth, which is the grid's third axis."""
         rows = min(a.shape[0], live[0] - skipped) if len(live) else a.shape[0]
-        height, z = a.shape[1] // 4 if transpose_a else a.shape[0], int(cuda.blockIdx.z)
+        height = a.shape[1] // 4 if transpose_a else a.shape[0]
+        z = int(cuda.blockIdx.z)
         m, k = (height, rows) if transpose_a else (rows, a.shape[1] // 4)
         steps = z * part, min(k, (z + 1) * part)
         product(
@@ -56,7 +57,8 @@ TILES = {(panels, form): _make_kernel(panels, form) for panels in (1, 2) for for
 @kernel
 def sum_parts(c: Out, addend: In, parts: In, add: bool) -> None:
     """The grid is (rows, runs of columns)."""
-    i, j = cuda.blockIdx.x, cuda.blockIdx.y * THREADS + cuda.threadIdx.x
+    i = cuda.blockIdx.x
+    j = cuda.blockIdx.y * THREADS + cuda.threadIdx.x
     if j < c.shape[1]:
         total = ZERO
         for row in range(i, len(parts), len(c)):
@@ -83,12 +85,14 @@ def expert_matmul(
     add: bool,
 ) -> None:
     """The grid's third axis is the expert. Routes index `a`, and `b` if that is no weight, or else `c`."""
-    expert, weight_rows = cuda.blockIdx.z, (len(c) if transpose_a else len(b)) // cuda.gridDim.z
+    expert = cuda.blockIdx.z
+    weight_rows = (len(c) if transpose_a else len(b)) // cuda.gridDim.z
     routes = int(bounds[expert]), int(bounds[expert + 1])
     own = expert * weight_rows, (expert + 1) * weight_rows
     (top, bottom), (first, end) = (own, routes) if transpose_a else (routes, own)
     if cuda.blockIdx.y * PANEL < bottom - top:
-        rows, m = a[routes[0] : routes[1]], bottom - top
+        rows = a[routes[0] : routes[1]]
+        m = bottom - top
         steps = 0, len(rows) if transpose_a else a.shape[1] // 4
         _small_product(
             c[top:bottom],
@@ -129,7 +133,10 @@ def _tiling(m: int, n: int, k: int, multiprocessors: int) -> tuple[int, int]:
 def multiply(work: Workspace, product: Product) -> Launch:
     if product.bounds:
         return work.add(_bind_experts(product, product.bounds))
-    a, b, c, addend = product.a, product.b, product.c, product.addend
+    a = product.a
+    b = product.b
+    c = product.c
+    addend = product.addend
     m, n, k = product.sizes
     panels, parts = _tiling(m, n, k, work.card.multiprocessors)
     is_plain = b.dtype is DType.F32 and all(each.is_chunked for each in (a, b, c, addend or c))

@@ -23,7 +23,8 @@ from nbllm.dtypes import DECODED_TYPES, DType
 from nbllm.runtime.backend import Launch
 
 #: Those of a block, in the kernel for any type.
-ROWS, WARPS = 2, 4
+ROWS = 2
+WARPS = 4
 _read_floats = eight_reader(DType.F32)
 
 
@@ -141,7 +142,9 @@ LARGE = 4096
 
 
 def bind(product: Product) -> Launch:
-    y, x, weight = product.c, product.a, product.b
+    y = product.c
+    x = product.a
+    weight = product.b
     function = KERNELS[weight.dtype]
     rows = ROWS
     if weight.dtype is DType.Q4_K and x.is_aligned and y.card.has_tensor_cores:

@@ -113,7 +113,9 @@ def _make_store(tile: Tile) -> Any:
 
 
 def _make_main_loop(form: Form, tile: Tile) -> Any:
-    depth, stages, stage_bytes = tile.depth, tile.stages, tile.stage_bytes
+    depth = tile.depth
+    stages = tile.stages
+    stage_bytes = tile.stage_bytes
     bands = tile.warp_rows // 16
     pairs = tile.warp_columns // 16
     steps = depth // 16
@@ -195,7 +197,9 @@ def _make_main_loop(form: Form, tile: Tile) -> Any:
 
 
 def _make_tile_product(form: Form, tile: Tile) -> Any:
-    threads, warp_rows, warp_columns = tile.threads, tile.warp_rows, tile.warp_columns
+    threads = tile.threads
+    warp_rows = tile.warp_rows
+    warp_columns = tile.warp_columns
     warps_across = tile.columns // warp_columns
     sums_shape = warp_rows * warp_columns // 128, 4
     start_sums = make_start_sums(warp_rows // 16, warp_columns // 8)
@@ -223,7 +227,9 @@ def _as_kernel(function: Any, form: Form, tile: Tile) -> kernel:
 
 def _make_kernel(form: Form, tile: Tile) -> kernel:
     tile_product = _make_tile_product(form, tile)
-    rows, columns, transpose_a = tile.rows, tile.columns, form[0]
+    rows = tile.rows
+    columns = tile.columns
+    transpose_a = form[0]
 
     def mma(
         c: OutMatrix, addend: Matrix, a: Matrix, b: Matrix, live: Matrix, skipped: Int32, k: Int32
@@ -245,7 +251,9 @@ def _rows_of(matrix: Matrix, first: int, count: int) -> View:
 
 def _make_expert_kernel(form: Form) -> kernel:
     tile_product = _make_tile_product(form, EXPERT_TILE)
-    rows, columns, transpose_a = EXPERT_TILE.rows, EXPERT_TILE.columns, form[0]
+    rows = EXPERT_TILE.rows
+    columns = EXPERT_TILE.columns
+    transpose_a = form[0]
 
     def expert_mma(
         c: OutMatrix, addend: Matrix, a: Matrix, b: Matrix, bounds: Matrix, weight_rows: Int32
