@@ -80,6 +80,7 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
     yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
     yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)
+    yield applied(ops.Norm(1e-5), normal(2, 42), normal(42))  # a card has another kernel for whole chunks
     yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), given(np.array([1, 0.1, 0.01])))
     table = given(np.array([[0.6, 0.6, -0.8, 0.8]]))
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)

@@ -15,7 +15,8 @@ DeviceArray: TypeAlias = Any
 Launch: TypeAlias = Callable[[], None]
 
 #: Every tensor starts on a cache line, which is also enough for any vector load.
-ALIGNMENT = 64
+#: As CUDA's own allocator has it. A card's GEMMs slow down if a row begins within a cache line of 128 bytes.
+ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:

@@ -29,7 +29,7 @@ if IS_REHEARSAL:
     CONTEXT, STEPS, MODES = 16, 4, ("eager",)
     CASES = [("tiny-bf16", 32), ("tiny-q4", 16)]
 else:
-    CONTEXT, STEPS, MODES = 512, 12, ("compiled and captured",)
+    CONTEXT, STEPS, MODES = 512, 24, ("compiled and captured",)
     #: The model, and the tokens in a step. A quantized model trains with LoRA.
     CASES = [(name, tokens) for name in ("1b-q4", "1b-bf16", "135m-bf16") for tokens in (512, 8192)]
 ROUNDS = 2

@@ -12,7 +12,7 @@ from nbllm.backends.cuda.compiler import assemble, kernel
 from nbllm.backends.cuda.gemm.product import FORMS, form_name
 from nbllm.backends.cuda.toolkit import COMPILED
 from nbllm.graph import fused
-from tests.cuda.machine_code import main_loops
+from tests.cuda.machine_code import instructions_of, main_loops
 
 needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
 #: Turing, Ampere, Hopper and Blackwell. The other cards of those families run with -m other_processors.
@@ -104,6 +104,14 @@ def test_a_main_loop_is_hardly_longer_than_the_one_that_was_measured(name):
     opcode = {"wgmma": "HGMMA", "matvec": "FFMA", "cross": "MUFU.EX2"}.get(name.partition("_")[0], "HMMA")
     lengths = sorted(main_loops(kernel.by_name[name].binary((9, 0)), opcode))
     assert all(lengths[at] <= 1.1 * size for at, size in enumerate(LOOPS[name]))
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", [name for name in kernel.by_name if re.match("matvec|decode_att", name)])
+def test_generations_kernels_index_no_tuple_by_branching(name):
+    """That gave them hundreds of labels, and made them ten times slower."""
+    _, labels = instructions_of(kernel.by_name[name].binary((9, 0)))
+    assert len(labels) < 150
 
 
 @needs_compiler

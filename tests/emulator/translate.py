@@ -146,7 +146,7 @@ class Translation:
                 return "return DONE;"
             case "bra":
                 return f"goto {operands[0].lstrip('$')};"
-            case "fence":
+            case "fence" | "prefetch":
                 return ""
             case "bar" if "warp" in parts:
                 return self.wait("AT_WARP_BARRIER")

@@ -77,6 +77,13 @@ def _load_eight_floats(matrix: Matrix, row: int, column: int) -> Values:
     return ptx.read_floats(start) + ptx.read_floats(start + 16)
 
 
+@device
+def _store_eight_floats(matrix: OutMatrix, row: int, column: int, values: Values) -> None:
+    start = row_address(matrix, row) + 4 * column
+    ptx.store_floats(start, (values[0], values[1], values[2], values[3]))
+    ptx.store_floats(start + 16, (values[4], values[5], values[6], values[7]))
+
+
 #: `load_floats` is for what is always float32, such as a norm's weight.
 ANY = namespace(
     WIDTH=1, load=_load_one, store=_store_one, load_floats=_load_one, VARIANT="", OLDEST=OLDEST_CAPABILITY
@@ -89,10 +96,14 @@ CHUNKED = namespace(
     VARIANT="_bf16",
     OLDEST=TENSOR_CORES,
 )
+#: For a kernel whose few rows of float32 leave it waiting for memory. It cannot work in place.
+CHUNKED_FLOATS = namespace(
+    WIDTH=8, load=_load_eight_floats, store=_store_eight_floats, load_floats=_load_eight_floats
+)
 
 
-def are_chunked(*activations: CardArray | None) -> bool:
-    return all(each.dtype is DType.BF16 and each.is_chunked for each in activations if each)
+def are_chunked(*activations: CardArray | None, dtype: DType = DType.BF16) -> bool:
+    return all(each.dtype is dtype and each.is_chunked for each in activations if each)
 
 
 def for_each_access(make: Callable[[Any], Callable[..., None]]) -> dict[Any, kernel]:

@@ -13,7 +13,7 @@ from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, ONE, WARPS, ZERO, block_max, block_sum, larger
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import eight_reader
+from nbllm.backends.cuda.weights import dot_sixteen, eight_reader
 from nbllm.backends.signatures import Floats, Ints, Out
 from nbllm.dtypes import DType
 from nbllm.graph import ops
@@ -32,8 +32,7 @@ def _dot(query: int, key: int, size: int) -> Any:
     for j in range(0, size, 16):  # two at a time, so that their trips to memory overlap
         keys = _read_eight(key, j, size) + _read_eight(key, j + 8, size)
         queries = _read_eight(query, j, size) + _read_eight(query, j + 8, size)
-        for i in range(16):
-            total += queries[i] * keys[i]
+        total += dot_sixteen(queries, keys)
     return total
 
 

@@ -12,6 +12,7 @@ from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import (
     ANY,
     CHUNKED,
+    CHUNKED_FLOATS,
     are_chunked,
     bind_runs,
     for_each_access,
@@ -19,13 +20,15 @@ from nbllm.backends.cuda.access import (
     row_address,
 )
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.card import TENSOR_CORES
 from nbllm.backends.cuda.casts import int32
-from nbllm.backends.cuda.compiler import device, hardware, implements
+from nbllm.backends.cuda.compiler import device, hardware, implements, kernel
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, team_sum
 from nbllm.backends.cuda.rows import bind_zero
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import OutFloats
+from nbllm.dtypes import DType
 from nbllm.graph import fused, ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import InTurn, Launch
@@ -182,6 +185,7 @@ def _make_sum_tokens(access: Any) -> Callable[..., None]:
 
 
 _NORM = for_each_access(_make_norm)
+_NORM[CHUNKED_FLOATS] = kernel(_make_norm(CHUNKED_FLOATS), variant="_f32", oldest=TENSOR_CORES)
 _BACKWARD_INPUT = for_each_access(_make_backward_input)
 _SUM_TOKENS = for_each_access(_make_sum_tokens)
 
@@ -195,6 +199,8 @@ def _norm(node: Node[ops.Norm], y: CardArray, stats: CardArray, x: CardArray, *v
     weight, bias = (*vectors, None)[:2]
     size = vectors[0].columns
     access = _access(size, y, x)
+    if size % CHUNKED_FLOATS.WIDTH == 0 and are_chunked(y, x, dtype=DType.F32) and y.card.has_tensor_cores:
+        access = CHUNKED_FLOATS
     arguments = y, stats, x, weight, bias, node.op.epsilon, node.op.centered
     return bind_runs(_NORM[access], access.WIDTH, x, size, *arguments)
 

@@ -118,9 +118,23 @@ opaque = instruction("mov.b32 $0, $1;", "r", "r", pure=True)
 as_float = instruction(
     "mov.b32 $0, $1;", "f", "r", pure=True, twin=lambda word: np.uint32(word & 0xFFFFFFFF).view(np.float32)
 )
-shift_right = instruction("shr.u32 $0, $1, $2;", "r", "r", "r", pure=True)
+shift_right = instruction(
+    "shr.u32 $0, $1, $2;",
+    "r",
+    "r",
+    "r",
+    pure=True,
+    twin=lambda word, bits: (int(word) & 0xFFFFFFFF) >> int(bits),
+)
+
+
+def _permuted(first: int, second: int, choice: int) -> int:
+    eight = (int(first) & 0xFFFFFFFF | (int(second) & 0xFFFFFFFF) << 32).to_bytes(8, "little")
+    return int.from_bytes((eight[choice >> 4 * at & 7] for at in range(4)), "little")
+
+
 #: Each nibble of the last argument picks one of the eight bytes of the first two.
-permute = instruction("prmt.b32 $0, $1, $2, $3;", "r", "r", "r", "r", pure=True)
+permute = instruction("prmt.b32 $0, $1, $2, $3;", "r", "r", "r", "r", pure=True, twin=_permuted)
 
 # Pairs of 16-bit floats. The first is in the low half of their word.
 
@@ -145,16 +159,19 @@ unpack_f16 = instruction(
 # Global memory. What a kernel `read`s must not change while it runs. What it `load`s may.
 
 
-def _chunk_of(element: type) -> Any:
+def _chunk_of(element: type, size: int = CHUNK_BYTES) -> Any:
     def twin(address: int) -> tuple[Any, ...]:
-        values: Any = host_bytes(int(address), CHUNK_BYTES).view(element)
+        values: Any = host_bytes(int(address), size).view(element)
         return tuple(values if element is np.float32 else values.tolist())
 
     return twin
 
 
-read_word = instruction("ld.global.nc.b32 $0, [$1];", "r", "l")
-read_two_words = instruction("ld.global.nc.v2.b32 {$0,$1}, [$2];", "rr", "l")
+prefetch = instruction("prefetch.global.L2 [$0];", "", "l")
+read_word = instruction(
+    "ld.global.nc.b32 $0, [$1];", "r", "l", twin=lambda address: _chunk_of(np.uint32, 4)(address)[0]
+)
+read_two_words = instruction("ld.global.nc.v2.b32 {$0,$1}, [$2];", "rr", "l", twin=_chunk_of(np.uint32, 8))
 read_words = instruction("ld.global.nc.v4.b32 {$0,$1,$2,$3}, [$4];", "rrrr", "l", twin=_chunk_of(np.uint32))
 read_float = instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
 read_floats = instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l", twin=_chunk_of(np.float32))
@@ -173,6 +190,7 @@ load_two_floats_below = instruction(
 store_word = instruction("st.global.b32 [$0], $1;", "", "l", "r")
 store_words = instruction("st.global.v4.b32 [$0], {$1,$2,$3,$4};", "", "l", "rrrr")
 store_float = instruction("st.global.f32 [$0], $1;", "", "l", "f")
+store_floats = instruction("st.global.v4.f32 [$0], {$1,$2,$3,$4};", "", "l", "ffff")
 store_two_floats = instruction("st.global.v2.f32 [$0], {$1,$2};", "", "l", "f", "f")
 
 # Shared memory

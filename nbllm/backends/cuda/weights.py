@@ -135,6 +135,18 @@ def widen_f16(words: Any) -> Any:
     return first + ptx.unpack_f16(words[2]) + ptx.unpack_f16(words[3])
 
 
+@device
+def _dot_eight(a: Any, b: Any) -> Any:
+    first = a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
+    return first + a[4] * b[4] + a[5] * b[5] + a[6] * b[6] + a[7] * b[7]
+
+
+@device
+def dot_sixteen(a: Any, b: Any) -> Any:
+    """It is written out, because a loop over so long a tuple becomes a tree of branches."""
+    return _dot_eight(a[:8], b[:8]) + _dot_eight(a[8:], b[8:])
+
+
 def _float_reader(dtype: int) -> Callable[..., Any]:
     size = 4 if dtype == F32 else 2
 
@@ -159,7 +171,7 @@ def _float_reader(dtype: int) -> Callable[..., Any]:
 
 
 @device
-def _byte_at(row: int, at: int) -> Any:
+def byte_at(row: int, at: int) -> Any:
     return int64(hardware.at_address(row + at, 1, uint8)[0])
 
 
@@ -169,7 +181,7 @@ def _word_at(row: int, at: int) -> Any:
 
 
 @device
-def _f16_at(row: int, at: int) -> Any:
+def f16_at(row: int, at: int) -> Any:
     return ptx.unpack_f16(_word_at(row, at))[0]
 
 
@@ -180,9 +192,9 @@ def _byte_of_pair(row: int, at: int, lane: int) -> Any:
 
 
 # In these copies of the decoders, a row is an address. The second is for blocks of an even number of bytes.
-_by_bytes = compiled_copy(decoders, device, _byte=_byte_at)
+_by_bytes = compiled_copy(decoders, device, _byte=byte_at)
 _by_pairs = compiled_copy(
-    decoders, device, _byte=_byte_at, _word=_word_at, _f16=_f16_at, lane_byte=_byte_of_pair
+    decoders, device, _byte=byte_at, _word=_word_at, _f16=f16_at, lane_byte=_byte_of_pair
 )
 
 

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from gguf import GGML_QUANT_SIZES
 from numpy import float32
 
 from nbllm.backends.cuda import ptx
@@ -17,11 +18,11 @@ from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
 from nbllm.backends.cuda.casts import int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, kernel
-from nbllm.backends.cuda.gemm import q4_k
+from nbllm.backends.cuda.gemm.k_quants import two_eights_reader
 from nbllm.backends.cuda.gemm.sums import get4, set4
 from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import bits_of, bitwise, eight_reader, from_bits, widen
+from nbllm.backends.cuda.weights import bits_of, bitwise, from_bits, widen
 from nbllm.backends.cuda.workspace import Workspace
 from nbllm.dtypes import DECODED_TYPES, FLOAT_TYPES, DType
 from nbllm.graph.fused import MOST_PARTS
@@ -40,16 +41,6 @@ class Part(NamedTuple):
     weight: CardArray
     a: CardArray | None = None
     b: CardArray | None = None
-
-
-def _two_eights_reader(dtype: DType) -> Any:
-    read_eight = eight_reader(dtype)
-
-    @device
-    def read_two_eights(row: int, column: int, columns: int) -> Any:
-        return read_eight(row, column, columns) + read_eight(row, column + 32, columns)
-
-    return q4_k.read_two_eights if dtype is DType.Q4_K else read_two_eights
 
 
 @device
@@ -98,7 +89,8 @@ def _store(start: int, values: Any, half: int, run: int, remainder: bool) -> Non
 
 
 def _make_kernel(dtype: DType) -> kernel:
-    read_two_eights = _two_eights_reader(dtype)
+    read_two_eights = two_eights_reader(dtype)
+    block_values, block_bytes = GGML_QUANT_SIZES[dtype]
     is_on_the_grid = dtype in _ON_THE_GRID
 
     @device
@@ -114,6 +106,9 @@ def _make_kernel(dtype: DType) -> kernel:
         more_of_a = cuda.local.array((8, 2), int32)
         if (top >= end) | (left >= weight.columns):
             return
+        # The second 16 rows arrive while the first are decoded.
+        ahead = min(int32(top + 16 + lane), int32(end - 1))
+        ptx.prefetch(row_address(weight, ahead) + uint32(left) * block_bytes // block_values)
         if a.rows:
             _read_a(first_of_a, a, 0, left, lane)
         while top < end:

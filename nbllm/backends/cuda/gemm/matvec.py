@@ -13,19 +13,19 @@ from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.card import TENSOR_CORES
 from nbllm.backends.cuda.casts import int32, int64
 from nbllm.backends.cuda.compiler import cooperative, device, hardware, kernel
-from nbllm.backends.cuda.gemm import q4_k
+from nbllm.backends.cuda.gemm.k_quants import Q4_K_BYTES, q4_k_factors, two_eights_reader
 from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.gemm.sums import get4, set4
 from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.weights import eight_reader
+from nbllm.backends.cuda.weights import dot_sixteen
 from nbllm.dtypes import DECODED_TYPES, DType
 from nbllm.runtime.backend import Launch
 
 #: Those of a block, in the kernel for any type.
 ROWS = 2
 WARPS = 4
-_read_floats = eight_reader(DType.F32)
+_read_floats = two_eights_reader(DType.F32)
 
 
 @cooperative
@@ -46,28 +46,26 @@ def _finish(y: OutMatrix, addend: Matrix, totals: Any, parts: Any) -> None:
 
 
 def _make_kernel(dtype: DType) -> kernel:
-    read_eight = eight_reader(dtype)
+    read_two_eights = two_eights_reader(dtype)
 
     @device
     def dot(weight: Matrix, row: int, column: int, xs: Any) -> Any:
-        values = read_eight(row_address(weight, min(row, weight.rows - 1)), column, weight.columns)
-        total = ZERO
-        for i in range(8):
-            total += values[i] * xs[i]
-        return total
+        values = read_two_eights(row_address(weight, min(row, weight.rows - 1)), column, weight.columns)
+        return dot_sixteen(values, xs)
 
     def matvec(y: OutMatrix, addend: Matrix, x: Matrix, weight: Matrix) -> None:
         totals = cuda.local.array(ROWS, float32)
         parts = cuda.shared.array((WARPS, ROWS), float32)
         top = cuda.blockIdx.x * ROWS
         totals[0] = totals[1] = ZERO
-        for column in range(8 * cuda.threadIdx.x, x.columns, 8 * WARP * WARPS):
+        first = 64 * (cuda.threadIdx.x >> 2) + 8 * (cuda.threadIdx.x & 3)
+        for column in range(first, x.columns, 16 * WARP * WARPS):
             xs = _read_floats(row_address(x, cuda.blockIdx.y), column, x.columns)
             totals[0] += dot(weight, top, column, xs)
             totals[1] += dot(weight, top + 1, column, xs)
         _finish(y, addend, totals, parts)
 
-    return kernel(matvec, WARP * WARPS, variant=f"_{dtype.name.lower()}")
+    return kernel(matvec, WARP * WARPS, blocks=3, variant=f"_{dtype.name.lower()}")
 
 
 _SCALES_OF_X = tuple(float32(2.0 ** (64 - shift)) for shift in (0, 4, 8, 12))
@@ -113,7 +111,7 @@ def _make_q4_k_kernel(rows: int, warps: int) -> kernel:
         while block < blocks:
             for row in range(rows):  # all the loads start before the first is used
                 number = ptx.opaque(min(int32(top + row), int32(weight.rows - 1)) * blocks + block)
-                start = weight.address + q4_k.BLOCK_BYTES * int64(number)
+                start = weight.address + Q4_K_BYTES * int64(number)
                 set4(loaded, 2 * row, ptx.read_words(start))
                 set4(loaded, 2 * row + 1, ptx.read_words(start + 16 + 16 * part))
             low_sum, high_sum = read_x(xs, x_row + 4 * (256 * block + 64 * (part >> 1) + 16 * (part & 1)))
@@ -126,7 +124,7 @@ def _make_q4_k_kernel(rows: int, warps: int) -> kernel:
                         )
                         low = hardware.fma(ptx.as_float(word & 0x0F << 8 * (j & 1)), xs[i, j], low)
                         high = hardware.fma(ptx.as_float(word & 0xF0 << 8 * (j & 1)), xs[4 + i, j], high)
-                scale, offset, next_scale, next_offset = q4_k.factors(get4(loaded, 2 * row), part >> 1)
+                scale, offset, next_scale, next_offset = q4_k_factors(get4(loaded, 2 * row), part >> 1)
                 totals[row] += scale * (low * _UNDOING) - offset * low_sum
                 totals[row] += next_scale * (high * _UNDOING) - next_offset * high_sum
             block = int32(block + 4 * warps)

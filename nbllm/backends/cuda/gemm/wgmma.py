@@ -149,9 +149,8 @@ def _make_kernel(form: Form, tile: Tile) -> kernel:
             while at < depth:
                 target = shared + stage * stage_bytes
                 full = shared + full_at + 8 * stage
-                ptx.wait_for_phase(
-                    shared + free_at + 8 * stage, phase ^ 1
-                )  # passes at once the first time round
+                # This passes at once the first time round.
+                ptx.wait_for_phase(shared + free_at + 8 * stage, phase ^ 1)
                 ptx.arrive_and_expect_bytes(full, stage_bytes)
                 _load_slice(target, a, a_along, rows, top, at, full)
                 _load_slice(target + a_bytes, b, b_along, columns, left, at, full)
