@@ -14,19 +14,19 @@ DeviceArray: TypeAlias = Any
 #: A kernel with all its arguments bound.
 Launch: TypeAlias = Callable[[], None]
 
-#: Every tensor starts on a cache line, which is also enough for any vector load.
-#: As CUDA's own allocator has it. A card's GEMMs slow down if a row begins within a cache line of 128 bytes.
-ALIGNMENT = 256
+#: On the host, every tensor starts on a cache line, which is also enough for any vector load.
+ALIGNMENT = 64
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 class BufferType(Protocol):
     """A kind of memory."""
 
     name: str
+    alignment: int
 
     def allocate(self, size: int) -> DeviceArray:
         """An aligned arena of `size` zero bytes."""

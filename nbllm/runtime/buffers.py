@@ -14,6 +14,8 @@ COPIERS, LARGE_BYTES = min(4, host.default_threads()), 2**20
 
 
 class HostBuffer:
+    alignment = ALIGNMENT
+
     def __init__(self, name: str) -> None:
         self.name = name
 

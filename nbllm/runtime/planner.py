@@ -73,7 +73,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     for tensor, home in schedule.homes.items():
         if tensor.role is not Role.TEMPORARY:
             lasting[tensor] = usage[home].total()
-            usage[home][tensor.role.value] += aligned(tensor.nbytes)
+            usage[home][tensor.role.value] += aligned(tensor.nbytes, home.alignment)
     lasting_end = Counter({home: sizes.total() for home, sizes in usage.items()})
 
     temporaries = {}
@@ -88,7 +88,8 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
             usage[home] |= Counter({Role.TEMPORARY.value: size})
         for split in splits:
             scratches = map(split.backend.scratch, at_every_extent(split.nodes))
-            needs = (sum(aligned(part.nbytes) for part in parts) for parts in scratches)
+            alignment = split.backend.buffer_type.alignment
+            needs = (sum(aligned(part.nbytes, alignment) for part in parts) for parts in scratches)
             usage[split.backend.buffer_type] |= Counter({SCRATCH: max(needs, default=0)})
     return MemoryPlan(schedule, dict(usage), lasting, temporaries)
 
@@ -116,7 +117,7 @@ def _overlay(
     for at, tensors in enumerate(uses):
         for tensor in tensors:
             if tensor not in offsets:
-                offsets[tensor] = ranges[homes[tensor]].take(aligned(tensor.nbytes))
+                offsets[tensor] = ranges[homes[tensor]].take(aligned(tensor.nbytes, homes[tensor].alignment))
         for tensor in freed_after[at]:
-            ranges[homes[tensor]].give_back(offsets[tensor], aligned(tensor.nbytes))
+            ranges[homes[tensor]].give_back(offsets[tensor], aligned(tensor.nbytes, homes[tensor].alignment))
     return offsets, {home: free_list.size for home, free_list in ranges.items()}

@@ -113,7 +113,8 @@ class Program:
         home = backend.buffer_type
         start = offset = self.plan.scratch_offset(home)
         for parts in map(backend.scratch, nodes):
-            *places, size = itertools.accumulate((aligned(part.nbytes) for part in parts), initial=0)
+            sizes = (aligned(part.nbytes, home.alignment) for part in parts)
+            *places, size = itertools.accumulate(sizes, initial=0)
             if not backend.overlap or size > LARGE_SCRATCH or offset + size > self.plan.size(home):
                 offset = start
             yield [home.view(self._arenas[home], offset + at, x) for at, x in zip(places, parts, strict=True)]

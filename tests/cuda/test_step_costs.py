@@ -82,6 +82,11 @@ def test_launches_and_memory(step_of, tokens, pytorchs_mib):
     assert planned <= 0.6 * pytorchs_mib * 2**20
 
 
+def test_every_operand_of_a_product_begins_on_a_cache_line(step_of):
+    products = [call for call in step_of(512)[0] if call.function.name.startswith("wgmma")]
+    assert {array.address % 128 for call in products for array in call.arrays if array.rows >= 512} == {0}
+
+
 @pytest.mark.parametrize(("tokens", "heads_rows"), [(480, 480), (7168, 1792)])
 def test_the_bytes_of_activations_moved(step_of, tokens, heads_rows):
     """No weight has so many rows, which tells the activations apart."""

@@ -109,6 +109,9 @@ def host_bytes(address: int, size: int) -> Array:
 
 
 class CardBuffer:
+    #: As CUDA's own allocator has it. A GEMM slows down if its rows begin within a cache line of 128 bytes.
+    alignment = 256
+
     def __init__(self, card: Card) -> None:
         self.card = card
         self.name = card.name

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from nbllm.backends.cuda.memory import CHUNK_BYTES, CardArray
+from nbllm.backends.cuda.memory import CHUNK_BYTES, CardArray, CardBuffer
 from nbllm.dtypes import DType, Shape, element_of
 from nbllm.runtime.backend import InTurn, Launch, aligned
 from nbllm.runtime.precision import Products
@@ -42,7 +42,7 @@ class Workspace:
         element = element_of(dtype)
         stride = -(-columns * element.itemsize // CHUNK_BYTES) * CHUNK_BYTES
         address = self._scratch.address + self._taken
-        self._taken += aligned(rows * stride)
+        self._taken += aligned(rows * stride, CardBuffer.alignment)
         self.peak = max(self.peak, self._taken)
         return replace(
             self._scratch, address=address, shape=(rows, columns), element=element, stride=stride, dtype=dtype
