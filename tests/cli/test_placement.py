@@ -93,7 +93,8 @@ def test_a_tied_head_runs_on_the_card_while_its_weight_stays_on_the_cpu(nbllm):
     assert with_head["copied_bytes"] > 2 * 261 * 24 * 4 > without["copied_bytes"]
 
 
-def test_optimizer_state_lies_beside_its_weight_unless_offloaded(nbllm):
+def test_optimizer_state_lies_beside_its_weight_unless_offloaded(nbllm, monkeypatch):
+    monkeypatch.setattr("nbllm.backends.cuda.memory.CardBuffer.alignment", 64)  # so the padding is the host's
     beside, offloaded = (plan(nbllm, flags)["buffers"] for flags in ("", "--offload-optimizer"))
     assert beside["CUDA0"]["state"] == offloaded["CPU"]["state"] > 0
     assert "state" not in offloaded["CUDA0"]
