@@ -21,6 +21,8 @@ def private_cache(kind: str) -> Path:
     """A folder that only this user can read, as it holds their text or pickles. It must be writable."""
     folder = cache_folder() / kind
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # it may have been there already, and some file systems have no permissions
+        folder.chmod(0o700)
     # Not tempfile, which on Windows answers a refusal by trying billions of other names.
     trial = folder / f".{secrets.token_hex(8)}"
     trial.touch()

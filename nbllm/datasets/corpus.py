@@ -4,6 +4,7 @@ The file has the tokens, a table of their sequences, a JSON description, its len
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -35,7 +36,10 @@ OnReading: TypeAlias = Callable[[int, int, int], object]
 
 #: A smaller data set is tokenized in about a second.
 LARGE_BYTES = 2**21
+#: The cache holds the user's text, so it keeps little, and not for long.
 CACHED_CORPORA = 8
+CACHED_BYTES = 4 * 2**30
+CACHED_SECONDS = 7 * 24 * 3600
 #: `targets` counts the tokens that train, and `fingerprint` is the same for equal sequences.
 SEQUENCE = np.dtype([(name, "<i8") for name in ("start", "tokens", "targets", "sample", "fingerprint")])
 _ROW, _FOOTER = struct.Struct("<5q"), struct.Struct("<QI")
@@ -151,12 +155,21 @@ def _cache_folder() -> Path | None:
         return None
 
 
-def _prune(folder: Path) -> None:
+def _prune_cache() -> None:
+    """The corpus that was used last stays whatever its size, since a run may be about to read it."""
+    folder = host.cache_folder() / "corpora"
     with suppress(OSError):  # another run may be pruning too
-        by_age = sorted(folder.glob("*.tokens"), key=lambda path: -path.stat().st_mtime)
-        abandoned = [path for path in folder.glob(".*.part") if time.time() - path.stat().st_mtime > 3600]
-        for path in by_age[CACHED_CORPORA:] + abandoned:
+        newest_first = sorted(folder.glob("*.tokens"), key=_age)
+        sizes = itertools.accumulate(path.stat().st_size for path in newest_first)
+        fitting = max(1, sum(size <= CACHED_BYTES for size in sizes))
+        kept = [path for path in newest_first[: min(fitting, CACHED_CORPORA)] if _age(path) < CACHED_SECONDS]
+        abandoned = [path for path in folder.glob(".*.part") if _age(path) > 3600]
+        for path in newest_first[len(kept) :] + abandoned:
             path.unlink()
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def _cached(
@@ -167,7 +180,7 @@ def _cached(
     else:
         with atomic_write(path) as temporary, temporary.open("wb") as new:
             _write(new, files, reader, on_reading)
-        _prune(path.parent)
+        _prune_cache()
     with writing(path), path.open("rb") as file:
         os.utime(path)  # which is why it is not watched as an input is
         return MappedFile(file)
@@ -189,6 +202,7 @@ def load_corpus(
     files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None = None
 ) -> Corpus:
     """Reads every record, so a bad one is found before the long work starts."""
+    _prune_cache()
     corpus = Corpus(name_of(files), _mapped(files, reader, on_reading))
     if not corpus.is_one_text:
         corpus.tally.report(corpus.name, len(corpus.sequences) > 0, reader.settings)

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from nbllm.datasets.files import RECORD_SUFFIXES, some_of, suffix_of
 from nbllm.datasets.folders import SPLITS, choose, reason_to_skip, split_of, walk
 from nbllm.errors import NbllmError
-from nbllm.formats.hub import fetching
+from nbllm.formats.hub import HUB_ID, fetching, may_be_hub_id
 
-_REFERENCE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?", re.ASCII)
+_REFERENCE = re.compile(rf"(?P<repository>{HUB_ID})(?::(?P<split>.+))?", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 
 
@@ -19,11 +19,7 @@ def is_on_hub(source: object) -> bool:
     """A bare OWNER/NAME counts unless it is more likely a slip in a path."""
     if not isinstance(source, str) or os.path.lexists(source):
         return False
-    if source.startswith("hf:"):
-        return True
-    found = _REFERENCE.fullmatch(source)
-    has_suffix = found and re.search(r"\.[A-Za-z]+\d?$", found["repository"])
-    return bool(found) and not has_suffix and not os.path.lexists(source.partition("/")[0])
+    return source.startswith("hf:") or may_be_hub_id(source.partition(":")[0])
 
 
 def _listing(repository: str, offline: bool) -> list[str]:

@@ -4,6 +4,7 @@ The hub's client is slow to import and most runs have no need of it, so each fun
 """
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,9 @@ from nbllm.formats.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 
+HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+#: A version, as in Qwen2.5-0.5B or Mistral-7B-v0.1, has a digit after its dot.
+_EXTENSION = re.compile(r"\.[A-Za-z]+\d?$")
 #: llama.cpp tries these in turn when none is named.
 DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 #: These mark the files that only draft tokens for a model beside them.
@@ -25,6 +29,12 @@ _DRAFT = re.compile("(mtp|eagle3|dflash|dspark)-")
 _DESCRIPTIONS = ["config.json", "tokenizer*.json", "tokenizer.model", "added_tokens.json", "chat_template.*"]
 _DESCRIPTIONS += [GENERATION_FILE]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def may_be_hub_id(name: str) -> bool:
+    """Whether a name that is no file here may be sent to the hub. A mistyped path must stay private."""
+    is_like_a_path = _EXTENSION.search(name) or os.path.lexists(name.partition("/")[0])
+    return bool(re.fullmatch(HUB_ID, name, re.ASCII)) and not is_like_a_path
 
 
 @contextmanager

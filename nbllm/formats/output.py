@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -153,6 +154,11 @@ def _sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _keep_permissions(replaced: Path, new: Path) -> None:
+    with suppress(OSError):  # nothing is replaced, or the file system has no permissions
+        shutil.copymode(replaced, new)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary name to write under. The file takes the name `path` only once it is whole and synced."""
@@ -160,8 +166,11 @@ def atomic_write(path: Path) -> Iterator[Path]:
     temporary = partial_name(target)
     with writing(path):
         try:
+            if target.exists():  # its permissions stay, and until then nobody else may read the new file
+                temporary.touch(stat.S_IRUSR | stat.S_IWUSR)
             yield temporary
             _sync_file(temporary)
+            _keep_permissions(target, temporary)
             custody.require_unchanged()
             temporary.replace(target)
             _sync_folder(target.parent)
@@ -178,6 +187,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with writing(path):
         try:
             temporary.mkdir()
+            _keep_permissions(target, temporary)
             yield temporary
             for file in temporary.iterdir():
                 _sync_file(file)

@@ -60,7 +60,8 @@ def quantize(
 
     def save_imatrix(rounded: Rounded) -> None:
         if data and settings.save_imatrix is not None:
-            names, chunks = [file.name for file in files[0]], -(-rounded.tokens // data.context)
+            names = [Path(file.name).name for file in files[0]]  # the user's folders are private
+            chunks = -(-rounded.tokens // data.context)
             with side_output():
                 write_imatrix(Path(settings.save_imatrix), rounded.importance, names, chunks, data.context)
 

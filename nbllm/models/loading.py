@@ -12,7 +12,7 @@ from nbllm.dtypes import Shape
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import Adapter, adapter_for
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.hub import download_folder, download_gguf
+from nbllm.formats.hub import HUB_ID, download_folder, download_gguf, may_be_hub_id
 from nbllm.formats.model_file import SHARED_GATE, ModelFile
 from nbllm.formats.ollama.dialect import as_in_llama_cpp
 from nbllm.formats.ollama.store import ANOTHER_COPY, PREFIX, find_pulled
@@ -30,8 +30,6 @@ from nbllm.settings.running import ModelSettings, kv_override
 from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
 def _as_read(file: ModelFile) -> ModelFile:
@@ -72,7 +70,7 @@ class _AssumedWeights(Weights):
 
 
 def _gguf_on_hub(name: str, settings: ModelSettings, weights: bool, tokenizes: bool) -> ModelFile:
-    if not (on_hub := re.fullmatch(rf"({_HUB_ID})(?::(.+))?", name)):
+    if not (on_hub := re.fullmatch(rf"({HUB_ID})(?::(.+))?", name)):
         raise NbllmError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {name!r}.")
 
     @_quietly()
@@ -112,13 +110,12 @@ def _find(model: PathLike, settings: ModelSettings, weights: bool, tokenizes: bo
         return _as_read(replace(read_gguf(blob), name=name, serving=serving))
     if name.startswith("hf:"):
         return _gguf_on_hub(name.removeprefix("hf:"), settings, weights, tokenizes)
-    # A mistyped path must not be sent to the hub.
-    if re.fullmatch(_HUB_ID, name) and path.suffix.lower() != ".gguf":
-        if path.parent.is_dir():
-            raise NbllmError(
-                f"{name} does not exist. It is not taken for a hub id, as {path.parent} is a folder here."
-            )
+    if may_be_hub_id(name):
         return _folder_on_hub(name, settings, weights)
+    if re.fullmatch(HUB_ID, name) and path.parent.is_dir() and not path.suffix:
+        raise NbllmError(
+            f"{name} does not exist. It is not taken for a hub id, as {path.parent} is a folder here."
+        )
     raise NbllmError(
         f"{name} does not exist. Give a GGUF file, a Hugging Face folder, or a hub id such as OWNER/NAME."
     )

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -80,6 +81,14 @@ def _expert_tensors(pairs: Pairs, rank: int) -> Iterator[tuple[str, Array]]:
         yield f"{wrapper}.lora_B.weight", b.transpose(1, 2, 0).reshape(b.shape[1], -1)
 
 
+def _public_name(base: ModelFile) -> str | None:
+    """The hub id of a transformers model, or its folder's name without the user's private path."""
+    if not any(path.name == "config.json" for path in base.paths):
+        return None
+    folder = Path(base.name)
+    return folder.resolve().name if folder.is_dir() else base.name
+
+
 def _targets(adapter: Adapter, names: Collection[str], links: dict[str, Link]) -> Entries:
     """By kind and block if that says it exactly, as PEFT finds a mixture's experts in no other way."""
     kinds = {name: link.sources[0].rpartition(".")[2] for name, link in links.items() if link.sources}
@@ -126,7 +135,7 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name if any(x.name == "config.json" for x in base.paths) else None,
+        "base_model_name_or_path": _public_name(base),
         "r": rank,
         "lora_alpha": scale * rank,
         **_targets(adapter, pairs, links),
