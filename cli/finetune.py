@@ -88,4 +88,7 @@ def _summary(result: "nbllm.FinetuneResult") -> list[str]:
     elif result.is_adapter:
         use = ", an adapter: use it with --lora, or fold it in with `nbllm merge --type same -f DATA`."
     wrong = describe_mistakes(result.answers.wrong) if result.answers else []
-    return [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]
+    lines = [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]
+    if result.server_command:
+        lines.append(f"To serve it with the prompt that it was trained on, run: {result.server_command}")
+    return lines

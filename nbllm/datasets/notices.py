@@ -60,6 +60,8 @@ class Tally:
     fields_applied: set[str] = field(default_factory=set)
     field_names: list[str] = field(default_factory=list)
     has_replies: bool = False
+    #: The first two that differ among the conversations. None stands for a conversation that has none.
+    system_prompts: list[str | None] = field(default_factory=list)
     #: The records and texts that have been read, and the numbers of those that gave no sample.
     read: int = 0
     left_out: list[int] = field(default_factory=list)
@@ -69,6 +71,10 @@ class Tally:
             notice = _MORE
         self.notices[notice] += 1
         self.origins.setdefault(notice, origin)
+
+    def note_system_prompt(self, text: str | None) -> None:
+        if len(self.system_prompts) < 2 and text not in self.system_prompts:
+            self.system_prompts.append(text)
 
     def description(self) -> dict[str, Any]:
         notices = [(notice, count, self.origins[notice]) for notice, count in self.notices.items()]

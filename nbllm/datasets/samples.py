@@ -23,6 +23,7 @@ from nbllm.datasets.sequences import ReplyEncoder
 from nbllm.datasets.template import ChatTemplate, Rendered
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile
 from nbllm.settings import TextSettings
 from nbllm.text.pieces import encode_in_pieces
@@ -104,6 +105,8 @@ def _chats(items: list[_Item]) -> list[tuple[_Item, Conversation]]:
 class SampleReader:
     def __init__(self, model: ModelFile, settings: TextSettings, limit: int, today: date) -> None:
         """A conversation is cut to `limit` inputs. `today` is for the templates that print a date."""
+        if settings.system_prompt is None:
+            settings = replace(settings, system_prompt=ChatFormat.of_model(model).system_prompt)
         self.model, self.settings, self.limit = model, settings, limit
         self.tokenizer = Tokenizer(model)
         self.template = ChatTemplate(model, self.tokenizer, settings, today)
@@ -268,6 +271,9 @@ class SampleReader:
                 continue
             tally.kinds[f"{self._kind_name(item.kind)} in {FORMAT_NAMES[layout]}"] += 1
             tally.has_replies |= bool(item.replies)
+            if isinstance(item.content, Conversation):
+                first = item.content.messages[0]
+                tally.note_system_prompt(first["content"] if first["role"] == "system" else None)
             for notice in dict.fromkeys(item.notices):
                 tally.note(notice, item.origin)
             if sequences:

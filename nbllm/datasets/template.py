@@ -15,10 +15,11 @@ from typing import Any, TypeAlias
 from nbllm.datasets.messages import Conversation, Message
 from nbllm.datasets.notices import RecordError
 from nbllm.errors import NbllmError
-from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY
+from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY, ChatFormat, bare_template
 from nbllm.formats.model_file import ModelFile, Serving
 from nbllm.formats.ollama.templates import template_as_served
-from nbllm.settings import ReadingSettings
+from nbllm.formats.template_defaults import SERVER_NAMES, server_variables
+from nbllm.settings import ReadingSettings, TextSettings
 from nbllm.text.reading import LONGEST_RECORD, TextFile
 from nbllm.text.tokenizer import Tokenizer
 
@@ -50,7 +51,13 @@ def given_template(settings: ReadingSettings) -> str | None:
     return source
 
 
+def given_format(settings: TextSettings) -> ChatFormat:
+    return ChatFormat(given_template(settings) or "", settings.system_prompt, settings.chat_template_kwargs)
+
+
 class ChatTemplate:
+    """It is rendered as a server renders it: with the server's variables, and the model's own defaults."""
+
     def __init__(
         self, model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings, today: date
     ) -> None:
@@ -58,19 +65,26 @@ class ChatTemplate:
         self.name = "The model's chat template" if given is None else "The chat template"
         sources = {"default": given}
         if given is None:
-            sources = {"default": model.get(TEMPLATE_KEY, str, "")}
-            sources["tool_use"] = model.get(f"{TEMPLATE_KEY}.tool_use", str, "")
+            sources = {"default": bare_template(model)}
+            sources["tool_use"] = bare_template(model, f"{TEMPLATE_KEY}.tool_use")
         self._model_name, self._is_unknown = model.name, False
         if given is None and model.serving:
             sources["default"] = template_as_served(model, sources["default"] or "")
             self._is_unknown = sources["default"] is None
         serving = model.serving or Serving()
         self._sources = {name: source for name, source in sources.items() if source}
+        tuned = ChatFormat.of_model(model)
+        system = (serving.system or None) if tuned.system_prompt is None else tuned.system_prompt
+        served = {name: each for name, each in server_variables(today).items() if self.mentions(name)}
+        chosen = {**served, **tuned.variables, **settings.chat_template_kwargs}
+        defined = {
+            name: each for name, each in chosen.items() if each is not None or name not in SERVER_NAMES
+        }
         #: Everything that a rendering depends on, beside the conversation.
         self.setup: dict[str, Any] = {
             "templates": self._sources,
-            "opening": (serving.system, serving.messages),
-            "variables": {**tokenizer.named_tokens, "documents": None, **settings.chat_template_kwargs},
+            "opening": (system, serving.messages),
+            "variables": {**tokenizer.named_tokens, "documents": None, **defined},
             "now": (today if "strftime_now" in str(self._sources) else date.min).isoformat(),
         }
         self._worker: subprocess.Popen[str] | None = None
@@ -102,8 +116,8 @@ class ChatTemplate:
 
     def _request(self, conversation: Conversation, cuts: Sequence[Cut]) -> list[Any]:
         messages, tools = conversation.messages, conversation.tools
-        system, opening = self.setup["opening"]  # which Ollama puts before every conversation
-        if system and not (messages and messages[0]["role"] == "system"):
+        system, opening = self.setup["opening"]  # which a server puts before every conversation
+        if system is not None and not (messages and messages[0]["role"] == "system"):
             opening = [{"role": "system", "content": system}, *opening]
         variables = {**conversation.variables, "messages": [*opening, *messages]}
         if tools or not ("tools" in self.setup["variables"] or "tools" in variables):

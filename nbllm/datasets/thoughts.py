@@ -25,10 +25,11 @@ class Block(NamedTuple):
 
 
 _THINK = Block("<think>\n", "\n</think>\n\n")
+_CHANNEL = Block("<|channel>thought\n", "\n<channel|>")
 _BLOCKS = (
     Block("<seed:think>", "</seed:think>\n"),
     _THINK,
-    Block("<|channel>thought\n", "\n<channel|>"),
+    _CHANNEL,
     Block("[THINK]", "[/THINK]"),
     Block("<|START_THINKING|>", "<|END_THINKING|>"),
     Block("<|inner_prefix|>", "<|inner_suffix|>"),
@@ -92,6 +93,11 @@ class Thoughts:
     @property
     def closing_tag(self) -> str:
         return self._block.closing.strip() if self._block else ""
+
+    @property
+    def is_known_to_servers(self) -> bool:
+        """llama-server turns thinking off for a template in which it finds no thought block."""
+        return self._block in (_THINK, _CHANNEL)
 
     def before_block(self, prompt: str) -> str:
         return prompt.removesuffix(self._ending_of(prompt)[0])

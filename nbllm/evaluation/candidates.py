@@ -34,8 +34,8 @@ class Candidate:
 
     @property
     def served(self) -> ModelFile:
-        """With the chat template that its adapters were trained with."""
-        return chat_format_of(self.tuning.adapters).applied_to(self.file)
+        """With the chat template and the defaults that it and its adapters were trained with."""
+        return chat_format_of(self.file, self.tuning.adapters).applied_to(self.file)
 
     @property
     def size_bytes(self) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
@@ -28,6 +29,9 @@ ADAPTER_VERSION = 1
 HALVES = (".lora_a", ".lora_b")
 _ALPHA, _VERSION = "adapter.lora.alpha", "nbllm.adapter.version"
 _SAMPLE, _CHECKSUM = "nbllm.adapter.base_sample", "nbllm.adapter.base_vectors_crc32"
+#: An adapter that trains on keeps the origin of the one that it began as. A model lists those that it holds.
+_ORIGIN = "nbllm.adapter.origin"
+_MERGED = "nbllm.merged_adapters"
 #: By the samples' cosine. Two-bit quantization keeps about 0.95, and unrelated weights give about 0.
 _LEAST_LIKENESS = 0.5
 
@@ -95,6 +99,33 @@ def new_adapter_file(
     return ModelFile("The new adapter", writer.kv_data[0] | settings, tensors)
 
 
+def _origin(file: ModelFile) -> str:
+    """One that has not trained on is known by its values, in a form that a change of their type keeps."""
+    if origin := file.get(_ORIGIN, str, ""):
+        return origin
+    name = min(name for name in file.tensors if name.endswith(HALVES[1]))
+    signs = np.signbit(next(file.tensors[name].float_pieces()))
+    return hashlib.sha256(name.encode() + np.packbits(signs).tobytes()).hexdigest()[:16]
+
+
+def trained_on(file: ModelFile) -> ModelFile:
+    """An existing adapter's file, marked so that what it becomes is known to contain it."""
+    origin = gguf.GGUFValue(_origin(file), gguf.GGUFValueType.STRING)
+    return replace(file, metadata=file.metadata | {_ORIGIN: origin})
+
+
+def _merged_origins(model: ModelFile) -> list[str]:
+    return model.get(_MERGED, str, "").split()
+
+
+def with_merged(model: ModelFile, adapters: Iterable[Adapter]) -> ModelFile:
+    """Notes in its metadata that it is to hold these adapters."""
+    origins = " ".join([*_merged_origins(model), *(_origin(each.file) for each in adapters)])
+    return replace(
+        model, metadata=model.metadata | {_MERGED: gguf.GGUFValue(origins, gguf.GGUFValueType.STRING)}
+    )
+
+
 def _check_kind(file: ModelFile) -> None:
     if file.get("general.type", str, "model") != "adapter":
         raise file.error("this is not an adapter. A whole model goes after -m, and its adapter after --lora.")
@@ -157,6 +188,11 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
     hint = f" It names its base as {made_for!r}." if made_for else ""
     if problem := _mismatch(file, base, names):
         raise file.error(f"this adapter is for another model than {base.name}: {problem}.{hint}")
+    if strength > 0 and _merged_origins(base) and _origin(file) in _merged_origins(base):
+        raise file.error(
+            f"{base.name} already has this adapter merged in, or an earlier or later round of it, so that "
+            "tuning would apply twice. Give the base that the adapter was trained on with -m."
+        )
     for name in names:
         if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or name.endswith(CONVOLUTIONS):
             raise file.error(f"it changes {name}, to which llama.cpp applies no adapter.")

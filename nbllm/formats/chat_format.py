@@ -1,15 +1,21 @@
 """How a tuned model expects to be prompted and stopped. It travels in a model's or an adapter's metadata."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import gguf
 
 from nbllm.formats.model_file import ModelFile
+from nbllm.formats.template_defaults import with_defaults, without_defaults
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 UNTRAINED_KEY = "nbllm.chat.untrained_end_ids"
-_SYSTEM_KEY, _END_IDS_KEY = "nbllm.chat.system_prompt", "nbllm.chat.end_ids"
+_END_IDS_KEY = "nbllm.chat.end_ids"
+_SYSTEM_KEY = "nbllm.chat.system_prompt"
+_VARIABLES_KEY = "nbllm.chat.variables"
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -20,41 +26,79 @@ CHATML = (
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """Only what differs from the base model is filled in."""
-
+    #: Empty if it is the model's own.
     template: str = ""
-    system_prompt: str = ""
+    #: For a chat that has none.
+    system_prompt: str | None = None
+    #: Those of the template.
+    variables: Mapping[str, Any] = field(default_factory=dict)
     #: The tokens that end a reply under that template, for an adapter that is exported without its base.
     end_ids: tuple[int, ...] = ()
     #: End markers that training avoided. Training every weight moves them, so they cannot be found again.
     untrained_end_ids: tuple[int, ...] = ()
 
     @classmethod
-    def of_adapters(cls, adapters: Iterable[ModelFile]) -> "ChatFormat":
+    def of_model(cls, file: ModelFile) -> "ChatFormat":
+        """The defaults that an earlier tuning left in it."""
+        system_prompt = file.get(_SYSTEM_KEY, str) if _SYSTEM_KEY in file.metadata else None
+        return cls(system_prompt=system_prompt, variables=_variables(file))
+
+    def with_adapters(self, adapters: Iterable[ModelFile]) -> "ChatFormat":
         """Where they disagree, the last one counts."""
-        chat = cls()
+        chat = self
         for file in adapters:
-            texts = [file.get(key, str, "") for key in (TEMPLATE_KEY, _SYSTEM_KEY)]
-            ids = [_ids(file, key) for key in (_END_IDS_KEY, UNTRAINED_KEY)]
-            chat = chat.updated(cls(texts[0], texts[1], ids[0], ids[1]))
+            theirs = replace(
+                self.of_model(file),
+                template=bare_template(file),
+                end_ids=_ids(file, _END_IDS_KEY),
+                untrained_end_ids=_ids(file, UNTRAINED_KEY),
+            )
+            chat = chat.updated(theirs)
         return chat
 
     def updated(self, newer: "ChatFormat") -> "ChatFormat":
-        return replace(self, **{x.name: value for x in fields(newer) if (value := getattr(newer, x.name))})
+        return ChatFormat(
+            template=newer.template or self.template,
+            system_prompt=self.system_prompt if newer.system_prompt is None else newer.system_prompt,
+            variables={**self.variables, **newer.variables},
+            end_ids=newer.end_ids or self.end_ids,
+            untrained_end_ids=newer.untrained_end_ids or self.untrained_end_ids,
+        )
 
     def applied_to(self, file: ModelFile) -> ModelFile:
-        """Served with any other template, the model would not see what it was trained on."""
-        writer, kept, serving = gguf.GGUFWriter(None, file.architecture), file.metadata, file.serving
+        """A server then prompts the model as training did. These defaults replace any that it has."""
+        writer = gguf.GGUFWriter(None, file.architecture)
         writer.add_string(TEMPLATE_KEY, self.template)  # the writer leaves out what is empty
-        writer.add_string(_SYSTEM_KEY, self.system_prompt)
+        writer.add_string(_VARIABLES_KEY, json.dumps(self.variables, default=str) if self.variables else "")
         writer.add_array(_END_IDS_KEY, list(self.end_ids))
         writer.add_array(UNTRAINED_KEY, list(self.untrained_end_ids))
+        if self.system_prompt is not None:
+            writer.add_key_value(_SYSTEM_KEY, self.system_prompt, gguf.GGUFValueType.STRING)
         added = {key: each for key, each in writer.kv_data[0].items() if key != "general.architecture"}
-        if self.template:
-            kept = {key: each for key, each in kept.items() if not key.startswith(TEMPLATE_KEY)}
-            serving = serving and replace(serving, template=None)
-        return replace(file, metadata=kept | added, serving=serving)
+
+        replaced = (_SYSTEM_KEY, _VARIABLES_KEY, *([TEMPLATE_KEY] if self.template else []))
+        metadata = {key: each for key, each in file.metadata.items() if not key.startswith(replaced)} | added
+        variables = json.loads(json.dumps(self.variables, default=str))
+        for key, each in metadata.items():
+            if key.startswith(TEMPLATE_KEY) and isinstance(each.value, str) and each.value:
+                bare = self.template or bare_template(file, key)
+                metadata[key] = replace(each, value=with_defaults(bare, self.system_prompt, variables))
+        serving = replace(file.serving, template=None) if file.serving and self.template else file.serving
+        return replace(file, metadata=metadata, serving=serving)
+
+
+def bare_template(file: ModelFile, key: str = TEMPLATE_KEY) -> str:
+    """Without the defaults that the file also has keys for. An export and an import leave it no such keys."""
+    template = file.get(key, str, "")
+    return template if ChatFormat.of_model(file) == ChatFormat() else without_defaults(template)
 
 
 def _ids(file: ModelFile, key: str) -> tuple[int, ...]:
     return tuple(file.get_list(key, int)) if key in file.metadata else ()
+
+
+def _variables(file: ModelFile) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(variables := json.loads(file.get(_VARIABLES_KEY, str, "{}")), dict):
+            return variables
+    raise file.error(f"its {_VARIABLES_KEY} is not a JSON object.")

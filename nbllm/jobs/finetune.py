@@ -13,15 +13,13 @@ from typing import Any
 from nbllm import cluster, custody
 from nbllm.datasets.samples import begins_with_pair
 from nbllm.datasets.sources import listed
-from nbllm.datasets.template import given_template
+from nbllm.datasets.template import given_format
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.teacher import Teacher, open_teacher
-from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
-from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
@@ -43,8 +41,9 @@ from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.logs import check_tensorboard
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.outputs import Outputs, choose_outputs
+from nbllm.training.outputs import Outputs, choose_outputs, with_chat_format
 from nbllm.training.plan import plan_training
+from nbllm.training.prompting import chat_format_for
 from nbllm.training.run import let_go, train
 from nbllm.training.selection import announce, choose_weights, uses_lora
 from nbllm.training.step import Step
@@ -104,7 +103,7 @@ def open_run(
     ranks.on_first(lambda: check_tensorboard(given, model))
     if given.checkpoint_dir:
         refuse_ollamas_folder(Path(given.checkpoint_dir), [model])
-    chat = ChatFormat(given_template(given) or "", given.system_prompt or "")
+    chat = given_format(given)
 
     with ExitStack() as stack:
         files = open_files(text, given, stack)
@@ -119,17 +118,17 @@ def open_run(
             teacher = Teacher(open_teacher(settings.teacher, file, settings), *teaching)
             paths += teacher.model.paths
         weights = choose_weights(file, settings)
-        chat = chat_format_of(weights.tuning.adapters).updated(chat)
-        outputs = choose_outputs(file, output, chat, settings, paths)
+        outputs = choose_outputs(file, output, settings, paths)
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
         weights = as_when_saved(weights, resumed)
         if given.learning_rate is None and weights.tuning.adapters and _began_at_wide_rate(resumed):
             settings = replace(settings, learning_rate=WIDE_LORA_RATE)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
+        chat = chat_format_for(weights, chat, files[0], settings, resumed)
         inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress, teacher)
         inputs = replace(inputs, model_source=os.fspath(model))
-        outputs = replace(outputs, chat=inputs.chat)
+        outputs = with_chat_format(outputs, inputs, paths)
 
     ranks.require_same(lambda: inputs.identity["contents"] | inputs.identity["settings"])
     if resumed:

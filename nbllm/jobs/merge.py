@@ -6,14 +6,13 @@ import os
 import statistics
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from nbllm import custody
 from nbllm.datasets.sources import listed, opened_with_held_out
-from nbllm.datasets.template import given_template
+from nbllm.datasets.template import given_format
 from nbllm.errors import NbllmError, SettingError
-from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.ollama.modelfile import write_modelfile
@@ -51,18 +50,19 @@ def merge(
     outputs, sources = [output, settings.modelfile, settings.log], [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
     check_tensorboard(settings, model)
-    given = ChatFormat(given_template(settings) or "", settings.system_prompt or "")
+    given = given_format(settings)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         file = open_model(model, settings)
         if not (adapters := open_adapters(file, lora)):
             raise NbllmError("There is no adapter to merge. Give one with --lora.")
         inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
         claim_outputs(outputs, inputs + [each.path for group in files for each in group])
-        chat = chat_format_of(adapters).updated(given)
-        modelfile = None if settings.modelfile is None else Path(settings.modelfile)
-        for_ollama = modelfile_for(file, chat, Path(output), modelfile) if modelfile else ""
-        base, reading = chat.applied_to(file), replace(settings, system_prompt=chat.system_prompt or None)
-        data = read_rounding_data(base, files, reading, on_progress) if files[0] else None
+        chat = chat_format_of(file, adapters).updated(given)
+        base = with_merged(chat.applied_to(file), adapters)
+        data = read_rounding_data(base, files, settings, on_progress) if files[0] else None
+    modelfile = None if settings.modelfile is None else Path(settings.modelfile)
+    context = data.context if data else 0
+    for_ollama = modelfile_for(file, chat, context, Path(output), modelfile) if modelfile else ""
     note_other_parts(file)
 
     tuned = merged_tensors(base, adapters)

@@ -57,8 +57,8 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
     return StoredTensor.streamed(weight.shape, DType.F32, stream)
 
 
-def chat_format_of(adapters: Sequence[Adapter]) -> ChatFormat:
-    return ChatFormat.of_adapters(adapter.file for adapter in adapters)
+def chat_format_of(model: ModelFile, adapters: Sequence[Adapter]) -> ChatFormat:
+    return ChatFormat.of_model(model).with_adapters(adapter.file for adapter in adapters)
 
 
 def merged_tensors(base: ModelFile, adapters: Sequence[Adapter]) -> dict[str, StoredTensor]:

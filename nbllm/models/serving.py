@@ -1,6 +1,7 @@
 """Tells Ollama to prompt and stop a tuned model as it was trained."""
 
 import logging
+import re
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import date
@@ -9,49 +10,94 @@ from pathlib import Path
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.probes import ANSWER, QUESTION
 from nbllm.datasets.template import ChatTemplate
-from nbllm.errors import NbllmError
-from nbllm.formats.chat_format import CHATML, ChatFormat
+from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile, Serving
 from nbllm.formats.ollama.modelfile import modelfile_text
-from nbllm.formats.ollama.templates import GO_CHATML
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+#: Ollama's context, unless a Modelfile or a large card gives it more.
+DEFAULT_CONTEXT = 4096
 
-def _stop_strings(model: ModelFile) -> list[str]:
-    tokenizer = Tokenizer(model)
+
+def _stop_strings(tokenizer: Tokenizer) -> list[str]:
     stops = (tokenizer.spell(each).decode(errors="ignore") for each in sorted(tokenizer.end_ids))
     return list(filter(None, stops))
 
 
-def _default_system_prompt(model: ModelFile) -> str | None:
+def _default_system_prompt(template: ChatTemplate) -> str | None:
     """What the Jinja template adds to a chat that has none. Training saw it, and Ollama would not add it."""
-    with (
-        suppress(NbllmError, RecordError),
-        closing(ChatTemplate(model, Tokenizer(model), ReadingSettings(), date.today())) as template,
-    ):
-        if template.exists:
-            bare = template.render([QUESTION], prompt=True)
-            probed = template.render([{"role": "system", "content": ANSWER}, QUESTION], prompt=True)
-            before, found, after = probed.partition(ANSWER)
-            if found and bare.startswith(before) and bare[len(before) :].endswith(after):
-                return bare[len(before) :].removesuffix(after) or None
+    with suppress(RecordError):
+        bare = template.render([QUESTION], prompt=True)
+        probed = template.render([{"role": "system", "content": ANSWER}, QUESTION], prompt=True)
+        before, found, after = probed.partition(ANSWER)
+        if found and bare.startswith(before) and bare[len(before) :].endswith(after):
+            return bare[len(before) :].removesuffix(after) or None
     return None
 
 
-def modelfile_for(base: ModelFile, chat: ChatFormat, result: Path, modelfile: Path) -> str:
-    """Its text. Making it before the work finds what a Modelfile cannot say."""
-    serving = base.serving or Serving(parameters={"stop": _stop_strings(base)})
-    if chat.template == CHATML:
+def _around_turns(template: ChatTemplate, *roles: str) -> list[str]:
+    """The texts before, between and after the turns of such a prompt. There are none if it is refused."""
+    with suppress(RecordError):
+        prompt = template.render([{"role": role, "content": ANSWER} for role in roles], prompt=True)
+        if prompt.count(ANSWER) == len(roles):
+            return prompt.split(ANSWER)
+    return []
+
+
+def _go_template(template: ChatTemplate, bos: str) -> str | None:
+    """The same format for plain turns, in Ollama's language. None if its turns depend on their place."""
+    longest = _around_turns(template, "user", "assistant", "user", "assistant", "user")
+    if not longest:
+        return None
+    opening, before_reply, after_reply, *_, ending = longest
+    if longest[1:-1] != [before_reply, after_reply] * 2 or _around_turns(template, "user") != [
+        opening,
+        ending,
+    ]:
+        return None
+
+    def text(piece: str) -> str:
+        return re.sub(r"\{(?=\{|\Z)", '{{ "{" }}', piece)
+
+    start = text(opening.removeprefix(bos))
+    if with_system := _around_turns(template, "system", "user"):
+        before, after, _ = with_system
+        system = text(before.removeprefix(bos)) + "{{ .System }}" + text(after)
+        start = "{{ if .System }}" + system + "{{ else }}" + start + "{{ end }}"
+    reply = text(before_reply) + "{{ .Content }}" + text(after_reply)
+    turns = '{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}' + reply + "{{ end }}"
+    return start + "{{ range .Messages }}" + turns + "{{ end }}" + text(ending)
+
+
+def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving:
+    bos = "" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos]  # which Ollama adds itself
+    if go := _go_template(template, bos):
         named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
-        serving = replace(serving, template=GO_CHATML, named=named)
-    elif chat.template and base.serving:
-        log.warning("The Modelfile keeps Ollama's chat format. See that it matches --chat-template.")
-    elif chat.template:
-        log.warning(
-            "Ollama knows only the common Jinja templates. For another, add a TEMPLATE to the Modelfile."
-        )
-    system = chat.system_prompt or serving.system or _default_system_prompt(chat.applied_to(base))
-    return modelfile_text(modelfile, result, replace(serving, system=system))
+        return replace(serving, template=go, named=named)
+    log.warning(
+        "This chat template has no equal in Ollama's template language, so Ollama will choose the format "
+        "itself. llama-server runs the model as it was trained."
+    )
+    return serving
+
+
+def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path, modelfile: Path) -> str:
+    """Its text. Making it before the work finds what a Modelfile cannot say."""
+    tokenizer = Tokenizer(base)
+    serving = base.serving or Serving(parameters={"stop": _stop_strings(tokenizer)})
+    # The Modelfile has lines of its own for the turns that open a chat.
+    bare = replace(chat, system_prompt=None).applied_to(base)
+    bare = replace(bare, serving=bare.serving and replace(bare.serving, system=None, messages=[]))
+    system = chat.system_prompt or serving.system
+    with closing(ChatTemplate(bare, tokenizer, ReadingSettings(), date.today())) as template:
+        if template.source and (base.serving is None or chat.template or chat.variables):
+            serving = _with_own_format(serving, template, tokenizer)
+        elif template.source:
+            system = system or _default_system_prompt(template)
+    parameters = serving.parameters
+    if context > parameters.get("num_ctx", DEFAULT_CONTEXT):
+        parameters = parameters | {"num_ctx": context}
+    return modelfile_text(modelfile, result, replace(serving, system=system, parameters=parameters))

@@ -15,7 +15,7 @@ from nbllm.summary.verdict import Judgement
 from nbllm.summary.written_model import describe_size
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
-from nbllm.training.outputs import Outputs
+from nbllm.training.outputs import Outputs, server_command
 from nbllm.training.step import Step
 
 
@@ -75,6 +75,8 @@ class FinetuneResult:
     #: Of the merged file, or of a result with a quantized `out_type`: `merge`'s gain_kept and answers.
     merged_gain_kept: float | None = None
     merged_answers: KeptAnswers | None = None
+    #: For an adapter that was trained with another system prompt, template or variables than its base has.
+    server_command: str | None = None
 
 
 def result_of(
@@ -94,6 +96,7 @@ def result_of(
         **vars(replace(judgement, findings=findings)),
         merged_gain_kept=one_file.gain_kept if one_file else None,
         merged_answers=one_file.answers if one_file else None,
+        server_command=None if status == "cancelled" else server_command(inputs.model, outputs),
         status=status,
         output=None if status == "cancelled" else str(outputs.result),
         is_adapter=bool(inputs.weights.tuning.adapters),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate
+from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
@@ -108,7 +109,9 @@ def write_one_file(
     """From what the run has left on disk. None if it asked for neither --merged nor a quantized type."""
     base = outputs.chat.applied_to(inputs.model)
     if outputs.merged:
-        tuned = merged_tensors(base, [open_adapter(inputs.model, outputs.result)])
+        adapters = [open_adapter(inputs.model, outputs.result)]
+        base = with_merged(base, adapters)
+        tuned = merged_tensors(base, adapters)
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
         way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
         merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)

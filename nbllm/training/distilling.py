@@ -124,7 +124,9 @@ class Distillation:
         self._settings = _run_settings(task, teacher, given)
         self._teacher = Teacher(teacher, given.distill_temp, weight=1.0)
         self._store = CheckpointStore(output, self._settings)
-        self._outputs = Outputs(output, SAME, ChatFormat(), None, None, None, "", self._store)
+        self._outputs = Outputs(
+            output, SAME, ChatFormat.of_model(task.plain), None, None, None, "", self._store
+        )
         self._resumed = self._store.open(given.resume)
         #: The held-out windows that the run had time for.
         self.held_out: Windows = data.held_out
@@ -152,7 +154,7 @@ class Distillation:
             examples=[],
             settings=settings,
             sources=[],
-            chat=ChatFormat(),
+            chat=self._outputs.chat,
             cpu_products=cpu_products(weights, settings, resumed),
             today=date.today(),
             resumed=resumed,

@@ -34,10 +34,11 @@ from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
-from nbllm.training.checkpoints.rereading import is_of_earlier_reading, with_data_as_read_now
+from nbllm.training.checkpoints.rereading import is_of_first_reading, with_data_as_read_now
 from nbllm.training.data import TrainingData
 from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
 from nbllm.training.optimizers.base import optimizer_class
+from nbllm.training.prompting import as_trained
 from nbllm.training.replay import replayed
 
 log = logging.getLogger(__name__)
@@ -199,11 +200,12 @@ def read_inputs(
 ) -> Inputs:
     """`files` are as `open_files` gives them."""
     today = date.fromisoformat(resumed["date"]) if resumed else cluster.current().agreed(date.today())
-    if settings.context is None and is_of_earlier_reading(resumed):  # the longest sample may have changed
+    if settings.context is None and is_of_first_reading(resumed):  # the longest sample may have changed
         settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
     model = chat.applied_to(weights.model)
     corpora, reader, context = prepare_data(model, files, settings, on_progress, today, only_scored=WATCHED)
     tokenizer = reader.tokenizer
+    chat = as_trained(chat, reader, corpora[0].tally)
     remaining = iter(corpora[1:])
     held_out, watched = (next(remaining) if each else None for each in files[1:3])
     mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
@@ -213,7 +215,16 @@ def read_inputs(
     replay = None
     if settings.replay:
         base = base_of(weights.model, settings)
-        replay = replayed(base, reader, settings, len(corpora[0]), context, today, resumed)
+        replay = replayed(
+            base,
+            chat.applied_to(weights.model),
+            tokenizer,
+            settings,
+            len(corpora[0]),
+            context,
+            today,
+            resumed,
+        )
     data: TrainingData
     if settings.learns_from_feedback:
         data = _feedback_data((corpora[0], held_out, watched), files, reader, context, settings, resumed)

@@ -8,20 +8,23 @@ from pathlib import Path
 
 from nbllm import cluster
 from nbllm.dtypes import dtype_named
-from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.adapter import trained_on
+from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
-from nbllm.formats.output import claim_outputs, unused_name
+from nbllm.formats.output import atomic_write, claim_outputs, unused_name
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.parametrization import Reader
 from nbllm.models.serving import modelfile_for
 from nbllm.models.weights import Weights
+from nbllm.printing import shell_words
 from nbllm.settings import FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
 from nbllm.settings.writing import QUANTIZED_TYPES
 from nbllm.training.checkpoints.store import CheckpointStore, first_values
+from nbllm.training.inputs import Inputs
 from nbllm.training.selection import uses_lora
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,8 @@ class Outputs:
     modelfile: Path | None
     modelfile_text: str
     checkpoints: CheckpointStore
+    #: The chat template that an adapter needs, since llama.cpp reads none from an adapter.
+    template: Path | None = None
 
 
 def _default_result(lora: bool, settings: FinetuneSettings) -> Path:
@@ -53,7 +58,6 @@ def _default_result(lora: bool, settings: FinetuneSettings) -> Path:
 def choose_outputs(
     model: ModelFile,
     output: PathLike | None,
-    chat: ChatFormat,
     settings: FinetuneSettings,
     inputs: Sequence[object],
 ) -> Outputs:
@@ -70,19 +74,43 @@ def choose_outputs(
         unrounded = result.with_name(f"{result.stem[:40]}-unrounded-{secrets.token_hex(2)}.gguf")
     paths = [result, merged, settings.log, settings.report, modelfile]
     ranks.on_first(lambda: claim_outputs(paths, inputs))
-    text = modelfile_for(model, chat, merged or result, modelfile) if modelfile else ""
     if merged or not lora:
         note_other_parts(model)
     if (merged or unrounded) and settings.max_time is not None:
         log.info("--max-time covers the training. Rounding the result into one file takes more time.")
     store = CheckpointStore(result, settings)
-    return Outputs(result, settings.out_type, chat, merged, unrounded, modelfile, text, store)
+    return Outputs(result, settings.out_type, ChatFormat(), merged, unrounded, modelfile, "", store)
+
+
+def with_chat_format(outputs: Outputs, inputs: Inputs, paths: Sequence[object]) -> Outputs:
+    """Adds what a server must be told, once the data has settled it. `paths` are the run's inputs."""
+    model = inputs.model
+    outputs = replace(outputs, chat=inputs.chat)
+    if outputs.modelfile:
+        served = outputs.merged or outputs.result
+        text = modelfile_for(model, inputs.chat, inputs.data.context, served, outputs.modelfile)
+        return replace(outputs, modelfile_text=text)
+    own, tuned = (each.get(TEMPLATE_KEY, str, "") for each in (model, inputs.chat.applied_to(model)))
+    if inputs.weights.tuning.adapters and not outputs.merged and tuned != own:
+        template = outputs.result.with_name(f"{outputs.result.name}.jinja")
+        cluster.current().on_first(lambda: claim_outputs([template], paths))
+        return replace(outputs, template=template)
+    return outputs
+
+
+def server_command(model: ModelFile, outputs: Outputs) -> str | None:
+    """For an adapter that needs its template. None too if the base is no GGUF."""
+    if outputs.template is None or model.paths[0].suffix in (".json", ".safetensors"):
+        return None
+    files = "-m", model.paths[0], "--lora", outputs.result, "--chat-template-file", outputs.template
+    return shell_words(["llama-server", *map(str, files)])
 
 
 def _result(weights: Weights, outputs: Outputs, read: Reader, file_type: str | None) -> ModelFile:
     file_type, trained = file_type or weights.tuning.dtype.name.lower(), weights.export(read)
     if weights.tuning.adapters:
         adapter = weights.tuning.adapters[0].file
+        adapter = trained_on(adapter) if adapter.paths else adapter
         typed = {name: tensor.as_type(dtype_named(file_type)) for name, tensor in trained.items()}
         return outputs.chat.applied_to(replace(adapter, tensors=adapter.tensors | typed))
     return outputs.chat.applied_to(with_tensors(weights.model, trained, file_type))
@@ -109,10 +137,8 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: boo
         )
     if outputs.out_type and not weights.tuning.adapters:
         note_larger_tensors(result, outputs.out_type)
-    if outputs.chat.template and weights.tuning.adapters:
-        log.warning(
-            "The adapter holds its chat template, which nbllm uses and `nbllm merge` writes into the model. "
-            "With --lora, llama.cpp does not read it, so give it the same --chat-template."
-        )
-    elif outputs.chat.template:
+    if outputs.template:
+        with atomic_write(outputs.template) as temporary:
+            temporary.write_bytes(outputs.chat.applied_to(weights.model).get(TEMPLATE_KEY, str).encode())
+    elif outputs.chat.template and not weights.tuning.adapters:
         log.info("The model's chat template is now the one that it was trained with.")

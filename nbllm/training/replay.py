@@ -7,12 +7,13 @@ from datetime import date
 from typing import Any
 
 from nbllm import cluster
-from nbllm.datasets.samples import SampleReader
 from nbllm.errors import SettingError
 from nbllm.evaluation.candidates import Candidate
+from nbllm.formats.model_file import ModelFile
 from nbllm.generation.answering import write_replies
 from nbllm.generation.general import Exchanges, general_prompts
 from nbllm.settings import FinetuneSettings
+from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,8 @@ REPLY_TOKENS = 32
 
 def replayed(
     base: Candidate,
-    reader: SampleReader,
+    served: ModelFile,
+    tokenizer: Tokenizer,
     settings: FinetuneSettings,
     own_tokens: int,
     context: int,
@@ -32,7 +34,7 @@ def replayed(
     """A resumed run takes them from its checkpoint, as another processor might write others."""
     if resumed.get("replay"):
         return Exchanges(resumed["replay"])
-    prompts = general_prompts("replay", reader.model, reader.tokenizer, settings, today).values()
+    prompts = general_prompts("replay", served, tokenizer, settings, today).values()
     if not prompts:
         raise SettingError("replay", "needs a chat model, and this one has no chat template")
     fitting = [prompt for prompt in prompts if len(prompt) + REPLY_TOKENS <= context]
@@ -42,6 +44,6 @@ def replayed(
     fitting = fitting[: math.ceil(wanted_tokens / len(fitting[0]))]
     log.info("Writing the model's own replies to %d general prompts, for --replay.", len(fitting))
     replies = cluster.current().on_first(
-        lambda: write_replies(base, fitting, REPLY_TOKENS, reader.tokenizer, settings)
+        lambda: write_replies(base, fitting, REPLY_TOKENS, tokenizer, settings)
     )
     return Exchanges(list(zip(fitting, replies, strict=True)))

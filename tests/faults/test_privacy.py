@@ -70,7 +70,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, name, pla
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()
     given = {"model": TINY, "data": HARBOUR, place: name}
-    with pytest.raises(nbllm.NbllmError, match="does not exist|Cannot read"):
+    with pytest.raises(nbllm.NbllmError, match=r"does not exist|Cannot read"):
         nbllm.perplexity(given.pop("model"), given.pop("data"), nbllm.PerplexitySettings(**given))
     assert sent == []
 

@@ -2,12 +2,7 @@
 
 import io
 import json
-import os
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 from contextlib import closing
 from datetime import date
 
@@ -22,7 +17,7 @@ from nbllm.text.tokenizer import Tokenizer
 from tests.models.running import Passes
 from tests.peers.families import edit_experts, edit_json, pack_experts, save_model
 from tests.peers.tools import llama_perplexity
-from tests.support import HARBOUR, SMALL, chat, relative_error, run
+from tests.support import HARBOUR, SMALL, chat, relative_error
 
 PROMPT = "The keeper climbed the stairs and lit the lamp"
 #: Ollama's converter knows each family by the class that also has vision.
@@ -34,43 +29,6 @@ CLASSES = {
 }
 #: It counts on these keys of the released models, which transformers no longer writes.
 OLDER_KEYS = {"global_head_dim": 32, "full_attention_interval": 3}
-
-
-class Server:
-    def __init__(self, folder, port):
-        self.address, self.store = f"127.0.0.1:{port}", str(folder / "models")
-        own = {"OLLAMA_HOST": self.address, "OLLAMA_MODELS": self.store, "OLLAMA_NO_CLOUD": "1"}
-        self.environment = os.environ | own | {"HOME": str(folder)}
-
-    def create(self, name, modelfile):
-        run("ollama", "create", name, "-f", modelfile, env=self.environment)
-
-    def ask(self, what, **request):
-        body = json.dumps(request | {"stream": False}).encode()
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.address}/api/{what}", body) as answer:
-            return json.load(answer)
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    if not shutil.which("ollama"):
-        pytest.skip("ollama is not on the PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        server = Server(folder := tmp_path_factory.mktemp("ollama"), free.getsockname()[1])
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(["ollama", "serve"], env=server.environment, stdout=log, stderr=log) as process,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setenv("OLLAMA_MODELS", server.store)
-        try:
-            while "Listening" not in (folder / "log").read_text():
-                assert process.poll() is None, (folder / "log").read_text()
-                time.sleep(0.1)
-            yield server
-        finally:
-            process.terminate()
 
 
 def as_released(folder, family):

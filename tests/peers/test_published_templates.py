@@ -23,7 +23,11 @@ FAMILIES = {
 
 
 def chat_model(tmp_path, name):
-    template, markers = FAMILIES[name][0], FAMILIES[name][1].split()
+    return model_with(tmp_path, name, *FAMILIES[name])
+
+
+def model_with(tmp_path, name, template, spellings):
+    markers = spellings.split()
     # A window of 7 would hide the question from half of the blocks, and a cap of 4 keep the logits flat.
     wider = {"attention.sliding_window": 64} if name in ("gpt-oss", "gemma2") else {}
     wider |= {"final_logit_softcapping": 30.0} if name == "gemma2" else {}

@@ -87,11 +87,10 @@ def llama_server(*flags):
         port = free.getsockname()[1]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(**request):
-        with direct.open(
-            f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(request).encode()
-        ) as answer:
-            return json.load(answer)["choices"][0]
+    def ask(what="v1/chat/completions", **request):
+        with direct.open(f"http://127.0.0.1:{port}/{what}", json.dumps(request).encode()) as answer:
+            result = json.load(answer)
+        return result["choices"][0] if "choices" in result else result
 
     command = [llama_program("llama-server"), "--port", port, "-c", 512, "--jinja", *flags]
     with subprocess.Popen(
@@ -102,7 +101,7 @@ def llama_server(*flags):
                 assert process.poll() is None
                 with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
                     break
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield ask
         finally:
             process.terminate()

@@ -7,9 +7,6 @@ import re
 
 from nbllm.formats.model_file import PER_LAYER_EMBEDDING, ModelFile
 
-GO_CHATML = (
-    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
-)
 _PLAIN_ONLY = (
     "{% if tools or messages | selectattr('tool_calls') | list"
     " or messages | selectattr('role', 'eq', 'tool') | list %}"
@@ -22,8 +19,11 @@ _GEMMA3 = (
     "{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
 )
 _GEMMA4 = (
-    "{{ bos_token }}{% for message in messages %}"
+    "{{ bos_token }}{% set think = '<|think|>\\n' if enable_thinking else '' %}"
+    "{{ '<|turn>system\\n' + think + '<turn|>\\n' if think and messages[0].role != 'system' }}"
+    "{% for message in messages %}"
     "{{ '<|turn>' + ('model' if message.role == 'assistant' else message.role) + '\\n' }}"
+    "{{ think if loop.first and message.role == 'system' }}"
     "{{ message.content | trim + '<turn|>\\n' }}{% endfor %}"
     "{{ '<|turn>model\\n' if add_generation_prompt }}"
 )
@@ -47,7 +47,9 @@ def template_as_served(model: ModelFile, own: str) -> str | None:
     if renderer:  # "gemma4" stands for another format in the large models, which have no such embedding
         has_embedding = PER_LAYER_EMBEDDING in model.tensors
         is_small = renderer == "gemma4-small" or (renderer == "gemma4" and has_embedding)
-        return _PLAIN_ONLY + _GEMMA4 if is_small else None
+        # Without a parser for its thoughts, Ollama does not let a model think.
+        never_thinks = "" if "parser" in model.serving.named else "{% set enable_thinking = false %}"
+        return _PLAIN_ONLY + never_thinks + _GEMMA4 if is_small else None
     if model.architecture == "gemma3" and _markers(go) == {"<start_of_turn>"}:
         return _PLAIN_ONLY + _GEMMA3
     return "" if re.fullmatch(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*", go) else None

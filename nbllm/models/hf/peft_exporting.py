@@ -149,7 +149,7 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
         halves |= {name.replace("model.", "model.language_model.", 1): x for name, x in halves.items()}
         config["exclude_modules"] = rf".*\b({'|'.join(map(re.escape, other_parts(base)))}).*"
     tensors = {f"base_model.model.{name}": StoredTensor.of(x).as_type(dtype) for name, x in halves.items()}
-    files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat.of_adapters([adapter.file])
+    files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat().with_adapters([adapter.file])
     if chat.template:
         files[TEMPLATE_FILE] = chat.template.encode()
     if chat.end_ids:

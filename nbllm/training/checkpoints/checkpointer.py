@@ -13,7 +13,7 @@ from nbllm.planning.budget import Plan
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.stepping import Interval
-from nbllm.training.checkpoints.rereading import READING_VERSION
+from nbllm.training.checkpoints.rereading import reading_of_run
 from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.feedback_data import PreferenceData
 from nbllm.training.history import History
@@ -121,7 +121,7 @@ class Checkpointer:
             "recompute": self._step.recompute,
             "threads": self._threads,
             "cpu_products": self._inputs.cpu_products,
-            "reading": READING_VERSION,
+            "reading": reading_of_run(self._inputs.resumed),
             "keeps_signs": self._inputs.weights.tuning.keeps_signs,
             "learning_rate": self._step.optimizer.schedule.peak,
             "replay": self._inputs.data.replay.pairs if self._inputs.data.replay else [],

@@ -20,11 +20,21 @@ from nbllm.training.data import TrainingData
 log = logging.getLogger(__name__)
 
 #: It goes up whenever the same files come to give other tokens. A checkpoint without it has version 1.
-READING_VERSION = 2
+READING_VERSION = 3
 
 
-def is_of_earlier_reading(saved: Mapping[str, Any]) -> bool:
-    return bool(saved) and saved.get("reading", 1) < READING_VERSION
+def is_of_first_reading(saved: Mapping[str, Any]) -> bool:
+    return bool(saved) and saved.get("reading", 1) == 1
+
+
+def predates_server_variables(saved: Mapping[str, Any]) -> bool:
+    """Such a run left a server's variables undefined, and took no defaults from its model or adapter."""
+    return bool(saved) and saved.get("reading", 1) < 3
+
+
+def reading_of_run(saved: Mapping[str, Any]) -> int:
+    """A resumed run goes on with its own, except that the first has been replaced with the second."""
+    return max(2, saved.get("reading", 1)) if saved else READING_VERSION
 
 
 def as_when_saved(weights: Weights, saved: Mapping[str, Any]) -> Weights:
@@ -48,7 +58,7 @@ def with_data_as_read_now(
     saved: Mapping[str, Any], data: TrainingData, corpora: Sequence[Corpus]
 ) -> Mapping[str, Any]:
     """The description that the checkpoint would have, had its data been read in today's way."""
-    if not is_of_earlier_reading(saved):
+    if not is_of_first_reading(saved):
         return saved
     contents, ours = saved["identity"]["contents"], dict(zip(DATA_CONTENTS, data.digests, strict=True))
     tallies = [corpus.tally for corpus in corpora]

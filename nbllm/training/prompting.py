@@ -1,0 +1,77 @@
+"""Decides how a run's chats are prompted, which its result then carries."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+from nbllm.datasets.files import DataFile
+from nbllm.datasets.layouts import format_of, records_of
+from nbllm.datasets.messages import Conversation
+from nbllm.datasets.notices import RecordError, Tally
+from nbllm.datasets.records import Labelled, Pair
+from nbllm.datasets.samples import SampleReader
+from nbllm.datasets.template import ChatTemplate
+from nbllm.datasets.thoughts import Thoughts
+from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.template_defaults import SERVER_NAMES, THINKING
+from nbllm.models.lora import chat_format_of
+from nbllm.models.weights import Weights
+from nbllm.settings import FinetuneSettings
+from nbllm.text.tokenizer import Tokenizer
+from nbllm.training.checkpoints.rereading import predates_server_variables
+
+log = logging.getLogger(__name__)
+
+
+def _has_reasoning(file: DataFile, settings: FinetuneSettings) -> bool:
+    if (layout := format_of(file, settings)) == "text":
+        return False
+    schema, records = records_of(file, layout, settings, Tally())
+    for _, record in records:
+        with suppress(RecordError):
+            content = None if isinstance(record, RecordError) else schema.read(record, lambda _: None)[1]
+            content = content.chosen if isinstance(content, Pair) else content
+            content = content.conversation if isinstance(content, Labelled) else content
+            messages = content.messages if isinstance(content, Conversation) else []
+            replies = (each for each in messages if each["role"] == "assistant")
+            if any(each.get("reasoning_content") or "</think>" in each["content"] for each in replies):
+                return True
+    return False
+
+
+def chat_format_for(
+    weights: Weights,
+    given: ChatFormat,
+    files: Sequence[DataFile],
+    settings: FinetuneSettings,
+    resumed: Mapping[str, Any],
+) -> ChatFormat:
+    """What the flags give, over what the model and its adapter were tuned with."""
+    chat = chat_format_of(weights.model, weights.tuning.adapters).updated(given)
+    model = chat.applied_to(weights.model)
+    with closing(ChatTemplate(model, Tokenizer(model), settings, date.today())) as template:
+        if predates_server_variables(resumed):
+            undefined = dict.fromkeys(filter(template.mentions, SERVER_NAMES))
+            return replace(
+                chat, system_prompt=given.system_prompt, variables={**undefined, **given.variables}
+            )
+        switch = Thoughts(template).switch({})
+    if switch and switch not in given.variables and any(_has_reasoning(file, settings) for file in files):
+        log.info("The data has reasoning, so the chat template's %s is turned on, in the result too.", switch)
+        return chat.updated(ChatFormat(variables={switch: True}))
+    return chat
+
+
+def as_trained(chat: ChatFormat, reader: SampleReader, tally: Tally) -> ChatFormat:
+    """Adds what the training data's prompts had, and a server would not give them by itself."""
+    is_unsure = reader.template.mentions(THINKING) and not reader.finder.thoughts.is_known_to_servers
+    if tally.has_replies and is_unsure and THINKING not in chat.variables:
+        chat = chat.updated(ChatFormat(variables={THINKING: True}))
+    match tally.system_prompts:
+        case [str(shared)] if shared != chat.system_prompt:
+            log.info("Every record has the same system prompt, so the result has that as its default.")
+            chat = replace(chat, system_prompt=shared)
+    return chat
