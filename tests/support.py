@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -76,6 +77,22 @@ def changes(result, model):
 def stored_bytes(path):
     tensors = read_gguf(Path(path)).tensors
     return {name: (tensor.dtype, tensor.load().tobytes()) for name, tensor in tensors.items()}
+
+
+def holding_out_what_trains():
+    """A tiny model can only learn by heart, so a test of right answers must ask what it was taught."""
+    return mock.patch("nbllm.datasets.splitting._unseen", lambda corpus, _: corpus.sequences)
+
+
+def metadata_of(path, but):
+    """All of a file's metadata but one key, which it must have."""
+    metadata = dict(read_gguf(Path(path)).metadata)
+    del metadata[but]
+    return metadata
+
+
+def tensor_bytes(path):
+    return sum(tensor.nbytes for tensor in read_gguf(Path(path)).tensors.values())
 
 
 def random_adapter(path, base, names, rank=3, alpha=5.0, spread=0.05):

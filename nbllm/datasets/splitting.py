@@ -21,18 +21,87 @@ def require_targets(*corpora: Corpus | None) -> None:
             raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
 
 
-def split(corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int) -> tuple[Array, Array]:
-    """The sequences of each part. Those that are held out are `val_corpus`'s, if there is one."""
+def split(
+    corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int, by_prompt: bool = True
+) -> tuple[Array, Array]:
+    """The sequences of each part. Those that are held out are `val_corpus`'s, if there is one.
+
+    No prompt or document is in both. Without `by_prompt`, a sample is only kept from itself.
+    """
     if val_corpus:
-        training, held_out = corpus.sequences, val_corpus.sequences
-    elif corpus.is_one_text:
-        training, held_out = _split_text(corpus, share)
-    else:
-        training, held_out = _split_groups(
-            corpus.sequences, corpus.sequences["sample"], share, seed, "sample"
+        return _unseen(corpus, val_corpus) if by_prompt else corpus.sequences, val_corpus.sequences
+    if corpus.is_one_text:
+        return _split_text(corpus, share)
+    if not (by_prompt and share):
+        return _split_groups(corpus.sequences, corpus.sequences["sample"], share, seed, "sample")
+    training, held_out = _split_groups(corpus.sequences, _groups(corpus), share, seed, "sample")
+    return training, _without_copies(held_out)
+
+
+def _of_last_sequence(sequences: Array, values: Array) -> Array:
+    """Gives each sequence the value of its sample's last."""
+    return np.asarray(values[np.searchsorted(sequences["sample"], sequences["sample"], "right") - 1])
+
+
+def _without_copies(held_out: Array) -> Array:
+    """Copies would count as further evidence, and make an interval too narrow."""
+    firsts = np.unique(_of_last_sequence(held_out, held_out["fingerprint"]), return_index=True)[1]
+    if copies := len(np.unique(held_out["sample"])) - len(firsts):
+        log.info("Copies of held-out samples, which neither train nor are scored: %s.", f"{copies:,}")
+    return np.asarray(held_out[np.isin(held_out["sample"], held_out["sample"][firsts])])
+
+
+def _key_of(tokens: Array) -> int:
+    return int.from_bytes(hashlib.blake2b(tokens.data, digest_size=8).digest(), signed=True)
+
+
+def _question_keys(corpus: Corpus) -> Array:
+    """For each sequence, a number that stands for the prompt of its sample's last reply, or its document."""
+    sequences = corpus.sequences
+    keys = sequences["fingerprint"].copy()
+    for at in np.flatnonzero(sequences["targets"] < sequences["tokens"] - 1):
+        marked = corpus.read(int(sequences["start"][at]), int(sequences["tokens"][at]))
+        keys[at] = _key_of(marked[: np.flatnonzero(marked < 0)[-1] + 1])
+    return _of_last_sequence(sequences, keys)
+
+
+def _groups(corpus: Corpus) -> Array:
+    """Samples with the same prompt share a number. The numbers rise in the order of the data."""
+    keys = _question_keys(corpus)
+    if (keys == keys[0]).all():  # the replies are all that there is to learn, as for "Write a poem"
+        keys = _of_last_sequence(corpus.sequences, corpus.sequences["fingerprint"])
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(firsts))[groups])
+
+
+def _is_the_text(corpus: Corpus, text: Corpus) -> Array:
+    """Which sequences are that one text, which gets an EOS only where it is among others."""
+    length = len(text)
+    result = np.isin(corpus.sequences["tokens"], (length, length + 1))
+    for at in np.flatnonzero(result):
+        result[at] = np.array_equal(
+            corpus.read(int(corpus.sequences["start"][at]), length), text.read(0, length)
         )
-    _warn_of_overlap(training, held_out)
-    return training, held_out
+    return result
+
+
+def _unseen(corpus: Corpus, val_corpus: Corpus) -> Array:
+    if val_corpus.is_one_text:
+        is_held_out = _is_the_text(corpus, val_corpus)
+    else:
+        is_held_out = np.isin(_question_keys(corpus), _question_keys(val_corpus))
+    if is_held_out.all():
+        raise NbllmError(
+            f"All of {corpus.name} is also in {val_corpus.name}, which is held out, so nothing is left to "
+            "train on. Give other data with --val-file, or leave it out."
+        )
+    if repeated := len(np.unique(corpus.sequences["sample"][is_held_out])):
+        log.warning(
+            "Samples of %s that are left out of training, as their prompt or text is held out: %s.",
+            corpus.name,
+            f"{repeated:,}",
+        )
+    return np.asarray(corpus.sequences[~is_held_out])
 
 
 def _prompt_keys(corpus: Corpus) -> Array:
@@ -41,7 +110,7 @@ def _prompt_keys(corpus: Corpus) -> Array:
     for start, count in corpus.sequences[["start", "tokens"]].tolist():
         marked = corpus.read(start, count)
         prompt = marked[: (marked >= 0).argmax()]
-        keys.append(int.from_bytes(hashlib.blake2b(prompt.data, digest_size=8).digest(), signed=True))
+        keys.append(_key_of(prompt))
     samples = corpus.sequences["sample"]
     return np.array(keys, np.int64)[np.searchsorted(samples, samples)]
 
@@ -49,7 +118,7 @@ def _prompt_keys(corpus: Corpus) -> Array:
 def split_by_prompt(
     corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int
 ) -> tuple[Array, Array]:
-    """The same, but no prompt is in both parts unless `val_corpus` repeats it."""
+    """For preferences and rewards. No prompt is in both parts unless `val_corpus` repeats it."""
     keys = _prompt_keys(corpus)
     if val_corpus is None:
         return _split_groups(corpus.sequences, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
@@ -96,13 +165,3 @@ def _split_groups(sequences: Array, groups: Array, share: float, seed: int, noun
         )
     is_held_out = np.isin(groups, chosen)
     return sequences[~is_held_out], sequences[is_held_out]
-
-
-def _warn_of_overlap(training: Array, held_out: Array) -> None:
-    samples, unseen = held_out["sample"], ~np.isin(held_out["fingerprint"], training["fingerprint"])
-    if repeated := len(np.setdiff1d(samples, samples[unseen])):
-        log.warning(
-            "%s of the %s held-out samples also occur in training, so the held-out loss will look too good.",
-            f"{repeated:,}",
-            f"{len(np.unique(samples)):,}",
-        )

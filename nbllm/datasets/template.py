@@ -96,6 +96,10 @@ class ChatTemplate:
         return "default" in self._sources or self._is_unknown
 
     @property
+    def is_usable(self) -> bool:
+        return "default" in self._sources
+
+    @property
     def source(self) -> str:
         return "".join(self._sources.values())
 

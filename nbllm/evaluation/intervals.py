@@ -54,13 +54,22 @@ def mean_score(scores: Sequence[float]) -> tuple[float, Interval | None]:
     return mean_with_interval(np.array(scores), np.ones(len(scores)))
 
 
+def _difference_of_counts(gained: int, lost: int, count: int) -> Interval:
+    """Bonett and Price's interval. One more row of each kind keeps it open when all rows change alike."""
+    up = (gained + 1) / (count + 2)
+    down = (lost + 1) / (count + 2)
+    margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    return max(-1.0, up - down - margin), min(1.0, up - down + margin)
+
+
 def paired_difference(
     before: Sequence[float], after: Sequence[float]
 ) -> tuple[float, Interval | None, Verdict]:
     """Of scores that are better the higher they are."""
     difference, interval = mean_with_interval(np.subtract(after, before), np.ones(len(after)))
     if interval and {*before, *after} <= {0, 1}:
-        interval = max(-1.0, interval[0]), min(1.0, interval[1])
+        changes = np.subtract(after, before)
+        interval = _difference_of_counts(int((changes > 0).sum()), int((changes < 0).sum()), len(changes))
     low, high = interval or (0, 0)
     return difference, interval, "better" if low > 0 else "worse" if high < 0 else "unclear"
 

@@ -72,7 +72,7 @@ def _go_template(template: ChatTemplate, bos: str) -> str | None:
     return start + "{{ range .Messages }}" + turns + "{{ end }}" + text(ending)
 
 
-def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving:
+def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving | None:
     bos = "" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos]  # which Ollama adds itself
     if go := _go_template(template, bos):
         named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
@@ -81,7 +81,7 @@ def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokeni
         "This chat template has no equal in Ollama's template language, so Ollama will choose the format "
         "itself. llama-server runs the model as it was trained."
     )
-    return serving
+    return None
 
 
 def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path, modelfile: Path) -> str:
@@ -93,10 +93,12 @@ def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path,
     bare = replace(bare, serving=bare.serving and replace(bare.serving, system=None, messages=[]))
     system = chat.system_prompt or serving.system
     with closing(ChatTemplate(bare, tokenizer, ReadingSettings(), date.today())) as template:
-        if template.source and (base.serving is None or chat.template or chat.variables):
-            serving = _with_own_format(serving, template, tokenizer)
-        elif template.source:
-            system = system or _default_system_prompt(template)
+        if template.is_usable:
+            needs_own = base.serving is None or chat.template or chat.variables
+            if own := needs_own and _with_own_format(serving, template, tokenizer):
+                serving = own
+            else:
+                system = system or _default_system_prompt(template)
     parameters = serving.parameters
     if context > parameters.get("num_ctx", DEFAULT_CONTEXT):
         parameters = parameters | {"num_ctx": context}

@@ -70,6 +70,15 @@ def _verdict(change: Change | None, settings: FinetuneSettings) -> str:
     return _VERDICTS[change.verdict].format(_subject(settings))
 
 
+def _verdict_by_answers(answers: RightAnswers) -> str:
+    if answers.verdict != "unclear":
+        more = "more" if answers.verdict == "better" else "fewer"
+        return f"Verdict: {answers.verdict}. The model gets {more} of the held-out answers right than it did."
+    if not (answers.exact or answers.exact_before):
+        return "Verdict: unclear. The model still gets none of the held-out answers right."
+    return "Verdict: unclear. The change in right answers is within the noise of the held-out data."
+
+
 def held_out_feedback(
     inputs: Inputs, models: BeforeAndAfter, history: History, on_progress: OnProgress | None
 ) -> HeldOutFeedback | None:
@@ -89,7 +98,7 @@ def judge(
     rate: float | None,
     on_progress: OnProgress | None,
 ) -> Judgement:
-    """Where right answers apply, they come first."""
+    """Where right answers apply, they come first and decide."""
     passes = (models.passes(phase, on_progress) for phase in history.tracks)
     held_out, watched = (Change.between(each[0].units, each[1].units) if each else None for each in passes)
     lines = [f"Held-out perplexity: {describe_change(held_out)}."] if held_out else []
@@ -100,6 +109,8 @@ def judge(
         lines.insert(0, f"Held-out KL divergence from the teacher: {describe_divergence(teacher)}.")
     if feedback:
         main = feedback.verdict()
+    elif answers and answers.applies and inputs.data.teacher is None:
+        main = MainVerdict([_verdict_by_answers(answers)], answers.verdict, held_out=held_out)
     else:
         verdict = judged.verdict if judged else "unclear"
         main = MainVerdict([_verdict(judged, inputs.settings)], verdict, held_out=held_out)

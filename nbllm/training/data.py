@@ -40,7 +40,9 @@ class TrainingData:
         mix: Sequence[tuple[Corpus, float]] = (),
         replay: Exchanges | None = None,
         teacher: Teacher | None = None,
+        splits_by_prompt: bool = True,
     ) -> None:
+        self._splits_by_prompt = splits_by_prompt
         self.context, self.teacher = context, teacher
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
@@ -81,7 +83,7 @@ class TrainingData:
     def _split(
         self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
     ) -> tuple[Array, Array]:
-        return split(corpus, val_corpus, settings.val_split, settings.seed)
+        return split(corpus, val_corpus, settings.val_split, settings.seed, self._splits_by_prompt)
 
     def _windows(
         self, tokens: Tokens, sequences: Array, bos: int | None, stride: int, seed: int | None

@@ -18,6 +18,7 @@ from nbllm.datasets.windows import Windows
 from nbllm.dtypes import DType
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
+from nbllm.evaluation.held_out_replies import HeldOutReplies
 from nbllm.evaluation.intervals import DivergenceChange
 from nbllm.evaluation.teacher import Teacher
 from nbllm.formats.chat_format import ChatFormat
@@ -37,6 +38,7 @@ from nbllm.settings.stepping import SteppingSettings
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import require_same_run
+from nbllm.training.checkpoints.rereading import is_before_third_reading
 from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.data import TrainingData
 from nbllm.training.history import History
@@ -141,8 +143,15 @@ class Distillation:
         tokenizer, weights = Tokenizer(model), Body(Weights(model, _tuning(self._task))).weights
         assert data.corpus
         corpora, replay = (data.corpus, data.val_corpus, None), Exchanges(pairs) if pairs else None
+        by_prompt = not is_before_third_reading(resumed)
         training = TrainingData(
-            *corpora, tokenizer.bos, data.context, settings, replay=replay, teacher=self._teacher
+            *corpora,
+            tokenizer.bos,
+            data.context,
+            settings,
+            replay=replay,
+            teacher=self._teacher,
+            splits_by_prompt=by_prompt,
         )
         training.hold_out_only(len(data.held_out))
         training.reverse_order()  # the windows that the rounding has fitted have the least to teach
@@ -150,7 +159,7 @@ class Distillation:
             weights=weights,
             tokenizer=tokenizer,
             data=training,
-            replies=data.replies,
+            replies=data.replies if by_prompt else HeldOutReplies({}, training.held_out_sequences),
             examples=[],
             settings=settings,
             sources=[],

@@ -34,7 +34,11 @@ from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
-from nbllm.training.checkpoints.rereading import is_of_first_reading, with_data_as_read_now
+from nbllm.training.checkpoints.rereading import (
+    is_before_third_reading,
+    is_of_first_reading,
+    with_data_as_read_now,
+)
 from nbllm.training.data import TrainingData
 from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
 from nbllm.training.optimizers.base import optimizer_class
@@ -240,6 +244,7 @@ def read_inputs(
             mix,
             replay,
             teacher,
+            splits_by_prompt=not is_before_third_reading(resumed),
         )
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])

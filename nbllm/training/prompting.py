@@ -21,7 +21,7 @@ from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings
 from nbllm.text.tokenizer import Tokenizer
-from nbllm.training.checkpoints.rereading import predates_server_variables
+from nbllm.training.checkpoints.rereading import is_before_third_reading
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +53,12 @@ def chat_format_for(
     chat = chat_format_of(weights.model, weights.tuning.adapters).updated(given)
     model = chat.applied_to(weights.model)
     with closing(ChatTemplate(model, Tokenizer(model), settings, date.today())) as template:
-        if predates_server_variables(resumed):
+        if is_before_third_reading(resumed):
             undefined = dict.fromkeys(filter(template.mentions, SERVER_NAMES))
             return replace(
                 chat, system_prompt=given.system_prompt, variables={**undefined, **given.variables}
             )
-        switch = Thoughts(template).switch({})
+        switch = Thoughts(template).switch({}) if template.is_usable else None
     if switch and switch not in given.variables and any(_has_reasoning(file, settings) for file in files):
         log.info("The data has reasoning, so the chat template's %s is turned on, in the result too.", switch)
         return chat.updated(ChatFormat(variables={switch: True}))

@@ -12,7 +12,7 @@ from tests.benchmarks.models import command, model_in
 from tests.benchmarks.test_answers import banking
 from tests.benchmarks.test_quantizing import timed
 from tests.peers.tools import llama_output, llama_program
-from tests.support import json_lines, public_data, run
+from tests.support import json_lines, public_data, run, tensor_bytes
 
 #: The model, the type, the windows to round with, and the steps.
 FILES = [("f32", "q4_0", 64, 240), ("gpt2", "q2_k", 32, 120), ("gpt2", "q3_k_m", 32, 120)]
@@ -85,7 +85,7 @@ def test_a_merged_banking77_adapter(folder):
     scores = command(folder, "evaluate", "instruct-q4_0", "--lora lora.gguf -f test.jsonl --compare one.gguf")
     adapted, one_file = scores["score"], scores["comparisons"][0]["score"]
     print(f"Right answers of the adapter: {adapted:.1%}. Of the merged file: {one_file:.1%}.")
-    assert merged["size_bytes"] == model_in(folder, "instruct-q4_0").stat().st_size
+    assert tensor_bytes(folder / merged["output"]) == tensor_bytes(model_in(folder, "instruct-q4_0"))
     assert one_file >= adapted - 0.01
 
 

@@ -56,7 +56,7 @@ def test_progress_has_every_figure_and_names_the_device(nbllm):
         "--no-shuffle",
         "-s 1",
         "-val-split 0.2",
-        "--val-file text.txt",
+        "--val-file held.txt",
         "-opt sgd",
         "-lr 1e-4",
         "-lr-min 1e-6",
@@ -75,6 +75,7 @@ def test_progress_has_every_figure_and_names_the_device(nbllm):
     ],
 )
 def test_a_training_flag_changes_the_model(nbllm, flags):
+    Path("held.txt").write_text("Some other text.")
     nbllm(f"{TUNE} -o plain.gguf")
     nbllm(f"{TUNE} -o other.gguf {flags}")
     assert Path("plain.gguf").read_bytes() != Path("other.gguf").read_bytes()

@@ -25,7 +25,7 @@ TEMPLATE = "{{ x }}{% for turn in messages %}{{ turn.content }}{% endfor %}"
 #: Command lines, each with flags to add one at a time. A flag that several commands share is tried on one.
 EFFECTS = {
     TUNE: "-m other.gguf, -f chat.jsonl --data-format text, -c 31, -b 64, --stride 16, --steps 2, -t 7, "
-    "--no-shuffle, -s 1, -val-split 0.2, --val-file text.txt, --watch-file text.txt, -opt sgd, -lr 1e-4, "
+    "--no-shuffle, -s 1, -val-split 0.2, --val-file held.txt, --watch-file text.txt, -opt sgd, -lr 1e-4, "
     "--mix text.txt:0.5, "
     "-wd 0.5, --out-type bf16, --dtype bf16, --schedule cosine, --warmup 5, --grad-clip 0.1, "
     "--last-layers 1, --train attn_q, --freeze norm, --lora-rank 2, --lora-alpha 2, --lora-targets attn_q, "
@@ -112,6 +112,7 @@ def files(tmp_path_factory, small_model, short_text, chat_model, wide_model):
     )
     random_adapter(folder / "adapter.gguf", small_model, ["blk.0.attn_v.weight"])
     (folder / "latin.txt").write_bytes("déjà vu".encode("cp1252"))
+    (folder / "held.txt").write_text("Some other text.")
     (folder / "config.toml").write_text("lr = 0.1")
     record = {"messages": chat("A?", "B"), "other": chat("C?", "D"), "prompt": "E?", "completion": "F"}
     json_lines(folder / "chat.jsonl", [record])

@@ -11,6 +11,7 @@ from nbllm import NbllmError
 from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.template_defaults import with_defaults
 from tests.datasets.templates import MARKERS, TEMPLATES
 from tests.support import SHAPES, TINY, chat, edited, replies_of, weights_of
 
@@ -43,7 +44,8 @@ def test_a_reply_continues_the_prompts_thought_block(samples, caplog, template, 
 
 
 def test_reasoning_under_a_prompt_that_closes_the_block_names_the_cure(samples, caplog):
-    assert replies_of(*samples([REASONED], chat_template=CLOSED)) == ["42<|im_end|>"]
+    closed = {"chat_template": CLOSED, "chat_template_kwargs": {"enable_thinking": False}}
+    assert replies_of(*samples([REASONED], **closed)) == ["42<|im_end|>"]
     assert """--chat-template-kwargs '{"enable_thinking": true}'""" in caplog.text
 
 
@@ -118,9 +120,12 @@ def test_the_template_and_the_stop_tokens_travel_with_an_adapter(tmp_path, chat_
     for given in (tmp_path / "peft", adapter):
         settings = nbllm.MergeSettings(modelfile=tmp_path / "Modelfile")
         merged = nbllm.merge(base, given, tmp_path / "merged.gguf", settings).output
-        assert read_gguf(tmp_path / "merged.gguf").get(TEMPLATE_KEY, str) == CHATML
+        template = read_gguf(tmp_path / "merged.gguf").get(TEMPLATE_KEY, str)
+        assert template == with_defaults(CHATML, "Be brief.", {})
     modelfile = (tmp_path / "Modelfile").read_text()
-    assert all(x in modelfile for x in ('TEMPLATE """{{ range', 'SYSTEM "Be brief."', 'stop "<|im_end|>"'))
+    assert all(
+        x in modelfile for x in ('TEMPLATE """{{ if .System }}', 'SYSTEM "Be brief."', 'stop "<|im_end|>"')
+    )
     nbllm.convert(merged, tmp_path / "hf", nbllm.ConvertSettings(to="hf"))
     stops = json.loads((tmp_path / "hf/generation_config.json").read_text())["eos_token_id"]
     assert stops[:2] == [0, IM_END]

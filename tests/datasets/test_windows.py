@@ -158,13 +158,14 @@ def test_one_sample_trains_with_nothing_held_out(tmp_path, chat_model, caplog):
     assert "only one sample" in caplog.text
 
 
-def test_held_out_samples_that_also_train_are_counted(tmp_path, chat_model, caplog):
+def test_samples_that_the_val_file_has_do_not_train(tmp_path, chat_model, caplog):
     records = short_chats(6)
     corpora = [
         corpus_of(chat_model, json_lines(tmp_path / "a.jsonl", x)) for x in (records[:4], records[2:5])
     ]
-    TrainingData(*corpora, None, None, 512, nbllm.FinetuneSettings())
-    assert "2 of the 3 held-out samples also occur in training" in caplog.text
+    data = TrainingData(*corpora, None, None, 512, nbllm.FinetuneSettings())
+    assert data.training.targets.sum() == corpora[0].sequences["targets"][:2].sum()
+    assert "their prompt or text is held out: 2." in caplog.text
 
 
 def test_the_model_learns_to_stop_and_keeps_the_template_that_it_was_given(tmp_path, chat_model):

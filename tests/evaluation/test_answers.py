@@ -14,7 +14,7 @@ from nbllm.settings.training import default_lora_rate
 from nbllm.summary.reports.command_line import command_line
 from nbllm_cli.main import main
 from tests.datasets.templates import TEMPLATES
-from tests.support import LIGHTHOUSE, chat, json_lines, logged
+from tests.support import LIGHTHOUSE, chat, holding_out_what_trains, json_lines, logged
 
 LEARNT = {"a": "red", "b": "green", "c": '{"n": 1, "ok": true}', "d": "It is 1,200."}
 ROWS = [{"prompt": prompt, "completion": reply} for prompt, reply in LEARNT.items()]
@@ -33,7 +33,8 @@ def run(chat_model):
     settings = nbllm.FinetuneSettings(
         **TRAINING, steps=400, val_file=TEST, report=report, log=log, eval_every=100
     )
-    return nbllm.finetune(chat_model, ROWS, chat_model.with_name("learnt.gguf"), settings)
+    with holding_out_what_trains():
+        return nbllm.finetune(chat_model, ROWS, chat_model.with_name("learnt.gguf"), settings)
 
 
 def question(expected, **record):
@@ -128,7 +129,7 @@ def test_a_runs_check_scores_written_replies(run, tmp_path):
     settings = nbllm.FinetuneSettings(
         steps=1, val_file=rows, check="number", max_tokens=30, general_check=False
     )
-    result = nbllm.finetune(run.output, ROWS, tmp_path / "out.gguf", settings)
+    result = nbllm.finetune(run.output, ROWS[:2], tmp_path / "out.gguf", settings)
     assert (result.answers.check, result.answers.exact, result.general) == ("number", 0.5, None)
 
 
@@ -144,7 +145,7 @@ def test_held_out_rows_are_found_again_past_those_that_were_left_out(run, tmp_pa
     rows = [x for row in ROWS * 3 for x in (row, {"prompt": "empty", "completion": ""})]
     settings = nbllm.FinetuneSettings(steps=1, val_split=0.5, train_on_prompts=True, general_check=False)
     answers = nbllm.finetune(run.output, rows, tmp_path / "out.gguf", settings).answers
-    assert (answers.exact_before, answers.count) == (1, 6)
+    assert (answers.exact_before, answers.count) == (1, 2)  # the copies of a row count once
 
 
 def test_a_comparison_its_gate_and_its_files(run, chat_model, tmp_path):

@@ -27,7 +27,9 @@ def test_a_model_that_knows_the_text_is_better(tmp_path):
     result = accuracy(tasks.hellaswag(tmp_path / "tasks", 150), kind="hellaswag", compare=[tuned, TINY])
     better, same = result.comparisons
     assert better.difference == pytest.approx(better.accuracy - result.accuracy)
-    assert (better.verdict, same.verdict, same.difference_interval) == ("better", "unclear", (0, 0))
+    assert (better.verdict, same.verdict) == ("better", "unclear")
+    margin = 1.96 * 2**0.5 / 152  # Bonett and Price's, for 150 rows of which none changed
+    assert same.difference_interval == pytest.approx((-margin, margin), rel=1e-4)
 
 
 @pytest.mark.parametrize(

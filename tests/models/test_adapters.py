@@ -14,6 +14,7 @@ from tests.support import (
     SMALL,
     TINY,
     edited,
+    metadata_of,
     random_adapter,
     relative_error,
     stored_bytes,
@@ -58,7 +59,7 @@ def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
             Q: expected,
             DOWN: expected,
         }
-        assert read_gguf(tmp_path / "out.gguf").metadata == read_gguf(base).metadata
+        assert metadata_of(tmp_path / "out.gguf", but="nbllm.merged_adapters") == read_gguf(base).metadata
 
 
 def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model):

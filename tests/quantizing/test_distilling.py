@@ -18,7 +18,7 @@ from nbllm.quantizing import model as rounding
 from nbllm.training.objectives.distillation import Distillation
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, stored_bytes
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, stored_bytes, tensor_bytes
 from tests.training.test_teacher import cancel_at
 
 ROUND = QuantizeSettings(type="q4_0", context=64, val_file=HARBOUR, chunks=2)
@@ -178,6 +178,7 @@ def test_a_merge_learns_from_the_base_with_its_adapter(tmp_path, monkeypatch):
     measured = nbllm.perplexity("base.gguf", HARBOUR, settings).comparisons[0].kl_divergence
     assert result["distillation"]["kl_divergence"] == pytest.approx(measured, rel=1e-3)
     assert measured < 0.95 * result["distillation"]["kl_divergence_before"]
-    assert result["size_bytes"] == Path("base.gguf").stat().st_size
+    assert result["size_bytes"] == Path("one.gguf").stat().st_size
+    assert tensor_bytes("one.gguf") == tensor_bytes("base.gguf")
     with pytest.raises(NbllmError, match="steps needs data to train on"):
         nbllm.merge("base.gguf", "lora.gguf", "two.gguf", MergeSettings(type="same", steps=3))

@@ -14,7 +14,17 @@ from nbllm import MergeSettings, NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm_cli.main import main
-from tests.support import HARBOUR, LIGHTHOUSE, ROOT, TINY, edited, random_adapter, stored_bytes
+from tests.support import (
+    HARBOUR,
+    LIGHTHOUSE,
+    ROOT,
+    TINY,
+    edited,
+    metadata_of,
+    random_adapter,
+    stored_bytes,
+    tensor_bytes,
+)
 
 TRAIN, TEST = (ROOT / "data" / f"messages-{part}.csv" for part in ("train", "test"))
 TUNE = nbllm.FinetuneSettings(context=128, epochs=1, learning_rate=3e-4, val_file=HARBOUR)
@@ -48,7 +58,8 @@ def test_a_runs_merged_file_keeps_the_gain_and_the_size(base, tuned):
     assert tuned.merged_gain_kept == pytest.approx((before - merged) / (before - adapted), abs=1e-3)
     assert tuned.merged_gain_kept > 0.9
     assert types(tuned.merged) == types(base)
-    assert Path(tuned.merged).stat().st_size == base.stat().st_size
+    assert tensor_bytes(tuned.merged) == tensor_bytes(base)
+    assert metadata_of(tuned.merged, but="nbllm.merged_adapters") == read_gguf(base).metadata
     assert stored_bytes(tuned.merged)["token_embd.weight"] == stored_bytes(base)["token_embd.weight"]
 
 
@@ -107,7 +118,9 @@ def test_a_type_is_that_of_the_whole_file(tmp_path, quantized_model, file_type):
     result = nbllm.merge(quantized_model, adapter, tmp_path / "out.gguf", MergeSettings(type=file_type))
     converted = nbllm.convert(quantized_model, tmp_path / "x", nbllm.ConvertSettings(type=file_type))
     assert types(result.output) == types(converted.output)
-    assert read_gguf(tmp_path / "out.gguf").metadata == read_gguf(tmp_path / "x").metadata
+    assert (
+        metadata_of(tmp_path / "out.gguf", but="nbllm.merged_adapters") == read_gguf(tmp_path / "x").metadata
+    )
 
 
 def test_a_type_that_cannot_be_written_gives_way_to_the_nearest(tmp_path, short_text):

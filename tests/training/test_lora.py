@@ -8,7 +8,17 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.dtypes import DType
 from nbllm.formats.gguf_reader import read_gguf
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, logged, random_adapter, stored_bytes, weights_of
+from tests.support import (
+    HARBOUR,
+    LIGHTHOUSE,
+    TINY,
+    edited,
+    logged,
+    metadata_of,
+    random_adapter,
+    stored_bytes,
+    weights_of,
+)
 
 
 def test_a_quantized_model_gets_an_adapter_that_helps(quantized_model, tmp_path, monkeypatch):
@@ -64,7 +74,7 @@ def test_an_adapter_goes_on_from_where_it_was(tune):
     before, after = stored_bytes(first.output), stored_bytes(second.output)
     assert list(before) == list(after)
     assert {name[:5] for name in before if before[name] != after[name]} == {"blk.3"}
-    assert read_gguf(Path(first.output)).metadata == read_gguf(Path(second.output)).metadata
+    assert read_gguf(Path(first.output)).metadata == metadata_of(second.output, but="nbllm.adapter.origin")
 
 
 def test_a_pair_for_the_head_is_applied_and_kept(tune, tmp_path, wide_model):

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter
-from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.huggingface import GENERATION_FILE, TEMPLATE_FILE, Folder, as_json
 from nbllm.formats.model_file import ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor
@@ -151,7 +151,7 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
     tensors = {f"base_model.model.{name}": StoredTensor.of(x).as_type(dtype) for name, x in halves.items()}
     files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat().with_adapters([adapter.file])
     if chat.template:
-        files[TEMPLATE_FILE] = chat.template.encode()
+        files[TEMPLATE_FILE] = adapter.file.get(TEMPLATE_KEY, str).encode()  # with its defaults
     if chat.end_ids:
         files[GENERATION_FILE] = as_json({"eos_token_id": chat.end_ids})
     return Folder(files, WEIGHTS_FILE, tensors)

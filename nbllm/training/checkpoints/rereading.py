@@ -27,8 +27,11 @@ def is_of_first_reading(saved: Mapping[str, Any]) -> bool:
     return bool(saved) and saved.get("reading", 1) == 1
 
 
-def predates_server_variables(saved: Mapping[str, Any]) -> bool:
-    """Such a run left a server's variables undefined, and took no defaults from its model or adapter."""
+def is_before_third_reading(saved: Mapping[str, Any]) -> bool:
+    """Such a run left a server's variables undefined, and took no defaults from its model or adapter.
+
+    It also held out samples without regard to their prompts.
+    """
     return bool(saved) and saved.get("reading", 1) < 3
 
 
