@@ -15,7 +15,7 @@ from nbllm.datasets.records import Labelled, Pair
 from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.template import ChatTemplate
 from nbllm.datasets.thoughts import Thoughts
-from nbllm.formats.chat_format import ChatFormat
+from nbllm.formats.chat_format import ChatFormat, bare_template
 from nbllm.formats.template_defaults import SERVER_NAMES, THINKING
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Weights
@@ -27,9 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def _has_reasoning(file: DataFile, settings: FinetuneSettings) -> bool:
-    if (layout := format_of(file, settings)) == "text":
-        return False
-    schema, records = records_of(file, layout, settings, Tally())
+    schema, records = records_of(file, format_of(file, settings), settings, Tally())
     for _, record in records:
         with suppress(RecordError):
             content = None if isinstance(record, RecordError) else schema.read(record, lambda _: None)[1]
@@ -52,14 +50,17 @@ def chat_format_for(
     """What the flags give, over what the model and its adapter were tuned with."""
     chat = chat_format_of(weights.model, weights.tuning.adapters).updated(given)
     model = chat.applied_to(weights.model)
+    is_earlier = is_before_third_reading(resumed)
+    records = [file for file in files if format_of(file, settings) != "text"]
+    # Opening the template takes a tokenizer and a process, which most runs can be spared.
+    if not (is_earlier or (records and "thinking" in bare_template(model))):
+        return chat
     with closing(ChatTemplate(model, Tokenizer(model), settings, date.today())) as template:
-        if is_before_third_reading(resumed):
-            undefined = dict.fromkeys(filter(template.mentions, SERVER_NAMES))
-            return replace(
-                chat, system_prompt=given.system_prompt, variables={**undefined, **given.variables}
-            )
+        if is_earlier:
+            variables = {**dict.fromkeys(filter(template.mentions, SERVER_NAMES)), **given.variables}
+            return replace(chat, system_prompt=given.system_prompt, variables=variables)
         switch = Thoughts(template).switch({}) if template.is_usable else None
-    if switch and switch not in given.variables and any(_has_reasoning(file, settings) for file in files):
+    if switch and switch not in given.variables and any(_has_reasoning(file, settings) for file in records):
         log.info("The data has reasoning, so the chat template's %s is turned on, in the result too.", switch)
         return chat.updated(ChatFormat(variables={switch: True}))
     return chat

@@ -17,6 +17,13 @@ STOPPED_AFTER = 3
 PROMPT = "The keeper climbed the stairs"
 _COMMON = {"context": 32, "steps": 6, "eval_every": 2, "threads": 1, "devices": []}
 _RATE = {"learning_rate": 0.01}
+_THINKING = (
+    "{{ 'Think.' if enable_thinking }}{% for x in messages %}{{ x.role }}: {{ x.content }} {% endfor %}"
+)
+_PROMPTING = {
+    "chat_template": _THINKING + "{{ 'assistant: ' if add_generation_prompt }}",
+    "system_prompt": "Add.",
+}
 #: Each run's model, data and settings.
 RUNS = {
     "adamw": ("model.gguf", "text.txt", _RATE | {"keep_best": True, "schedule": "cosine", "warmup": 2}),
@@ -27,6 +34,7 @@ RUNS = {
     "decays": ("qwen35.gguf", "text.txt", _RATE),
     "ollama": ("gemma3.gguf", "text.txt", _RATE | {"lora_rank": 2}),
     "chats": ("model.gguf", "messages.jsonl", _RATE | {"chat_template": "chatml", "context": 96}),
+    "repeats": ("model.gguf", "repeated-rows.jsonl", _RATE | _PROMPTING | {"context": 96, "val_split": 0.3}),
 }
 
 
@@ -54,6 +62,9 @@ def write_inputs():
     write_other_models()
     Path("text.txt").write_bytes(LIGHTHOUSE.read_bytes()[:800])
     json_lines(Path("messages.jsonl"), [{"messages": chat(f"{x} + 1?", str(x + 1))} for x in range(8)])
+    json_lines(
+        Path("repeated-rows.jsonl"), [{"messages": chat(f"{x % 4} + 1?", str(x % 4 + 1))} for x in range(12)]
+    )
     tasks = [{"question": f"{x} + 1 is", "choices": [str(x), str(x + 1)], "answer": 1} for x in range(4)]
     json_lines(Path("tasks.jsonl"), tasks)
 

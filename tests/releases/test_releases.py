@@ -72,7 +72,7 @@ def test_every_setting_in_a_checkpoint_is_still_compared(facts):
     settings = nbllm.FinetuneSettings(**run["settings"], resume=True)
     inputs, *_ = open_run(run["model"], run["data"], "adamw.gguf", settings, None)
     stored = inputs.resumed["identity"]["settings"]
-    del stored["--keep-best"]  # which a resumed run may change
+    stored.pop("--keep-best", None)  # which a resumed run may change
     assert stored.items() <= inputs.identity["settings"].items()
 
 

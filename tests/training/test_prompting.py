@@ -122,3 +122,8 @@ def test_a_modelfile_has_room_for_the_trainings_context(tmp_path, base, context,
     tune(base, tmp_path / "out.gguf", context=context, modelfile=tmp_path / "Modelfile")
     text = (tmp_path / "Modelfile").read_text()
     assert ("PARAMETER num_ctx 5000\n" in text, "\nSYSTEM" in text) == (line, False)
+
+
+def test_plain_text_trains_whatever_the_template_is(tmp_path, chat_model, short_text):
+    broken = edited(chat_model, tmp_path / "base.gguf", {TEMPLATE_KEY: "{{ enable_thinking {% messages"})
+    assert tune(broken, tmp_path / "out.gguf", short_text).steps == 1
