@@ -3,12 +3,14 @@
 import functools
 import json
 from collections import Counter
+from datetime import date
 
 import jinja2
 import pytest
 import tokenizers
 
 import nbllm
+from nbllm.formats.template_defaults import server_variables
 from nbllm.models.loading import open_model
 from nbllm.text.tokenizer import Tokenizer
 from tests.datasets.templates import TEMPLATES
@@ -87,7 +89,11 @@ def served_prompts(theirs, record, source):
     """Before each reply. None if transformers cannot render the record."""
     messages = record["messages"]
     render = functools.partial(
-        theirs.apply_chat_template, tools=record.get("tools"), chat_template=source, tokenize=False
+        theirs.apply_chat_template,
+        tools=record.get("tools"),
+        chat_template=source,
+        tokenize=False,
+        **server_variables(date.today()),
     )
     try:
         if "tools" in record and "Elm" not in render(messages).replace("at Elm", "") and "is none" in source:

@@ -174,16 +174,19 @@ def test_its_conversion_has_the_tokens_and_the_probabilities_that_it_serves(tmp_
         assert ours == pytest.approx(theirs, abs=0.05)  # its products and its cache are rounded
 
 
+@pytest.mark.parametrize("system", ['SYSTEM "Be brief. "', ""], ids=["system", "none"])
+@pytest.mark.parametrize("think", [None, False])
 @pytest.mark.parametrize("renderer", ["gemma4", "gemma4-small"])
-def test_a_chat_trains_as_its_built_in_renderer_serves_it(tmp_path, ollama, renderer):
+def test_a_chat_trains_as_its_built_in_renderer_serves_it(tmp_path, ollama, renderer, think, system):
     as_released(tmp_path / "hf", "gemma4_text")
-    (tmp_path / "Base").write_text(f'FROM ./hf\nRENDERER {renderer}\nSYSTEM "Be brief. "\n')
+    (tmp_path / "Base").write_text(f"FROM ./hf\nRENDERER {renderer}\n{system}\n")
     ollama.create("base", tmp_path / "Base")
     turns, model = chat(" Wind? ", "West. ", "Sea?"), open_model("ollama:base")
     served = ollama.ask(
-        "chat", model="base", messages=turns, think=False, _debug_render_only=True, keep_alive=0
+        "chat", model="base", messages=turns, think=think, _debug_render_only=True, keep_alive=0
     )
-    with closing(ChatTemplate(model, Tokenizer(model), nbllm.TextSettings(), date.min)) as template:
+    settings = nbllm.TextSettings(chat_template_kwargs={} if think is None else {"enable_thinking": think})
+    with closing(ChatTemplate(model, Tokenizer(model), settings, date.min)) as template:
         assert template.render(turns, None, prompt=True) == served["_debug_info"][
             "rendered_template"
         ].replace("<bos>", "<s>")
