@@ -109,7 +109,7 @@ def test_a_main_loop_is_hardly_longer_than_the_one_that_was_measured(name):
 @needs_compiler
 @pytest.mark.parametrize("name", [name for name in kernel.by_name if re.match("matvec|decode_att", name)])
 def test_generations_kernels_index_no_tuple_by_branching(name):
-    """That gave them hundreds of labels, and made them ten times slower."""
+    """That gave them hundreds of labels, and made generation much slower."""
     _, labels = instructions_of(kernel.by_name[name].binary((9, 0)))
     assert len(labels) < 150
 

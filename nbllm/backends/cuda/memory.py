@@ -109,7 +109,7 @@ def host_bytes(address: int, size: int) -> Array:
 
 
 class CardBuffer:
-    #: As CUDA's own allocator has it. A GEMM slows down if its rows begin within a cache line of 128 bytes.
+    #: As CUDA's own allocator has it. The rows of a GEMM's tiles then straddle no cache line of 128 bytes.
     alignment = 256
 
     def __init__(self, card: Card) -> None:
