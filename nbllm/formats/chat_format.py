@@ -69,7 +69,8 @@ class ChatFormat:
         """A server then prompts the model as training did. These defaults replace any that it has."""
         writer = gguf.GGUFWriter(None, file.architecture)
         writer.add_string(TEMPLATE_KEY, self.template)  # the writer leaves out what is empty
-        writer.add_string(_VARIABLES_KEY, json.dumps(self.variables, default=str) if self.variables else "")
+        as_json = json.dumps(self.variables, default=str)
+        writer.add_string(_VARIABLES_KEY, as_json if self.variables else "")
         writer.add_array(_END_IDS_KEY, list(self.end_ids))
         writer.add_array(UNTRAINED_KEY, list(self.untrained_end_ids))
         if self.system_prompt is not None:
@@ -78,7 +79,7 @@ class ChatFormat:
 
         replaced = (_SYSTEM_KEY, _VARIABLES_KEY, *([TEMPLATE_KEY] if self.template else []))
         metadata = {key: each for key, each in file.metadata.items() if not key.startswith(replaced)} | added
-        variables = json.loads(json.dumps(self.variables, default=str))
+        variables = json.loads(as_json)  # so the template has just what the key has
         for key, each in metadata.items():
             if key.startswith(TEMPLATE_KEY) and isinstance(each.value, str) and each.value:
                 bare = self.template or bare_template(file, key)

@@ -53,10 +53,8 @@ def _go_template(template: ChatTemplate, bos: str) -> str | None:
     if not longest:
         return None
     opening, before_reply, after_reply, *_, ending = longest
-    if longest[1:-1] != [before_reply, after_reply] * 2 or _around_turns(template, "user") != [
-        opening,
-        ending,
-    ]:
+    shortest = _around_turns(template, "user")
+    if longest[1:-1] != [before_reply, after_reply] * 2 or shortest != [opening, ending]:
         return None
 
     def text(piece: str) -> str:
