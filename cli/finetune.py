@@ -11,7 +11,7 @@ from nbllm.units import parse_size
 
 from . import options
 from .command import Command
-from .output import describe_modelfile, describe_profile, say, show_result
+from .output import GATE_FAILED, describe_modelfile, describe_profile, say, show_result
 from .plan import describe
 from .progress import show_progress
 from .stopping import GentleStop
@@ -62,10 +62,9 @@ def finetune(
         show_result(result, as_json, [])
     else:
         lines = describe_profile(result.profile) + _summary(result)
-        if result.merged or not result.is_adapter:  # or else it was stopped before there was a file to serve
-            lines += describe_modelfile(flags["modelfile"])
+        lines += describe_modelfile(result.modelfile)
         show_result(result, as_json, lines)
-    context.exit(stop.exit_code)
+    context.exit(stop.exit_code or (GATE_FAILED if result.failed else 0))
 
 
 def _how_to_resume(result: "nbllm.FinetuneResult") -> str:

@@ -194,10 +194,10 @@ def opened(
 
 @contextmanager
 def opened_with_held_out(
-    text: DataSource | None, val_file: DataSource | None, val_split: float, settings: TextSettings
+    text: DataSource | None, val_file: DataSource | None, val_split: float | None, settings: TextSettings
 ) -> Iterator[tuple[list[DataFile], list[DataFile]]]:
     """The files to learn from, and those to hold out: `val_file`, or else the data's own validation split."""
-    splits = ("train", "valid") if val_file is None and val_split > 0 else ("train",)
+    splits = ("train", "valid") if val_file is None and val_split != 0 else ("train",)
     with opened(text, settings, splits) as given, opened(val_file, settings, ("valid",)) as named:
         own = [file for file in given if file.split == "valid"]
         yield [file for file in given if file.split != "valid"], named or own

@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+from typing import Any
 
 import numpy as np
 
 from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.tokens import unmarked
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 
@@ -13,6 +15,10 @@ log = logging.getLogger(__name__)
 
 #: One to read and one to predict.
 LEAST_TOKENS = 2
+DEFAULT_SHARE = 0.05
+#: By default so many replies are held out, as long as that takes no more than this share.
+ENOUGH_REPLIES = 50
+LARGEST_DEFAULT_SHARE = 0.2
 
 
 def require_targets(*corpora: Corpus | None) -> None:
@@ -22,19 +28,22 @@ def require_targets(*corpora: Corpus | None) -> None:
 
 
 def split(
-    corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int, by_prompt: bool = True
+    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, by_prompt: bool = True
 ) -> tuple[Array, Array]:
     """The sequences of each part. Those that are held out are `val_corpus`'s, if there is one.
 
     No prompt or document is in both. Without `by_prompt`, a sample is only kept from itself.
     """
     if val_corpus:
-        return _unseen(corpus, val_corpus) if by_prompt else corpus.sequences, val_corpus.sequences
+        if not by_prompt:
+            return corpus.sequences, val_corpus.sequences
+        is_held_out = is_among(corpus, val_corpus, val_corpus.sequences)
+        return _without(corpus, val_corpus, is_held_out), val_corpus.sequences
     if corpus.is_one_text:
-        return _split_text(corpus, share)
-    if not (by_prompt and share):
-        return _split_groups(corpus.sequences, corpus.sequences["sample"], share, seed, "sample")
-    training, held_out = _split_groups(corpus.sequences, _groups(corpus), share, seed, "sample")
+        return _split_text(corpus, DEFAULT_SHARE if share is None else share)
+    if not by_prompt or share == 0:
+        return _split_groups(corpus, corpus.sequences["sample"], share, seed, "sample")
+    training, held_out = _split_groups(corpus, _groups(corpus), share, seed, "sample", reply_keys(corpus))
     return training, _without_copies(held_out)
 
 
@@ -53,6 +62,22 @@ def _without_copies(held_out: Array) -> Array:
 
 def _key_of(tokens: Array) -> int:
     return int.from_bytes(hashlib.blake2b(tokens.data, digest_size=8).digest(), signed=True)
+
+
+def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
+    """The tokens before a sequence's last reply, and that reply. A document is all reply."""
+    marked = corpus.read(int(sequence["start"]), int(sequence["tokens"]))
+    start = int(np.flatnonzero(marked < 0).max(initial=-1)) + 1
+    return unmarked(marked[:start]), marked[start:]
+
+
+def reply_keys(corpus: Corpus) -> Array:
+    """For each sequence, a number that stands for its sample's last reply, or its document."""
+    sequences = corpus.sequences
+    keys = sequences["fingerprint"].copy()
+    for at in np.flatnonzero(sequences["targets"] < sequences["tokens"] - 1):
+        keys[at] = _key_of(last_exchange(corpus, sequences[at])[1])
+    return _of_last_sequence(sequences, keys)
 
 
 def _question_keys(corpus: Corpus) -> Array:
@@ -85,11 +110,15 @@ def _is_the_text(corpus: Corpus, text: Corpus) -> Array:
     return result
 
 
-def _unseen(corpus: Corpus, val_corpus: Corpus) -> Array:
-    if val_corpus.is_one_text:
-        is_held_out = _is_the_text(corpus, val_corpus)
-    else:
-        is_held_out = np.isin(_question_keys(corpus), _question_keys(val_corpus))
+def is_among(corpus: Corpus, other: Corpus, others_sequences: Array) -> Array:
+    """Which of the corpus's sequences have the prompt or the text of one of those of the other."""
+    if other.is_one_text:
+        return _is_the_text(corpus, other)
+    keys = _question_keys(other)[np.isin(other.sequences["sample"], others_sequences["sample"])]
+    return np.isin(_question_keys(corpus), keys)
+
+
+def _without(corpus: Corpus, val_corpus: Corpus, is_held_out: Array) -> Array:
     if is_held_out.all():
         raise NbllmError(
             f"All of {corpus.name} is also in {val_corpus.name}, which is held out, so nothing is left to "
@@ -116,20 +145,15 @@ def _prompt_keys(corpus: Corpus) -> Array:
 
 
 def split_by_prompt(
-    corpus: Corpus, val_corpus: Corpus | None, share: float, seed: int
+    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, keeps_repeats: bool = False
 ) -> tuple[Array, Array]:
-    """For preferences and rewards. No prompt is in both parts unless `val_corpus` repeats it."""
+    """For preferences and rewards. With `keeps_repeats`, the prompts of `val_corpus` may train too."""
     keys = _prompt_keys(corpus)
     if val_corpus is None:
-        return _split_groups(corpus.sequences, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
-    held_out = np.unique(_prompt_keys(val_corpus))
-    if repeated := int(np.isin(held_out, keys).sum()):
-        log.warning(
-            "%s of the %s held-out prompts also occur in training, so the verdict will look too good.",
-            f"{repeated:,}",
-            f"{len(held_out):,}",
-        )
-    return corpus.sequences, val_corpus.sequences
+        return _split_groups(corpus, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
+    if keeps_repeats:
+        return corpus.sequences, val_corpus.sequences
+    return _without(corpus, val_corpus, np.isin(keys, _prompt_keys(val_corpus))), val_corpus.sequences
 
 
 def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
@@ -146,15 +170,44 @@ def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
     return parts[:1], parts[1 : 1 + bool(held_out)]
 
 
-def _split_groups(sequences: Array, groups: Array, share: float, seed: int, noun: str) -> tuple[Array, Array]:
-    """`groups` has a number for each sequence. Those with the same one stay together."""
+def _default_share(corpus: Corpus, groups: int) -> float:
+    if not corpus.tally.has_replies:  # a document gives many windows to judge by
+        return DEFAULT_SHARE
+    return max(DEFAULT_SHARE, min(LARGEST_DEFAULT_SHARE, ENOUGH_REPLIES / groups))
+
+
+def _by_label(order: Array, labels: Array) -> Array:
+    """Reorders groups so that any first part has every label, and then each label in its proportion.
+
+    The last group of each label comes at the end, so that it trains. `labels` has one for each group.
+    """
+    _, kinds, sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
+    if 2 * len(sizes) > len(order):  # the replies are no closed set
+        return order
+    ranks = np.empty(len(order))
+    ranks[np.argsort(kinds, kind="stable")] = np.arange(len(order)) - np.repeat(
+        np.cumsum(sizes) - sizes, sizes
+    )
+    places = np.where(ranks == sizes[kinds] - 1, 1, ranks / sizes[kinds])
+    return np.asarray(order[np.argsort(places, kind="stable")])
+
+
+def _split_groups(
+    corpus: Corpus, groups: Array, share: float | None, seed: int, noun: str, labels: Array | None = None
+) -> tuple[Array, Array]:
+    """`groups` and `labels` have a number for each sequence. Those of one group stay together."""
+    sequences = corpus.sequences
     sizes = np.bincount(groups, sequences["tokens"])
+    if share is None:
+        share = _default_share(corpus, len(sizes))
     if share and len(sizes) == 1:
         log.warning(
             "There is only one %s, so nothing is held out. Give --val-file to measure on other data.", noun
         )
     count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
     order = np.random.default_rng(seed).permutation(len(sizes))
+    if labels is not None:
+        order = _by_label(order, labels[np.unique(groups, return_index=True)[1]])
     # One huge document among small ones must not take most of the text out of training.
     is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
     chosen = order[np.argsort(is_huge, kind="stable")][:count]

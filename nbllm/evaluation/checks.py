@@ -20,6 +20,7 @@ _NUMBER = re.compile(
 )
 _NOT_JSON = object()
 FREE_REPLY_TOKENS, THINKING_TOKENS = 256, 1024
+SHORTEST_PROSE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -126,3 +127,11 @@ def token_limit(check: Check, questions: Sequence[Question], given: int | None) 
     may_think = any(each.thought_end for each in questions)
     usual = 2 * longest + 8 if check == "exact" else max(longest, FREE_REPLY_TOKENS)
     return given or max(usual, THINKING_TOKENS * may_think)
+
+
+def is_prose(text: str) -> bool:
+    """Whether it is sentences, and not a label, a number, a tool call or a line of code."""
+    text = text.strip()
+    if text.startswith(("{", "[", "<", "`")) or len(text.encode()) < SHORTEST_PROSE_BYTES:
+        return False
+    return bool(re.search(r"[^\W\d][.!?](?:\W|$)|[。！？।]", text))

@@ -1,11 +1,10 @@
 """Trains a model or an adapter, and says whether that helped."""
 
-import functools
 import logging
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,8 @@ from nbllm import cluster, custody
 from nbllm.datasets.samples import begins_with_pair
 from nbllm.datasets.sources import listed
 from nbllm.datasets.template import given_format
-from nbllm.errors import Cancel, NbllmError, SettingError
+from nbllm.errors import Cancel, NbllmError, SettingError, WriteError
 from nbllm.evaluation.teacher import Teacher, open_teacher
-from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.loading import open_model
@@ -28,6 +26,7 @@ from nbllm.settings.training import WIDE_LORA_RATE
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.finetune_result import FinetuneResult, result_of
 from nbllm.summary.forgetting import check_forgetting
+from nbllm.summary.merged_model import MergedModel
 from nbllm.summary.one_file import check_one_file_fits, one_file_bytes, write_one_file
 from nbllm.summary.reports.command_line import command_line
 from nbllm.summary.rewards import HeldOutRewards
@@ -35,13 +34,13 @@ from nbllm.summary.right_answers import check_replies
 from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
 from nbllm.summary.verdict import Judgement, held_out_feedback, judge
 from nbllm.training.checkpoints.identity import require_same_run
-from nbllm.training.checkpoints.rereading import as_when_saved
+from nbllm.training.checkpoints.rereading import as_when_saved, with_earlier_defaults
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.logs import check_tensorboard
 from nbllm.training.optimizers.base import Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.outputs import Outputs, choose_outputs, with_chat_format
+from nbllm.training.outputs import Outputs, choose_outputs, publish, with_chat_format
 from nbllm.training.plan import plan_training
 from nbllm.training.prompting import chat_format_for
 from nbllm.training.run import let_go, train
@@ -71,7 +70,7 @@ def finetune(
         ranks.on_first(lambda: check_one_file_fits(one_file_bytes(inputs, outputs, plan), inputs.settings))
         prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
 
-        history = History(settings, inputs.resumed)
+        history = History(inputs.settings, inputs.resumed)
         status = train(inputs, outputs, plan, history, started, on_progress)
         command = command_line("finetune", model, inputs.sources, settings, output) if settings.report else ""
         try:
@@ -121,6 +120,7 @@ def open_run(
         outputs = choose_outputs(file, output, settings, paths)
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
         weights = as_when_saved(weights, resumed)
+        settings = with_earlier_defaults(settings, resumed)
         if given.learning_rate is None and weights.tuning.adapters and _began_at_wide_rate(resumed):
             settings = replace(settings, learning_rate=WIDE_LORA_RATE)
         announce(file, given, weights.tuning)
@@ -159,37 +159,68 @@ def _summarize(
     on_progress: OnProgress | None,
 ) -> FinetuneResult:
     """Whatever goes wrong now, the user must learn that the training is not lost."""
-    result_with = functools.partial(result_of, inputs, outputs, plan, history, status)
     if status == "cancelled":
-        return result_with(Judgement(), None)
-    done = f"The run itself is done, and its result is in {outputs.result}."
+        return result_of(inputs, outputs, plan, history, status, Judgement(), None)
     one_file = None
     try:
-        models = BeforeAndAfter(inputs, history, outputs.result, plan.work.body.rows)
-        if outputs.modelfile and not outputs.merged:
-            write_modelfile(outputs.modelfile, outputs.modelfile_text)
+        models = BeforeAndAfter(inputs, history, outputs.staged(outputs.result), plan.work.body.rows)
         feedback = held_out_feedback(inputs, models, history, on_progress)
         one_file = write_one_file(inputs, outputs, models, feedback, on_progress)
-        if outputs.modelfile and outputs.merged:  # only now is there a file for it to name
-            write_modelfile(outputs.modelfile, outputs.modelfile_text)
+        if one_file and not (inputs.settings.asks_for_checkpoints or inputs.is_cut_short):
+            with suppress(WriteError):  # one that stays only takes space
+                outputs.checkpoints.discard()
+        if outputs.merged:
+            models = models.with_merged(outputs.staged(outputs.merged))
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
         answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
         judgement = judge(inputs, models, history, feedback, answers, forgetting, rate, on_progress)
-        result = result_with(judgement, one_file)
-        if inputs.settings.report is not None:
-            from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
-
-            written = samples(inputs, models, prompts)
-            groups = feedback.sampled_groups() if isinstance(feedback, HeldOutRewards) else []
-            path = Path(inputs.settings.report)
-            with side_output():
-                write_run_report(path, inputs, plan, history, result, written, groups, checked, command)
+        written = samples(inputs, models, prompts) if inputs.settings.report else None
+        groups = feedback.sampled_groups() if written and isinstance(feedback, HeldOutRewards) else []
     except Cancel:
-        return result_with(Judgement(findings=("Stopped before the verdict.",)), one_file)
-    except NbllmError as error:
-        raise error.followed_by(done) from None
-    except BaseException as interruption:
-        interruption.add_note(done)
+        judgement = Judgement(findings=(_stopped(outputs, one_file),))
+        return result_of(
+            inputs, publish(outputs, inputs.model, {}), plan, history, status, judgement, one_file
+        )
+    except BaseException as error:
+        with suppress(NbllmError):
+            publish(outputs, inputs.model, {})
+        if isinstance(error, NbllmError):
+            raise error.followed_by(_what_is_kept(outputs, one_file)) from None
+        error.add_note(_what_is_kept(outputs, one_file))
         raise
+    del models, feedback  # Windows renames no file that is still mapped
+    placed = publish(outputs, inputs.model, _are_good(outputs, judgement, one_file))
+    if one_file:
+        one_file = one_file.moved_to(placed.merged or placed.result)
+    result = result_of(inputs, placed, plan, history, status, judgement, one_file)
+    if inputs.settings.report is not None and written is not None:
+        from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
+
+        path = Path(inputs.settings.report)
+        with side_output():
+            write_run_report(path, inputs, plan, history, result, written, groups, checked, command)
     return result
+
+
+def _are_good(outputs: Outputs, judgement: Judgement, one_file: MergedModel | None) -> dict[Path, bool]:
+    """An adapter is not to blame for what its merged file loses."""
+    is_no_worse = judgement.verdict != "worse"
+    loses_tuning = one_file is not None and one_file.loses_tuning
+    if outputs.merged:
+        return {outputs.result: is_no_worse or loses_tuning, outputs.merged: is_no_worse and not loses_tuning}
+    return {outputs.result: is_no_worse and not loses_tuning}
+
+
+def _what_is_kept(outputs: Outputs, one_file: MergedModel | None) -> str:
+    unrounded = None if one_file else outputs.unrounded
+    kept = f"The run itself is done, and its result is in {unrounded or outputs.staged(outputs.result)}."
+    if outputs.is_quantized_next and not one_file and outputs.checkpoints.latest.exists():
+        return f"{kept} To quantize it without training again, run the same command with --resume."
+    return kept
+
+
+def _stopped(outputs: Outputs, one_file: MergedModel | None) -> str:
+    if outputs.is_quantized_next and not one_file:
+        return f"Stopped before the verdict. {_what_is_kept(outputs, one_file)}"
+    return "Stopped before the verdict."

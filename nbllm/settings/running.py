@@ -224,11 +224,11 @@ class TextSettings(ReadingSettings):
 class HeldOutSettings(TextSettings):
     """What every job has that learns from one part of its data and is judged on the rest."""
 
-    val_split: Annotated[float, PART, FIXED] = judging_option(
-        0.05,
+    val_split: Annotated[float | None, PART, FIXED] = judging_option(
+        None,
         "-val-split --val-split",
         "The share of the data that is held out of training, to measure the result on. It is the "
-        "end of a text, or whole samples of a data set.",
+        "end of a text, or whole samples of a data set.  [default: 0.05; up to 0.2 to get 50 replies]",
     )
     val_file: Annotated[DataSource | None, FILE] = judging_option(
         None,

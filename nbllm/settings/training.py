@@ -44,6 +44,7 @@ SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
 DEFAULT_EPOCHS, DEFAULT_ITERATIONS = 2, 100
 DEFAULT_LORA_RANK = 16
+DEFAULT_REPLAY = 0.1
 #: For a width of 4,096 or more, and for the narrowest models.
 WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
 #: For the weights themselves. Adafactor's is a share of each tensor's size.
@@ -107,11 +108,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         "Draw this share of the training tokens from FILE, repeating it if need be.",
     )
 
-    replay: Annotated[float, PART, FIXED] = data_option(
-        0.0,
+    replay: Annotated[float | None, PART, FIXED] = data_option(
+        None,
         "--replay SHARE",
-        "Make this share of the training tokens the model's own replies to general prompts, so that "
-        "it does not forget how to chat.",
+        "Spend this share of the training tokens on the model's own replies to general prompts, so that it "
+        "keeps chatting. 0 makes a specialist.  [default: 0.1 for a chat model, unless the data is chat too]",
     )
 
     out_type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
@@ -178,7 +179,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     epochs: Annotated[int | None, count(most=10**9), CHANGEABLE] = steps_option(
         None,
         "-epochs --epochs",
-        "How many passes to make over the training data.  [default: 2; 100 for L-BFGS]",
+        "How many passes to make over the training data.  "
+        "[default: 2; up to 8 for few records; 100 for L-BFGS]",
     )
     steps: Annotated[int | None, count(), CHANGEABLE] = steps_option(
         None, "--steps", "Take this many optimizer steps. It overrides -epochs."
@@ -206,8 +208,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         "--general-check/--no-general-check",
         "Check that a chat model still answers general questions after training.  [default: on]",
     )
-    keep_best: bool = judging_option(
-        False, "--keep-best", "Write the weights whose held-out loss was lowest."
+    keep_best: bool | None = judging_option(
+        None,
+        "--keep-best/--no-keep-best",
+        "Write the weights whose held-out loss was lowest, or always those of the last step.  "
+        "[default: the best, if the last is clearly worse]",
     )
     patience: Count = judging_option(
         None,
@@ -305,7 +310,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
                 why = ", which searches for each step on all the data, in float32"
                 why = f": it is for {declared.only_for}" if declared.only_for else why
                 raise SettingError(name, f"does not apply to {self.optimizer}{why}")
-        if self.replay + sum(share for _, share in self.mix) > 0.99:
+        if (self.replay or 0) + sum(share for _, share in self.mix) > 0.99:
             raise SettingError("replay", "must be at most 0.99, together with the shares of --mix")
         if self.teacher is None:
             for name in ("distill_temp", "distill_weight"):
@@ -335,7 +340,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             raise SettingError("generations", "needs --reward")
         if not self.learns_from_feedback:
             return
-        unused = ["mix", "replay", "stride", "train_on_prompts", "check"]
+        unused = ["mix", "stride", "train_on_prompts", "check"]
         for name in filter(self._is_given, unused):
             raise SettingError(name, f"does not apply to {objective}")
         if self.optimizer == "lbfgs":
@@ -414,4 +419,6 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             for name, x in defaults.items()
             if getattr(self, name) is None and options[name].applies_to(self.optimizer)
         }
-        return replace(self, keep_best=self.keep_best or self.patience is not None, **unset)
+        if self.patience is not None and self.keep_best is None:
+            unset["keep_best"] = True
+        return replace(self, **unset)

@@ -5,12 +5,10 @@ import statistics
 
 from nbllm.evaluation.intervals import Change
 from nbllm.summary.wording import percent_change
-from nbllm.training.history import History
+from nbllm.training.history import History, is_clear_rise
 from nbllm.training.inputs import Inputs
 from nbllm.training.rate_search import usual_rate
 
-#: A rise of the loss that is taken seriously though the data is too little for an interval.
-LARGE_RISE = 1.1
 #: A fall in the run's second half counts from this share of the whole fall, or of the loss that is left.
 LATE_FALL = 0.1
 #: A model whose training loss is below this share of its held-out loss has begun to learn its data by heart.
@@ -26,11 +24,10 @@ def _training_loss_fell(inputs: Inputs, history: History, since: int) -> bool:
 
 def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
     """Whether the run overfitted, and what there is to say about the steps after its best one."""
-    units, best = history.judged.units, history.judged.best_step
-    if best is None or best == history.steps or not units.keys() >= {best, history.steps}:
+    best, rise = history.judged.best_step, history.rise_since_best
+    if best is None or rise is None:
         return False, []
-    rise = Change.between(units[best], units[history.steps])
-    is_real = rise.verdict == "worse" or (not rise.interval and rise.perplexity_ratio > LARGE_RISE)
+    is_real = is_clear_rise(rise)
     overfitted = is_real and not inputs.settings.reward and _training_loss_fell(inputs, history, best)
     lines = []
     if overfitted:
@@ -46,8 +43,16 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
         lines.append(f"No step {gain}, so the weights are written as they were.")
     elif inputs.settings.keep_best:
         lines.append(f"The weights are those of step {best:,}, the best: {figures}.")
+    elif history.written_step == best:
+        lines.append(
+            f"The weights are those of step {best:,}, the best: {figures}. --no-keep-best writes the last."
+        )
     elif is_real and best == 0:
         lines.append("No step that was scored beat the model as it was. Try a lower -lr, or --eval-every.")
+    elif is_real and inputs.settings.keep_best is None:
+        lines.append(
+            f"Step {best:,} had {figures}. The last step is kept, as it gets no fewer answers right."
+        )
     elif is_real:
         lines.append(
             f"An earlier step was better. Step {best:,} had {figures}. "

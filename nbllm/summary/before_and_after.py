@@ -1,5 +1,6 @@
 """The model before a run and after it, as their files have them, and their held-out and watched scores."""
 
+import copy
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,15 @@ class BeforeAndAfter:
             inputs.settings, max_memory=SoftLimit.of(inputs.settings), micro_batch_size=rows
         )
         self._passes: dict[Phase, tuple[Pass, Pass]] = {}
+        self._is_merged = False
+
+    def with_merged(self, merged: Path) -> "BeforeAndAfter":
+        """The same, where the model after the run is the file that has its adapter folded in."""
+        models = copy.copy(self)
+        models._result = merged
+        models._is_merged = True
+        models._passes = {}
+        return models
 
     @property
     def before(self) -> Candidate:
@@ -45,7 +55,7 @@ class BeforeAndAfter:
     @property
     def after(self) -> Candidate:
         base, result = self._inputs.model, self._result
-        if self._inputs.weights.tuning.adapters:
+        if self._inputs.weights.tuning.adapters and not self._is_merged:
             return Candidate(str(result), base, Tuning(open_adapters(base, result)))
         return Candidate(str(result), read_back(result, base), Tuning())
 
@@ -58,9 +68,12 @@ class BeforeAndAfter:
         if not history.tracks[phase].losses or phase not in inputs.data.scored:
             return None
         if phase not in self._passes:
-            written_step = (history.judged.best_step or 0) if inputs.settings.keep_best else history.steps
             before = None if inputs.rounds_at_start else self._recorded(phase, 0)
-            after = None if inputs.rounds_at_end else self._recorded(phase, written_step)
+            after = (
+                None
+                if inputs.rounds_at_end or self._is_merged
+                else self._recorded(phase, history.written_step)
+            )
             self._passes[phase] = (
                 before or self._scored(self.before, phase, on_progress),
                 after or self._scored(self.after, phase, on_progress),

@@ -39,7 +39,7 @@ class FinetuneResult:
     #: Of the given model, and of the file as it was written. None if nothing was held out.
     val_loss_before: float | None
     val_loss_after: float | None
-    #: The step whose held-out loss was lowest. `keep_best` writes its weights.
+    #: The step whose held-out loss was lowest. Its weights are written if the last step is clearly worse.
     best_step: int | None
     #: That of `held_out`, or else of what was trained for. "unclear" if there is none.
     verdict: Verdict
@@ -75,6 +75,10 @@ class FinetuneResult:
     #: Of the merged file, or of a result with a quantized `out_type`: `merge`'s gain_kept and answers.
     merged_gain_kept: float | None = None
     merged_answers: KeptAnswers | None = None
+    #: The verdict is "worse", or the quantized file loses most of the tuning. It then replaces no other file.
+    failed: bool = False
+    #: The Modelfile that was written.
+    modelfile: str | None = None
     #: For an adapter that was trained with another system prompt, template or variables than its base has.
     server_command: str | None = None
 
@@ -89,6 +93,7 @@ def result_of(
     one_file: MergedModel | None,
 ) -> FinetuneResult:
     change, findings = judgement.held_out, judgement.findings
+    is_finished = one_file is not None or outputs.unrounded is None
     if one_file:
         size = describe_size(one_file.size_bytes, one_file.tensor_types)
         findings = (*findings, *one_file.findings, f"{one_file.output} takes {size}.")
@@ -97,8 +102,10 @@ def result_of(
         merged_gain_kept=one_file.gain_kept if one_file else None,
         merged_answers=one_file.answers if one_file else None,
         server_command=None if status == "cancelled" else server_command(inputs.model, outputs),
+        failed=judgement.verdict == "worse" or bool(one_file and one_file.loses_tuning),
+        modelfile=str(outputs.modelfile) if outputs.modelfile and status != "cancelled" else None,
         status=status,
-        output=None if status == "cancelled" else str(outputs.result),
+        output=None if status == "cancelled" else str(outputs.result if is_finished else outputs.unrounded),
         is_adapter=bool(inputs.weights.tuning.adapters),
         merged=str(outputs.merged) if outputs.merged and one_file else None,
         checkpoint=str(outputs.checkpoints.folder) if outputs.checkpoints.latest.exists() else None,

@@ -1,4 +1,4 @@
-"""Does a chat model still chat? Its own replies to general prompts are scored before and after the run."""
+"""Does a chat model still chat? It answers general questions before the run and after it."""
 
 import logging
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ import numpy as np
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.preparation import model_length
 from nbllm.datasets.windows import Windows
+from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.intervals import LEAST_UNITS, Change
 from nbllm.evaluation.scoring import Scorer
 from nbllm.generation.answering import write_replies
 from nbllm.generation.general import Exchanges, general_prompts
 from nbllm.progress import OnProgress
 from nbllm.settings import FinetuneSettings
+from nbllm.settings.training import DEFAULT_REPLAY
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import one_line
-from nbllm.summary.wording import describe_change
+from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
 from nbllm.training.pace import general_check_seconds
@@ -24,8 +26,10 @@ from nbllm.training.pace import general_check_seconds
 log = logging.getLogger(__name__)
 
 REPLY_TOKENS = 24
-#: Any change makes a model's own greedy replies less likely, so only a large one is forgetting.
-FORGOTTEN_RATIO = 1.5
+#: The model has forgotten if more than this share of its replies are no longer ordinary ones.
+FORGOTTEN_SHARE = 0.25
+#: A reply in which fewer than this share of the tokens differ is stuck in a loop.
+LOOPING_SHARE = 1 / 3
 #: The time of a pass that writes a token, and of a token that is only read, in tokens of training.
 WRITING_COST, READING_COST = 12, 0.7
 
@@ -35,18 +39,39 @@ class Forgetting:
     change: Change
     #: The prompt whose reply changed most, and that reply before and after.
     example: tuple[str, str, str]
+    #: The questions that were asked, and the replies that are still ordinary ones.
+    asked: int
+    ordinary: int
 
     @property
     def has_forgotten(self) -> bool:
-        return self.change.verdict == "worse" and self.change.perplexity_ratio > FORGOTTEN_RATIO
+        return self.asked - self.ordinary > FORGOTTEN_SHARE * self.asked
+
+
+def _is_ordinary(reply: list[int], others: list[list[int]], tokenizer: Tokenizer) -> bool:
+    """A new style passes. A label, a piece of JSON, a loop or one answer for everything does not."""
+    text = tokenizer.decode(reply)
+    if reply in others or len(set(reply)) < LOOPING_SHARE * len(reply):
+        return False
+    is_unfinished = reply[-1] not in tokenizer.end_ids
+    return is_prose(f"{text.strip()} etc." if is_unfinished else text)
+
+
+def _are_damaged(before: list[list[int]], after: list[list[int]], tokenizer: Tokenizer) -> list[bool]:
+    """Only a reply that was an ordinary one can cease to be so."""
+
+    def are_ordinary(replies: list[list[int]]) -> list[bool]:
+        return [_is_ordinary(x, replies[:at] + replies[at + 1 :], tokenizer) for at, x in enumerate(replies)]
+
+    return [was and not now for was, now in zip(are_ordinary(before), are_ordinary(after), strict=True)]
 
 
 def _affordable(prompts: dict[str, list[int]], inputs: Inputs, history: History) -> dict[str, list[int]]:
-    """Each prompt goes through a model three times, and the replies are written in two batches."""
+    """Each prompt goes through a model four times, and the replies are written in two batches."""
     room = model_length(inputs.model) - REPLY_TOKENS
     fitting = [(text, tokens) for text, tokens in prompts.items() if len(tokens) <= room]
     tokens = general_check_seconds(inputs.settings, history.seconds) * history.tokens_per_s
-    costs = np.cumsum([3 * READING_COST * (len(prompt) + REPLY_TOKENS) for _, prompt in fitting])
+    costs = np.cumsum([4 * READING_COST * (len(prompt) + REPLY_TOKENS) for _, prompt in fitting])
     return dict(fitting[: int((costs + 2 * REPLY_TOKENS * WRITING_COST <= tokens).sum())])
 
 
@@ -75,31 +100,31 @@ def check_forgetting(
         Scorer(model, windows, context, models.settings).run(on_progress, phase="general").by_unit
         for model in (models.before, models.after)
     )
-    worst = int(np.argmax(np.subtract(after.sums, before.sums)))
-    (changed,) = write_replies(models.after, [asked[worst]], REPLY_TOKENS, tokenizer, models.settings)
+    changed = write_replies(models.after, asked, REPLY_TOKENS, tokenizer, models.settings)
+    are_damaged = _are_damaged(replies, changed, tokenizer)
+    rises = np.subtract(after.sums, before.sums)
+    worst = max(range(len(asked)), key=lambda at: (are_damaged[at], rises[at]))
 
     def spelt(tokens: list[int]) -> str:
         text = tokenizer.decode(tokens).strip()
         return text if tokens[-1] in tokenizer.end_ids else f"{text} …"
 
-    return Forgetting(Change.between(before, after), (texts[worst], spelt(replies[worst]), spelt(changed)))
+    example = texts[worst], spelt(replies[worst]), spelt(changed[worst])
+    return Forgetting(Change.between(before, after), example, len(asked), are_damaged.count(False))
 
 
 def describe_forgetting(forgetting: Forgetting, settings: FinetuneSettings) -> list[str]:
     prompt, before, after = map(one_line, forgetting.example)
-    figures = (
-        f"the perplexity of its own replies to general questions is {describe_change(forgetting.change)}"
-    )
+    figures = f"{forgetting.ordinary} of {forgetting.asked} general questions get an ordinary reply"
     example = f'Asked "{prompt}", it said "{before}" and now says "{after}"'
     if not forgetting.has_forgotten:
         return [f"The model still chats: {figures}.", *([example] if before != after else [])]
-    cure, replay = "a lower -lr", settings.replay
+    replay = settings.replay or 0
+    cure = f"--replay {min(0.5, 2 * replay) or DEFAULT_REPLAY:g}" if replay < 0.5 else "a lower -lr"
     if settings.chosen_objective in ("dpo", "kto", "grpo"):
         cure += " or a higher --beta"
-    elif replay < 0.5 and not settings.learns_from_feedback:
-        cure = f"--replay {min(0.5, 2 * replay) if replay else 0.2:g}"
     return [
-        f"The model forgot how to chat: {figures}.",
+        f"The model forgot how to chat: only {figures}.",
         example,
         f"If it should still chat, train with {cure}.",
     ]

@@ -57,6 +57,11 @@ class MergedModel(WrittenModel):
     #: None without `steps`.
     distillation: Distilled | None = None
     findings: tuple[str, ...] = ()
+    loses_tuning: bool = False
+
+    def moved_to(self, path: Path) -> "MergedModel":
+        findings = tuple(each.replace(self.output, str(path)) for each in self.findings)
+        return replace(self, output=str(path), findings=findings)
 
 
 def _kept_answers(data: RoundingData, passes: Sequence[Scored]) -> KeptAnswers | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate
+from nbllm.evaluation.held_out_replies import HeldOutReplies
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import with_tensors
 from nbllm.formats.model_file import ModelFile
@@ -89,6 +90,8 @@ def _write(
     elif data.held_out:  # --max-time may have left some of it unscored
         data = replace(data, held_out=models.windows("held-out"))
     run = models.settings
+    if run.check != "exact":  # the run scores the file by the user's check
+        data = replace(data, replies=HeldOutReplies({}, inputs.data.held_out_sequences))
     settings = RoundingSettings(
         threads=run.threads,
         max_memory=run.max_memory,
@@ -109,13 +112,15 @@ def write_one_file(
     """From what the run has left on disk. None if it asked for neither --merged nor a quantized type."""
     base = outputs.chat.applied_to(inputs.model)
     if outputs.merged:
-        adapters = [open_adapter(inputs.model, outputs.result)]
+        adapters = [open_adapter(inputs.model, outputs.staged(outputs.result))]
         base = with_merged(base, adapters)
         tuned = merged_tensors(base, adapters)
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
         way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
         merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)
-        return _write(merging, outputs.merged, models.after, inputs, models, feedback, on_progress)
+        return _write(
+            merging, outputs.staged(outputs.merged), models.after, inputs, models, feedback, on_progress
+        )
     if not (outputs.unrounded and outputs.out_type):
         return None
     unrounded = Candidate(str(outputs.unrounded), read_back(outputs.unrounded, base), Tuning())
@@ -125,7 +130,9 @@ def write_one_file(
         base, tuned, plain, outputs.out_type, lambda _: "An --out-type with more bits would keep the tuning."
     )
     try:
-        result = _write(merging, outputs.result, unrounded, inputs, models, feedback, on_progress)
+        result = _write(
+            merging, outputs.staged(outputs.result), unrounded, inputs, models, feedback, on_progress
+        )
     except BaseException:
         log.warning(
             "The rounding was not finished. The weights as they were trained are in %s.", outputs.unrounded

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from nbllm.graph.extent import Extent, Rows
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
-from nbllm.training.mixing import Mixable, mixed
+from nbllm.training.mixing import Mixable, apart_from_watched, mixed, without_scored
+from nbllm.training.replay import Replay
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 class TrainingData:
     #: How many sequences a step makes of each window.
     replies_per_window = 1
+    #: What each step takes beside its windows.
+    replay: Replay | None = None
 
     def __init__(
         self,
@@ -41,7 +45,9 @@ class TrainingData:
         replay: Exchanges | None = None,
         teacher: Teacher | None = None,
         splits_by_prompt: bool = True,
+        default_epochs: Callable[[int], int] = lambda _: DEFAULT_EPOCHS,
     ) -> None:
+        """`default_epochs` is told the steps in one."""
         self._splits_by_prompt = splits_by_prompt
         self.context, self.teacher = context, teacher
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
@@ -50,8 +56,14 @@ class TrainingData:
         training, held_out = self._split(corpus, val_corpus, settings)
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
-        self.held_out_sequences, self.replay = held_out, replay
-        others: list[tuple[Mixable, float]] = [*mix, *([(replay, settings.replay)] if replay else [])]
+        self.held_out_sequences = held_out
+        self.mixed_replies = replay
+        watched = watch_corpus.sequences if watch_corpus else None
+        if splits_by_prompt and mix:
+            mix = without_scored(mix, val_corpus or corpus, held_out)
+        if splits_by_prompt and mix and watch_corpus:
+            mix, watched = apart_from_watched(mix, watch_corpus, settings.seed)
+        others: list[tuple[Mixable, float]] = [*mix, *([(replay, settings.replay or 0)] if replay else [])]
         tokens, training = (
             mixed(corpus, training, held_out, others, settings.seed) if others else (corpus, training)
         )
@@ -62,17 +74,17 @@ class TrainingData:
         self.held_out = self._windows(val_corpus or corpus, held_out, bos, context, None)
         #: What is scored as the run goes.
         self.scored: dict[Phase, Windows] = {"held-out": self.held_out} if self.held_out else {}
-        if watch_corpus:
-            self.scored["watched"] = Windows.packed(
-                watch_corpus, watch_corpus.sequences, bos, context, context
-            )
+        if watch_corpus and watched is not None:
+            self.scored["watched"] = Windows.packed(watch_corpus, watched, bos, context, context)
         #: The rows that a window needs: the context, unless the texts are shorter.
         self.window_length = self._window_length()
 
         wanted = self._wanted_windows(settings)
         self.windows_per_step = len(self.training) if is_full_batch else min(wanted, len(self.training))
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
-        epochs = settings.epochs or (DEFAULT_ITERATIONS if is_full_batch else DEFAULT_EPOCHS)
+        epochs = settings.epochs or (
+            DEFAULT_ITERATIONS if is_full_batch else default_epochs(self.steps_per_epoch)
+        )
         self.steps = settings.steps or epochs * self.steps_per_epoch
         order_seed = None if is_full_batch else seed
         self._order = functools.lru_cache(maxsize=1)(
@@ -131,6 +143,11 @@ class TrainingData:
     def mean_targets(self) -> float:
         """In a window that trains."""
         return float(self.training.targets.mean())
+
+    def add_replay(self, prompts: list[list[int]], share: float, resumed: Mapping[str, Any]) -> None:
+        rows = self.windows_per_step * self.replies_per_window * self.window_length
+        self.replay = Replay(prompts, share, rows * self.computed_share(rows, self.context), resumed)
+        self.window_length = max(self.window_length, self.replay.longest)
 
     def hold_out_only(self, windows: int) -> None:
         """The rest is neither scored nor trained on."""

@@ -38,7 +38,7 @@ from nbllm.settings.stepping import SteppingSettings
 from nbllm.settings.writing import SAME, RoundingSettings
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import require_same_run
-from nbllm.training.checkpoints.rereading import is_before_third_reading
+from nbllm.training.checkpoints.rereading import is_before_third_reading, with_earlier_defaults
 from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.data import TrainingData
 from nbllm.training.history import History
@@ -130,6 +130,7 @@ class Distillation:
             output, SAME, ChatFormat.of_model(task.plain), None, None, None, "", self._store
         )
         self._resumed = self._store.open(given.resume)
+        self._settings = with_earlier_defaults(self._settings, self._resumed)
         #: The held-out windows that the run had time for.
         self.held_out: Windows = data.held_out
 
@@ -179,7 +180,7 @@ class Distillation:
         task, given = self._task, self._given
         types = {name: tensor.dtype.name for name, tensor in task.plain.tensors.items()}
         imatrix = {name: zlib.crc32(x.sums.tobytes()) for name, x in (task.imatrix or {}).items()}
-        windows = data.digests, data.context, given.val_split, given.seed, given.chunks
+        windows = data.digests, data.context, self._settings.val_split, given.seed, given.chunks
         return digest(self._teacher.digest, types, imatrix, windows)
 
     def _cached(self, source: str) -> ModelFile | None:

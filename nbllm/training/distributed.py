@@ -200,7 +200,7 @@ class ShardedStep(Step):
 
     def _batches(self, done: int, runner: Runner) -> Iterator[tuple[str, Batch]]:
         """A rank with no window runs an empty batch, whose gradient is zero."""
-        *earlier, last = list(self.objective.batches(done, runner)) or [Batch([], runner.rows)]
+        *earlier, last = list(self._own_batches(done, runner)) or [Batch([], runner.rows)]
         for batch in earlier:
             yield ACCUMULATE, batch
         yield GRADIENTS, last

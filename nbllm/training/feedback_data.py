@@ -33,16 +33,23 @@ class FeedbackData(TrainingData):
     noun: str
     default_samples: int
 
-    def __init__(self, corpora: Corpora, bos: int | None, context: int, settings: FinetuneSettings) -> None:
+    def __init__(
+        self,
+        corpora: Corpora,
+        bos: int | None,
+        context: int,
+        settings: FinetuneSettings,
+        splits_by_prompt: bool,
+    ) -> None:
         self._settings = settings
-        super().__init__(*corpora, bos, context, settings)
+        super().__init__(*corpora, bos, context, settings, splits_by_prompt=splits_by_prompt)
         self.scored.pop("held-out", None)
 
     def _split(
         self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
     ) -> tuple[Array, Array]:
         self.training_sequences, held_out = split_by_prompt(
-            corpus, val_corpus, settings.val_split, settings.seed
+            corpus, val_corpus, settings.val_split, settings.seed, keeps_repeats=not self._splits_by_prompt
         )
         return self.training_sequences, held_out
 
@@ -70,6 +77,8 @@ class PreferenceData(FeedbackData):
     """A reply is known by its row in the table of its windows. A pair's chosen reply comes first."""
 
     default_samples = DEFAULT_PAIRS
+    #: The chosen replies also train as ordinary data does, which keeps a chat model's replies sound.
+    imitates_chosen = False
 
     def __init__(
         self,
@@ -78,9 +87,10 @@ class PreferenceData(FeedbackData):
         context: int,
         settings: FinetuneSettings,
         resumed: Mapping[str, Any],
+        splits_by_prompt: bool = True,
     ) -> None:
         self.noun = "Samples" if settings.objective == "kto" else "Pairs"
-        super().__init__(corpora, bos, context, settings)
+        super().__init__(corpora, bos, context, settings, splits_by_prompt)
         corpus, val_corpus, _ = corpora
         self.is_rejected = np.isin(self.training.table["start"], corpus.rejected_starts)
         self.held_out_is_rejected = np.isin(
@@ -129,6 +139,7 @@ class RewardData(FeedbackData):
         context: int,
         model_length: int,
         settings: FinetuneSettings,
+        splits_by_prompt: bool = True,
     ) -> None:
         """`questions` has those of each corpus but the watched one, by sample."""
         every = [question for of_corpus in questions for question in of_corpus.values()]
@@ -143,7 +154,9 @@ class RewardData(FeedbackData):
         self.longest_rollout = max(
             self.longest_prompt, min(model_length, self.longest_prompt + self.limit - 1)
         )
-        super().__init__(corpora, tokenizer.bos, max(context, self.longest_rollout), settings)
+        super().__init__(
+            corpora, tokenizer.bos, max(context, self.longest_rollout), settings, splits_by_prompt
+        )
         #: One for each window.
         self.questions = [questions[0][x] for x in np.unique(self.training_sequences["sample"])]
         self.held_out_questions = [questions[-1][x] for x in np.unique(self.held_out_sequences["sample"])]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbllm.errors import NbllmError
-from nbllm.evaluation.intervals import UnitLosses
+from nbllm.evaluation.intervals import Change, UnitLosses
 from nbllm.evaluation.scoring import Score, Scored
 from nbllm.progress import Phase, Progress
 from nbllm.runtime.program import Timing
@@ -12,6 +12,13 @@ from nbllm.settings import FinetuneSettings
 from nbllm.training.logs import Line, logs_of
 from nbllm.training.objectives.base import Judged
 from nbllm.training.step import Outcome
+
+#: A rise of the loss that is taken seriously though the data is too little for an interval.
+LARGE_RISE = 1.1
+
+
+def is_clear_rise(rise: Change) -> bool:
+    return rise.verdict == "worse" or (not rise.interval and rise.perplexity_ratio > LARGE_RISE)
 
 
 class Track:
@@ -74,9 +81,31 @@ class History:
         for phase, step, units in saved.get("unit_losses", ()):
             self._all[phase].units[step] = UnitLosses(**units)
         self.held_out.rights = dict(saved.get("right_answers", ()))
-        if saved and settings.keep_best:
+        self._keep_best = settings.keep_best
+        if saved and settings.keep_best is not False:
             has_kept = saved["best_step"] is not None
             self.judged.first_kept = saved.get("first_kept", 0) if has_kept else self.steps
+
+    @property
+    def rise_since_best(self) -> Change | None:
+        """Of the held-out loss, from the best step to the last. None if they are the same step."""
+        units, best = self.judged.units, self.judged.best_step
+        if best is None or best == self.steps or not units.keys() >= {best, self.steps}:
+            return None
+        return Change.between(units[best], units[self.steps])
+
+    @property
+    def written_step(self) -> int:
+        """The step whose weights are the result."""
+        best = self.judged.best_step
+        if self._keep_best and best is not None:
+            return best
+        rise = self.rise_since_best
+        if self._keep_best is False or not (best and rise and is_clear_rise(rise)):
+            return self.steps
+        # A model that grows sure of itself has a higher loss, though it may get more answers right.
+        right_then, right_now = (sum(self.held_out.rights.get(step, ())) for step in (best, self.steps))
+        return self.steps if right_now and right_now >= right_then else best
 
     def description(self) -> dict[str, Any]:
         units = [

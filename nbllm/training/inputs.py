@@ -32,6 +32,7 @@ from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData
 from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
+from nbllm.settings.training import DEFAULT_EPOCHS
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import (
@@ -40,10 +41,11 @@ from nbllm.training.checkpoints.rereading import (
     with_data_as_read_now,
 )
 from nbllm.training.data import TrainingData
+from nbllm.training.data_defaults import context_for_few_records, epochs_for_few_records, replay_for, rewards_a_style, teaches_a_style
 from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.prompting import as_trained
-from nbllm.training.replay import replayed
+from nbllm.training.replay import MIXED_REPLY_TOKENS, REPLY_TOKENS, mixed_replies
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +87,11 @@ class Inputs:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         return identity(self.model, self.weights.tuning, self.data, self.settings)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """The run was only cut to its checkpoint's length, to get a result, and can still go on."""
+        return bool(self.resumed) and self.resumed["steps"] > self.resumed["steps_done"] == self.data.steps
 
     @property
     def rounds_at_start(self) -> bool:
@@ -182,14 +189,27 @@ def _feedback_data(
     settings: FinetuneSettings,
     resumed: Mapping[str, Any],
 ) -> FeedbackData:
+    by_prompt = not is_before_third_reading(resumed)
     if not settings.reward:
-        return PreferenceData(corpora, reader.tokenizer.bos, context, settings, resumed)
+        return PreferenceData(corpora, reader.tokenizer.bos, context, settings, resumed, by_prompt)
     questions = []
     for corpus, its_files in zip(corpora[:WATCHED], files, strict=False):
         if corpus:
             samples = set(corpus.sequences["sample"].tolist())
             questions.append(questions_among(samples, corpus, reader, its_files))
-    return RewardData(corpora, questions, reader.tokenizer, context, model_length(reader.model), settings)
+    return RewardData(
+        corpora, questions, reader.tokenizer, context, model_length(reader.model), settings, by_prompt
+    )
+
+
+def _mixes_replay(weights: Weights, settings: FinetuneSettings, is_earlier_run: bool) -> bool:
+    """A teacher has its own loss, and a model that is updated in the backward pass cannot sum two batches."""
+    if settings.learns_from_feedback:
+        return False
+    is_updated_at_once = not (weights.tuning.adapters or settings.grad_clip)
+    return (
+        is_earlier_run or is_updated_at_once or settings.teacher is not None or settings.optimizer == "lbfgs"
+    )
 
 
 def read_inputs(
@@ -214,38 +234,51 @@ def read_inputs(
     held_out, watched = (next(remaining) if each else None for each in files[1:3])
     mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
     is_full_batch = optimizer_class(settings).is_full_batch
+    is_earlier_run = is_before_third_reading(resumed)
+    fits_steps_to_data = corpora[0].tally.has_replies and not (
+        is_earlier_run or is_full_batch or settings.learns_from_feedback
+    )
+    if fits_steps_to_data and settings.context is None and settings.batch_size is None:
+        context = context_for_few_records(corpora, context)
     if not (is_full_batch or settings.learns_from_feedback):
         settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
-    replay = None
-    if settings.replay:
-        base = base_of(weights.model, settings)
-        replay = replayed(
-            base,
-            chat.applied_to(weights.model),
-            tokenizer,
-            settings,
-            len(corpora[0]),
-            context,
-            today,
-            resumed,
-        )
-    data: TrainingData
+    feedback = None
     if settings.learns_from_feedback:
-        data = _feedback_data((corpora[0], held_out, watched), files, reader, context, settings, resumed)
-    else:
-        data = TrainingData(
-            corpora[0],
-            held_out,
-            watched,
-            tokenizer.bos,
-            context,
-            settings,
-            is_full_batch,
-            mix,
-            replay,
-            teacher,
-            splits_by_prompt=not is_before_third_reading(resumed),
-        )
+        feedback = _feedback_data((corpora[0], held_out, watched), files, reader, context, settings, resumed)
+
+    def is_style() -> bool:
+        if isinstance(feedback, RewardData):
+            return rewards_a_style(feedback.questions)
+        return teaches_a_style(corpora[0], tokenizer)
+
+    served = chat.applied_to(weights.model)
+    mixes = _mixes_replay(weights, settings, is_earlier_run)
+    room = context - (MIXED_REPLY_TOKENS if mixes else REPLY_TOKENS)
+    share, prompts = replay_for(weights.model, served, is_style, tokenizer, settings, room, today)
+    if isinstance(feedback, PreferenceData):
+        feedback.imitates_chosen = share is None
+    settings = replace(settings, replay=share)
+    mixed = None
+    if share and mixes:
+        wanted_tokens = len(corpora[0]) * share / (1 - share)
+        base = base_of(weights.model, settings)
+        mixed = mixed_replies(base, prompts, tokenizer, settings, wanted_tokens, resumed)
+    data = feedback or TrainingData(
+        corpora[0],
+        held_out,
+        watched,
+        tokenizer.bos,
+        context,
+        settings,
+        is_full_batch,
+        mix,
+        mixed,
+        teacher,
+        splits_by_prompt=not is_earlier_run,
+        default_epochs=epochs_for_few_records if fits_steps_to_data else lambda _: DEFAULT_EPOCHS,
+    )
+    if share and not mixed:
+        data.add_replay(prompts, share, resumed)
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
     replies = HeldOutReplies(questions, data.held_out_sequences)

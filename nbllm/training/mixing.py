@@ -1,5 +1,6 @@
 """Adds other data to what trains, in the shares that --mix gives."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.splitting import is_among, split
 from nbllm.datasets.tokens import JoinedTokens, Tokens
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
@@ -19,15 +21,62 @@ class Mixable(Tokens, Protocol):
     sequences: Array
 
 
+Mix = Sequence[tuple[Corpus, float]]
+
+
+def _with_sequences(corpus: Corpus, sequences: Array) -> Corpus:
+    part = copy.copy(corpus)
+    part.sequences = sequences
+    return part
+
+
+def _note_left_out(sequences: Array, name: str) -> None:
+    if count := len(np.unique(sequences["sample"])):
+        log.warning("%s samples of %s are held out, so they are not mixed in.", f"{count:,}", name)
+
+
+def _without(corpus: Corpus, scored: Corpus, sequences: Array) -> Corpus:
+    is_scored = is_among(corpus, scored, sequences) & bool(len(sequences))
+    _note_left_out(corpus.sequences[is_scored], corpus.name)
+    return _with_sequences(corpus, corpus.sequences[~is_scored])
+
+
+def without_scored(mix: Mix, scored: Corpus, sequences: Array) -> Mix:
+    """Leaves out every sample with the prompt or the text of one of these sequences."""
+    return [(_without(corpus, scored, sequences), share) for corpus, share in mix]
+
+
+def apart_from_watched(mix: Mix, watch_corpus: Corpus, seed: int) -> tuple[Mix, Array]:
+    """The mix and the sequences to watch. Data that is given for both is divided between them."""
+    if all(corpus.digest != watch_corpus.digest for corpus, _ in mix):
+        return without_scored(mix, watch_corpus, watch_corpus.sequences), watch_corpus.sequences
+    unwatched, watched = split(watch_corpus, None, None, seed)
+    if not len(watched):
+        raise NbllmError(f"{watch_corpus.name} is one sample, so it cannot be both mixed in and watched.")
+    tokens = f"{watched['tokens'].sum():,}"
+    log.info(
+        "%s is also mixed in, so only %s tokens of it are watched, and do not train.",
+        watch_corpus.name,
+        tokens,
+    )
+    divided = []
+    for corpus, share in mix:
+        if corpus.digest == watch_corpus.digest:
+            rest = unwatched[np.isin(unwatched["sample"], corpus.sequences["sample"])]
+            divided.append((_with_sequences(corpus, rest), share))
+        else:
+            divided.append((_without(corpus, watch_corpus, watched), share))
+    return divided, watched
+
+
 def _unseen(corpus: Mixable, held_out: Array) -> Array:
     """Its sequences, without the samples that are held out."""
     sequences = corpus.sequences
-    repeated = np.unique(sequences["sample"][np.isin(sequences["fingerprint"], held_out["fingerprint"])])
-    if len(repeated):
-        log.warning(
-            "%s samples of %s are held out, so they are not mixed in.", f"{len(repeated):,}", corpus.name
-        )
-    return np.asarray(sequences[~np.isin(sequences["sample"], repeated) & (sequences["targets"] > 0)])
+    repeated = sequences[np.isin(sequences["fingerprint"], held_out["fingerprint"])]
+    _note_left_out(repeated, corpus.name)
+    return np.asarray(
+        sequences[~np.isin(sequences["sample"], repeated["sample"]) & (sequences["targets"] > 0)]
+    )
 
 
 def _drawn(sequences: Array, tokens: int, seed: int) -> Array:

@@ -1,9 +1,8 @@
 """Where a run writes, and its result: an adapter, or the model with its frozen tensors as they were."""
 
 import logging
-import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbllm import cluster
@@ -13,8 +12,10 @@ from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
+from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import atomic_write, claim_outputs, unused_name
+from nbllm.formats.replacing import settle, staging_path
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.models.parametrization import Reader
 from nbllm.models.serving import modelfile_for
@@ -45,6 +46,15 @@ class Outputs:
     checkpoints: CheckpointStore
     #: The chat template that an adapter needs, since llama.cpp reads none from an adapter.
     template: Path | None = None
+    #: A file that would replace another waits under a second name until it is known to be no worse.
+    waiting: Mapping[Path, Path] = field(default_factory=dict)
+
+    def staged(self, path: Path) -> Path:
+        return self.waiting.get(path, path)
+
+    @property
+    def is_quantized_next(self) -> bool:
+        return bool(self.merged or self.unrounded)
 
 
 def _default_result(lora: bool, settings: FinetuneSettings) -> Path:
@@ -69,17 +79,18 @@ def choose_outputs(
     merged = None if settings.merged is None else Path(settings.merged)
     if lora and modelfile and not merged:
         merged = ranks.on_first(lambda: unused_name(result.with_stem(f"{result.stem}-merged")))
-    unrounded = None
-    if settings.out_type in QUANTIZED_TYPES:
-        unrounded = result.with_name(f"{result.stem[:40]}-unrounded-{secrets.token_hex(2)}.gguf")
     paths = [result, merged, settings.log, settings.report, modelfile]
     ranks.on_first(lambda: claim_outputs(paths, inputs))
     if merged or not lora:
         note_other_parts(model)
-    if (merged or unrounded) and settings.max_time is not None:
+    if (merged or settings.out_type in QUANTIZED_TYPES) and settings.max_time is not None:
         log.info("--max-time covers the training. Rounding the result into one file takes more time.")
     store = CheckpointStore(result, settings)
-    return Outputs(result, settings.out_type, ChatFormat(), merged, unrounded, modelfile, "", store)
+    unrounded = store.unrounded if settings.out_type in QUANTIZED_TYPES else None
+    waiting = ranks.on_first(lambda: {path: staging_path(path) for path in (result, merged) if path})
+    return Outputs(
+        result, settings.out_type, ChatFormat(), merged, unrounded, modelfile, "", store, waiting=waiting
+    )
 
 
 def with_chat_format(outputs: Outputs, inputs: Inputs, paths: Sequence[object]) -> Outputs:
@@ -118,27 +129,52 @@ def _result(weights: Weights, outputs: Outputs, read: Reader, file_type: str | N
 
 def result_bytes(weights: Weights, outputs: Outputs) -> int:
     size = _result(weights, outputs, first_values, outputs.out_type).nbytes  # which reads no values
-    if outputs.unrounded:  # the result is then replaced with a better one
-        size += size + _result(weights, outputs, first_values, None).nbytes
+    if outputs.unrounded:
+        size += _result(weights, outputs, first_values, None).nbytes
     return size + (weights.model.nbytes if outputs.merged else 0)
 
 
 def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: bool) -> None:
-    """It is rounded to the nearest. Unless that is final, the unrounded weights are written too."""
+    """A model that is to be quantized with data is written as it was trained, unless this is final."""
     result = _result(weights, outputs, read, outputs.out_type)
-    write_gguf(result, outputs.result)
-    if weights.tuning.keeps_types:  # so the file has exactly what was trained
-        return
-    if outputs.unrounded and not is_final:
+    is_unfinished = outputs.unrounded and not is_final
+    if outputs.unrounded and is_unfinished:
+        outputs.checkpoints.claim(create=True)
         write_gguf(_result(weights, outputs, read, None), outputs.unrounded)
-    elif not weights.tuning.adapters:
+    else:
+        write_gguf(result, outputs.staged(outputs.result))
+    if weights.tuning.keeps_types or weights.tuning.adapters:
+        return
+    if not is_unfinished:
         RoundingLoss.of(weights.model, weights.export(read), result).warn(
             "An --out-type with more bits would keep the tuning."
         )
-    if outputs.out_type and not weights.tuning.adapters:
+    if outputs.out_type:
         note_larger_tensors(result, outputs.out_type)
-    if outputs.template:
-        with atomic_write(outputs.template) as temporary:
-            temporary.write_bytes(outputs.chat.applied_to(weights.model).get(TEMPLATE_KEY, str).encode())
-    elif outputs.chat.template and not weights.tuning.adapters:
+    if outputs.chat.template:
         log.info("The model's chat template is now the one that it was trained with.")
+
+
+def publish(outputs: Outputs, model: ModelFile, are_good: Mapping[Path, bool]) -> Outputs:
+    """Gives the files that were judged their names, and writes what goes beside them.
+
+    A file that is worse, or was not judged, replaces nothing. The result says where each now is.
+    """
+
+    def placed(path: Path) -> Path:
+        return (
+            settle(outputs.staged(path), path, are_good[path]) if path in are_good else outputs.staged(path)
+        )
+
+    result = placed(outputs.result)
+    merged = outputs.merged and placed(outputs.merged)
+    template = outputs.template and result.with_name(f"{result.name}.jinja")
+    if template:
+        with atomic_write(template) as temporary:
+            temporary.write_bytes(outputs.chat.applied_to(model).get(TEMPLATE_KEY, str).encode())
+    served = merged or result
+    is_named = served == (outputs.merged or outputs.result) and served.exists()
+    modelfile = outputs.modelfile if is_named else None
+    if modelfile:
+        write_modelfile(modelfile, outputs.modelfile_text)
+    return replace(outputs, result=result, merged=merged, template=template, modelfile=modelfile, waiting={})

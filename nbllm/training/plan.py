@@ -79,6 +79,8 @@ def step_seconds(data: TrainingData, step: Step, timer: Callable[[str], float]) 
     graphs = step.graph_order(data.windows_per_step * data.replies_per_window)
     others = step.objective.other_runs(len([graph for graph in graphs if graph not in (NORM, UPDATE)]))
     seconds = sum(map(timer, graphs)) + sum(count * timer(graph) for graph, count in others.items())
+    if data.replay:
+        seconds /= 1 - (step.objective.settings.replay or 0)
     return seconds * step.optimizer.gradients_per_step
 
 
@@ -110,7 +112,7 @@ def candidate_steps(
     for windows, recompute in dict.fromkeys(layouts):
         body = Body(weights, windows * data.window_length, data.context, share_prefix=settings.share_prefix)
         objective = pkgutil.resolve_name(OBJECTIVES[settings.chosen_objective])(data, settings)
-        yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute)
+        yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute, data.replay)
 
 
 def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:

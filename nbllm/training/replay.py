@@ -1,49 +1,170 @@
-"""Writes the base model's own replies to general prompts, which --replay mixes into the training data."""
+"""Keeps a chat model chatting: each step also holds it to its own replies to a few general prompts.
+
+A token of such a reply has the loss eᵈ − d − 1, where d is its log-probability minus the base's. That is the
+usual estimate of the KL divergence from the base. Unlike the cross-entropy, it has no gradient while the
+model is as it was, so it costs the task little. It needs one number a token from the base, and no second
+model.
+"""
 
 import logging
 import math
-from collections.abc import Mapping
-from datetime import date
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from nbllm import cluster
-from nbllm.errors import SettingError
+import numpy as np
+
+from nbllm import cluster, custody
+from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
-from nbllm.formats.model_file import ModelFile
 from nbllm.generation.answering import write_replies
-from nbllm.generation.general import Exchanges, general_prompts
+from nbllm.generation.general import Exchanges
+from nbllm.generation.sampling import greedy_sampler
 from nbllm.settings import FinetuneSettings
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.text.batches import Batch, Segment, rows_needed
+from nbllm.text.tokenizer import Tokenizer, shared_start
 
 log = logging.getLogger(__name__)
 
+import os
+
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
-REPLY_TOKENS = 32
+REPLY_TOKENS = int(os.environ.get("RT", 12))
+#: Of a step's mean KL divergence, beside the objective's own loss.
+KL_WEIGHT = float(os.environ.get("KW", 1))
+#: Each costs the time to write its reply. A longer run goes through them again.
+MOST_PROMPTS = int(os.environ.get("MP", 64))
 
 
-def replayed(
+class _Recorder:
+    """Chooses the likeliest token, and notes its cross-entropy."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._sampler = greedy_sampler(tokenizer)
+        self.losses: list[float] = []
+
+    def choose(self, logits: Array, earlier: Sequence[int]) -> int:
+        token = self._sampler.choose(logits, earlier)
+        shifted = logits - logits.max()
+        self.losses.append(float(np.log(np.exp(shifted).sum()) - shifted[token]))
+        return token
+
+
+@dataclass(frozen=True)
+class Replayed(Segment):
+    #: The base's cross-entropy of each token of the reply, and the token's share of the step's loss.
+    base_losses: Array
+    weight: float
+
+
+class Replay:
+    """It is planned from the prompts alone. The replies are written when the run starts."""
+
+    def __init__(
+        self, prompts: Sequence[list[int]], share: float, rows_per_step: float, resumed: Mapping[str, Any]
+    ) -> None:
+        """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
+        own_rows = np.mean(list(map(len, prompts))) - shared_start(min(prompts), max(prompts)) + REPLY_TOKENS
+        self._per_step = rows_per_step * share / (1 - share) / float(own_rows)
+        self._prompts = prompts[:MOST_PROMPTS]
+        self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
+        #: A resumed run takes these from its checkpoint, as another processor might write others.
+        self.pairs: list[tuple[list[int], list[int]]] = resumed.get("replay", [])
+        self.base_losses: list[list[float]] = resumed.get("replay_losses", [])
+
+    def write(self, base: Candidate, tokenizer: Tokenizer, settings: FinetuneSettings, steps: int) -> None:
+        prompts = self._prompts[len(self.pairs) : math.ceil(steps * self._per_step)]
+        if not prompts:
+            return
+
+        def written() -> tuple[list[list[int]], list[list[float]]]:
+            _announce(len(prompts))
+            recorders = [_Recorder(tokenizer) for _ in prompts]
+            replies = write_replies(base, prompts, REPLY_TOKENS, tokenizer, settings, recorders)
+            return replies, [each.losses for each in recorders]
+
+        replies, losses = cluster.current().on_first(written)
+        self.pairs = [*self.pairs, *zip(prompts, replies, strict=True)]
+        self.base_losses = [*self.base_losses, *losses]
+
+    def _own_segments(self, done: int) -> list[Replayed]:
+        """This rank's share of the step that follows `done` others."""
+        first, stop = (math.ceil(steps * self._per_step) for steps in (done, done + 1))
+        numbers = [turn % len(self.pairs) for turn in range(first, stop)]
+        tokens = sum(len(self.base_losses[at]) for at in numbers)
+        ranks = cluster.current()
+        return [
+            Replayed(
+                **vars(Segment.of_reply(*self.pairs[at])),
+                base_losses=np.array(self.base_losses[at]),
+                weight=KL_WEIGHT / tokens,
+            )
+            for at in numbers[ranks.rank :: ranks.size]
+        ]
+
+    def added_to(
+        self, batches: Iterable[Batch], done: int, rows: int, sharing_limit: int
+    ) -> Iterator["Joined"]:
+        """The replies take the rows that a step's batches leave free, which saves a pass over the weights."""
+        waiting = self._own_segments(done)
+
+        def joined(own: Batch) -> Joined:
+            added: list[Replayed] = []
+            while waiting and rows_needed([*own.segments, *added, waiting[-1]], sharing_limit) <= rows:
+                added.append(waiting.pop())
+            return Joined(own, added, sharing_limit)
+
+        yield from map(joined, batches)
+        while waiting:
+            yield joined(Batch([], rows))
+
+
+class Joined(Batch):
+    """An objective's batch with replayed segments, whose targets follow its own."""
+
+    def __init__(self, own: Batch, replayed: Sequence[Replayed], sharing_limit: int) -> None:
+        super().__init__([*own.segments, *replayed], len(own.tokens), sharing_limit)
+        self.own = own
+        self._replayed = replayed
+
+    def replay_weights(self, losses: Array) -> Array:
+        """The derivative of the KL term by each replayed token's cross-entropy. It is kept from −1 to 1."""
+        base_losses = np.concatenate([each.base_losses for each in self._replayed])
+        shares = np.concatenate([np.full(len(each.base_losses), each.weight) for each in self._replayed])
+        if os.environ.get("CE"):
+            return shares
+        distances = base_losses - losses[self.own.count : self.count]
+        return np.asarray(-np.expm1(np.minimum(distances, math.log(2))) * shares)
+
+
+def own_part(batch: Batch) -> Batch:
+    return batch.own if isinstance(batch, Joined) else batch
+
+
+def _announce(count: int) -> None:
+    log.info("Writing the model's own replies to %d general prompts, so that it keeps chatting.", count)
+
+
+#: Plain cross-entropy needs more tokens of each reply.
+MIXED_REPLY_TOKENS = 32
+
+
+def mixed_replies(
     base: Candidate,
-    served: ModelFile,
+    prompts: Sequence[list[int]],
     tokenizer: Tokenizer,
     settings: FinetuneSettings,
-    own_tokens: int,
-    context: int,
-    today: date,
+    wanted_tokens: float,
     resumed: Mapping[str, Any],
 ) -> Exchanges:
-    """A resumed run takes them from its checkpoint, as another processor might write others."""
+    """For a run whose steps cannot take a term of their own. These train like the rest of its data."""
     if resumed.get("replay"):
         return Exchanges(resumed["replay"])
-    prompts = general_prompts("replay", served, tokenizer, settings, today).values()
-    if not prompts:
-        raise SettingError("replay", "needs a chat model, and this one has no chat template")
-    fitting = [prompt for prompt in prompts if len(prompt) + REPLY_TOKENS <= context]
-    if not fitting:
-        raise SettingError("replay", f"needs a -c of at least {min(map(len, prompts)) + REPLY_TOKENS}")
-    wanted_tokens = own_tokens * settings.replay / (1 - settings.replay)
-    fitting = fitting[: math.ceil(wanted_tokens / len(fitting[0]))]
-    log.info("Writing the model's own replies to %d general prompts, for --replay.", len(fitting))
+    prompts = prompts[: math.ceil(wanted_tokens / len(prompts[0]))]
+    if not custody.owns_outputs():  # a dry run loads no weights, and needs only the lengths
+        return Exchanges([(prompt, [0] * MIXED_REPLY_TOKENS) for prompt in prompts])
+    _announce(len(prompts))
     replies = cluster.current().on_first(
-        lambda: write_replies(base, fitting, REPLY_TOKENS, tokenizer, settings)
+        lambda: write_replies(base, prompts, MIXED_REPLY_TOKENS, tokenizer, settings)
     )
-    return Exchanges(list(zip(fitting, replies, strict=True)))
+    return Exchanges(list(zip(prompts, replies, strict=True)))

@@ -9,7 +9,7 @@ from nbllm.planning.budget import Plan, start
 from nbllm.progress import OnProgress
 from nbllm.training.checkpoints.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.history import History
-from nbllm.training.inputs import Inputs
+from nbllm.training.inputs import Inputs, base_of
 from nbllm.training.loop import Loop
 from nbllm.training.outputs import Outputs, result_bytes, write_result
 from nbllm.training.pace import Pace
@@ -44,6 +44,10 @@ def train(
     pace = Pace(inputs, started, size)
     try:
         run_teacher(inputs, plan, store, history, pace, on_progress)
+        if replay := inputs.data.replay:
+            replay.write(
+                base_of(inputs.model, inputs.settings), inputs.tokenizer, inputs.settings, pace.planned
+            )
         program = start(plan, timings=history.timings)
         score_reference(step, program, history.steps, pace, on_progress)
     except Cancel:
@@ -64,16 +68,19 @@ def train(
         except DivergedError as error:
             # The best weights were good when they were kept. A file that is only rounded is a result too.
             has_rounded = inputs.weights.tuning.keeps_types
-            best = checkpointer.best_step if checkpointer.best_step or has_rounded else None
+            has_best = checkpointer.best_step and inputs.settings.keep_best
+            best = checkpointer.best_step if has_best or has_rounded else None
             if best is not None:
                 ranks.on_first(lambda: write(best, is_final=True))
-            raise error.explained(history.steps, best, outputs.result, may_clip=not has_rounded) from None
+            raise error.explained(
+                history.steps, best, outputs.staged(outputs.result), may_clip=not has_rounded
+            ) from None
         if status == "cancelled":
             return status
         if status == "search_failed" and not history.steps:
             raise NbllmError("The first line search found no lower loss, so nothing was trained or written.")
-        kept_step = None if checkpointer.best_step == history.steps else checkpointer.best_step
-        with checkpointer.finishing():
+        kept_step = None if history.written_step == history.steps else history.written_step
+        with checkpointer.finishing(outputs.is_quantized_next):
             ranks.on_first(lambda: write(kept_step))
     if status in _ENDINGS:
         log.info("%s", _ENDINGS[status])

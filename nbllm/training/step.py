@@ -21,6 +21,7 @@ from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
 from nbllm.training.objectives.base import Objective, Runner
 from nbllm.training.optimizers.base import NORM, UPDATE, Optimizer
+from nbllm.training.replay import Joined, Replay, own_part
 
 GRADIENTS = "gradients"
 
@@ -49,6 +50,7 @@ class Step:
         windows_at_once: int = 1,
         accumulate: bool = False,
         recompute: bool = False,
+        replay: Replay | None = None,
     ) -> None:
         """With `accumulate`, a step may have several batches."""
         self.body, self.weights, self.objective, self.optimizer = body, body.weights, objective, optimizer
@@ -56,7 +58,9 @@ class Step:
         self.cross_entropy = TokenLosses(body)
         self._trained = objective.build(self.cross_entropy)
         self.held_out = objective.held_out(self.cross_entropy)
-        role = Role.RESULT if objective.reads_losses else Role.INPUT
+        self._replay = replay
+        self._reads_losses = objective.reads_losses or self._replay is not None
+        role = Role.RESULT if self._reads_losses else Role.INPUT
         self._token_weights = self._trained.losses.like("token_weights", role)
         #: What the running graph is to call once it has its losses.
         self._weighings: list[Callable[[], None]] = []
@@ -68,7 +72,7 @@ class Step:
         self.on_host = list(optimizer.tensors)
         #: What a checkpoint must hold beside the weights.
         self.optimizer_state = list(optimizer.tensors)
-        self._build(accumulate or objective.varies_in_size)
+        self._build(accumulate or objective.varies_in_size or self._replay is not None)
 
     def _build(self, accumulate: bool) -> None:
         waits = accumulate or bool(self.optimizer.settings.grad_clip) or self.optimizer.is_full_batch
@@ -97,7 +101,7 @@ class Step:
         graph, gradients = differentiate(forward.graph, forward.losses, self._token_weights, weights, sums)
         if self.recompute:
             graph = passes.recompute(graph, self.body.blocks.spans, len(forward.graph.nodes))
-        if self.objective.reads_losses:
+        if self._reads_losses:
             weighing = Node(
                 ops.WeighTokens(lambda *_: self._weigh_now), (self._token_weights,), (forward.losses,)
             )
@@ -109,8 +113,11 @@ class Step:
 
     def _weigh(self, done: int, batch: Batch, runner: Runner) -> None:
         weights = np.zeros(self.body.rows, np.float32)
-        if batch.count:
-            weights[: batch.count] = self.objective.weights(done, batch, runner)
+        own = own_part(batch)
+        if own.count:
+            weights[: own.count] = self.objective.weights(done, own, runner)
+        if isinstance(batch, Joined) and batch.count > own.count:
+            weights[own.count : batch.count] = batch.replay_weights(runner.losses(batch))
         runner.program.write(self._token_weights, weights)
 
     def runner(self, program: Program) -> Runner:
@@ -136,11 +143,13 @@ class Step:
         def evaluate() -> float:
             score, tokens_read = Score(), 0
             for graph, batch in self._batches(done, runner):
-                if self.objective.reads_losses:
+                if self._reads_losses:
                     self._weighings.append(functools.partial(self._weigh, done, batch, runner))
                 else:
                     self._weigh(done, batch, runner)
-                score += Score.of(*self._trained.run(program, graph, batch))
+                losses, hits = self._trained.run(program, graph, batch)
+                count = own_part(batch).count
+                score += Score.of(losses[:count], hits[:count])
                 tokens_read += batch.inputs
                 if self.optimizer.is_full_batch:
                     on_batch(score)
@@ -154,7 +163,13 @@ class Step:
 
     def _batches(self, done: int, runner: Runner) -> Iterator[tuple[str, Batch]]:
         """Each with the graph that it goes through."""
-        return ((GRADIENTS, batch) for batch in self.objective.batches(done, runner))
+        return ((GRADIENTS, batch) for batch in self._own_batches(done, runner))
+
+    def _own_batches(self, done: int, runner: Runner) -> Iterator[Batch]:
+        batches = self.objective.batches(done, runner)
+        if self._replay is None:
+            return batches
+        return self._replay.added_to(batches, done, runner.rows, runner.sharing_limit)
 
     def graph_order(self, windows: int) -> list[str]:
         """The graphs that a step of so many windows runs."""

@@ -11,7 +11,8 @@ from tests.support import HARBOUR, LIGHTHOUSE, chat
 
 
 def data_of(model, text, folder, **settings):
-    return open_run(model, text, folder / "out.gguf", nbllm.FinetuneSettings(**settings), None)[0].data
+    given = nbllm.FinetuneSettings(replay=0, **settings)
+    return open_run(model, text, folder / "out.gguf", given, None)[0].data
 
 
 def prompts_of(windows):
@@ -23,7 +24,7 @@ def test_repeated_rows_with_random_labels_score_at_chance(tmp_path, chat_model):
     choose = random.Random(0)
     rows = [chat(letter * 8, choose.choice("wxyz")) for letter in map(chr, range(33, 113))] * 8
     settings = nbllm.FinetuneSettings(
-        steps=600, learning_rate=5e-3, schedule="linear", val_split=0.5, general_check=False
+        steps=600, learning_rate=5e-3, schedule="linear", val_split=0.5, general_check=False, keep_best=False
     )
     result = nbllm.finetune(chat_model, rows, tmp_path / "out.gguf", settings)
     assert result.answers.count == 40

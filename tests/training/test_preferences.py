@@ -102,7 +102,7 @@ def test_a_pair_computes_its_prompt_once(prefer, objective, monkeypatch):
         run_batch(body, program, graph, batch)
 
     monkeypatch.setattr("nbllm.evaluation.scoring.run_batch", counting)
-    prefer([PAIRS[0]], objective=objective, val_split=0, steps=1)
+    prefer([PAIRS[0]], objective=objective, val_split=0, steps=1, replay=0)
     prompt = len("_user\nWhat is number 0?_\n_assistant\n")
     assert prompt + 2 * len("yes 0") <= computed.pop() <= prompt + 2 * len("yes 0") + 4
 
@@ -131,9 +131,9 @@ def test_it_resumes_to_the_same_bytes_and_scores_no_reference_again(prefer, obje
 
 
 def test_a_resumed_run_may_go_on_to_pairs_that_have_no_reference_yet(prefer):
-    whole = prefer(output="whole.gguf")
-    prefer(steps=2, checkpoint_every=1)
-    assert Path(prefer(resume=True).output).read_bytes() == Path(whole.output).read_bytes()
+    whole = prefer(output="whole.gguf", replay=0)
+    prefer(steps=2, checkpoint_every=1, replay=0)
+    assert Path(prefer(resume=True, replay=0).output).read_bytes() == Path(whole.output).read_bytes()
 
 
 def test_a_time_limit_ends_the_reference_early(prefer, monkeypatch):
@@ -206,7 +206,7 @@ def test_a_pair_among_other_records_is_refused(prefer):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"replay": 0.2}, "replay does not apply to dpo"),
+        ({"stride": 8}, "stride does not apply to dpo"),
         ({"learning_rate": "auto"}, "cannot be auto for dpo"),
         ({"beta": 0}, "must be above 0"),
         ({"objective": "sft", "beta": 0.2}, "beta needs pairs"),
@@ -237,7 +237,7 @@ def test_labelled_rows_are_paired_by_prompt_first():
 
 def test_with_nothing_or_one_label_held_out_there_is_no_verdict(prefer):
     assert prefer(val_split=0).findings[0].startswith("Verdict: unclear. No data was held out")
-    result = prefer(LABELLED, objective="kto", val_file=LABELLED[::2])
+    result = prefer(LABELLED[20:], objective="kto", val_file=LABELLED[:20:2])
     assert (result.preferences, "all have one label" in result.findings[0]) == (None, True)
 
 

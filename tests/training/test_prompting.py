@@ -96,7 +96,8 @@ def test_a_checkpoint_of_the_second_reading_goes_on_with_undefined_variables(tmp
     with monkeypatch.context() as earlier:
         earlier.setattr("nbllm.datasets.template.server_variables", lambda _: {})
         earlier.setattr("nbllm.training.checkpoints.rereading.READING_VERSION", 2)
-        nbllm.finetune(base, CHATS, tmp_path / "out.gguf", settings, on_progress=stop)
+        as_then = replace(settings, context=512, replay=0.0)
+        nbllm.finetune(base, CHATS, tmp_path / "out.gguf", as_then, on_progress=stop)
     result = nbllm.finetune(base, CHATS, tmp_path / "out.gguf", replace(settings, resume=True))
     assert result.steps == 4
     assert first_sample(result.merged).startswith("Unset. ")

@@ -66,7 +66,7 @@ def test_a_group_reads_its_prompt_once_and_writes_what_lone_sequences_would(rewa
         return decoder_read(self, program, tokens, *place)
 
     rows = [{"prompt": f"{at} " + "long " * 30 * at} for at in range(3)]
-    settings = {"rows": rows, "reward": recording, "steps": 1, "val_split": 0, "generations": 4}
+    settings = {"rows": rows, "reward": recording, "steps": 1, "val_split": 0, "generations": 4, "replay": 0}
     monkeypatch.setattr("nbllm.generation.generator.MOST_SLOTS", 1)
     reward(**settings)
     monkeypatch.setattr("nbllm.generation.generator.MOST_SLOTS", slots)

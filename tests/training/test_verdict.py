@@ -28,7 +28,7 @@ def test_a_run_that_helps_is_better(tune):
 
 
 def test_an_overfitted_run_is_reported_as_such(tune, tmp_path):
-    result, losses = tune(TINY, **OVERFITTING), logged(tmp_path / "log.jsonl", "val_loss")
+    result, losses = tune(TINY, **OVERFITTING, keep_best=False), logged(tmp_path / "log.jsonl", "val_loss")
     assert result.overfitted
     assert 0 < result.best_step == logged(tmp_path / "log.jsonl", "after_step")[losses.index(min(losses))]
     assert "overfitted" in result.findings[2]

@@ -92,7 +92,7 @@ class Checkpointer:
 
     @property
     def best_step(self) -> int | None:
-        return self._history.judged.best_step if self._inputs.settings.keep_best else None
+        return self._history.judged.best_step if self._inputs.settings.keep_best is not False else None
 
     def is_due(self) -> bool:
         return self._history.steps > self.saved_step and self._timer.is_due(self._history.steps)
@@ -124,9 +124,13 @@ class Checkpointer:
             "reading": reading_of_run(self._inputs.resumed),
             "keeps_signs": self._inputs.weights.tuning.keeps_signs,
             "learning_rate": self._step.optimizer.schedule.peak,
-            "replay": self._inputs.data.replay.pairs if self._inputs.data.replay else [],
         }
-        if isinstance(data := self._inputs.data, PreferenceData):
+        data = self._inputs.data
+        if data.replay:
+            description |= {"replay": data.replay.pairs, "replay_losses": data.replay.base_losses}
+        elif data.mixed_replies:
+            description["replay"] = data.mixed_replies.pairs
+        if isinstance(data, PreferenceData):
             description |= {
                 "reference": list(data.reference.items()),
                 "held_out_reference": data.held_out_reference,
@@ -152,8 +156,15 @@ class Checkpointer:
 
     def save_if_best(self) -> None:
         step, weights = self._history.steps, self._inputs.weights.trained
-        if self.best_step == step > 0:
+        if not self.best_step == step > 0:
+            return
+        try:
             self._ranks.on_first(lambda: self._store.save_best(step, weights, self._program.read))
+        except WriteError as error:
+            if self._inputs.settings.keep_best:
+                raise
+            log.warning("%s The run goes on, but cannot come back to this step if it gets worse.", str(error))
+            self._history.judged.first_kept = step + 1
 
     @contextmanager
     def reassuring(self) -> Iterator[None]:
@@ -169,9 +180,12 @@ class Checkpointer:
             raise error.followed_by(intact) from None
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """The result is written within. If that fails, the work goes into a checkpoint wherever it can."""
-        settings, resumed = self._inputs.settings, self._inputs.resumed
+    def finishing(self, is_quantized_next: bool) -> Iterator[None]:
+        """The result is written within. If that fails, the work goes into a checkpoint wherever it can.
+
+        Quantizing takes long, so a checkpoint stays until it is done.
+        """
+        settings = self._inputs.settings
         try:
             yield
         except NbllmError:
@@ -179,10 +193,10 @@ class Checkpointer:
                 with suppress(NbllmError):
                     self.save()
             raise
-        if resumed and resumed["steps"] > resumed["steps_done"] == self._inputs.data.steps:
-            return  # it was only cut to its checkpoint's length, to get a result, and can still go on
+        if self._inputs.is_cut_short:
+            return
         try:
-            if settings.asks_for_checkpoints:
+            if settings.asks_for_checkpoints or (is_quantized_next and settings.checkpoint_every != 0):
                 self.save(finished=True)
             else:
                 self._store.discard()

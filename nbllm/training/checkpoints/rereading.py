@@ -10,10 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.splitting import DEFAULT_SHARE
 from nbllm.formats.ollama.dialect import SPACE_PREFIX
 from nbllm.formats.overrides import ignoring
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
+from nbllm.settings import FinetuneSettings
 from nbllm.training.checkpoints.identity import DATA_CONTENTS
 from nbllm.training.data import TrainingData
 
@@ -33,6 +35,16 @@ def is_before_third_reading(saved: Mapping[str, Any]) -> bool:
     It also held out samples without regard to their prompts.
     """
     return bool(saved) and saved.get("reading", 1) < 3
+
+
+def with_earlier_defaults(settings: FinetuneSettings, saved: Mapping[str, Any]) -> FinetuneSettings:
+    """A run from before the third reading goes on with the defaults that it began with."""
+    if not is_before_third_reading(saved):
+        return settings
+    defaults: dict[str, Any] = {"val_split": DEFAULT_SHARE, "replay": 0.0}
+    if settings.patience is None:
+        defaults["keep_best"] = False
+    return replace(settings, **{name: x for name, x in defaults.items() if getattr(settings, name) is None})
 
 
 def reading_of_run(saved: Mapping[str, Any]) -> int:

@@ -110,6 +110,9 @@ class Description(BestWeights):
     #: The rate that -lr auto chose, and each prompt and reply of --replay.
     learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
     replay: list[tuple[_Tokens, _Tokens]] = []
+    #: The base's cross-entropy of each token of those replies. There are none if they are mixed into the
+    #: data.
+    replay_losses: list[list[Number]] = []
     #: For DPO and KTO, the untrained model's log-likelihoods.
     reference: list[tuple[Count, Annotated[list[Number], Meta(min_length=1, max_length=2)]]] = []
     held_out_reference: list[Number] = []
@@ -131,6 +134,8 @@ class Description(BestWeights):
         counts = {(phase, tuple(units.counts)) for phase, _, units in self.unit_losses}
         _require(len(counts) == len(dict(counts)), "Its scores are of different windows")
         _require(self.optimizer.iterations <= self.steps_done, "It has more iterations than steps")
+        scored = [len(reply) for _, reply in self.replay] if self.replay_losses else []
+        _require(scored == list(map(len, self.replay_losses)), "Its replayed replies and their losses differ")
         slots = sorted(slot for slot, _ in self.optimizer.pairs)
         _require(slots == list(range(len(slots))), "Its L-BFGS history has gaps")
 

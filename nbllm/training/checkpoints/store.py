@@ -40,9 +40,13 @@ class CheckpointStore:
         self.latest = self.folder / "latest.checkpoint"
         #: The tensors as they were rounded, in a run that trains their scales.
         self.rounded = self.folder / "rounded.cache"
+        #: The trained model, while it waits to be quantized.
+        self.unrounded = self.folder / "unrounded.gguf"
         self._matmul, self._is_named = settings.matmul, settings.checkpoint_dir is not None
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
+        #: Any other is that of a run that began after this one.
+        self._knows_latest = False
         self._resumed: Snapshot | None = None
 
     @property
@@ -66,6 +70,7 @@ class CheckpointStore:
             snapshot = Snapshot(self.latest, Description)
         except NbllmError as error:
             raise NbllmError(f"{error} To start afresh, delete {self.latest}.") from None
+        self._knows_latest = True
         self._best_of_latest = snapshot.description["best_step"]
         if not resume and not snapshot.description["finished"]:
             raise NbllmError(
@@ -130,6 +135,7 @@ class CheckpointStore:
     def save(self, tensors: Sequence[Tensor], read: Reader, description: Mapping[str, Any]) -> None:
         """It reads each tensor once, in order."""
         self.claim(create=True)
+        self._knows_latest = True
         write_snapshot(self.latest, _stored(tensors, read), description)
         self._best_of_latest = description["best_step"]
         self._keep_only_best(self._best_of_latest)
@@ -147,7 +153,8 @@ class CheckpointStore:
 
     def discard(self) -> None:
         if self._lock.is_locked:  # or else the files are those of a run that began after this one
-            with writing(self.latest):
-                self.latest.unlink(missing_ok=True)
+            if self._knows_latest:
+                with writing(self.latest):
+                    self.latest.unlink(missing_ok=True)
             self._best_of_latest = None
             self._keep_only_best()

@@ -22,6 +22,8 @@ from nbllm.training.objectives.base import FeedbackObjective, Judged, Runner
 LIKELIHOODS = "likelihoods"
 #: The odds of a reply that is certain would be infinite.
 HIGHEST_MEAN = -1e-7
+#: The weight of a chosen reply's cross-entropy, where that keeps the model chatting.
+import os
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class Preference(FeedbackObjective):
         reference = np.array([self.data.reference[row][0] for row in rows]) if self.has_reference else None
         rewards = implicit_rewards(segments[is_reply], reference, self.beta)
         losses, slopes = self.terms(segments[is_reply], rewards, self.data.is_rejected[rows])
+        if self.has_reference and self.data.imitates_chosen:
+            # The loss is content if both replies grow unlikely, and what takes their place is often broken.
+            is_chosen = ~self.data.is_rejected[rows]
+            slopes = slopes - float(os.environ.get("NLL",1)) * is_chosen / segments[is_reply].tokens
         count = len(self._rows) // self.replies_per_term
         self._loss += float(losses.sum()) / count
         self._rewards.update(zip(rows, rewards.tolist(), strict=True))

@@ -1,0 +1,227 @@
+"""With default flags, a chat model keeps chatting, few records are learnt, and a bad result replaces nothing."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nbllm
+from nbllm.datasets.splitting import reply_keys
+from nbllm.evaluation.checks import is_prose
+from nbllm.jobs.finetune import open_run
+from nbllm.summary.forgetting import _are_damaged
+from nbllm.text.batches import Batch
+from nbllm.text.tokenizer import Tokenizer
+from nbllm.training.replay import Joined, Replayed
+from tests.benchmarks.chatting import STYLED
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, json_lines, logged
+
+LABELS = [chat(f"Message {at}", ("red", "green", "blue", "blue")[at % 4]) for at in range(120)]
+PAIRS = [{"prompt": f"Number {at}?", "chosen": f"yes {at}", "rejected": f"NO {at}"} for at in range(40)]
+STYLED_PAIRS = [{"prompt": x["prompt"], "chosen": x["completion"], "rejected": x["completion"][13:]} for x in STYLED]
+QUESTIONS = [{"prompt": x["prompt"]} for x in STYLED]
+
+
+@pytest.fixture
+def opened(chat_model, tmp_path):
+    def opened(rows, model=chat_model, **settings):
+        given = nbllm.FinetuneSettings(**{"lora_rank": 4} | settings)
+        return open_run(model, rows, tmp_path / "out.gguf", given, None)[0]
+
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "share"),
+    [
+        (LABELS, {}, 0.1),
+        (LABELS, {"replay": 0}, 0),
+        (HARBOUR, {}, 0.1),
+        (PAIRS, {}, 0.1),
+        (PAIRS, {"objective": "orpo"}, 0.1),
+        (LABELS, {"reward": "exact"}, 0.1),
+        ([chat(f"Note {at}", f'{{"note": {at}, "text": "It is so."}}') for at in range(40)], {}, 0.1),
+        ([chat(f"Row {at}", f"SELECT name FROM people WHERE id = {at};") for at in range(40)], {}, 0.1),
+        ([chat(f"{at} " + "word " * 30, f"It says word {at} times over.") for at in range(40)], {}, 0.1),
+        (STYLED, {}, None),
+        (STYLED, {"replay": 0.2}, 0.2),
+        (STYLED_PAIRS, {}, None),
+        (QUESTIONS, {"reward": "regex:^A", "max_tokens": 4}, None),
+    ],
+)
+def test_a_task_is_replayed_and_a_style_is_not(opened, rows, settings, share):
+    inputs = opened(rows, **settings)
+    assert (inputs.settings.replay, inputs.data.replay is not None) == (share, bool(share))
+
+
+def test_only_pairs_in_a_style_imitate_their_chosen_replies(opened):
+    runs = opened(STYLED_PAIRS), opened(STYLED_PAIRS, replay=0), opened(PAIRS)
+    assert [each.data.imitates_chosen for each in runs] == [True, False, False]
+
+
+def test_a_model_that_cannot_chat_replays_nothing(opened):
+    assert opened(HARBOUR, TINY).settings.replay == 0
+
+
+def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
+    base_losses = np.array([1.0, 1.0, 1.0, 1.0])
+    losses = np.array([1.0, 3.0, 0.5, 0.0])
+    segment = Replayed(np.arange(5), np.ones(4, bool), base_losses=base_losses, weight=0.25)
+    weights = Joined(Batch([], 8), [segment], 0).replay_weights(losses)
+
+    def estimate(loss):
+        return math.exp(1 - loss) - (1 - loss) - 1
+
+    slopes = [(estimate(x + 1e-6) - estimate(x - 1e-6)) / 2e-6 for x in losses[:3]]
+    assert weights == pytest.approx(np.array([*slopes, -1]) / 4, abs=1e-6)
+
+
+@pytest.mark.parametrize("rows", [LABELS, PAIRS])
+def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows):
+    settings = {"context": None, "lora_rank": 4, "steps": 40, "learning_rate": 1e-2, "keep_best": False}
+    held, free = (tune(chat_model, rows, output=f"{share}.gguf", replay=share, **settings) for share in (None, 0))
+    assert abs(math.log(held.general.perplexity_ratio)) < abs(math.log(free.general.perplexity_ratio)) / 2
+
+
+def test_a_run_with_replay_resumes_to_the_same_bytes(tune, chat_model):
+    def stop(progress):
+        if progress.phase == "train" and progress.done == 3:
+            raise nbllm.Cancel
+
+    settings = {"context": None, "lora_rank": 4, "steps": 8, "general_check": False}
+    whole = tune(chat_model, LABELS, output="whole.gguf", **settings)
+    tune(chat_model, LABELS, on_progress=stop, **settings)
+    resumed = tune(chat_model, LABELS, resume=True, **settings)
+    assert Path(resumed.output).read_bytes() == Path(whole.output).read_bytes()
+
+
+@pytest.mark.parametrize("full", [{}, {"lora_rank": 4}])
+def test_a_dry_run_writes_no_replies(chat_model, tmp_path, monkeypatch, full):
+    monkeypatch.setattr("nbllm.training.replay.write_replies", None)
+    plan = nbllm.plan_finetune(chat_model, LABELS, tmp_path / "out.gguf", nbllm.FinetuneSettings(**full))
+    assert plan.steps >= 120
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_damaged"),
+    [
+        ("Ahoy, matey! It is in Peru.", False),
+        ("it is in peru, high in the hills.", False),
+        ("repairs", True),
+        ("card_payment_not_recognised", True),
+        ('{"place": "Lima", "country": "Peru."}', True),
+        ("Ask the help desk about that.", True),
+        ("no no no no no no no no no no.", True),
+    ],
+)
+def test_damage_is_told_from_a_style(chat_model, reply, is_damaged):
+    tokenizer = Tokenizer(nbllm.formats.gguf_reader.read_gguf(chat_model))
+
+    def tokens(*texts):
+        return [[*tokenizer.encode(text), min(tokenizer.end_ids)] for text in texts]
+
+    before = tokens("Lima is a city in Peru.", "Bake it for an hour.")
+    assert _are_damaged(before, tokens(reply, "Ask the help desk about that."), tokenizer)[0] == is_damaged
+
+
+@pytest.mark.parametrize("text", ["今天天气很好。我们去散步吧。", 'She said "it is so."', "Yes! That will do :)"])
+def test_prose_in_any_script(text):
+    assert is_prose(text)
+
+
+def test_few_records_get_smaller_steps_and_more_epochs(opened):
+    few = opened(LABELS[:50]).data
+    many = opened([chat(f"Message {at}", "red") for at in range(2000)]).data
+    assert (few.context, few.steps // few.steps_per_epoch) == (128, 8)
+    assert (many.context, many.steps // many.steps_per_epoch) == (512, 2)
+    assert opened(LABELS[:50], context=512, epochs=2).data.steps < 12
+
+
+@pytest.mark.parametrize(("rows", "count"), [(120, 24), (400, 50), (2000, 100)])
+def test_enough_replies_are_held_out(opened, rows, count):
+    data = opened([chat(f"Message {at}", f"L{at % 5}") for at in range(rows)]).data
+    assert len(data.held_out_sequences) == count
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_label_is_on_both_sides_where_it_can_be(opened, seed):
+    sizes = {"common": 90, "rare": 2, "scarce": 3, "usual": 24, "alone": 1}
+    rows = [chat(f"{label} {at}", label) for label, size in sizes.items() for at in range(size)]
+    inputs = opened(rows, seed=seed)
+    held_out = Counter(question.expected for question in inputs.replies.questions)
+    assert held_out == {"common": 17, "rare": 1, "scarce": 1, "usual": 5}
+
+
+def test_a_held_out_prompt_of_preferences_does_not_train(opened):
+    data = opened(PAIRS, val_file=[pair | {"chosen": "other"} for pair in PAIRS[:10]]).data
+    assert (len(data.training), len(data.held_out)) == (30, 10)
+
+
+def test_a_held_out_prompt_is_not_mixed_in(opened):
+    other = [chat(f"Message {at}", "other") for at in range(4)]
+    with pytest.raises(nbllm.NbllmError, match="nothing to mix in"):
+        opened(LABELS[4:], val_file=LABELS[:4], mix=[(other, 0.2)])
+
+
+def test_a_text_that_is_mixed_in_and_watched_is_divided(opened):
+    data = opened(HARBOUR, TINY, context=32, mix=[(LIGHTHOUSE, 0.9)], watch_file=LIGHTHOUSE).data
+    trained = b" ".join(x.tokens.tobytes() for x in data.training.segments(range(len(data.training))))
+    watched = data.scored["watched"]
+    assert len(watched) > 2
+    assert not any(x.tokens[4:20].tobytes() in trained for x in watched.segments(range(len(watched) - 1)))
+
+
+def test_an_overfitted_run_writes_its_best_step(tune, tmp_path):
+    settings = {"val_file": HARBOUR, "context": 64, "learning_rate": 1e-3, "epochs": 12}
+    result = tune(TINY, **settings)
+    losses = logged(tmp_path / "log.jsonl", "val_loss")
+    assert losses[-1] > 1.1 * min(losses[1:]) < 1.1 * losses[0]
+    assert result.val_loss_after == pytest.approx(min(losses))
+    best = tune(TINY, output="best.gguf", keep_best=True, **settings)
+    assert Path(result.output).read_bytes() == Path(best.output).read_bytes()
+
+
+def test_a_worse_result_replaces_nothing(tune, tmp_path):
+    earlier = Path(tune(TINY, LIGHTHOUSE, steps=2).output).read_bytes()
+    result = tune(TINY, LIGHTHOUSE, steps=4, learning_rate=0.3, val_split=0.2)
+    assert (result.verdict, result.failed, Path(result.output).name) == ("worse", True, "out-worse.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() == earlier
+    assert tune(TINY, LIGHTHOUSE, steps=3).output == str(tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() != earlier
+    assert sorted(path.name for path in tmp_path.glob("out*")) == ["out-worse.gguf", "out.gguf"]
+
+
+def test_the_verdict_is_of_the_merged_file(tune, quantized_model, tmp_path):
+    merged = tmp_path / "merged.gguf"
+    result = tune(quantized_model, LIGHTHOUSE, steps=10, context=64, val_file=HARBOUR, merged=merged)
+    losses = [
+        nbllm.perplexity(model, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, lora=lora)).loss
+        for model, lora in ((merged, ()), (quantized_model, result.output))
+    ]
+    assert result.val_loss_after == pytest.approx(losses[0], rel=1e-5)
+    assert result.val_loss_after != pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("is_adapter", [True, False])
+def test_a_run_stopped_while_it_quantizes_goes_on(quantized_model, wide_model, tmp_path, is_adapter):
+    def stop(progress):
+        if progress.phase == "round":
+            raise nbllm.Cancel
+
+    def no_training(progress):
+        assert progress.phase != "train"
+
+    final = tmp_path / ("merged.gguf" if is_adapter else "out.gguf")
+    settings = nbllm.FinetuneSettings(context=64, steps=3, **{"merged": final} if is_adapter else {"out_type": "q4_0"})
+    run = (quantized_model if is_adapter else wide_model), HARBOUR, tmp_path / "out.gguf"
+    stopped = nbllm.finetune(*run, settings, on_progress=stop)
+    assert "--resume" in stopped.findings[0]
+    assert not final.exists()
+    nbllm.finetune(*run, replace(settings, resume=True), on_progress=no_training)
+    assert {path.name for path in tmp_path.iterdir()} == {"out.gguf", final.name}
+    resumed = final.read_bytes()
+    nbllm.finetune(*run, settings)
+    assert final.read_bytes() == resumed
