@@ -28,6 +28,7 @@ from nbllm.errors import NbllmError, WriteError
 from nbllm.formats.mapped import MappedFile
 from nbllm.formats.output import atomic_write, writing
 from nbllm.settings import TextSettings
+from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Corpus:
         self.tally = Tally.described(about["tally"])
         #: It is one plain text, which has no samples to keep apart.
         self.is_one_text: bool = about["is_one_text"]
-        #: The inputs of the longest sequence that came from a record.
+        #: The window that its records call for. A document can be split, so it asks for no very long one.
         self.longest_record: int = about["longest_record"]
         #: Each file that has a sample, and the place of its first token.
         self.files: dict[str, int] = about["files"]
@@ -95,7 +96,10 @@ def _write(
                     reported = time.monotonic()
             count, key = written - start, int.from_bytes(fingerprint.digest(), signed=True)
             table += _ROW.pack(start, count, count - 1 - context_only, number, key)
-            longest = max(longest, (count - 1) * sample.is_record)
+            if sample.last_reply:
+                longest = max(longest, count - 1)
+            elif sample.is_record:
+                longest = max(longest, min(count - 1, LONGEST_DEFAULT_CONTEXT))
         if sample.is_rejected:
             rejected.append(start)
     if on_reading:
@@ -128,10 +132,18 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
     metadata = reader.model.metadata
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
-    chosen += [settings.asks_for, settings.preferences]
-    names = [(each.name, each.verbatim, each.notices) for each in files]
-    about = [names, vocabulary, chosen, reader.template.setup, sorted(reader.finder.endings.untrained)]
-    digest.update(json.dumps([*about, reader.is_one_text(files) or reader.limit], default=str).encode())
+    chosen += [settings.asks_for, settings.preferences, reader.is_earlier]
+    names = [(each.name, each.verbatim, each.notices, each.refusal) for each in files]
+    about: list[object] = [
+        names,
+        vocabulary,
+        chosen,
+        reader.template.setup,
+        sorted(reader.finder.endings.untrained),
+    ]
+    if not reader.is_one_text(files):
+        about += [reader.limit, settings.context is None]
+    digest.update(json.dumps(about, default=str).encode())
     return digest.hexdigest()[:32]
 
 

@@ -22,9 +22,6 @@ _LIBRARIES = {"PDF": ("pypdf",), "DOCX": ("mammoth", "inscriptis"), "HTML": ("in
 _EXTRACTED = reinterpreted("is a document, of which the text is read", logging.DEBUG, "file")
 _IMAGES = Notice("has images, which are left out", logging.INFO, subject="file")
 _BLANK_PAGE = Notice("has no text, as a scan has none, and is left out", subject="page")
-_RAW_HTML = Notice(
-    f"is HTML, and is read with its markup. To read only its text, run {_INSTALL}", subject="file"
-)
 
 
 def _kind_of(file: DataFile, settings: TextSettings) -> str | None:
@@ -102,7 +99,10 @@ def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]
     if not all(map(importlib.util.find_spec, _LIBRARIES[kind])):
         if kind != "HTML":
             raise BinaryFileError(f"{file.name} is a {kind} document, which needs the extra: {_INSTALL}.")
-        file.notices.append(_RAW_HTML)
+        file.refusal = (
+            f"{file.name} is an HTML document, which needs the extra: {_INSTALL}. "
+            "To read it with its markup, give --data-format text."
+        )
         return file
     target = new_path()
     text = DataFile(file.name, target, layout="text", kind=f"{kind} document", notices=[_EXTRACTED])

@@ -34,6 +34,9 @@ class DataFile(TextFile):
     #: "train", "valid" or "test", if its folder has files for those.
     split: str | None = None
     notices: list[Notice] = field(default_factory=list)
+    #: Why it, or the folder that it begins, cannot be read rightly. `SampleReader` raises this, as only that
+    #: knows whether a checkpoint needs the file as it is.
+    refusal: str | None = None
 
 
 def suffix_of(name: str) -> str:

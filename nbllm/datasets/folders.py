@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from nbllm.datasets.files import RECORD_SUFFIXES, suffix_of
@@ -42,6 +42,15 @@ def split_of(name: str) -> str | None:
     path = PurePosixPath(name.lower().removesuffix(".gz"))
     words = re.split(r"[-_. \d]+" if path.suffix in RECORD_SUFFIXES else r"[-_ ]?\d+|\.", path.stem)
     return next((SPLITS[word] for word in (*words, *reversed(path.parent.parts)) if word in SPLITS), None)
+
+
+def stray_held_out(chosen: Mapping[str, str | None]) -> list[str]:
+    """The validation and test files that would be read with the others, since none is named for training."""
+    if any(chosen.values()):
+        return []
+    records = [name for name in chosen if suffix_of(name) in RECORD_SUFFIXES]
+    held_out = [name for name in records if split_of(name) in ("valid", "test")]
+    return held_out if len(held_out) < len(records) else []
 
 
 def reason_to_skip(name: str, has_records: bool) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from nbllm.datasets.files import RECORD_SUFFIXES, some_of, suffix_of
 from nbllm.datasets.folders import SPLITS, choose, reason_to_skip, split_of, walk
 from nbllm.errors import NbllmError
-from nbllm.formats.hub import HUB_ID, fetching, may_be_hub_id
+from nbllm.formats.hub import HUB_ID, current_commit, fetching, may_be_hub_id
 
 _REFERENCE = re.compile(rf"(?P<repository>{HUB_ID})(?::(?P<split>.+))?", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
@@ -26,13 +26,12 @@ def _listing(repository: str, offline: bool) -> list[str]:
     """Without the network, it is that of the files on disk."""
     from huggingface_hub import list_repo_files, snapshot_download
 
-    try:
-        with fetching(repository, offline, "data set"):
-            return sorted(list_repo_files(repository, repo_type="dataset"))
-    except NbllmError:
-        with suppress(OSError, ValueError):
-            return walk(Path(snapshot_download(repository, repo_type="dataset", local_files_only=True)), [])
-        raise
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(repository, repo_type="dataset", local_files_only=True))
+        if current_commit(repository, offline, "dataset") is None:
+            return walk(folder, [])
+    with fetching(repository, offline, "data set"):
+        return sorted(list_repo_files(repository, repo_type="dataset"))
 
 
 def _named_split(name: str) -> str:

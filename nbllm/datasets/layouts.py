@@ -70,10 +70,15 @@ def format_of(file: DataFile, settings: TextSettings) -> str:
     return found or "text"
 
 
-def doubt_about_text(file: DataFile, settings: TextSettings) -> Notice | None:
+def doubt_about_text(file: DataFile, settings: TextSettings, is_earlier: bool) -> Notice | None:
     if file.layout or settings.data_format or settings.verbatim:
         return None
     if looks_like_json_lines(file):
+        if not (is_earlier or file.verbatim):
+            raise NbllmError(
+                f"{file.name} looks like JSON Lines, with no fields that nbllm knows. Give --data-format "
+                "jsonl and name them with --field, or give --data-format text to read the JSON as prose."
+            )
         return Notice("is read as plain text. If it is JSON Lines, give --data-format jsonl", subject="file")
     if _header_in_text(file, Schema(settings)):
         text = "is read as plain text. If it is a table, give --data-format csv"
@@ -82,12 +87,18 @@ def doubt_about_text(file: DataFile, settings: TextSettings) -> Notice | None:
 
 
 def _schema_for(
-    file: DataFile, names: list[str], is_table: bool, settings: TextSettings, tally: Tally
+    file: DataFile, names: list[str], is_table: bool, settings: TextSettings, tally: Tally, is_earlier: bool
 ) -> Schema:
     schema, columns = Schema(settings).fitted(names), list(filter(is_named, names))
     is_unclear = schema.kind_of(names) in ((None, "prompt") if settings.asks_for == "last reply" else (None,))
-    if is_table and len(columns) == 2 and is_unclear and settings.data_kind in (None, "completion"):
-        prompt, completion = schema.for_two_columns(columns)
+    if not is_earlier and (label := schema.reply_to_text(names)):
+        text = f"has a text and its {label!r}, which are read as the prompt and the reply"
+        advice = "To read the texts as documents, give --data-kind text"
+        tally.note(Notice(f"{text}. {advice}", logging.INFO, subject="file"), file.name)
+        schema = Schema(settings, schema.fields | {"prompt": "text", "completion": label})
+        schema.is_labelled_text = True
+    elif is_table and len(columns) == 2 and is_unclear and settings.data_kind in (None, "completion"):
+        prompt, completion = schema.for_two_columns(columns, knows_labels=not is_earlier)
         text = f"has two columns, so {prompt!r:.60} is read as the prompt and {completion!r:.60} as the reply"
         tally.note(Notice(f"{text}. To choose otherwise, give --field", subject="file"), file.name)
         schema = Schema(settings, schema.fields | {"prompt": prompt, "completion": completion})
@@ -100,9 +111,12 @@ def _schema_for(
 
 
 def records_of(
-    file: DataFile, layout: str, settings: TextSettings, tally: Tally
+    file: DataFile, layout: str, settings: TextSettings, tally: Tally, is_earlier: bool = False
 ) -> tuple[Schema, Iterator[tuple[str, Any]]]:
-    """The schema that fits the file, and each record's place with its value or its `RecordError`."""
+    """The schema that fits the file, and each record's place with its value or its `RecordError`.
+
+    `is_earlier` is as for `SampleReader`.
+    """
 
     def note(notice: Notice, place: str) -> None:
         tally.note(notice, f"{file.name}, {place}")
@@ -120,7 +134,7 @@ def records_of(
     names = dict.fromkeys(
         plain_name(key) for _, record in first if isinstance(record, dict) for key in record
     )
-    schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally)
+    schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally, is_earlier)
 
     def rows() -> Iterator[tuple[str, Any]]:
         record: Any

@@ -29,8 +29,6 @@ def model_length(model: ModelFile) -> int:
 
 def sample_limit(model: ModelFile, settings: InputSettings) -> int:
     """The most inputs that a window can come to have."""
-    if settings.context is None:
-        return min(LONGEST_DEFAULT_CONTEXT, model_length(model))
     return settings.context or model_length(model)
 
 
@@ -76,7 +74,7 @@ def require_fields_applied(tallies: Sequence[Tally], settings: TextSettings) -> 
 
 def _ordinary(reader: SampleReader, today: date) -> SampleReader:
     given = {name: getattr(reader.settings, name) for name in options_of(TextSettings)}
-    return SampleReader(reader.model, TextSettings(**given), reader.limit, today)
+    return SampleReader(reader.model, TextSettings(**given), reader.limit, today, reader.is_earlier)
 
 
 def prepare_data(
@@ -86,13 +84,18 @@ def prepare_data(
     on_progress: OnProgress | None,
     today: date | None = None,
     only_scored: int | None = None,
+    is_earlier: bool = False,
 ) -> tuple[list[Corpus], SampleReader, int]:
     """A corpus for each group that has files, their reader, and the context.
 
     The group with the number `only_scored` is ordinary data, though the others are preferences or prompts.
+    `is_earlier` is as for `SampleReader`.
     """
-    note_long_context(model, context := sample_limit(model, settings))
-    reader = SampleReader(model, settings, context, today or date.today())
+    context = sample_limit(model, settings)
+    if is_earlier and settings.context is None:
+        context = min(context, LONGEST_DEFAULT_CONTEXT)
+    note_long_context(model, context)
+    reader = SampleReader(model, settings, context, today or date.today(), is_earlier)
     corpora = []
     for number, files in enumerate(groups):
         if files:

@@ -44,6 +44,14 @@ _OPTIONAL: Names = {
     "input": ("input", "context"),
 }
 _LABELS = ("label", "kto_tag")
+#: A field with one of these names is the reply to the text beside it. A class's name comes before its number.
+_REPLIES_TO_TEXT = (
+    *_REQUIRED["completion"]["completion"],
+    *("label_text", "label_name", "label", "labels", "target", "class", "intent", "sentiment", "emotion"),
+)
+#: These may also describe a document, so they are replies only where the record has nothing else.
+_LONE_REPLIES_TO_TEXT = ("category", "topic", "tag", "tags", "summary", "translation")
+_ROW_ID = re.compile(r"(.+_)?(id|idx|uid|uuid)|index|_*index_level_\d+_*|(column|unnamed:)_\d+|")
 _HISTORY = reinterpreted("has a history, which is read as earlier exchanges whose replies train")
 _VARIABLES = reinterpreted("has chat_template_kwargs of its own, which are passed to the template")
 _FUNCTIONS = reinterpreted("has functions, which are read as tools")
@@ -83,6 +91,8 @@ class Schema:
     def __init__(self, settings: TextSettings, fields: Mapping[str, str] | None = None) -> None:
         """`fields` are those of --field that apply. A schema without them knows only the usual names."""
         self.settings, self.fields = settings, dict(fields or {})
+        #: Its fields were found by `reply_to_text`.
+        self.is_labelled_text = False
         given: Names = {field: (plain_name(name),) for field, name in self.fields.items()}
         kinds = [settings.data_kind] if settings.data_kind else list(_REQUIRED)
         kinds = [kind for kind in kinds if given.keys() & _REQUIRED[kind].keys()] or kinds
@@ -125,11 +135,26 @@ class Schema:
         fields = self._optional | self._required.get(self.kind_of(names) or "", {})
         return {name for aliases in fields.values() for name in aliases if name in names}
 
-    def for_two_columns(self, names: list[str]) -> tuple[str, str]:
+    def reply_to_text(self, names: Collection[str]) -> str | None:
+        """The field that holds each text's label, if these are the fields of labelled texts."""
+        settings = self.settings
+        is_chosen = settings.data_kind not in (None, "completion") or self.fields.keys() - _OPTIONAL.keys()
+        if is_chosen or self._needs_preferences or settings.asks_for == "next reply":
+            return None
+        # Beside input_ids, the labels are tokens.
+        if "text" not in names or not {*_PAIR_PROMPT, *_PAIR, "input_ids"}.isdisjoint(names):
+            return None
+        others = [name for name in names if name != "text" and not _ROW_ID.fullmatch(name)]
+        known = _REPLIES_TO_TEXT + (_LONE_REPLIES_TO_TEXT if len(others) == 1 else ())
+        return next((name for name in known if name in others), None)
+
+    def for_two_columns(self, names: list[str], knows_labels: bool) -> tuple[str, str]:
         """The prompt's and the completion's, for a table whose header does not say."""
         first, second = names
         known = self._required["completion"]
         is_reversed = second in (*known["prompt"], "instruction", "query") or first in known["completion"]
+        if knows_labels and first in _REPLIES_TO_TEXT and second not in _REPLIES_TO_TEXT:
+            is_reversed = True
         return (second, first) if is_reversed else (first, second)
 
     def expected(self) -> str:
@@ -255,6 +280,8 @@ class Schema:
             prompt = turns_in(_take_first(fields, asked_as), "user", asked, note)
             rest = turns_in(_take_first(fields, answered_as), "assistant", answered, note)
         conversation = self._assembled(prompt, rest, fields, note)
+        if self.fields.get("completion") in ("label_text", "label_name") and self.is_labelled_text:
+            fields.take("label")  # the same class, so false does not mark a bad reply
         # A row that has only a prompt keeps its label, for a function to check the reply against.
         for name in _LABELS if conversation.replies or not self.settings.asks_for else ():
             label = fields.peek(name)

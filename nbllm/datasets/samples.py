@@ -14,6 +14,7 @@ import numpy as np
 
 from nbllm.datasets.files import DataFile
 from nbllm.datasets.layouts import FORMAT_NAMES, doubt_about_text, format_of, records_of
+from nbllm.datasets.markers import TypedMarkers
 from nbllm.datasets.messages import Conversation
 from nbllm.datasets.notices import Note, Notice, RecordError, Tally, reinterpreted
 from nbllm.datasets.omissions import Omissions
@@ -26,6 +27,7 @@ from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile
 from nbllm.settings import TextSettings
+from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.text.pieces import encode_in_pieces
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
@@ -42,6 +44,10 @@ _CUT = Notice("is cut at a turn to fit a window; a larger -c keeps more")
 _LONG = Notice("is left out because the first reply does not fit a window; a larger -c keeps more")
 _LONG_PAIR = Notice(
     "is left out because one of its two replies does not fit a window; a larger -c keeps more"
+)
+_COSTLY = Notice(
+    f"is longer than {LONGEST_DEFAULT_CONTEXT:,} tokens, so the window grows, and takes more memory. "
+    f"If there is too little, -c {LONGEST_DEFAULT_CONTEXT} cuts such samples or leaves them out"
 )
 _UNREACHABLE = Notice("is left out because the chat template's prompt does not lead to the reply")
 _BAD = reinterpreted(
@@ -103,8 +109,14 @@ def _chats(items: list[_Item]) -> list[tuple[_Item, Conversation]]:
 
 
 class SampleReader:
-    def __init__(self, model: ModelFile, settings: TextSettings, limit: int, today: date) -> None:
-        """A conversation is cut to `limit` inputs. `today` is for the templates that print a date."""
+    def __init__(
+        self, model: ModelFile, settings: TextSettings, limit: int, today: date, is_earlier: bool = False
+    ) -> None:
+        """A conversation is cut to `limit` inputs. `today` is for the templates that print a date.
+
+        `is_earlier` gives the tokens that a checkpoint from before the third reading began with: labelled
+        texts are documents, typed markers are prose, and doubtful files are not refused.
+        """
         if settings.system_prompt is None:
             settings = replace(settings, system_prompt=ChatFormat.of_model(model).system_prompt)
         self.model, self.settings, self.limit = model, settings, limit
@@ -112,6 +124,8 @@ class SampleReader:
         self.template = ChatTemplate(model, self.tokenizer, settings, today)
         self.finder = ReplyFinder(model, self.template, self.tokenizer, limit)
         self._omissions = Omissions(self.template, self.finder.thoughts)
+        self.is_earlier = is_earlier
+        self._markers = TypedMarkers(self.tokenizer, self.template, settings, is_earlier)
 
     def is_one_text(self, files: Sequence[DataFile]) -> bool:
         """A job that writes replies reads a text as a list of prompts."""
@@ -121,26 +135,27 @@ class SampleReader:
         chunks: Iterable[str] = file.chunks(keep_final_newline)
         if self.settings.escape:
             chunks = [expand_escapes("".join(chunks), file.name)]
-        return encode_in_pieces(self.tokenizer, chunks, self.settings.parse_special, file.name)
+        return encode_in_pieces(self.tokenizer, chunks, self._parses_markers(file, lambda _: None), file.name)
 
     def notices_of(self, file: DataFile) -> list[Notice]:
         """Those that concern it as a whole."""
+        if file.refusal and not self.is_earlier:
+            raise NbllmError(file.refusal)
         if format_of(file, self.settings) != "text":
             return file.notices
-        doubt = doubt_about_text(file, self.settings)
-        return [*file.notices, *filter(None, [doubt]), *self._marker_notices(file.chunks())]
+        doubt = doubt_about_text(file, self.settings, self.is_earlier)
+        notices = [*file.notices, *filter(None, [doubt])]
+        if not self.settings.asks_for:  # otherwise its lines are prompts
+            self._parses_markers(file, notices.append)
+        return notices
 
-    def _marker_notices(self, chunks: Iterable[str]) -> list[Notice]:
-        if self.settings.parse_special:
-            return []
-        found = (marker for chunk in chunks for marker in self._end_markers if marker in chunk)
-        advice = "which is read as plain text. To read markers as their tokens, give --parse-special"
-        return [Notice(f"has the marker {marker}, {advice}") for marker in itertools.islice(found, 1)]
-
-    @functools.cached_property
-    def _end_markers(self) -> list[str]:
-        special = self.tokenizer.special
-        return [special.spellings[at] for at in sorted(self.tokenizer.end_ids & special.control)]
+    def _parses_markers(self, file: DataFile, note: Note) -> bool:
+        # The text of a PDF or a web page can only be quoting them.
+        is_prose = file.verbatim or file.kind is not None or self.settings.data_format == "text"
+        try:
+            return self._markers.are_tokens(file.chunks(), is_prose, "--data-format text", note)
+        except RecordError as error:
+            raise NbllmError(f"{file.name}: {error}.") from None
 
     @functools.cached_property
     def _eos(self) -> int:
@@ -194,7 +209,7 @@ class SampleReader:
         self, file: DataFile, layout: str, tally: Tally, wanted: Container[int] | None
     ) -> Iterator[Sample]:
         """Three batches are under way at once: in the template's process, in the tokenizer and here."""
-        schema, records = records_of(file, layout, self.settings, tally)
+        schema, records = records_of(file, layout, self.settings, tally, self.is_earlier)
 
         def chosen() -> Iterator[_Item]:
             for place, record in records:
@@ -309,6 +324,8 @@ class SampleReader:
     def _find_replies(self, item: _Item, ready: Rendered) -> None:
         assert isinstance(item.content, Conversation)
         try:
+            if item.kind == "completion":
+                self._markers.require_unformatted(item.content)
             replies = self._replies(item, item.content, ready, item.notices.append)
             for reply in replies or ():
                 (reply.prompt + reply.text).encode()  # here, a broken one does not spoil its batch
@@ -325,16 +342,19 @@ class SampleReader:
         if content is None:
             return []
         if isinstance(content, str):
-            item.notices += self._marker_notices([content])
             try:
-                pieces = encode_in_pieces(self.tokenizer, [content], self.settings.parse_special, item.origin)
+                is_prose = self.settings.data_kind == "text"
+                parses = self._markers.are_tokens([content], is_prose, "--data-kind text", note)
+                pieces = encode_in_pieces(self.tokenizer, [content], parses, item.origin)
                 return [list(self._framed(pieces, self._eos, note))]
-            except UnicodeError as error:
+            except (RecordError, UnicodeError) as error:
                 item.error = error
                 return []
         sequences, fitting = encoder.sequences(item.replies, self.limit, self.settings.train_on_prompts, note)
         if fitting < len(content.replies):
             note(_CUT if fitting else _LONG)
+        if self.settings.context is None and any(len(x) - 1 > LONGEST_DEFAULT_CONTEXT for x in sequences):
+            note(_COSTLY)
         if fitting:
             find = functools.partial(self._replies, item, ready={}, note=lambda _: None)
             item.notices += self._omissions.of(content, item.replies[:fitting], find)

@@ -117,6 +117,7 @@ class _Opener:
 
     def _folder(self, folder: Path) -> list[DataFile]:
         files, skipped = [], list[str]()
+        unreadable = []
         chosen, others = folders.choose(folders.walk(folder, skipped), self._splits)
         skipped += [f"{folder / name} ({reason})" for name, reason in others.items()]
         for name, split in chosen.items():
@@ -124,12 +125,18 @@ class _Opener:
                 files.append(self._file(str(folder / name), folder / name, split))
             except BinaryFileError as error:
                 if suffix_of(name) in _DATA_SUFFIXES:
-                    log.warning("%s It is left out.", str(error))
+                    unreadable.append(str(error))
                 skipped.append(f"{folder / name} (binary)")
         if skipped:
             log.info("Skipped %s.", some_of(skipped))
         if not files:
-            raise NbllmError(f"The folder {folder} holds no text or data file.")
+            raise NbllmError(" ".join([f"The folder {folder} holds no text or data file.", *unreadable[:1]]))
+        if self._settings.skip_invalid:
+            for cause in unreadable:
+                log.warning("%s It is left out.", cause)
+        elif unreadable:
+            files[0].refusal = f"{unreadable[0]} --skip-invalid leaves such files out."
+        self._refuse_stray_held_out(files[0], str(folder), chosen, "Give each file with -f or --val-file.")
         if others:
             files[0].notices.append(_CHOSEN)
         return files
@@ -139,7 +146,21 @@ class _Opener:
         fetched = hub.download(source, self._splits, self._settings.offline, skipped)
         if skipped:
             log.info("Skipped %s.", some_of(skipped))
-        return [self._file(*each) for each in fetched]
+        files = [self._file(*each) for each in fetched]
+        if ":" not in source.removeprefix("hf:"):
+            # The repository's own name may have a split's in it.
+            chosen = {name.split("/", 2)[2]: split for name, _, split in fetched}
+            self._refuse_stray_held_out(files[0], source, chosen, f"Choose a file, as in {source}:FILE.")
+        return files
+
+    def _refuse_stray_held_out(
+        self, first: DataFile, source: str, chosen: Mapping[str, str | None], advice: str
+    ) -> None:
+        if "train" in self._splits and (stray := folders.stray_held_out(chosen)):
+            first.refusal = (
+                f"{source} has no file that is named for training, so {some_of(stray)} would be trained on "
+                f"with the rest. {advice}"
+            )
 
     def _iterable(self, source: Any) -> list[DataFile]:
         """Of records, or of other sources, such as the paths that a glob finds."""

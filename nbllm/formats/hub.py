@@ -1,4 +1,4 @@
-"""Fetches models from the Hugging Face hub. A complete copy on disk is used without asking the network.
+"""Fetches models from the Hugging Face hub. A copy on disk is used unless the hub has a newer one.
 
 The hub's client is slow to import and most runs have no need of it, so each function imports it.
 """
@@ -55,8 +55,33 @@ def fetching(repository: str, offline: bool, kind: str = "model") -> Iterator[No
         ) from None
 
 
-def download_folder(repository: str, offline: bool, weights: bool, check: Callable[[Path], None]) -> Path:
-    """`check` sees the folder before any weights are fetched into it."""
+def current_commit(repository: str, offline: bool, repo_type: str = "model") -> str | None:
+    """None if the hub is not asked, or gives no answer. Its client then uses the cache too."""
+    from huggingface_hub import constants, repo_info
+
+    if offline or constants.HF_HUB_OFFLINE:
+        return None
+    try:
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        return repo_info(repository, repo_type=repo_type, revision="main", timeout=timeout).sha
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        log.info("The hub did not say whether %s has changed (%s).", repository, type(error).__name__)
+        return None
+
+
+def _is_current(repository: str, cached: Path, commit: str | None) -> bool:
+    """The cache has a folder for each commit."""
+    if commit is None or commit in cached.parts:
+        return True
+    log.info(
+        "%s has changed on the hub. For a checkpoint or an adapter that needs the earlier copy, give -m %s.",
+        repository,
+        cached,
+    )
+    return False
+
+
+def _cached_folder(repository: str, offline: bool, weights: bool) -> Path | None:
     from huggingface_hub import snapshot_download
 
     patterns = _DESCRIPTIONS + _WEIGHTS if weights else _DESCRIPTIONS
@@ -68,6 +93,16 @@ def download_folder(repository: str, offline: bool, weights: bool, check: Callab
             needed += shards_of(folder)
         if offline or (has_tokenizer and all(path.exists() for path in needed)):
             return folder
+    return None
+
+
+def download_folder(repository: str, offline: bool, weights: bool, check: Callable[[Path], None]) -> Path:
+    """`check` sees the folder before any weights are fetched into it."""
+    from huggingface_hub import snapshot_download
+
+    cached = _cached_folder(repository, offline, weights)
+    if cached and _is_current(repository, cached, current_commit(repository, offline)):
+        return cached
     with fetching(repository, offline):
         folder = Path(snapshot_download(repository, allow_patterns=_DESCRIPTIONS))
         if weights:
@@ -109,7 +144,7 @@ def _default(models: dict[str, str]) -> list[str]:
     return next(filter(None, matches), whole[:1])
 
 
-def _cached_gguf(repository: str, quantization: str | None, offline: bool) -> Path | None:
+def _cached_gguf(repository: str, quantization: str | None) -> Path | None:
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
@@ -120,9 +155,7 @@ def _cached_gguf(repository: str, quantization: str | None, offline: bool) -> Pa
                 newest = sorted(paths, key=lambda path: path.lstat().st_mtime)
                 by_name = {"/".join(path.relative_to(cached.repo_path).parts[2:]): path for path in newest}
                 models = _models_among(by_name)
-                found = _matching(models, quantization or DEFAULT_QUANTIZATIONS[0])
-                if offline and not quantization:  # otherwise the hub may have one that comes before these
-                    found = _default(models)
+                found = _matching(models, quantization) if quantization else _default(models)
                 if len(found) == 1 and all(part.exists() for part in parts_of(by_name[found[0]])):
                     return by_name[found[0]]
     return None
@@ -134,8 +167,12 @@ def download_gguf(
     """`check` sees the model's header before its weights are fetched."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    if cached := _cached_gguf(repository, quantization, offline):
-        return cached
+    if cached := _cached_gguf(repository, quantization):
+        commit = current_commit(repository, offline)
+        # With no type named, the hub may have one that comes before those on disk.
+        is_first_choice = quantization or _matching(_models_among([cached.name]), DEFAULT_QUANTIZATIONS[0])
+        if commit is None or (_is_current(repository, cached, commit) and is_first_choice):
+            return cached
     with fetching(f"{repository}:{quantization}" if quantization else repository, offline):
         listed = list_repo_files(repository)
         models = _models_among(listed)
@@ -151,7 +188,8 @@ def download_gguf(
             )
         if not quantization and len(models) > 1:
             log.info("Taking %s. -hf %s:QUANT chooses another.", found[0], repository)
-        if header := read_header(repository, found[0], listed):
+        is_new = cached is None or cached.name != Path(found[0]).name or commit not in cached.parts
+        if is_new and (header := read_header(repository, found[0], listed)):
             check(header)
         paths = [hf_hub_download(repository, part.as_posix()) for part in parts_of(Path(found[0]))]
         return Path(paths[0])

@@ -146,7 +146,7 @@ class ModelSettings(Settings):
 class InputSettings(ModelSettings):
     """What every job has that gives a model a file to read."""
 
-    #: None is 512, or enough for the longest sample up to 4,096.
+    #: None is 512, or enough for the longest sample, up to the model's context length.
     context: Annotated[int | None, count(least=0), FIXED] = data_option(
         None,
         "-c --ctx-size",

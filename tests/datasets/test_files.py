@@ -194,10 +194,10 @@ def test_a_folder_is_read_in_order_without_its_hidden_and_binary_files(samples, 
     assert "d.txt" in empty
 
 
-def test_a_text_file_that_a_folder_leaves_out_is_warned_about(samples, tmp_path, caplog):
+def test_a_text_file_that_a_folder_leaves_out_with_skip_invalid_is_warned_about(samples, tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes("Some text".encode("utf-16-le"))
     json_lines(tmp_path / "b.jsonl", [{"text": "J"}])
-    assert len(samples(tmp_path)) == 1
+    assert len(samples(tmp_path, skip_invalid=True)) == 1
     assert "a.txt is a binary file, or UTF-16 with no byte-order mark" in caplog.text
 
 

@@ -141,10 +141,10 @@ def test_a_whole_conversation_beside_a_pair_trains_as_it_is(samples, caplog):
     assert "unused fields 'chosen', 'rejected'" in caplog.text
 
 
-def test_markers_in_a_text_are_warned_about(samples, caplog):
+def test_markers_that_are_read_as_prose_are_warned_about(samples, caplog):
     samples(SHAPES / "text-with-chat-markers.jsonl", parse_special=True)
     assert "--parse-special" not in caplog.text
-    samples(SHAPES / "text-with-chat-markers.jsonl")
+    samples(SHAPES / "text-with-chat-markers.jsonl", data_kind="text")
     assert "has the marker <|im_end|>" in caplog.text
     assert "--parse-special" in caplog.text
 
@@ -212,10 +212,10 @@ def test_a_field_applies_only_to_the_files_that_it_fits(chat_model, tmp_path):
         read(prompt="text", completion="catgory")
 
 
-def test_a_label_column_beside_a_text_is_pointed_out(samples, tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("text,category\nLost my card,card_lost\n")
+def test_an_unknown_column_beside_a_text_is_pointed_out(samples, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("text,queue\nLost my card,card_lost\n")
     assert texts(samples(tmp_path / "a.csv")) == ["Lost my card"]
-    assert "--field prompt=text --field completion=category" in caplog.text
+    assert "--field prompt=text --field completion=queue" in caplog.text
 
 
 def test_sys_is_the_system_turn_of_the_records_that_have_none(samples):

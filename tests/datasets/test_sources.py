@@ -88,13 +88,13 @@ class TestDocuments:
             text_of(small_model, io.BytesIO(docx(paragraph("a" * 5000))))
 
 
-def test_without_the_extra_its_name_is_given(small_model, tmp_path, monkeypatch, caplog):
+def test_without_the_extra_its_name_is_given(small_model, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_LIBRARIES", dict.fromkeys(("PDF", "HTML"), ("not_installed",)))
     with pytest.raises(NbllmError, match=r"\.\[documents\]"):
         text_of(small_model, io.BytesIO(b"%PDF-1.4"))
     (tmp_path / "a.html").write_text("<p>A")
-    assert text_of(small_model, tmp_path / "a.html") == "<p>A"
-    assert ".[documents]" in caplog.text
+    with pytest.raises(NbllmError, match=r"\.\[documents\]"):
+        text_of(small_model, tmp_path / "a.html")
 
 
 class Dataset:

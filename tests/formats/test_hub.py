@@ -67,13 +67,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         route = unquote(urlparse(self.path).path).strip("/").split("/")
         self.server.requests.append("/".join(route))
+        if self.server.is_down:
+            self.send_error(503)
+            return
+        commit = self.server.commit
         is_api = route[0] == "api"
         route = route[route[0] == "datasets" :]
         repository, body = self.server.root.joinpath(*route[2 * is_api :][:2]), None
         if is_api and repository.is_dir() and route[2:]:
             files = [x.relative_to(repository).as_posix() for x in repository.rglob("*") if x.is_file()]
-            tree = [{"type": "file", "path": x, "size": 1, "oid": COMMIT} for x in files]
-            about = {"id": "/".join(route[2:4]), "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}
+            tree = [{"type": "file", "path": x, "size": 1, "oid": commit} for x in files]
+            about = {"id": "/".join(route[2:4]), "sha": commit, "siblings": [{"rfilename": x} for x in files]}
             body = json.dumps(tree if "tree" in route else about).encode()
         elif route[2:3] == ["resolve"] and (file := repository.joinpath(*route[4:])).is_file():
             body = file.read_bytes()
@@ -81,7 +85,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         headers = {
             "Content-Length": len(body),
             "ETag": hashlib.sha1(body).hexdigest(),
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": commit,
         }
         if (
             status == 200
@@ -112,6 +116,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path_factory):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root, server.requests, server.downloads = tmp_path_factory.mktemp("hub"), [], []
+    server.commit = COMMIT
+    server.is_down = False
     several, one = server.root / "owner" / "tiny-GGUF", server.root / "owner" / "one"
     for folder in (several / "F32", one):
         folder.mkdir(parents=True)
