@@ -131,7 +131,7 @@ class _Opener:
             log.info("Skipped %s.", some_of(skipped))
         if not files:
             raise NbllmError(" ".join([f"The folder {folder} holds no text or data file.", *unreadable[:1]]))
-        if self._settings.skip_invalid:
+        if self._settings.skip_invalid or self._settings.verbatim:  # choice tasks have no such flag
             for cause in unreadable:
                 log.warning("%s It is left out.", cause)
         elif unreadable:
