@@ -227,14 +227,14 @@ def read_inputs(
     if settings.context is None and is_of_first_reading(resumed):  # the longest sample may have changed
         settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
     model = chat.applied_to(weights.model)
-    corpora, reader, context = prepare_data(model, files, settings, on_progress, today, only_scored=WATCHED)
+    is_earlier_run = is_before_third_reading(resumed)
+    corpora, reader, context = prepare_data(model, files, settings, on_progress, today, WATCHED, is_earlier_run)
     tokenizer = reader.tokenizer
     chat = as_trained(chat, reader, corpora[0].tally)
     remaining = iter(corpora[1:])
     held_out, watched = (next(remaining) if each else None for each in files[1:3])
     mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
     is_full_batch = optimizer_class(settings).is_full_batch
-    is_earlier_run = is_before_third_reading(resumed)
     fits_steps_to_data = corpora[0].tally.has_replies and not (
         is_earlier_run or is_full_batch or settings.learns_from_feedback
     )

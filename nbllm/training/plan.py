@@ -17,6 +17,7 @@ from nbllm.planning.budget import Budget, Plan, micro_batches, note_compromises
 from nbllm.planning.placement import Placed
 from nbllm.planning.timing import graph_timer
 from nbllm.settings import FinetuneSettings
+from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.settings.training import DEFAULT_LORA_RANK, OBJECTIVES
 from nbllm.training.data import TrainingData
 from nbllm.training.distributed import ShardedStep
@@ -50,7 +51,11 @@ def plan_training(
         if inputs.weights.tuning.keeps_types:
             return "A lower -c needs less memory for activations. Without --steps, the model is only rounded."
         as_given = replace(given, objective=settings.objective)  # the data may have chosen it
-        return memory_suggestions(inputs.model, inputs.data, as_given, budget, plan)
+        leaner = memory_suggestions(inputs.model, inputs.data, as_given, budget, plan)
+        if given.context is None and inputs.data.context > LONGEST_DEFAULT_CONTEXT:
+            cause = f"The longest sample needs windows of {inputs.data.context:,} tokens."
+            return f"{cause} -c {LONGEST_DEFAULT_CONTEXT} leaves out the samples that are longer. {leaner}"
+        return leaner
 
     if not dry_run:
         return budget.checked(plan, suggestions)

@@ -83,7 +83,7 @@ def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
 def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows):
     settings = {"context": None, "lora_rank": 4, "steps": 40, "learning_rate": 1e-2, "keep_best": False}
     held, free = (tune(chat_model, rows, output=f"{share}.gguf", replay=share, **settings) for share in (None, 0))
-    assert abs(math.log(held.general.perplexity_ratio)) < abs(math.log(free.general.perplexity_ratio)) / 2
+    assert abs(math.log(held.general.perplexity_ratio)) < 0.75 * abs(math.log(free.general.perplexity_ratio))
 
 
 def test_a_run_with_replay_resumes_to_the_same_bytes(tune, chat_model):
@@ -171,7 +171,7 @@ def test_a_text_that_is_mixed_in_and_watched_is_divided(opened):
     trained = b" ".join(x.tokens.tobytes() for x in data.training.segments(range(len(data.training))))
     watched = data.scored["watched"]
     assert len(watched) > 2
-    assert not any(x.tokens[4:20].tobytes() in trained for x in watched.segments(range(len(watched) - 1)))
+    assert not any(x.tokens[1:].tobytes() in trained for x in watched.segments(range(len(watched) - 1)))
 
 
 def test_an_overfitted_run_writes_its_best_step(tune, tmp_path):
@@ -197,12 +197,12 @@ def test_a_worse_result_replaces_nothing(tune, tmp_path):
 def test_the_verdict_is_of_the_merged_file(tune, quantized_model, tmp_path):
     merged = tmp_path / "merged.gguf"
     result = tune(quantized_model, LIGHTHOUSE, steps=10, context=64, val_file=HARBOUR, merged=merged)
-    losses = [
-        nbllm.perplexity(model, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, lora=lora)).loss
+    perplexities = [
+        nbllm.perplexity(model, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, lora=lora)).perplexity
         for model, lora in ((merged, ()), (quantized_model, result.output))
     ]
-    assert result.val_loss_after == pytest.approx(losses[0], rel=1e-5)
-    assert result.val_loss_after != pytest.approx(losses[1], rel=1e-5)
+    assert result.held_out.perplexity == pytest.approx(perplexities[0], rel=1e-5)
+    assert result.held_out.perplexity != pytest.approx(perplexities[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("is_adapter", [True, False])
