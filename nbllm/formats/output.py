@@ -139,7 +139,7 @@ def claim_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
     custody.claim(path)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """So that the new name survives a loss of power. Not every system can."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
@@ -154,7 +154,7 @@ def _sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _keep_permissions(replaced: Path, new: Path) -> None:
+def keep_permissions(replaced: Path, new: Path) -> None:
     with suppress(OSError):  # nothing is replaced, or the file system has no permissions
         shutil.copymode(replaced, new)
 
@@ -170,10 +170,10 @@ def atomic_write(path: Path) -> Iterator[Path]:
                 temporary.touch(stat.S_IRUSR | stat.S_IWUSR)
             yield temporary
             _sync_file(temporary)
-            _keep_permissions(target, temporary)
+            keep_permissions(target, temporary)
             custody.require_unchanged()
             temporary.replace(target)
-            _sync_folder(target.parent)
+            sync_folder(target.parent)
         finally:
             with suppress(OSError):  # the next run on this output removes it
                 temporary.unlink(missing_ok=True)
@@ -187,7 +187,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with writing(path):
         try:
             temporary.mkdir()
-            _keep_permissions(target, temporary)
+            keep_permissions(target, temporary)
             yield temporary
             for file in temporary.iterdir():
                 _sync_file(file)
@@ -195,7 +195,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             if target.exists():
                 target.rmdir()
             temporary.rename(target)
-            _sync_folder(target.parent)
+            sync_folder(target.parent)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 

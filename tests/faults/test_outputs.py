@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import nbllm as api
+from nbllm.formats.replacing import settle, staging_path
 from tests.support import NBLLM
 
 TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 -ngl 0 --steps 3"
@@ -205,3 +206,30 @@ def test_an_output_that_a_server_has_open_is_refused_before_the_work(nbllm):
         assert nbllm(f"{TUNE} -o out.gguf", code=1).stderr.startswith("Error: Cannot write out.gguf: it is")
     nbllm(f"{TUNE} -o out.gguf")
     Path("model.gguf").unlink()  # which Windows allows only if the run has let go of it
+
+
+def test_a_staged_result_replaces_a_file_only_if_it_is_good(tmp_path):
+    final = tmp_path / "out.gguf"
+    assert settle(staging_path(final), final, is_good=False) == final
+    final.write_text("mine")
+    for is_good, name in ((False, "out-worse.gguf"), (False, "out-worse-2.gguf"), (True, "out.gguf")):
+        assert final.read_text() == "mine"
+        staged = staging_path(final)
+        staged.write_text("new")
+        assert settle(staged, final, is_good) == tmp_path / name
+        assert (tmp_path / name).read_text() == "new"
+        assert not staged.exists()
+
+
+@posix
+def test_a_staged_result_keeps_the_link_and_the_mode_of_what_it_replaces(tmp_path):
+    target = tmp_path / "disk" / "blob"
+    target.parent.mkdir()
+    target.touch(0o600)
+    link = tmp_path / f"{'n' * 250}.gguf"
+    link.symlink_to(target)
+    staged = staging_path(link)
+    staged.write_text("new")
+    assert settle(staged, link, is_good=True) == link
+    assert link.is_symlink()
+    assert (target.read_text(), target.stat().st_mode & 0o777) == ("new", 0o600)
