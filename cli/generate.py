@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import nbllm
 from nbllm.printing import inert
@@ -56,6 +57,8 @@ def generate(
 ) -> None:
     """Let a model continue a text, reply to it, answer a file of prompts, or chat."""
     flags["lora"] = options.take_adapters(flags)
+    if prompts and click.get_current_context().get_parameter_source("max_tokens") is ParameterSource.DEFAULT:
+        flags["max_tokens"] = -1  # only a reply that has ended is fit to train on
     settings = nbllm.GenerateSettings(**flags)
     given = (prompt is not None) + (file is not None) + bool(prompts)
     if bool(prompts) != (output is not None):

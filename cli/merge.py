@@ -8,7 +8,7 @@ import nbllm
 
 from . import options
 from .command import Command
-from .output import describe_modelfile, describe_written, show_result
+from .output import GATE_FAILED, describe_modelfile, describe_written, show_result
 from .progress import show_progress
 from .stopping import stopping_gently
 
@@ -34,5 +34,7 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     settings = nbllm.MergeSettings(**flags)
     with show_progress() as show, stopping_gently(show, bool(settings.steps)) as on_progress:
         result = nbllm.merge(model, adapters, output, settings, text=text or None, on_progress=on_progress)
-    lines = [*result.findings, describe_written(result), *describe_modelfile(flags["modelfile"])]
-    show_result(result, as_json, lines)
+    modelfile = None if result.loses_tuning else flags["modelfile"]
+    show_result(result, as_json, [*result.findings, describe_written(result), *describe_modelfile(modelfile)])
+    if result.loses_tuning:
+        click.get_current_context().exit(GATE_FAILED)

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from nbllm.dtypes import FLOAT_TYPES, DType, byte_size, dtype_named
+from nbllm.dtypes import FLOAT_TYPES, DType, Shape, byte_size, dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.block_layouts import LAYOUTS
 from nbllm.formats.model_file import (
@@ -111,11 +111,15 @@ def _wider_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool
     return None
 
 
+def takes_only_float32(name: str, shape: Shape) -> bool:
+    return stays_float32(name, shape) or name.endswith((POSITIONS, ROUTER))
+
+
 def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType:
     if file_type == SAME:
-        return _nearest_writable(model.tensors[name].dtype)
+        return nearest_writable(model.tensors[name].dtype)
     shape, dtype = model.tensors[name].shape, dtype_named(file_type.removesuffix("_m"))
-    if stays_float32(name, shape) or name.endswith((POSITIONS, ROUTER)):
+    if takes_only_float32(name, shape):
         return DType.F32
     if dtype in FLOAT_TYPES:
         return dtype
@@ -127,7 +131,7 @@ def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: boo
     return DType.F16 if shape[-1] % 32 else dtype
 
 
-def _nearest_writable(dtype: DType) -> DType:
+def nearest_writable(dtype: DType) -> DType:
     """The type itself, or else the smallest one that nbllm writes with at least its bits and its rows."""
     if dtype in FLOAT_TYPES or dtype in LAYOUTS:
         return dtype
@@ -137,7 +141,7 @@ def _nearest_writable(dtype: DType) -> DType:
     return min(wide_enough, key=lambda each: byte_size((256,), each), default=DType.F16)
 
 
-def _labelled(model: ModelFile, file_type: str) -> ModelFile:
+def labelled(model: ModelFile, file_type: str) -> ModelFile:
     number = gguf.LlamaFileType["ALL_F32" if file_type == "f32" else f"MOSTLY_{file_type.upper()}"]
     keys = {_FILE_TYPE: int(number)}
     if model.is_quantized:
@@ -164,11 +168,21 @@ def with_tensors(
     }
     result = replace(model, tensors=model.tensors | typed)
     is_most = 2 * _elements(changed) >= _elements(model.tensors)
-    return _labelled(result, file_type) if is_most and file_type != SAME else result
+    return labelled(result, file_type) if is_most and file_type != SAME else result
 
 
 def as_file_type(model: ModelFile, file_type: str, is_calibrated: bool = False) -> ModelFile:
     return with_tensors(model, model.tensors, file_type, is_calibrated)
+
+
+def with_own_types(model: ModelFile) -> ModelFile:
+    """Every tensor keeps its bytes, but for the few that llama.cpp takes only as float32."""
+    widened = {
+        name: tensor.as_type(DType.F32)
+        for name, tensor in model.tensors.items()
+        if stays_float32(name, tensor.shape)
+    }
+    return replace(model, tensors=model.tensors | widened)
 
 
 def file_type_of(model: ModelFile) -> str:

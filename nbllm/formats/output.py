@@ -22,6 +22,9 @@ from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
+#: For each staged result, the file that it may replace. It has that file's permissions from the start.
+STAGED_FOR: dict[Path, Path] = {}
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -164,13 +167,14 @@ def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary name to write under. The file takes the name `path` only once it is whole and synced."""
     target = path.resolve()
     temporary = partial_name(target)
+    replaced = STAGED_FOR.get(target, target)
     with writing(path):
         try:
-            if target.exists():  # its permissions stay, and until then nobody else may read the new file
+            if replaced.exists():  # its permissions stay, and until then nobody else may read the new file
                 temporary.touch(stat.S_IRUSR | stat.S_IWUSR)
             yield temporary
             _sync_file(temporary)
-            keep_permissions(target, temporary)
+            keep_permissions(replaced, temporary)
             custody.require_unchanged()
             temporary.replace(target)
             sync_folder(target.parent)

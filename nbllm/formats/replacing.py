@@ -1,11 +1,12 @@
 """A result that is still to be judged is written beside an existing file, and replaces it only if good."""
 
+import gc
 import logging
 import os
-import secrets
 from pathlib import Path
 
-from nbllm.formats.output import keep_permissions, sync_folder, writing
+from nbllm import custody
+from nbllm.formats.output import STAGED_FOR, keep_permissions, sync_folder, writing
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,12 @@ def staging_path(final: Path) -> Path:
     """Where to write a result that may prove too bad to replace the file at `final`."""
     if not final.is_file():
         return final
-    return unused_sibling(_beside_target(final), f"new-{secrets.token_hex(2)}")
+    staged = unused_sibling(_beside_target(final), "new")
+    custody.claim(staged)  # which also clears what a killed run left half written under that name
+    target = staged.resolve()
+    STAGED_FOR[target] = final.resolve()
+    custody.at_exit(lambda: STAGED_FOR.pop(target, None))
+    return staged
 
 
 def settle(staged: Path, final: Path, is_good: bool) -> Path:
@@ -42,6 +48,7 @@ def settle(staged: Path, final: Path, is_good: bool) -> Path:
         return final
     destination = final if is_good else unused_sibling(_beside_target(final), "worse")
     target = destination.resolve()
+    gc.collect()  # Windows renames no mapped file, and a cycle of references can keep a map alive
     with writing(destination):
         keep_permissions(final, staged)
         staged.replace(target)

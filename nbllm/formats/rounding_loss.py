@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,9 +29,14 @@ class RoundingLoss:
     def of(cls, base: ModelFile, tuned: Mapping[str, StoredTensor], written: ModelFile) -> "RoundingLoss":
         if all(written.tensors[name].dtype in (DType.F32, tensor.dtype) for name, tensor in tuned.items()):
             return cls()
+        return cls.of_tensors((base.tensors[name], x, written.tensors[name]) for name, x in tuned.items())
+
+    @classmethod
+    def of_tensors(cls, triples: Iterable[tuple[StoredTensor, StoredTensor, StoredTensor]]) -> "RoundingLoss":
+        """Each triple is a tensor as it is in the base, as it was tuned, and as it is written."""
         squared_tuning = undone = squared_error = 0.0
-        for name, tensor in tuned.items():
-            pieces = (each.float_pieces() for each in (base.tensors[name], tensor, written.tensors[name]))
+        for triple in triples:
+            pieces = (each.float_pieces() for each in triple)
             for before, after, rounded in zip(*pieces, strict=True):
                 tuning, error = after - before, rounded - after
                 squared_tuning += float(np.square(tuning).sum())
@@ -41,9 +46,13 @@ class RoundingLoss:
             return cls()
         return cls(max(0.0, undone / squared_tuning), math.sqrt(squared_error / squared_tuning))
 
+    @property
+    def loses_tuning(self) -> bool:
+        return self.tuning_lost > WORTH_A_WARNING
+
     def warn(self, way_out: str) -> None:
         """For rounding to the nearest only. Error feedback keeps the outputs while it undoes most changes."""
-        if self.tuning_lost > WORTH_A_WARNING:
+        if self.loses_tuning:
             loses = "loses most" if self.tuning_lost > MOST else "may lose some"
             undone = f"rounding undid {self.tuning_lost:.0%} of the change to the weights"
             log.warning("The file %s of the tuning: %s. %s", loses, undone, way_out)

@@ -84,14 +84,15 @@ class Generator:
         samplers: Sequence[Chooser],
         limit: int,
         end_ids: Collection[int] = (),
-        on_ended: Callable[[int], object] = lambda _: None,
+        on_ended: Callable[[int, list[int]], object] | None = None,
     ) -> list[list[int]]:
         """Each ends with one of `end_ids`, at `limit` tokens, or when its slot is full.
 
         A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
-        Equal prompts that follow each other are read once. `on_ended` gets the number that have ended so far.
+        Equal prompts that follow each other are read once. `on_ended` gets each prompt's number and reply.
         """
-        decoder, written, ended = self._decoder, [list[int]() for _ in prompts], 0
+        decoder = self._decoder
+        written = [list[int]() for _ in prompts]
         waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
         #: The tokens that each free slot holds.
         free: dict[int, list[int]] = {slot: [] for slot in reversed(range(decoder.slots))}
@@ -111,7 +112,8 @@ class Generator:
                 is_full = len(written[sequence.number]) == limit or len(sequence.tokens) == decoder.context
                 if token in end_ids or is_full:
                     free[slot] = active.pop(slot).tokens
-                    on_ended(ended := ended + 1)
+                    if on_ended:
+                        on_ended(sequence.number, written[sequence.number])
                 else:
                     sequence.tokens.append(token)
         return written

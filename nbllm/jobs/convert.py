@@ -8,7 +8,7 @@ from nbllm import custody
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import Adapter, as_adapter
-from nbllm.formats.file_types import as_file_type, note_requantizing
+from nbllm.formats.file_types import as_file_type, file_type_of, note_requantizing, with_own_types
 from nbllm.formats.huggingface import write_folder
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts, text_model_alone
@@ -48,23 +48,26 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
     else:
         claim_outputs([path], [model, settings.lora])
     file, adapter = _base_and_adapter(model, settings)
-    if adapter and settings.type not in ADAPTER_TYPES:
+    file_type = settings.type or "f32"
+    if adapter and file_type not in ADAPTER_TYPES:
         raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")
     if not adapter:
         note_other_parts(file, are_kept=settings.to == "gguf" and not settings.text_only)
         file = text_model_alone(file) if settings.text_only else file
     if settings.to == "hf":
-        dtype = dtype_named(settings.type)
+        dtype = dtype_named(file_type)
         folder = (
             export_adapter(adapter, file, dtype, settings.text_only) if adapter else export_model(file, dtype)
         )
         check_space(path, folder.nbytes)
         write_folder(folder, path)
-        return describe_written(path, settings.type, folder.tensors)
+        return describe_written(path, file_type, folder.tensors)
     claim_outputs([path], file.paths + (adapter.file.paths if adapter else []))
     if adapter:
-        halves = {name: x.as_type(dtype_named(settings.type)) for name, x in adapter.file.tensors.items()}
-        return write_model(replace(adapter.file, tensors=halves), path, settings.type)
-    converted = as_file_type(file, settings.type)
+        halves = {name: x.as_type(dtype_named(file_type)) for name, x in adapter.file.tensors.items()}
+        return write_model(replace(adapter.file, tensors=halves), path, file_type)
+    if settings.type is None and settings.text_only:
+        return write_model(with_own_types(file), path, file_type_of(file))
+    converted = as_file_type(file, file_type)
     note_requantizing(file, converted)
-    return write_model(converted, path, settings.type)
+    return write_model(converted, path, file_type)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import date
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.evaluation.checks import scoring_for, token_limit
 from nbllm.formats.output import claim_outputs, side_output
 from nbllm.generation.answering import ask
+from nbllm.generation.kept_replies import KeptReplies
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, EvaluateSettings, PathLike
@@ -43,8 +45,12 @@ def evaluate(
     claim_outputs(outputs, inputs, sources)
     with opened(text, settings, ("valid",)) as files:
         candidates = open_candidates(model, settings, pairs_tokens=False)
-        claim_outputs(outputs, [x.path for x in files] + [x for each in candidates for x in each.paths])
-        read = [_questions_for(each, files, settings, each is candidates[0]) for each in candidates]
+        paths = [x.path for x in files] + [x for each in candidates for x in each.paths]
+        claim_outputs(outputs, paths)
+        names = [candidates[0].name, name_of(files)]
+        kept = None if settings.answers is None else KeptReplies(Path(settings.answers), names, paths)
+        today = kept.today if kept else date.today()
+        read = [_questions_for(each, files, settings, today, each is candidates[0]) for each in candidates]
     asked = _in_common([questions for questions, _ in read])
     scorings = [scoring_for(settings.check, questions) for questions in asked]
 
@@ -53,13 +59,15 @@ def evaluate(
         note_widened_types(candidate.file)
         log.info("Asking %s for %s replies.", candidate.name, f"{len(questions):,}")
         limit = token_limit(settings.check, questions, settings.max_tokens)
-        answers = ask(candidate, questions, tokenizer, scoring, limit, settings, on_progress)
+        with kept.reassuring() if kept else nullcontext():
+            answers = ask(candidate, questions, tokenizer, scoring, limit, settings, on_progress, kept)
         answered.append(Answered(candidate.name, *answers))
 
     result = result_of(answered, settings)
-    if settings.answers is not None:
-        with side_output():
-            write_answers(Path(settings.answers), answered)
+    if kept:
+        with side_output(), kept.reassuring():
+            write_answers(kept.output, answered)
+            kept.remove()
     if settings.report is not None:
         command = command_line("evaluate", model, sources, settings)
         with side_output():
@@ -68,11 +76,11 @@ def evaluate(
 
 
 def _questions_for(
-    candidate: Candidate, files: Sequence[DataFile], settings: EvaluateSettings, reports: bool
+    candidate: Candidate, files: Sequence[DataFile], settings: EvaluateSettings, today: date, reports: bool
 ) -> tuple[list[Question], Tokenizer]:
     """Each model is asked through its own template and vocabulary."""
     served, tally = candidate.served, Tally()
-    reader = SampleReader(served, settings, sample_limit(served, settings), date.today())
+    reader = SampleReader(served, settings, sample_limit(served, settings), today)
     questions = read_questions(reader, files, tally)
     if reports or not questions:
         tally.report(name_of(files), bool(questions), settings)

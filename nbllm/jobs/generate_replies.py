@@ -3,8 +3,8 @@
 import json
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +16,37 @@ from nbllm.datasets.questions import Question, read_questions
 from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.sources import listed, opened
 from nbllm.errors import SettingError
-from nbllm.evaluation.candidates import open_candidates
-from nbllm.formats.output import atomic_write, claim_outputs
+from nbllm.evaluation.candidates import Candidate, open_candidates
+from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions
+from nbllm.formats.replacing import unused_sibling
 from nbllm.generation.answering import write_replies
+from nbllm.generation.kept_replies import KeptReplies
 from nbllm.generation.sampling import samplers_for
 from nbllm.generation.streaming import TextStream
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, GenerateSettings, PathLike, TextSettings
+from nbllm.settings.base import options_of
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
+from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+FIRST_ROUND_TOKENS = 256
+#: The settings that change which token is drawn.
+_SAMPLING = [
+    "ignore_eos",
+    *(name for name, x in options_of(GenerateSettings).items() if x.heading == "Sampling"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class WrittenReplies:
     output: str
+    #: The replies in `output`, all of which have ended.
     count: int
-    #: The replies that reached `max_tokens` before they ended.
+    #: The replies that reached `max_tokens` or the end of the context, and the file that has them instead.
     cut_short: int
+    cut_short_output: str | None
     #: The tokens that were written, over all the time in the model.
     tokens_per_s: float
 
@@ -44,15 +57,95 @@ class _PromptSettings(TextSettings):
         return "next reply"
 
 
-def _record(question: Question, reply: str, has_template: bool) -> dict[str, Any]:
+def _record(question: Question, reply: str | None, has_template: bool) -> dict[str, Any]:
+    """Without a reply, nothing in the record trains."""
     if not has_template:
         system = {"system": question.messages[0]["content"]} if len(question.messages) > 1 else {}
-        return system | {"prompt": question.text, "completion": reply}
-    messages = [*question.messages, {"role": "assistant", "content": reply}]
-    for turn in messages[:-1]:  # the prompt's own replies were not asked for
+        return system | {"prompt": question.text} | ({} if reply is None else {"completion": reply})
+    messages = list(question.messages)
+    for turn in messages:  # the prompt's own replies were not asked for
         if turn["role"] == "assistant":
             turn["weight"] = 0
+    if reply is not None:
+        messages.append({"role": "assistant", "content": reply})
     return {"messages": messages} | ({"tools": question.tools} if question.tools else {})
+
+
+def _reply(
+    question: Question, tokens: Sequence[int], tokenizer: Tokenizer, settings: GenerateSettings
+) -> tuple[str, bool]:
+    """Its text, and whether it has ended, with an end marker or a stop string."""
+    stream = TextStream(settings.stop)
+    stream.add(question.answer_in(tokens, tokenizer).encode(), is_last=True)
+    return stream.text, stream.is_stopped or tokens[-1] in tokenizer.end_ids
+
+
+def _write_to_the_end(
+    model: Candidate,
+    questions: Sequence[Question],
+    tokenizer: Tokenizer,
+    settings: GenerateSettings,
+    kept: KeptReplies,
+    on_progress: OnProgress | None,
+) -> tuple[list[list[int]], int]:
+    """The replies, and the number of tokens that the model wrote for them.
+
+    Room for the longest possible reply would leave few sequences in a batch. So all begin with little room,
+    and those that have not ended go on in further rounds, each with more.
+    """
+    context = settings.context or model_length(model.file)
+    limit = settings.max_tokens
+    if limit == -1:
+        limit = LONGEST_DEFAULT_CONTEXT if settings.context is None else context
+    rooms = [min(limit, context - len(question.prompt) + 1) for question in questions]
+    sampling = [getattr(settings, name) for name in _SAMPLING]
+    written = [list[int]() for _ in questions]
+    waiting = list(range(len(questions)))
+    length = streams = tokens_written = 0
+    while waiting and length < limit:
+        more = min(limit, max(FIRST_ROUND_TOKENS, 4 * length)) - length
+        if length:
+            log.info("%s replies go on beyond %s tokens.", f"{len(waiting):,}", f"{length:,}")
+        prompts = [questions[number].prompt + written[number] for number in waiting]
+        # Each round has random streams of its own, so a kept reply needs no sampler's state.
+        samplers = samplers_for(settings, streams + len(prompts), tokenizer)[streams:]
+        found = write_replies(
+            model, prompts, more, tokenizer, settings, samplers, on_progress, length > 0, kept, sampling
+        )
+        for number, tokens in zip(waiting, found, strict=True):
+            written[number] = (written[number] + tokens)[: rooms[number]]
+            tokens_written += len(tokens)
+        length += more
+        streams += len(prompts)
+        waiting = [
+            number
+            for number in waiting
+            if len(written[number]) < rooms[number]
+            and not _reply(questions[number], written[number], tokenizer, settings)[1]
+        ]
+    return written, tokens_written
+
+
+def _write_lines(records: Sequence[dict[str, Any]], path: Path, like: Path | None = None) -> None:
+    """The file gets the permissions of `like`, if that exists."""
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        if like:
+            keep_permissions(like, temporary)
+        for record in records:
+            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
+
+
+def _set_aside(records: Sequence[dict[str, Any]], output: Path) -> str:
+    path = unused_sibling(output, "cut-short")
+    _write_lines(records, path, like=output)
+    log.warning(
+        "%s replies reached the limit on tokens, and would teach a model to stop early. They are in %s, and "
+        "not in %s. To answer them again, give that file to --prompts with a higher -n or -c.",
+        f"{len(records):,}",
+        path,
+        output,
+    )
+    return str(path)
 
 
 @custody.job()
@@ -65,7 +158,8 @@ def generate_replies(
     on_progress: OnProgress | None = None,
 ) -> WrittenReplies:
     """`prompts` is read as data is, but needs no replies. A plain text has a prompt on each line."""
-    settings, sources = settings or GenerateSettings(), listed(prompts)
+    settings = settings or GenerateSettings(max_tokens=-1)
+    sources = listed(prompts)
     for name in ("compare", "prompt_cache"):
         if getattr(settings, name):
             raise SettingError(name, "does not apply to a file of prompts")
@@ -74,32 +168,37 @@ def generate_replies(
     claim_outputs([output], [model, *sources, settings.chat_template], sources)
     with opened(prompts, reading) as files:
         (given,) = open_candidates(model, settings)
-        claim_outputs([output], [*given.paths, *(file.path for file in files)])
+        paths = [*given.paths, *(file.path for file in files)]
+        claim_outputs([output], paths)
+        kept = KeptReplies(Path(output), [given.name, name_of(files)], paths)
         served, tally = given.served, Tally()
-        reader = SampleReader(served, reading, settings.context or model_length(served), date.today())
+        reader = SampleReader(served, reading, settings.context or model_length(served), kept.today)
         questions = read_questions(reader, files, tally)
     tally.report(name_of(files), bool(questions), reader.settings)
     require_fields_applied([tally], reading)
     if replaced := sum(question.expected is not None for question in questions):
         log.info("%s rows have a reply already, which is written anew.", f"{replaced:,}")
 
-    tokenizer, started = reader.tokenizer, time.perf_counter()
-    limit = LONGEST_DEFAULT_CONTEXT if settings.max_tokens == -1 else settings.max_tokens
-    asked, samplers = [each.prompt for each in questions], samplers_for(settings, len(questions), tokenizer)
-    written = write_replies(given, asked, limit, tokenizer, settings, samplers, on_progress, False)
-    seconds, cut_short = time.perf_counter() - started, 0
-    with atomic_write(Path(output)) as temporary, temporary.open("w", encoding="utf-8") as file:
-        for question, tokens in zip(questions, written, strict=True):
-            stream = TextStream(settings.stop)
-            stream.add(question.answer_in(tokens, tokenizer).encode(), is_last=True)
-            cut_short += not stream.is_stopped and tokens[-1] not in tokenizer.end_ids
-            record = _record(question, stream.text, reader.template.exists)
-            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
-    if cut_short:
-        log.warning(
-            "%s replies were cut off at the limit on tokens, and would teach a model to stop early. "
-            "Raise -n.",
-            f"{cut_short:,}",
+    started = time.perf_counter()
+    with kept.reassuring():
+        written, tokens_written = _write_to_the_end(
+            given, questions, reader.tokenizer, settings, kept, on_progress
         )
-    speed = sum(map(len, written)) / seconds
-    return WrittenReplies(output=str(output), count=len(questions), cut_short=cut_short, tokens_per_s=speed)
+        speed = (tokens_written - kept.reused_tokens) / (time.perf_counter() - started)
+        records, unfinished = [], []
+        for question, tokens in zip(questions, written, strict=True):
+            reply, has_ended = _reply(question, tokens, reader.tokenizer, settings)
+            if has_ended:
+                records.append(_record(question, reply, reader.template.exists))
+            else:
+                unfinished.append(_record(question, None, reader.template.exists) | {"cut_short": reply})
+        set_aside = _set_aside(unfinished, Path(output)) if unfinished else None
+        _write_lines(records, Path(output))
+    kept.remove()
+    return WrittenReplies(
+        output=str(output),
+        count=len(records),
+        cut_short=len(unfinished),
+        cut_short_output=set_aside,
+        tokens_per_s=speed,
+    )

@@ -3,9 +3,8 @@
 import functools
 import logging
 import os
-import statistics
 import time
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from nbllm import custody
@@ -13,12 +12,12 @@ from nbllm.datasets.sources import listed, opened_with_held_out
 from nbllm.datasets.template import given_format
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import with_merged
-from nbllm.formats.file_types import with_tensors
-from nbllm.formats.model_file import ModelFile
+from nbllm.formats.file_types import file_type_of, with_tensors
+from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs
-from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.replacing import staging_path
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for
@@ -26,8 +25,8 @@ from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
-from nbllm.settings.writing import SAME
-from nbllm.summary.merged_model import MergedModel, Merging, write_merged
+from nbllm.settings.writing import ADAPTER_TYPES, SAME
+from nbllm.summary.merged_model import MergedModel, Merging, settle_merged, write_merged
 from nbllm.training.logs import check_tensorboard
 
 log = logging.getLogger(__name__)
@@ -66,29 +65,28 @@ def merge(
     note_other_parts(file)
 
     tuned = merged_tensors(base, adapters)
-    file_type = settings.type or (SAME if data else _type_without_data(base, tuned))
-    changed = tuned if settings.type in (None, SAME) else base.tensors | tuned
+    file_type = settings.type or SAME
     way_out = functools.partial(_way_out, model, lora, output, file_type)
-    plain = with_tensors(base, changed, file_type)
+    if settings.type is None and not (data and base.is_quantized):  # data helps only to quantize
+        plain = with_tuning_kept(base, tuned)
+        file_type = file_type_of(plain)
+    else:
+        plain = with_tensors(base, tuned if file_type == SAME else base.tensors | tuned, file_type)
+    if settings.steps and settings.checkpoint_dir is None:  # --resume must find it, whatever is staged
+        settings = replace(settings, checkpoint_dir=f"{Path(output)}.checkpoints")
     merging = Merging(base, tuned, plain, file_type, way_out, adapters, started)
-    result = write_merged(merging, Path(output), data, settings, on_progress)
-    if modelfile:
+    staged = write_merged(merging, staging_path(Path(output)), data, settings, on_progress)
+    result = settle_merged(staged, Path(output))
+    if modelfile and not result.loses_tuning:
         write_modelfile(modelfile, for_ollama)
-    if settings.type is None and result.size_bytes > 1.05 * sum(path.stat().st_size for path in file.paths):
-        log.info("The file is larger than its base. With `--type same -f DATA` it keeps the base's size.")
+    if settings.type is None and base.is_quantized and plain.nbytes > 1.05 * base.nbytes:
+        log.info("The file is larger than its base, to keep the tuning. With -f DATA it keeps the size too.")
     return result
 
 
 def _paths_of(lora: Adapters) -> list[PathLike]:
     listed_adapters = [lora] if isinstance(lora, str | os.PathLike) else lora
     return [each[0] if isinstance(each, tuple) else each for each in listed_adapters]
-
-
-def _type_without_data(base: ModelFile, tuned: Mapping[str, StoredTensor]) -> str:
-    """Rounding to the nearest keeps a tuning only in a wide type."""
-    if base.is_quantized:
-        return "q8_0"
-    return statistics.mode(base.tensors[name].dtype for name in tuned).name.lower()
 
 
 def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, had_data: bool) -> str:
@@ -98,6 +96,8 @@ def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, 
             ["--lora-scaled", ":".join(map(str, each))] if isinstance(each, tuple) else ["--lora", str(each)]
         )
     command = shell_words([*words, "-o", os.fspath(output)])
+    if file_type in ADAPTER_TYPES:  # data does not change how a float is rounded
+        return f"To keep the tuning, in the smallest type that does, run: {command}"
     if had_data:
         larger = "f16" if file_type == "q8_0" else "q8_0"
         return f"To keep the tuning, in a larger file, run: {command} --type {larger}"

@@ -156,7 +156,8 @@ class GenerateSettings(ReadingSettings, MachineSettings, ComparingSettings):
     max_tokens: Annotated[int, count(least=-1)] = _ending(
         128,
         "-n --predict --n-predict",
-        "Write at most this many tokens; -1 writes until the model ends its text.",
+        "Write at most this many tokens; -1 writes until the model ends its text, as --prompts does "
+        "by default.",
     )
     context: Annotated[int | None, count(least=0)] = _ending(
         None,

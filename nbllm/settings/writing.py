@@ -39,7 +39,9 @@ MODELFILE = "--modelfile FILE", "Also write a Modelfile, to serve the result wit
 @dataclass(frozen=True, kw_only=True)
 class ConvertSettings(ModelSettings):
     #: Vectors stay float32, as llama.cpp expects.
-    type: _FileType = _output("f32", "--type", "The type of the output's matrices.")
+    type: Annotated[str | None, one_of(FILE_TYPES)] = _output(
+        None, "--type", "The type of the output's matrices.  [default: f32, but --text-only keeps the types]"
+    )
     to: Annotated[str, one_of(FORMATS)] = _output(
         "gguf", "--to", "Write a GGUF file, a transformers folder or a PEFT folder."
     )
@@ -57,7 +59,7 @@ class ConvertSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.to == "hf":
+        if self.to == "hf" and self.type is not None:
             self._require("type", one_of(ADAPTER_TYPES))
 
 
@@ -107,7 +109,7 @@ class MergeSettings(RoundingSettings):
     type: Annotated[str | None, one_of((SAME, *FILE_TYPES))] = _output(
         None,
         "--type",
-        "The type of the whole file.  [default: same, but q8_0 for quantized tensors that change with no -f]",
+        "The type of the whole file.  [default: same, or the smallest types that keep the tuning]",
     )
     modelfile: File = _output(None, *MODELFILE)
 

@@ -8,7 +8,7 @@ from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, Interval, Verdict
 from nbllm.progress import OnProgress
 from nbllm.summary.before_and_after import BeforeAndAfter
-from nbllm.summary.merged_model import MergedModel, warn_of_lost_tuning
+from nbllm.summary.merged_model import MergedModel, with_lost_tuning
 from nbllm.summary.wording import NOTHING_HELD_OUT
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
@@ -88,6 +88,6 @@ class HeldOutFeedback(ABC):
             return replace(result, findings=(figures, f"The tuning has no gain in {self.gained} to keep."))
         share = f"{left / gain:.1%}" if left > 0 else "none"
         if left < gain / 2:
-            warn_of_lost_tuning(result, way_out)
+            result = with_lost_tuning(result, way_out)
         kept = f"It keeps {share} of the tuning's gain in {self.gained}."
         return replace(result, gain_kept=left / gain, findings=(f"{figures} {kept}",))

@@ -15,6 +15,7 @@ from nbllm.formats.file_types import file_type_of
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_space
+from nbllm.formats.replacing import settle
 from nbllm.formats.rounding_loss import RoundingLoss
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import read_back
@@ -49,6 +50,8 @@ class MergedModel(WrittenModel):
     tuning_lost: float
     #: The size of the rounding error, relative to that change.
     rounding_error: float
+    #: Judged by the held-out data, or without data by `tuning_lost`.
+    loses_tuning: bool = False
     #: The share of the tuning's fall in held-out loss that the file keeps. None if no fall was measured.
     gain_kept: float | None = None
     answers: KeptAnswers | None = None
@@ -81,8 +84,17 @@ def _describe_answers(output: str, answers: KeptAnswers) -> str:
     )
 
 
-def warn_of_lost_tuning(result: MergedModel, way_out: str) -> None:
-    log.warning("%s loses most of the tuning. %s", result.output, way_out)
+def with_lost_tuning(result: MergedModel, way_out: str) -> MergedModel:
+    """Warns that the file loses the tuning, and records it."""
+    log.warning("The file loses most of the tuning. %s", way_out)
+    return replace(result, loses_tuning=True)
+
+
+def settle_merged(result: MergedModel, final: Path) -> MergedModel:
+    """Moves a staged file to `final` unless it loses the tuning. The result names it as it is then."""
+    placed = str(settle(Path(result.output), final, is_good=not result.loses_tuning))
+    findings = tuple(each.replace(result.output, placed) for each in result.findings)
+    return replace(result, output=placed, findings=findings)
 
 
 def _with_held_out(
@@ -108,7 +120,7 @@ def _with_held_out(
         halfway = (answers.exact_before + answers.exact_unrounded) / 2
         loses_most |= answers.interval is not None and answers.interval[1] < halfway
     if loses_most:
-        warn_of_lost_tuning(result, wider)
+        result = with_lost_tuning(result, wider)
     return replace(result, gain_kept=kept, answers=answers, findings=tuple(findings))
 
 
@@ -155,7 +167,7 @@ def write_merged(
     result = MergedModel(**vars(written), **vars(loss), distillation=file.distilled)
     if data is None:
         loss.warn(merging.way_out(False))
-        return result
+        return replace(result, loses_tuning=loss.loses_tuning)
 
     cpu = CpuBackend(settings.threads)
     if merging.check:

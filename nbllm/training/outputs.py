@@ -12,6 +12,7 @@ from nbllm.formats.adapter import trained_on
 from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import atomic_write, claim_outputs, unused_name
@@ -107,7 +108,12 @@ def server_command(model: ModelFile, outputs: Outputs) -> str | None:
 
 
 def _result(weights: Weights, outputs: Outputs, read: Reader, file_type: str | None) -> ModelFile:
-    file_type, trained = file_type or weights.tuning.dtype.name.lower(), weights.export(read)
+    trained = weights.export(read)
+    if outputs.out_type is None and not weights.tuning.adapters:
+        has_changed = read is not first_values
+        narrowed = with_tuning_kept(weights.model, trained, may_quantize=False, has_changed=has_changed)
+        return outputs.chat.applied_to(narrowed)
+    file_type = file_type or weights.tuning.dtype.name.lower()
     if weights.tuning.adapters:
         adapter = weights.tuning.adapters[0].file
         adapter = trained_on(adapter) if adapter.paths else adapter

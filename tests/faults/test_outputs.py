@@ -6,15 +6,33 @@ import shlex
 import shutil
 import signal
 import subprocess
+from datetime import date, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import nbllm as api
+from nbllm.dtypes import DType
+from nbllm.formats.file_types import file_type_of
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.output import atomic_write
 from nbllm.formats.replacing import settle, staging_path
-from tests.support import NBLLM
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.generation.kept_replies import KeptReplies
+from tests.datasets.templates import TEMPLATES
+from tests.support import (
+    NBLLM,
+    chat,
+    edited,
+    json_lines,
+    random_adapter,
+    stored_bytes,
+    weights_of,
+)
 
 TUNE = "finetune -m model.gguf -f text.txt -c 32 -t 1 -ngl 0 --steps 3"
+QUERY = "blk.0.attn_q.weight"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell or signals")
 
 
@@ -103,7 +121,7 @@ def test_what_a_kill_in_the_last_write_leaves_is_removed_by_the_next_run(nbllm, 
 
 
 @pytest.mark.parametrize("line", [TUNE, "convert -m model.gguf"])
-@pytest.mark.parametrize("moment", ["_sync_file", "_sync_folder"])
+@pytest.mark.parametrize("moment", ["_sync_file", "sync_folder"])
 def test_a_signal_in_the_last_write_says_whether_the_result_is_there(nbllm, monkeypatch, line, moment):
     monkeypatch.setattr(f"nbllm.formats.output.{moment}", lambda _: signal.raise_signal(signal.SIGTERM))
     said = nbllm(f"{line} -o out.gguf", code=143).output
@@ -233,3 +251,216 @@ def test_a_staged_result_keeps_the_link_and_the_mode_of_what_it_replaces(tmp_pat
     assert settle(staged, link, is_good=True) == link
     assert link.is_symlink()
     assert (target.read_text(), target.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def types_of(path):
+    return {name: dtype for name, (dtype, _) in stored_bytes(path).items()}
+
+
+def matrix_types(path):
+    return {dtype.name for name, dtype in types_of(path).items() if "norm" not in name}
+
+
+@pytest.mark.parametrize(
+    ("base_type", "spread", "expected"),
+    [
+        ("f16", 0.02, "F16"),
+        ("bf16", 0.02, "BF16"),
+        ("bf16", 0.002, "F16"),
+        ("f16", 0.0001, "F32"),
+        ("q8_0", 0.05, "Q8_0"),
+        ("q8_0", 0.003, "F16"),
+        ("q4_k_m", 0.1, "Q4_K"),
+        ("q4_k_m", 0.03, "Q6_K"),
+        ("q4_k_m", 0.008, "Q8_0"),
+    ],
+)
+def test_a_merge_without_data_takes_the_smallest_type_that_keeps_the_tuning(
+    tmp_path, wide_model, base_type, spread, expected
+):
+    base = Path(api.convert(wide_model, tmp_path / "base.gguf", api.ConvertSettings(type=base_type)).output)
+    adapter = random_adapter(tmp_path / "a.gguf", base, [QUERY], spread=spread)
+    result = api.merge(base, adapter, tmp_path / "out.gguf")
+    assert types_of(result.output) == types_of(base) | {QUERY: DType[expected]}
+    assert result.tuning_lost < 0.05
+    assert not result.loses_tuning
+
+
+@pytest.mark.parametrize(
+    ("base_type", "rate", "expected"),
+    [("f16", 1e-3, "F16"), ("bf16", 1e-3, "BF16"), ("bf16", 1e-5, "F16"), ("f16", 1e-7, "F32")],
+)
+def test_a_tuned_file_is_no_larger_than_its_tuning_needs(nbllm, base_type, rate, expected):
+    nbllm(f"convert -m model.gguf --type {base_type} -o base.gguf")
+    stderr = nbllm(f"{TUNE.replace('model.gguf', 'base.gguf')} -lr {rate} -o out.gguf").stderr
+    assert matrix_types("out.gguf") == {expected}
+    assert file_type_of(read_gguf(Path("out.gguf"))) == expected.lower()
+    assert "of the tuning" not in stderr
+
+
+def test_the_text_model_alone_keeps_its_bytes(tmp_path, quantized_model):
+    vision = {"v.patch.weight": read_gguf(quantized_model).tensors[QUERY]}
+    whole = edited(quantized_model, tmp_path / "whole.gguf", tensors=vision)
+    result = api.convert(whole, tmp_path / "out.gguf", api.ConvertSettings(text_only=True))
+    assert stored_bytes(result.output) == stored_bytes(quantized_model)
+    assert result.type == "q4_k_m"
+
+
+def test_a_merge_that_loses_the_tuning_exits_3_and_replaces_nothing(nbllm, quantized_model):
+    shutil.copy(quantized_model, "base.gguf")
+    random_adapter(Path("a.gguf"), quantized_model, [QUERY], spread=0.004)
+    line = "merge -m base.gguf --lora a.gguf -o out.gguf --json"
+    assert json.loads(nbllm(f"{line} --type same", code=3).stdout)["output"] == "out.gguf"
+    Path("out.gguf").write_text("mine")
+    run = nbllm(f"{line} --type same --modelfile Modelfile", code=3)
+    result = json.loads(run.stdout)
+    assert (result["output"], result["loses_tuning"]) == ("out-worse.gguf", True)
+    assert "out.gguf is left as it was" in run.stderr
+    assert Path("out.gguf").read_text() == "mine"
+    assert json.loads(nbllm(line).stdout)["output"] == "out.gguf"
+    assert types_of("out.gguf")[QUERY] is DType.Q8_0
+    assert names() == ["a.gguf", "base.gguf", "model.gguf", "out-worse.gguf", "out.gguf", "text.txt"]
+
+
+@posix
+def test_a_staged_result_is_as_private_as_what_it_may_replace(tmp_path):
+    (tmp_path / "out.gguf").touch(0o600)
+    staged = staging_path(tmp_path / "out.gguf")
+    with atomic_write(staged) as temporary:
+        assert temporary.stat().st_mode & 0o777 == 0o600
+    assert staged.stat().st_mode & 0o777 == 0o600
+
+
+#: A random model that draws from all its tokens ends each reply at a random length.
+ANSWER = "generate -m model.gguf --prompts rows.jsonl --top-k 0 --min-p 0 --top-p 1"
+EVALUATE = "evaluate -m model.gguf -f rows.jsonl -n 12"
+
+
+@pytest.fixture
+def rows(nbllm, chat_model):
+    shutil.copy(chat_model, "model.gguf")
+    json_lines(Path("rows.jsonl"), [{"messages": chat(f"Row {number}?", "Yes.")} for number in range(12)])
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Sends a signal once a run has finished so many more replies. It gives the list of all finished."""
+    add = KeptReplies.add
+    added = []
+
+    def arm(count, number=signal.SIGINT):
+        added.clear()
+
+        def add_and_stop(*arguments):
+            add(*arguments)
+            added.append(arguments)
+            if len(added) == count:
+                signal.raise_signal(number)
+
+        monkeypatch.setattr(KeptReplies, "add", add_and_stop)
+        return added
+
+    return arm
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("line", "done"),
+    [
+        (f"{ANSWER} -o", 5),
+        (f"{ANSWER} -o", 13),
+        (f"{EVALUATE} --answers", 5),
+        (f"{EVALUATE} --compare other.gguf --answers", 17),
+    ],
+)
+def test_stopped_replies_are_kept_and_the_same_command_goes_on(
+    nbllm, rows, stop_after, monkeypatch, line, done, number
+):
+    monkeypatch.setattr("nbllm.jobs.generate_replies.FIRST_ROUND_TOKENS", 16)
+    edited(Path("model.gguf"), Path("other.gguf"), {"llama.rope.freq_base": 500.0})
+    added = stop_after(0)
+    nbllm(f"{line} whole.jsonl")
+    total = len(added)
+    stop_after(done, number)
+    assert "The same command goes on" in nbllm(f"{line} out.jsonl", code=128 + number).stderr
+    assert not Path("out.jsonl").exists()
+    kept = Path(".out.jsonl.replies")
+    assert os.name != "posix" or kept.stat().st_mode & 0o777 == 0o600
+    kept.write_bytes(kept.read_bytes() + b'\n["half a li')
+    added = stop_after(0)
+    nbllm(f"{line} out.jsonl")
+    assert len(added) == total - done
+    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+    assert not any(name.startswith(".") for name in names())
+
+
+@pytest.mark.parametrize(
+    "change", ["-s 1", "--temp 0.5", "-n 9", "-sys Brief.", "--lora a.gguf", "model", "data"]
+)
+def test_kept_replies_serve_no_other_model_data_or_sampling(nbllm, rows, stop_after, change):
+    random_adapter(Path("a.gguf"), Path("model.gguf"), [QUERY])
+    line = f"{ANSWER} -n 8 -o out.jsonl"
+    stop_after(5)
+    nbllm(line, code=130)
+    if change == "model":
+        doubled = StoredTensor.of(2 * weights_of("model.gguf")[QUERY])
+        edited(Path("model.gguf"), Path("model.gguf"), tensors={QUERY: doubled})
+    elif change == "data":
+        Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Row", "Line"))
+    else:
+        line += f" {change}"
+    added = stop_after(0)
+    nbllm(line)
+    assert len(added) == 12
+
+
+def test_replies_go_on_the_next_day_with_the_date_that_they_began_with(nbllm, rows, stop_after, monkeypatch):
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b') }}" + TEMPLATES["chatml"])
+    line = f"{EVALUATE} --chat-template-file dated.jinja --answers out.jsonl"
+    stop_after(5)
+    nbllm(line, code=130)
+    tomorrow = date.today() + timedelta(days=1)
+    monkeypatch.setattr("nbllm.generation.kept_replies.date", SimpleNamespace(today=lambda: tomorrow))
+    added = stop_after(0)
+    nbllm(line)
+    assert len(added) == 7
+
+
+def records_in(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def test_long_replies_are_finished_by_default(nbllm, rows, monkeypatch):
+    monkeypatch.setattr("nbllm.jobs.generate_replies.FIRST_ROUND_TOKENS", 16)
+    result = json.loads(nbllm(f"{ANSWER} -o out.jsonl --json").stdout)
+    assert (result["count"], result["cut_short"], result["cut_short_output"]) == (12, 0, None)
+    assert max(len(x["messages"][-1]["content"]) for x in records_in("out.jsonl")) > 128
+
+
+def test_a_reply_is_the_same_in_one_round_as_in_several(nbllm, rows, monkeypatch):
+    line = f"{ANSWER} --temp 0 --repeat-penalty 2 -n 100"
+    nbllm(f"{line} -o one.jsonl")
+    monkeypatch.setattr("nbllm.jobs.generate_replies.FIRST_ROUND_TOKENS", 4)
+    assert "go on beyond 16 tokens" in nbllm(f"{line} -o several.jsonl").stderr
+    one, several = (list(map(records_in, sorted(Path().glob(f"{x}*")))) for x in ("one", "several"))
+    assert one == several
+
+
+@pytest.mark.parametrize("limit", ["-n 128", "-c 150"])
+@pytest.mark.parametrize("has_template", [True, False])
+def test_replies_that_are_cut_short_are_set_aside_and_cannot_train(
+    nbllm, rows, small_model, limit, has_template
+):
+    if not has_template:
+        shutil.copy(small_model, "model.gguf")
+        json_lines(Path("rows.jsonl"), [{"prompt": f"Row {number}?"} for number in range(12)])
+    nbllm(f"{ANSWER} -o whole.jsonl")
+    result = json.loads(nbllm(f"{ANSWER} {limit} -o out.jsonl --json").stdout)
+    written = Path("out.jsonl").read_bytes().splitlines()
+    assert set(written) < set(Path("whole.jsonl").read_bytes().splitlines())
+    assert 0 < len(written) == result["count"] == 12 - result["cut_short"]
+    aside = result["cut_short_output"]
+    assert sum(bool(x["cut_short"]) for x in records_in(aside)) == result["cut_short"]
+    nbllm(f"finetune -m model.gguf -f {aside} --steps 1 -o tuned.gguf", code=1)
+    again = json.loads(nbllm(f"{ANSWER.replace('rows.jsonl', aside)} -o again.jsonl --json").stdout)
+    assert again["count"] + again["cut_short"] == result["cut_short"]

@@ -53,7 +53,8 @@ def test_an_f32_merge_is_the_sum_and_scores_like_base_plus_adapter(tmp_path, qua
 
 def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
     for base, expected in ((quantized_model, DType.Q8_0), (TINY, DType.F16)):
-        result = merge(base, random_adapter(tmp_path / "a.gguf", base, [Q, DOWN]), tmp_path / "out.gguf")
+        adapter = random_adapter(tmp_path / "a.gguf", base, [Q, DOWN], spread=0.008)
+        result = merge(base, adapter, tmp_path / "out.gguf")
         before, after = stored_bytes(base), stored_bytes(result.output)
         assert {name: after[name][0] for name in before if before[name] != after[name]} == {
             Q: expected,
@@ -64,7 +65,8 @@ def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
 
 def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model):
     names = [name for name, each in weights_of(quantized_model).items() if "blk" in name and each.ndim == 2]
-    merge(quantized_model, random_adapter(tmp_path / "a.gguf", quantized_model, names), tmp_path / "out.gguf")
+    adapter = random_adapter(tmp_path / "a.gguf", quantized_model, names, spread=0.01)
+    merge(quantized_model, adapter, tmp_path / "out.gguf")
     assert read_gguf(tmp_path / "out.gguf").get("general.file_type", int) == gguf.LlamaFileType.MOSTLY_Q8_0
 
 

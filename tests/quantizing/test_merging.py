@@ -87,6 +87,12 @@ def test_the_check_notices_a_loss_of_tuning(tmp_path, base, tuned, monkeypatch, 
     settings = MergeSettings(context=64, val_file=HARBOUR)
     result = nbllm.merge(base, tuned.output, tmp_path / "out.gguf", settings, text=LIGHTHOUSE)
     assert result.gain_kept < 0.5
+    assert result.loses_tuning
+    before = Path(result.output).read_bytes()
+    again = nbllm.merge(base, tuned.output, result.output, replace(settings, chunks=1), text=LIGHTHOUSE)
+    assert again.output == str(tmp_path / "out-worse.gguf")
+    assert again.findings[0].startswith(f"{again.output} keeps")
+    assert Path(result.output).read_bytes() == before
     assert "loses most of the tuning. To keep the tuning, in a larger file, run: nbllm merge" in caplog.text
 
 
@@ -152,7 +158,7 @@ def test_stopping_the_rounding_loses_no_training(tmp_path, base, caplog):
     (kept,) = tmp_path.glob("out-unrounded-*.gguf")
     assert str(kept) in caplog.text
     assert stored_bytes(kept) == stored_bytes(
-        nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", settings).output
+        nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", replace(settings, out_type="f32")).output
     )
     merging = replace(TUNE, steps=2, merged=tmp_path / "one.gguf")
     result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "adapter.gguf", merging, on_progress=stop)
