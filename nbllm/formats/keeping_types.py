@@ -1,16 +1,18 @@
 """Chooses the smallest tensor types that keep a tuning when its weights are rounded to the nearest."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import gguf
+import numpy as np
 
 from nbllm.dtypes import DType, byte_size, dtype_named
 from nbllm.formats.file_types import labelled, nearest_writable, shares_by_type, takes_only_float32
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.rounding_loss import RoundingLoss
-from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor
 
 #: Rounding may undo this share of the tuning. It is measured on a sample, so it is far from the warning.
 MOST_LOST = 0.05
@@ -53,7 +55,12 @@ def _keeps_tuning(
 ) -> bool:
     samples = ((name, _first_change(base.tensors[name], tuned[name])) for name in names)
     triples = ((*pair, pair[1].as_type(types[name])) for name, pair in samples if pair)
-    return RoundingLoss.of_tensors(triples).tuning_lost <= MOST_LOST
+    try:
+        with np.errstate(all="ignore"):  # a weight may be beyond the range of a type
+            loss = RoundingLoss.of_tensors(triples)
+    except NotFiniteTensorError:
+        return False
+    return loss.tuning_lost <= MOST_LOST and math.isfinite(loss.rounding_error)
 
 
 def _commonest_type(model: ModelFile) -> DType:
@@ -76,9 +83,7 @@ def with_tuning_kept(
     typed = {name: tensor.as_type(types[name]) for name, tensor in tuned.items()}
     result = replace(base, tensors=base.tensors | typed)
     commonest = _commonest_type(result)
-    is_as_before = commonest is _commonest_type(base)
-    if is_as_before and (commonest not in _FLOATS or result.is_quantized):
-        return result
-    if commonest not in types.values():
+    is_same_mix = result.is_quantized and commonest is _commonest_type(base)
+    if is_same_mix or commonest not in types.values():  # the base's general.file_type still holds
         return result
     return labelled(result, _FILE_TYPE_NAMES.get(commonest, commonest.name.lower()))

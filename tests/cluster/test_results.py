@@ -28,7 +28,7 @@ from tests.support import (
 
 pytestmark = needs_mpi
 SGD = nbllm.FinetuneSettings(
-    context=32, batch_size=96, steps=5, optimizer="sgd", learning_rate=0.1, devices=()
+    context=32, batch_size=96, steps=5, optimizer="sgd", learning_rate=0.1, devices=(), out_type="f32"
 )
 ADAMW = replace(SGD, optimizer="adamw", learning_rate=1e-3, checkpoint_every=9)
 TRAININGS = {
@@ -202,7 +202,7 @@ def test_each_rank_takes_a_card(placement):
     line = (
         f"finetune -m {TINY} -f {HARBOUR} -c 32 -b 96 --steps 2 -opt sgd -lr 0.1 --momentum 0.5 --matmul f32"
     )
-    code, _, err = finish(nbllm_on(*[f"{line} {placement} -o cards.gguf"] * 2))
+    code, _, err = finish(nbllm_on(*[f"{line} {placement} --out-type f32 -o cards.gguf"] * 2))
     assert code == 0, err
     actual, before = weights_of("cards.gguf"), weights_of(TINY)
     assert max(relative_error(actual[x] - before[x], expected[x] - before[x]) for x in before) < 1e-3

@@ -59,7 +59,7 @@ def worst_disagreement(tmp_path, model, common, placement, error=relative_error)
     """Between the CPU's change to each tensor and the placement's. Also gives the latter's notices."""
     changes, before = [], weights_of(model)
     for flags in ("-dev none", f"{placement} --matmul f32"):
-        result = invoke(f"finetune -m {model} {common} {flags} -o {tmp_path / 'out.gguf'}")
+        result = invoke(f"finetune -m {model} {common} {flags} --out-type f32 -o {tmp_path / 'out.gguf'}")
         changes.append(
             {name: after - before[name] for name, after in weights_of(tmp_path / "out.gguf").items()}
         )

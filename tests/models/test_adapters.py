@@ -67,7 +67,7 @@ def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model)
     names = [name for name, each in weights_of(quantized_model).items() if "blk" in name and each.ndim == 2]
     adapter = random_adapter(tmp_path / "a.gguf", quantized_model, names, spread=0.01)
     merge(quantized_model, adapter, tmp_path / "out.gguf")
-    assert read_gguf(tmp_path / "out.gguf").get("general.file_type", int) == gguf.LlamaFileType.MOSTLY_Q8_0
+    assert read_gguf(tmp_path / "out.gguf").get("general.file_type", int) == gguf.LlamaFileType.MOSTLY_Q6_K
 
 
 def test_a_merge_reports_the_tuning_that_rounding_loses(tmp_path, wide_model, caplog):

@@ -54,7 +54,9 @@ def fuse(weights):
 def test_a_fused_qkv_matrix_trains_like_its_parts(tmp_path):
     fused = {name: StoredTensor.of(values) for name, values in fuse(weights_of(TINY)).items()}
     fused_path = edited(TINY, tmp_path / "fused.gguf", tensors=dict.fromkeys(weights_of(TINY)) | fused)
-    settings = nbllm.FinetuneSettings(context=64, steps=2, optimizer="sgd", learning_rate=0.1, val_split=0)
+    settings = nbllm.FinetuneSettings(
+        context=64, steps=2, optimizer="sgd", learning_rate=0.1, val_split=0, out_type="f32"
+    )
     nbllm.finetune(TINY, HARBOUR, tmp_path / "a.gguf", settings)
     nbllm.finetune(fused_path, HARBOUR, tmp_path / "b.gguf", settings)
     expected, actual = fuse(weights_of(tmp_path / "a.gguf")), weights_of(tmp_path / "b.gguf")

@@ -143,7 +143,9 @@ def nvfp4(tmp_path):
 def test_nvfp4s_scales_are_part_of_their_weights(tmp_path, nvfp4):
     model, floats = nvfp4
     assert score(model) == score(floats)
-    tuned, expected = (tune(x, f"tuned-{x.name}", full=True, train=["attn_q"]).output for x in nvfp4)
+    tuned, expected = (
+        tune(x, f"tuned-{x.name}", full=True, train=["attn_q"], out_type="f32").output for x in nvfp4
+    )
     assert score(tuned) == score(expected)
     kept = {name: each for name, each in stored_bytes(model).items() if name.startswith("blk.1.ffn_up_exps")}
     assert len(kept) == 3

@@ -24,7 +24,14 @@ def their_gradient(folder, tokens, dtype):
 
 def our_gradient(folder, text, output, **placement):
     settings = nbllm.FinetuneSettings(
-        context=32, steps=1, val_split=0, shuffle=False, optimizer="sgd", learning_rate=1, **placement
+        context=32,
+        steps=1,
+        val_split=0,
+        shuffle=False,
+        optimizer="sgd",
+        learning_rate=1,
+        out_type="f32",
+        **placement,
     )
     after = weights_of(nbllm.finetune(folder, text, output, settings).output)
     return np.concatenate(

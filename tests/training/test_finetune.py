@@ -46,6 +46,7 @@ def test_accumulated_and_single_batches_give_the_same_sgd_update(tune, micro_bat
     """The text ends in a short window, so that a mean of means would show."""
     text = HARBOUR.read_text()[:330]
     common = {"batch_size": 160, "optimizer": "sgd", "learning_rate": 0.1, "steps": 3, "val_split": 0}
+    common["out_type"] = "f32"
     whole = tune(TINY, io.StringIO(text), micro_batch_size=160, **common)
     assert whole.tokens_trained % 32
     expected = changes(whole, TINY)

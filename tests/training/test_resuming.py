@@ -23,6 +23,7 @@ from tests.support import HARBOUR, LIGHTHOUSE, SMALL, TINY, chat, edited, json_l
 SCHEDULED = {"steps": 10, "schedule": "cosine", "warmup": 2, "learning_rate": 1e-3, "context": 80}
 OVERFITTING = {
     "model": TINY,
+    "out_type": "f32",
     "text": HARBOUR,
     "context": 128,
     "learning_rate": 2e-3,

@@ -33,7 +33,8 @@ def test_the_chosen_tensors_change_and_the_others_keep_their_bytes(tune, quantiz
     )
     chosen = [name for name in before if re.match(expected, name)]
     assert [name for name in before if before[name] != after[name]] == chosen
-    assert all(after[name][0] is DType.F32 and moved[name].any() for name in chosen)
+    assert all(moved[name].any() for name in chosen)
+    assert all(after[name][0] is (DType.F32 if "norm" in name else DType.F16) for name in chosen)
     assert result.trainable_parameters == sum(moved[name].size for name in chosen)
 
 

@@ -78,9 +78,8 @@ def test_the_figures_are_those_of_the_files(tune, tmp_path, settings):
 @pytest.mark.parametrize("val_split", [0, 0.3])
 def test_a_watched_text_shows_forgetting(tune, tmp_path, val_split):
     (other := tmp_path / "other.txt").write_text("1 + 1 = 2; 2 + 2 = 4; " * 30)
-    result = tune(
-        TINY, other, watch_file=HARBOUR, context=64, epochs=3, learning_rate=3e-3, val_split=val_split
-    )
+    common = {"context": 64, "epochs": 3, "learning_rate": 3e-3, "out_type": "f32"}
+    result = tune(TINY, other, watch_file=HARBOUR, val_split=val_split, **common)
     losses = logged(tmp_path / "log.jsonl", "watch_loss")
     assert (len(losses), result.watched.verdict) == (4, "worse")
     assert (losses[0], losses[-1]) == pytest.approx((loss_of(TINY), loss_of(result.output)), rel=1e-5)
