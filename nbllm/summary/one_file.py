@@ -10,6 +10,7 @@ from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.held_out_replies import HeldOutReplies
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import with_tensors
+from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.loading import open_adapter, read_back
 from nbllm.models.lora import merged_tensors
@@ -117,7 +118,8 @@ def write_one_file(
         tuned = merged_tensors(base, adapters)
         files = "-m", inputs.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
         way_out = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
-        merging = Merging(base, tuned, with_tensors(base, tuned, SAME), SAME, lambda _: way_out)
+        plain = with_tensors(base, tuned, SAME) if base.is_quantized else with_tuning_kept(base, tuned)
+        merging = Merging(base, tuned, plain, SAME, lambda _: way_out)
         return _write(
             merging, outputs.staged(outputs.merged), models.after, inputs, models, feedback, on_progress
         )

@@ -104,6 +104,10 @@ class Inputs:
     @property
     def rounds_at_end(self) -> bool:
         """The weights in the result are not quite those that training ends with."""
+        tuning = self.weights.tuning
+        if self.settings.out_type is None and not (tuning.adapters or tuning.keeps_types):
+            stored = (self.model.tensors[name].dtype for name in tuning.trained)  # which the result keeps if it can
+            return tuning.dtype is DType.F32 and any(dtype is not DType.F32 for dtype in stored)
         return self.settings.out_type not in (None, "f32", self.settings.dtype)
 
     @property
