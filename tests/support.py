@@ -81,7 +81,7 @@ def stored_bytes(path):
 
 def holding_out_what_trains():
     """A tiny model can only learn by heart, so a test of right answers must ask what it was taught."""
-    return mock.patch("nbllm.datasets.splitting._unseen", lambda corpus, _: corpus.sequences)
+    return mock.patch("nbllm.datasets.splitting._without", lambda corpus, *_: corpus.sequences)
 
 
 def metadata_of(path, but):

@@ -8,6 +8,7 @@ import numpy as np
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.preparation import model_length
 from nbllm.datasets.windows import Windows
+from nbllm.dtypes import Array
 from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.intervals import LEAST_UNITS, Change
 from nbllm.evaluation.scoring import Scorer
@@ -18,6 +19,7 @@ from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_REPLAY
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import one_line
+from nbllm.summary.wording import describe_change
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 REPLY_TOKENS = 24
 #: The model has forgotten if more than this share of its replies are no longer ordinary ones.
 FORGOTTEN_SHARE = 0.25
+#: Where the base gives too few of those, a rise in the perplexity of its replies by this factor counts.
+FORGOTTEN_RATIO = 1.5
 #: A reply in which fewer than this share of the tokens differ is stuck in a loop.
 LOOPING_SHARE = 1 / 3
 #: The time of a pass that writes a token, and of a token that is only read, in tokens of training.
@@ -39,12 +43,14 @@ class Forgetting:
     change: Change
     #: The prompt whose reply changed most, and that reply before and after.
     example: tuple[str, str, str]
-    #: The questions that were asked, and the replies that are still ordinary ones.
+    #: The questions that had an ordinary reply before the run, and those of them that still do.
     asked: int
     ordinary: int
 
     @property
     def has_forgotten(self) -> bool:
+        if self.asked < LEAST_UNITS:
+            return self.change.verdict == "worse" and self.change.perplexity_ratio > FORGOTTEN_RATIO
         return self.asked - self.ordinary > FORGOTTEN_SHARE * self.asked
 
 
@@ -57,13 +63,10 @@ def _is_ordinary(reply: list[int], others: list[list[int]], tokenizer: Tokenizer
     return is_prose(f"{text.strip()} etc." if is_unfinished else text)
 
 
-def _are_damaged(before: list[list[int]], after: list[list[int]], tokenizer: Tokenizer) -> list[bool]:
-    """Only a reply that was an ordinary one can cease to be so."""
-
-    def are_ordinary(replies: list[list[int]]) -> list[bool]:
-        return [_is_ordinary(x, replies[:at] + replies[at + 1 :], tokenizer) for at, x in enumerate(replies)]
-
-    return [was and not now for was, now in zip(are_ordinary(before), are_ordinary(after), strict=True)]
+def _ordinary_replies(replies: list[list[int]], tokenizer: Tokenizer) -> Array:
+    return np.array(
+        [_is_ordinary(x, replies[:at] + replies[at + 1 :], tokenizer) for at, x in enumerate(replies)]
+    )
 
 
 def _affordable(prompts: dict[str, list[int]], inputs: Inputs, history: History) -> dict[str, list[int]]:
@@ -101,7 +104,8 @@ def check_forgetting(
         for model in (models.before, models.after)
     )
     changed = write_replies(models.after, asked, REPLY_TOKENS, tokenizer, models.settings)
-    are_damaged = _are_damaged(replies, changed, tokenizer)
+    were_ordinary = _ordinary_replies(replies, tokenizer)
+    are_damaged = were_ordinary & ~_ordinary_replies(changed, tokenizer)
     rises = np.subtract(after.sums, before.sums)
     worst = max(range(len(asked)), key=lambda at: (are_damaged[at], rises[at]))
 
@@ -110,12 +114,17 @@ def check_forgetting(
         return text if tokens[-1] in tokenizer.end_ids else f"{text} …"
 
     example = texts[worst], spelt(replies[worst]), spelt(changed[worst])
-    return Forgetting(Change.between(before, after), example, len(asked), are_damaged.count(False))
+    answered = int(were_ordinary.sum())
+    return Forgetting(Change.between(before, after), example, answered, answered - int(are_damaged.sum()))
 
 
 def describe_forgetting(forgetting: Forgetting, settings: FinetuneSettings) -> list[str]:
     prompt, before, after = map(one_line, forgetting.example)
     figures = f"{forgetting.ordinary} of {forgetting.asked} general questions get an ordinary reply"
+    if forgetting.asked < LEAST_UNITS:
+        figures = (
+            f"the perplexity of its own replies to general questions is {describe_change(forgetting.change)}"
+        )
     example = f'Asked "{prompt}", it said "{before}" and now says "{after}"'
     if not forgetting.has_forgotten:
         return [f"The model still chats: {figures}.", *([example] if before != after else [])]
@@ -124,7 +133,7 @@ def describe_forgetting(forgetting: Forgetting, settings: FinetuneSettings) -> l
     if settings.chosen_objective in ("dpo", "kto", "grpo"):
         cure += " or a higher --beta"
     return [
-        f"The model forgot how to chat: only {figures}.",
+        f"The model forgot how to chat: {figures}.",
         example,
         f"If it should still chat, train with {cure}.",
     ]

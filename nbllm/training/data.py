@@ -60,7 +60,7 @@ class TrainingData:
         self.mixed_replies = replay
         watched = watch_corpus.sequences if watch_corpus else None
         if splits_by_prompt and mix:
-            mix = without_scored(mix, val_corpus or corpus, held_out)
+            mix = without_scored(mix, val_corpus or corpus, held_out, None if val_corpus else training)
         if splits_by_prompt and mix and watch_corpus:
             mix, watched = apart_from_watched(mix, watch_corpus, settings.seed)
         others: list[tuple[Mixable, float]] = [*mix, *([(replay, settings.replay or 0)] if replay else [])]
@@ -145,8 +145,10 @@ class TrainingData:
         return float(self.training.targets.mean())
 
     def add_replay(self, prompts: list[list[int]], share: float, resumed: Mapping[str, Any]) -> None:
-        rows = self.windows_per_step * self.replies_per_window * self.window_length
-        self.replay = Replay(prompts, share, rows * self.computed_share(rows, self.context), resumed)
+        sequences = self.windows_per_step * self.replies_per_window
+        rows = sequences * self.window_length
+        computed_rows = rows * self.computed_share(rows, self.context)
+        self.replay = Replay(prompts, share, computed_rows, sequences * self.mean_targets, resumed)
         self.window_length = max(self.window_length, self.replay.longest)
 
     def hold_out_only(self, windows: int) -> None:

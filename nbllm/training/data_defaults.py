@@ -19,7 +19,6 @@ from nbllm.generation.general import general_prompts
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_REPLAY
 from nbllm.text.tokenizer import Tokenizer, shared_start
-from nbllm.training.replay import MIXED_REPLY_TOKENS
 
 log = logging.getLogger(__name__)
 

@@ -138,7 +138,7 @@ class Distillation:
         """With the plainly rounded model, which has the shapes and types of the one that will train."""
         data, resumed, model = self._data, self._resumed, self._task.plain
         # Another processor might write other replies, so a checkpoint has them.
-        pairs = resumed["replay"] if resumed else general.pairs if general else []
+        pairs = resumed.get("replay", []) if resumed else general.pairs if general else []
         pairs = [pair for pair in pairs if sum(map(len, pair)) <= data.context]
         settings = replace(self._settings, replay=GENERAL_SHARE if pairs else 0.0)
         tokenizer, weights = Tokenizer(model), Body(Weights(model, _tuning(self._task))).weights

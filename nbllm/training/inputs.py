@@ -41,7 +41,13 @@ from nbllm.training.checkpoints.rereading import (
     with_data_as_read_now,
 )
 from nbllm.training.data import TrainingData
-from nbllm.training.data_defaults import context_for_few_records, epochs_for_few_records, replay_for, rewards_a_style, teaches_a_style
+from nbllm.training.data_defaults import (
+    context_for_few_records,
+    epochs_for_few_records,
+    replay_for,
+    rewards_a_style,
+    teaches_a_style,
+)
 from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.prompting import as_trained
@@ -106,7 +112,9 @@ class Inputs:
         """The weights in the result are not quite those that training ends with."""
         tuning = self.weights.tuning
         if self.settings.out_type is None and not (tuning.adapters or tuning.keeps_types):
-            stored = (self.model.tensors[name].dtype for name in tuning.trained)  # which the result keeps if it can
+            stored = (
+                self.model.tensors[name].dtype for name in tuning.trained
+            )  # which the result keeps if it can
             return tuning.dtype is DType.F32 and any(dtype is not DType.F32 for dtype in stored)
         return self.settings.out_type not in (None, "f32", self.settings.dtype)
 
@@ -232,7 +240,9 @@ def read_inputs(
         settings = replace(settings, context=resumed["identity"]["settings"]["-c"])
     model = chat.applied_to(weights.model)
     is_earlier_run = is_before_third_reading(resumed)
-    corpora, reader, context = prepare_data(model, files, settings, on_progress, today, WATCHED, is_earlier_run)
+    corpora, reader, context = prepare_data(
+        model, files, settings, on_progress, today, WATCHED, is_earlier_run
+    )
     tokenizer = reader.tokenizer
     chat = as_trained(chat, reader, corpora[0].tally)
     remaining = iter(corpora[1:])

@@ -35,15 +35,21 @@ def _note_left_out(sequences: Array, name: str) -> None:
         log.warning("%s samples of %s are held out, so they are not mixed in.", f"{count:,}", name)
 
 
-def _without(corpus: Corpus, scored: Corpus, sequences: Array) -> Corpus:
-    is_scored = is_among(corpus, scored, sequences) & bool(len(sequences))
-    _note_left_out(corpus.sequences[is_scored], corpus.name)
-    return _with_sequences(corpus, corpus.sequences[~is_scored])
+def without_scored(mix: Mix, scored: Corpus, sequences: Array, unscored: Array | None = None) -> Mix:
+    """Leaves out every sample with the prompt or the text of one of these sequences.
 
-
-def without_scored(mix: Mix, scored: Corpus, sequences: Array) -> Mix:
-    """Leaves out every sample with the prompt or the text of one of these sequences."""
-    return [(_without(corpus, scored, sequences), share) for corpus, share in mix]
+    `unscored` is the rest of that corpus, if it was divided. Only this is mixed in of the same data.
+    """
+    parts = []
+    for corpus, share in mix:
+        if unscored is not None and corpus.digest == scored.digest:
+            kept = unscored[np.isin(unscored["sample"], corpus.sequences["sample"])]
+        else:
+            is_scored = is_among(corpus, scored, sequences) & bool(len(sequences))
+            _note_left_out(corpus.sequences[is_scored], corpus.name)
+            kept = corpus.sequences[~is_scored]
+        parts.append((_with_sequences(corpus, kept), share))
+    return parts
 
 
 def apart_from_watched(mix: Mix, watch_corpus: Corpus, seed: int) -> tuple[Mix, Array]:
@@ -53,20 +59,12 @@ def apart_from_watched(mix: Mix, watch_corpus: Corpus, seed: int) -> tuple[Mix, 
     unwatched, watched = split(watch_corpus, None, None, seed)
     if not len(watched):
         raise NbllmError(f"{watch_corpus.name} is one sample, so it cannot be both mixed in and watched.")
-    tokens = f"{watched['tokens'].sum():,}"
     log.info(
-        "%s is also mixed in, so only %s tokens of it are watched, and do not train.",
+        "%s is also mixed in, so only %s of its tokens are watched, and those do not train.",
         watch_corpus.name,
-        tokens,
+        f"{watched['tokens'].sum():,}",
     )
-    divided = []
-    for corpus, share in mix:
-        if corpus.digest == watch_corpus.digest:
-            rest = unwatched[np.isin(unwatched["sample"], corpus.sequences["sample"])]
-            divided.append((_with_sequences(corpus, rest), share))
-        else:
-            divided.append((_without(corpus, watch_corpus, watched), share))
-    return divided, watched
+    return without_scored(mix, watch_corpus, watched, unwatched), watched
 
 
 def _unseen(corpus: Mixable, held_out: Array) -> Array:

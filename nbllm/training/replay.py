@@ -26,14 +26,10 @@ from nbllm.text.tokenizer import Tokenizer, shared_start
 
 log = logging.getLogger(__name__)
 
-import os
-
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
-REPLY_TOKENS = int(os.environ.get("RT", 12))
-#: Of a step's mean KL divergence, beside the objective's own loss.
-KL_WEIGHT = float(os.environ.get("KW", 1))
+REPLY_TOKENS = 12
 #: Each costs the time to write its reply. A longer run goes through them again.
-MOST_PROMPTS = int(os.environ.get("MP", 64))
+MOST_PROMPTS = 64
 
 
 class _Recorder:
@@ -61,11 +57,18 @@ class Replay:
     """It is planned from the prompts alone. The replies are written when the run starts."""
 
     def __init__(
-        self, prompts: Sequence[list[int]], share: float, rows_per_step: float, resumed: Mapping[str, Any]
+        self,
+        prompts: Sequence[list[int]],
+        share: float,
+        rows_per_step: float,
+        targets_per_step: float,
+        resumed: Mapping[str, Any],
     ) -> None:
         """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
         own_rows = np.mean(list(map(len, prompts))) - shared_start(min(prompts), max(prompts)) + REPLY_TOKENS
         self._per_step = rows_per_step * share / (1 - share) / float(own_rows)
+        #: A replayed token counts as much as one of the data's. More costs right answers, and less forgets.
+        self._token_weight = 1 / targets_per_step
         self._prompts = prompts[:MOST_PROMPTS]
         self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
         #: A resumed run takes these from its checkpoint, as another processor might write others.
@@ -91,13 +94,12 @@ class Replay:
         """This rank's share of the step that follows `done` others."""
         first, stop = (math.ceil(steps * self._per_step) for steps in (done, done + 1))
         numbers = [turn % len(self.pairs) for turn in range(first, stop)]
-        tokens = sum(len(self.base_losses[at]) for at in numbers)
         ranks = cluster.current()
         return [
             Replayed(
                 **vars(Segment.of_reply(*self.pairs[at])),
                 base_losses=np.array(self.base_losses[at]),
-                weight=KL_WEIGHT / tokens,
+                weight=self._token_weight,
             )
             for at in numbers[ranks.rank :: ranks.size]
         ]
@@ -131,8 +133,6 @@ class Joined(Batch):
         """The derivative of the KL term by each replayed token's cross-entropy. It is kept from −1 to 1."""
         base_losses = np.concatenate([each.base_losses for each in self._replayed])
         shares = np.concatenate([np.full(len(each.base_losses), each.weight) for each in self._replayed])
-        if os.environ.get("CE"):
-            return shares
         distances = base_losses - losses[self.own.count : self.count]
         return np.asarray(-np.expm1(np.minimum(distances, math.log(2))) * shares)
 

@@ -24,7 +24,7 @@ TEST = [
     {"prompt": "c", "completion": '{"n": 1, "ok": true}'},
     {"prompt": "a", "completion": "blue"},
 ]
-TRAINING = {"learning_rate": 0.02, "schedule": "linear", "context": 160}
+TRAINING = {"learning_rate": 0.02, "schedule": "linear", "context": 160, "replay": 0}
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_a_run_counts_the_answers_that_evaluate_finds_right(run, chat_model):
 def test_a_run_that_forgot_is_told_the_cure(run):
     assert run.general.verdict == "worse"
     assert run.forgot
-    assert "train with --replay 0.2" in run.findings[-1]
+    assert "train with --replay 0.1" in run.findings[-1]
 
 
 def test_a_runs_check_scores_written_replies(run, tmp_path):

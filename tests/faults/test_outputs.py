@@ -113,7 +113,7 @@ def test_a_second_run_on_any_output_is_refused_from_the_first_moment(nbllm, seco
 @pytest.mark.parametrize("name", ["out.gguf", "[a]" + "long" * 50 + ".gguf"])
 def test_what_a_kill_in_the_last_write_leaves_is_removed_by_the_next_run(nbllm, name):
     killing = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); import nbllm_cli.__main__"
-    subprocess.run([NBLLM[0], "-c", killing, *TUNE.split(), "-o", name], check=False)
+    subprocess.run([NBLLM[0], "-c", killing, *TUNE.split(), "--no-keep-best", "-o", name], check=False)
     assert any(each.endswith(".part") for each in names())
     Path(".other.gguf.01234567.part").touch()
     nbllm(f"{TUNE} -o {name}")

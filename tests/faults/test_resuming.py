@@ -21,7 +21,7 @@ def test_patience_may_be_added_and_keeps_the_best_from_then_on(nbllm):
 
 def test_the_best_weights_are_never_those_of_a_step_that_was_not_kept(nbllm):
     line = f"{TUNE} -lr 1e-2 -val-split 0.8 -o out.gguf"  # so little to train on that it soon overfits
-    passed = json.loads(nbllm(f"{line} --steps 120").stdout)["best_step"]
+    passed = json.loads(nbllm(f"{line} --steps 120 --no-keep-best").stdout)["best_step"]
     assert 0 < passed < 120
     for steps in (122, 124):
         result = json.loads(nbllm(f"{line} --steps {steps} --resume --keep-best").stdout)

@@ -155,7 +155,7 @@ def test_stopping_the_rounding_loses_no_training(tmp_path, base, caplog):
     nbllm.finetune(
         base, LIGHTHOUSE, tmp_path / "out.gguf", replace(settings, out_type="q4_0"), on_progress=stop
     )
-    (kept,) = tmp_path.glob("out-unrounded-*.gguf")
+    (kept,) = tmp_path.glob("out.gguf.checkpoints/unrounded.gguf")
     assert str(kept) in caplog.text
     assert stored_bytes(kept) == stored_bytes(
         nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", replace(settings, out_type="f32")).output

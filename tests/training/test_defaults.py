@@ -1,4 +1,4 @@
-"""With default flags, a chat model keeps chatting, few records are learnt, and a bad result replaces nothing."""
+"""By default a chat model keeps chatting, few records are learnt, and a bad result replaces nothing."""
 
 import math
 from collections import Counter
@@ -9,19 +9,20 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.datasets.splitting import reply_keys
 from nbllm.evaluation.checks import is_prose
 from nbllm.jobs.finetune import open_run
-from nbllm.summary.forgetting import _are_damaged
+from nbllm.summary.forgetting import _ordinary_replies
 from nbllm.text.batches import Batch
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.replay import Joined, Replayed
 from tests.benchmarks.chatting import STYLED
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, json_lines, logged
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, logged
 
 LABELS = [chat(f"Message {at}", ("red", "green", "blue", "blue")[at % 4]) for at in range(120)]
 PAIRS = [{"prompt": f"Number {at}?", "chosen": f"yes {at}", "rejected": f"NO {at}"} for at in range(40)]
-STYLED_PAIRS = [{"prompt": x["prompt"], "chosen": x["completion"], "rejected": x["completion"][13:]} for x in STYLED]
+STYLED_PAIRS = [
+    {"prompt": x["prompt"], "chosen": x["completion"], "rejected": x["completion"][13:]} for x in STYLED
+]
 QUESTIONS = [{"prompt": x["prompt"]} for x in STYLED]
 
 
@@ -82,7 +83,9 @@ def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
 @pytest.mark.parametrize("rows", [LABELS, PAIRS])
 def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows):
     settings = {"context": None, "lora_rank": 4, "steps": 40, "learning_rate": 1e-2, "keep_best": False}
-    held, free = (tune(chat_model, rows, output=f"{share}.gguf", replay=share, **settings) for share in (None, 0))
+    held, free = (
+        tune(chat_model, rows, output=f"{share}.gguf", replay=share, **settings) for share in (0.5, 0)
+    )
     assert abs(math.log(held.general.perplexity_ratio)) < 0.75 * abs(math.log(free.general.perplexity_ratio))
 
 
@@ -123,11 +126,12 @@ def test_damage_is_told_from_a_style(chat_model, reply, is_damaged):
     def tokens(*texts):
         return [[*tokenizer.encode(text), min(tokenizer.end_ids)] for text in texts]
 
-    before = tokens("Lima is a city in Peru.", "Bake it for an hour.")
-    assert _are_damaged(before, tokens(reply, "Ask the help desk about that."), tokenizer)[0] == is_damaged
+    assert _ordinary_replies(tokens(reply, "Ask the help desk about that."), tokenizer)[0] != is_damaged
 
 
-@pytest.mark.parametrize("text", ["今天天气很好。我们去散步吧。", 'She said "it is so."', "Yes! That will do :)"])
+@pytest.mark.parametrize(
+    "text", ["今天天气很好。我们去散步吧。", 'She said "it is so."', "Yes! That will do :)"]
+)
 def test_prose_in_any_script(text):
     assert is_prose(text)
 
@@ -198,11 +202,13 @@ def test_the_verdict_is_of_the_merged_file(tune, quantized_model, tmp_path):
     merged = tmp_path / "merged.gguf"
     result = tune(quantized_model, LIGHTHOUSE, steps=10, context=64, val_file=HARBOUR, merged=merged)
     perplexities = [
-        nbllm.perplexity(model, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, lora=lora)).perplexity
+        nbllm.perplexity(
+            model, HARBOUR, nbllm.PerplexitySettings(context=64, stride=64, lora=lora)
+        ).perplexity
         for model, lora in ((merged, ()), (quantized_model, result.output))
     ]
-    assert result.held_out.perplexity == pytest.approx(perplexities[0], rel=1e-5)
-    assert result.held_out.perplexity != pytest.approx(perplexities[1], rel=1e-5)
+    assert result.held_out.perplexity == pytest.approx(perplexities[0], rel=1e-6)
+    assert result.held_out.perplexity != pytest.approx(perplexities[1], rel=1e-6)
 
 
 @pytest.mark.parametrize("is_adapter", [True, False])
@@ -215,7 +221,9 @@ def test_a_run_stopped_while_it_quantizes_goes_on(quantized_model, wide_model, t
         assert progress.phase != "train"
 
     final = tmp_path / ("merged.gguf" if is_adapter else "out.gguf")
-    settings = nbllm.FinetuneSettings(context=64, steps=3, **{"merged": final} if is_adapter else {"out_type": "q4_0"})
+    settings = nbllm.FinetuneSettings(
+        context=64, steps=3, **{"merged": final} if is_adapter else {"out_type": "q4_0"}
+    )
     run = (quantized_model if is_adapter else wide_model), HARBOUR, tmp_path / "out.gguf"
     stopped = nbllm.finetune(*run, settings, on_progress=stop)
     assert "--resume" in stopped.findings[0]

@@ -65,7 +65,9 @@ def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: i
     theirs, settings = saved["identity"], ours["settings"]
     # A checkpoint that is older than an option was made with that option's default.
     defaults = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()}
-    earlier = defaults | {"--objective": "sft", "--replay": 0.0, "-val-split": DEFAULT_SHARE} | theirs["settings"]
+    earlier = (
+        defaults | {"--objective": "sft", "--replay": 0.0, "-val-split": DEFAULT_SHARE} | theirs["settings"]
+    )
     differences = [
         f"{flag} was {earlier[flag]} and is now {x}" for flag, x in settings.items() if earlier[flag] != x
     ]

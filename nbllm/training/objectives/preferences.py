@@ -22,8 +22,6 @@ from nbllm.training.objectives.base import FeedbackObjective, Judged, Runner
 LIKELIHOODS = "likelihoods"
 #: The odds of a reply that is certain would be infinite.
 HIGHEST_MEAN = -1e-7
-#: The weight of a chosen reply's cross-entropy, where that keeps the model chatting.
-import os
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,9 @@ class Preference(FeedbackObjective):
         losses, slopes = self.terms(segments[is_reply], rewards, self.data.is_rejected[rows])
         if self.has_reference and self.data.imitates_chosen:
             # The loss is content if both replies grow unlikely, and what takes their place is often broken.
+            # So each chosen reply's mean cross-entropy is added, as in Pang and others (2024).
             is_chosen = ~self.data.is_rejected[rows]
-            slopes = slopes - float(os.environ.get("NLL",1)) * is_chosen / segments[is_reply].tokens
+            slopes = slopes - is_chosen / segments[is_reply].tokens
         count = len(self._rows) // self.replies_per_term
         self._loss += float(losses.sum()) / count
         self._rewards.update(zip(rows, rewards.tolist(), strict=True))
