@@ -3,6 +3,7 @@
 The file has the tokens, a table of their sequences, a JSON description, its length and a CRC-32 of all that.
 """
 
+import copy
 import hashlib
 import itertools
 import json
@@ -64,9 +65,16 @@ class Corpus:
         self.rejected_starts: Array = np.array(about["rejected"], np.int64)
         #: Stands for the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
+        self._tokens: int = about["tokens"]
 
     def __len__(self) -> int:
-        return int(self.sequences["tokens"].sum())
+        return self._tokens
+
+    def with_sequences(self, sequences: Array) -> "Corpus":
+        """The same tokens, of which only these are to be used."""
+        part = copy.copy(self)
+        part.sequences = sequences
+        return part
 
     def read(self, start: int, count: int) -> Array:
         """A copy, so that the mapped pages are released."""

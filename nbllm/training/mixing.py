@@ -1,6 +1,5 @@
 """Adds other data to what trains, in the shares that --mix gives."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from typing import Protocol
@@ -24,12 +23,6 @@ class Mixable(Tokens, Protocol):
 Mix = Sequence[tuple[Corpus, float]]
 
 
-def _with_sequences(corpus: Corpus, sequences: Array) -> Corpus:
-    part = copy.copy(corpus)
-    part.sequences = sequences
-    return part
-
-
 def _note_left_out(sequences: Array, name: str) -> None:
     if count := len(np.unique(sequences["sample"])):
         log.warning("%s samples of %s are held out, so they are not mixed in.", f"{count:,}", name)
@@ -48,7 +41,7 @@ def without_scored(mix: Mix, scored: Corpus, sequences: Array, unscored: Array |
             is_scored = is_among(corpus, scored, sequences) & bool(len(sequences))
             _note_left_out(corpus.sequences[is_scored], corpus.name)
             kept = corpus.sequences[~is_scored]
-        parts.append((_with_sequences(corpus, kept), share))
+        parts.append((corpus.with_sequences(kept), share))
     return parts
 
 

@@ -5,7 +5,7 @@ The questions have nothing in common with the tasks, nor with the prompts that a
 
 import nbllm
 
-QUESTIONS = """Tell me about the Roman aqueducts.
+ORDINARY = """Tell me about the Roman aqueducts.
 whats a good stretch for a stiff neck
 Describe the life cycle of a butterfly.
 I'm learning to knit and keep dropping stitches.

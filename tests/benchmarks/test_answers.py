@@ -1,4 +1,4 @@
-"""Right answers on Banking77, by the rate and with --replay: pytest -s tests/benchmarks/test_answers.py"""
+"""Right answers on Banking77, by the rate: pytest -s tests/benchmarks/test_answers.py"""
 
 import csv
 import functools
@@ -20,37 +20,6 @@ from tests.peers.tools import llama_server
 from tests.support import chat, public_data
 
 RATES = 5e-4, 1e-3, 2e-3, 4e-3
-#: Model-written, and none of them is a built-in prompt.
-ORDINARY = """What is the capital of Peru?
-How do I sharpen a kitchen knife?
-Why do leaves change colour?
-Who composed the Four Seasons?
-Can you suggest a board game for two?
-My shoes are wet. How do I dry them?
-What is 9 times 7?
-Write a sentence about a lighthouse.
-How are clouds made?
-Is a whale a fish?
-I want to learn to knit. Where do I start?
-What does an architect do?
-Where is the Sahara?
-Tell me a fact about owls.
-How long should I steep green tea?
-What's the plural of mouse?
-Explain what a volcano is.
-Which is bigger, Mars or Venus?
-My friend is sad. How can I cheer her up?
-Give me a name for a sailing boat.
-How do I print a list in Python?
-When was the Eiffel Tower built?
-What can I make with two eggs and some flour?
-Why do dogs wag their tails?
-Describe a forest in winter.
-Can plants grow without sunlight?
-How many legs does a spider have?
-I have a cold. What should I drink?
-What is jazz?
-Recommend a quiet hobby.""".splitlines()
 
 
 def banking(split, per_intent=None):
@@ -72,13 +41,13 @@ def tuned(model):
     """A run on 20 rows an intent, its score on 10 test rows an intent, and its seconds."""
 
     @functools.cache
-    def tuned(rate=None, replay=0.0):
-        settings = nbllm.FinetuneSettings(learning_rate=rate, replay=replay, val_file=banking("test", 2))
+    def tuned(rate=None):
+        settings = nbllm.FinetuneSettings(learning_rate=rate, replay=0, val_file=banking("test", 2))
         started = time.perf_counter()
-        result = nbllm.finetune(model, banking("train", 20), model.with_stem(f"{rate}-{replay}"), settings)
+        result = nbllm.finetune(model, banking("train", 20), model.with_stem(str(rate)), settings)
         seconds = time.perf_counter() - started
         score = nbllm.evaluate(model, banking("test", 10), nbllm.EvaluateSettings(lora=result.output)).score
-        print(f"\n-lr {rate} ({result.learning_rate}) --replay {replay}: {score:.1%} in {seconds:.0f} s")
+        print(f"\n-lr {rate} ({result.learning_rate}): {score:.1%} in {seconds:.0f} s")
         print(*result.findings, sep="\n")
         return result, score, seconds
 
@@ -98,20 +67,6 @@ def test_the_time_of_auto(tuned):
 
 def test_a_tenth_of_the_best_rate_is_undertrained(tuned):
     assert tuned(2e-4)[0].undertrained
-
-
-def test_replay_keeps_the_chatting(tuned, model):
-    (plain, plain_score, _), (replayed, score, _) = tuned(), tuned(replay=0.2)
-    counts = []
-    for result in (plain, replayed):
-        settings = nbllm.GenerateSettings(lora=result.output, chat=True, temperature=0, max_tokens=24)
-        replies = [each.text for each in nbllm.generate(model, ORDINARY, settings)]
-        counts.append(sum(" " in reply.strip() and "_" not in reply.split()[0] for reply in replies))
-        print(replies)
-    print(f"Of {len(ORDINARY)} replies, {counts[0]} are ordinary, and {counts[1]} with --replay.")
-    assert (plain.forgot, replayed.forgot) == (True, False)
-    assert score >= plain_score - 0.03
-    assert counts[1] >= 0.9 * len(ORDINARY)
 
 
 def test_the_score_is_llama_servers(tuned, model):

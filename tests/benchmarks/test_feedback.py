@@ -8,9 +8,9 @@ from collections import defaultdict
 
 import pytest
 
+from tests.benchmarks.chatting import ORDINARY
 from tests.benchmarks.feedback_job import PRECISIONS
 from tests.benchmarks.models import model_in
-from tests.benchmarks.test_answers import ORDINARY
 from tests.benchmarks.test_quantizing import timed
 from tests.peers.test_guides import LONG_GUIDE, follow, installed  # noqa: F401  (a fixture)
 from tests.peers.tools import llama_server

@@ -132,7 +132,9 @@ def test_what_is_no_record_is_named(chat_model, source, message):
 
 
 def test_a_generator_trains_and_a_list_is_held_out(chat_model, tmp_path):
-    settings = nbllm.FinetuneSettings(epochs=1, val_file=RECORDS[30:], report=tmp_path / "report.html")
+    settings = nbllm.FinetuneSettings(
+        epochs=1, replay=0, val_file=RECORDS[30:], report=tmp_path / "report.html"
+    )
     result = nbllm.finetune(chat_model, iter(RECORDS[:30]), tmp_path / "out.gguf", settings)
     assert result.tokens_trained == sum(len(record["completion"]) + 1 for record in RECORDS[:30])
     assert "10 records" in (tmp_path / "report.html").read_text("utf-8")
@@ -190,7 +192,7 @@ def test_a_slip_in_a_path_does_not_go_to_the_hub(tmp_path, monkeypatch):
 
 
 def mixed_data(model, tmp_path, data, mix):
-    settings = nbllm.FinetuneSettings(context=64, val_split=0.25, mix=mix)
+    settings = nbllm.FinetuneSettings(context=64, val_split=0.25, mix=mix, replay=0)
     return open_run(model, data, tmp_path / "out.gguf", settings, None)[0].data
 
 
@@ -205,7 +207,7 @@ def test_mix_draws_its_share_of_the_tokens_and_none_of_it_is_held_out(chat_model
 
 def test_held_out_samples_are_not_mixed_in(chat_model, tmp_path, caplog):
     caplog.set_level(logging.INFO, "nbllm")
-    data = mixed_data(chat_model, tmp_path, RECORDS, [(RECORDS, 0.5)])
+    data = mixed_data(chat_model, tmp_path, RECORDS, [(RECORDS[::-1], 0.5)])
     training, held_out = (
         {each.tokens.tobytes() for each in windows.segments(range(len(windows)))}
         for windows in (data.training, data.held_out)

@@ -154,7 +154,7 @@ def test_one_sample_trains_with_nothing_held_out(tmp_path, chat_model, caplog):
     result = nbllm.finetune(
         chat_model, json_lines(tmp_path / "a.jsonl", short_chats(1)), tmp_path / "out.gguf"
     )
-    assert (result.steps, result.val_loss_after) == (2, None)
+    assert (result.steps, result.val_loss_after) == (8, None)
     assert "only one sample" in caplog.text
 
 

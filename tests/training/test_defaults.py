@@ -170,6 +170,17 @@ def test_a_held_out_prompt_is_not_mixed_in(opened):
         opened(LABELS[4:], val_file=LABELS[:4], mix=[(other, 0.2)])
 
 
+def test_each_mixed_text_keeps_its_own_tokens_when_a_part_is_left_out(opened):
+    mix = [(LABELS[:20], 0.3), ([chat("Tide?", "Ebb.")], 0.3)]
+    inputs = opened(LABELS[20:], val_file=LABELS[:10], mix=mix, replay=0)
+    windows = inputs.data.training
+    replies = {
+        inputs.tokenizer.decode(x.tokens[1:][x.scored].tolist())
+        for x in windows.segments(range(len(windows)))
+    }
+    assert replies == {"red", "green", "blue", "Ebb."}
+
+
 def test_a_text_that_is_mixed_in_and_watched_is_divided(opened):
     data = opened(HARBOUR, TINY, context=32, mix=[(LIGHTHOUSE, 0.9)], watch_file=LIGHTHOUSE).data
     trained = b" ".join(x.tokens.tobytes() for x in data.training.segments(range(len(data.training))))
