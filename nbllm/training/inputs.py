@@ -14,7 +14,7 @@ from nbllm.backends.cpu.micro_kernels import fastest_products
 from nbllm.datasets.corpus import Corpus
 from nbllm.datasets.endings import CANNOT_STOP
 from nbllm.datasets.files import DataFile
-from nbllm.datasets.preparation import model_length, prepare_data
+from nbllm.datasets.preparation import prepare_data
 from nbllm.datasets.questions import Question, questions_among
 from nbllm.datasets.samples import SampleReader
 from nbllm.datasets.sources import listed, opened, opened_with_held_out
@@ -32,8 +32,8 @@ from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData
 from nbllm.runtime.precision import Products
 from nbllm.settings import DataSource, FinetuneSettings
-from nbllm.settings.training import DEFAULT_EPOCHS
 from nbllm.text.tokenizer import Tokenizer
+from nbllm.training.arranging import WATCHED, arrange
 from nbllm.training.checkpoints.identity import identity
 from nbllm.training.checkpoints.rereading import (
     is_before_third_reading,
@@ -41,23 +41,11 @@ from nbllm.training.checkpoints.rereading import (
     with_data_as_read_now,
 )
 from nbllm.training.data import TrainingData
-from nbllm.training.data_defaults import (
-    context_for_few_records,
-    epochs_for_few_records,
-    replay_for,
-    rewards_a_style,
-    teaches_a_style,
-)
-from nbllm.training.feedback_data import Corpora, FeedbackData, PreferenceData, RewardData
-from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.prompting import as_trained
-from nbllm.training.replay import MIXED_REPLY_TOKENS, REPLY_TOKENS, mixed_replies
 
 log = logging.getLogger(__name__)
 
 EXAMPLES = 30
-#: The place of the watched files among a run's.
-WATCHED = 2
 #: The check of a quantized file takes about as long as so many passes over the held-out data.
 CHECKING_PASSES = 4
 
@@ -141,17 +129,6 @@ class Inputs:
         return 1 + self.rounds_at_start + self.rounds_at_end
 
 
-def _batch_size(settings: FinetuneSettings, context: int, resumed: Mapping[str, Any]) -> int:
-    if settings.batch_size:
-        return settings.batch_size
-    if resumed and resumed["identity"]["settings"]["-c"] == context:
-        return int(resumed["identity"]["settings"]["-b"])
-    ranks = cluster.current().size
-    if ranks > 1:
-        log.info("A step is one window for each rank. Give -b for a result that is the same on any number.")
-    return ranks * context
-
-
 def cpu_products(weights: Weights, settings: FinetuneSettings, resumed: Mapping[str, Any]) -> Products:
     """A run keeps the precision that it began in, though another processor may be faster in another."""
     if resumed:
@@ -193,37 +170,6 @@ def _with_end_ids(chat: ChatFormat, weights: Weights, corpus: Corpus, reader: Sa
     return chat.updated(ChatFormat(end_ids=end_ids, untrained_end_ids=tuple(sorted(untrained))))
 
 
-def _feedback_data(
-    corpora: Corpora,
-    files: Sequence[Sequence[DataFile]],
-    reader: SampleReader,
-    context: int,
-    settings: FinetuneSettings,
-    resumed: Mapping[str, Any],
-) -> FeedbackData:
-    by_prompt = not is_before_third_reading(resumed)
-    if not settings.reward:
-        return PreferenceData(corpora, reader.tokenizer.bos, context, settings, resumed, by_prompt)
-    questions = []
-    for corpus, its_files in zip(corpora[:WATCHED], files, strict=False):
-        if corpus:
-            samples = set(corpus.sequences["sample"].tolist())
-            questions.append(questions_among(samples, corpus, reader, its_files))
-    return RewardData(
-        corpora, questions, reader.tokenizer, context, model_length(reader.model), settings, by_prompt
-    )
-
-
-def _mixes_replay(weights: Weights, settings: FinetuneSettings, is_earlier_run: bool) -> bool:
-    """A teacher has its own loss, and a model that is updated in the backward pass cannot sum two batches."""
-    if settings.learns_from_feedback:
-        return False
-    is_updated_at_once = not (weights.tuning.adapters or settings.grad_clip)
-    return (
-        is_earlier_run or is_updated_at_once or settings.teacher is not None or settings.optimizer == "lbfgs"
-    )
-
-
 def read_inputs(
     weights: Weights,
     text: DataSource,
@@ -245,54 +191,11 @@ def read_inputs(
     )
     tokenizer = reader.tokenizer
     chat = as_trained(chat, reader, corpora[0].tally)
-    remaining = iter(corpora[1:])
-    held_out, watched = (next(remaining) if each else None for each in files[1:3])
-    mix = list(zip(remaining, (share for _, share in settings.mix), strict=True))
-    is_full_batch = optimizer_class(settings).is_full_batch
-    fits_steps_to_data = corpora[0].tally.has_replies and not (
-        is_earlier_run or is_full_batch or settings.learns_from_feedback
+    base = functools.partial(base_of, weights.model, settings)
+    data, settings = arrange(
+        corpora, files, reader, context, weights, base, chat, settings, resumed, today, teacher
     )
-    if fits_steps_to_data and settings.context is None and settings.batch_size is None:
-        context = context_for_few_records(corpora, context)
-    if not (is_full_batch or settings.learns_from_feedback):
-        settings = replace(settings, batch_size=_batch_size(settings, context, resumed))
-    feedback = None
-    if settings.learns_from_feedback:
-        feedback = _feedback_data((corpora[0], held_out, watched), files, reader, context, settings, resumed)
-
-    def is_style() -> bool:
-        if isinstance(feedback, RewardData):
-            return rewards_a_style(feedback.questions)
-        return teaches_a_style(corpora[0], tokenizer)
-
-    served = chat.applied_to(weights.model)
-    mixes = _mixes_replay(weights, settings, is_earlier_run)
-    room = context - (MIXED_REPLY_TOKENS if mixes else REPLY_TOKENS)
-    share, prompts = replay_for(weights.model, served, is_style, tokenizer, settings, room, today)
-    if isinstance(feedback, PreferenceData):
-        feedback.imitates_chosen = share is None
-    settings = replace(settings, replay=share)
-    mixed = None
-    if share and mixes:
-        wanted_tokens = len(corpora[0]) * share / (1 - share)
-        base = base_of(weights.model, settings)
-        mixed = mixed_replies(base, prompts, tokenizer, settings, wanted_tokens, resumed)
-    data = feedback or TrainingData(
-        corpora[0],
-        held_out,
-        watched,
-        tokenizer.bos,
-        context,
-        settings,
-        is_full_batch,
-        mix,
-        mixed,
-        teacher,
-        splits_by_prompt=not is_earlier_run,
-        default_epochs=epochs_for_few_records if fits_steps_to_data else lambda _: DEFAULT_EPOCHS,
-    )
-    if share and not mixed:
-        data.add_replay(prompts, share, resumed)
+    held_out = corpora[1] if files[1] else None
     samples = set(data.held_out_sequences["sample"].tolist())
     questions = questions_among(samples, held_out or corpora[0], reader, files[1] or files[0])
     replies = HeldOutReplies(questions, data.held_out_sequences)

@@ -34,7 +34,7 @@ def characters(completions, **_):
 def with_nbllm(objective, model, steps, folder, on_step):
     more = {"reward": characters, "max_tokens": REPLY_TOKENS} if objective == "grpo" else {}
     settings = nbllm.FinetuneSettings(
-        epochs=1, val_split=0, shuffle=False, general_check=False, devices=(), **more
+        epochs=1, val_split=0, replay=0, shuffle=False, general_check=False, devices=(), **more
     )
 
     def on_progress(progress):

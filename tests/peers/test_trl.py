@@ -63,7 +63,7 @@ def compare(tmp_path, device, record_property):
         for steps in (1, 2):
             ours = nbllm.FinetuneSettings(
                 steps=steps, optimizer="sgd", learning_rate=rate, grad_clip=0, beta=beta, val_split=0,
-                shuffle=False, log=tmp_path / "log", **device, **settings,
+                shuffle=False, replay=0, log=tmp_path / "log", **device, **settings,
             )  # fmt: skip
             weights.append(weights_of(nbllm.finetune(folder, rows, tmp_path / "out.gguf", ours).output))
         losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
