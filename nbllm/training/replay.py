@@ -27,9 +27,7 @@ from nbllm.text.tokenizer import Tokenizer, shared_start
 log = logging.getLogger(__name__)
 
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
-REPLY_TOKENS = 12
-#: Each costs the time to write its reply. A longer run goes through them again.
-MOST_PROMPTS = 64
+REPLY_TOKENS = 6
 
 
 class _Recorder:
@@ -69,7 +67,7 @@ class Replay:
         self._per_step = rows_per_step * share / (1 - share) / float(own_rows)
         #: A replayed token counts as much as one of the data's. More costs right answers, and less forgets.
         self._token_weight = 1 / targets_per_step
-        self._prompts = prompts[:MOST_PROMPTS]
+        self._prompts = prompts
         self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
         #: A resumed run takes these from its checkpoint, as another processor might write others.
         self.pairs: list[tuple[list[int], list[int]]] = resumed.get("replay", [])
