@@ -52,7 +52,7 @@ def test_its_conversion_is_the_same_model_and_the_tuned_one_goes_back(tmp_path, 
     as_released(tmp_path / "hf", family)
     (tmp_path / "Base").write_text('FROM ./hf\nSYSTEM """Say "aye".\nBriefly."""\nPARAMETER stop " end "\n')
     ollama.create("base", tmp_path / "Base")
-    nbllm.convert("ollama:base", tmp_path / "alone.gguf", nbllm.ConvertSettings(text_only=True))
+    nbllm.convert("ollama:base", tmp_path / "alone.gguf", nbllm.ConvertSettings(text_only=True, type="f32"))
     tokens = [np.random.default_rng(0).integers(400, size=80)]
     expected, actual = (Passes(open_model(x), tokens, 80).logits for x in (tmp_path / "hf", "ollama:base"))
     assert relative_error(actual, expected) < 1e-5
