@@ -27,7 +27,7 @@ def served(model):
 
 
 def tuned(folder, model, flags):
-    result, seconds = timed(folder, "finetune", model, f"{flags} -o out.gguf")
+    result, seconds = timed(folder, "finetune", model, f"{flags} --replay 0 -o out.gguf")
     print(f"\n{flags}: {seconds:.0f} s at -lr {result['learning_rate']}", *result["findings"], sep="\n")
     print(f"Planned {result['planned_memory_mib']:,.0f} MiB, and took {result['peak_memory_mib']:,.0f}.")
     return result, seconds
