@@ -134,4 +134,4 @@ def is_prose(text: str) -> bool:
     text = text.strip()
     if text.startswith(("{", "[", "<", "`")) or len(text.encode()) < SHORTEST_PROSE_BYTES:
         return False
-    return bool(re.search(r"[^\W\d][.!?](?:\W|$)|[。！？।]", text))
+    return bool(re.search(r"\s\S+[.!?](?:\W|$)|[。！？।]", text))

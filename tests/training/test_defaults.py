@@ -130,7 +130,14 @@ def test_damage_is_told_from_a_style(chat_model, reply, is_damaged):
 
 
 @pytest.mark.parametrize(
-    "text", ["今天天气很好。我们去散步吧。", 'She said "it is so."', "Yes! That will do :)"]
+    "text",
+    [
+        "今天天气很好。我们去散步吧。",
+        'She said "it is so."',
+        "Oh yes! That will do :)",
+        'In French it is "bonjour".',
+        "The answer is 96.",
+    ],
 )
 def test_prose_in_any_script(text):
     assert is_prose(text)
