@@ -175,8 +175,9 @@ def _summarize(
         forgetting = check_forgetting(inputs, models, history, on_progress)
         answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
         judgement = judge(inputs, models, history, feedback, answers, forgetting, rate, on_progress)
-        written = samples(inputs, models, prompts) if inputs.settings.report else None
-        groups = feedback.sampled_groups() if written and isinstance(feedback, HeldOutRewards) else []
+        report = inputs.settings.report
+        written = samples(inputs, models, prompts) if report else []
+        groups = feedback.sampled_groups() if report and isinstance(feedback, HeldOutRewards) else []
     except Cancel:
         judgement = Judgement(findings=(_stopped(outputs, one_file),))
         return result_of(
@@ -194,12 +195,11 @@ def _summarize(
     if one_file:
         one_file = one_file.moved_to(placed.merged or placed.result)
     result = result_of(inputs, placed, plan, history, status, judgement, one_file)
-    if inputs.settings.report is not None and written is not None:
+    if report:
         from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
 
-        path = Path(inputs.settings.report)
         with side_output():
-            write_run_report(path, inputs, plan, history, result, written, groups, checked, command)
+            write_run_report(Path(report), inputs, plan, history, result, written, groups, checked, command)
     return result
 
 

@@ -185,7 +185,8 @@ def generate_replies(
             given, questions, reader.tokenizer, settings, kept, on_progress
         )
         speed = (tokens_written - kept.reused_tokens) / (time.perf_counter() - started)
-        records, unfinished = [], []
+        records = []
+        unfinished = []
         for question, tokens in zip(questions, written, strict=True):
             reply, has_ended = _reply(question, tokens, reader.tokenizer, settings)
             if has_ended:

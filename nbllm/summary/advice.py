@@ -24,7 +24,8 @@ def _training_loss_fell(inputs: Inputs, history: History, since: int) -> bool:
 
 def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
     """Whether the run overfitted, and what there is to say about the steps after its best one."""
-    best, rise = history.judged.best_step, history.rise_since_best
+    best = history.judged.best_step
+    rise = history.rise_since_best
     if best is None or rise is None:
         return False, []
     is_real = is_clear_rise(rise)

@@ -18,9 +18,7 @@ from nbllm.formats.chat_format import ChatFormat
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS
-from nbllm.training.checkpoints.rereading import (
-    is_before_third_reading,
-)
+from nbllm.training.checkpoints.rereading import is_before_third_reading
 from nbllm.training.data import TrainingData
 from nbllm.training.data_defaults import (
     context_for_few_records,

@@ -89,7 +89,8 @@ class History:
     @property
     def rise_since_best(self) -> Change | None:
         """Of the held-out loss, from the best step to the last. None if they are the same step."""
-        units, best = self.judged.units, self.judged.best_step
+        units = self.judged.units
+        best = self.judged.best_step
         if best is None or best == self.steps or not units.keys() >= {best, self.steps}:
             return None
         return Change.between(units[best], units[self.steps])

@@ -143,15 +143,15 @@ def result_bytes(weights: Weights, outputs: Outputs) -> int:
 def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: bool) -> None:
     """A model that is to be quantized with data is written as it was trained, unless this is final."""
     result = _result(weights, outputs, read, outputs.out_type)
-    is_unfinished = outputs.unrounded and not is_final
-    if outputs.unrounded and is_unfinished:
+    unrounded = None if is_final else outputs.unrounded
+    if unrounded:
         outputs.checkpoints.claim(create=True)
-        write_gguf(_result(weights, outputs, read, None), outputs.unrounded)
+        write_gguf(_result(weights, outputs, read, None), unrounded)
     else:
         write_gguf(result, outputs.staged(outputs.result))
     if weights.tuning.keeps_types or weights.tuning.adapters:
         return
-    if not is_unfinished:
+    if not unrounded:
         RoundingLoss.of(weights.model, weights.export(read), result).warn(
             "An --out-type with more bits would keep the tuning."
         )

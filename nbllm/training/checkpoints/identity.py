@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nbllm.datasets.splitting import DEFAULT_SHARE
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest, digest
@@ -65,9 +64,7 @@ def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: i
     theirs, settings = saved["identity"], ours["settings"]
     # A checkpoint that is older than an option was made with that option's default.
     defaults = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()}
-    earlier = (
-        defaults | {"--objective": "sft", "--replay": 0.0, "-val-split": DEFAULT_SHARE} | theirs["settings"]
-    )
+    earlier = defaults | {"--objective": "sft", "--replay": 0.0} | theirs["settings"]
     differences = [
         f"{flag} was {earlier[flag]} and is now {x}" for flag, x in settings.items() if earlier[flag] != x
     ]
