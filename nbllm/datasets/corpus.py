@@ -63,6 +63,9 @@ class Corpus:
         self.files: dict[str, int] = about["files"]
         #: Where each sequence starts whose reply was rejected, or labelled false.
         self.rejected_starts: Array = np.array(about["rejected"], np.int64)
+        #: Where prompts train too, no mark shows where a reply begins. This has that, by its sequence's
+        #: start.
+        self.prompt_lengths: dict[int, int] = dict(about["prompt_lengths"])
         #: Stands for the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
         self._tokens: int = about["tokens"]
@@ -88,6 +91,7 @@ def _write(
     size, reported = sum(each.path.stat().st_size for each in files), time.monotonic()
     starts: dict[str, int] = {}
     rejected: list[int] = []
+    prompt_lengths: list[tuple[int, int]] = []
     for number, sample in enumerate(reader.read(files, tally)):
         starts.setdefault(sample.file, written)
         for sequence in sample.sequences:
@@ -110,6 +114,8 @@ def _write(
                 longest = max(longest, min(count - 1, LONGEST_DEFAULT_CONTEXT))
         if sample.is_rejected:
             rejected.append(start)
+        if sample.last_reply and reader.settings.train_on_prompts:
+            prompt_lengths.append((start, sample.last_reply.prompt_tokens))
     if on_reading:
         on_reading(size, size, written)
     about = {
@@ -119,6 +125,7 @@ def _write(
         "is_one_text": reader.is_one_text(files),
         "longest_record": longest,
         "rejected": rejected,
+        "prompt_lengths": prompt_lengths,
         "digest": hashlib.sha256(table + np.array(rejected, "<i8").tobytes()).hexdigest(),
     }
     description = json.dumps(about).encode()

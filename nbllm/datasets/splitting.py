@@ -66,28 +66,30 @@ def _key_of(tokens: Array) -> int:
 
 def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
     """The tokens before a sequence's last reply, and that reply. A document is all reply."""
-    marked = corpus.read(int(sequence["start"]), int(sequence["tokens"]))
-    start = int(np.flatnonzero(marked < 0).max(initial=-1)) + 1
-    return unmarked(marked[:start]), marked[start:]
+    start = int(sequence["start"])
+    marked = corpus.read(start, int(sequence["tokens"]))
+    after_context = int(np.flatnonzero(marked < 0).max(initial=-1)) + 1
+    prompt_length = corpus.prompt_lengths.get(start, after_context)
+    return unmarked(marked[:prompt_length]), marked[prompt_length:]
 
 
-def reply_keys(corpus: Corpus) -> Array:
-    """For each sequence, a number that stands for its sample's last reply, or its document."""
+def _exchange_keys(corpus: Corpus, side: int) -> Array:
+    """For each sequence, a number that stands for one side of its sample's last exchange, or its document."""
     sequences = corpus.sequences
     keys = sequences["fingerprint"].copy()
-    for at in np.flatnonzero(sequences["targets"] < sequences["tokens"] - 1):
-        keys[at] = _key_of(last_exchange(corpus, sequences[at])[1])
+    has_context = sequences["targets"] < sequences["tokens"] - 1
+    has_prompt = has_context | np.isin(sequences["start"], list(corpus.prompt_lengths))
+    for at in np.flatnonzero(has_prompt):
+        keys[at] = _key_of(last_exchange(corpus, sequences[at])[side])
     return _of_last_sequence(sequences, keys)
 
 
 def _question_keys(corpus: Corpus) -> Array:
-    """For each sequence, a number that stands for the prompt of its sample's last reply, or its document."""
-    sequences = corpus.sequences
-    keys = sequences["fingerprint"].copy()
-    for at in np.flatnonzero(sequences["targets"] < sequences["tokens"] - 1):
-        marked = corpus.read(int(sequences["start"][at]), int(sequences["tokens"][at]))
-        keys[at] = _key_of(marked[: np.flatnonzero(marked < 0)[-1] + 1])
-    return _of_last_sequence(sequences, keys)
+    return _exchange_keys(corpus, 0)
+
+
+def reply_keys(corpus: Corpus) -> Array:
+    return _exchange_keys(corpus, 1)
 
 
 def _groups(corpus: Corpus) -> Array:

@@ -3,11 +3,9 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nbllm import cluster, custody
 from nbllm.datasets.samples import begins_with_pair
@@ -22,7 +20,6 @@ from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
-from nbllm.settings.training import WIDE_LORA_RATE
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.finetune_result import FinetuneResult, result_of
 from nbllm.summary.forgetting import check_forgetting
@@ -34,7 +31,7 @@ from nbllm.summary.right_answers import check_replies
 from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
 from nbllm.summary.verdict import Judgement, held_out_feedback, judge
 from nbllm.training.checkpoints.identity import require_same_run
-from nbllm.training.checkpoints.rereading import as_when_saved, with_earlier_defaults
+from nbllm.training.checkpoints.rereading import as_when_saved, with_earlier_defaults, with_stored_rates
 from nbllm.training.history import History
 from nbllm.training.inputs import Inputs, open_files, read_inputs
 from nbllm.training.logs import check_tensorboard
@@ -121,8 +118,7 @@ def open_run(
         resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
         weights = as_when_saved(weights, resumed)
         settings = with_earlier_defaults(settings, resumed)
-        if given.learning_rate is None and weights.tuning.adapters and _began_at_wide_rate(resumed):
-            settings = replace(settings, learning_rate=WIDE_LORA_RATE)
+        settings = with_stored_rates(settings, given, resumed)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
         chat = chat_format_for(weights, chat, files[0], settings, resumed)
@@ -137,15 +133,6 @@ def open_run(
         log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
     schedule = Schedule(settings, inputs.data.steps_per_epoch)
     return inputs, outputs, optimizer_class(settings)(weights.trained, settings, schedule)
-
-
-def _began_at_wide_rate(resumed: Mapping[str, Any]) -> bool:
-    """A checkpoint without `learning_rate` is from when that was the default at every width."""
-    return (
-        bool(resumed)
-        and "learning_rate" not in resumed
-        and resumed["identity"]["settings"]["-lr"] == WIDE_LORA_RATE
-    )
 
 
 def _summarize(
@@ -171,6 +158,8 @@ def _summarize(
                 outputs.checkpoints.discard()
         if outputs.merged:
             models = models.with_merged(outputs.staged(outputs.merged))
+            if feedback:
+                feedback.judge_instead(models)
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
         answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak

@@ -1,6 +1,5 @@
 """Tells Ollama to prompt and stop a tuned model as it was trained."""
 
-import logging
 import re
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,13 +9,12 @@ from pathlib import Path
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.probes import ANSWER, QUESTION
 from nbllm.datasets.template import ChatTemplate
+from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile, Serving
 from nbllm.formats.ollama.modelfile import modelfile_text
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 #: Ollama's context, unless a Modelfile or a large card gives it more.
 DEFAULT_CONTEXT = 4096
@@ -70,16 +68,17 @@ def _go_template(template: ChatTemplate, bos: str) -> str | None:
     return start + "{{ range .Messages }}" + turns + "{{ end }}" + text(ending)
 
 
-def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving | None:
+def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving:
     bos = "" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos]  # which Ollama adds itself
-    if go := _go_template(template, bos):
-        named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
-        return replace(serving, template=go, named=named)
-    log.warning(
-        "This chat template has no equal in Ollama's template language, so Ollama will choose the format "
-        "itself. llama-server runs the model as it was trained."
-    )
-    return None
+    go = _go_template(template, bos)
+    if go is None:
+        raise NbllmError(
+            "This chat template has no equal in Ollama's template language, so Ollama would not prompt the "
+            "model as it is trained. Leave out --modelfile and use llama-server, or train with a plainer "
+            "--chat-template."
+        )
+    named = {key: name for key, name in serving.named.items() if key not in ("renderer", "parser")}
+    return replace(serving, template=go, named=named)
 
 
 def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path, modelfile: Path) -> str:
@@ -92,9 +91,8 @@ def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path,
     system = chat.system_prompt or serving.system
     with closing(ChatTemplate(bare, tokenizer, ReadingSettings(), date.today())) as template:
         if template.is_usable:
-            needs_own = base.serving is None or chat.template or chat.variables
-            if own := needs_own and _with_own_format(serving, template, tokenizer):
-                serving = own
+            if base.serving is None or chat.template or chat.variables:
+                serving = _with_own_format(serving, template, tokenizer)
             else:
                 system = system or _default_system_prompt(template)
     parameters = serving.parameters

@@ -48,7 +48,11 @@ DEFAULT_REPLAY = 0.1
 #: For a width of 4,096 or more, and for the narrowest models.
 WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
 #: For the weights themselves. Adafactor's is a share of each tensor's size.
-FULL_RATE, ADAFACTOR_RATE = 1e-5, 3e-4
+FULL_RATE = 2e-5
+ADAFACTOR_RATE = 3e-4
+#: The shares of a run over which the rate rises.
+LORA_WARMUP = 0.03
+FULL_WARMUP = 0.1
 DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
 
 
@@ -235,20 +239,21 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     learning_rate: Annotated[float | Literal["auto"] | None, _RATE, _parse_rate] = _descent(
         None,
         "-lr --learning-rate RATE|auto",
-        "The learning rate; auto chooses it from short trials.  [default: 1e-5; 3e-4 for adafactor; "
+        "The learning rate; auto chooses it from short trials.  [default: 2e-5; 3e-4 for adafactor; "
         "for LoRA, set by the model's width; lower for preferences and rewards]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
         None,
         "--schedule",
-        "How the learning rate falls during the run.  [default: constant; linear for LoRA and -lr auto]",
+        "How the learning rate falls during the run.  "
+        "[default: linear; constant for a given -lr without LoRA]",
     )
     warmup: Annotated[float | None, _FROM_ZERO] = _descent(
         None,
         "--warmup",
         "Raise the learning rate from 0 over this many steps, or this share of them.  "
-        "[default: 0; 0.03 for LoRA]",
+        "[default: 0.03 for LoRA; else 0.1, or 0 with a given -lr]",
     )
     #: These two are off unless they are positive.
     learning_rate_min: Annotated[float, _FLOAT32] = _descent(
@@ -399,13 +404,16 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             raise SettingError("merged", "needs an adapter. This run writes a whole model; see --out-type")
         for name in filter(self._is_given, () if self.learns_from_feedback else ("beta", "batch_samples")):
             raise SettingError(name, "needs pairs of replies to train on, --objective kto or --reward")
-        decay = "exponential" if self.learning_rate_min > 0 else "constant"
+        # A rate that the user gives for the weights themselves is used as it is, as in llama-finetune.
+        is_rate_ours = self.learning_rate in (None, "auto")
+        decay = "exponential" if self.learning_rate_min > 0 else "linear" if is_rate_ours else "constant"
+        full_warmup = FULL_WARMUP if self.learning_rate is None else 0
         lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
         full_rate = ADAFACTOR_RATE if self.optimizer == "adafactor" else FULL_RATE
         defaults: dict[str, Any] = {
             "learning_rate": lora_rate if lora else full_rate,
             "schedule": "linear" if lora or self.learning_rate == "auto" else decay,
-            "warmup": 0.03 if lora else 0,
+            "warmup": LORA_WARMUP if lora else full_warmup,
             "grad_clip": 1.0 if lora else 0,
         }
         if self.learns_from_feedback:

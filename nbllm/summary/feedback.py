@@ -62,6 +62,10 @@ class HeldOutFeedback(ABC):
         #: --max-time may have left room for only these.
         self._windows = inputs.data.held_out.first(history.judged.windows)
 
+    def judge_instead(self, models: BeforeAndAfter) -> None:
+        """The verdict is then of their model after the run."""
+        self._models = models
+
     @abstractmethod
     def verdict(self) -> MainVerdict: ...
 

@@ -1,11 +1,13 @@
 """What `quantize` reports: how far the file lies from its original, beside plain rounding."""
 
+import gc
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.evaluation.intervals import Change
+from nbllm.formats.gguf_writer import write_gguf
 from nbllm.models.loading import read_back
 from nbllm.quantizing.checking import mean_divergence, score_against_first
 from nbllm.quantizing.layers import Task
@@ -32,12 +34,10 @@ class QuantizedModel(WrittenModel):
 
 
 def _finding(place: str, ours: float, plain: float) -> str:
-    if ours > 1.1 * plain > 0:
-        log.warning("On %s, plain rounding does better. Give more data, or more varied data.", place)
     return f"KL divergence from the original, on {place}: {ours:.3g}. Plain rounding gives {plain:.3g}."
 
 
-def check_quantized(written: WrittenModel, task: Task, file: RoundedFile, threads: int) -> QuantizedModel:
+def _measured(written: WrittenModel, task: Task, file: RoundedFile, threads: int) -> QuantizedModel:
     log.info("Checking %s.", written.output)
     data, general, cpu = file.data, file.general, CpuBackend(threads)
     models = [task.exact, read_back(Path(written.output), task.exact), task.plain]
@@ -58,3 +58,20 @@ def check_quantized(written: WrittenModel, task: Task, file: RoundedFile, thread
         result = replace(result, general_kl_divergence=ours, general_kl_divergence_plain=nearest)
         findings.append(_finding("general text", ours, nearest))
     return replace(result, findings=tuple(findings))
+
+
+def check_quantized(written: WrittenModel, task: Task, file: RoundedFile, threads: int) -> QuantizedModel:
+    """If plain rounding does better on all that was checked, that takes the file's place."""
+    result = _measured(written, task, file, threads)
+    pairs = [
+        (result.kl_divergence, result.kl_divergence_plain),
+        (result.general_kl_divergence, result.general_kl_divergence_plain),
+    ]
+    is_worse = [ours > plain for ours, plain in pairs if ours is not None and plain is not None]
+    if not (is_worse and all(is_worse)):
+        return result
+    gc.collect()  # Windows replaces no file that is still mapped
+    write_gguf(task.plain, Path(written.output))
+    result = _measured(written, task, file, threads)
+    finding = "Plain rounding did better, so the file has that. More data, or more varied data, may beat it."
+    return replace(result, findings=(finding, *result.findings))

@@ -328,3 +328,10 @@ def test_a_draft_layer_stays_in_the_modelfile(store, tmp_path):
     tune("ollama:base", tmp_path / "tuned.gguf", modelfile=tmp_path / "Modelfile")
     (line,) = [x for x in (tmp_path / "Modelfile").read_text().splitlines() if x.startswith("DRAFT ")]
     assert (tmp_path / line.removeprefix("DRAFT ")).read_text() == "a draft model"
+
+
+def test_a_template_that_ollama_cannot_express_is_refused_before_training(tmp_path, chat_model):
+    numbered = "{% for turn in messages %}[{{ loop.index }}] {{ turn.content }}<|im_end|>{% endfor %}"
+    with pytest.raises(nbllm.NbllmError, match="no equal in Ollama's template language"):
+        tune(chat_model, tmp_path / "out.gguf", chat_template=numbered, modelfile=tmp_path / "Modelfile")
+    assert not (tmp_path / "out.gguf").exists()

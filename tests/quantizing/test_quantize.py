@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -168,3 +169,18 @@ def test_tensors_that_have_the_type_already_keep_their_bytes(tmp_path, quantized
     result = nbllm.quantize(quantized_model, short_text, tmp_path / "out.gguf", QuantizeSettings(chunks=1))
     assert stored_bytes(result.output) == stored_bytes(quantized_model)
     assert (result.kl_divergence, result.tensor_types[DType.Q4_K.name] > 0.5) == (0, True)
+
+
+def test_plain_rounding_is_written_where_it_does_better(tmp_path, monkeypatch):
+    def spoilt(task, *_):
+        tensors = task.plain.tensors
+        return SimpleNamespace(
+            model=replace(task.plain, tensors=tensors | {UP: tensors["blk.1.ffn_up.weight"]})
+        )
+
+    monkeypatch.setattr("nbllm.summary.rounded_file.round_model", spoilt)
+    result = nbllm.quantize(
+        TINY, LIGHTHOUSE, tmp_path / "out.gguf", QuantizeSettings(type="q4_0", context=128)
+    )
+    assert result.kl_divergence == result.kl_divergence_plain
+    assert result.findings[0].startswith("Plain rounding did better")

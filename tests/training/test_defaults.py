@@ -251,3 +251,17 @@ def test_a_run_stopped_while_it_quantizes_goes_on(quantized_model, wide_model, t
     resumed = final.read_bytes()
     nbllm.finetune(*run, settings)
     assert final.read_bytes() == resumed
+
+
+def test_every_weight_warms_up_and_decays_unless_the_rate_is_given(tune, tmp_path):
+    tune(steps=20)
+    rates = logged(tmp_path / "log.jsonl", "lr")
+    assert rates == pytest.approx([2e-5 / 3, 4e-5 / 3, *(2e-5 * left / 18 for left in range(18, 0, -1))])
+    tune(steps=20, learning_rate=1e-5, output="given.gguf")
+    assert set(logged(tmp_path / "log.jsonl", "lr")) == {1e-5}
+
+
+def test_a_resumed_run_keeps_the_rates_that_it_began_with(tune, tmp_path):
+    tune(steps=2, learning_rate=1e-5, checkpoint_every=1)
+    tune(steps=4, resume=True)
+    assert logged(tmp_path / "log.jsonl", "lr") == [1e-5] * 4

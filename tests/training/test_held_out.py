@@ -68,3 +68,10 @@ def test_a_run_that_gets_nothing_right_is_not_called_better(tmp_path, chat_model
 def test_the_interval_of_counts_stays_open_when_all_rows_change_alike():
     """Bonett and Price's formula for 10 gained and none lost: 10/12 ± 1.96 × √((1 − (10/12)²) / 12)."""
     assert paired_difference([0] * 10, [1] * 10) == (1, (pytest.approx(0.5206, abs=1e-4), 1), "better")
+
+
+def test_a_prompt_that_trains_too_is_on_one_side(tmp_path, chat_model):
+    rows = [chat(f"Question {at % 10}", f"Reply {at}") for at in range(50)]
+    data = data_of(chat_model, rows, tmp_path, val_split=0.2, train_on_prompts=True)
+    held_out = data.held_out_sequences["sample"]
+    assert (len(held_out), len(set(held_out % 10))) == (10, 2)

@@ -261,6 +261,14 @@ def test_a_quantized_result_is_judged_by_its_ranking(prefer, quantized_model, tm
     assert any("ranks 100.0% of the pairs rightly" in line for line in result.findings)
 
 
+def test_the_verdict_is_of_the_merged_file(prefer, quantized_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("nbllm.quantizing.calibration.REPLY_TOKENS", 2)
+    alone = prefer(model=quantized_model, learning_rate=3e-4).preferences
+    result = prefer(model=quantized_model, learning_rate=3e-4, merged=tmp_path / "one.gguf")
+    assert result.preferences.margin == pytest.approx(alone.margin * result.merged_gain_kept)
+    assert result.preferences.margin != alone.margin
+
+
 def test_the_plan_has_no_second_model(plan, chat_model):
     dpo, sft = (plan(chat_model, PAIRS, context=None, objective=x, steps=8) for x in ("dpo", "sft"))
     assert dpo.buffers["CPU"]["weights"] == sft.buffers["CPU"]["weights"]

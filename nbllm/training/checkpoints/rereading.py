@@ -47,6 +47,19 @@ def with_earlier_defaults(settings: FinetuneSettings, saved: Mapping[str, Any]) 
     return replace(settings, **{name: x for name, x in defaults.items() if getattr(settings, name) is None})
 
 
+def with_stored_rates(
+    settings: FinetuneSettings, given: FinetuneSettings, saved: Mapping[str, Any]
+) -> FinetuneSettings:
+    """What the user has left to the defaults stays as it was when the run began."""
+    if not saved or saved["identity"]["settings"]["--optimizer"] != settings.optimizer:
+        return settings
+    flags = {"learning_rate": "-lr", "schedule": "--schedule", "warmup": "--warmup"}
+    stored = saved["identity"]["settings"]
+    return replace(
+        settings, **{name: stored[flag] for name, flag in flags.items() if getattr(given, name) is None}
+    )
+
+
 def reading_of_run(saved: Mapping[str, Any]) -> int:
     """A resumed run goes on with its own, except that the first has been replaced with the second."""
     return max(2, saved.get("reading", 1)) if saved else READING_VERSION
