@@ -47,7 +47,8 @@ def _needs_value(option: click.Option) -> bool:
 
 
 def _respelt(words: list[str], options: dict[str, click.Option], context: click.Context) -> list[str]:
-    respelt, is_value = [], False
+    respelt = []
+    is_value = False
     for word in words:
         if is_value or not word.startswith("-"):
             is_value = False
@@ -59,7 +60,8 @@ def _respelt(words: list[str], options: dict[str, click.Option], context: click.
                 alike = difflib.get_close_matches(flag, options)
                 raise click.NoSuchOption(flag, possibilities=alike, ctx=context)
             if flag in options:
-                word, is_value = flag + equals + value, not equals and _needs_value(options[flag])
+                word = flag + equals + value
+                is_value = not equals and _needs_value(options[flag])
         respelt.append(word)
     return respelt
 
@@ -68,7 +70,8 @@ class Command(click.Command):
     def __init__(self, *arguments: Any, example: str, most_used: str = "", **details: Any) -> None:
         """The help begins with the flags of `most_used`, in that order."""
         super().__init__(*arguments, **details)
-        self._example, self._most_used = example, most_used.split()
+        self._example = example
+        self._most_used = most_used.split()
         help = "Read flags from a TOML file. Those given here override them."
         self.params.append(click.Option(["--config"], metavar="FILE", expose_value=False, help=help))
         for option in self.params:

@@ -49,7 +49,8 @@ def _words(flag: str, option: click.Option, value: Any) -> Iterator[str]:
 def _config_words(
     path: str, context: click.Context, options: Mapping[str, click.Option], given: Collection[click.Option]
 ) -> Iterator[str]:
-    entries, chosen = _read(path), dict[click.Option, list[str]]()
+    entries = _read(path)
+    chosen = dict[click.Option, list[str]]()
     commands = getattr(context.find_root().command, "commands", ())
     sections = {name: entries.pop(name) for name in commands if isinstance(entries.get(name), dict)}
     flags = {flag.lstrip("-"): flag for flag in options if flag not in ("--config", "--help", "-h")}

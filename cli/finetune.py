@@ -44,7 +44,8 @@ def finetune(
     model: str, output: str | None, dry_run: bool, assume_gpu: int | None, as_json: bool, **flags: Any
 ) -> None:
     """Train a model on a text or a data set, and write it or a LoRA adapter as a GGUF."""
-    context, text = click.get_current_context(), options.take_text(flags)
+    context = click.get_current_context()
+    text = options.take_text(flags)
     flags |= {name: options.sources(flags[name]) or None for name in ("val_file", "watch_file")}
     settings = nbllm.FinetuneSettings(**flags)
     if dry_run:

@@ -63,7 +63,8 @@ def flag(usage: str, help: str, *name: str, **details: Any) -> Decorator:
 
 def _flag_of(name: str, declared: Option, default: Any) -> Decorator:
     kinds = typing.get_args(declared.kind) or (declared.kind,)
-    choices, help = list(declared.rule.choices) if declared.rule else [], declared.help
+    choices = list(declared.rule.choices) if declared.rule else []
+    help = declared.help
     details: dict[str, Any] = {"default": default, "hidden": declared.heading is None}
     details["show_default"] = bool not in kinds and default not in (None, -1, (), {})
     if declared.parse:
@@ -75,13 +76,15 @@ def _flag_of(name: str, declared: Option, default: Any) -> Decorator:
     else:
         details["type"] = kinds[0] if kinds[0] in (int, float) else str
     if len(choices) > MOST_CHOICES_IN_A_LINE:
-        details["metavar"], help = "TYPE", help.replace(".", f": {', '.join(choices)}.", 1)
+        details["metavar"] = "TYPE"
+        help = help.replace(".", f": {', '.join(choices)}.", 1)
     return flag(declared.usage, help, name, **details)
 
 
 def flags_of(settings: type, **headings: str) -> Decorator:
     """`headings` gives some of the help's sections another name."""
-    defaults, decorators = settings(), []
+    defaults = settings()
+    decorators = []
     for name, declared in options_of(settings).items():
         if declared.flags:
             title = declared.heading or "General"
@@ -103,7 +106,9 @@ def sources(paths: Sequence[str]) -> list[TextSource]:
 
 def take_text(flags: dict[str, Any], is_needed: bool = True) -> list[TextSource]:
     """Removes the flags that name the data, and sets `verbatim`."""
-    files, binary_files, prompt = flags.pop("file"), flags.pop("binary_file"), flags.pop("prompt")
+    files = flags.pop("file")
+    binary_files = flags.pop("binary_file")
+    prompt = flags.pop("prompt")
     if files and binary_files:
         raise click.UsageError("Give the files either all with -f or all with -bf.")
     found = sources(files + binary_files) + ([] if prompt is None else [io.StringIO(prompt)])

@@ -108,7 +108,8 @@ class _Notices(logging.Handler):
 
 @contextmanager
 def notices_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("nbllm"), _Notices()
+    logger = logging.getLogger("nbllm")
+    handler = _Notices()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -133,7 +134,8 @@ def describe_modelfile(path: str | None) -> list[str]:
 def describe_profile(profile: list[OpProfile] | None) -> list[str]:
     if not profile:
         return []
-    rows, total = [["Op", "Device", "Calls", "Seconds", "Share", "Speed"]], sum(x.seconds for x in profile)
+    rows = [["Op", "Device", "Calls", "Seconds", "Share", "Speed"]]
+    total = sum(x.seconds for x in profile)
     for each in profile:
         work, unit = (each.operations, "GFLOP/s") if each.operations else (each.bytes, "GB/s")
         times = f"{each.calls:,}", f"{each.seconds:.3f}", f"{each.seconds / total:.1%}"

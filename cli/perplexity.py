@@ -54,7 +54,8 @@ def perplexity(model: str, as_json: bool, **flags: Any) -> None:
 
 def _take_tasks(flags: dict[str, Any]) -> tuple[str, int | None] | None:
     """Removes the flags for tasks, and gives the kind and the number that they ask for."""
-    context, asked = click.get_current_context(), []
+    context = click.get_current_context()
+    asked = []
     for kind in TASK_KINDS:
         is_asked, count = (flags.pop(kind.replace("-", "_") + end) for end in ("", "_tasks"))
         if count is not None and not is_asked:
@@ -89,7 +90,8 @@ def _score_text(
 def _score_tasks(
     model: str, text: list[TextSource], tasks: tuple[str, int | None], flags: dict[str, Any], as_json: bool
 ) -> None:
-    context, (kind, count) = click.get_current_context(), tasks
+    context = click.get_current_context()
+    kind, count = tasks
     used = {field.name for field in dataclasses.fields(nbllm.ChoiceSettings)} & flags.keys()
     for option in (option for option in context.command.params if option.name in flags.keys() - used):
         if context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:

@@ -33,7 +33,8 @@ def _abbreviate(names: list[str], all_names: list[str]) -> str:
             parts.setdefault(int(match[1]), []).append(match[2])
         return parts
 
-    whole, blocks = parts_by_block(all_names), dict[str, list[int]]()
+    whole = parts_by_block(all_names)
+    blocks = dict[str, list[int]]()
     for block, parts in parts_by_block(names).items():
         for part in ["*"] if len(parts) == len(whole[block]) else parts:
             blocks.setdefault(part, []).append(block)

@@ -43,7 +43,9 @@ class GentleStop(ExitStack):
 
     def __init__(self, show: Callable[[Progress], None]) -> None:
         super().__init__()
-        self._show, self._has_begun, self.exit_code = show, False, 0
+        self._show = show
+        self._has_begun = False
+        self.exit_code = 0
         self.enter_context(signals_handled_by(self._handle))
 
     def _handle(self, number: int, _: object) -> None:

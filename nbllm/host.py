@@ -46,9 +46,15 @@ def _container_room(root: Path, memberships: str) -> Iterator[int]:
     for line in memberships.splitlines():
         _, controllers, group = line.split(":", 2)
         if "memory" in controllers.split(","):
-            top, limit, usage, total = root / "memory", "limit_in_bytes", "usage_in_bytes", "total_"
+            top = root / "memory"
+            limit = "limit_in_bytes"
+            usage = "usage_in_bytes"
+            total = "total_"
         elif not controllers:
-            top, limit, usage, total = root, "max", "current", ""
+            top = root
+            limit = "max"
+            usage = "current"
+            total = ""
         else:
             continue
         own = Path(group.lstrip("/"))

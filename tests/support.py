@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from nbllm import NbllmError
-from nbllm.backends.cuda.discovery import find_cards
+from nbllm.backends.cuda.driver.discovery import find_cards
 from nbllm.dtypes import to_float32
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
@@ -81,7 +81,7 @@ def stored_bytes(path):
 
 def holding_out_what_trains():
     """A tiny model can only learn by heart, so a test of right answers must ask what it was taught."""
-    return mock.patch("nbllm.datasets.splitting._without", lambda corpus, *_: corpus.sequences)
+    return mock.patch("nbllm.datasets.pack.splitting._without", lambda corpus, *_: corpus.sequences)
 
 
 def metadata_of(path, but):

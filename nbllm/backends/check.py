@@ -74,7 +74,8 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Linear(), normal(1, 256), random_blocks((4100, 256), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 4352), random_blocks((9, 4352), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 257).columns(1, 257), random_blocks((3, 256), DType.Q4_K))
-    quantized, graph = normal(2, 64, dtype=DType.Q4_1), Graph()
+    quantized = normal(2, 64, dtype=DType.Q4_1)
+    graph = Graph()
     rescaled = graph.apply(ops.Rescale(), quantized, factors := normal(2, 4), name="y")
     yield differentiate(graph, rescaled, normal(2, 64), [factors])[0]
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
@@ -84,7 +85,9 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.RopeTable(8, 3, 1.1), whole(0, 7, 4000), given(np.array([1, 0.1, 0.01])))
     table = given(np.array([[0.6, 0.6, -0.8, 0.8]]))
     yield applied(ops.Rope(), normal(1, 6), table, trained=1)
-    q, k, v = normal(35, 16), normal(35, 8), normal(35, 8)
+    q = normal(35, 16)
+    k = normal(35, 8)
+    v = normal(35, 8)
     yield applied(
         ops.Attention(8, 0.35),
         q,
@@ -94,7 +97,9 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         given(np.array([0.1, 0.2])),
         trained=3,
     )
-    graph, sinks, bounded = Graph(), normal(2), ops.Attention(8, 0.35, cap=1.5, has_sinks=True)
+    graph = Graph()
+    sinks = normal(2)
+    bounded = ops.Attention(8, 0.35, cap=1.5, has_sinks=True)
     y = graph.apply(bounded, q, k, v, *two_samples(5, 30, shared=0), sinks, name="y")
     yield differentiate(graph, y, normal(*y.shape), [q, k, v, sinks])[0]
     for rows in (1, 3):
@@ -116,9 +121,13 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
         yield applied(
             ops.OutputLoss(5.0), normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), trained=trained
         )
-    taught, teacher = ops.OutputLoss(5.0, ops.Teaching(2.0, 0.7, 4.0)), (normal(3, 6), normal(43, 6))
+    taught = ops.OutputLoss(5.0, ops.Teaching(2.0, 0.7, 4.0))
+    teacher = normal(3, 6), normal(43, 6)
     yield applied(taught, normal(3, 8), normal(45, 8), whole(44, 3, 0), whole(2), *teacher, trained=2)
-    x, head, dlosses, softmaxes = normal(3, 8), normal(45, 8), normal(3), normal(3, 2)
+    x = normal(3, 8)
+    head = normal(45, 8)
+    dlosses = normal(3)
+    softmaxes = normal(3, 2)
     scored = whole(44, 3, 0), whole(2), dlosses
     outputs = normal(3), whole(0, 0, 0), normal(3, 8), softmaxes
     deferred = Node(ops.OutputLossBackwardDeferred(5.0, None), outputs, (x, head, *scored))
@@ -139,7 +148,8 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     ):
         weight = normal(2, 300, dtype=dtype)
         yield Graph([Node(op, (weight, *op.state(weight), normal(1)), inputs)] * 2)
-    weight, adafactor = normal(2, 300), updates.Adafactor()
+    weight = normal(2, 300)
+    adafactor = updates.Adafactor()
     rates = given(np.array([0.1, 1, 1, 0.5, 0]))
     yield Graph(
         [Node(adafactor, (weight, *adafactor.state(weight), normal(1)), (inputs[0], rates, whole(5)))]

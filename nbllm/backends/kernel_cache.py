@@ -92,7 +92,8 @@ class _CompileNotice(event.Listener):
 
 @contextmanager
 def _numba_cache_in(folder: Path) -> Iterator[None]:
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
         yield
     finally:

@@ -6,29 +6,39 @@ from numpy import float32
 
 from nbllm.backends.signatures import In, Ints, Out, OutInts
 
-_ZERO, _LOWEST = float32(0), float32("-inf")
+_ZERO = float32(0)
+_LOWEST = float32("-inf")
 
 
 def choose(shares: Out, experts: OutInts, logits: In, t: int) -> None:
     """From the largest logit down, and the first of equals first. Any NaN reaches all the shares."""
     used = shares.shape[1]
-    ceiling, last, peak, total = -_LOWEST, -1, _ZERO, _ZERO
+    ceiling = -_LOWEST
+    last = -1
+    peak = _ZERO
+    total = _ZERO
     for route in range(used):
-        best, chosen = _LOWEST, route
+        best = _LOWEST
+        chosen = route
         for expert in range(logits.shape[1]):
             logit = logits[t, expert]
             total += logit * _ZERO
             if logit > best and (logit < ceiling or (logit == ceiling and expert > last)):
-                best, chosen = logit, expert
-        ceiling, last, peak = best, chosen, peak if route else best
-        experts[t * used + route], shares[t, route] = chosen, math.exp(best - peak)
+                best = logit
+                chosen = expert
+        ceiling = best
+        last = chosen
+        peak = peak if route else best
+        experts[t * used + route] = chosen
+        shares[t, route] = math.exp(best - peak)
         total += shares[t, route]
     for route in range(used):
         shares[t, route] /= total
 
 
 def choose_backward(dlogits: Out, dshares: In, shares: In, experts: Ints, t: int) -> None:
-    used, mean = shares.shape[1], _ZERO
+    used = shares.shape[1]
+    mean = _ZERO
     for expert in range(dlogits.shape[1]):
         dlogits[t, expert] = _ZERO
     for route in range(used):

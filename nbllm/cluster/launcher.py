@@ -50,7 +50,8 @@ def _mpi_job(size: int) -> Iterator[Ranks]:
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Makes all the ranks current, and ends with an error on all if it does on any. It may be nested."""
-    size, logger = launched()[1], logging.getLogger("nbllm")
+    size = launched()[1]
+    logger = logging.getLogger("nbllm")
     with ExitStack() as stack:
         if size > 1 and not _IS_JOINED.get():
             stack.callback(_IS_JOINED.reset, _IS_JOINED.set(True))

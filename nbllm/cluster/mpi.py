@@ -8,9 +8,10 @@ import atexit
 import os
 import pickle
 import signal
+import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -19,16 +20,71 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
-from nbllm.cluster.heartbeat import Heartbeat, timeout_seconds
 from nbllm.cluster.ranks import Ranks, Value
 from nbllm.errors import LostRankError, NbllmError
 
+# Tells a rank that cannot be reached from one that is only busy. MPI would wait for both for ever.
+
+DEFAULT_TIMEOUT = 120
+BEATS_PER_TIMEOUT = 20
+#: A longer gap between two looks at the clock means that this rank was itself busy or suspended.
+LONGEST_GAP = 1.0
+
+
+def timeout_seconds() -> int:
+    """How long a rank may be silent. 0 is for ever."""
+    value = os.environ.get("NBLLM_MPI_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    if not value.isdecimal() or len(value) > 6:
+        raise NbllmError(f"NBLLM_MPI_TIMEOUT is {value!r}; it must be a number of seconds up to 999999.")
+    return int(value)
+
+
+class Heartbeat:
+    """Calls `beat` from a thread, which runs while kernels do, and times the other ranks' silence."""
+
+    def __init__(self, timeout: int, beat: Callable[[], None], others: Iterable[int]) -> None:
+        self.timeout = timeout
+        self._beat = beat
+        self._silence = dict.fromkeys(others if timeout else (), 0.0)
+        self._last_look = time.monotonic()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while self.timeout and not self._stopping.wait(self.timeout / BEATS_PER_TIMEOUT):
+            self._beat()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def heard(self, rank: int) -> None:
+        if rank in self._silence:
+            self._silence[rank] = 0.0
+
+    def forget(self, rank: int) -> None:
+        """It has ended its part, and sends no more."""
+        self._silence.pop(rank, None)
+
+    def silent_rank(self) -> int | None:
+        """To be called often while this rank waits and listens."""
+        now = time.monotonic()
+        gap = min(now - self._last_look, LONGEST_GAP)
+        self._last_look = now
+        for rank in self._silence:
+            self._silence[rank] += gap
+        return next((rank for rank, seconds in self._silence.items() if seconds > self.timeout), None)
+
+
 #: The tags of the one message that each rank sends to each other, when its part of a job ends.
-_ENDED, _FAILED = 1, 2
+_ENDED = 1
+_FAILED = 2
 #: The tag of the heartbeats that come before it.
 _ALIVE = 3
 #: After so many seconds, a rank sleeps between polls.
-PATIENCE, NAP = 0.05, 2e-4
+PATIENCE = 0.05
+NAP = 2e-4
 LONGEST_MESSAGE = 4000
 ABORT_SECONDS = 5
 #: MPI cannot cancel a collective, so its buffers must outlive the failure.
@@ -65,7 +121,8 @@ class MpiRanks(Ranks):
         timeout = timeout_seconds() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else 0
         # A job's own, so that what a failed one left unfinished cannot meet the next.
         self._world = MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self._world.rank, self._world.size
+        self.rank = self._world.rank
+        self.size = self._world.size
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._endings: dict[int, str | None] = {}
         self._beats: list[MPI.Request] = []
@@ -74,7 +131,8 @@ class MpiRanks(Ranks):
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         self._machines, all_cores, timeouts = zip(*self.gather((self._machine, cores, timeout)), strict=True)
         local = [rank for rank, machine in enumerate(self._machines) if machine == self._machine]
-        self.local_rank, self.local_size = local.index(self.rank), len(local)
+        self.local_rank = local.index(self.rank)
+        self.local_size = len(local)
         self.core_sharers = sum(bool(cores & all_cores[rank]) for rank in local)
         self._heartbeat = Heartbeat(min(timeouts), self._beat, self._others)
 
@@ -153,7 +211,8 @@ class MpiRanks(Ranks):
 
     def gather(self, value: Value) -> list[Value]:
         self._raise_any_failure()  # after which the ranks' collectives no longer match
-        own, sizes = pickle.dumps(value), np.empty(self.size, np.int64)
+        own = pickle.dumps(value)
+        sizes = np.empty(self.size, np.int64)
         self.wait(self._world.Iallgather(np.array([len(own)], np.int64), sizes))
         received = np.empty(sizes.sum(), np.uint8)
         self.wait(self._world.Iallgatherv(own, [received, sizes]))

@@ -14,9 +14,12 @@ Value = TypeVar("Value")
 class Ranks:
     """Every rank must call the same methods in the same order."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
     #: Among the ranks of this machine: its place, their number, and those that may use its cores.
-    local_rank, local_size, core_sharers = 0, 1, 1
+    local_rank = 0
+    local_size = 1
+    core_sharers = 1
 
     @property
     def is_first(self) -> bool:

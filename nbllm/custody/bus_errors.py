@@ -46,7 +46,8 @@ class _Handler:
         self._callback = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._on_bus_error)
         #: Room for any system's struct sigaction, which is only kept and handed back.
         self._previous = ctypes.create_string_buffer(512)
-        self._jobs, self._lock = 0, threading.Lock()
+        self._jobs = 0
+        self._lock = threading.Lock()
 
     def _on_bus_error(self, number: int) -> None:
         changed = [x for x in list(_regions.values()) if x.watch.has_changed and x.faults < _MOST_THREADS]

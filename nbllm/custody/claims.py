@@ -34,7 +34,8 @@ def partial_name(target: Path) -> Path:
 
 class Claim:
     def __init__(self, path: Path) -> None:
-        self.path, self._target = path, path.resolve()
+        self.path = path
+        self._target = path.resolve()
         self._lock = FileLock(self._target.with_name(f"{_hidden_name(self._target)}.lock"), blocking=False)
         self._before = fingerprint(self._target)
 

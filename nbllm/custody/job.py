@@ -122,7 +122,8 @@ def watch_mapping(path: Path, descriptor: int, mapping: mmap.mmap, address: int)
 @contextmanager
 def watching(files: Sequence[tuple[str, Path]]) -> Iterator[None]:
     """For files that are read within, perhaps several times. Each comes with its name for the user."""
-    running, watches = _CURRENT.get(), [Watch(*each) for each in files]
+    running = _CURRENT.get()
+    watches = [Watch(*each) for each in files]
     if running:
         running.watches += watches
     try:

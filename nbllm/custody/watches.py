@@ -21,7 +21,8 @@ class Watch:
         """A descriptor follows its file, so a new file under the same name is no change to it."""
         self.name = name
         self._file: Path | int | None = file
-        self._before, self._has_changed = fingerprint(file), False
+        self._before = fingerprint(file)
+        self._has_changed = False
 
     @property
     def has_changed(self) -> bool:
@@ -36,6 +37,8 @@ class Watch:
 
     def end(self) -> None:
         """What happens to the file from now on does not matter."""
-        self._has_changed, file, self._file = self.has_changed, self._file, None
+        self._has_changed = self.has_changed
+        file = self._file
+        self._file = None
         if isinstance(file, int):
             os.close(file)

@@ -14,9 +14,11 @@ DType: TypeAlias = gguf.GGMLQuantizationType
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-FLOAT_TYPES, BLOCK_TYPES = (DType.F32, DType.F16, DType.BF16), decoders.BLOCK_TYPES
+FLOAT_TYPES = DType.F32, DType.F16, DType.BF16
+BLOCK_TYPES = decoders.BLOCK_TYPES
 #: The types that kernels read as weights, and those that they can also update.
-DECODED_TYPES, TRAINED_TYPES = FLOAT_TYPES + BLOCK_TYPES, (DType.F32, DType.BF16)
+DECODED_TYPES = FLOAT_TYPES + BLOCK_TYPES
+TRAINED_TYPES = DType.F32, DType.BF16
 
 # Numba has no 16-bit floats, so those are held as their bits. Block types are held as bytes.
 _ELEMENTS: dict[DType, type] = {

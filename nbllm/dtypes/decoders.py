@@ -40,9 +40,11 @@ def scaled_f16(bits: Any, factor: np.float32) -> Any:
     """The bits of a float16 times the factor. As in NumPy, a tie is rounded to the even neighbour."""
     product: Any = np.int64(np.float32(decode_f16(np.uint16(bits)) * factor).view(np.uint32))
     magnitude = product & 0x7FFFFFFF
-    exact, dropped = magnitude - (112 << 23), 13
+    exact = magnitude - (112 << 23)
+    dropped = 13
     if magnitude < 113 << 23:  # the result is subnormal
-        exact, dropped = magnitude & 0x7FFFFF | 0x800000, min(126 - (magnitude >> 23), 25)
+        exact = magnitude & 0x7FFFFF | 0x800000
+        dropped = min(126 - (magnitude >> 23), 25)
     rounded = (exact + (1 << dropped - 1) - 1 + (exact >> dropped & 1)) >> dropped
     return product >> 16 & 0x8000 | min(rounded, 0x7C00)
 
@@ -117,7 +119,8 @@ _FP4_MAGNITUDES = 0xC8643210
 def _mxfp4(row: Row, run: int, lane: Lanes) -> Decoded:
     """An exponent 1, nibbles 16. A nibble is a sign and a magnitude, and the scale is 2^(exponent − 128)."""
     at = (run >> 1) * 17
-    nibble, exponent = _nibble(row, at + 1, run & 1, lane), _byte(row, at)
+    nibble = _nibble(row, at + 1, run & 1, lane)
+    exponent = _byte(row, at)
     code = (_FP4_MAGNITUDES >> 4 * (nibble & 7) & 15) * (1 - (nibble >> 2 & 2))
     bits = exponent - 1 << 23 if exponent >= 2 else 1 << 21 + exponent
     return code, np.uint32(bits).view(np.float32), _NO_OFFSET
@@ -140,15 +143,18 @@ def _four_bits(row: Row, at: int, part: int, lane: Lanes) -> Lanes:
 
 def _q2_k(row: Row, run: int, lane: Lanes) -> Decoded:
     """4-bit scales and mins 16, codes 64, d 2, min 2."""
-    at, part = (run >> 4) * 84, run & 15
+    at = (run >> 4) * 84
+    part = run & 15
     both = _byte(row, at + part)
-    scale, offset = _f16(row, at + 80) * np.float32(both & 15), -_f16(row, at + 82) * np.float32(both >> 4)
+    scale = _f16(row, at + 80) * np.float32(both & 15)
+    offset = -_f16(row, at + 82) * np.float32(both >> 4)
     return _two_bits(row, at + 16, part, lane), scale, offset
 
 
 def _q3_k(row: Row, run: int, lane: Lanes) -> Decoded:
     """Third bits 32, two low bits 64, the scales' low nibbles 8, their two high bits 4, d 2."""
-    at, part = (run >> 4) * 110, run & 15
+    at = (run >> 4) * 110
+    part = run & 15
     low = _byte(row, at + 96 + (part & 7)) >> 4 * (part >> 3) & 15
     high = _byte(row, at + 104 + (part & 3)) >> 2 * (part >> 2) & 3
     code = _one_bit(row, at, part, lane) << 2 | _two_bits(row, at + 32, part, lane)
@@ -160,29 +166,34 @@ def _with_scale_and_min(code: Lanes, row: Row, at: int, pair: int) -> Decoded:
 
     The last four pairs have their low bits in the nibbles, and their high bits on top of the first four's.
     """
-    scale, least = _byte(row, at + 4 + (pair & 3)), _byte(row, at + 8 + (pair & 3))
+    scale = _byte(row, at + 4 + (pair & 3))
+    least = _byte(row, at + 8 + (pair & 3))
     if pair >= 4:
         nibbles = _byte(row, at + 8 + pair)
-        scale, least = scale >> 6 << 4 | nibbles & 15, least >> 6 << 4 | nibbles >> 4
+        scale = scale >> 6 << 4 | nibbles & 15
+        least = least >> 6 << 4 | nibbles >> 4
     return code, _f16(row, at) * np.float32(scale & 63), -_f16(row, at + 2) * np.float32(least & 63)
 
 
 def _q4_k(row: Row, run: int, lane: Lanes) -> Decoded:
     """Scales and mins 16, nibbles 128."""
-    at, part = (run >> 4) * 144, run & 15
+    at = (run >> 4) * 144
+    part = run & 15
     return _with_scale_and_min(_four_bits(row, at + 16, part, lane), row, at, part >> 1)
 
 
 def _q5_k(row: Row, run: int, lane: Lanes) -> Decoded:
     """Scales and mins 16, fifth bits 32, nibbles 128."""
-    at, part = (run >> 4) * 176, run & 15
+    at = (run >> 4) * 176
+    part = run & 15
     code = _one_bit(row, at + 16, part, lane) << 4 | _four_bits(row, at + 48, part, lane)
     return _with_scale_and_min(code, row, at, part >> 1)
 
 
 def _q6_k(row: Row, run: int, lane: Lanes) -> Decoded:
     """Nibbles 128, two high bits 64, scales 16, d 2."""
-    at, part = (run >> 4) * 210, run & 15
+    at = (run >> 4) * 210
+    part = run & 15
     low = _nibble(row, at + (part >> 3) * 64 + (part & 3) * RUN, part >> 2 & 1, lane)
     scale = _f16(row, at + 208) * np.float32(_signed(_byte(row, at + 192 + part)))
     return (_two_bits(row, at + 128, part, lane) << 4 | low) - 32, scale, _NO_OFFSET
@@ -209,8 +220,10 @@ def _iq4_nl(row: Row, run: int, lane: Lanes) -> Decoded:
 
 def _iq4_xs(row: Row, run: int, lane: Lanes) -> Decoded:
     """d 2, the scales' two high bits 2, their low nibbles 4, nibbles 128. A scale serves a pair of runs."""
-    at, pair = (run >> 4) * 136, run >> 1 & 7
-    low, high = _byte(row, at + 4 + (pair >> 1)) >> 4 * (pair & 1) & 15, _word(row, at + 2) >> 2 * pair & 3
+    at = (run >> 4) * 136
+    pair = run >> 1 & 7
+    low = _byte(row, at + 4 + (pair >> 1)) >> 4 * (pair & 1) & 15
+    high = _word(row, at + 2) >> 2 * pair & 3
     code = _level(_nibble(row, at + 8 + pair * RUN, run & 1, lane))
     return code, _f16(row, at) * np.float32((high << 4 | low) - 32), _NO_OFFSET
 

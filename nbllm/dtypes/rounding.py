@@ -13,7 +13,8 @@ Bits: TypeAlias = Any
 
 #: The values that share a floor.
 MOMENT_BLOCK = 256
-LARGEST_MEAN, LARGEST_VARIANCE = 127, 255
+LARGEST_MEAN = 127
+LARGEST_VARIANCE = 255
 _DROPPED = 20
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbllm import cluster
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest

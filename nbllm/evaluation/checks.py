@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError
 from nbllm.evaluation.reward_function import RewardFunction
 from nbllm.settings.checks import Check, function_of
@@ -19,7 +19,8 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)])[-−])?[$€£]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _NOT_JSON = object()
-FREE_REPLY_TOKENS, THINKING_TOKENS = 256, 1024
+FREE_REPLY_TOKENS = 256
+THINKING_TOKENS = 1024
 SHORTEST_PROSE_BYTES = 16
 
 
@@ -60,7 +61,8 @@ def _equal(a: Any, b: Any) -> bool:
 
 def field_scores(expected: str | None, reply: str) -> dict[str, bool]:
     """For each field of an expected JSON object, whether the reply has it right."""
-    wanted, given = _parsed(expected or ""), _parsed(reply)
+    wanted = _parsed(expected or "")
+    given = _parsed(reply)
     if not isinstance(wanted, dict):
         return {}
     return {

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nbllm.datasets.corpus import SEQUENCE
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.sources import opened
-from nbllm.datasets.tasks import Task, read_tasks
-from nbllm.datasets.tokens import HeldTokens
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.corpus import SEQUENCE
+from nbllm.datasets.pack.tokens import HeldTokens
+from nbllm.datasets.pack.windows import Windows
+from nbllm.datasets.read.sources import opened
+from nbllm.datasets.read.tasks import Task, read_tasks
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.planning.budget import EFFICIENT_ROWS
@@ -33,7 +33,8 @@ def _drawn(tasks: list[Task], settings: ChoiceSettings) -> list[Task]:
     if not 0 < count < len(tasks):
         return tasks
     log.info("Scoring %d of the %d tasks. --%s-tasks 0 scores all.", count, len(tasks), settings.kind)
-    left, drawn = list(tasks), []
+    left = list(tasks)
+    drawn = []
     for bits in np.random.RandomState(1).randint(2**32, size=count, dtype=np.uint32).tolist():
         if is_hellaswag:
             drawn.append(left.pop(bits * len(left) >> 32))
@@ -50,13 +51,15 @@ def _marked(task: Task, tokenizer: Tokenizer, is_winogrande: bool) -> list[Array
     def encode(text: str) -> list[int]:
         return [*([] if tokenizer.bos is None else [tokenizer.bos]), *tokenizer.encode(text).tolist()]
 
-    texts, marked = [encode(task.before + choice + task.after) for choice in task.choices], []
+    texts = [encode(task.before + choice + task.after) for choice in task.choices]
+    marked = []
     shortest = min(map(len, texts))
     if shortest < 2:
         raise RecordError("one of its texts is a single token, which nothing predicts")
     shared = max(1, min(shortest - 1, *(shared_start(texts[0], text) for text in texts)))
     for choice, text in zip(task.choices, texts, strict=True):
-        first, end = shared, len(text)
+        first = shared
+        end = len(text)
         if is_winogrande:
             after_choice = len(encode(task.before + choice))
             first = after_choice if shortest - shared > FEW_TOKENS and 0 < after_choice < end else shared
@@ -69,14 +72,17 @@ class TaskSet:
     """Those that are to be scored, with their tokens."""
 
     def __init__(self, source: DataSource, settings: ChoiceSettings) -> None:
-        self._settings, self._skipped, tasks = settings, list[str](), []
+        self._settings = settings
+        self._skipped = list[str]()
+        tasks = []
         with opened(source, TextSettings(encoding=settings.encoding, verbatim=True)) as files:
             for each in itertools.chain.from_iterable(read_tasks(file, settings.kind) for file in files):
                 if isinstance(each, Task):
                     tasks.append(each)
                 else:
                     self._reject(*each)
-        self._name, self._drawn = files[0].name, _drawn(tasks, settings)
+        self._name = files[0].name
+        self._drawn = _drawn(tasks, settings)
         self.usable: list[Task] = []
         self._require_some(tasks)
 
@@ -111,7 +117,9 @@ class TaskSet:
         if self._skipped:
             log.warning("%d tasks are left out (first: %s).", len(self._skipped), self._skipped[0])
         table = np.zeros(len(texts), SEQUENCE)
-        table["tokens"], table["targets"] = list(map(len, texts)), [(text >= 0).sum() for text in texts]
-        table["start"], table["sample"] = np.cumsum(table["tokens"]) - table["tokens"], np.arange(len(texts))
+        table["tokens"] = list(map(len, texts))
+        table["targets"] = [(text >= 0).sum() for text in texts]
+        table["start"] = np.cumsum(table["tokens"]) - table["tokens"]
+        table["sample"] = np.arange(len(texts))
         rows = max(EFFICIENT_ROWS, table["tokens"].max() - 1)
         return Windows.packed(HeldTokens(np.concatenate(texts)), table, tokenizer.bos, rows, rows)

@@ -139,7 +139,9 @@ def score_all(
     if not others:
         return _run_reference(first, texts, None, logits_path, on_progress), []
 
-    width, folder, results = first.body.hidden.shape[1], Path(tempfile.gettempdir()), []
+    width = first.body.hidden.shape[1]
+    folder = Path(tempfile.gettempdir())
+    results = []
     what = f"The reference's state goes to {folder}, or wherever TMPDIR says. It"
     check_space(folder / "state", 4 * width * int(texts.windows.targets.sum()), what)
     with tempfile.TemporaryFile() as kept:

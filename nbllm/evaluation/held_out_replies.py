@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nbllm.datasets.questions import Question
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.scoring import Scored
 

@@ -32,7 +32,8 @@ def student_quantile(freedom: float) -> float:
 
 def mean_with_interval(sums: Array, counts: Array) -> tuple[float, Interval | None]:
     """Σ sums / Σ counts, from each unit's sum and count. There is no interval if the units are too few."""
-    mean, shares = float(sums.sum() / counts.sum()), counts / counts.sum()
+    mean = float(sums.sum() / counts.sum())
+    shares = counts / counts.sum()
     units = 1 / float(shares @ shares)  # a unit that is much shorter than the others hardly counts
     if round(units) < LEAST_UNITS:
         return mean, None
@@ -42,7 +43,8 @@ def mean_with_interval(sums: Array, counts: Array) -> tuple[float, Interval | No
 
 
 def wilson_interval(hits: float, count: int) -> Interval:
-    middle, share = hits + _Z**2 / 2, hits * (count - hits) / count
+    middle = hits + _Z**2 / 2
+    share = hits * (count - hits) / count
     margin = _Z * math.sqrt(share + _Z**2 / 4)
     return max(0.0, (middle - margin) / (count + _Z**2)), min(1.0, (middle + margin) / (count + _Z**2))
 

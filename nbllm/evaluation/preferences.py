@@ -51,7 +51,9 @@ def pairs_among(replies: Sequence[Segment], is_rejected: Array) -> Array:
     by_prompt = defaultdict[bytes, tuple[list[int], list[int]]](lambda: ([], []))
     for at, reply in enumerate(replies):
         by_prompt[reply.prompt.tobytes()][int(is_rejected[at])].append(at)
-    pairs, good_left, bad_left = list[tuple[int, int]](), list[int](), list[int]()
+    pairs = list[tuple[int, int]]()
+    good_left = list[int]()
+    bad_left = list[int]()
     for good, bad in by_prompt.values():
         pairs += zip(good, bad, strict=False)
         good_left += good[len(bad) :]

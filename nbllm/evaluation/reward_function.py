@@ -9,7 +9,7 @@ import runpy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError, RewardError
 from nbllm.settings.checks import Check, function_of, name_of
 

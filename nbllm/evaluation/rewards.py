@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.dtypes import Array
 from nbllm.evaluation.checks import is_function, scoring_for
 from nbllm.evaluation.reward_function import RewardFunction

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbllm import cluster
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError, NotFiniteError
 from nbllm.evaluation.candidates import Candidate
@@ -30,7 +30,9 @@ from nbllm.settings import BatchSettings, RunSettings
 from nbllm.text.batches import Batch
 
 #: The names in a program of the forward graph, and of the heads that turn hidden states into logits.
-SCORE, OWN, REFERENCE = "score", "own", "reference"
+SCORE = "score"
+OWN = "own"
+REFERENCE = "reference"
 #: The logits exist for so many rows at a time.
 HEAD_ROWS = 128
 
@@ -93,7 +95,9 @@ class TokenLosses:
 
     def __init__(self, body: Body, *teacher: Tensor, teaching: Teaching | None = None) -> None:
         """With a teacher's states and head, the loss is that of `teaching` instead."""
-        self.body, self.rows, self.graph = body, body.rows, Graph([*body.graph.nodes])
+        self.body = body
+        self.rows = body.rows
+        self.graph = Graph([*body.graph.nodes])
         self.at_head: list[Tensor] = []
         self.losses, self.top = self._add_losses(teacher, teaching)
 
@@ -156,8 +160,13 @@ def score_windows(
     `on_batch` gives a batch's figures, while the program still holds its results.
     """
     on_batch = on_batch or token_losses.figures
-    ranks, started, rows = cluster.current(), time.perf_counter(), list[Array]()
-    own, score, done, seconds = windows.dealt(ranks.rank, ranks.size), Score(), 0, 0.0
+    ranks = cluster.current()
+    started = time.perf_counter()
+    rows = list[Array]()
+    own = windows.dealt(ranks.rank, ranks.size)
+    score = Score()
+    done = 0
+    seconds = 0.0
     batches = own.batches(range(len(own)), token_losses.rows, token_losses.body.sharing_limit)
     for batch, held in itertools.chain(batches, itertools.repeat((None, 0))):
         if batch:
@@ -169,7 +178,8 @@ def score_windows(
             figures = on_batch(program, batch) if math.isfinite(score.loss_sum) else None
             rows.append(np.column_stack([losses, hits, *([] if figures is None else [figures])]))
         scores, counts, times = zip(*ranks.gather((score, done, seconds)), strict=True)
-        total, seconds = sum(scores, Score()), max(times)
+        total = sum(scores, Score())
+        seconds = max(times)
         if not math.isfinite(total.loss_sum):
             raise NotFiniteError("The model's loss is not finite: its weights are damaged or far too large.")
         # The windows before the first that is missing.
@@ -206,8 +216,10 @@ class Scoring:
     """The workload of a job that only scores. Each head that is added has a graph of its own."""
 
     def __init__(self, token_losses: TokenLosses) -> None:
-        self.token_losses, body = token_losses, token_losses.body
-        self.body, self.weights = body, body.weights
+        self.token_losses = token_losses
+        body = token_losses.body
+        self.body = body
+        self.weights = body.weights
         self.graphs = {token_losses.name: token_losses.graph}
         self.on_host: list[Tensor] = []
         self.at_head = [*token_losses.at_head]
@@ -216,9 +228,11 @@ class Scoring:
 
     def add_head(self, name: str, head: Head) -> None:
         shape = min(HEAD_ROWS, self.body.rows), head.weight.shape[1]
-        hidden, self.graphs[name] = Tensor("hidden", shape, role=Role.INPUT), Graph()
+        hidden = Tensor("hidden", shape, role=Role.INPUT)
+        self.graphs[name] = Graph()
         logits = head.logits(self.graphs[name], hidden)
-        self.heads[name], logits.role = (hidden, logits), Role.RESULT
+        self.heads[name] = hidden, logits
+        logits.role = Role.RESULT
         self.at_head.append(logits)
 
 
@@ -226,12 +240,14 @@ class Predictions:
     """What a model has just made of one batch, for each scored token."""
 
     def __init__(self, work: Scoring, program: Program, batch: Batch) -> None:
-        self._work, self._program = work, program
+        self._work = work
+        self._program = program
         self.targets = batch.targets[: batch.count]
         self.hidden = program.read(work.body.hidden)[: batch.count]
 
     def log_probabilities(self, head: str = OWN, hidden: Array | None = None) -> Iterator[Array]:
-        (given, logits), hidden = self._work.heads[head], self.hidden if hidden is None else hidden
+        given, logits = self._work.heads[head]
+        hidden = self.hidden if hidden is None else hidden
         for first in range(0, len(hidden), given.shape[0]):
             rows = hidden[first : first + given.shape[0]]
             self._program.write(given, np.pad(rows, [(0, given.shape[0] - len(rows)), (0, 0)]))
@@ -268,13 +284,15 @@ class Scorer:
                 scoring.add_head(REFERENCE, theirs.head)
             return scoring
 
-        budget, self._windows = Budget(settings), windows
+        budget = Budget(settings)
+        self._windows = windows
         own_windows = -(-len(windows) // cluster.current().size)
         sizes = micro_batches(settings, windows.longest, own_windows)
         plan = budget.choose(map(work, with_room_to_share(sizes, windows, own_windows, settings)))
         self._plan = budget.checked(plan, lambda: "Lower -c or -b, or use a smaller quantization.")
         self._is_profiled = isinstance(settings, RunSettings) and settings.profile
-        self.candidate, self.body = candidate, plan.work.body
+        self.candidate = candidate
+        self.body = plan.work.body
 
     def run(
         self,
@@ -290,6 +308,7 @@ class Scorer:
                 return on_predictions(Predictions(self._plan.work, program, batch))
             return token_losses.figures(program, batch)
 
-        token_losses, on_progress = self._plan.work.token_losses, cluster.current().cancellable(on_progress)
+        token_losses = self._plan.work.token_losses
+        on_progress = cluster.current().cancellable(on_progress)
         scored = score_windows(token_losses, program, self._windows, phase, on_progress, on_batch=on_batch)
         return replace(scored, profile=profile_of(timings, self._windows))

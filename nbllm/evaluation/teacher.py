@@ -56,7 +56,8 @@ class Teacher:
     cache: TeacherCache
 
     def __init__(self, model: Candidate, temperature: float, weight: float) -> None:
-        self.model, self._weights = model, Weights(model.file, model.tuning)
+        self.model = model
+        self._weights = Weights(model.file, model.tuning)
         self.head = Body(self._weights).head
         self.teaching = Teaching(temperature, weight, self.head.cap)
         self.width = self.head.weight.shape[1]
@@ -84,7 +85,8 @@ class TaughtLosses(_WithStates):
     """What a student trains on: the KL divergence at the temperature, with any share of cross-entropy."""
 
     def __init__(self, body: Body, teacher: Teacher) -> None:
-        self._teacher, (self._states, head) = teacher, teacher.inputs_for(body)
+        self._teacher = teacher
+        self._states, head = teacher.inputs_for(body)
         super().__init__(body, self._states, head, teaching=teacher.teaching)
 
 
@@ -95,7 +97,8 @@ class Divergences(_WithStates):
 
     def __init__(self, body: Body, teacher: Teacher) -> None:
         super().__init__(body)
-        self._teacher, (self._states, head) = teacher, teacher.inputs_for(body)
+        self._teacher = teacher
+        self._states, head = teacher.inputs_for(body)
         plain = replace(teacher.teaching, temperature=1, weight=1)
         self._divergences, _ = self._add_losses((self._states, head), plain)
 

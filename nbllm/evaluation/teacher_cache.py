@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 PATTERN = "teacher-*.cache"
 #: A file is written once it has so many bytes or segments, so a run that is killed loses little.
-FILE_BYTES, FILE_SEGMENTS = 2**26, 256
+FILE_BYTES = 2**26
+FILE_SEGMENTS = 256
 OPEN_FILES = 32
 
 
@@ -38,7 +39,9 @@ def _key(segment: Segment) -> str:
 class TeacherCache:
     def __init__(self, folder: Path, teacher: str, width: int) -> None:
         """Takes over the folder's sound files that have this `teacher`'s digest, and removes the others."""
-        self.folder, self._teacher, self._width = folder, teacher, width
+        self.folder = folder
+        self._teacher = teacher
+        self._width = width
         self._paths: dict[str, Path] = {}
         self._unwritten: dict[str, Array] = {}
         self._open = functools.lru_cache(OPEN_FILES)(lambda path: Snapshot(path, _Description, TEACHER_CACHE))
@@ -87,10 +90,12 @@ class TeacherCache:
 
     def states_of(self, batch: Batch) -> Array:
         """A row for each target, and then zeros up to the batch's capacity."""
-        states, row = np.zeros((len(batch.targets), self._width), np.float32), 0
+        states = np.zeros((len(batch.targets), self._width), np.float32)
+        row = 0
         for segment in batch.segments:
             if count := int(segment.scored.sum()):
-                key, like = _key(segment), StoredTensor.placeholder((count, self._width))
+                key = _key(segment)
+                like = StoredTensor.placeholder((count, self._width))
                 states[row : row + count] = self._open(self._paths[key]).load(key, like)
                 row += count
         return states

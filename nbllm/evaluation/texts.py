@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.tokens import HeldTokens
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.tokens import HeldTokens
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.logits import LogitsFile
@@ -84,7 +84,10 @@ def texts_of(
     corpora: Sequence[Corpus], tokenizer: Tokenizer, context: int, settings: PerplexitySettings
 ) -> Texts:
     """Each corpus is cut as it would be alone."""
-    strides, parts, files, start = [], [], [], 0
+    strides = []
+    parts = []
+    files = []
+    start = 0
     for corpus in corpora:
         strides.append(stride := _stride(corpus, context, settings))
         if _is_chunked(corpus, context, settings):

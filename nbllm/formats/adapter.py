@@ -27,8 +27,10 @@ log = logging.getLogger(__name__)
 
 ADAPTER_VERSION = 1
 HALVES = (".lora_a", ".lora_b")
-_ALPHA, _VERSION = "adapter.lora.alpha", "nbllm.adapter.version"
-_SAMPLE, _CHECKSUM = "nbllm.adapter.base_sample", "nbllm.adapter.base_vectors_crc32"
+_ALPHA = "adapter.lora.alpha"
+_VERSION = "nbllm.adapter.version"
+_SAMPLE = "nbllm.adapter.base_sample"
+_CHECKSUM = "nbllm.adapter.base_vectors_crc32"
 #: An adapter that trains on keeps the origin of the one that it began as. A model lists those that it holds.
 _ORIGIN = "nbllm.adapter.origin"
 _MERGED = "nbllm.merged_adapters"
@@ -147,11 +149,13 @@ def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
     for name in names:
         if name not in base.tensors or len(base.tensors[name].shape) < 2:
             return f"it changes {name}, and the model has no such matrix"
-        shapes, shape = tuple(file.tensors[name + end].shape for end in HALVES), base.tensors[name].shape
+        shapes = tuple(file.tensors[name + end].shape for end in HALVES)
+        shape = base.tensors[name].shape
         if shapes != pair_shapes(name, shape, rank=shapes[1][-1]):
             return f"its halves {list(shapes[0])} and {list(shapes[1])} do not fit {name} {list(shape)}"
     if _SAMPLE in file.metadata:
-        theirs, ours = np.array(file.get_list(_SAMPLE, float)), _sample(base, names).astype(np.float64)
+        theirs = np.array(file.get_list(_SAMPLE, float))
+        ours = _sample(base, names).astype(np.float64)
         if len(theirs) != len(ours) or (
             theirs @ ours < _LEAST_LIKENESS * np.linalg.norm(theirs) * np.linalg.norm(ours)
         ):
@@ -161,7 +165,8 @@ def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
 
 def as_adapter(file: ModelFile, strength: float = 1.0) -> Adapter:
     _check_kind(file)
-    alpha, pairs = file.get(_ALPHA, float, 0.0), {}
+    alpha = file.get(_ALPHA, float, 0.0)
+    pairs = {}
     for tensor in file.tensors:
         name = tensor[: -len(HALVES[0])]
         if tensor.endswith("_norm.weight"):

@@ -69,7 +69,8 @@ def _q2_k(x: Fields) -> list[Array]:
 
 
 def _q3_k(x: Fields) -> list[Array]:
-    codes, counts = x.levels + 4, x.counts + 32
+    codes = x.levels + 4
+    counts = x.counts + 32
     scales = _packed(counts, 4, 8), _packed(counts >> 4, 2, 4)
     return [_packed(codes >> 2, 1, 32), _packed(codes, 2, 32), *scales, x.unit]
 

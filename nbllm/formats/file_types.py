@@ -69,7 +69,8 @@ def _values_type(model: ModelFile, block: int, file_type: str) -> DType | None:
 
 
 def _down_type(model: ModelFile, block: int, file_type: str, is_calibrated: bool) -> DType | None:
-    blocks, is_falcon = model.get(f"{model.architecture}.block_count", int), model.architecture == "falcon"
+    blocks = model.get(f"{model.architecture}.block_count", int)
+    is_falcon = model.architecture == "falcon"
     if file_type == "q2_k":
         return DType.Q3_K
     if file_type == "q3_k_m":
@@ -91,7 +92,8 @@ def _down_type(model: ModelFile, block: int, file_type: str, is_calibrated: bool
 
 def _wider_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType | None:
     """The type of a tensor that gets more bits than most."""
-    is_falcon, block = model.architecture == "falcon", block_of(name)
+    is_falcon = model.architecture == "falcon"
+    block = block_of(name)
     if name in ((HEAD,) if HEAD in model.tensors else (EMBEDDING, PER_LAYER_EMBEDDING)):
         return DType.Q8_0 if is_falcon or file_type == "q8_0" else DType.Q6_K
     if block is None:
@@ -118,7 +120,8 @@ def takes_only_float32(name: str, shape: Shape) -> bool:
 def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType:
     if file_type == SAME:
         return nearest_writable(model.tensors[name].dtype)
-    shape, dtype = model.tensors[name].shape, dtype_named(file_type.removesuffix("_m"))
+    shape = model.tensors[name].shape
+    dtype = dtype_named(file_type.removesuffix("_m"))
     if takes_only_float32(name, shape):
         return DType.F32
     if dtype in FLOAT_TYPES:
@@ -135,7 +138,8 @@ def nearest_writable(dtype: DType) -> DType:
     """The type itself, or else the smallest one that nbllm writes with at least its bits and its rows."""
     if dtype in FLOAT_TYPES or dtype in LAYOUTS:
         return dtype
-    block, size = gguf.GGML_QUANT_SIZES[dtype][0], byte_size((256,), dtype)
+    block = gguf.GGML_QUANT_SIZES[dtype][0]
+    size = byte_size((256,), dtype)
     fitting = [each for each in LAYOUTS if block % gguf.GGML_QUANT_SIZES[each][0] == 0]
     wide_enough = [each for each in fitting if byte_size((256,), each) >= size]
     return min(wide_enough, key=lambda each: byte_size((256,), each), default=DType.F16)

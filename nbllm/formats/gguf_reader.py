@@ -49,7 +49,10 @@ class TruncatedError(NbllmError):
 
 class _Header:
     def __init__(self, path: Path, source: Source) -> None:
-        self.path, self.source, self.data, self.at = path, source, source.bytes, 0
+        self.path = path
+        self.source = source
+        self.data = source.bytes
+        self.at = 0
 
     def damaged(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.path} is damaged: {problem}.")
@@ -66,7 +69,8 @@ class _Header:
             )
 
     def numbers(self, code: str, count: int) -> list[Any]:
-        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
+        start = self.at
+        self.at = self.at + count * struct.calcsize(f"<{code}")
         self.require(self.at)
         return list(struct.unpack_from(f"<{count}{code}", self.data, start))
 
@@ -75,7 +79,9 @@ class _Header:
 
     def strings(self, count: int) -> list[str]:
         self.require(self.at + 8 * count)
-        data, at, strings = self.data, self.at, []
+        data = self.data
+        at = self.at
+        strings = []
         for _ in range(count):
             if (start := at + 8) > len(data):
                 self.require(start)
@@ -96,7 +102,8 @@ class _Header:
         kind = element = self.member_of(GGUFValueType, key)
         count = 1
         if kind is GGUFValueType.ARRAY:
-            element, count = self.member_of(GGUFValueType, key), self.number("Q")
+            element = self.member_of(GGUFValueType, key)
+            count = self.number("Q")
             if element is GGUFValueType.ARRAY:
                 raise NbllmError(f"{self.path}: {key} is an array of arrays, which llama.cpp refuses too.")
         is_text = element is GGUFValueType.STRING
@@ -124,7 +131,8 @@ class _Header:
 
 
 def _check_kind(header: _Header) -> None:
-    path, start = header.path, header.data[:32]
+    path = header.path
+    start = header.data[:32]
     if not start.startswith(b"GGUF"):
         hint = next((hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)), None)
         hint = hint or "Give a GGUF file, or the folder or hub id of a Hugging Face model."
@@ -160,7 +168,8 @@ def parts_of(path: Path) -> list[Path]:
     """The files of the model that this one belongs to, as their names tell."""
     if not (part := PART.search(path.name)):
         return [path]
-    stem, count = path.name[: part.start()], int(part[1])
+    stem = path.name[: part.start()]
+    count = int(part[1])
     return [path.with_name(f"{stem}-{number + 1:05}-of-{count:05}.gguf") for number in range(count)]
 
 
@@ -171,7 +180,8 @@ def read_gguf(
 ) -> ModelFile:
     """Any part of a split model stands for the whole."""
     given = _read_file(path, open_file(path))
-    count, paths = given.get("split.count", int, 1), parts_of(path)
+    count = given.get("split.count", int, 1)
+    paths = parts_of(path)
     if count <= 1:
         return given
     if len(paths) != count:

@@ -41,7 +41,8 @@ class _Writer(gguf.GGUFWriter):
 
 
 def write_gguf(model: ModelFile, path: Path) -> None:
-    model, writer = model.as_stored(), _Writer(None, "")
+    model = model.as_stored()
+    writer = _Writer(None, "")
     writer.kv_data = [dict(model.metadata)]
     writer.data_alignment = alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
     for name, tensor in model.tensors.items():

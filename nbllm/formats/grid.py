@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.scale_search import round_to_levels, search_scales
+from nbllm.backends.cpu.quantizing import round_to_levels, search_scales
 from nbllm.dtypes import Array, DType
 from nbllm.formats.block_layouts import LAYOUTS, Fields, Layout
 
@@ -19,7 +19,8 @@ def _ratio(a: Array, b: Array) -> Array:
 
 def _extreme(values: Array, axis: int) -> Array:
     """The value that is furthest from zero."""
-    low, high = values.min(axis), values.max(axis)
+    low = values.min(axis)
+    high = values.max(axis)
     extreme: Array = np.where(-low > high, low, high)
     return extreme
 
@@ -83,10 +84,12 @@ class Grid:
 
     def packed(self, levels: Array) -> Array:
         """The rows as a file has them."""
-        layout, groups = self.layout, self.layout.groups_in_block
+        layout = self.layout
+        groups = self.layout.groups_in_block
 
         def unit_and_counts(values: Array, units: Array, sign: int) -> tuple[Array, Array]:
-            values, units = values.reshape(-1, groups), units.reshape(-1, groups)
+            values = values.reshape(-1, groups)
+            units = units.reshape(-1, groups)
             if groups == 1:
                 return values.astype(np.float16).view(np.uint8), np.empty(0)
             unit = (sign * units[:, :1]).astype(np.float16).view(np.uint8)

@@ -14,7 +14,8 @@ from nbllm.formats.mapped import MappedFile
 from nbllm.formats.output import atomic_folder, write_tensor
 from nbllm.formats.stored_tensor import StoredTensor
 
-GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
+GENERATION_FILE = "generation_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,7 +31,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shards_of(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
     if not index.exists():
@@ -56,7 +58,8 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
             ) from None
         offset = 8 + int.from_bytes(mapped.bytes[:8], "little")  # the tensors follow the header with no gaps
         for name in file.offset_keys():
-            dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+            dtype = file.get_slice(name).get_dtype()
+            shape = file.get_slice(name).get_shape()
             if dtype == "U8" and name.endswith(("_blocks", "_scales")):  # the two parts of an MXFP4 tensor
                 dtype = "I8"
             elif dtype not in [each.name for each in FLOAT_TYPES]:
@@ -90,7 +93,8 @@ def write_folder(folder: Folder, path: Path) -> None:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         entries[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)

@@ -16,7 +16,8 @@ from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
-SUMS, COUNTS = ".in_sum2", ".counts"
+SUMS = ".in_sum2"
+COUNTS = ".counts"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def _from_gguf(path: Path) -> dict[str, Importance]:
 
 def _from_dat(path: Path, mapped: MappedFile) -> dict[str, Importance]:
     """The format before GGUF: a count, and then each entry's name, number of calls, and values."""
-    entries, data, at = {}, mapped.bytes, 4
+    entries = {}
+    data = mapped.bytes
+    at = 4
     try:
         for _ in range(*struct.unpack_from("<I", data)):
             (length,) = struct.unpack_from("<I", data, at)

@@ -42,7 +42,8 @@ def logits_writer(path: Path, tokens: Array, vocabulary: int) -> Iterator[Callab
 
     def write(row: Array) -> None:
         floor = max(row.min(), row.max() - RANGE)
-        record["floor"], record["scale"] = floor, (scale := (row.max() - floor) / _LARGEST_CODE)
+        record["floor"] = floor
+        record["scale"] = (scale := (row.max() - floor) / _LARGEST_CODE)
         record["codes"][:vocabulary] = np.rint(np.maximum(row - floor, 0) / scale) if scale else 0
         file.write(record.tobytes())
 
@@ -54,8 +55,11 @@ def logits_writer(path: Path, tokens: Array, vocabulary: int) -> Iterator[Callab
 class LogitsFile:
     def __init__(self, path: Path, vocabulary: int) -> None:
         """`vocabulary` is the size of that of the model which is to be compared with it."""
-        self.name, self._mapped, self._vocabulary = str(path), MappedFile.at(path), vocabulary
-        header, self.size = self._mapped.bytes[: _HEADER.size], len(self._mapped.bytes)
+        self.name = str(path)
+        self._mapped = MappedFile.at(path)
+        self._vocabulary = vocabulary
+        header = self._mapped.bytes[: _HEADER.size]
+        self.size = len(self._mapped.bytes)
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise NbllmError(f"{path} is not a logits file. --kl-divergence-base by itself writes one.")
         if len(header) < _HEADER.size:

@@ -17,12 +17,16 @@ from nbllm.formats.stored_tensor import StoredTensor
 
 Value = TypeVar("Value")
 
-EMBEDDING, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
-PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION = "per_layer_token_embd.weight", "per_layer_model_proj.weight"
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+POSITIONS = "position_embd.weight"
+PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
+PER_LAYER_PROJECTION = "per_layer_model_proj.weight"
 #: The setting that counts the last blocks, which only draft tokens for speculative decoding.
 DRAFT_LAYERS = "nextn_predict_layers"
 #: How the names end of a mixture's router, and of the one row that gates its shared expert.
-ROUTER, SHARED_GATE = "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"
+ROUTER = "ffn_gate_inp.weight"
+SHARED_GATE = "ffn_gate_inp_shexp.weight"
 CONVOLUTIONS = ("ssm_conv1d.weight", "shortconv.conv.weight")
 #: How the names begin of the tensors that are constants, not parameters.
 ROPE_FACTORS = "rope_"

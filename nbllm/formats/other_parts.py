@@ -27,7 +27,8 @@ def _blocks(model: ModelFile) -> tuple[int, int]:
 def _parts(model: ModelFile) -> dict[str, str]:
     """By tensor."""
     total, drafting = _blocks(model)
-    beginnings, parts = _BEGINNINGS.items(), {}
+    beginnings = _BEGINNINGS.items()
+    parts = {}
     for name in model.tensors | model.other_tensors:
         is_draft = (block := block_of(name)) is not None and total - drafting <= block < total
         if part := next((part for start, part in beginnings if name.startswith(start)), "draft" * is_draft):
@@ -52,7 +53,8 @@ def note_other_parts(model: ModelFile, are_kept: bool = True) -> None:
 
 def text_model_alone(model: ModelFile) -> ModelFile:
     """In llama.cpp's spelling, too."""
-    (total, drafting), prefix = _blocks(model), f"{model.architecture}."
+    total, drafting = _blocks(model)
+    prefix = f"{model.architecture}."
     unwanted = tuple(prefix + each for each in ("vision.", "audio.", "mm.", DRAFT_LAYERS))
     metadata = {key: each for key, each in model.metadata.items() if not key.startswith(unwanted)}
     for key, each in metadata.items() if drafting else ():

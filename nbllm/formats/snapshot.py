@@ -19,8 +19,10 @@ from nbllm.formats.mapped import MappedFile
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
-CHECKPOINT, PROMPT_CACHE = "checkpoint", "prompt_cache"
-TEACHER_CACHE, ROUNDING_CACHE = "teacher_cache", "rounding_cache"
+CHECKPOINT = "checkpoint"
+PROMPT_CACHE = "prompt_cache"
+TEACHER_CACHE = "teacher_cache"
+ROUNDING_CACHE = "rounding_cache"
 VERSIONS = {CHECKPOINT: 1, PROMPT_CACHE: 1, TEACHER_CACHE: 1, ROUNDING_CACHE: 1}
 #: The last tensor: a CRC-32 of the description, and then one of each other tensor.
 _CHECKSUMS = "nbllm.checksums"
@@ -46,7 +48,8 @@ def content_digest(file: ModelFile) -> str:
 def write_snapshot(
     path: Path, tensors: Mapping[str, StoredTensor], description: Mapping[str, Any], kind: str = CHECKPOINT
 ) -> None:
-    text, writer = json.dumps(description), gguf.GGUFWriter(None, "nbllm")
+    text = json.dumps(description)
+    writer = gguf.GGUFWriter(None, "nbllm")
     writer.add_type(kind)
     writer.add_uint32(f"nbllm.{kind}.version", VERSIONS[kind])
     writer.add_string(f"nbllm.{kind}.description", text)
@@ -80,7 +83,8 @@ class Snapshot:
             raise file.error(other_kind)
         if file.get(f"nbllm.{kind}.version", int) > VERSIONS[kind]:
             raise file.error("it was written by a later nbllm. Upgrade to use it.")
-        stored, text = file.tensors.get(_CHECKSUMS), file.get(f"nbllm.{kind}.description", str)
+        stored = file.tensors.get(_CHECKSUMS)
+        text = file.get(f"nbllm.{kind}.description", str)
         is_sound = stored and (stored.dtype, len(stored.shape)) == (DType.I32, 1)
         sums = stored.load().view(np.uint32).tolist() if stored and is_sound else []
         if len(sums) != len(file.tensors) or sums[:1] != [zlib.crc32(text.encode(errors="replace"))]:

@@ -23,7 +23,8 @@ _EXPONENT_BITS = {DType.F16: 0x7C00, DType.BF16: 0x7F80}
 
 def piece_rows(shape: Shape) -> Iterator[range]:
     """The rows of each piece. They depend on the shape alone, so two tensors' pieces can be paired."""
-    rows, step = math.prod(shape[:-1]), max(1, PIECE_ELEMENTS // shape[-1])
+    rows = math.prod(shape[:-1])
+    step = max(1, PIECE_ELEMENTS // shape[-1])
     return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

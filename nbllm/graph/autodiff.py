@@ -27,7 +27,9 @@ class Tape:
         """Appends `op`, whose outputs are `also` and then one term of the gradient of each of `to`."""
         if not any(map(self.needs, to)):
             return
-        outputs, additions, accumulate = list(also), [], False
+        outputs = list(also)
+        additions = []
+        accumulate = False
         for position, tensor in enumerate(to, 1):
             if tensor.root not in self.gradients:
                 gradient = self.gradients[tensor.root] = tensor.root.like(f"d({tensor.name})")

@@ -59,13 +59,15 @@ def _writers_to_move(nodes: Sequence[Node], update: Sequence[Node]) -> list[Node
 
 def in_bands(graph: Graph, updates: Sequence[list[Node]]) -> tuple[Graph, list[list[Node]]]:
     """Moves the work on such a gradient from the graph into its weight's update. The result is the same."""
-    nodes, banded = graph.nodes, []
+    nodes = graph.nodes
+    banded = []
     for update in updates:
         writers = {node: _deferred(node) for node in _writers_to_move(nodes, update)}
         if not writers:
             banded.append(update)
             continue
-        weight, gradient = update[0].outputs[0], update[0].inputs[0]
+        weight = update[0].outputs[0]
+        gradient = update[0].inputs[0]
         nodes = [writers.get(node, node) for node in nodes]
         nodes = [node for node in nodes if gradient not in node.outputs]
         steps = (_stepping_band([*writers.values()], update[0], band) for band in bands_of(weight.shape[0]))

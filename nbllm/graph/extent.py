@@ -26,7 +26,8 @@ class Rows(int):
 
     def __new__(cls, capacity: int, for_tokens: Callable[[int], int] = int) -> Rows:
         rows = super().__new__(cls, for_tokens(capacity))
-        rows.capacity, rows.for_tokens = capacity, for_tokens
+        rows.capacity = capacity
+        rows.for_tokens = for_tokens
         return rows
 
 

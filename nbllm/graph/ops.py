@@ -220,7 +220,8 @@ class Norm(Op):
         return x.like(name), Tensor(f"{name}.stats", (x.shape[0], 2 * x.shape[1] // size))
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        (x, weight, *bias), stats = node.inputs, node.outputs[1]
+        x, weight, *bias = node.inputs
+        stats = node.outputs[1]
         tape.send(NormBackwardInput(self.centered), dy, x, stats, weight, to=[x])
         tape.send(NormBackwardWeight(), dy, x, stats, to=[weight])
         tape.send(BiasBackward(), dy, to=bias)
@@ -326,7 +327,8 @@ class Attention(AttentionOp):
 
     def _outputs(self, name: str, keys: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v, starts, *by_head = inputs
-        tokens, kv_heads = q.shape[0], k.shape[1] // self.head_size
+        tokens = q.shape[0]
+        kv_heads = k.shape[1] // self.head_size
         heads = q.shape[1] // k.shape[1] * kv_heads
         q.expect((tokens, heads * self.head_size))
         k.expect((keys, kv_heads * self.head_size))

@@ -1,9 +1,11 @@
 """Rewrites that change a graph's cost, and its results by no more than rounding."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from nbllm.dtypes import DType
+from nbllm.graph import ops, passes
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 
@@ -47,7 +49,8 @@ def interleave(graph: Graph, steps: Sequence[Sequence[Node]], in_order: bool = F
     until the ones before it have run.
     """
     last_use = {tensor.root: at for at, node in enumerate(graph.nodes) for tensor in node.tensors}
-    after, place = defaultdict[int, list[Node]](list), 0
+    after = defaultdict[int, list[Node]](list)
+    place = 0
     for step in steps:
         earliest = max(last_use.get(tensor.root, 0) for node in step for tensor in node.tensors)
         place = max(place, earliest) if in_order else earliest
@@ -70,7 +73,8 @@ def recompute(graph: Graph, spans: Sequence[range], forward: int) -> Graph:
         for output in graph.nodes[at].outputs
         if output.role is Role.TEMPORARY and last_read.get(output, at) in span
     }
-    nodes, again = graph.nodes[:forward], dict[Tensor, Tensor]()
+    nodes = graph.nodes[:forward]
+    again = dict[Tensor, Tensor]()
 
     def missing(node: Node) -> Node | None:
         return next((makers[x.root] for x in node.inputs if x.root in makers and x.root not in again), None)
@@ -88,3 +92,63 @@ def recompute(graph: Graph, spans: Sequence[range], forward: int) -> Graph:
             inputs = tuple(x.within(again[x.root]) if x.root in makers else x for x in node.inputs)
             nodes.append(replace(node, inputs=inputs))
     return Graph(nodes)
+
+
+# Stores in bf16 the activations that wait for the backward pass. The forward pass is left as it is.
+
+#: Thinner activations, such as LoRA's and a recurrent layer's gates, take too little memory to matter.
+LEAST_COLUMNS = 33
+#: These cost no more to run again than their outputs would cost to round and to widen.
+_CHEAP = ops.Norm | ops.Activation
+
+
+def _bearing_by_activation(nodes: Sequence[Node], rounds: Callable[[Node], bool]) -> dict[Tensor, bool]:
+    """For each temporary that a gradient op reads, whether all such ops can do with it in bf16."""
+    bears: dict[Tensor, bool] = {}
+    for node in nodes:
+        for position, tensor in enumerate(node.inputs if node.is_backward else ()):
+            if tensor.role is Role.TEMPORARY:
+                is_wide = tensor.root.shape[-1] >= LEAST_COLUMNS
+                can_bear = position in node.op.bears_bf16 and is_wide and rounds(node)
+                bears[tensor.root] = can_bear and bears.get(tensor.root, True)
+    return bears
+
+
+def narrow_activations(graph: Graph, rounds: Callable[[Node], bool]) -> Graph:
+    """`rounds` says whether a node's device has bf16 products.
+
+    The values that a gradient op gets do not depend on whether the graph recomputes its activations.
+    """
+    bears = _bearing_by_activation(graph.nodes, rounds)
+    if not any(bears.values()):
+        return graph
+    makers = {node.outputs[0]: node for node in graph.nodes}
+    after_maker = defaultdict[Node, list[Node]](list)
+    restored = dict[Tensor, Tensor]()
+
+    def restore(tensor: Tensor, before: list[Node]) -> Tensor:
+        """What a gradient op reads in its place. The nodes that make that are added to `before`."""
+        root = tensor.root
+        if not bears.get(root):
+            return tensor
+        if root not in restored:
+            maker = makers[root]
+            are_kept = (x.role is not Role.TEMPORARY or x.root in bears for x in maker.inputs)
+            if isinstance(maker.op, _CHEAP) and all(are_kept):
+                inputs = tuple(restore(x, before) for x in maker.inputs)
+                before.append(replace(maker, outputs=tuple(map(replace, maker.outputs)), inputs=inputs))
+            else:
+                narrow = Tensor(root.name, root.shape, DType.BF16)
+                after_maker[maker].append(Node(ops.Narrow(), (narrow,), (root,)))
+                before.append(Node(ops.Widen(), (replace(root),), (narrow,)))
+            restored[root] = before[-1].outputs[0]
+        return tensor.within(restored[root])
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.is_backward:
+            inputs = tuple(restore(x, nodes) for x in node.inputs)
+            nodes.append(replace(node, inputs=inputs))
+        else:
+            nodes.append(node)
+    return passes.prune(Graph([each for node in nodes for each in (node, *after_maker[node])]))

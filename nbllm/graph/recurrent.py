@@ -58,7 +58,8 @@ class DeltaRule(Op):
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v, g, beta, starts = inputs
-        (tokens, heads), size = g.shape, min(v.shape[1] // g.shape[1], LARGEST_HEAD)
+        tokens, heads = g.shape
+        size = min(v.shape[1] // g.shape[1], LARGEST_HEAD)
         v.expect((tokens, heads * size))
         q.expect((tokens, heads // (v.shape[1] // q.shape[1]) * size))
         k.expect(q.shape)

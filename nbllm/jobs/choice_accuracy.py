@@ -1,7 +1,7 @@
 """Scores models on choice tasks."""
 
 from nbllm import cluster, custody
-from nbllm.datasets.preparation import note_long_context, sample_limit
+from nbllm.datasets.pack.preparation import note_long_context, sample_limit
 from nbllm.evaluation.candidates import open_candidates, require_same_work
 from nbllm.evaluation.choices import TaskSet
 from nbllm.evaluation.scoring import Scorer

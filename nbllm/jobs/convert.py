@@ -42,7 +42,8 @@ def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[Model
 @custody.job()
 def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
     """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
-    settings, path = settings or ConvertSettings(), Path(output)
+    settings = settings or ConvertSettings()
+    path = Path(output)
     if settings.to == "hf":
         claim_new_folder(path, [model])
     else:

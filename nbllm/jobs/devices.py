@@ -10,14 +10,14 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.compiler import KERNELS as CPU_KERNELS
 from nbllm.backends.cpu.target import FEATURES, INSTRUCTION_SET, PROCESSOR
 from nbllm.backends.cuda.backend import CudaBackend
-from nbllm.backends.cuda.card import Card
 from nbllm.backends.cuda.compiler import KERNELS as CUDA_KERNELS
-from nbllm.backends.cuda.discovery import find_cards
+from nbllm.backends.cuda.driver.card import Card
+from nbllm.backends.cuda.driver.discovery import find_cards
+from nbllm.backends.cuda.driver.memory import PageLockedBuffer
 from nbllm.backends.cuda.first_use import checks_for
-from nbllm.backends.cuda.memory import PageLockedBuffer
 from nbllm.backends.registry import Registry
 from nbllm.errors import NbllmError
-from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.backend import CPU, CPU_MAPPED
 from nbllm.runtime.precision import BF16
 
 _X86_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512vnni", "avxvnni", "avx512bf16")
@@ -55,9 +55,11 @@ def _check_card(card: Card) -> dict[str, bool]:
 def devices(*, check: bool = False) -> Devices:
     """The CPU and the usable GPUs. With `check`, every kernel is run on each of them."""
     try:
-        gpus, reason = [CudaBackend(card) for card in find_cards()], None
+        gpus = [CudaBackend(card) for card in find_cards()]
+        reason = None
     except NbllmError as error:
-        gpus, reason = [], str(error)
+        gpus = []
+        reason = str(error)
     buffers = {CPU.name: _op_names(CPU_KERNELS), CPU_MAPPED.name: _op_names(CPU_KERNELS, read_only=True)}
     if gpus:
         buffers[PageLockedBuffer.NAME] = buffers[CPU.name]

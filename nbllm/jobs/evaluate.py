@@ -7,18 +7,18 @@ from datetime import date
 from pathlib import Path
 
 from nbllm import custody
-from nbllm.datasets.files import DataFile, name_of
+from nbllm.datasets.chat.questions import Question, read_questions
+from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
-from nbllm.datasets.preparation import require_fields_applied, sample_limit
-from nbllm.datasets.questions import Question, read_questions
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
+from nbllm.datasets.read.files import DataFile, name_of
+from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.evaluation.checks import scoring_for, token_limit
 from nbllm.formats.output import claim_outputs, side_output
-from nbllm.generation.answering import ask
-from nbllm.generation.kept_replies import KeptReplies
+from nbllm.inference.answering import ask
+from nbllm.inference.kept_replies import KeptReplies
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, EvaluateSettings, PathLike
@@ -39,7 +39,8 @@ def evaluate(
     on_progress: OnProgress | None = None,
 ) -> EvaluateResult:
     """Writes each record's last reply greedily, and scores it with the check."""
-    settings, sources = settings or EvaluateSettings(), listed(text)
+    settings = settings or EvaluateSettings()
+    sources = listed(text)
     outputs = [settings.answers, settings.report]
     inputs = [model, *settings.compare, *sources, settings.chat_template, settings.check_file]
     claim_outputs(outputs, inputs, sources)
@@ -79,7 +80,8 @@ def _questions_for(
     candidate: Candidate, files: Sequence[DataFile], settings: EvaluateSettings, today: date, reports: bool
 ) -> tuple[list[Question], Tokenizer]:
     """Each model is asked through its own template and vocabulary."""
-    served, tally = candidate.served, Tally()
+    served = candidate.served
+    tally = Tally()
     reader = SampleReader(served, settings, sample_limit(served, settings), today)
     questions = read_questions(reader, files, tally)
     if reports or not questions:

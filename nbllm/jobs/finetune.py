@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbllm import cluster, custody
-from nbllm.datasets.samples import begins_with_pair
-from nbllm.datasets.sources import listed
-from nbllm.datasets.template import given_format
+from nbllm.datasets.chat.samples import begins_with_pair
+from nbllm.datasets.chat.template import given_format
+from nbllm.datasets.read.sources import listed
 from nbllm.errors import Cancel, NbllmError, SettingError, WriteError
 from nbllm.evaluation.teacher import Teacher, open_teacher
 from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
@@ -162,7 +162,8 @@ def _summarize(
                 feedback.judge_instead(models)
         checked = check_replies(inputs, models, on_progress)
         forgetting = check_forgetting(inputs, models, history, on_progress)
-        answers, rate = checked.answers if checked else None, plan.work.optimizer.schedule.peak
+        answers = checked.answers if checked else None
+        rate = plan.work.optimizer.schedule.peak
         judgement = judge(inputs, models, history, feedback, answers, forgetting, rate, on_progress)
         report = inputs.settings.report
         written = samples(inputs, models, prompts) if report else []

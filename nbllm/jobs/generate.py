@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
 from nbllm import custody, host
-from nbllm.datasets.preparation import model_length, note_long_context
-from nbllm.datasets.sources import opened
+from nbllm.datasets.pack.preparation import model_length, note_long_context
+from nbllm.datasets.read.sources import opened
 from nbllm.errors import Cancel, NbllmError
 from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
 from nbllm.formats.snapshot import content_digest, digest
-from nbllm.generation.answering import write_replies
-from nbllm.generation.generator import load_generator
-from nbllm.generation.prompt_cache import PromptCache
-from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
-from nbllm.generation.sampling import samplers_for
-from nbllm.generation.streaming import TextStream
+from nbllm.inference.answering import write_replies
+from nbllm.inference.generator import load_generator
+from nbllm.inference.prompt_cache import PromptCache
+from nbllm.inference.prompts import as_chat, prompt_tokens, turns_for
+from nbllm.inference.sampling import samplers_for
+from nbllm.inference.streaming import TextStream
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights, note_widened_types
 from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
@@ -132,13 +132,15 @@ def _tokens(
     asked: str | Messages, model: Candidate, tokenizer: Tokenizer, settings: GenerateSettings
 ) -> list[int]:
     if isinstance(asked, str) and not settings.is_chat:
-        text, parse_special = asked, settings.parse_special
+        text = asked
+        parse_special = settings.parse_special
     elif (
         chat := as_chat(turns_for(asked, settings.system_prompt), model.served, tokenizer, settings)
     ) is None:
         raise model.file.error("it has no chat template. Leave out --chat, or give --chat-template.")
     else:
-        text, parse_special = chat, True
+        text = chat
+        parse_special = True
     if is_far_too_long(
         tokenizer, text, context := settings.context or model_length(model.file), parse_special
     ):
@@ -155,7 +157,8 @@ def _taken(
     on_text: OnText | None = None,
 ) -> dict[str, Any]:
     """Up to an end marker or a stop string: the result's text, tokens and ending."""
-    tokens, stream = list[int](), TextStream(settings.stop, on_text)
+    tokens = list[int]()
+    stream = TextStream(settings.stop, on_text)
     ending: Ending = "cancelled"
     with suppress(Cancel):
         for token in continuation:
@@ -173,7 +176,8 @@ def _continue_all(
     model: Candidate, asked: Sequence[str | Messages], settings: GenerateSettings
 ) -> list[GenerateResult]:
     """Prompts are read while others are answered, so both speeds are those of the whole batch."""
-    tokenizer, started = Tokenizer(model.file), time.perf_counter()
+    tokenizer = Tokenizer(model.file)
+    started = time.perf_counter()
     prompts = [_tokens(each, model, tokenizer, settings) for each in asked]
     rooms = [_room(model.file, len(prompt), settings) for prompt in prompts]
     samplers = samplers_for(settings, len(prompts), tokenizer)
@@ -197,7 +201,9 @@ def _continue_all(
 def _continue(
     model: Candidate, asked: str | Messages, settings: GenerateSettings, on_text: OnText | None
 ) -> GenerateResult:
-    file, weights, tokenizer = model.file, Weights(model.file, model.tuning), Tokenizer(model.file)
+    file = model.file
+    weights = Weights(model.file, model.tuning)
+    tokenizer = Tokenizer(model.file)
     given = _tokens(asked, model, tokenizer, settings)
     room = _room(file, len(given), settings)
     note_long_context(file, context := len(given) + room - 1)

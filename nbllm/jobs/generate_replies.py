@@ -9,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from nbllm import custody
-from nbllm.datasets.files import name_of
+from nbllm.datasets.chat.questions import Question, read_questions
+from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
-from nbllm.datasets.preparation import model_length, require_fields_applied
-from nbllm.datasets.questions import Question, read_questions
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.pack.preparation import model_length, require_fields_applied
+from nbllm.datasets.read.files import name_of
+from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import SettingError
 from nbllm.evaluation.candidates import Candidate, open_candidates
-from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions
-from nbllm.formats.replacing import unused_sibling
-from nbllm.generation.answering import write_replies
-from nbllm.generation.kept_replies import KeptReplies
-from nbllm.generation.sampling import samplers_for
-from nbllm.generation.streaming import TextStream
+from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions, unused_sibling
+from nbllm.inference.answering import write_replies
+from nbllm.inference.kept_replies import KeptReplies
+from nbllm.inference.sampling import samplers_for
+from nbllm.inference.streaming import TextStream
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, GenerateSettings, PathLike, TextSettings
 from nbllm.settings.base import options_of
@@ -171,7 +170,8 @@ def generate_replies(
         paths = [*given.paths, *(file.path for file in files)]
         claim_outputs([output], paths)
         kept = KeptReplies(Path(output), [given.name, name_of(files)], paths)
-        served, tally = given.served, Tally()
+        served = given.served
+        tally = Tally()
         reader = SampleReader(served, reading, settings.context or model_length(served), kept.today)
         questions = read_questions(reader, files, tally)
     tally.report(name_of(files), bool(questions), reader.settings)

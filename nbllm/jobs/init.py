@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nbllm import custody
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.read.sources import listed, opened
 from nbllm.formats.file_types import as_file_type
 from nbllm.formats.output import claim_outputs
 from nbllm.models.loading import checked_model

@@ -8,16 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbllm import custody
-from nbllm.datasets.sources import listed, opened_with_held_out
-from nbllm.datasets.template import given_format
+from nbllm.datasets.chat.template import given_format
+from nbllm.datasets.read.sources import listed, opened_with_held_out
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import file_type_of, with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
-from nbllm.formats.output import claim_outputs
-from nbllm.formats.replacing import staging_path
+from nbllm.formats.output import claim_outputs, staging_path
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for
@@ -43,10 +42,12 @@ def merge(
     on_progress: OnProgress | None = None,
 ) -> MergedModel:
     """Writes the model with the adapters folded in. It is rounded with `text`, and checked on part of it."""
-    settings, started = settings or MergeSettings(), time.monotonic()
+    settings = settings or MergeSettings()
+    started = time.monotonic()
     if text is None and settings.val_file is not None:
         raise SettingError("val_file", "needs data to round with too: give -f")
-    outputs, sources = [output, settings.modelfile, settings.log], [*listed(text), *listed(settings.val_file)]
+    outputs = [output, settings.modelfile, settings.log]
+    sources = [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
     check_tensorboard(settings, model)
     given = given_format(settings)

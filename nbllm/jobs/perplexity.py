@@ -6,8 +6,8 @@ from datetime import date
 from pathlib import Path
 
 from nbllm import cluster, custody
-from nbllm.datasets.preparation import note_long_context, prepare_data
-from nbllm.datasets.sources import listed, opened
+from nbllm.datasets.pack.preparation import note_long_context, prepare_data
+from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
 from nbllm.evaluation.candidates import open_candidates, require_same_work
 from nbllm.evaluation.comparison import against_file, score_all
@@ -44,7 +44,9 @@ def perplexity(
 def _perplexity(
     model: PathLike, text: DataSource | None, settings: PerplexitySettings, on_progress: OnProgress | None
 ) -> PerplexityResult:
-    base, sources, ranks = settings.kl_divergence_base, listed(text), cluster.current()
+    base = settings.kl_divergence_base
+    sources = listed(text)
+    ranks = cluster.current()
     read, written = (base, None) if settings.kl_divergence else (None, base)
     outputs = [written, settings.token_losses, settings.report]
     inputs = [model, *settings.compare, *sources, read, settings.chat_template]

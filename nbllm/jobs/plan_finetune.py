@@ -81,7 +81,9 @@ def plan_finetune(
 def _steps_and_seconds(
     inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None
 ) -> tuple[int, float | None]:
-    data, settings, work = inputs.data, inputs.settings, plan.work
+    data = inputs.data
+    settings = inputs.settings
+    work = plan.work
     seconds = timer_for(data, plan.placed, work.body)
     if seconds is None:
         return data.steps, None
@@ -98,7 +100,8 @@ def _steps_and_seconds(
     between = min(filter(None, apart), default=math.inf)
     closing = inputs.closing_passes
     left_over = settings.max_seconds - (1 + closing) * scoring - teaching
-    scored_step, taught_step = step + scoring * step / between, data.windows_per_step * taught_window
+    scored_step = step + scoring * step / between
+    taught_step = data.windows_per_step * taught_window
     affordable = max(  # a teacher's part ends with the first epoch
         left_over / (scored_step + taught_step),
         (left_over - data.steps_per_epoch * taught_step) / scored_step,
@@ -127,7 +130,8 @@ def _taught_window_seconds(inputs: Inputs, teacher: Plan[HiddenStates] | None) -
 
 def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scored_token: float) -> float:
     """What follows the last held-out score. The arguments are in seconds."""
-    settings, total = inputs.settings, 0.0
+    settings = inputs.settings
+    total = 0.0
     if inputs.checks_forgetting:
         total += min(general_check_seconds(settings, training), GENERAL_CHECK_TOKENS * trained_token)
     has_merged = settings.merged or (settings.modelfile and inputs.weights.tuning.adapters)
@@ -139,8 +143,10 @@ def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scor
 def _outline(
     inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None, outputs: Outputs
 ) -> FinetunePlan:
-    memory, weights = plan.placed.memory, plan.work.weights
-    homes, placement = memory.schedule.homes, dict[str, list[str]]()
+    memory = plan.placed.memory
+    weights = plan.work.weights
+    homes = memory.schedule.homes
+    placement = dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)
     graphs = plan.work.graph_order(inputs.data.windows_per_step * inputs.data.replies_per_window)

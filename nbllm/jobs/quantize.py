@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from nbllm import custody
-from nbllm.datasets.sources import listed, opened_with_held_out
+from nbllm.datasets.read.sources import listed, opened_with_held_out
 from nbllm.errors import NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.file_types import as_file_type, note_requantizing
@@ -37,7 +37,8 @@ def quantize(
 
     If `on_progress` raises `Cancel` during the `steps`, a checkpoint is written before it is raised again.
     """
-    settings, started = settings or QuantizeSettings(), time.monotonic()
+    settings = settings or QuantizeSettings()
+    started = time.monotonic()
     sources = [*listed(text), *listed(settings.val_file)]
     if not listed(text):
         if settings.imatrix is None:
@@ -65,7 +66,8 @@ def quantize(
             with side_output():
                 write_imatrix(Path(settings.save_imatrix), rounded.importance, names, chunks, data.context)
 
-    task, teacher = Task(exact, plain, imatrix=imatrix), Candidate(exact.name, exact, Tuning())
+    task = Task(exact, plain, imatrix=imatrix)
+    teacher = Candidate(exact.name, exact, Tuning())
     lacks_imatrix = settings.save_imatrix is not None and not (
         settings.resume and Path(settings.save_imatrix).exists()
     )

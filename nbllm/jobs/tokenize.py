@@ -7,11 +7,11 @@ from datetime import date
 import numpy as np
 
 from nbllm import custody
-from nbllm.datasets.files import name_of
+from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
-from nbllm.datasets.preparation import require_fields_applied, sample_limit
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.sources import opened
+from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
+from nbllm.datasets.read.files import name_of
+from nbllm.datasets.read.sources import opened
 from nbllm.models.loading import open_model
 from nbllm.settings import DataSource, PathLike, TextSettings
 
@@ -38,7 +38,9 @@ class Tokenization:
 @custody.job()
 def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = None) -> Tokenization:
     """One plain text gets its tokens with nothing added or dropped. A vocabulary-only GGUF will do."""
-    settings, samples, tally = settings or TextSettings(), [], Tally()
+    settings = settings or TextSettings()
+    samples = []
+    tally = Tally()
     with opened(text, settings) as files:
         file = open_model(model, settings, weights=False)
         reader = SampleReader(file, settings, sample_limit(file, settings), date.today())
@@ -52,7 +54,8 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
             return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=None)
         for sample in reader.read(files, tally):
             for marked in (np.concatenate(list(pieces)) for pieces in sample.sequences):
-                tokens, trained = np.maximum(marked, ~marked).tolist(), [False, *(marked[1:] >= 0).tolist()]
+                tokens = np.maximum(marked, ~marked).tolist()
+                trained = [False, *(marked[1:] >= 0).tolist()]
                 pieces = list(map(spell, tokens))
                 samples.append(
                     TokenizedSample(origin=sample.origin, tokens=tokens, pieces=pieces, trained=trained)

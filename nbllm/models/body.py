@@ -24,7 +24,8 @@ def _sharing_limit(blocks: Blocks) -> int:
 
 
 def _ignored_settings(size: Hyperparameters) -> list[str]:
-    unused, found = size.unused_keys(), []
+    unused = size.unused_keys()
+    found = []
     if WINDOW in unused and (window := size.count(WINDOW)) < size.context:
         found.append(f"a sliding window of {window} tokens")
     for key in _UNREAD_IN_LLAMA_CPP:
@@ -35,7 +36,8 @@ def _ignored_settings(size: Hyperparameters) -> list[str]:
 
 def _refuse_unused(weights: Weights, size: Hyperparameters) -> None:
     model = weights.model
-    lead, risk = f"nbllm's {model.architecture} has no use for the", "ignoring it could give wrong results."
+    lead = f"nbllm's {model.architecture} has no use for the"
+    risk = "ignoring it could give wrong results."
     if weights.unused:
         raise model.error(f"{lead} tensor {min(weights.unused)}, and {risk}")
     if keys := [f"{model.architecture}.{key}" for key in size.unused_keys()]:
@@ -57,10 +59,13 @@ class Body:
         share_prefix: bool = True,
     ) -> None:
         """Checks every tensor and setting of the file, and loads none. `context` is the window's length."""
-        model, architecture = weights.model, architecture_of(weights.model)
+        model = weights.model
+        architecture = architecture_of(weights.model)
         model.require_readable_tensors()
         self.blocks = blocks = Blocks(weights, rows, context, architecture.BIASED, cache)
-        self.weights, self.rows, self.graph = weights, rows, blocks.graph
+        self.weights = weights
+        self.rows = rows
+        self.graph = blocks.graph
         x = architecture.forward(blocks)
         self.head = blocks.head
         #: What the head gets: the rows that are scored, or the last one of a prompt's stretch.

@@ -8,8 +8,10 @@ import gguf
 
 from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, Value
 
-WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-RMS_EPSILON, EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+WINDOW = "attention.sliding_window"
+PATTERN = "attention.sliding_window_pattern"
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+EPSILON = "attention.layer_norm_epsilon"
 #: Converters write these whether or not the architecture has a use for them.
 _HARMLESS = {"vocab_size", "tensor_data_layout", "feed_forward_length", "rope.scaling.finetuned"}
 _HARMLESS |= {"rope.dimension_count", "rope.freq_base", "rope.scaling.original_context_length"}

@@ -100,7 +100,8 @@ def _folder_on_hub(name: str, settings: ModelSettings, weights: bool) -> ModelFi
 
 
 def _find(model: PathLike, settings: ModelSettings, weights: bool, tokenizes: bool) -> ModelFile:
-    name, path = os.fspath(model), Path(model)
+    name = os.fspath(model)
+    path = Path(model)
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         return import_folder(path, name, weights)
     if os.path.lexists(path):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, adapter_for, new_adapter_file, pair_shapes
 from nbllm.formats.chat_format import ChatFormat
@@ -21,7 +21,8 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
         a, b = pair_shapes(name, base.tensors[name].shape, rank)
 
         def draw() -> Array:
-            generator, limit = np.random.default_rng([seed, zlib.crc32(name.encode())]), a[-1] ** -0.5
+            generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            limit = a[-1] ** -0.5
             return generator.uniform(-limit, limit, a).astype(np.float32)
 
         return StoredTensor(a, DType.F32, draw), StoredTensor(b, DType.F32, lambda: np.zeros(b, np.float32))
@@ -31,7 +32,8 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
 
 def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
     """The base's tensor with the adapters folded in, as float32."""
-    weight, pairs = base.tensors[name], [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
+    weight = base.tensors[name]
+    pairs = [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
 
     def stream() -> Iterator[Array]:
         cpu = CpuBackend()
@@ -42,10 +44,8 @@ def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTen
         left = np.concatenate([a if name == EMBEDDING else b for a, b in halves], axis=-1)
         right = np.concatenate([b.T if name == EMBEDDING else a for a, b in halves], axis=-2)
         height, rank = left.shape[-2:]
-        left, by_expert = (
-            left.reshape(-1, rank),
-            np.ascontiguousarray(right).reshape(-1, rank, weight.shape[-1]),
-        )
+        left = left.reshape(-1, rank)
+        by_expert = np.ascontiguousarray(right).reshape(-1, rank, weight.shape[-1])
         for rows, piece in zip(piece_rows(weight.shape), weight.float_pieces(), strict=True):
             result = np.array(piece)
             for expert in range(rows.start // height, rows[-1] // height + 1):

@@ -51,7 +51,8 @@ def _random_tensor(name: str, shape: Shape, seed: int) -> StoredTensor:
 
 
 def random_model(settings: InitSettings, vocabulary_text: str | None = None) -> ModelFile:
-    size, shapes = settings.dimension, _shapes(settings)
+    size = settings.dimension
+    shapes = _shapes(settings)
     head_size = size("width") // size("heads")
     dimensions = {
         "vocab_size": size("vocabulary"),

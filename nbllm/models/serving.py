@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
+from nbllm.datasets.chat.probes import ANSWER, QUESTION
+from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.probes import ANSWER, QUESTION
-from nbllm.datasets.template import ChatTemplate
 from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile, Serving

@@ -63,7 +63,8 @@ class Weights(Mapping[str, Tensor]):
         self, model: ModelFile, tuning: Tuning | None = None, shared: Mapping[str, Tensor] | None = None
     ) -> None:
         """`shared` has tensors that are in the program already, and so are not loaded again."""
-        self.model, self.tuning = model, tuning or Tuning()
+        self.model = model
+        self.tuning = tuning or Tuning()
         self._layers: dict[str, Parametrization] = {}
         self._tensors = dict(shared or {})
         self.unused = set(model.tensors)

@@ -11,8 +11,7 @@ from nbllm.backends.cpu.compiler import has_cached_kernels
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError
 from nbllm.planning.placement import Machine, Placed, Workload
-from nbllm.runtime.backend import Backend
-from nbllm.runtime.buffers import CPU_MAPPED, HostBuffer
+from nbllm.runtime.backend import CPU_MAPPED, Backend, HostBuffer
 from nbllm.runtime.precision import EXACT, Products
 from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings
@@ -22,7 +21,8 @@ log = logging.getLogger(__name__)
 
 Work = TypeVar("Work", bound=Workload)
 #: What the process grows by, beside its tensors, when it loads the kernels and when it must compile them.
-LOADING_KERNELS, COMPILING_KERNELS = 45 * 2**20, 180 * 2**20
+LOADING_KERNELS = 45 * 2**20
+COMPILING_KERNELS = 180 * 2**20
 PROCESS = "Python and kernels"
 #: Fewer rows than this do not repay packing the weights; more only take memory.
 EFFICIENT_ROWS = 512

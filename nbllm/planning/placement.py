@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from nbllm import cluster
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.micro_kernels import has_products
-from nbllm.backends.cuda.card import Card, CardError
-from nbllm.backends.cuda.discovery import find_cards
-from nbllm.backends.cuda.memory import PageLockedBuffer
+from nbllm.backends.cpu.gemm.micro_kernels import has_products
+from nbllm.backends.cuda.driver.card import Card, CardError
+from nbllm.backends.cuda.driver.discovery import find_cards
+from nbllm.backends.cuda.driver.memory import PageLockedBuffer
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import HEAD, block_of
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Tensor
 from nbllm.models.weights import Weights
-from nbllm.runtime.backend import Backend, BufferType
-from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.backend import CPU, CPU_MAPPED, Backend, BufferType
 from nbllm.runtime.planner import MemoryPlan, plan_memory
 from nbllm.runtime.precision import EXACT, Precision, Products
 from nbllm.runtime.scheduler import Placement, schedule
@@ -64,7 +63,9 @@ class _Placer:
 
     def __init__(self, work: Workload, machine: Machine) -> None:
         self.work = work
-        self.cpu, self.gpus, self.buffers = machine.cpu, machine.gpus, machine.buffers
+        self.cpu = machine.cpu
+        self.gpus = machine.gpus
+        self.buffers = machine.buffers
         self.layers = 2 + max(block_of(name) or 0 for name in work.weights)
         self.overridden = self._match_overrides(machine.settings)
 
@@ -161,7 +162,8 @@ def _cards(settings: MachineSettings, assumed_memory: int | None) -> list[Card]:
 
 def _fit(placer: _Placer, settings: MachineSettings) -> Placed:
     wanted = settings.gpu_layers if isinstance(settings.gpu_layers, int) else placer.layers
-    wanted, spread = min(wanted, placer.layers) if placer.gpus else 0, bool(settings.devices)
+    wanted = min(wanted, placer.layers) if placer.gpus else 0
+    spread = bool(settings.devices)
     placed = placer.best_plan(wanted, spread)
     gpu = placer.overfull(placed)
     if gpu is None:
@@ -189,7 +191,8 @@ class Machine:
         self, settings: MachineSettings, assumed_memory: int | None = None, cpu_training: Products = "f32"
     ) -> None:
         """`cpu_training` is what --matmul auto means for training steps on the CPU."""
-        self.settings, asked = settings, cast(Products | None, settings.matmul)
+        self.settings = settings
+        asked = cast(Products | None, settings.matmul)
         training, scoring = (asked, asked) if asked else (cpu_training, EXACT.scoring)
         self.cpu = CpuBackend(
             settings.threads, Precision(training, scoring) if has_products(training) else EXACT

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import DType, Shape
 from nbllm.graph import cost, experts, ops, recurrent
 from nbllm.graph.graph import Graph, Node
@@ -20,7 +20,8 @@ from nbllm.runtime.program import Program, Timing
 from nbllm.runtime.scheduler import Placement, schedule
 
 #: A larger product runs at about the same speed as one of this size.
-PROBE_TOKENS, LARGEST_PROBE = 512, 2048
+PROBE_TOKENS = 512
+LARGEST_PROBE = 2048
 #: Attention works on whole tiles, which costs as much as if each token saw so many more.
 ATTENTION_PADDING = 80
 #: A thin product, such as LoRA's, moves its bytes at about half the speed of a copy.
@@ -111,7 +112,8 @@ def profile_of(timings: list[Timing] | None, windows: Windows) -> list[OpProfile
     if timings is None:
         return None
     # A timed node has the rows that it ran on, so the head's are those that are scored.
-    shape, groups = (windows.mean_context, 1.0), defaultdict(list)
+    shape = windows.mean_context, 1.0
+    groups = defaultdict(list)
     for timing in (timing for timing in timings if timing.calls):
         groups[timing.node.op.name, timing.backend.name].append(timing)
     profiles = [

@@ -3,13 +3,14 @@
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.feedback import PANEL_ROWS, factor_strip
-from nbllm.backends.cpu.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.quantizing import PANEL_ROWS, factor_strip
 from nbllm.dtypes import Array, DType
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 
 #: The columns of a factor that are made at a time, and the least rows of a symmetric product.
-STRIP, BAND = 48, 192
+STRIP = 48
+BAND = 192
 
 
 def zeros(*shape: int) -> Array:

@@ -8,20 +8,20 @@ from datetime import date
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.files import DataFile
+from nbllm.datasets.chat.questions import questions_among
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.preparation import model_length, prepare_data
-from nbllm.datasets.questions import questions_among
-from nbllm.datasets.splitting import require_targets, split
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.preparation import model_length, prepare_data
+from nbllm.datasets.pack.splitting import require_targets, split
+from nbllm.datasets.pack.windows import Windows
+from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.held_out_replies import HeldOutReplies
 from nbllm.formats.model_file import ModelFile
-from nbllm.generation.answering import write_replies
-from nbllm.generation.general import Exchanges, Purpose, general_prompts, prompt_texts
-from nbllm.generation.prompts import prompt_tokens
-from nbllm.generation.sampling import samplers_for
+from nbllm.inference.answering import write_replies
+from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
+from nbllm.inference.prompts import prompt_tokens
+from nbllm.inference.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning
 from nbllm.planning.budget import SoftLimit
@@ -34,7 +34,8 @@ from nbllm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 #: The prompts whose replies are mixed in, and the tokens in a reply.
-MIXED_PROMPTS, REPLY_TOKENS = 96, 32
+MIXED_PROMPTS = 96
+REPLY_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def read_rounding_data(
 ) -> RoundingData:
     """`files` are those to round with and those to hold out. The split is the one that `finetune` makes."""
     (corpus, *others), reader, context = prepare_data(model, files, settings, on_progress)
-    val_corpus, bos = next(iter(others), None), reader.tokenizer.bos
+    val_corpus = next(iter(others), None)
+    bos = reader.tokenizer.bos
     require_targets(corpus, val_corpus)
     used, unused = split(corpus, val_corpus, settings.val_split, settings.seed)
     windows = Windows.packed(corpus, used, bos, context, context, settings.seed)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NotFiniteError
 from nbllm.evaluation.scoring import HEAD_ROWS, Scored
@@ -26,7 +26,8 @@ def _hidden_states(body: Body, windows: Windows, cpu: CpuBackend) -> Array:
 
 
 def _log_probabilities(body: Body, hidden: Array, algebra: Algebra) -> Iterator[Array]:
-    head, cap = body.head.weight, body.head.cap
+    head = body.head.weight
+    cap = body.head.cap
     assert head.load
     weight = head.load()
     for start in range(0, len(hidden), HEAD_ROWS):
@@ -56,7 +57,8 @@ def score_against_first(
     models: Sequence[ModelFile], windows: Windows, context: int, cpu: CpuBackend
 ) -> list[Scored]:
     """Each model's scores. Their one column of figures is the KL divergence from the first model."""
-    bodies, algebra = [body_for(model, max(context, windows.longest)) for model in models], Algebra(cpu)
+    bodies = [body_for(model, max(context, windows.longest)) for model in models]
+    algebra = Algebra(cpu)
     step = max(1, TOKENS_AT_A_TIME // windows.longest)
     parts = (windows.part(start, start + step) for start in range(0, len(windows), step))
     table = np.concatenate([_table(bodies, part, algebra) for part in parts], axis=1)

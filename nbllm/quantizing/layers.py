@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.feedback import PANEL_ROWS
+from nbllm.backends.cpu.quantizing import PANEL_ROWS
 from nbllm.dtypes import Array, DType, byte_size, to_float32
 from nbllm.errors import NbllmError
 from nbllm.formats.block_layouts import LAYOUTS
@@ -72,7 +72,9 @@ def _rows_by_expert(node: Node, values: Values) -> Iterator[Array]:
 
 class Quantizer:
     def __init__(self, task: Task, cpu: CpuBackend) -> None:
-        self._task, self._cpu, self._algebra = task, cpu, Algebra(cpu)
+        self._task = task
+        self._cpu = cpu
+        self._algebra = Algebra(cpu)
         self.rounded = {name: task.plain.tensors[name] for name in task.changed}
         #: Of the exact model's inputs.
         self.importance: dict[str, Importance] = {}
@@ -80,7 +82,8 @@ class Quantizer:
 
     def without_data(self) -> None:
         """Rounds to the nearest, on scales that suit the task's importance matrix."""
-        known, names = self._task.imatrix or {}, list(filter(self._task.needs_rounding, self.rounded))
+        known = self._task.imatrix or {}
+        names = list(filter(self._task.needs_rounding, self.rounded))
         if lacking := [name for name in names if name not in known and block_of(name) is not None]:
             log.warning(
                 "The importance matrix has no entry for %d of the blocks' matrices (first: %s), "
@@ -95,9 +98,12 @@ class Quantizer:
         self, body: Body, own: Sequence[Batch], general: Sequence[Batch], on_progress: OnProgress | None
     ) -> None:
         """`body` is the exact model's. Only the user's `own` batches count in `importance`."""
-        batches, self._own_batches = [*own, *general], len(own)
-        stages, started = stages_of(body), time.monotonic()
-        exact, rounded = Stream(body, batches, self._cpu), Stream(body, batches, self._cpu)
+        batches = [*own, *general]
+        self._own_batches = len(own)
+        stages = stages_of(body)
+        started = time.monotonic()
+        exact = Stream(body, batches, self._cpu)
+        rounded = Stream(body, batches, self._cpu)
         head = body.head.weight.name
         for done, stage in enumerate(stages, 1):
             self._round_stage(stage, exact, rounded)
@@ -155,7 +161,9 @@ class Quantizer:
         """The matrices read the same input. One that is no mixture counts as a single expert."""
         matrices = [_Matrix(self._task, name, self._cpu) for name in names]
         for expert in range(matrices[0].experts):
-            moments, prior, rounder = moments_of(expert), self._task.prior(names[0], expert), None
+            moments = moments_of(expert)
+            prior = self._task.prior(names[0], expert)
+            rounder = None
             if moments and moments.tokens:
                 rounder = Rounder(moments.damped(prior), self._algebra)
             for matrix in matrices:
@@ -171,7 +179,9 @@ class _Matrix:
     """One tensor as it is being rounded, a range of rows at a time."""
 
     def __init__(self, task: Task, name: str, cpu: CpuBackend) -> None:
-        self.name, self._cpu, self._exact = name, cpu, task.exact.tensors[name]
+        self.name = name
+        self._cpu = cpu
+        self._exact = task.exact.tensors[name]
         if self._exact.companions:  # its bytes alone do not give its values
             self._exact = self._exact.as_type(DType.F32)
         *_, self._height, self._columns = shape = self._exact.shape
@@ -182,7 +192,8 @@ class _Matrix:
         self._blocks = np.empty((flat[0], byte_size(flat[1:], self._dtype)), np.uint8)
 
     def row_ranges(self, expert: int) -> Iterator[slice]:
-        first, step = expert * self._height, PANELS_AT_A_TIME * self._cpu.workers * PANEL_ROWS
+        first = expert * self._height
+        step = PANELS_AT_A_TIME * self._cpu.workers * PANEL_ROWS
         stop = first + self._height
         return (slice(start, min(start + step, stop)) for start in range(first, stop, step))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nbllm import host
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.errors import NbllmError
 from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile

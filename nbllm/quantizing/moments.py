@@ -9,7 +9,8 @@ from nbllm.errors import NotFiniteError
 from nbllm.quantizing.algebra import Algebra, zeros
 
 #: The damping is the first, plus the second times the layer's columns over the data's tokens.
-LEAST_DAMPING, DAMPING_PER_COLUMN = 0.01, 0.7
+LEAST_DAMPING = 0.01
+DAMPING_PER_COLUMN = 0.7
 
 
 class Moments:
@@ -17,7 +18,8 @@ class Moments:
 
     def __init__(self, algebra: Algebra, columns: int, targets: Mapping[str, int]) -> None:
         """`targets` has the rows of each matrix that aims at the exact model's outputs."""
-        self._algebra, self.tokens = algebra, 0
+        self._algebra = algebra
+        self.tokens = 0
         self._inputs = zeros(2 if targets else 1, columns, columns)
         self._targets = {name: zeros(2, rows, columns) for name, rows in targets.items()}
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbllm.backends.cpu.feedback import PANEL_ROWS, refine, round_in_order, substitute
+from nbllm.backends.cpu.quantizing import PANEL_ROWS, refine, round_in_order, substitute
 from nbllm.dtypes import Array, DType
 from nbllm.formats.grid import Grid
 from nbllm.quantizing.algebra import Algebra, as_panels, as_rows, zeros
@@ -29,7 +29,8 @@ class Rounder:
 
     def __init__(self, moments: Array, algebra: Algebra) -> None:
         """`moments` is H, damped."""
-        self._moments, self._cpu = moments, algebra.cpu
+        self._moments = moments
+        self._cpu = algebra.cpu
         #: The largest inputs go first, while the most columns are left to make up for them.
         self._order = np.argsort(-moments.diagonal(), kind="stable").astype(np.int32)
         self._places = np.argsort(self._order)
@@ -53,7 +54,8 @@ class Rounder:
         Each argument is missedᵀ·X on one half of the data, where `missed` is what the outputs lack. What the
         halves disagree on is noise, and each row's change shrinks by that share (James and Stein).
         """
-        total, difference = self._whitened(first + second), self._whitened(first - second)
+        total = self._whitened(first + second)
+        difference = self._whitened(first - second)
         signal, noise = (np.square(each).sum(axis=1, keepdims=True) for each in (total, difference))
         trusted = np.maximum(0, signal - noise) / np.maximum(signal, np.finfo(np.float32).tiny)
         panels = np.ascontiguousarray(total[:, ::-1] * (trusted / self._pivots))
@@ -64,10 +66,12 @@ class Rounder:
         """The grid, and each value's level on it."""
         importance = np.square(self._pivots[self._places, 0])
         grid = Grid.searched(values, dtype, importance / importance.mean(), self._cpu)
-        layout, wanted = grid.layout, as_panels(values)
+        layout = grid.layout
+        wanted = as_panels(values)
         parts = grid.scales, grid.units, grid.offsets, grid.offset_units
         scales, units, offsets, offset_units = map(as_panels, parts)
-        levels, errors = zeros(*wanted.shape), zeros(*wanted.shape)
+        levels = zeros(*wanted.shape)
+        errors = zeros(*wanted.shape)
         bounds = *layout.levels, layout.is_uneven
         arguments = levels, errors, wanted, scales, offsets, self._feedback, self._order
         self._cpu.run([round_in_order.bind(*arguments, *bounds)])

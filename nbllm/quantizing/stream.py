@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array, element_of
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
@@ -20,8 +20,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS
-from nbllm.runtime.backend import aligned
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU, aligned
 from nbllm.text.batches import Batch
 
 #: A batch's tensors.
@@ -39,7 +38,8 @@ class Stage:
 
 def stages_of(body: Body) -> list[Stage]:
     """The stages end where a matrix reads a new input, since that must be known before it is rounded."""
-    nodes, cuts = body.graph.nodes, [(list[Node](), list[Node]())]
+    nodes = body.graph.nodes
+    cuts = [(list[Node](), list[Node]())]
     for node in nodes:
         held, products = cuts[-1]
         if isinstance(node.op, Linear | ExpertLinear) and node.inputs[1].name in body.weights.model.tensors:
@@ -47,7 +47,8 @@ def stages_of(body: Body) -> list[Stage]:
                 cuts.append(([], []))
             cuts[-1][1].append(node)
         cuts[-1][0].append(node)
-    stages, wanted = [], {body.hidden}
+    stages = []
+    wanted = {body.hidden}
     for held, products in reversed(cuts):
         stages.append(Stage(held, products, wanted))
         wanted = (wanted | {x.root for node in held for x in node.inputs}) - {
@@ -82,7 +83,8 @@ class Stream:
     """Every batch's values between two stages."""
 
     def __init__(self, body: Body, batches: Sequence[Batch], cpu: CpuBackend) -> None:
-        self._cpu, self._scratch = cpu, CPU.allocate(0)
+        self._cpu = cpu
+        self._scratch = CPU.allocate(0)
         self._extents = [_Exactly(batch.length, batch.count) for batch in batches]
         self.values: list[Values] = []
         for batch, extent in zip(batches, self._extents, strict=True):

@@ -38,7 +38,8 @@ class _FreeList:
         return start
 
     def give_back(self, start: int, size: int) -> None:
-        stop, at = start + size, bisect.bisect(self._holes, (start, start))
+        stop = start + size
+        at = bisect.bisect(self._holes, (start, start))
         if at < len(self._holes) and self._holes[at][0] == stop:
             stop = self._holes.pop(at)[1]
         if at > 0 and self._holes[at - 1][1] == start:

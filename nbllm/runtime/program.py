@@ -10,8 +10,7 @@ from nbllm.dtypes import Array
 from nbllm.graph.extent import WHOLE, Extent, follows_batch
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
-from nbllm.runtime.backend import Backend, DeviceArray, Launch, aligned
-from nbllm.runtime.buffers import CPU_MAPPED
+from nbllm.runtime.backend import CPU_MAPPED, Backend, DeviceArray, Launch, aligned
 from nbllm.runtime.planner import MemoryPlan
 from nbllm.runtime.scheduler import Split
 
@@ -32,7 +31,8 @@ class Timing:
         def run() -> None:
             start = time.perf_counter()
             self.backend.run([launch])  # which waits for a card
-            self.calls, self.seconds = self.calls + 1, self.seconds + time.perf_counter() - start
+            self.calls = self.calls + 1
+            self.seconds = self.seconds + time.perf_counter() - start
 
         return run
 
@@ -40,7 +40,8 @@ class Timing:
 class Program:
     def __init__(self, plan: MemoryPlan, timings: list[Timing] | None = None) -> None:
         """If `timings` is given, every node gets an entry there."""
-        self.plan, self._timings = plan, timings
+        self.plan = plan
+        self._timings = timings
         self._homes = plan.schedule.homes
         self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
@@ -94,7 +95,8 @@ class Program:
         return [(split.backend, self._bind(split, arrays, extent)) for split in splits]
 
     def _bind(self, split: Split, arrays: dict[Tensor, DeviceArray], extent: Extent) -> Sequence[Launch]:
-        backend, launches = split.backend, []
+        backend = split.backend
+        launches = []
         nodes = list(map(extent.node, split.nodes))
         for planned, node, scratch in zip(split.nodes, nodes, self._scratch(backend, nodes), strict=True):
             own = [arrays[each.base][each.index] if each.base else arrays[each] for each in planned.tensors]

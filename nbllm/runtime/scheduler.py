@@ -16,10 +16,9 @@ from nbllm.graph import ops
 from nbllm.graph.extent import ScoredRows
 from nbllm.graph.fusing import fuse
 from nbllm.graph.graph import Graph, Node
-from nbllm.graph.narrowing import narrow_activations
+from nbllm.graph.passes import narrow_activations
 from nbllm.graph.tensor import Role, Tensor
-from nbllm.runtime.backend import Backend, BufferType
-from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.backend import CPU, CPU_MAPPED, Backend, BufferType
 
 
 @dataclass
@@ -156,7 +155,9 @@ class _Router:
     """
 
     def __init__(self, placement: Placement, homes: dict[Tensor, BufferType]) -> None:
-        self._placement, self._homes, self._host = placement, homes, placement.backends[0]
+        self._placement = placement
+        self._homes = homes
+        self._host = placement.backends[0]
         self._current: dict[Tensor, list[Tensor]] = {}
         self._splits: list[Split] = []
 

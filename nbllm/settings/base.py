@@ -6,12 +6,50 @@ text, or from all its texts if it repeats. Its value is a call of `option`, with
 
 import enum
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, BinaryIO, TextIO, TypeAlias, get_args, get_origin
 
 from nbllm.errors import SettingError
-from nbllm.settings.rules import Rule
+
+# The ranges that options have.
+
+
+@dataclass(frozen=True)
+class Rule:
+    #: It completes "must be …".
+    text: str
+    holds: Callable[[Any], bool]
+    choices: Collection[str] = ()
+
+
+#: More than any job can use, and little enough for 64-bit integers.
+MOST = 10**12
+
+
+def count(least: int = 1, most: int = MOST) -> Rule:
+    def holds(value: Any) -> bool:
+        return value is None or (hasattr(value, "__index__") and least <= value <= most)
+
+    return Rule(f"a whole number from {least:,} to {most:,}", holds)
+
+
+def one_of(choices: Collection[str]) -> Rule:
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices, choices)
+
+
+def compiled(setting: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise SettingError(setting, f"has the invalid pattern {pattern!r}: {error}") from None
+
+
+SEED = Rule("a whole number from 0 to 2^256", count(0, 2**256).holds)
+SHARE = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
+Count: TypeAlias = Annotated[int | None, count()]
+
 
 PathLike: TypeAlias = str | os.PathLike[str]
 #: The path of a file or a folder, or an open stream such as `io.StringIO`.
@@ -96,7 +134,8 @@ def _is_given(value: object) -> bool:
 class Settings:
     def __post_init__(self) -> None:
         for name, declared in options_of(type(self)).items():
-            value, default = getattr(self, name), getattr(type(self), name, {})
+            value = getattr(self, name)
+            default = getattr(type(self), name, {})
             if declared.repeats and default == () and isinstance(value, str | os.PathLike):
                 object.__setattr__(self, name, (value,))  # one value, not a list of letters
             if declared.rule and value is not default:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
-from nbllm.settings.base import CHANGEABLE, FILE, Settings, option
-from nbllm.settings.rules import Rule, compiled, count
+from nbllm.settings.base import CHANGEABLE, FILE, Rule, Settings, compiled, count, option
 
 #: A name, "regex:PATTERN", "FILE.py:FUNCTION", or such a function itself.
 Check: TypeAlias = str | Callable[..., Any]

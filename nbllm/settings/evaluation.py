@@ -7,9 +7,20 @@ from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import FILE, Adapters, File, PathLike, Settings, option
+from nbllm.settings.base import (
+    FILE,
+    SEED,
+    SHARE,
+    Adapters,
+    File,
+    PathLike,
+    Rule,
+    Settings,
+    count,
+    one_of,
+    option,
+)
 from nbllm.settings.checks import CheckSettings, checking_option
-from nbllm.settings.rules import SEED, SHARE, Rule, count, one_of
 from nbllm.settings.running import (
     FIELD,
     BatchSettings,

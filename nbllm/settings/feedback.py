@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
-from nbllm.settings.base import FILE, option
+from nbllm.settings.base import FILE, Count, Rule, count, option
 from nbllm.settings.checks import CHECK, Check, CheckSettings, file_of, require_valid_pattern
-from nbllm.settings.rules import Count, Rule, count
 
 #: A check, a check with its weight, or the text CHECK:WEIGHT.
 Reward: TypeAlias = Check | tuple[Check, float]
@@ -19,7 +18,8 @@ RATE_SHARES = {"dpo": 0.1, "orpo": 0.3, "kto": 0.1, "grpo": 0.2}
 FULL_RATE_SHARES = {"dpo": 0.1, "orpo": 1.0, "kto": 0.1, "grpo": 1.0}
 DEFAULT_BETA = 0.1
 #: In a step.
-DEFAULT_PAIRS, DEFAULT_PROMPTS = 8, 4
+DEFAULT_PAIRS = 8
+DEFAULT_PROMPTS = 4
 
 
 def _weighted(reward: Any) -> tuple[Any, Any]:

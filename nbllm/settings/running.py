@@ -8,8 +8,21 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import CHANGEABLE, FILE, FIXED, PER_MACHINE, DataSource, File, Settings, option
-from nbllm.settings.rules import MOST, Rule, compiled, count, one_of
+from nbllm.settings.base import (
+    CHANGEABLE,
+    FILE,
+    FIXED,
+    MOST,
+    PER_MACHINE,
+    DataSource,
+    File,
+    Rule,
+    Settings,
+    compiled,
+    count,
+    one_of,
+    option,
+)
 from nbllm.units import LARGEST_SIZE, parse_size
 
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
@@ -20,7 +33,8 @@ MATMULS = ("auto", "f32", "bf16", "int8")
 #: What becomes of a pair of replies: it is refused, or its chosen reply alone is read. Or else every record
 #: must be a pair, or a pair or a labelled reply.
 Preferences: TypeAlias = Literal["refused", "chosen", "pairs", "labels"]
-DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT = 512, 4096
+DEFAULT_CONTEXT = 512
+LONGEST_DEFAULT_CONTEXT = 4096
 
 
 def encodings_by_file(text: str | None) -> dict[str, str]:

@@ -5,8 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
-from nbllm.settings.base import CHANGEABLE, File, option
-from nbllm.settings.rules import MOST, Count, Rule, count
+from nbllm.settings.base import CHANGEABLE, MOST, Count, File, Rule, count, option
 from nbllm.settings.running import BatchSettings, judging_option, machine_option
 from nbllm.units import parse_duration
 

@@ -8,9 +8,23 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import CHANGEABLE, FILE, FIXED, DataSource, File, option, options_of
+from nbllm.settings.base import (
+    CHANGEABLE,
+    FILE,
+    FIXED,
+    SEED,
+    SHARE,
+    Count,
+    DataSource,
+    File,
+    Rule,
+    compiled,
+    count,
+    one_of,
+    option,
+    options_of,
+)
 from nbllm.settings.feedback import DEFAULT_BETA, FULL_RATE_SHARES, RATE_SHARES, FeedbackSettings
-from nbllm.settings.rules import SEED, SHARE, Count, Rule, compiled, count, one_of
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
@@ -42,18 +56,21 @@ OBJECTIVES = {
 LINE_SEARCHES = ("armijo", "wolfe", "strong-wolfe")
 SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
-DEFAULT_EPOCHS, DEFAULT_ITERATIONS = 2, 100
+DEFAULT_EPOCHS = 2
+DEFAULT_ITERATIONS = 100
 DEFAULT_LORA_RANK = 16
 DEFAULT_REPLAY = 0.1
 #: For a width of 4,096 or more, and for the narrowest models.
-WIDE_LORA_RATE, MOST_LORA_RATE = 2e-4, 2e-3
+WIDE_LORA_RATE = 2e-4
+MOST_LORA_RATE = 2e-3
 #: For the weights themselves. Adafactor's is a share of each tensor's size.
 FULL_RATE = 2e-5
 ADAFACTOR_RATE = 3e-4
 #: The shares of a run over which the rate rises.
 LORA_WARMUP = 0.03
 FULL_WARMUP = 0.1
-DEFAULT_OUTPUT, DEFAULT_ADAPTER = "finetuned-model.gguf", "finetuned-lora.gguf"
+DEFAULT_OUTPUT = "finetuned-model.gguf"
+DEFAULT_ADAPTER = "finetuned-lora.gguf"
 
 
 def _parse_rate(text: str) -> float | str:
@@ -332,7 +349,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
             raise SettingError("schedule", "is exponential, which needs a minimum rate to fall to")
 
     def _is_given(self, name: str) -> bool:
-        value, default = getattr(self, name), getattr(type(self), name)
+        value = getattr(self, name)
+        default = getattr(type(self), name)
         return bool(len(value)) if default == () else bool(value != default)
 
     def _refuse_what_the_objective_cannot_use(self) -> None:

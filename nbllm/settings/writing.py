@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 from nbllm.errors import SettingError
-from nbllm.settings.base import DataSource, File, PathLike, Settings, option, options_of
-from nbllm.settings.rules import SEED, Count, count, one_of
+from nbllm.settings.base import (
+    SEED,
+    Count,
+    DataSource,
+    File,
+    PathLike,
+    Settings,
+    count,
+    one_of,
+    option,
+    options_of,
+)
 from nbllm.settings.running import BatchSettings, HeldOutSettings, ModelSettings, data_option
 from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option
 

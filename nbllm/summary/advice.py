@@ -66,13 +66,16 @@ def after_the_best(inputs: Inputs, history: History) -> tuple[bool, list[str]]:
 
 def _late_fall(history: History) -> float:
     """Of the held-out loss since about the middle. Without a score there, the training loss stands in."""
-    scores, steps = history.judged.losses, history.steps
+    scores = history.judged.losses
+    steps = history.steps
     if middles := [step for step in scores if 0.3 * steps <= step <= 0.7 * steps]:
         return scores[min(middles, key=lambda step: abs(2 * step - steps))] - scores[steps]
-    losses, count = list(history.by_step("loss").values()), steps // 4
+    losses = list(history.by_step("loss").values())
+    count = steps // 4
     if count < 3:
         return 0.0
-    middle, last = losses[(steps - count) // 2 :][:count], losses[-count:]
+    middle = losses[(steps - count) // 2 :][:count]
+    last = losses[-count:]
     noise = math.sqrt((statistics.variance(middle) + statistics.variance(last)) / count)
     fall = statistics.fmean(middle) - statistics.fmean(last)
     return fall if fall > 2 * noise else 0.0
@@ -91,7 +94,8 @@ def still_improving(
         or _late_fall(history) < LATE_FALL * min(whole_fall, change.loss)
     ):
         return False, []
-    usual, epochs = usual_rate(inputs), history.steps / inputs.data.steps_per_epoch
+    usual = usual_rate(inputs)
+    epochs = history.steps / inputs.data.steps_per_epoch
     finding = "its held-out loss was still falling at the end"
     if rate <= usual / 3 and inputs.settings.learning_rate != "auto":
         return True, [f"The model is undertrained: {finding}. Try -lr {usual:.2g}, or -lr auto."]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import Scorer, TokenLosses
@@ -33,7 +33,9 @@ class Pass(NamedTuple):
 class BeforeAndAfter:
     def __init__(self, inputs: Inputs, history: History, result: Path, rows: int) -> None:
         """`rows` is the run's micro-batch. No file is opened until its model is needed."""
-        self._inputs, self._history, self._result = inputs, history, result
+        self._inputs = inputs
+        self._history = history
+        self._result = result
         self.settings = replace(
             inputs.settings, max_memory=SoftLimit.of(inputs.settings), micro_batch_size=rows
         )
@@ -54,7 +56,8 @@ class BeforeAndAfter:
 
     @property
     def after(self) -> Candidate:
-        base, result = self._inputs.model, self._result
+        base = self._inputs.model
+        result = self._result
         if self._inputs.weights.tuning.adapters and not self._is_merged:
             return Candidate(str(result), base, Tuning(open_adapters(base, result)))
         return Candidate(str(result), read_back(result, base), Tuning())
@@ -64,7 +67,8 @@ class BeforeAndAfter:
 
     def passes(self, phase: Phase, on_progress: OnProgress | None) -> tuple[Pass, Pass] | None:
         """Of the model as it was given and of the file as it was written. None if there is no such data."""
-        inputs, history = self._inputs, self._history
+        inputs = self._inputs
+        history = self._history
         if not history.tracks[phase].losses or phase not in inputs.data.scored:
             return None
         if phase not in self._passes:

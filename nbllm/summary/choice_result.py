@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.datasets.tasks import Task
+from nbllm.datasets.read.tasks import Task
 from nbllm.dtypes import Array
 from nbllm.evaluation.intervals import Interval, Verdict, paired_difference, wilson_interval
 from nbllm.evaluation.scoring import Scored
@@ -39,7 +39,8 @@ class ChoiceResult(Accuracy):
 
 def _accuracy(name: str, tasks: Sequence[Task], scored: Scored, last_wins: bool) -> tuple[Accuracy, Array]:
     """Also whether each task's choice was right."""
-    by_choice, ends = scored.by_unit, np.cumsum([len(task.choices) for task in tasks])
+    by_choice = scored.by_unit
+    ends = np.cumsum([len(task.choices) for task in tasks])
     means = np.split(np.divide(by_choice.sums, by_choice.counts), ends[:-1])
     chosen = [int(np.flatnonzero(each == each.min())[-last_wins]) for each in means]
     hits = np.array([choice in task.right for choice, task in zip(chosen, tasks, strict=True)], int)

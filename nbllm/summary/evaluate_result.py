@@ -78,7 +78,8 @@ def _compared(each: Answered, reference: Answered) -> ComparedScore:
 
 def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> EvaluateResult:
     """The first is the reference. The gate applies to the compared models, or else to that."""
-    reference, comparisons = answered[0].summary(), [_compared(each, answered[0]) for each in answered[1:]]
+    reference = answered[0].summary()
+    comparisons = [_compared(each, answered[0]) for each in answered[1:]]
     last = answered[-1].answers
     gated: Sequence[ModelScore] = comparisons if comparisons else (reference,)
     return EvaluateResult(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, Interval, Verdict
 from nbllm.progress import OnProgress
@@ -58,7 +58,10 @@ class HeldOutFeedback(ABC):
     def __init__(
         self, inputs: Inputs, models: BeforeAndAfter, history: History, on_progress: OnProgress | None
     ) -> None:
-        self._inputs, self._models, self._history, self._on_progress = inputs, models, history, on_progress
+        self._inputs = inputs
+        self._models = models
+        self._history = history
+        self._on_progress = on_progress
         #: --max-time may have left room for only these.
         self._windows = inputs.data.held_out.first(history.judged.windows)
 
@@ -84,7 +87,8 @@ class HeldOutFeedback(ABC):
     def kept(
         self, result: MergedModel, unrounded: Candidate, written: Candidate, way_out: str
     ) -> MergedModel:
-        gain, left = self.gain(unrounded), self.gain(written)
+        gain = self.gain(unrounded)
+        left = self.gain(written)
         if gain is None or left is None:
             return replace(result, findings=(NOTHING_HELD_OUT,))
         figures = self.compared(unrounded, written)

@@ -6,7 +6,7 @@ from nbllm import host
 from nbllm.evaluation.intervals import Change, DivergenceChange, Verdict
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 from nbllm.summary.feedback import Preferences, Reward
 from nbllm.summary.merged_model import KeptAnswers, MergedModel
 from nbllm.summary.one_file import one_file_bytes
@@ -92,7 +92,8 @@ def result_of(
     judgement: Judgement,
     one_file: MergedModel | None,
 ) -> FinetuneResult:
-    change, findings = judgement.held_out, judgement.findings
+    change = judgement.held_out
+    findings = judgement.findings
     is_finished = one_file is not None or outputs.unrounded is None
     if one_file:
         size = describe_size(one_file.size_bytes, one_file.tensor_types)

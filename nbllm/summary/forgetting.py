@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.preparation import model_length
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.preparation import model_length
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.intervals import LEAST_UNITS, Change
 from nbllm.evaluation.scoring import Scorer
-from nbllm.generation.answering import write_replies
-from nbllm.generation.general import Exchanges, general_prompts
+from nbllm.inference.answering import write_replies
+from nbllm.inference.general import Exchanges, general_prompts
 from nbllm.progress import OnProgress
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_REPLAY
@@ -35,7 +35,8 @@ FORGOTTEN_RATIO = 1.5
 #: A reply in which fewer than this share of the tokens differ is stuck in a loop.
 LOOPING_SHARE = 1 / 3
 #: The time of a pass that writes a token, and of a token that is only read, in tokens of training.
-WRITING_COST, READING_COST = 12, 0.7
+WRITING_COST = 12
+READING_COST = 0.7
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def check_forgetting(
 ) -> Forgetting | None:
     if not inputs.checks_forgetting:
         return None
-    tokenizer, served = inputs.tokenizer, inputs.chat.applied_to(inputs.model)
+    tokenizer = inputs.tokenizer
+    served = inputs.chat.applied_to(inputs.model)
     try:
         prompts = general_prompts("check", served, tokenizer, inputs.settings, inputs.today)
     except RecordError as error:
@@ -94,7 +96,8 @@ def check_forgetting(
             "The check for forgetting is skipped, as it would take too long or not fit the model's context."
         )
         return None
-    texts, asked = list(prompts), list(prompts.values())
+    texts = list(prompts)
+    asked = list(prompts.values())
     replies = write_replies(models.before, asked, REPLY_TOKENS, tokenizer, models.settings)
     exchanges = Exchanges(list(zip(asked, replies, strict=True)))
     context = max(inputs.data.context, int(exchanges.sequences["tokens"].max()))

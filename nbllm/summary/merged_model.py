@@ -13,10 +13,9 @@ from nbllm.evaluation.scoring import Scored
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.file_types import file_type_of
 from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.keeping_types import RoundingLoss
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.output import check_space
-from nbllm.formats.replacing import settle
-from nbllm.formats.rounding_loss import RoundingLoss
+from nbllm.formats.output import check_space, settle
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.loading import read_back
 from nbllm.models.weights import Tuning
@@ -104,7 +103,8 @@ def _with_held_out(
 ) -> MergedModel:
     """The passes are the base's, the unrounded model's and the file's."""
     base, unrounded, written = (each.score for each in passes)
-    answers, gain = _kept_answers(data, passes), base.loss - unrounded.loss
+    answers = _kept_answers(data, passes)
+    gain = base.loss - unrounded.loss
     kept = (base.loss - written.loss) / gain if gain > 0 else None
     figures = (
         f"The perplexity is {written.perplexity:.5g}, against {unrounded.perplexity:.5g} before rounding "
@@ -150,9 +150,11 @@ def write_merged(
     settings: RoundingSettings,
     on_progress: OnProgress | None,
 ) -> MergedModel:
-    base, model = merging.base, merging.plain
+    base = merging.base
+    model = merging.plain
     exact = replace(base, tensors=base.tensors | dict(merging.tuned))
-    task, file = Task(exact, model), RoundedFile(data)
+    task = Task(exact, model)
+    file = RoundedFile(data)
     check_space(output, model.nbytes)
     if settings.steps or (data and any(map(task.needs_rounding, exact.tensors))):
         writer = base if base.is_quantized else model  # a tuned model may have forgotten how to answer
@@ -161,7 +163,8 @@ def write_merged(
         file = write_rounded(rounding, data, output, settings, on_progress)
     else:
         write_gguf(model, output)
-    data, general = file.data, file.general
+    data = file.data
+    general = file.general
     file_type = file_type_of(base) if merging.file_type == SAME else merging.file_type
     written = describe_written(output, file_type, model.tensors)
     on_disk = read_back(output, base)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from nbllm.evaluation.checks import Answer, field_scores, is_structured
 
 #: So many are in a result and in the terminal, and so many of each group in a report.
-FEW, MOST_IN_A_GROUP = 3, 20
+FEW = 3
+MOST_IN_A_GROUP = 20
 LONGEST_LABEL = 60
 
 

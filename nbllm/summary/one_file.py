@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 
 def one_file_bytes(inputs: Inputs, outputs: Outputs, plan: Plan[Step]) -> int:
     """The memory of the process while it rounds. It is 0 if the run ends with no rounding."""
-    base, data = inputs.model, inputs.rounding_data
+    base = inputs.model
+    data = inputs.rounding_data
     if outputs.merged and base.is_quantized:
         file_bytes = base.nbytes
     elif outputs.unrounded and outputs.out_type:
@@ -84,10 +85,8 @@ def _write(
         def check(result: MergedModel, on_disk: ModelFile) -> MergedModel:
             return feedback.kept(result, unrounded, Candidate(str(output), on_disk, Tuning()), way_out)
 
-        data, merging = (
-            replace(data, windows=feedback.rounding_windows(unrounded)),
-            replace(merging, check=check),
-        )
+        data = replace(data, windows=feedback.rounding_windows(unrounded))
+        merging = replace(merging, check=check)
     elif data.held_out:  # --max-time may have left some of it unscored
         data = replace(data, held_out=models.windows("held-out"))
     run = models.settings

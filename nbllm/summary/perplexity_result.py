@@ -62,7 +62,8 @@ class PerplexityResult(Figures):
 
 
 def _figures(texts: Texts, scored: Scored, chosen: Array | slice) -> Figures:
-    score, size = Score.of(scored.losses[chosen], scored.hits[chosen]), int(texts.byte_counts[chosen].sum())
+    score = Score.of(scored.losses[chosen], scored.hits[chosen])
+    size = int(texts.byte_counts[chosen].sum())
     return Figures(
         perplexity=score.perplexity,
         stderr=min(score.perplexity * score.stderr, sys.float_info.max),
@@ -106,7 +107,8 @@ def result_of(
     compared: list[Comparison],
     settings: PerplexitySettings,
 ) -> PerplexityResult:
-    total, ends = _figures(texts, scored, slice(None)), np.cumsum(texts.windows.targets)
+    total = _figures(texts, scored, slice(None))
+    ends = np.cumsum(texts.windows.targets)
     against_base = compared[0] if settings.kl_divergence else None
     return PerplexityResult(
         **vars(total),

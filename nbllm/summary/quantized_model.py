@@ -39,9 +39,12 @@ def _finding(place: str, ours: float, plain: float) -> str:
 
 def _measured(written: WrittenModel, task: Task, file: RoundedFile, threads: int) -> QuantizedModel:
     log.info("Checking %s.", written.output)
-    data, general, cpu = file.data, file.general, CpuBackend(threads)
+    data = file.data
+    general = file.general
+    cpu = CpuBackend(threads)
     models = [task.exact, read_back(Path(written.output), task.exact), task.plain]
-    result, findings = QuantizedModel(**vars(written), distillation=file.distilled), file.findings
+    result = QuantizedModel(**vars(written), distillation=file.distilled)
+    findings = file.findings
     if data and data.held_out:
         original, *others = score_against_first(models, data.held_out, data.context, cpu)
         ours, nearest = map(mean_divergence, others)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import Change, UnitLosses, Verdict, wilson_interval
@@ -63,9 +63,12 @@ class HeldOutPairs(HeldOutFeedback):
             return MainVerdict([NOTHING_TO_JUDGE])
         if not len(self._pairs):
             return MainVerdict(["Verdict: unclear. The held-out rows all have one label. Raise -val-split."])
-        before, after = self._models.before, self._models.after
-        margins, count = self._margins(after), len(self._pairs)
-        accuracy, accuracy_before = ranked_share(margins), ranked_share(self._margins(before))
+        before = self._models.before
+        after = self._models.after
+        margins = self._margins(after)
+        count = len(self._pairs)
+        accuracy = ranked_share(margins)
+        accuracy_before = ranked_share(self._margins(before))
         low, high = wilson_interval(accuracy * count, count)
         verdict: Verdict = (
             "better" if low > accuracy_before else "worse" if high < accuracy_before else "unclear"
@@ -110,7 +113,9 @@ class HeldOutPairs(HeldOutFeedback):
 
     def rounding_windows(self, tuned: Candidate) -> Windows:
         """Both sides of the pairs, as the file must go on telling them apart."""
-        data, bos, seed = self._data, self._inputs.tokenizer.bos, self._inputs.settings.seed
+        data = self._data
+        bos = self._inputs.tokenizer.bos
+        seed = self._inputs.settings.seed
         return Windows.packed(
             data.training.tokens, data.training_sequences, bos, data.context, data.context, seed
         )
@@ -121,5 +126,6 @@ class HeldOutPairs(HeldOutFeedback):
         return float(np.mean(self._margins(model) - self._margins(self._models.before)))
 
     def compared(self, unrounded: Candidate, written: Candidate) -> str:
-        ours, theirs = ranked_share(self._margins(written)), ranked_share(self._margins(unrounded))
+        ours = ranked_share(self._margins(written))
+        theirs = ranked_share(self._margins(unrounded))
         return f"{written.name} ranks {ours:.1%} of the pairs rightly, against {theirs:.1%} before rounding."

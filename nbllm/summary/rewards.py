@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbllm.datasets.questions import Question
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.intervals import LEAST_UNITS, mean_score, paired_difference
-from nbllm.generation.answering import write_replies
-from nbllm.generation.general import Exchanges
-from nbllm.generation.sampling import Chooser, PolicySampler
+from nbllm.inference.answering import write_replies
+from nbllm.inference.general import Exchanges
+from nbllm.inference.sampling import Chooser, PolicySampler
 from nbllm.summary.feedback import NOTHING_TO_JUDGE, UNCLEAR, HeldOutFeedback, MainVerdict, Reward
 from nbllm.summary.mistakes import FEW, spread_out
 from nbllm.training.feedback_data import RewardData
@@ -50,14 +50,16 @@ class HeldOutRewards(HeldOutFeedback):
     def _written(
         self, model: Candidate, questions: Sequence[Question], samplers: Sequence[Chooser] | None = None
     ) -> list[list[int]]:
-        data, prompts = self._data, [question.prompt for question in questions]
+        data = self._data
+        prompts = [question.prompt for question in questions]
         settings = self._models.settings
         return write_replies(
             model, prompts, data.limit, data.tokenizer, settings, samplers, self._on_progress
         )
 
     def _samplers(self, count: int) -> list[PolicySampler]:
-        seed, banned = self._inputs.settings.seed, self._data.tokenizer.suppressed_ids
+        seed = self._inputs.settings.seed
+        banned = self._data.tokenizer.suppressed_ids
         return [PolicySampler([seed, number], banned) for number in range(count)]
 
     def _rewards_of(self, questions: Sequence[Question], replies: Sequence[list[int]]) -> list[float]:
@@ -74,11 +76,10 @@ class HeldOutRewards(HeldOutFeedback):
         remarks = [NOTHING_TO_LEARN.format(equal)] if equal >= NEARLY_ALL else []
         if not self._windows:
             return MainVerdict([NOTHING_TO_JUDGE, *remarks])
-        before, after = self._rewards(self._models.before), self._rewards(self._models.after)
-        (mean, interval), (_, difference_interval, verdict) = (
-            mean_score(after),
-            paired_difference(before, after),
-        )
+        before = self._rewards(self._models.before)
+        after = self._rewards(self._models.after)
+        mean, interval = mean_score(after)
+        _, difference_interval, verdict = paired_difference(before, after)
         reward = Reward(
             before=statistics.fmean(before),
             after=mean,
@@ -99,7 +100,8 @@ class HeldOutRewards(HeldOutFeedback):
 
     def sampled_groups(self) -> list[SampledGroup]:
         """They are sampled as in training, for held-out prompts if there are any."""
-        data, groups = self._data, []
+        data = self._data
+        groups = []
         questions = data.held_out_questions or data.questions
         asked = [
             questions[at] for at in spread_out(range(len(questions)), FEW) for _ in range(SHOWN_ROLLOUTS)
@@ -129,5 +131,6 @@ class HeldOutRewards(HeldOutFeedback):
         return statistics.fmean(self._rewards(model)) - statistics.fmean(self._rewards(self._models.before))
 
     def compared(self, unrounded: Candidate, written: Candidate) -> str:
-        ours, theirs = statistics.fmean(self._rewards(written)), statistics.fmean(self._rewards(unrounded))
+        ours = statistics.fmean(self._rewards(written))
+        theirs = statistics.fmean(self._rewards(unrounded))
         return f"{written.name} earns a held-out reward of {ours:.3g}, against {theirs:.3g} before rounding."

@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.checks import Answer, is_structured, scoring_for, token_limit
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
-from nbllm.generation.answering import ask
+from nbllm.inference.answering import ask
 from nbllm.progress import OnProgress
 from nbllm.settings.checks import name_of
 from nbllm.summary.before_and_after import BeforeAndAfter
@@ -16,7 +16,8 @@ from nbllm.summary.mistakes import FEW, Group, grouped, spread_out
 from nbllm.training.inputs import Inputs
 
 #: A longer reply can be put in too many ways to be matched, unless it is JSON or the model shows otherwise.
-SHORT_REPLY_TOKENS, MATCHABLE_SHARE = 16, 0.1
+SHORT_REPLY_TOKENS = 16
+MATCHABLE_SHARE = 0.1
 #: Writing out a wrong answer takes time, so a report has about so many tokens of them.
 REPORTED_TOKENS = 2000
 
@@ -55,14 +56,13 @@ def check_replies(
     inputs: Inputs, models: BeforeAndAfter, on_progress: OnProgress | None
 ) -> CheckedReplies | None:
     """The exact check is read off the held-out scores, and only some wrong replies are written out."""
-    settings, passes = inputs.settings, models.passes("held-out", on_progress)
+    settings = inputs.settings
+    passes = models.passes("held-out", on_progress)
     questions = inputs.replies.among(models.windows("held-out")) if passes else []
     if not (passes and questions):
         return None
-    scoring, limit = (
-        scoring_for(settings.check, questions),
-        token_limit(settings.check, questions, settings.max_tokens),
-    )
+    scoring = scoring_for(settings.check, questions)
+    limit = token_limit(settings.check, questions, settings.max_tokens)
 
     def answers_of(model: Candidate, chosen: Sequence[Question]) -> list[Answer]:
         return ask(model, chosen, inputs.tokenizer, scoring, limit, models.settings, on_progress)[0]
@@ -80,7 +80,8 @@ def check_replies(
         answers = answers_of(models.after, questions)
         after = [answer.score for answer in answers]
     wrong = [answer for answer in answers if answer.score < 1]
-    (share, interval), (_, difference_interval, verdict) = mean_score(after), paired_difference(before, after)
+    share, interval = mean_score(after)
+    _, difference_interval, verdict = paired_difference(before, after)
     summary = RightAnswers(
         check=name_of(settings.check),
         exact_before=statistics.fmean(before),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbllm import host
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
@@ -61,7 +61,8 @@ def write_rounded(
     settings: RoundingSettings,
     on_progress: OnProgress | None,
 ) -> RoundedFile:
-    task, started = rounding.task, rounding.started or time.monotonic()
+    task = rounding.task
+    started = rounding.started or time.monotonic()
     distillation = Distillation(task, rounding.teacher, data, output, settings) if settings.steps else None
     require_roundable(task)
     general = general_text(rounding.writer, data, settings)

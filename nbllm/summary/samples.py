@@ -4,17 +4,18 @@ import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nbllm.datasets.preparation import model_length
-from nbllm.datasets.questions import Question
-from nbllm.generation.answering import write_replies
-from nbllm.generation.prompts import as_chat, prompt_tokens, turns_for
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.preparation import model_length
+from nbllm.inference.answering import write_replies
+from nbllm.inference.prompts import as_chat, prompt_tokens, turns_for
 from nbllm.summary.before_and_after import BeforeAndAfter
 from nbllm.summary.mistakes import FEW, spread_out
 from nbllm.training.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
-PROMPT_TOKENS, WRITTEN_TOKENS = 24, 48
+PROMPT_TOKENS = 24
+WRITTEN_TOKENS = 48
 
 
 class SamplePrompt(NamedTuple):
@@ -40,7 +41,9 @@ def _own_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
 
 def _given_prompts(inputs: Inputs) -> Iterator[SamplePrompt]:
     """If the data has prompts and replies, so do these, through the same template."""
-    settings, table, model = inputs.settings, inputs.data.training.table, inputs.chat.applied_to(inputs.model)
+    settings = inputs.settings
+    table = inputs.data.training.table
+    model = inputs.chat.applied_to(inputs.model)
     has_replies = bool((table["targets"] < table["inputs"]).any())
     for text in settings.report_prompts:
         turns = turns_for(text, settings.system_prompt)
@@ -58,7 +61,8 @@ def sample_prompts(inputs: Inputs) -> list[SamplePrompt]:
 def samples(inputs: Inputs, models: BeforeAndAfter, prompts: list[SamplePrompt]) -> list[list[str | None]]:
     """Each has the prompt, any expected reply, and what was written before and after."""
     log.info("Writing samples for %s.", inputs.settings.report)
-    tokenizer, asked = inputs.tokenizer, [prompt.tokens for prompt in prompts]
+    tokenizer = inputs.tokenizer
+    asked = [prompt.tokens for prompt in prompts]
     written = [
         write_replies(model, asked, WRITTEN_TOKENS, tokenizer, models.settings)
         for model in (models.before, models.after)

@@ -17,10 +17,13 @@ TOKEN_LOSSES_VERSION = 1
 
 def write_token_losses(path: Path, texts: Texts, scored: Scored, pairs: Sequence[Paired]) -> None:
     spell = functools.cache(lambda token: texts.tokenizer.spell(token).decode(errors="backslashreplace"))
-    places, tokens, owners = texts.places, texts.tokens, texts.files_at(texts.places)
+    places = texts.places
+    tokens = texts.tokens
+    owners = texts.files_at(texts.places)
     with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         for at in np.argsort(places, kind="stable"):
-            (name, start), token = texts.files[owners[at]], int(tokens[at])
+            name, start = texts.files[owners[at]]
+            token = int(tokens[at])
             line = {"file": name, "position": int(places[at] - start), "token": token, "text": spell(token)}
             line |= {"loss": scored.losses[at], "top": bool(scored.hits[at])}
             if pairs:

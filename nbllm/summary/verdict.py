@@ -102,10 +102,12 @@ def judge(
     passes = (models.passes(phase, on_progress) for phase in history.tracks)
     held_out, watched = (Change.between(each[0].units, each[1].units) if each else None for each in passes)
     lines = [f"Held-out perplexity: {describe_change(held_out)}."] if held_out else []
-    judged, teacher = held_out, None
+    judged = held_out
+    teacher = None
     if inputs.data.teacher and (pair := models.passes("held-out", on_progress)):
         divergences, objectives = zip(pair[0].figures, pair[1].figures, strict=True)
-        teacher, judged = DivergenceChange.between(*divergences), Change.between(*objectives)
+        teacher = DivergenceChange.between(*divergences)
+        judged = Change.between(*objectives)
         lines.insert(0, f"Held-out KL divergence from the teacher: {describe_divergence(teacher)}.")
     if feedback:
         main = feedback.verdict()

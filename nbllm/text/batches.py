@@ -111,7 +111,8 @@ class Batch:
         origins = {}
         leader_start = 0
         for at, shared in layout(segments, sharing_limit):
-            segment, start = segments[at], self.length
+            segment = segments[at]
+            start = self.length
             if not shared:
                 leader_start = start
             rows = slice(start, start + segment.inputs - shared)

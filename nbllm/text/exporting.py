@@ -25,9 +25,10 @@ def _sentencepiece(
     model: ModelFile, ids: dict[str, int], ours: Tokenizer
 ) -> tuple[tokenizers.Tokenizer, bytes]:
     """The second result is tokenizer.model, which alone can hold the scores."""
-    from nbllm.text.spm import empty_description, scores_of
+    from nbllm.text.bpe import empty_description, scores_of
 
-    scores, kinds = scores_of(model, len(ours.tokens)), token_types(model, len(ours.tokens))
+    scores = scores_of(model, len(ours.tokens))
+    kinds = token_types(model, len(ours.tokens))
     description = empty_description(adds_space=bool(ours.encoder.prefix))
     for token, score, kind in zip(ours.tokens, scores, kinds, strict=True):
         description.pieces.add(piece=token, score=score, type=kind or TokenType.NORMAL)
@@ -47,7 +48,8 @@ def _templates(model: ModelFile) -> str | list[dict[str, str]] | None:
 
 def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int | None]]:
     """The files by name, and the ids that config.json repeats."""
-    ours, files = Tokenizer(model), {}
+    ours = Tokenizer(model)
+    files = {}
     ids = {token: number for number, token in enumerate(ours.tokens)}
     if isinstance(ours.encoder, BytePairEncoder):
         theirs = byte_level_tokenizer(model, ids, ours.encoder.family)
@@ -56,7 +58,8 @@ def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int
         theirs = _by_characters(ids, checked_merges(model, ids), 0)
     else:
         theirs, files["tokenizer.model"] = _sentencepiece(model, ids, ours)
-    control, swallowing = ours.special.control, ours.special.swallowing
+    control = ours.special.control
+    swallowing = ours.special.swallowing
     special_tokens = [
         AddedToken(token, special=at in control, rstrip=at in swallowing, normalized=False)
         for at, token in ours.special.spellings.items()

@@ -24,13 +24,15 @@ _WORD_END = re.compile(r"(?<=[^\W\d_])\W|(?<=\S)\s")
 
 def _is_clean_cut(tokenizer: Tokenizer, text: str, at: int, parse_special: bool) -> bool:
     """Asks the tokenizer itself, so that no pre-tokenizer or special token can be overlooked."""
-    before, after = text[max(0, at - MARGIN) : at], text[at : at + MARGIN]
+    before = text[max(0, at - MARGIN) : at]
+    after = text[at : at + MARGIN]
     whole, *halves = tokenizer.encode_continuations([before + after, before, after], parse_special)
     return np.array_equal(whole, np.concatenate(halves))
 
 
 def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], parse_special: bool, name: str) -> Iterator[str]:
-    text, searched = "", PIECE
+    text = ""
+    searched = PIECE
     for chunk in chunks:
         text += chunk
         start = 0
@@ -39,10 +41,12 @@ def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], parse_special: bool, na
             cuts = (end.start() for end in ends if _is_clean_cut(tokenizer, text, end.start(), parse_special))
             if cut := next(cuts, None):
                 yield text[start:cut]
-                start, searched = cut, cut + PIECE
+                start = cut
+                searched = cut + PIECE
             elif (searched := searched + MARGIN) - start > LONGEST_WORD:
                 raise NbllmError(f"{name} runs for over {LONGEST_WORD:,} characters with no end of a word.")
-        text, searched = text[start:], searched - start
+        text = text[start:]
+        searched = searched - start
     yield text
 
 

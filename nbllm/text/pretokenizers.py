@@ -27,11 +27,16 @@ class PreTokenizer:
 _CONTRACTION = r"'(?:[stmd]|re|ve|ll)"
 # Not (?i:), which would take a long s for an s.
 _ANY_CASE_CONTRACTION = r"'(?:[stmdSTMD]|[rRvV][eE]|[lL][lL])"
-_SIGN, _LEAD = r"[^\s\p{L}\p{N}]", r"[^\r\n\p{L}\p{N}]?"
+_SIGN = r"[^\s\p{L}\p{N}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?{_SIGN}+|{_SPACES}"
-_DIGIT, _DIGITS, _UP_TO_THREE, _TRIPLES = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}", "[0-9]{3}"
-_FALCON_SIGNS, _BLOOM = r"[\p{P}$+<=>^~|`]+", r" ?[^(\s|.,!?…。，、।۔،)]+"
+_DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}+"
+_UP_TO_THREE = r"\p{N}{1,3}"
+_TRIPLES = "[0-9]{3}"
+_FALCON_SIGNS = r"[\p{P}$+<=>^~|`]+"
+_BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 
 def _any_of(ranges: str) -> str:
@@ -53,7 +58,8 @@ _CASED = _any_of(
 
 
 def _llama3(digits: str, letters: str = r"\p{L}") -> tuple[str]:
-    words, signs = rf"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    words = rf"{_LEAD}[{letters}]+"
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return (rf"{_ANY_CASE_CONTRACTION}|{words}|{digits}|{signs}|\s*[\r\n]+|{_SPACES}",)
 
 
@@ -83,9 +89,11 @@ def _deepseek_3(exact: bool = False) -> tuple[str, ...]:
 
 def _by_case(digits: str, ending: str = "", exact: bool = False) -> tuple[str]:
     """Words end where capitals begin. llama.cpp knows only ASCII's cases, and takes no mark for a letter."""
-    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    upper = r"[\p{L}&&[^a-z]]"
+    lower = r"[\p{L}&&[^A-Z]]"
     if exact:
-        upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+        upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+        lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return (rf"{words}|{digits}| ?{_SIGN}+[\r\n/]*|\s*[\r\n]+|{_SPACES}",)
 

@@ -50,7 +50,8 @@ class SpecialTokens:
         for roles, markers in _INFILL_MARKERS.items():
             if not any(f"tokenizer.ggml.{role}_token_id" in model.metadata for role in roles.split()):
                 promoted.update(markers.split())
-        controls, user_defined = {int(TokenType.CONTROL), int(TokenType.UNKNOWN)}, int(TokenType.USER_DEFINED)
+        controls = {int(TokenType.CONTROL), int(TokenType.UNKNOWN)}
+        user_defined = int(TokenType.USER_DEFINED)
         #: By id.
         self.spellings: dict[int, str] = {}
         #: Those that are recognized only on request.

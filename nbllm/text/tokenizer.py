@@ -16,11 +16,13 @@ _CALL_CHARACTERS = 2**19
 
 
 def _in_calls(texts: Iterable[str]) -> Iterator[list[str]]:
-    call, size = list[str](), 0
+    call = list[str]()
+    size = 0
     for text in texts:
         if call and size + len(text) > _CALL_CHARACTERS:
             yield call
-            call, size = [], 0
+            call = []
+            size = 0
         call.append(text)
         size += len(text)
     yield call
@@ -57,7 +59,7 @@ def _make_encoder(model: ModelFile, tokens: list[str]) -> Encoder:
 
             return BytePairEncoder(model, tokens)
         case "llama":
-            from nbllm.text.spm import SentencePieceEncoder
+            from nbllm.text.bpe import SentencePieceEncoder
 
             return SentencePieceEncoder(model, tokens)
         case "gemma4":
@@ -76,7 +78,8 @@ class Tokenizer:
             "".join(self.tokens).encode()
         except UnicodeError:
             raise model.error("its vocabulary has a token that is not valid UTF-8.") from None
-        self._model, self.encoder = model, _make_encoder(model, self.tokens)
+        self._model = model
+        self.encoder = _make_encoder(model, self.tokens)
         #: The ids that go before and after a whole text, or None where the vocabulary adds none.
         self.bos, self.eos = self._added_id("bos", self.encoder.adds_bos), self._added_id("eos", False)
         self.special = SpecialTokens(model, self.tokens)

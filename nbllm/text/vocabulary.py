@@ -110,7 +110,8 @@ def _added_tokens(folder: Path, description: dict[str, Any]) -> dict[int, dict[s
 
 
 def _added_entry(token: dict[str, Any], known: Entry | None) -> Entry:
-    content, (_, kind, score) = token["content"], known or ("", TokenType.NORMAL, -1e3)
+    content = token["content"]
+    _, kind, score = known or ("", TokenType.NORMAL, -1e3)
     if content in _GEMMA4_VISIBLE:
         return content, TokenType.USER_DEFINED, score
     # Models often forget to flag a marker as special, and llama.cpp's converter mends that too.
@@ -149,7 +150,8 @@ def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> ggu
 
 
 def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architecture: str) -> None:
-    json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
+    json_path = folder / "tokenizer.json"
+    model_path = folder / "tokenizer.model"
     if not json_path.exists() and not model_path.exists():
         raise NbllmError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
     description = read_json(json_path) if json_path.exists() else {}
@@ -200,7 +202,8 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
 
 def new_vocabulary(writer: gguf.GGUFWriter, size: int, text: str | None) -> None:
     """Byte-level BPE, learnt from `text` if there is one, and padded with unused tokens to `size`."""
-    tokens, merges = [END_OF_TEXT, *BYTE_LETTERS.values()], []
+    tokens = [END_OF_TEXT, *BYTE_LETTERS.values()]
+    merges = []
     if text is not None:
         learner = tokenizers.Tokenizer(tokenizers.models.BPE())
         learner.pre_tokenizer = PRE_TOKENIZERS["gpt-2"].build()

@@ -7,11 +7,11 @@ from datetime import date
 from typing import Any
 
 from nbllm import cluster
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.files import DataFile
-from nbllm.datasets.preparation import model_length
-from nbllm.datasets.questions import questions_among
-from nbllm.datasets.samples import SampleReader
+from nbllm.datasets.chat.questions import questions_among
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.preparation import model_length
+from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.teacher import Teacher
 from nbllm.formats.chat_format import ChatFormat

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from nbllm import cluster
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.splitting import require_targets, split
-from nbllm.datasets.tokens import Tokens
-from nbllm.datasets.windows import SAMPLED_WINDOWS, Windows
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import require_targets, split
+from nbllm.datasets.pack.tokens import Tokens
+from nbllm.datasets.pack.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.evaluation.teacher import Teacher
-from nbllm.generation.general import Exchanges
 from nbllm.graph.extent import Extent, Rows
+from nbllm.inference.general import Exchanges
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
@@ -49,7 +49,8 @@ class TrainingData:
     ) -> None:
         """`default_epochs` is told the steps in one."""
         self._splits_by_prompt = splits_by_prompt
-        self.context, self.teacher = context, teacher
+        self.context = context
+        self.teacher = teacher
         self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         require_targets(corpus, val_corpus, watch_corpus)
@@ -67,7 +68,8 @@ class TrainingData:
         tokens, training = (
             mixed(corpus, training, held_out, others, settings.seed) if others else (corpus, training)
         )
-        self.stride, seed = settings.stride or context, settings.seed if settings.shuffle else None
+        self.stride = settings.stride or context
+        seed = settings.seed if settings.shuffle else None
         if self.stride > context:
             log.warning("The stride is longer than a window, so the tokens between windows are not trained.")
         self.training = self._windows(tokens, training, bos, self.stride, seed)
@@ -115,7 +117,8 @@ class TrainingData:
         return wanted
 
     def _describe(self, training: Array, held_out: Array, is_one_text: bool) -> None:
-        windows, tokens = self.training, [each["tokens"].sum() for each in (training, held_out)]
+        windows = self.training
+        tokens = [each["tokens"].sum() for each in (training, held_out)]
         kind = " of plain text" if is_one_text else ""
         more = f"{tokens[1]:,} more" if tokens[1] else "none"
         lines = [

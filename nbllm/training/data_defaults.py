@@ -7,15 +7,15 @@ from datetime import date
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
+from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.questions import Question
-from nbllm.datasets.splitting import last_exchange, reply_keys
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import last_exchange, reply_keys
 from nbllm.errors import NbllmError, SettingError
 from nbllm.evaluation.checks import is_prose
 from nbllm.formats.chat_format import TEMPLATE_KEY
 from nbllm.formats.model_file import ModelFile
-from nbllm.generation.general import general_prompts
+from nbllm.inference.general import general_prompts
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_REPLAY
 from nbllm.text.tokenizer import Tokenizer, shared_start

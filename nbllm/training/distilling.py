@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from nbllm import host
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import DType
 from nbllm.errors import Cancel, NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
@@ -25,7 +25,7 @@ from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_space
 from nbllm.formats.snapshot import ROUNDING_CACHE, Snapshot, digest, write_snapshot
-from nbllm.generation.general import Exchanges
+from nbllm.inference.general import Exchanges
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning, Weights
 from nbllm.planning.budget import Plan
@@ -122,7 +122,9 @@ class Distillation:
             raise SettingError("steps", "needs held-out data to choose the best step: see -val-split")
         if not _matrices(task):
             raise SettingError("steps", "trains the layers that are rounded to a quantized type, and none is")
-        self._task, self._data, self._given = task, data, given
+        self._task = task
+        self._data = data
+        self._given = given
         self._settings = _run_settings(task, teacher, given)
         self._teacher = Teacher(teacher, given.distill_temp, weight=1.0)
         self._store = CheckpointStore(output, self._settings)
@@ -136,14 +138,18 @@ class Distillation:
 
     def _inputs(self, general: Exchanges | None) -> Inputs:
         """With the plainly rounded model, which has the shapes and types of the one that will train."""
-        data, resumed, model = self._data, self._resumed, self._task.plain
+        data = self._data
+        resumed = self._resumed
+        model = self._task.plain
         # Another processor might write other replies, so a checkpoint has them.
         pairs = resumed.get("replay", []) if resumed else general.pairs if general else []
         pairs = [pair for pair in pairs if sum(map(len, pair)) <= data.context]
         settings = replace(self._settings, replay=GENERAL_SHARE if pairs else 0.0)
-        tokenizer, weights = Tokenizer(model), Body(Weights(model, _tuning(self._task))).weights
+        tokenizer = Tokenizer(model)
+        weights = Body(Weights(model, _tuning(self._task))).weights
         assert data.corpus
-        corpora, replay = (data.corpus, data.val_corpus, None), Exchanges(pairs) if pairs else None
+        corpora = data.corpus, data.val_corpus, None
+        replay = Exchanges(pairs) if pairs else None
         by_prompt = not is_before_third_reading(resumed)
         training = TrainingData(
             *corpora,
@@ -177,14 +183,16 @@ class Distillation:
         return plan_training(inputs, optimizer, settings)
 
     def _source(self, data: TrainingData) -> str:
-        task, given = self._task, self._given
+        task = self._task
+        given = self._given
         types = {name: tensor.dtype.name for name, tensor in task.plain.tensors.items()}
         imatrix = {name: zlib.crc32(x.sums.tobytes()) for name, x in (task.imatrix or {}).items()}
         windows = data.digests, data.context, self._settings.val_split, given.seed, given.chunks
         return digest(self._teacher.digest, types, imatrix, windows)
 
     def _cached(self, source: str) -> ModelFile | None:
-        path, plain = self._store.rounded, self._task.plain
+        path = self._store.rounded
+        plain = self._task.plain
         if not path.exists():
             return None
         try:
@@ -235,13 +243,15 @@ class Distillation:
         inputs = replace(inputs, weights=Body(Weights(rounded, inputs.weights.tuning)).weights)
         if self._resumed:
             require_same_run(self._resumed, inputs.identity, inputs.data.steps, self._store.folder)
-        plan, history = self._plan(inputs), History(inputs.settings, self._resumed)
+        plan = self._plan(inputs)
+        history = History(inputs.settings, self._resumed)
         status = train(inputs, self._outputs, plan, history, started, on_progress)
         let_go(inputs, self._outputs, status)
         if status == "cancelled":
             raise self._cancelled(history.steps)
         self.held_out = inputs.data.held_out.first(history.held_out.windows)
-        best, units = history.judged.best_step or 0, history.divergence.units
+        best = history.judged.best_step or 0
+        units = history.divergence.units
         return Distilled(
             **vars(DivergenceChange.between(units[0], units[best])),
             steps=history.steps,
@@ -254,7 +264,8 @@ class Distillation:
         )
 
     def _cancelled(self, steps: int) -> Cancel:
-        cancel, kept = Cancel(), f"a checkpoint of step {steps:,}" if steps else "the rounded model"
+        cancel = Cancel()
+        kept = f"a checkpoint of step {steps:,}" if steps else "the rounded model"
         cancel.add_note(
             f"No result was written, and {self._store.folder} has {kept}. "
             "To go on, run the same command with --resume."

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 #: The graph of every micro-batch but a step's last, which alone sends its gradients.
 ACCUMULATE = "accumulate"
 #: A bucket fits the cache, unless its rows would be too short to repay a message.
-BUCKET_BYTES, SHORTEST_ROW = 2**22, 2**17
+BUCKET_BYTES = 2**22
+SHORTEST_ROW = 2**17
 #: So many buckets are under way while the backward pass goes on.
 BUCKETS = 4
 #: A rank, a place in its row of a bucket, and the bytes of a tensor that belong there.
@@ -61,7 +62,8 @@ def in_buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 class Exchange:
     def __init__(self, ranks: MpiRanks) -> None:
-        self._ranks, self._row = ranks, max(SHORTEST_ROW, BUCKET_BYTES // ranks.size // 64 * 64)
+        self._ranks = ranks
+        self._row = max(SHORTEST_ROW, BUCKET_BYTES // ranks.size // 64 * 64)
         self._memory = Tensor("buckets", (BUCKETS, ranks.size * self._row // 4), role=Role.EXCHANGED)
         self._under_way = deque[tuple[Any, Launch | None]]()
         self._turns = itertools.cycle(range(BUCKETS))
@@ -93,13 +95,15 @@ class Exchange:
 
     def _layout(self, arrays: Sequence[Array]) -> Iterator[tuple[slice, list[Piece]]]:
         """For each bucket, the bytes of a rank's stream that it carries, and what they are."""
-        placed, total = [], 0
+        placed = []
+        total = 0
         for flat in (array.reshape(-1) for array in arrays):
             parts = [flat[x.start : x.stop].view(np.uint8) for x in parts_of(len(flat), self._ranks.size)]
             placed += [(rank, total, part) for rank, part in enumerate(parts)]
             total += max(map(len, parts))
         for start in range(0, total, self._row):
-            stop, pieces = min(total, start + self._row), []
+            stop = min(total, start + self._row)
+            pieces = []
             for rank, at, part in placed:
                 if (first := max(start, at)) < (last := min(stop, at + len(part))):
                     pieces.append((rank, slice(first - start, last - start), part[first - at : last - at]))
@@ -136,7 +140,9 @@ class Exchange:
         return InTurn([self._for_each_bucket(start, weights), self.finish])
 
     def _bind_completing(self, count: int, memory: Array, *arrays: Array) -> Launch:
-        wholes, own, places = arrays[:count], arrays[count:], []
+        wholes = arrays[:count]
+        own = arrays[count:]
+        places = []
         for whole in wholes:
             if part := parts_of(whole.size, self._ranks.size)[self._ranks.rank]:
                 places.append(whole.reshape(-1)[part.start : part.stop])
@@ -158,7 +164,9 @@ class ShardedStep(Step):
         graph, gradients = self._backward(summed=accumulate)
         # In the order in which the backward pass ends with them.
         groups = list(in_buckets(self.weights.trained[::-1]))
-        sends, updates, own_sums = list[list[Node]](), list[list[Node]](), list[Tensor]()
+        sends = list[list[Node]]()
+        updates = list[list[Node]]()
+        own_sums = list[Tensor]()
         for weights in groups:
             send, sums = self._exchange.summing([gradients[weight] for weight in weights])
             sends.append([send])
@@ -188,7 +196,9 @@ class ShardedStep(Step):
 
     def _update_of_part(self, weight: Tensor, gradient: Tensor | None) -> list[Node]:
         """A rank may have no part of a small weight, and then no gradient."""
-        parts, rank, nodes = parts_of(weight.size, self._ranks.size), self._ranks.rank, list[Node]()
+        parts = parts_of(weight.size, self._ranks.size)
+        rank = self._ranks.rank
+        nodes = list[Node]()
         states = [self.optimizer.state(weight, part) for part in parts]
         if gradient:
             nodes, states[rank] = self.optimizer.update(weight, gradient, parts[rank])

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.questions import Question
-from nbllm.datasets.splitting import split_by_prompt
-from nbllm.datasets.tokens import Tokens
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import split_by_prompt
+from nbllm.datasets.pack.tokens import Tokens
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.checks import token_limit
 from nbllm.evaluation.preferences import pairs_among
@@ -105,7 +105,8 @@ class PreferenceData(FeedbackData):
         self.held_out_reference: list[float] = resumed.get("held_out_reference", [])
 
     def _window_length(self) -> int:
-        longest, table = super()._window_length(), self.training.table
+        longest = super()._window_length()
+        table = self.training.table
         prompt = int((table["inputs"] - table["targets"]).max())
         if self._settings.objective == "orpo":  # its prompt is scored as a segment of its own
             return longest + prompt
@@ -120,7 +121,8 @@ class PreferenceData(FeedbackData):
         """This row's prompt with the reply of the sample before it, on the same side if both are pairs."""
         table = self.training.table
         sides = int(np.count_nonzero(table["unit"][max(0, row - 1) : row + 2] == table["unit"][row]))
-        other, prompt = self.reply((row - sides) % len(table)), self.reply(row).prompt
+        other = self.reply((row - sides) % len(table))
+        prompt = self.reply(row).prompt
         return Segment.of_reply(prompt, other.tokens[len(other.prompt) :][: self.context + 1 - len(prompt)])
 
     def held_out_pairs(self, windows: Windows) -> Array:
@@ -129,7 +131,8 @@ class PreferenceData(FeedbackData):
 
 
 class RewardData(FeedbackData):
-    noun, default_samples = "Prompts", DEFAULT_PROMPTS
+    noun = "Prompts"
+    default_samples = DEFAULT_PROMPTS
 
     def __init__(
         self,
@@ -143,7 +146,8 @@ class RewardData(FeedbackData):
     ) -> None:
         """`questions` has those of each corpus but the watched one, by sample."""
         every = [question for of_corpus in questions for question in of_corpus.values()]
-        self.tokenizer, self.replies_per_window = tokenizer, settings.generations
+        self.tokenizer = tokenizer
+        self.replies_per_window = settings.generations
         self.rewards = Rewards(settings.weighted_rewards, every, tokenizer)
         #: The most tokens in a reply.
         self.limit = max(

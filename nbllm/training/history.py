@@ -25,7 +25,8 @@ class Track:
     """One figure of one text as the run goes. Its key in the log is PREFIX_FIGURE."""
 
     def __init__(self, prefix: str, figure: str = "loss") -> None:
-        self.prefix, self.key = prefix, f"{prefix}_{figure}"
+        self.prefix = prefix
+        self.key = f"{prefix}_{figure}"
         #: These are by step. Only the first, the best and the latest keep each window's or sample's loss.
         self.losses: dict[int, float] = {}
         self.units: dict[int, UnitLosses] = {}
@@ -54,11 +55,13 @@ class History:
     def __init__(self, settings: FinetuneSettings, saved: Mapping[str, Any]) -> None:
         """`saved` is a checkpoint's description, or empty."""
         self.lines: list[Line] = []
-        self.held_out, self.watched = Track("val"), Track("watch")
+        self.held_out = Track("val")
+        self.watched = Track("watch")
         self.tracks: dict[Phase, Track] = {"held-out": self.held_out, "watched": self.watched}
         #: With a teacher, the held-out data also has the columns of `Divergences.figures`.
         #: With preferences or rewards, it has only the objective.
-        self.divergence, self.objective = Track("val", "kl"), Track("val", "objective")
+        self.divergence = Track("val", "kl")
+        self.objective = Track("val", "objective")
         self._all: dict[str, Track] = {"divergence": self.divergence, "objective": self.objective}
         self._all.update(self.tracks.items())
         #: It decides the best step and the verdict.
@@ -75,7 +78,8 @@ class History:
         self.timings = list[Timing]() if settings.profile else None
         self._logs = logs_of(settings)
         #: The epoch of the last step since the run began or resumed, and the steps' scores in it.
-        self._epoch, self._epoch_score = 0, Score()
+        self._epoch = 0
+        self._epoch_score = Score()
         for line in saved.get("history", ()):
             self._add(line)
         for phase, step, units in saved.get("unit_losses", ()):
@@ -122,7 +126,8 @@ class History:
     def _add(self, line: Line) -> None:
         self.lines.append(line)
         if "step" in line:
-            self.steps, self.tokens = line["step"], self.tokens + line["tokens"]
+            self.steps = line["step"]
+            self.tokens = self.tokens + line["tokens"]
             self.seconds += line["seconds"]
             self.tokens_read += line["tokens_read"]
         for track in self._all.values():
@@ -140,7 +145,8 @@ class History:
         self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds, **outcome.figures})
 
     def add_score(self, track: Track, scored: Scored, rights: list[bool]) -> None:
-        score, windows = scored.score, len(scored.windows)
+        score = scored.score
+        windows = len(scored.windows)
         figures = {"loss": score.loss, "stderr": score.stderr, "accuracy": score.accuracy, "windows": windows}
         if rights:
             figures["exact"] = sum(rights) / len(rights)

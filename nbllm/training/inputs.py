@@ -10,14 +10,14 @@ from datetime import date
 from typing import Any, cast
 
 from nbllm import cluster
-from nbllm.backends.cpu.micro_kernels import fastest_products
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.endings import CANNOT_STOP
-from nbllm.datasets.files import DataFile
-from nbllm.datasets.preparation import prepare_data
-from nbllm.datasets.questions import Question, questions_among
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.sources import listed, opened, opened_with_held_out
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
+from nbllm.datasets.chat.endings import CANNOT_STOP
+from nbllm.datasets.chat.questions import Question, questions_among
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.preparation import prepare_data
+from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.sources import listed, opened, opened_with_held_out
 from nbllm.dtypes import BLOCK_TYPES, DType
 from nbllm.errors import NbllmError, SettingError
 from nbllm.evaluation.candidates import Candidate
@@ -217,7 +217,8 @@ def read_inputs(
         settings = replace(settings, matmul=resumed["identity"]["settings"]["--matmul"])
     chat = _with_end_ids(chat, weights, corpora[0], reader)
     products = cpu_products(weights, settings, resumed)
-    sources, has_replies = listed(text), corpora[0].tally.has_replies
+    sources = listed(text)
+    has_replies = corpora[0].tally.has_replies
     return Inputs(
         weights,
         tokenizer,

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.splitting import is_among, split
-from nbllm.datasets.tokens import JoinedTokens, Tokens
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import is_among, split
+from nbllm.datasets.pack.tokens import JoinedTokens, Tokens
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 

@@ -16,8 +16,11 @@ LONGEST_WITHOUT_EVALUATION = "30m"
 #: The share of --max-time that one pass over the held-out data may take.
 EVALUATION_SHARE = 0.1
 #: A curve has up to so many scores, within this share of the run. Scoring costs so much of training.
-CURVE_POINTS, CURVE_SHARE, SCORING_COST = 10, 0.1, 0.5
-GENERAL_CHECK_SECONDS, GENERAL_CHECK_SHARE = 20, 0.1
+CURVE_POINTS = 10
+CURVE_SHARE = 0.1
+SCORING_COST = 0.5
+GENERAL_CHECK_SECONDS = 20
+GENERAL_CHECK_SHARE = 0.1
 
 
 def _curve_interval(data: TrainingData) -> list[int]:
@@ -70,7 +73,8 @@ class Pace:
         #: The most steps. It is lowered if a teacher or a reference has time for only a part of the data.
         self.planned = inputs.data.steps
         self._limit = inputs.settings.max_seconds
-        self._saving_seconds, self._closing_passes = output_bytes / WRITTEN_BYTES_PER_S, inputs.closing_passes
+        self._saving_seconds = output_bytes / WRITTEN_BYTES_PER_S
+        self._closing_passes = inputs.closing_passes
         if inputs.checks_forgetting:
             self._saving_seconds += general_check_seconds(inputs.settings, 0)
         self.evaluation_seconds: float = inputs.resumed.get("evaluation_seconds", 0)

@@ -39,7 +39,8 @@ def plan_training(
     assumed_gpu_memory: int | None = None,
 ) -> Plan[Step]:
     """A resumed run keeps its threads, micro-batch and recomputation where it can."""
-    settings, resumed = inputs.settings, inputs.resumed
+    settings = inputs.settings
+    resumed = inputs.resumed
     if resumed and settings.threads <= 0 and resumed["threads"] <= cluster.current().default_threads:
         settings = replace(settings, threads=resumed["threads"])
     budget = Budget(settings, assumed_gpu_memory, inputs.cpu_products)
@@ -121,7 +122,10 @@ def candidate_steps(
 
 
 def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:
-    settings, resumed, data, step = inputs.settings, inputs.resumed, inputs.data, plan.work
+    settings = inputs.settings
+    resumed = inputs.resumed
+    data = inputs.data
+    step = plan.work
     if resumed and (step.windows_at_once, plan.threads) != (resumed["windows_at_once"], resumed["threads"]):
         log.info(
             "-ub or -t differs from the checkpoint's, so the result may differ in its last bits from "
@@ -163,7 +167,8 @@ def memory_suggestions(
     model: ModelFile, data: TrainingData, settings: FinetuneSettings, budget: Budget, refused: Plan[Step]
 ) -> str:
     """These change the result, so the choice is the user's. `settings` are as given, without defaults."""
-    offers, sizes = [], set()
+    offers = []
+    sizes = set()
     for flags, changes in _leaner_settings(model, settings):
         try:
             leaner = replace(settings, **changes)

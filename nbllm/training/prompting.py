@@ -7,16 +7,15 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from nbllm.datasets.files import DataFile
-from nbllm.datasets.layouts import format_of, records_of
-from nbllm.datasets.messages import Conversation
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.chat.template import ChatTemplate
+from nbllm.datasets.chat.thoughts import Thoughts
 from nbllm.datasets.notices import RecordError, Tally
-from nbllm.datasets.records import Labelled, Pair
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.template import ChatTemplate
-from nbllm.datasets.thoughts import Thoughts
-from nbllm.formats.chat_format import ChatFormat, bare_template
-from nbllm.formats.template_defaults import SERVER_NAMES, THINKING
+from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.layouts import format_of, records_of
+from nbllm.datasets.read.messages import Conversation
+from nbllm.datasets.read.records import Labelled, Pair
+from nbllm.formats.chat_format import SERVER_NAMES, THINKING, ChatFormat, bare_template
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Weights
 from nbllm.settings import FinetuneSettings

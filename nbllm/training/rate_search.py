@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 MOST_TRIALS = 4
 #: Of the run's steps, for each trial; and of a trial's windows, for its score.
-TRIAL_SHARE, SCORED_SHARE = 0.07, 0.3
+TRIAL_SHARE = 0.07
+SCORED_SHARE = 0.3
 FEWEST_STEPS = 3
 #: From one trial's rate to the next.
 RATIO = 3.0
@@ -61,7 +62,10 @@ class RateSearch:
     ) -> None:
         """`seconds` is the run's --max-time."""
         self._seconds = seconds
-        self._step, self._program, self._data, self._on_progress = step, program, data, on_progress
+        self._step = step
+        self._program = program
+        self._data = data
+        self._on_progress = on_progress
 
     def _reset(self) -> None:
         step = self._step
@@ -72,8 +76,11 @@ class RateSearch:
 
     def _unseen_loss(self, steps: int) -> float:
         """By the measure that the held-out data is judged by."""
-        losses, body, ranks = self._step.held_out, self._step.body, cluster.current()
-        own, score = scoring_windows(self._data, steps)[ranks.rank :: ranks.size], Score()
+        losses = self._step.held_out
+        body = self._step.body
+        ranks = cluster.current()
+        own = scoring_windows(self._data, steps)[ranks.rank :: ranks.size]
+        score = Score()
         for batch, _ in self._data.training.batches(own, body.rows, body.sharing_limit):
             cross_entropies, hits = losses.run(self._program, losses.name, batch)
             figures = losses.figures(self._program, batch)
@@ -98,7 +105,8 @@ class RateSearch:
         """By the time of one step, if there is a limit."""
         if self._seconds == math.inf:
             return self._data.steps
-        self._step.optimizer.schedule.peak, started = rate, time.monotonic()
+        self._step.optimizer.schedule.peak = rate
+        started = time.monotonic()
         self._step.take(self._program, 0, 1, lambda _: None)
         steps = int(self._seconds / (time.monotonic() - started) / (1 + MOST_TRIALS * TRIAL_SHARE))
         self._reset()
@@ -138,7 +146,9 @@ def usual_rate(inputs: Inputs) -> float:
 
 def settle_rate(inputs: Inputs, step: Step, program: Program, steps: int, on_progress: OnProgress) -> None:
     """Gives the schedule its rate, if that is still to be chosen."""
-    schedule, settings, data = step.optimizer.schedule, inputs.settings, inputs.data
+    schedule = step.optimizer.schedule
+    settings = inputs.settings
+    data = inputs.data
     if settings.learning_rate != "auto":
         return
     search = RateSearch(step, program, data, on_progress, settings.max_seconds)

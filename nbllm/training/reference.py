@@ -20,10 +20,12 @@ def score_reference(step: Step, program: Program, done: int, pace: Pace, on_prog
 
     Under --max-time, it stops once there are as many steps as the rest of the time allows.
     """
-    objective, ranks = step.objective, cluster.current()
+    objective = step.objective
+    ranks = cluster.current()
     if not (isinstance(objective, Preference) and objective.has_reference):
         return
-    data, started = objective.data, time.monotonic()
+    data = objective.data
+    started = time.monotonic()
     missing = [
         number
         for number in range(min(data.steps, data.steps_per_epoch))

@@ -17,9 +17,9 @@ import numpy as np
 from nbllm import cluster, custody
 from nbllm.dtypes import Array
 from nbllm.evaluation.candidates import Candidate
-from nbllm.generation.answering import write_replies
-from nbllm.generation.general import Exchanges
-from nbllm.generation.sampling import greedy_sampler
+from nbllm.inference.answering import write_replies
+from nbllm.inference.general import Exchanges
+from nbllm.inference.sampling import greedy_sampler
 from nbllm.settings import FinetuneSettings
 from nbllm.text.batches import Batch, Segment, rows_needed
 from nbllm.text.tokenizer import Tokenizer, shared_start

@@ -37,7 +37,9 @@ def train(
     on_progress: OnProgress | None,
 ) -> str:
     """Writes the result too, and gives the status. The run's memory is free on return."""
-    ranks, step, store = cluster.current(), plan.work, outputs.checkpoints
+    ranks = cluster.current()
+    step = plan.work
+    store = outputs.checkpoints
     on_progress = ranks.cancellable(on_progress)
     size = result_bytes(inputs.weights, outputs)
     interval = ranks.on_first(lambda: affordable_interval(step, outputs, size, inputs.settings))

@@ -78,7 +78,8 @@ def uses_lora(model: ModelFile, settings: FinetuneSettings) -> bool:
 
 
 def _tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
-    body, dtype = Body(Weights(model)), dtype_named(settings.dtype)
+    body = Body(Weights(model))
+    dtype = dtype_named(settings.dtype)
     if not uses_lora(model, settings):
         names = _narrowed(list(body.weights), body, settings, "of the model")
         return Tuning((), frozenset(names), dtype)
@@ -87,7 +88,8 @@ def _tuning(model: ModelFile, settings: FinetuneSettings) -> Tuning:
         rank = settings.lora_rank or DEFAULT_LORA_RANK
         adapter = new_adapter(model, names, rank, settings.lora_alpha or 2 * rank, settings.seed)
     else:
-        adapter, among = _continued(model, settings), "that can train in the adapter"
+        adapter = _continued(model, settings)
+        among = "that can train in the adapter"
         names = [name for name in adapter.pairs if name != HEAD]
         if settings.lora_targets:
             names = _matching("--lora-targets", settings.lora_targets, names, among)

@@ -53,8 +53,12 @@ class Step:
         replay: Replay | None = None,
     ) -> None:
         """With `accumulate`, a step may have several batches."""
-        self.body, self.weights, self.objective, self.optimizer = body, body.weights, objective, optimizer
-        self.windows_at_once, self.recompute = windows_at_once, recompute
+        self.body = body
+        self.weights = body.weights
+        self.objective = objective
+        self.optimizer = optimizer
+        self.windows_at_once = windows_at_once
+        self.recompute = recompute
         self.cross_entropy = TokenLosses(body)
         self._trained = objective.build(self.cross_entropy)
         self.held_out = objective.held_out(self.cross_entropy)
@@ -90,13 +94,15 @@ class Step:
             # An offloaded update would copy the whole weight for each band.
             if self.recompute and not self.optimizer.settings.offload_optimizer:
                 graph, updates = in_bands(graph, updates)
-            graph, firsts = passes.interleave(graph, updates), {nodes[0] for nodes in updates}
+            graph = passes.interleave(graph, updates)
+            firsts = {nodes[0] for nodes in updates}
             graph.nodes.insert(next(at for at, node in enumerate(graph.nodes) if node in firsts), self._reset)
         self.graphs[GRADIENTS] = passes.prune(graph)
 
     def _backward(self, summed: bool) -> tuple[Graph, Mapping[Tensor, Tensor]]:
         """Summed gradients are added to lasting tensors, which must be cleared after the update."""
-        forward, weights = self._trained, self.weights.trained
+        forward = self._trained
+        weights = self.weights.trained
         sums = {weight: weight.like(f"d({weight.name})", Role.STATE) for weight in weights if summed}
         graph, gradients = differentiate(forward.graph, forward.losses, self._token_weights, weights, sums)
         if self.recompute:
@@ -141,7 +147,8 @@ class Step:
         evaluations: list[tuple[float, Score, int]] = []
 
         def evaluate() -> float:
-            score, tokens_read = Score(), 0
+            score = Score()
+            tokens_read = 0
             for graph, batch in self._batches(done, runner):
                 if self._reads_losses:
                     self._weighings.append(functools.partial(self._weigh, done, batch, runner))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nbllm import cluster, custody
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import Cancel, NotFiniteError
 from nbllm.evaluation.scoring import run_batch
@@ -45,7 +45,9 @@ class HiddenStates:
     """The workload of a teacher: its body, without the head."""
 
     def __init__(self, body: Body, windows_at_once: int) -> None:
-        self.body, self.weights, self.windows_at_once = body, body.weights, windows_at_once
+        self.body = body
+        self.weights = body.weights
+        self.windows_at_once = windows_at_once
         self.graphs = {STATES: body.graph}
         self.on_host: list[Tensor] = []
         self.at_head: list[Tensor] = []
@@ -55,13 +57,15 @@ class HiddenStates:
 def plan_teacher(
     inputs: Inputs, dry_run: bool = False, assumed_gpu_memory: int | None = None
 ) -> Plan[HiddenStates] | None:
-    data, settings = inputs.data, inputs.settings
+    data = inputs.data
+    settings = inputs.settings
     if data.teacher is None:
         return None
     model = data.teacher.model
 
     def work(windows: int) -> HiddenStates:
-        weights, rows = Weights(model.file, model.tuning), windows * data.window_length
+        weights = Weights(model.file, model.tuning)
+        rows = windows * data.window_length
         return HiddenStates(Body(weights, rows, data.context, share_prefix=settings.share_prefix), windows)
 
     budget = Budget(settings, assumed_gpu_memory)
@@ -78,7 +82,8 @@ def taught_windows(inputs: Inputs, steps: int) -> list[int]:
 
 def _open_cache(inputs: Inputs, teacher: Teacher, store: CheckpointStore) -> TeacherCache:
     """The ranks may share no folder, so each of the others has a temporary copy of the first's."""
-    ranks, folder = cluster.current(), store.folder
+    ranks = cluster.current()
+    folder = store.folder
     identity = digest(teacher.digest, inputs.data.context, inputs.settings.matmul)
     ranks.on_first(lambda: store.claim(create=True))
     if not ranks.is_first:
@@ -98,9 +103,15 @@ class _Pass:
     def __init__(
         self, teacher: Teacher, plan: Plan[HiddenStates], total: int, on_progress: OnProgress
     ) -> None:
-        self._teacher, self._plan, self._on_progress = teacher, plan, on_progress
+        self._teacher = teacher
+        self._plan = plan
+        self._on_progress = on_progress
         self._program: Program | None = None
-        self._total, self._done, self._computed, self._tokens, self._seconds = total, 0, 0, 0, 0.0
+        self._total = total
+        self._done = 0
+        self._computed = 0
+        self._tokens = 0
+        self._seconds = 0.0
 
     def _states(self, batch: Batch) -> Array:
         body = self._plan.work.body
@@ -109,7 +120,8 @@ class _Pass:
         return np.array(self._program.read(body.hidden)[: batch.count])
 
     def _compute(self, windows: Windows, chosen: Sequence[int]) -> None:
-        ranks, work = cluster.current(), self._plan.work
+        ranks = cluster.current()
+        work = self._plan.work
         self._program = self._program or start(self._plan)
         shares = [windows.segments(chosen[rank :: ranks.size]) for rank in range(ranks.size)]
         started = time.perf_counter()
@@ -128,7 +140,8 @@ class _Pass:
         """Yields how many of them are done, so that the caller can stop."""
         count = 0
         for chosen in in_groups(order, self._plan.work.windows_at_once * cluster.current().size):
-            count, self._done = count + len(chosen), self._done + len(chosen)
+            count = count + len(chosen)
+            self._done = self._done + len(chosen)
             if not self._teacher.cache.holds(windows.segments(chosen)):
                 self._compute(windows, chosen)
                 self._total = max(self._total, self._done)  # the trials of -lr auto may add a few
@@ -139,7 +152,8 @@ class _Pass:
 
 
 def _announce(inputs: Inputs, teacher: Teacher, order: Sequence[int]) -> None:
-    data, cache = inputs.data, teacher.cache
+    data = inputs.data
+    cache = teacher.cache
     size = 4 * teacher.width * int(data.held_out.targets.sum() + data.training.targets[list(order)].sum())
     cached = sum(path.stat().st_size for path in cache.folder.glob(PATTERN))
     if inputs.settings.max_seconds == math.inf:  # or else it may get through far fewer windows
@@ -155,7 +169,8 @@ def _announce(inputs: Inputs, teacher: Teacher, order: Sequence[int]) -> None:
 
 def _teach_held_out(inputs: Inputs, teaching: _Pass, history: History, pace: Pace) -> None:
     """A resumed run needs just the windows that it has been scoring."""
-    windows, started = inputs.data.held_out.first(history.held_out.windows), time.monotonic()
+    windows = inputs.data.held_out.first(history.held_out.windows)
+    started = time.monotonic()
     allowance = math.inf if history.held_out.windows else pace.evaluation_allowance
     for count in teaching.over(windows, range(len(windows))):
         if count < len(windows) and cluster.current().agreed(time.monotonic() - started > allowance):
@@ -189,7 +204,9 @@ def run_teacher(
     pace: Pace,
     on_progress: OnProgress,
 ) -> None:
-    data, teacher, plan = inputs.data, inputs.data.teacher, plan_teacher(inputs)
+    data = inputs.data
+    teacher = inputs.data.teacher
+    plan = plan_teacher(inputs)
     if not (teacher and plan):
         return
     teacher.cache = _open_cache(inputs, teacher, store)

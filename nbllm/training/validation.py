@@ -48,10 +48,15 @@ class Validator:
         on_held_out_score: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
-        self._data, self._patience = inputs.data, inputs.settings.patience
+        self._data = inputs.data
+        self._patience = inputs.settings.patience
         self._replies = inputs.replies
-        self._step, self._program, self._history, self._pace = step, program, history, pace
-        self._on_held_out_score, self._on_progress = on_held_out_score, on_progress
+        self._step = step
+        self._program = program
+        self._history = history
+        self._pace = pace
+        self._on_held_out_score = on_held_out_score
+        self._on_progress = on_progress
         self._timers = list(map(Timer, evaluation_intervals(inputs.settings, inputs.data)))
 
     def is_due(self) -> bool:
@@ -64,7 +69,8 @@ class Validator:
         """Scores whatever has no score at this step yet."""
         history = self._history
         due = [phase for phase in self._data.scored if history.steps not in history.tracks[phase].losses]
-        objective, seconds = self._step.objective, list[float]()
+        objective = self._step.objective
+        seconds = list[float]()
         if (
             isinstance(objective, FeedbackObjective)
             and self._data.held_out
@@ -86,8 +92,11 @@ class Validator:
 
     def _judge(self, objective: FeedbackObjective) -> float:
         """Gives the seconds that it took."""
-        history, track, started = self._history, self._history.judged, time.perf_counter()
-        runner, total = self._step.runner(self._program), track.windows or len(self._data.held_out)
+        history = self._history
+        track = self._history.judged
+        started = time.perf_counter()
+        runner = self._step.runner(self._program)
+        total = track.windows or len(self._data.held_out)
         try:
             judged = objective.judge(history.steps, runner, total, self._allowance(track), self._on_progress)
         except NotFiniteError:
@@ -106,7 +115,9 @@ class Validator:
         return time.perf_counter() - started
 
     def _validate(self, phase: Phase) -> Scored:
-        data, history, track = self._data, self._history, self._history.tracks[phase]
+        data = self._data
+        history = self._history
+        track = self._history.tracks[phase]
         windows = data.scored[phase].first(track.windows)
         allowance = self._allowance(track)
         losses = self._step.held_out if track is history.held_out else self._step.cross_entropy
@@ -119,7 +130,8 @@ class Validator:
         rights = self._replies.rights(scored) if track is history.held_out else []
         history.add_score(track, scored, rights)
         history.write_log()
-        score, when = scored.score, self._when()
+        score = scored.score
+        when = self._when()
         figures = f"loss {score.loss:.4f} ± {score.stderr:.4f}, perplexity {score.perplexity:.5g}"
         if scored.figures.size:
             figures = f"KL divergence {history.divergence.losses[history.steps]:.4g}, {figures}"

@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 
-from nbllm.backends.cpu.matmul import bind_gemm, bind_matmul, matmul_scratch
-from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.dtypes import DType, from_float32, to_float32
 
 TOLERANCE = 1e-5

@@ -10,8 +10,8 @@ import pytest
 
 from nbllm.backends.cpu.compiler import kernel
 from nbllm.backends.cpu.partition import CLAIMS, next_task
+from nbllm.backends.cpu.simd.vector import exp, load, store
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.cpu.vector import exp, load, store
 from nbllm.backends.signatures import Ints, Out, OutInts
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nbllm.backends.cpu.matmul import bind_matmul
-from nbllm.backends.cpu.micro_kernels import FLOAT32, MICRO_KERNELS
+from nbllm.backends.cpu.gemm.matmul import bind_matmul
+from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS
 from nbllm.backends.cpu.target import FEATURES
 from nbllm.dtypes import DType, from_float32, to_float32
 from tests.backends import rounded

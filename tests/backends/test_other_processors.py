@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from llvmlite import binding
 
-from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.backends.cpu.target import arm_features
 from tests.support import ROOT, run
 

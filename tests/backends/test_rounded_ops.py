@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.backends.cpu import matmul
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.micro_kernels import FLOAT32, MICRO_KERNELS, has_products, micro_kernel_for
+from nbllm.backends.cpu.gemm import matmul
+from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS, has_products, micro_kernel_for
 from nbllm.dtypes import BLOCK_TYPES, DType, from_float32, to_float32
 from nbllm.graph import experts, ops
 from nbllm.graph.graph import Node

@@ -10,7 +10,7 @@ from pathlib import Path
 import nbllm.backends.cuda.backend  # noqa: F401  (defines the kernels)
 from nbllm import host
 from nbllm.backends.cuda.compiler import kernel
-from nbllm.backends.cuda.discovery import find_cards
+from nbllm.backends.cuda.driver.discovery import find_cards
 from tests.benchmarks.models import model_in
 from tests.benchmarks.test_gpu import CASES
 

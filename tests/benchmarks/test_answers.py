@@ -10,8 +10,8 @@ import pytest
 
 import nbllm
 from nbllm.evaluation.candidates import open_candidates
-from nbllm.generation.generator import load_generator
-from nbllm.generation.sampling import Sampler
+from nbllm.inference.generator import load_generator
+from nbllm.inference.sampling import Sampler
 from nbllm.models.weights import Weights
 from nbllm.text.tokenizer import Tokenizer
 from tests.benchmarks.models import model_in

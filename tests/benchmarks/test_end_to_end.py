@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from nbllm.backends.cpu.micro_kernels import has_products
+from nbllm.backends.cpu.gemm.micro_kernels import has_products
 from nbllm.backends.cpu.target import FEATURES
 from tests.benchmarks.models import MODELS, command, model_in
 from tests.benchmarks.turns import alternate, in_turns, speedup, spread

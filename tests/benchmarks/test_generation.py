@@ -5,8 +5,8 @@ import sys
 import time
 
 import nbllm
-from nbllm.generation.generator import load_generator
-from nbllm.generation.sampling import Sampler
+from nbllm.inference.generator import load_generator
+from nbllm.inference.sampling import Sampler
 from nbllm.models.loading import open_model
 from nbllm.models.weights import Weights
 from tests.benchmarks.models import command, model_in

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbllm.backends.cpu.micro_kernels import fastest_products
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from tests.benchmarks.models import command
 from tests.support import public_data
 

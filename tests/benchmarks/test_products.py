@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.matmul import bind_gemm, bind_matmul, matmul_scratch
-from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.dtypes import DType, from_float32
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 from nbllm.settings.writing import PRESETS
 from tests.benchmarks.turns import alternate, ratios, spread
 from tests.peers.tools import import_peer

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nbllm import NbllmError
-from nbllm.backends.cuda.card import Card
+from nbllm.backends.cuda.driver.card import Card
 from nbllm.evaluation.scoring import Scoring, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.models.body import Body
@@ -94,7 +94,9 @@ def test_a_tied_head_runs_on_the_card_while_its_weight_stays_on_the_cpu(nbllm):
 
 
 def test_optimizer_state_lies_beside_its_weight_unless_offloaded(nbllm, monkeypatch):
-    monkeypatch.setattr("nbllm.backends.cuda.memory.CardBuffer.alignment", 64)  # so the padding is the host's
+    monkeypatch.setattr(
+        "nbllm.backends.cuda.driver.memory.CardBuffer.alignment", 64
+    )  # so the padding is the host's
     beside, offloaded = (plan(nbllm, flags)["buffers"] for flags in ("", "--offload-optimizer"))
     assert beside["CUDA0"]["state"] == offloaded["CPU"]["state"] > 0
     assert "state" not in offloaded["CUDA0"]

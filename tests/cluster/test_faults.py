@@ -14,7 +14,7 @@ import pytest
 
 import nbllm
 from nbllm import cluster, host
-from nbllm.cluster.heartbeat import timeout_seconds
+from nbllm.cluster.mpi import timeout_seconds
 from nbllm.training.checkpoints.store import CheckpointStore
 from tests.cluster.launching import IS_OPEN_MPI, finish, nbllm_on, needs_mpi, on_ranks, start, wait_for_steps
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, TINY, edited, logged, run

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbllm.backends.cuda.commands import Copy, dependencies
+from nbllm.backends.cuda.driver.commands import Copy, dependencies
 
 spans = st.lists(
     st.builds(lambda at, size: range(at, at + size), st.integers(0, 30), st.integers(0, 6)), max_size=3

@@ -6,13 +6,13 @@ The yardstick is a stand-alone step for the same shape, written kernel by kernel
 import pytest
 
 import nbllm
-from nbllm.backends.cuda.card import SketchCard
-from nbllm.backends.cuda.commands import calls_of
+from nbllm.backends.cuda.driver.card import SketchCard
+from nbllm.backends.cuda.driver.commands import calls_of
 from nbllm.formats.file_types import as_file_type
 from nbllm.models.body import Body
 from nbllm.models.random_model import random_model
 from nbllm.planning.placement import Machine
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 from nbllm.runtime.program import Program
 from nbllm.training.objectives.cross_entropy import CrossEntropy
 from nbllm.training.optimizers.base import optimizer_class

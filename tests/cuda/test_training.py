@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import nbllm
 from nbllm.backends.check import check_kernels
-from nbllm.backends.cuda.sweep import Sweep
+from nbllm.backends.cuda.ops.sweep import Sweep
 from nbllm.graph import ops
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from nbllm import NbllmError
-from nbllm.datasets import template
+from nbllm.datasets.chat import template
 from tests.datasets.templates import TEMPLATES
 from tests.support import chat, edited, replies_of
 

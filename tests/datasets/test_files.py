@@ -11,8 +11,8 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.datasets.json_records import json_values
-from nbllm.datasets.records import Schema
+from nbllm.datasets.read.json_records import json_values
+from nbllm.datasets.read.records import Schema
 from nbllm.text.reading import TextFile
 from tests.support import chat, json_lines, replies_of
 

@@ -8,10 +8,9 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY
+from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY, with_defaults
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.formats.template_defaults import with_defaults
 from tests.datasets.templates import MARKERS, TEMPLATES
 from tests.support import SHAPES, TINY, chat, edited, replies_of, weights_of
 

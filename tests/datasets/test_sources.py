@@ -10,7 +10,7 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.datasets import documents, hub
+from nbllm.datasets.read import documents, hub
 from nbllm.jobs.finetune import open_run
 from tests.support import HARBOUR, LIGHTHOUSE, chat, replies_of
 

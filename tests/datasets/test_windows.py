@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbllm
-from nbllm.datasets.corpus import SEQUENCE, load_corpus
-from nbllm.datasets.samples import SampleReader
-from nbllm.datasets.sources import opened
-from nbllm.datasets.tokens import HeldTokens
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.pack.corpus import SEQUENCE, load_corpus
+from nbllm.datasets.pack.tokens import HeldTokens
+from nbllm.datasets.pack.windows import Windows
+from nbllm.datasets.read.sources import opened
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.training.data import TrainingData
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, changes, chat, json_lines, relative_error
@@ -184,7 +184,7 @@ def test_the_model_learns_to_stop_and_keeps_the_template_that_it_was_given(tmp_p
 @pytest.fixture
 def cache(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "nbllm")
-    monkeypatch.setattr("nbllm.datasets.corpus.LARGE_BYTES", 0)
+    monkeypatch.setattr("nbllm.datasets.pack.corpus.LARGE_BYTES", 0)
     monkeypatch.setenv("NBLLM_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache" / "corpora"
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.evaluation.checks import field_scores, scoring_for
 from nbllm.settings.training import default_lora_rate
 from nbllm.summary.reports.command_line import command_line

@@ -160,8 +160,8 @@ def test_a_text_of_long_tokens_is_not_taken_for_too_long(chat_model):
 def test_max_memory_holds_while_the_data_is_read(nbllm, monkeypatch, tmp_path):
     sizes = iter([2**28])
     monkeypatch.setattr("nbllm.host.resident_memory", lambda: next(sizes, 2**30))
-    monkeypatch.setattr("nbllm.datasets.corpus.LARGE_BYTES", 1)
-    monkeypatch.setattr("nbllm.datasets.corpus._cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("nbllm.datasets.pack.corpus.LARGE_BYTES", 1)
+    monkeypatch.setattr("nbllm.datasets.pack.corpus._cache_folder", lambda: tmp_path)
     assert (
         "Reading the data takes more than the 500.0 MiB" in nbllm(f"{LORA} --max-memory 500M", code=1).stderr
     )

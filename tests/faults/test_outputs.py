@@ -16,10 +16,9 @@ import nbllm as api
 from nbllm.dtypes import DType
 from nbllm.formats.file_types import file_type_of
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.output import atomic_write
-from nbllm.formats.replacing import settle, staging_path
+from nbllm.formats.output import atomic_write, settle, staging_path
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.generation.kept_replies import KeptReplies
+from nbllm.inference.kept_replies import KeptReplies
 from tests.datasets.templates import TEMPLATES
 from tests.support import (
     NBLLM,
@@ -422,7 +421,7 @@ def test_replies_go_on_the_next_day_with_the_date_that_they_began_with(nbllm, ro
     stop_after(5)
     nbllm(line, code=130)
     tomorrow = date.today() + timedelta(days=1)
-    monkeypatch.setattr("nbllm.generation.kept_replies.date", SimpleNamespace(today=lambda: tomorrow))
+    monkeypatch.setattr("nbllm.inference.kept_replies.date", SimpleNamespace(today=lambda: tomorrow))
     added = stop_after(0)
     nbllm(line)
     assert len(added) == 7

@@ -40,7 +40,7 @@ def read_some_data(model, text, output):
 
 @has_modes
 def test_only_the_user_can_read_cached_tokens(tmp_path, monkeypatch, corpora, small_model, short_text):
-    monkeypatch.setattr("nbllm.datasets.corpus.LARGE_BYTES", 0)
+    monkeypatch.setattr("nbllm.datasets.pack.corpus.LARGE_BYTES", 0)
     read_some_data(small_model, short_text, tmp_path / "out.gguf")
     assert len(list(corpora.glob("*.tokens"))) == 1
     assert mode_of(corpora) == 0o700
@@ -54,7 +54,7 @@ def test_any_job_removes_old_cached_tokens(tmp_path, corpora, small_model, short
 
 
 def test_the_cached_tokens_are_bounded_in_size(tmp_path, monkeypatch, corpora, small_model, short_text):
-    monkeypatch.setattr("nbllm.datasets.corpus.CACHED_BYTES", 250)
+    monkeypatch.setattr("nbllm.datasets.pack.corpus.CACHED_BYTES", 250)
     for days, name in enumerate("abc"):
         cached(corpora, name, days, size=100)
     read_some_data(small_model, short_text, tmp_path / "out.gguf")

@@ -8,10 +8,11 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.datasets import corpus, documents
-from nbllm.datasets.preparation import prepare_data
-from nbllm.datasets.sources import opened
-from nbllm.datasets.tokens import unmarked
+from nbllm.datasets.pack import corpus
+from nbllm.datasets.pack.preparation import prepare_data
+from nbllm.datasets.pack.tokens import unmarked
+from nbllm.datasets.read import documents
+from nbllm.datasets.read.sources import opened
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.jobs.finetune import open_run
 from tests.datasets.conftest import samples  # noqa: F401  (a fixture)

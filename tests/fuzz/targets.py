@@ -130,8 +130,8 @@ def caches():
 
     def tokens(random):
         with (
-            mock.patch("nbllm.datasets.corpus.LARGE_BYTES", 0),
-            mock.patch("nbllm.datasets.corpus._cache_folder", Path),
+            mock.patch("nbllm.datasets.pack.corpus.LARGE_BYTES", 0),
+            mock.patch("nbllm.datasets.pack.corpus._cache_folder", Path),
         ):
             expected = nbllm.perplexity(MODEL, TEXT, SCORE).perplexity
             (cached,) = Path().glob("*.tokens")

@@ -6,8 +6,8 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.generation.generator import load_generator
-from nbllm.generation.sampling import Sampler
+from nbllm.inference.generator import load_generator
+from nbllm.inference.sampling import Sampler
 from nbllm.models.weights import Weights
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf

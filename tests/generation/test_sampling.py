@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nbllm import GenerateSettings
-from nbllm.generation.sampling import Sampler
-from nbllm.generation.streaming import TextStream
+from nbllm.inference.sampling import Sampler
+from nbllm.inference.streaming import TextStream
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.25, 0.05]) + 2
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import nbllm
-from nbllm.formats.template_defaults import server_variables
+from nbllm.formats.chat_format import server_variables
 from nbllm.models.loading import open_model
 from nbllm.text.tokenizer import Tokenizer
 from tests.datasets.templates import TEMPLATES
@@ -134,7 +134,7 @@ def test_every_published_template(theirs, caplog, monkeypatch, name):
     model = open_model(INSTRUCT, weights=False)
     tokenizer = Tokenizer(model)
     monkeypatch.setattr("nbllm.jobs.tokenize.open_model", lambda *_, **__: model)
-    monkeypatch.setattr("nbllm.datasets.samples.Tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr("nbllm.datasets.chat.samples.Tokenizer", lambda _: tokenizer)
     file, trained, context = RECORDS[name]
     record = json.loads((SHAPES / file).read_text())
     if "tools" in record:

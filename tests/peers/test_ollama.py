@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import nbllm
-from nbllm.datasets.template import ChatTemplate
+from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.models.loading import open_model
 from nbllm.text.tokenizer import Tokenizer
 from tests.models.running import Passes

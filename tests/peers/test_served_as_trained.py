@@ -7,7 +7,7 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.generation.prompts import prompt_tokens
+from nbllm.inference.prompts import prompt_tokens
 from nbllm.jobs.finetune import open_run
 from nbllm.text.tokenizer import Tokenizer
 from tests.peers.test_published_templates import CHATML, model_with

@@ -8,7 +8,7 @@ import pytest
 import nbllm
 from nbllm import NbllmError, QuantizeSettings
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.datasets.windows import Windows
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import DType
 from nbllm.formats.file_types import as_file_type
 from nbllm.formats.gguf_reader import read_gguf

@@ -15,7 +15,7 @@ from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import KEPT_EXTENTS, Program
 from nbllm.runtime.scheduler import Placement, schedule

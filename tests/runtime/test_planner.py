@@ -13,7 +13,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.placement import Machine
-from nbllm.runtime.buffers import CPU, CPU_MAPPED
+from nbllm.runtime.backend import CPU, CPU_MAPPED
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule

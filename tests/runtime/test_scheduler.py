@@ -16,7 +16,7 @@ from nbllm.graph.graph import Graph, Node
 from nbllm.graph.passes import interleave
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.graph.updates import AdamW
-from nbllm.runtime.buffers import CPU, CPU_MAPPED, HostBuffer
+from nbllm.runtime.backend import CPU, CPU_MAPPED, HostBuffer
 from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule

@@ -12,7 +12,7 @@ import nbllm
 from nbllm import NbllmError, host
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.generation.generator import load_generator
+from nbllm.inference.generator import load_generator
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import SoftLimit
 from nbllm.settings import MachineSettings

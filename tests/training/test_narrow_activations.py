@@ -21,7 +21,7 @@ def any_processor_has_bf16(monkeypatch):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_losses_stay_and_the_gradients_move_by_a_rounding(tmp_path, name, monkeypatch):
-    monkeypatch.setattr("nbllm.backends.cpu.micro_kernels.MICRO_KERNELS", {})  # so no product is rounded
+    monkeypatch.setattr("nbllm.backends.cpu.gemm.micro_kernels.MICRO_KERNELS", {})  # so no product is rounded
     model, random = read_gguf(random_gguf(tmp_path / "model.gguf", name)), np.random.default_rng(0)
     samples = [random.integers(261, size=x) for x in (5, 14)]
     exact, narrow = (Passes(model, samples, 13, precision) for precision in (EXACT, BF16))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nbllm import NbllmError
-from nbllm.backends.cpu.micro_kernels import fastest_products, has_products
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products, has_products
 from tests.training.test_resuming import cancel_at
 
 pytestmark = pytest.mark.usefixtures("rounding_by_default")

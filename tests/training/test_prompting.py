@@ -94,7 +94,7 @@ def test_a_checkpoint_of_the_second_reading_goes_on_with_undefined_variables(tmp
 
     settings = replace(QUICK, steps=4, merged=tmp_path / "merged.gguf")
     with monkeypatch.context() as earlier:
-        earlier.setattr("nbllm.datasets.template.server_variables", lambda _: {})
+        earlier.setattr("nbllm.datasets.chat.template.server_variables", lambda _: {})
         earlier.setattr("nbllm.training.checkpoints.rereading.READING_VERSION", 2)
         as_then = replace(settings, context=512, replay=0.0)
         nbllm.finetune(base, CHATS, tmp_path / "out.gguf", as_then, on_progress=stop)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from nbllm import NbllmError
-from nbllm.generation.decoder import Decoder
-from nbllm.generation.sampling import PolicySampler
+from nbllm.inference.decoder import Decoder
+from nbllm.inference.sampling import PolicySampler
 from nbllm.training.objectives.rewards import advantages_of
 from tests.support import TINY, changes, chat, json_lines, logged, relative_error
 
@@ -67,9 +67,9 @@ def test_a_group_reads_its_prompt_once_and_writes_what_lone_sequences_would(rewa
 
     rows = [{"prompt": f"{at} " + "long " * 30 * at} for at in range(3)]
     settings = {"rows": rows, "reward": recording, "steps": 1, "val_split": 0, "generations": 4, "replay": 0}
-    monkeypatch.setattr("nbllm.generation.generator.MOST_SLOTS", 1)
+    monkeypatch.setattr("nbllm.inference.generator.MOST_SLOTS", 1)
     reward(**settings)
-    monkeypatch.setattr("nbllm.generation.generator.MOST_SLOTS", slots)
+    monkeypatch.setattr("nbllm.inference.generator.MOST_SLOTS", slots)
     monkeypatch.setattr(Decoder, "read", counting)
     reward(**settings)
     assert written[:3] == written[3:]

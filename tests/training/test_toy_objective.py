@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 import nbllm
-from nbllm.generation.decoder import Decoder
-from nbllm.generation.generator import Generator
-from nbllm.generation.sampling import Sampler
+from nbllm.inference.decoder import Decoder
+from nbllm.inference.generator import Generator
+from nbllm.inference.sampling import Sampler
 from nbllm.settings.training import OBJECTIVES
 from nbllm.text.batches import Batch, Segment
 from nbllm.training.objectives.base import Objective

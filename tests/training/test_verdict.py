@@ -5,7 +5,7 @@ import pytest
 
 import nbllm
 from nbllm.quantizing.layers import Quantizer
-from nbllm.runtime.buffers import CPU
+from nbllm.runtime.backend import CPU
 from nbllm.runtime.program import Program
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged
 

@@ -6,29 +6,28 @@ from collections.abc import Sequence
 import numba
 
 from nbllm import cluster
-from nbllm.backends.cpu import (  # noqa: F401  (importing a kernel file registers its ops)
-    activation,
-    adafactor,
-    attention,
-    block_scales,
-    cached_attention,
-    convolution,
-    delta_rule,
-    experts,
-    linear,
-    loss,
-    norm,
-    optimizer,
-    rope,
-    rows,
-)
 from nbllm.backends.cpu.compiler import KERNELS
+from nbllm.backends.cpu.ops import (
+    activation,  # noqa: F401  (importing a kernel file registers its ops)
+    adafactor,  # noqa: F401  (importing a kernel file registers its ops)
+    attention,  # noqa: F401  (importing a kernel file registers its ops)
+    block_scales,  # noqa: F401  (importing a kernel file registers its ops)
+    cached_attention,  # noqa: F401  (importing a kernel file registers its ops)
+    convolution,  # noqa: F401  (importing a kernel file registers its ops)
+    delta_rule,  # noqa: F401  (importing a kernel file registers its ops)
+    experts,  # noqa: F401  (importing a kernel file registers its ops)
+    linear,  # noqa: F401  (importing a kernel file registers its ops)
+    loss,  # noqa: F401  (importing a kernel file registers its ops)
+    norm,  # noqa: F401  (importing a kernel file registers its ops)
+    optimizer,  # noqa: F401  (importing a kernel file registers its ops)
+    rope,  # noqa: F401  (importing a kernel file registers its ops)
+    rows,  # noqa: F401  (importing a kernel file registers its ops)
+)
 from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.graph.graph import Node
 from nbllm.graph.ops import OnHost
 from nbllm.graph.tensor import Tensor
-from nbllm.runtime.backend import BufferType, DeviceArray, Launch
-from nbllm.runtime.buffers import CPU, HostBuffer
+from nbllm.runtime.backend import CPU, BufferType, DeviceArray, HostBuffer, Launch
 from nbllm.runtime.precision import EXACT, Precision
 
 # Numba's fallback thread pool aborts the process when two Python threads use it at once.

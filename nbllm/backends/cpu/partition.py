@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from nbllm.backends.cpu.compiler import inline, subroutine
-from nbllm.backends.cpu.primitives import INT64, MatrixValue, primitive
+from nbllm.backends.cpu.simd.primitives import INT64, MatrixValue, primitive
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Out
 from nbllm.dtypes import Array

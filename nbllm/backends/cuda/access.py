@@ -10,12 +10,11 @@ from typing import Any
 from numpy import float32, uint16
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
-from nbllm.backends.cuda.card import OLDEST_CAPABILITY, TENSOR_CORES
-from nbllm.backends.cuda.casts import int32, int64
-from nbllm.backends.cuda.commands import Call
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32, int64
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, kernel, namespace
-from nbllm.backends.cuda.memory import CardArray
+from nbllm.backends.cuda.driver.card import OLDEST_CAPABILITY, TENSOR_CORES
+from nbllm.backends.cuda.driver.commands import Call
+from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import F32, bits_of, bitwise, read_float, widen
 from nbllm.dtypes import DType

@@ -11,8 +11,8 @@ from numba import types
 
 from nbllm.backends.cuda import SIMULATED
 from nbllm.backends.cuda.arguments import WRITTEN
-from nbllm.backends.cuda.card import HOPPER, OLDEST_CAPABILITY, CardError
-from nbllm.backends.cuda.commands import Call
+from nbllm.backends.cuda.driver.card import HOPPER, OLDEST_CAPABILITY, CardError
+from nbllm.backends.cuda.driver.commands import Call
 from nbllm.backends.cuda.toolkit import COMPILED, compile_ptx, cuda
 from nbllm.backends.kernel_cache import announce_compiling, cached_bytes
 from nbllm.backends.registry import Registry

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from nbllm.backends.cuda.memory import CHUNK_BYTES, host_bytes
+from nbllm.backends.cuda.driver.memory import CHUNK_BYTES, host_bytes
 from nbllm.backends.cuda.toolkit import COMPILED, intrinsic
 
 _NUMBA_TYPES = {"r": types.int32, "l": types.int64, "f": types.float32}

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.casts import int32
+from nbllm.backends.cuda.arguments import int32
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, OutFloats

@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_SIZES
 from numpy import float32, uint8, uint16
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.casts import int32, int64, uint32
+from nbllm.backends.cuda.arguments import int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.shared import compiled_copy

@@ -40,7 +40,8 @@ _RENAMED_SETTINGS = {
     },
 }
 _MARKS = ("rope.mrope_interleaved", "ssm.v_head_reordered", "mm.tokens_per_image", "vision.block_count")
-_GEMMA3_1B, _GEMMA3_LARGER = 26, (34, 48, 62)  # by their blocks
+_GEMMA3_1B = 26
+_GEMMA3_LARGER = 34, 48, 62  # by their blocks
 
 
 def _gemma3(given: dict[str, Any], _: ModelFile) -> Changes:
@@ -127,7 +128,8 @@ def _architecture(model: ModelFile) -> Changes:
 
 
 def _settings(model: ModelFile) -> Changes:
-    prefix, renamed = f"{model.architecture}.", _RENAMED_SETTINGS.get(model.architecture, {})
+    prefix = f"{model.architecture}."
+    renamed = _RENAMED_SETTINGS.get(model.architecture, {})
     stored = {
         key.removeprefix(prefix): each for key, each in model.metadata.items() if key.startswith(prefix)
     }

@@ -29,7 +29,8 @@ def _word(what: str, text: str) -> str:
 
 def _location(path: Path, modelfile: Path) -> str:
     """Relative if it lies with the Modelfile, so that they can be moved together."""
-    path, folder = path.resolve(), modelfile.resolve().parent
+    path = path.resolve()
+    folder = modelfile.resolve().parent
     text = f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else os.fspath(path)
     return _quoted("path", text) if re.search(r'[\s"]', text) else text
 

@@ -12,8 +12,10 @@ from nbllm.formats.model_file import Serving
 PREFIX = "ollama:"
 ANOTHER_COPY = "Get the model from Hugging Face instead, with -hf OWNER/NAME."
 #: The newer folder comes first, as Ollama leaves the older one behind.
-_MANIFESTS, _OWN_HOSTS = ("manifests-v2", "manifests"), ("ollama.com", "registry.ollama.ai")
-_LAYER, _LARGEST_TEXT = "application/vnd.ollama.image.", 2**24
+_MANIFESTS = "manifests-v2", "manifests"
+_OWN_HOSTS = "ollama.com", "registry.ollama.ai"
+_LAYER = "application/vnd.ollama.image."
+_LARGEST_TEXT = 2**24
 
 
 def store_folders() -> list[Path]:
@@ -42,7 +44,8 @@ def _find(name: str) -> Path:
     *owners, last = name.lower().split("/")
     model, _, tag = last.partition(":")
     host, namespace = [_OWN_HOSTS[0], "library"][: max(0, 2 - len(owners))] + owners[-2:]
-    manifests, wanted = _manifests(), _short_name(host, namespace, model, tag or "latest")
+    manifests = _manifests()
+    wanted = _short_name(host, namespace, model, tag or "latest")
     if path := next((path for known, path in manifests.items() if known.lower() == wanted), None):
         return path
     places = " or ".join(map(str, store_folders()))
@@ -53,7 +56,8 @@ def _find(name: str) -> Path:
 
 class _Model:
     def __init__(self, name: str) -> None:
-        self._name, path = name, _find(name)
+        self._name = name
+        path = _find(name)
         self._blobs, self.manifest = path.parents[4] / "blobs", json.loads(self.text(path))
         # A list has a manifest for each engine. That for llama.cpp needs the least translating.
         by_runner = {each.get("runner"): each for each in self.manifest.get("manifests") or ()}

@@ -41,7 +41,8 @@ def template_as_served(model: ModelFile, own: str) -> str | None:
     `own` is the file's, or empty. The result is empty if Ollama has no chat format either.
     """
     assert model.serving
-    go, renderer = model.serving.template or "", model.serving.named.get("renderer")
+    go = model.serving.template or ""
+    renderer = model.serving.named.get("renderer")
     if own:
         return own if renderer or _markers(go) <= _markers(own) else None
     if renderer:  # "gemma4" stands for another format in the large models, which have no such embedding

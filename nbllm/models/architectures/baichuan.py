@@ -11,13 +11,15 @@ from nbllm.models.hf.layouts import Layout, neighbours_from_halves
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()
-_ROPE_LAYERS, _ALIBI_LAYERS = 32, 40
+_ROPE_LAYERS = 32
+_ALIBI_LAYERS = 40
 #: Baichuan 2 differs from 1 in its config.json only by this.
 _SECOND_VOCABULARY = 125_696
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, x = blocks.size, blocks.embedding()
+    size = blocks.size
+    x = blocks.embedding()
     rope = Rope(blocks, halves=False) if size.layers == _ROPE_LAYERS else None
     alibi = 8 if size.layers == _ALIBI_LAYERS else 0
     blocks.weights.stored(HEAD, (size.vocabulary, size.width))  # it is never tied

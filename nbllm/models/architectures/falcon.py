@@ -14,7 +14,8 @@ BIASED = ()
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, rope = blocks.embedding(), Rope(blocks, halves=True)
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=True)
     for layer in blocks.layers():
         normed = for_attention = blocks.layer_norm(f"{layer}.attn_norm", x)
         if blocks.has(f"{layer}.attn_norm_2"):

@@ -4,7 +4,7 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, self_attention
-from nbllm.models.blocks.sliding import local_rope, windows
+from nbllm.models.blocks.attention import local_rope, windows
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
 from nbllm.models.hf.layouts import Layout
@@ -12,7 +12,8 @@ from nbllm.models.hf.sliding import layer_types, read_period, require_one_rope
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = QKV
-_PERIOD, _WINDOW = 2, 4096
+_PERIOD = 2
+_WINDOW = 4096
 #: With the values that llama.cpp assumes. It has no way to turn either off.
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
@@ -34,12 +35,15 @@ def after_attention(blocks: Blocks, layer: str, x: Tensor, attended: Tensor) -> 
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, wide = blocks.size, Rope(blocks, halves=True)
-    local, (cap, blocks.logit_cap) = local_rope(blocks, wide), _caps(size).values()
+    size = blocks.size
+    wide = Rope(blocks, halves=True)
+    local = local_rope(blocks, wide)
+    cap, blocks.logit_cap = _caps(size).values()
     scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
     for layer, window in zip(blocks.layers(), windows(size, _PERIOD, _WINDOW), strict=True):
-        y, rope = blocks.rms_norm(f"{layer}.attn_norm", x), local if window else wide
+        y = blocks.rms_norm(f"{layer}.attn_norm", x)
+        rope = local if window else wide
         y = self_attention(blocks, layer, y, None, rope, window=window, scale=scale, cap=cap)
         x = after_attention(blocks, layer, x, y)
     return blocks.rms_norm("output_norm", x)

@@ -6,8 +6,8 @@ from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures.gemma2 import after_attention
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, project
+from nbllm.models.blocks.attention import windows
 from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
-from nbllm.models.blocks.sliding import windows
 from nbllm.models.hf.config import Config, Entries
 from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
 from nbllm.models.hf.layouts import Layout
@@ -24,7 +24,8 @@ def _score_divisor(layers: int, width: int, heads: int, head_size: int) -> int:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, wide = blocks.size, Rope(blocks, halves=True)
+    size = blocks.size
+    wide = Rope(blocks, halves=True)
     unscaled = replace(wide.settings, base=read_base(size, LOCAL_BASE), stretch=1.0)
     local = Rope(blocks, halves=True, settings=unscaled)
     scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5

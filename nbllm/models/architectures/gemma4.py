@@ -31,7 +31,8 @@ COUNTERPARTS = settings.COUNTERPARTS
 
 def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
     """For the wide blocks and the sliding ones."""
-    size, wide = blocks.size, Rope(blocks, halves=True, factors=True)
+    size = blocks.size
+    wide = Rope(blocks, halves=True, factors=True)
     if (head := size.count(LOCAL_HEAD)) % 2 or head > 1024:
         raise size.refuse(LOCAL_HEAD, "which cannot be right")
     size.require("attention.value_length_swa", head)
@@ -68,7 +69,8 @@ def _geglu(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
-    size, width = blocks.size, blocks.size.count("expert_feed_forward_length")
+    size = blocks.size
+    width = blocks.size.count("expert_feed_forward_length")
     scale = blocks.weights.take(f"{layer}.ffn_gate_inp.scale", size.width)
     normed = blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
     seen = blocks.apply(ops.Copy(size.width**-0.5), normed)
@@ -94,17 +96,23 @@ def _feed_forward(blocks: Blocks, layer: str, x: Tensor, width: int) -> Tensor:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, ropes, latest = blocks.size, _ropes(blocks), dict[int, tuple[Tensor, Tensor]]()
-    sliding, widths = size.by_layer(PATTERN, least=0, most=1), size.by_layer("feed_forward_length")
-    kv_heads, own_kv = size.by_layer("attention.head_count_kv"), size.layers - size.count(SHARED, 0, least=0)
+    size = blocks.size
+    ropes = _ropes(blocks)
+    latest = dict[int, tuple[Tensor, Tensor]]()
+    sliding = size.by_layer(PATTERN, least=0, most=1)
+    widths = size.by_layer("feed_forward_length")
+    kv_heads = size.by_layer("attention.head_count_kv")
+    own_kv = size.layers - size.count(SHARED, 0, least=0)
     if own_kv < size.layers and (own_kv < 2 or sliding[own_kv - 2 : own_kv] != [True, False]):
         raise size.refuse(SHARED, "and llama.cpp needs a sliding and then a wide block just before those")
     blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
     inputs = _per_layer_inputs(blocks, x, each) if (each := size.count(PER_LAYER, 0, least=0)) else []
     for number, layer in enumerate(blocks.layers()):
-        kind, y = sliding[number], blocks.rms_norm(f"{layer}.attn_norm", x)
-        rope, window = ropes[kind], size.count(WINDOW) * kind
+        kind = sliding[number]
+        y = blocks.rms_norm(f"{layer}.attn_norm", x)
+        rope = ropes[kind]
+        window = size.count(WINDOW) * kind
         heads = size.heads, kv_heads[number], kv_heads[number]
         q, *kv = _projections(blocks, layer, y, [count * rope.head_size for count in heads], number < own_kv)
         q = rope(blocks.rms_norm(f"{layer}.attn_q_norm", q, rope.head_size))

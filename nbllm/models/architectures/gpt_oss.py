@@ -6,7 +6,7 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, mixture_of_experts, self_attention
-from nbllm.models.blocks.sliding import local_rope, windows
+from nbllm.models.blocks.attention import local_rope, windows
 from nbllm.models.hf.config import ORIGINAL, Config, Entries
 from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, without
 from nbllm.models.hf.experts import FusedExperts
@@ -15,7 +15,8 @@ from nbllm.models.hf.sliding import layer_types, read_period, require_one_rope
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = (*QKV, "attn_output", "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-_PERIOD, _LIMIT = 2, 7.0
+_PERIOD = 2
+_LIMIT = 7.0
 
 
 def _clamped_gating(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
@@ -25,8 +26,11 @@ def _clamped_gating(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, x, wide = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
-    local, width = local_rope(blocks, wide), size.count("expert_feed_forward_length")
+    size = blocks.size
+    x = blocks.embedding()
+    wide = Rope(blocks, halves=True)
+    local = local_rope(blocks, wide)
+    width = size.count("expert_feed_forward_length")
     for layer, window in zip(blocks.layers(), windows(size, _PERIOD), strict=True):
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
         x = self_attention(blocks, layer, y, x, local if window else wide, window=window, has_sinks=True)

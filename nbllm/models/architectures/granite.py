@@ -28,14 +28,16 @@ def _scales(size: Hyperparameters) -> list[float]:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, rope = blocks.size, Rope(blocks, halves=False, factors=True)
+    size = blocks.size
+    rope = Rope(blocks, halves=False, factors=True)
     size.disregard("ssm.", "expert_shared_feed_forward_length")  # the converter for Granite 4 writes them
     of_embedding, of_scores, of_residual, of_logits = _scales(size)
     x = blocks.apply(ops.Copy(of_embedding), blocks.embedding())
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         if size.get(_HAS_ROPE, bool, True):
-            q, k = rope(q), rope(k)
+            q = rope(q)
+            k = rope(k)
         y = attend(blocks, layer, q, k, v, scale=of_scores)
         x = blocks.add(blocks.apply(ops.Copy(of_residual), y), x)
         y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None)

@@ -16,7 +16,9 @@ _KV_HEADS = "attention.head_count_kv"
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, x, rope = blocks.size, blocks.embedding(), Rope(blocks, halves=True)
+    size = blocks.size
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=True)
     window = size.count(WINDOW, 0, least=0)
     for layer, kv_heads in zip(blocks.layers(), size.by_layer(_KV_HEADS, least=0), strict=True):
         if kv_heads:
@@ -31,13 +33,15 @@ def _feed_forward_width(config: Config) -> int:
     width = int(config["block_ff_dim intermediate_size"])
     if not config.get("block_auto_adjust_ff_dim"):
         return width
-    width, unit = 2 * width // 3, int(config["block_multiple_of"])
+    width = 2 * width // 3
+    unit = int(config["block_multiple_of"])
     factor = config.get("block_ffn_dim_multiplier")
     return width if factor is None else unit * math.ceil(int(factor * width) / unit)
 
 
 def _read(config: Config) -> Entries:
-    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
+    layers = range(config["num_hidden_layers"])
+    kinds = config.get("layer_types")
     attending = config.get("full_attn_idxs")
     kinds = kinds or ["full_attention" if attending is None or at in attending else "conv" for at in layers]
     kv_heads = [0 if kind == "conv" else int(config["num_key_value_heads"]) for kind in kinds]

@@ -11,7 +11,8 @@ BIASED = LINEARS
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, rope = blocks.embedding(), Rope(blocks, halves=False, factors=True)
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=False, factors=True)
     for layer in blocks.layers():
         x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope)
         normed = blocks.rms_norm(f"{layer}.ffn_norm", x)

@@ -16,12 +16,15 @@ from nbllm.models.hf.rope import ORIGINAL_KEY, write_rope
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = LINEARS
-TEMPERATURE, _BETA, _SCALINGS = "attention.temperature_scale", "llama_4_scaling_beta", ("mscale",)
+TEMPERATURE = "attention.temperature_scale"
+_BETA = "llama_4_scaling_beta"
+_SCALINGS = ("mscale",)
 
 
 def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
     """Each query's factor, in every column: 1 + beta · log(1 + the original contexts that lie before it)."""
-    beta, spans = blocks.size.number(TEMPERATURE, 0.0), -(-blocks.context // original)
+    beta = blocks.size.number(TEMPERATURE, 0.0)
+    spans = -(-blocks.context // original)
     if not beta or spans == 1:
         return None
     factors = np.repeat(1 + beta * np.log1p(np.arange(spans)), original)[:, None]
@@ -30,7 +33,8 @@ def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, settings = blocks.embedding(), RopeSettings.read(blocks.size, damped=True)
+    x = blocks.embedding()
+    settings = RopeSettings.read(blocks.size, damped=True)
     rope = Rope(blocks, halves=False, factors=True, settings=settings)
     growth_of = functools.cache(functools.partial(_growth, blocks, settings.original_context))
     for layer in blocks.layers():

@@ -10,11 +10,14 @@ from nbllm.models.hf.counterpart import Counterpart
 from nbllm.models.hyperparameters import EPSILON, Hyperparameters
 
 BIASED = LINEARS
-_ALIBI, _CLAMP = "attention.max_alibi_bias", "attention.clamp_kqv"
+_ALIBI = "attention.max_alibi_bias"
+_CLAMP = "attention.clamp_kqv"
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, alibi, limit = blocks.embedding(), blocks.size.number(_ALIBI, 0.0), blocks.size.number(_CLAMP, 0.0)
+    x = blocks.embedding()
+    alibi = blocks.size.number(_ALIBI, 0.0)
+    limit = blocks.size.number(_CLAMP, 0.0)
     if blocks.has("position_embd"):
         x = blocks.plus_positions(x)
     for layer in blocks.layers():
@@ -22,7 +25,8 @@ def forward(blocks: Blocks) -> Tensor:
         if limit:
             q, k, v = (blocks.apply(ops.Activation(Curve.CLAMP, limit), each) for each in (q, k, v))
         if blocks.has(f"{layer}.attn_q_norm"):
-            q, k = blocks.layer_norm(f"{layer}.attn_q_norm", q), blocks.layer_norm(f"{layer}.attn_k_norm", k)
+            q = blocks.layer_norm(f"{layer}.attn_q_norm", q)
+            k = blocks.layer_norm(f"{layer}.attn_k_norm", k)
         x = attend(blocks, layer, q, k, v, x, alibi=alibi)
         x = feed_forward(blocks, layer, blocks.layer_norm(f"{layer}.ffn_norm", x), x)
     return blocks.layer_norm("output_norm", x)
@@ -51,7 +55,9 @@ def _read(config: Config) -> Entries:
 
 
 def _write(size: Hyperparameters) -> Entries:
-    tensors, alibi, ratio = size.model.tensors, size.number(_ALIBI, 0.0), size.feed_forward / size.width
+    tensors = size.model.tensors
+    alibi = size.number(_ALIBI, 0.0)
+    ratio = size.feed_forward / size.width
     attention = {
         "alibi": alibi > 0,
         "alibi_bias_max": round(alibi) or 8,

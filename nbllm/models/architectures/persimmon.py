@@ -15,17 +15,20 @@ BIASED = LINEARS
 
 def _project(blocks: Blocks, layer: str, x: Tensor) -> list[Tensor]:
     """The fused matrix has each head's query, key and value together."""
-    head_size, width = blocks.size.head_size, blocks.size.heads * blocks.size.head_size
+    head_size = blocks.size.head_size
+    width = blocks.size.heads * blocks.size.head_size
     by_head = blocks.apply(ops.Reshape(3 * head_size), blocks.linear(f"{layer}.attn_qkv", x, 3 * width))
     return [blocks.apply(ops.Reshape(width), part) for part in blocks.split(by_head, *[head_size] * 3)]
 
 
 def forward(blocks: Blocks) -> Tensor:
-    size, settings = blocks.size, RopeSettings.read(blocks.size)
+    size = blocks.size
+    settings = RopeSettings.read(blocks.size)
     size.require("attention.head_count_kv", size.heads)
     if settings.columns == size.head_size:  # the first converter wrote this, and meant half
         settings = replace(settings, columns=size.head_size // 4 * 2)
-    x, rope = blocks.embedding(), Rope(blocks, halves=True, settings=settings)
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=True, settings=settings)
     for layer in blocks.layers():
         q, k, v = _project(blocks, layer, blocks.layer_norm(f"{layer}.attn_norm", x))
         if blocks.has(f"{layer}.attn_q_norm"):

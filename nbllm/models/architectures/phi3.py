@@ -8,7 +8,8 @@ BIASED = QKV
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, rope = blocks.embedding(), Rope(blocks, halves=True, factors=True)
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=True, factors=True)
     for layer in blocks.layers():
         x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x, fused=True)

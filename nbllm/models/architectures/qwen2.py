@@ -8,7 +8,8 @@ BIASED = QKV
 
 
 def forward(blocks: Blocks, rope: Rope | None = None) -> Tensor:
-    x, rope = blocks.embedding(), rope or Rope(blocks, halves=True)
+    x = blocks.embedding()
+    rope = rope or Rope(blocks, halves=True)
     for layer in blocks.layers():
         x = self_attention(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x, rope)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)

@@ -15,7 +15,8 @@ def attention(blocks: Blocks, layer: str, x: Tensor, rope: Rope, window: int = 0
 
 
 def forward(blocks: Blocks, rope: Rope | None = None) -> Tensor:
-    x, rope = blocks.embedding(), rope or Rope(blocks, halves=True)
+    x = blocks.embedding()
+    rope = rope or Rope(blocks, halves=True)
     for layer in blocks.layers():
         x = attention(blocks, layer, x, rope)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)

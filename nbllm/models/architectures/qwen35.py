@@ -28,7 +28,8 @@ from nbllm.models.hf.rope import write_rope
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()
-_PERIOD, _RECURRENT = "full_attention_interval", "attention.recurrent_layers"
+_PERIOD = "full_attention_interval"
+_RECURRENT = "attention.recurrent_layers"
 _KINDS = ("full_attention", "linear_attention")
 
 
@@ -44,7 +45,8 @@ def _recurrent_blocks(size: Hyperparameters) -> list[bool]:
 
 def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Rope) -> Tensor:
     size = blocks.size
-    head, width = size.head_size, size.heads * size.head_size
+    head = size.head_size
+    width = size.heads * size.head_size
     both, k, v = project(blocks, layer, x, [2 * width, size.kv_heads * head, size.kv_heads * head])
     # Each head's query is followed by its gate. With a row for each head, they are two halves.
     q, gate = blocks.split(blocks.apply(ops.Reshape(2 * head), both), head, head)
@@ -56,7 +58,9 @@ def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Ro
 
 
 def forward(blocks: Blocks, feed_forward: Callable[..., Tensor] = gated_feed_forward) -> Tensor:
-    size, x, rope = blocks.size, blocks.embedding(), sectioned_rope(blocks, interleaved=True)
+    size = blocks.size
+    x = blocks.embedding()
+    rope = sectioned_rope(blocks, interleaved=True)
     for layer, is_recurrent in zip(blocks.layers(), _recurrent_blocks(size), strict=True):
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
         x = delta_net(blocks, layer, y, x) if is_recurrent else _attention(blocks, layer, y, x, rope)
@@ -65,7 +69,8 @@ def forward(blocks: Blocks, feed_forward: Callable[..., Tensor] = gated_feed_for
 
 
 def _read(config: Config) -> Entries:
-    layers, head_size = config["num_hidden_layers"], config["linear_key_head_dim"]
+    layers = config["num_hidden_layers"]
+    head_size = config["linear_key_head_dim"]
     config.require("linear_value_head_dim", head_size)
     recurrent = [bool(_KINDS.index(kind)) for kind in config.get("layer_types") or ()]
     recurrent = recurrent or _periodic(layers, config[_PERIOD])

@@ -9,7 +9,9 @@ BIASED = QKV
 
 
 def forward(blocks: Blocks, rope: Rope | None = None) -> Tensor:
-    x, rope, width = blocks.embedding(), rope or Rope(blocks, halves=True), blocks.size.expert_width
+    x = blocks.embedding()
+    rope = rope or Rope(blocks, halves=True)
+    width = blocks.size.expert_width
     for layer in blocks.layers():
         x = qwen3.attention(blocks, layer, x, rope)
         x = mixture_of_experts(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x, width)

@@ -16,7 +16,8 @@ def _has_rope(layers: int) -> list[int]:
 
 
 def forward(blocks: Blocks) -> Tensor:
-    x, rope = blocks.embedding(), Rope(blocks, halves=False)
+    x = blocks.embedding()
+    rope = Rope(blocks, halves=False)
     for layer, has_rope in zip(blocks.layers(), _has_rope(blocks.size.layers), strict=True):
         normed = blocks.rms_norm(f"{layer}.attn_norm", x)
         x = self_attention(blocks, layer, normed, x, rope if has_rope else None)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from nbllm.models.architectures import gpt2
 from nbllm.models.hf.layouts import Layout, parts_from_groups
 
-BIASED, forward = gpt2.BIASED, gpt2.forward
+BIASED = gpt2.BIASED
+forward = gpt2.forward
 
 (_GPT2,) = gpt2.COUNTERPARTS
 COUNTERPARTS = (

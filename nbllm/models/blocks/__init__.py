@@ -1,10 +1,7 @@
 """The blocks that architectures are made of. Each adds nodes to a graph, and finds its weights by name."""
 
 from nbllm.models.blocks.attention import QKV, attend, mix, project, self_attention, with_earlier
-from nbllm.models.blocks.cache import KvCache
-from nbllm.models.blocks.convolution import short_convolution
-from nbllm.models.blocks.core import Blocks
-from nbllm.models.blocks.delta_net import delta_heads, delta_net
+from nbllm.models.blocks.core import Blocks, Head, KvCache
 from nbllm.models.blocks.feed_forward import (
     feed_forward,
     gated_feed_forward,
@@ -12,7 +9,7 @@ from nbllm.models.blocks.feed_forward import (
     route,
     through_experts,
 )
-from nbllm.models.blocks.head import Head
+from nbllm.models.blocks.recurrent import delta_heads, delta_net, short_convolution
 from nbllm.models.blocks.rotary import Rope, RopeSettings
 
 #: All the linear layers of a dense transformer block.

@@ -1,6 +1,7 @@
 """Self-attention, whole or in its two halves, between which an architecture can do what it likes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
-from nbllm.models.blocks.rotary import Rope
+from nbllm.models.blocks.rotary import LOCAL_BASE, Rope, read_base
+from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 
@@ -58,13 +60,15 @@ def mix(
 
     Zero turns each of them off.
     """
-    head_size, starts = head_size or blocks.size.head_size, blocks.input("starts", window)
+    head_size = head_size or blocks.size.head_size
+    starts = blocks.input("starts", window)
     if q.shape[1] % k.shape[1]:
         raise blocks.model.error(f"the heads of {layer} cannot be grouped under its KV heads.")
     by_head = blocks.constant("alibi_slopes", alibi_slopes(blocks.size.heads, alibi)) if alibi else None
     if has_sinks:
         by_head = blocks.weights.take(f"{layer}.attn_sinks.weight", blocks.size.heads)
-    fields, name = (head_size, scale or head_size**-0.5, cap, has_sinks), f"{layer}.attn"
+    fields = head_size, scale or head_size**-0.5, cap, has_sinks
+    name = f"{layer}.attn"
     if blocks.cache and blocks.cache.is_decoding:
         places = blocks.input("places")
         return blocks.apply(ops.DecodeAttention(*fields), places, q, k, v, starts, by_head, name=name)
@@ -96,5 +100,30 @@ def self_attention(
 ) -> Tensor:
     q, k, v = project(blocks, layer, x)
     if rope:
-        q, k = rope(q), rope(k)
+        q = rope(q)
+        k = rope(k)
     return attend(blocks, layer, q, k, v, residual, **options)
+
+
+# Models in which blocks with a sliding window take turns with blocks that see every earlier token.
+
+
+def sliding_blocks(layers: int, period: int) -> list[bool]:
+    """The last block of each period sees everything."""
+    return [not period or number % period < period - 1 for number in range(layers)]
+
+
+def windows(size: Hyperparameters, usual_period: int, usual_window: int | None = None) -> list[int]:
+    """Each block's, or 0. The pattern is a period, or a flag for each block."""
+    window = size.count(WINDOW, usual_window, least=0)
+    if size.is_list(PATTERN):
+        return [window * slides for slides in size.by_layer(PATTERN, least=0, most=1)]
+    period = size.count(PATTERN, usual_period, least=0)
+    return [window * slides for slides in sliding_blocks(size.layers, period)]
+
+
+def local_rope(blocks: Blocks, wide: Rope) -> Rope:
+    """For the sliding blocks, where they have the others' RoPE unless the file gives them a base."""
+    if not blocks.size.has(LOCAL_BASE):
+        return wide
+    return Rope(blocks, halves=True, settings=replace(wide.settings, base=read_base(blocks.size, LOCAL_BASE)))

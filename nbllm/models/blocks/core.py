@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,13 +12,59 @@ from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
 from nbllm.graph.extent import Rows, ScoredRows
-from nbllm.graph.graph import Graph, Op
+from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Role, Tensor
-from nbllm.models.blocks.cache import KvCache
-from nbllm.models.blocks.head import Head
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
-from nbllm.models.parametrization import NegativeExponential
+from nbllm.models.parametrization import Frozen, NegativeExponential
 from nbllm.models.weights import Weights
+
+# The output head, which turns a hidden state into logits.
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: Frozen
+    #: Softly bounds the logits, unless it is zero.
+    cap: float
+
+    @property
+    def weight(self) -> Tensor:
+        return self.layer.weight
+
+    def logits(self, graph: Graph, x: Tensor) -> Tensor:
+        """For a few rows at a time: they take 4 bytes for each token of the vocabulary."""
+        y = self.layer.apply(graph, ops.Linear(), x)
+        return graph.apply(ops.Activation(ops.Curve.SOFT_CAP, self.cap), y, name=y.name) if self.cap else y
+
+    def losses(
+        self, graph: Graph, x: Tensor, *inputs: Tensor, teaching: ops.Teaching | None = None
+    ) -> tuple[Tensor, ...]:
+        """Each row's loss and top choice. The other `inputs` are those that follow OutputLoss's weight."""
+        op = ops.OutputLoss(self.cap, teaching)
+        return graph.apply_all(op, x, self.layer.value(graph), *inputs, name="loss")
+
+
+# What is kept of earlier tokens. Only generation keeps it, so no gradient can be lost here.
+
+
+@dataclass(frozen=True)
+class KvCache:
+    rows: int
+    #: A graph's rows are one token of each of several sequences, and not a stretch of one.
+    is_decoding: bool = False
+    #: Keys and values, with a row for each token.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: Those of recurrent layers. They sum up one sequence so far, and no token can be taken out again.
+    states: dict[str, Tensor] = field(default_factory=dict)
+
+    def extended(self, graph: Graph, name: str, x: Tensor, places: Tensor) -> Tensor:
+        """The named matrix of the cache, once the rows of x have been written to their places."""
+        table = self.tensors.setdefault(name, Tensor(name, (self.rows, x.shape[1]), role=Role.STATE))
+        graph.nodes.append(Node(ops.SetRows(), (table,), (x, places)))
+        return table
+
+    def state(self, name: str, *shape: int) -> Tensor:
+        return self.states.setdefault(name, Tensor(name, shape, role=Role.STATE))
 
 
 class Blocks:
@@ -25,12 +72,15 @@ class Blocks:
         self, weights: Weights, rows: int, context: int, biased: Collection[str], cache: KvCache | None = None
     ) -> None:
         """A batch has `rows` tokens, in sequences of up to `context`. Only `biased` layers take a bias."""
-        self.model, self.context, self._biased = weights.model, context, biased
+        self.model = weights.model
+        self.context = context
+        self._biased = biased
         #: Generation has a graph for each of its sizes. Any other graph can run on fewer rows.
         self.rows = rows if cache else Rows(rows)
         self.size = Hyperparameters(self.model)
         self.graph = Graph()
-        self.weights, self.cache = weights, cache
+        self.weights = weights
+        self.cache = cache
         #: By the name of what fills each, and the sliding window that limits it, if any.
         self.inputs: dict[tuple[str, int], Tensor] = {}
         self.linear_weights: list[str] = []

@@ -38,7 +38,8 @@ def gated_feed_forward(
 
 def route(blocks: Blocks, layer: str, x: Tensor) -> Routes:
     """Each token goes to the experts that the router ranks highest, and their shares sum to one."""
-    count, used = blocks.size.count("expert_count"), blocks.size.count("expert_used_count")
+    count = blocks.size.count("expert_count")
+    used = blocks.size.count("expert_used_count")
     if used > count:
         raise blocks.size.refuse("expert_used_count", f"and there are only {count} experts")
     logits = blocks.linear(f"{layer}.ffn_gate_inp", x, count)

@@ -16,9 +16,11 @@ from nbllm.models.hyperparameters import Hyperparameters
 SCALINGS = ("none", "linear", "yarn", "longrope")
 #: YaRN leaves alone the pairs that turn more than the first so many times in the original context, and fully
 #: slows those that turn less than the second.
-YARN_FAST, YARN_SLOW = 32.0, 1.0
+YARN_FAST = 32.0
+YARN_SLOW = 1.0
 YARN_DAMPING = "rope.scaling.yarn_log_multiplier"
-SECTIONS, LOCAL_BASE = "rope.dimension_sections", "rope.freq_base_swa"
+SECTIONS = "rope.dimension_sections"
+LOCAL_BASE = "rope.freq_base_swa"
 #: llama.cpp rounds a context up to a multiple of this before it chooses LongRoPE's factors.
 CONTEXT_UNIT = 256
 
@@ -93,7 +95,8 @@ class RopeSettings:
             self.columns / 2 * math.log(self.original_context / (turns * math.tau), self.base)
             for turns in (YARN_FAST, YARN_SLOW)
         )
-        first, last = max(0, math.floor(fast)), min(self.columns - 1, math.ceil(slow))
+        first = max(0, math.floor(fast))
+        last = min(self.columns - 1, math.ceil(slow))
         slowed = np.clip((np.arange(self.columns // 2) - first) / max(1e-3, last - first), 0, 1)
         return np.asarray(self.frequencies * (1 - slowed + slowed / self.stretch))
 
@@ -113,7 +116,8 @@ class Rope:
 
         With `factors`, the file may hold a divisor for each pair, as Llama 3's and LongRoPE's do.
         """
-        self._blocks, self.settings = blocks, settings or RopeSettings.read(blocks.size)
+        self._blocks = blocks
+        self.settings = settings or RopeSettings.read(blocks.size)
         self._distance = self.settings.columns // 2 if halves else 1
         self.head_size = head_size or blocks.size.head_size
         frequencies = self.settings.scaled_frequencies / (self._factors() if factors else 1)

@@ -114,12 +114,14 @@ class Counterpart:
 
     def links(self, size: Hyperparameters) -> Iterator[Link]:
         """Of every module that the model may have."""
-        layouts, experts = self.layouts(size), range(size.count("expert_count", 0, least=0))
+        layouts = self.layouts(size)
+        experts = range(size.count("expert_count", 0, least=0))
         for module, source in self.modules.items():
             yield Link(module, [source], layouts.get(module, Layout()))
         for number in range(size.layers):
             for module, source in self.block_modules.items():
-                name, has_experts = f"{self.block}.{number}.{source}", "{expert}" in source
+                name = f"{self.block}.{number}.{source}"
+                has_experts = "{expert}" in source
                 sources = [name.format(expert=each) for each in experts] if has_experts else [name]
                 yield Link(f"blk.{number}.{module}", sources, layouts.get(module, Layout()), has_experts)
             for tensor, source in self.block_tensors.items():

@@ -56,7 +56,8 @@ def export_model(model: ModelFile, dtype: DType) -> Folder:
     counterpart = counterpart_of(size)
     config = write_settings(counterpart, size)
     left = {name: tensor for name, tensor in unstacked(size).items() if not name.startswith(ROPE_FACTORS)}
-    parts, is_fused = defaultdict(list), counterpart.experts or "blk.0.ffn_gate_up_exps.weight" in left
+    parts = defaultdict(list)
+    is_fused = counterpart.experts or "blk.0.ffn_gate_up_exps.weight" in left
     for link in (each for each in counterpart.links(size) if not (each.has_experts and is_fused)):
         for ending in link.endings:
             if tensor := left.pop(link.module + ending, None):

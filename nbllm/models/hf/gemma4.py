@@ -12,14 +12,17 @@ from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_G
 from nbllm.models.hf.experts import FusedExperts
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
-SHARED, LOCAL_HEAD = "attention.shared_kv_layers", "attention.key_length_swa"
-PER_LAYER, _KV_HEADS = "embedding_length_per_layer_input", "attention.head_count_kv"
+SHARED = "attention.shared_kv_layers"
+LOCAL_HEAD = "attention.key_length_swa"
+PER_LAYER = "embedding_length_per_layer_input"
+_KV_HEADS = "attention.head_count_kv"
 _EXPERTS = {
     "expert_count": "num_experts",
     "expert_used_count": "top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_FACTORS, _KINDS = "rope_freqs.weight", ("full_attention", "sliding_attention")
+_FACTORS = "rope_freqs.weight"
+_KINDS = "full_attention", "sliding_attention"
 _ROPE = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -65,11 +68,13 @@ def _read_rope(config: Config, head: int, local_head: int) -> Entries:
 
 
 def _read(config: Config) -> Entries:
-    layers, width = int(config["num_hidden_layers"]), int(config["intermediate_size"])
+    layers = int(config["num_hidden_layers"])
+    width = int(config["intermediate_size"])
     local_head = int(config["head_dim"])
     kinds = config.get("layer_types") or [_KINDS[(number + 1) % 6 > 0] for number in range(layers)]
     sliding = [*(kind == "sliding_attention" for kind in kinds[:-1]), False]  # as transformers has it
-    (head, kv_heads), shared = _wide_heads(config, sliding), int(config["num_kv_shared_layers"])
+    head, kv_heads = _wide_heads(config, sliding)
+    shared = int(config["num_kv_shared_layers"])
     doubled = shared if config.get("use_double_wide_mlp") else 0
     if config["hidden_size_per_layer_input"]:
         config.require("vocab_size_per_layer_input", config["vocab_size"])
@@ -84,7 +89,8 @@ def _read(config: Config) -> Entries:
 
 
 def _write_rope(size: Hyperparameters) -> Entries:
-    pairs, stored = size.head_size // 2, size.model.tensors.get(_FACTORS)
+    pairs = size.head_size // 2
+    stored = size.model.tensors.get(_FACTORS)
     turning = int((stored.floats() == 1).sum()) if stored else pairs
     if stored and not np.array_equal(stored.floats(), _factors(pairs, turning)):
         raise size.model.error(f"transformers' gemma4 has no setting that gives its {_FACTORS}.")
@@ -95,7 +101,8 @@ def _write_rope(size: Hyperparameters) -> Entries:
 
 
 def _write(size: Hyperparameters) -> Entries:
-    sliding, widths = size.by_layer(PATTERN, least=0, most=1), size.by_layer("feed_forward_length")
+    sliding = size.by_layer(PATTERN, least=0, most=1)
+    widths = size.by_layer("feed_forward_length")
     kv_heads = dict(zip(sliding, size.by_layer(_KV_HEADS), strict=True))
     shared = size.count(SHARED, 0, least=0)
     wide = {"head_dim": size.head_size, "num_key_value_heads": kv_heads.get(False)}

@@ -39,7 +39,8 @@ class Sources:
     """A folder's tensors, of which none may be left over."""
 
     def __init__(self, name: str, tensors: Mapping[str, StoredTensor]) -> None:
-        self._name, self._tensors = name, {bare(key): tensor for key, tensor in tensors.items()}
+        self._name = name
+        self._tensors = {bare(key): tensor for key, tensor in tensors.items()}
         self._left = {bare(key): key for key in tensors}
 
     def take(self, link: Link, ending: str) -> StoredTensor | None:
@@ -57,7 +58,8 @@ class Sources:
         parts = [link.layout.to_gguf(part) for part in parts]
         if not link.has_experts:
             return parts[0]
-        shape, dtype = (len(parts), *parts[0].shape), parts[0].dtype
+        shape = len(parts), *parts[0].shape
+        dtype = parts[0].dtype
         return StoredTensor(shape, dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts]))
 
     def pop(self, name: str) -> StoredTensor | None:
@@ -80,7 +82,8 @@ class Sources:
 
 def _fused_weight(sources: Sources, name: str, shape: Shape, fused: FusedExperts) -> StoredTensor | None:
     """As (experts, outputs, inputs)."""
-    blocks, scales = sources.pop(f"{name}_blocks"), sources.pop(f"{name}_scales")
+    blocks = sources.pop(f"{name}_blocks")
+    scales = sources.pop(f"{name}_scales")
     if blocks or scales:
         if not (blocks and scales and blocks.shape == (*scales.shape, 16)):
             raise ValueError(f"{name}_blocks and {name}_scales do not fit each other")
@@ -95,7 +98,8 @@ def _fused_experts(
 ) -> Iterator[tuple[str, StoredTensor]]:
     fused = counterpart.experts or FusedExperts()
     for number, module, parameter in counterpart.expert_parameters(size):
-        name, shape = f"{module}.{parameter}", (size.count("expert_count"), *matrix_shape(size, parameter))
+        name = f"{module}.{parameter}"
+        shape = size.count("expert_count"), *matrix_shape(size, parameter)
         found = {".weight": _fused_weight(sources, name, shape, fused), ".bias": sources.pop(f"{name}_bias")}
         for ending, tensor in found.items():
             if tensor is None:
@@ -108,7 +112,8 @@ def _fused_experts(
 
 
 def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -> None:
-    size, found = Hyperparameters(model), {}
+    size = Hyperparameters(model)
+    found = {}
     for link in counterpart.links(size):
         for ending in link.endings:
             if tensor := sources.take(link, ending):
@@ -126,7 +131,8 @@ def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -
 
 def _drop_copied_head(model: ModelFile) -> None:
     """Some tied models store their embedding twice. A head that differs is kept, as transformers keeps it."""
-    head, embedding = model.tensors.get(HEAD), model.tensors.get(EMBEDDING)
+    head = model.tensors.get(HEAD)
+    embedding = model.tensors.get(EMBEDDING)
     if head and (embedding is None or np.array_equal(head.load(), embedding.load())):
         model.tensors[EMBEDDING] = model.tensors.pop(HEAD)
 

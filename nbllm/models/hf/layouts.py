@@ -45,7 +45,8 @@ class Layout:
         return StoredTensor(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.load().T))
 
     def to_gguf(self, tensor: StoredTensor) -> StoredTensor:
-        turned, rows = _with_columns(self._turned(tensor), self.columns), self.rows
+        turned = _with_columns(self._turned(tensor), self.columns)
+        rows = self.rows
         if self.has_middle_axis:
             turned = turned.reshaped(turned.shape[::2])
         if self.is_log_of_negation:

@@ -31,7 +31,8 @@ from nbllm.models.hyperparameters import Hyperparameters
 
 log = logging.getLogger(__name__)
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def adapter_links(base: ModelFile) -> dict[str, Link]:
@@ -117,10 +118,8 @@ def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterato
     counterpart = counterpart_of(size)
     for number, module, parameter, a, b in _expert_pairs(sources, size, config):
         parts = PARAMETERS[parameter]
-        whole, names = (
-            f"{gguf_module(number, *parts)}.weight",
-            [f"{gguf_module(number, x)}.weight" for x in parts],
-        )
+        whole = f"{gguf_module(number, *parts)}.weight"
+        names = [f"{gguf_module(number, x)}.weight" for x in parts]
         # Without the base's tensors, it is taken to be as an import would make it.
         if whole in base.tensors or (
             not base.tensors and whole.split(".", 2)[2] in counterpart.block_tensors
@@ -140,7 +139,8 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
         raise config.error(
             f"it has no {WEIGHTS_FILE}. nbllm does not load pickles such as adapter_model.bin."
         )
-    sources, halves = Sources(config.name, read_safetensors(paths[1:])), {}
+    sources = Sources(config.name, read_safetensors(paths[1:]))
+    halves = {}
     # A GGUF has one alpha, and always divides it by the rank. Any other scale goes into B.
     alpha = _scale(config, "", config["r"]) * config["r"] or 1.0
     usual = alpha / config["r"]

@@ -36,7 +36,8 @@ def _joined(parts: list[tuple[Layout, Array, Array]]) -> tuple[Array, Array]:
 
 def _padded(a: Array, b: Array, rank: int) -> tuple[Array, Array]:
     """The halves of fused experts have the experts as their first axis."""
-    experts, extra = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-2])
+    experts = [(0, 0)] * (a.ndim - 2)
+    extra = 0, rank - a.shape[-2]
     return np.pad(a, [*experts, extra, (0, 0)]), np.pad(b, [*experts, (0, 0), extra])
 
 
@@ -57,9 +58,11 @@ def _take_expert_pairs(pairs: Pairs, counterpart: Counterpart, size: Hyperparame
     if not (fused := counterpart.experts):
         return found
     for number, module, parameter in counterpart.expert_parameters(size):
-        parts, (outputs, _) = PARAMETERS[parameter], matrix_shape(size, parameter)
+        parts = PARAMETERS[parameter]
+        outputs, _ = matrix_shape(size, parameter)
         rows = {gguf_module(number, x): fused.rows(at, len(parts), outputs) for at, x in enumerate(parts)}
-        firsts, seconds = [], []
+        firsts = []
+        seconds = []
         for name, own_rows in (rows | {gguf_module(number, *parts): slice(None)}).items():
             if pair := pairs.pop(f"{name}.weight", None):
                 a, b = pair
@@ -74,7 +77,8 @@ def _take_expert_pairs(pairs: Pairs, counterpart: Counterpart, size: Hyperparame
 def _expert_tensors(pairs: Pairs, rank: int) -> Iterator[tuple[str, Array]]:
     """PEFT wraps a module once for each of its parameters, with the first one innermost."""
     for name, pair in pairs.items():
-        (module, _, parameter), (a, b) = name.rpartition("."), _padded(*pair, rank)
+        module, _, parameter = name.rpartition(".")
+        a, b = _padded(*pair, rank)
         is_inner = parameter == "gate_up_proj" and f"{module}.down_proj" in pairs
         wrapper = f"{module}.base_layer" if is_inner else module
         yield f"{wrapper}.lora_A.weight", a.reshape(-1, a.shape[-1])
@@ -92,7 +96,8 @@ def _public_name(base: ModelFile) -> str | None:
 def _targets(adapter: Adapter, names: Collection[str], links: dict[str, Link]) -> Entries:
     """By kind and block if that says it exactly, as PEFT finds a mixture's experts in no other way."""
     kinds = {name: link.sources[0].rpartition(".")[2] for name, link in links.items() if link.sources}
-    chosen, blocks = {kinds[name] for name in names}, set(map(block_of, names))
+    chosen = {kinds[name] for name in names}
+    blocks = set(map(block_of, names))
     implied = {name for name, kind in kinds.items() if kind in chosen and block_of(name) in blocks}
     modules = {links[name].sources[0] for name in names}
     if names and modules == {links[name].sources[0] for name in implied}:
@@ -149,7 +154,8 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
         halves |= {name.replace("model.", "model.language_model.", 1): x for name, x in halves.items()}
         config["exclude_modules"] = rf".*\b({'|'.join(map(re.escape, other_parts(base)))}).*"
     tensors = {f"base_model.model.{name}": StoredTensor.of(x).as_type(dtype) for name, x in halves.items()}
-    files, chat = {CONFIG_FILE: as_json(config)}, ChatFormat().with_adapters([adapter.file])
+    files = {CONFIG_FILE: as_json(config)}
+    chat = ChatFormat().with_adapters([adapter.file])
     if chat.template:
         files[TEMPLATE_FILE] = adapter.file.get(TEMPLATE_KEY, str).encode()  # with its defaults
     if chat.end_ids:

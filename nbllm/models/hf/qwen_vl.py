@@ -14,7 +14,8 @@ from nbllm.models.hyperparameters import Hyperparameters
 
 #: The number of blocks to which an image adds further features.
 DEEPSTACK = "n_deepstack_layers"
-_SECTIONS, _MOST_PAIRS = "mrope_section", 512
+_SECTIONS = "mrope_section"
+_MOST_PAIRS = 512
 
 
 def read_sections(config: Config, usual: tuple[int, ...], interleaved: bool) -> list[int]:

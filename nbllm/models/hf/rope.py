@@ -10,7 +10,9 @@ from nbllm.models.hf.config import ORIGINAL, Config, Entries
 from nbllm.models.hyperparameters import Hyperparameters
 
 ORIGINAL_KEY = "rope.scaling.original_context_length"
-_PLAIN, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_PLAIN = "rope_freqs.weight"
+_SHORT = "rope_factors_short.weight"
+_LONG = "rope_factors_long.weight"
 
 
 def _llama3_factors(

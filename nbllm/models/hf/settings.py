@@ -69,7 +69,8 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
     own = counterpart.read(config)
     tensors = {key: value for key, value in own.items() if isinstance(value, np.ndarray)}
     settings |= {key: value for key, value in own.items() if value is not None and key not in tensors}
-    width, heads = settings["embedding_length"], settings["attention.head_count"]
+    width = settings["embedding_length"]
+    heads = settings["attention.head_count"]
     context = settings["context_length"]
     settings.setdefault("feed_forward_length", 4 * width)
     settings.setdefault("attention.head_count_kv", heads)

@@ -1,7 +1,7 @@
 """Which blocks have a sliding window, between config.json's list and a GGUF's period."""
 
+from nbllm.models.blocks.attention import sliding_blocks
 from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
-from nbllm.models.blocks.sliding import sliding_blocks
 from nbllm.models.hf.config import Config
 from nbllm.models.hyperparameters import Hyperparameters
 
@@ -9,7 +9,8 @@ from nbllm.models.hyperparameters import Hyperparameters
 def read_period(config: Config, usual: int) -> int:
     if not (kinds := config.get("layer_types")):
         return usual
-    layers, sliding = config["num_hidden_layers"], [kind == "sliding_attention" for kind in kinds]
+    layers = config["num_hidden_layers"]
+    sliding = [kind == "sliding_attention" for kind in kinds]
     for period in (usual, *range(layers + 1)):
         if sliding_blocks(layers, period) == sliding:
             return period

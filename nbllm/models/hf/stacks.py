@@ -32,7 +32,8 @@ def _heights(size: Hyperparameters, block: int, kind: str, rows: int) -> dict[st
 
 def parts_of_stack(size: Hyperparameters, name: str, rows: int) -> dict[str, slice]:
     """The name and the rows of each part. A tensor that is no stack is its own one part."""
-    block, words = block_of(name), name.split(".")
+    block = block_of(name)
+    words = name.split(".")
     heights = _heights(size, block, words[2], rows) if block is not None and len(words) == 4 else {}
     spans = itertools.pairwise([0, *itertools.accumulate(heights.values())])
     parts = {
@@ -61,12 +62,14 @@ Halves = tuple[StoredTensor, StoredTensor]
 
 def restacked(base: ModelFile, pairs: Mapping[str, Halves]) -> dict[str, Halves]:
     """An adapter's pairs for the parts of a stack become one of the summed rank. B holds any scale."""
-    size, result = Hyperparameters(base), dict(pairs)
+    size = Hyperparameters(base)
+    result = dict(pairs)
     for name, tensor in base.tensors.items():
         parts = {x: rows for x, rows in parts_of_stack(size, name, tensor.shape[0]).items() if x in pairs}
         if not parts or name in parts:
             continue
-        firsts, seconds = [], []
+        firsts = []
+        seconds = []
         for part, rows in parts.items():
             a, b = result.pop(part)
             firsts.append(a.floats())

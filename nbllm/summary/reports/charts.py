@@ -14,7 +14,10 @@ from matplotlib.ticker import MaxNLocator
 
 #: A longer curve is averaged down to so many points.
 MOST_POINTS = 400
-BLUE, ORANGE, GREEN, GREY = "#0b62a4", "#c75300", "#1b7a4b", "#8a939c"
+BLUE = "#0b62a4"
+ORANGE = "#c75300"
+GREEN = "#1b7a4b"
+GREY = "#8a939c"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,

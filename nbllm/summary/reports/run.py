@@ -32,7 +32,8 @@ def _spelt(value: object) -> str:
 
 def _settings(inputs: Inputs, plan: Plan[Step], output: str | None) -> list[list[str]]:
     """What the run settled on, and whatever else is not a default."""
-    defaults, data = vars(FinetuneSettings()), inputs.data
+    defaults = vars(FinetuneSettings())
+    data = inputs.data
     pair = inputs.weights.tuning.first_pair
     values: dict[str, object] = {"model": inputs.model.name, "data": inputs.sources, "output": output}
     given = vars(inputs.settings)
@@ -76,7 +77,8 @@ def write_run_report(
     checked: CheckedReplies | None,
     command: str,
 ) -> None:
-    held_out, seconds = history.judged.losses, history.by_step("seconds")
+    held_out = history.judged.losses
+    seconds = history.by_step("seconds")
     speeds = {step: tokens / seconds[step] for step, tokens in history.by_step("tokens_read").items()}
     small = {
         "Step length" if plan.work.optimizer.is_full_batch else "Learning rate": history.by_step("lr"),
@@ -87,7 +89,8 @@ def write_run_report(
         small = {"Right answers, %": _percents(history.by_score("val_exact"))} | small
     trained = history.by_step("loss")
     if inputs.settings.reward:
-        trained, held_out = history.by_step("reward"), history.by_score("val_reward")
+        trained = history.by_step("reward")
+        held_out = history.by_score("val_reward")
         small |= {"Groups with equal rewards, %": _percents(history.by_step("equal_groups"))}
         small |= {"Tokens in a reply": history.by_step("reply_tokens")}
     elif inputs.settings.learns_from_feedback:

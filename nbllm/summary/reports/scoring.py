@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nbllm.datasets.tokens import unmarked
+from nbllm.datasets.pack.tokens import unmarked
 from nbllm.dtypes import Array
 from nbllm.evaluation.comparison import Paired
 from nbllm.evaluation.scoring import Scored
@@ -20,7 +20,8 @@ from nbllm.summary.perplexity_result import PerplexityResult
 from nbllm.summary.reports.page import write_page
 
 #: A browser stays quick with so many.
-MOST_TOKENS, MOST_FILES = 20_000, 20
+MOST_TOKENS = 20_000
+MOST_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Passage:
 
 def _spans(spellings: Sequence[bytes], values: Sequence[float | None], scale: Scale) -> Iterator[Span]:
     """The tokens that spell one character between them are one span, with their mean."""
-    decoder, text, scored = codecs.getincrementaldecoder("utf-8")("replace"), "", []
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    text = ""
+    scored = []
     for number, (spelling, value) in enumerate(zip(spellings, values, strict=True), 1):
         text += decoder.decode(spelling, number == len(spellings))
         scored += [] if value is None else [value]
@@ -69,14 +72,16 @@ def _spans(spellings: Sequence[bytes], values: Sequence[float | None], scale: Sc
                 yield Span(text, scale.shades[bisect.bisect(scale.bounds, mean)], scale.note.format(mean))
             else:
                 yield Span(text)
-            text, scored = "", []
+            text = ""
+            scored = []
 
 
 def _passages(texts: Texts, values: Array, scale: Scale, room: int) -> Iterator[Passage]:
     owners = texts.files_at(texts.places)
     shown = np.unique(owners)[:MOST_FILES]
     for number in shown:
-        (name, start), places = texts.files[number], texts.places[owners == number]
+        name, start = texts.files[number]
+        places = texts.places[owners == number]
         length = int(places.max()) + 1 - start
         tokens = unmarked(texts.windows.tokens.read(start, min(length, room // len(shown)))).tolist()
         by_place = dict(zip((places - start).tolist(), values[owners == number].tolist(), strict=True))

@@ -63,9 +63,14 @@ class Checkpointer:
         interval: Interval,
     ) -> None:
         """If the run goes on from a checkpoint, this loads it into the program."""
-        self._inputs, self._store, self._ranks = inputs, store, cluster.current()
-        self._step, self._threads, self._program = plan.work, plan.threads, program
-        self._history, self._pace = history, pace
+        self._inputs = inputs
+        self._store = store
+        self._ranks = cluster.current()
+        self._step = plan.work
+        self._threads = plan.threads
+        self._program = program
+        self._history = history
+        self._pace = pace
         self._tensors = inputs.weights.trained + self._step.optimizer_state
         #: The step of the checkpoint on disk, or 0.
         self.saved_step = history.steps
@@ -76,7 +81,8 @@ class Checkpointer:
         self._timer = Timer(interval)
 
     def _restore(self) -> None:
-        snapshot, optimizer = self._store.take_resumed(), self._step.optimizer
+        snapshot = self._store.take_resumed()
+        optimizer = self._step.optimizer
         for tensor in self._tensors:
             self._step.restore(
                 self._program, tensor, snapshot.load(tensor.name, tensor) if snapshot else None
@@ -155,7 +161,8 @@ class Checkpointer:
         self._ranks.on_first(write)
 
     def save_if_best(self) -> None:
-        step, weights = self._history.steps, self._inputs.weights.trained
+        step = self._history.steps
+        weights = self._inputs.weights.trained
         if not self.best_step == step > 0:
             return
         try:

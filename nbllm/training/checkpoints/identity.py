@@ -61,7 +61,8 @@ def identity(
 
 def require_same_run(saved: Mapping[str, Any], ours: Mapping[str, Any], steps: int, folder: object) -> None:
     """The length may change if the rates so far do not depend on it, or to stop at the checkpoint."""
-    theirs, settings = saved["identity"], ours["settings"]
+    theirs = saved["identity"]
+    settings = ours["settings"]
     # A checkpoint that is older than an option was made with that option's default.
     defaults = {flag: getattr(FinetuneSettings, name) for flag, name in _FIXED.items()}
     earlier = defaults | {"--objective": "sft", "--replay": 0.0} | theirs["settings"]

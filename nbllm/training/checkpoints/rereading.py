@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nbllm.datasets.corpus import Corpus
-from nbllm.datasets.splitting import DEFAULT_SHARE
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import DEFAULT_SHARE
 from nbllm.formats.ollama.dialect import SPACE_PREFIX
 from nbllm.formats.overrides import ignoring
 from nbllm.models.body import Body
@@ -88,7 +88,8 @@ def with_data_as_read_now(
     """The description that the checkpoint would have, had its data been read in today's way."""
     if not is_of_first_reading(saved):
         return saved
-    contents, ours = saved["identity"]["contents"], dict(zip(DATA_CONTENTS, data.digests, strict=True))
+    contents = saved["identity"]["contents"]
+    ours = dict(zip(DATA_CONTENTS, data.digests, strict=True))
     tallies = [corpus.tally for corpus in corpora]
     changes = [tally.sentence(x) for tally in tallies for x in tally.notices if x.differs_from_version_1]
     only_writes = data.steps == saved["steps_done"] < saved["steps"]

@@ -42,7 +42,8 @@ class CheckpointStore:
         self.rounded = self.folder / "rounded.cache"
         #: The trained model, while it waits to be quantized.
         self.unrounded = self.folder / "unrounded.gguf"
-        self._matmul, self._is_named = settings.matmul, settings.checkpoint_dir is not None
+        self._matmul = settings.matmul
+        self._is_named = settings.checkpoint_dir is not None
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
         #: Any other is that of a run that began after this one.
@@ -82,7 +83,8 @@ class CheckpointStore:
 
     def take_resumed(self) -> Snapshot | None:
         """The checkpoint to go on from. It is let go, as a file that stays mapped keeps its disk space."""
-        snapshot, self._resumed = self._resumed, None
+        snapshot = self._resumed
+        self._resumed = None
         return snapshot
 
     def claim(self, create: bool = False) -> None:

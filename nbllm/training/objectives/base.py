@@ -49,7 +49,8 @@ class Objective(ABC):
     varies_in_size = False
 
     def __init__(self, data: TrainingData, settings: FinetuneSettings) -> None:
-        self.data, self.settings = data, settings
+        self.data = data
+        self.settings = settings
         #: Any more that `build` wants in the program, such as a `Decoder`'s.
         self.graphs: dict[str, Graph] = {}
         self.at_head: list[Tensor] = []

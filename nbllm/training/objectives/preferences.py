@@ -84,7 +84,8 @@ class Preference(FeedbackObjective):
 
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
         self._rows = self.data.training.rows_of(self.data.windows_of_step(done))
-        self._loss, self._rewards = 0.0, dict[int, float]()
+        self._loss = 0.0
+        self._rewards = dict[int, float]()
         return batches_of(self._own_groups(done), runner.rows, runner.sharing_limit)
 
     def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
@@ -122,7 +123,8 @@ class Preference(FeedbackObjective):
     def judge(
         self, done: int, runner: Runner, windows: int | None, allowed_seconds: float, on_progress: OnProgress
     ) -> Judged:
-        data, asked = self.data, self.data.held_out.first(windows)
+        data = self.data
+        asked = self.data.held_out.first(windows)
         scored = score_windows(
             runner.cross_entropy, runner.program, asked, "held-out", on_progress, allowed_seconds
         )

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nbllm import cluster
-from nbllm.datasets.questions import Question
+from nbllm.datasets.chat.questions import Question
 from nbllm.dtypes import Array
 from nbllm.evaluation.intervals import UnitLosses
 from nbllm.evaluation.scoring import Score, TokenLosses
-from nbllm.generation.decoder import Decoder
-from nbllm.generation.generator import LONG_STRETCH, Generator, slots_for
-from nbllm.generation.sampling import Chooser, PolicySampler, greedy_sampler
 from nbllm.graph import passes
+from nbllm.inference.decoder import Decoder
+from nbllm.inference.generator import LONG_STRETCH, Generator, slots_for
+from nbllm.inference.sampling import Chooser, PolicySampler, greedy_sampler
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning, Weights
 from nbllm.progress import OnProgress, Progress
@@ -36,7 +36,8 @@ UNTRAINED = "untrained"
 #: It keeps the advantages finite where the rewards hardly differ.
 LEAST_DEVIATION = 1e-4
 #: A run has nothing to learn from if so large a share of at least so many groups have equal rewards.
-NEARLY_ALL, ENOUGH_GROUPS = 0.9, 20
+NEARLY_ALL = 0.9
+ENOUGH_GROUPS = 20
 NOTHING_TO_LEARN = (
     "In {:.0%} of the groups every reply had the same reward, so there is nearly nothing to learn from. "
     "If the replies all fail, reward the steps towards a right one, raise --generations, or first train on "
@@ -66,7 +67,9 @@ def advantages_of(rewards: Array) -> Array:
 
 def _untrained_body(body: Body, has_adapter: bool, context: int) -> Body:
     """It shares every frozen tensor with `body`. Only what trains is there a second time, as it was given."""
-    weights, tuning, ending = body.weights, body.weights.tuning, f".{UNTRAINED}"
+    weights = body.weights
+    tuning = body.weights.tuning
+    ending = f".{UNTRAINED}"
     shared = {name.removesuffix(ending): x for name, x in weights.items() if name not in tuning.trained}
     own = Weights(weights.model, Tuning(tuning.adapters if has_adapter else (), dtype=tuning.dtype), shared)
     untrained = Body(own, body.rows, context, share_prefix=bool(body.sharing_limit))
@@ -80,7 +83,8 @@ class Grpo(FeedbackObjective):
     varies_in_size = True
 
     def build(self, cross_entropy: TokenLosses) -> TokenLosses:
-        data, body = self.data, cross_entropy.body
+        data = self.data
+        body = cross_entropy.body
         own_rollouts = math.ceil(data.windows_per_step / cluster.current().size) * data.replies_per_window
         slots = slots_for(body.weights, data.longest_rollout, own_rollouts)
         stretch = min(LONG_STRETCH, data.longest_prompt)
@@ -90,7 +94,8 @@ class Grpo(FeedbackObjective):
         if self.settings.beta:
             self._untrained = TokenLosses(_untrained_body(body, bool(self.settings.lora), data.context))
             self.at_head += self._untrained.at_head
-            self.reads_losses, graphs[UNTRAINED] = True, self._untrained.graph
+            self.reads_losses = True
+            graphs[UNTRAINED] = self._untrained.graph
         self.graphs = {name: passes.in_training(graph) for name, graph in graphs.items()}
         #: For each of the first groups since the run began or resumed, whether its rewards were equal.
         self._were_equal: list[bool] = []
@@ -99,22 +104,22 @@ class Grpo(FeedbackObjective):
     def _write(
         self, questions: Sequence[Question], samplers: Sequence[Chooser], runner: Runner
     ) -> list[list[int]]:
-        prompts, generator = (
-            [question.prompt for question in questions],
-            Generator(self._decoder, runner.program),
-        )
+        prompts = [question.prompt for question in questions]
+        generator = Generator(self._decoder, runner.program)
         return generator.continuations(prompts, samplers, self.data.limit, self.data.tokenizer.end_ids)
 
     def rollouts(self, done: int, windows: Sequence[int], runner: Runner) -> list[list[list[int]]]:
         """The replies to each. Their random numbers depend only on the seed, the step and the prompt."""
-        count, banned = self.data.replies_per_window, self.data.tokenizer.suppressed_ids
+        count = self.data.replies_per_window
+        banned = self.data.tokenizer.suppressed_ids
         draws = [(window, number) for window in windows for number in range(count)]
         samplers = [PolicySampler([self.settings.seed, done, *draw], banned) for draw in draws]
         written = self._write([self.data.questions[window] for window, _ in draws], samplers, runner)
         return [written[at : at + count] for at in range(0, len(written), count)]
 
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
-        data, windows = self.data, self.data.own_windows(done)
+        data = self.data
+        windows = self.data.own_windows(done)
         trained: list[list[Segment]] = []
 
         def own_groups() -> list[Group]:
@@ -132,7 +137,8 @@ class Grpo(FeedbackObjective):
 
         self._groups = [group for of_rank in cluster.current().on_each(own_groups) for group in of_rank]
         self._untrained_losses: dict[Batch, Array] = {}
-        self._loss, self._tokens = 0.0, sum(group.reply_tokens for group in self._groups)
+        self._loss = 0.0
+        self._tokens = sum(group.reply_tokens for group in self._groups)
         for batch in batches_of(trained, runner.rows, runner.sharing_limit):
             if self._untrained:
                 self._untrained_losses[batch] = self._untrained.run(runner.program, UNTRAINED, batch)[0]
@@ -168,7 +174,8 @@ class Grpo(FeedbackObjective):
         }
 
     def _greedy_rewards(self, numbers: Sequence[int], done: int, runner: Runner) -> dict[int, float]:
-        data, ranks = self.data, cluster.current()
+        data = self.data
+        ranks = cluster.current()
         own = numbers[ranks.rank :: ranks.size]
         questions = [data.held_out_questions[at] for at in own]
 
@@ -182,7 +189,9 @@ class Grpo(FeedbackObjective):
         self, done: int, runner: Runner, windows: int | None, allowed_seconds: float, on_progress: OnProgress
     ) -> Judged:
         """The loss is minus the reward of the likeliest reply."""
-        ranks, started, rewards = cluster.current(), time.monotonic(), dict[int, float]()
+        ranks = cluster.current()
+        started = time.monotonic()
+        rewards = dict[int, float]()
         total = len(self.data.held_out.first(windows))
         for numbers in in_groups(range(total), self._decoder.slots * ranks.size):
             rewards |= self._greedy_rewards(numbers, done, runner)
@@ -195,7 +204,8 @@ class Grpo(FeedbackObjective):
         return Judged(units, len(rewards), {"reward": 0.0 - units.loss})
 
     def other_runs(self, batches: int) -> Mapping[str, float]:
-        decoder, data = self._decoder, self.data
+        decoder = self._decoder
+        data = self.data
         prompts = math.ceil(data.windows_per_step / cluster.current().size)
         passes_a_token = math.ceil(prompts * data.replies_per_window / decoder.slots)
         runs = {decoder.graph_for(decoder.slots): passes_a_token * data.mean_targets}

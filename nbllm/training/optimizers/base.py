@@ -21,7 +21,8 @@ from nbllm.settings.training import OPTIMIZERS
 from nbllm.training.optimizers.schedule import Schedule
 
 #: The graphs that sum the gradient's squares, and that run the updates after the backward pass.
-NORM, UPDATE = "norm", "update"
+NORM = "norm"
+UPDATE = "update"
 #: With "elements", each of several ranks can update a part of every weight. With "tensors", an update needs
 #: its weight's whole gradient. With "none", the optimizer runs in one process.
 Sharding: TypeAlias = Literal["elements", "tensors", "none"]
@@ -45,7 +46,8 @@ class Optimizer(ABC):
     gradients_per_step = 1.0
 
     def __init__(self, weights: Sequence[Tensor], settings: FinetuneSettings, schedule: Schedule) -> None:
-        self.settings, self.schedule = settings, schedule
+        self.settings = settings
+        self.schedule = schedule
         #: The updates add Σg² to this.
         self.squares = Tensor("gradient_squares", (1,), role=Role.RESULT)
         #: Its own graphs, and state that belongs to no one weight: tensors on the host, and numbers.
@@ -63,7 +65,8 @@ class Optimizer(ABC):
 
     def step(self, program: Program, evaluate: Callable[[], float], done: int, total: int) -> Move:
         """`evaluate` computes the loss and its gradient. Updates that need not wait run within it."""
-        rate, limit = self.schedule.rate(done, total), self.settings.grad_clip
+        rate = self.schedule.rate(done, total)
+        limit = self.settings.grad_clip
         self._write_scalars(program, done + 1, rate, clip=1)
         evaluate()
         if limit:

@@ -103,7 +103,8 @@ class Lbfgs(Optimizer):
         return Move(self.gradient_norm, self.step_length)
 
     def _advance(self, program: Program, evaluate: Callable[[], float]) -> None:
-        vectors, memory = self._vectors, self.memory
+        vectors = self._vectors
+        memory = self.memory
         if memory["loss"] is None:
             memory["loss"] = evaluate()
             vectors.gather_gradients(program)
@@ -119,7 +120,9 @@ class Lbfgs(Optimizer):
 
     def _choose_direction(self, program: Program) -> float:
         """The two-loop recursion. Gives the loss's slope along the direction."""
-        vectors, pairs, shares = self._vectors, self.memory["pairs"], []
+        vectors = self._vectors
+        pairs = self.memory["pairs"]
+        shares = []
         vectors.set(program, DIRECTION, GRADIENT, -1)
         for slot, curvature in reversed(pairs):
             shares.append(vectors.dot(program, f"s{slot}", DIRECTION) / curvature)
@@ -134,15 +137,20 @@ class Lbfgs(Optimizer):
 
     def _search(self, program: Program, evaluate: Callable[[], float], slope: float) -> bool:
         """Halves a step that is too long and doubles one that is too short, within what is known of both."""
-        vectors, settings, start = self._vectors, self.settings, self.memory["loss"]
-        length, short, long = 1 if self.memory["pairs"] else 1 / self.gradient_norm, 0.0, math.inf
+        vectors = self._vectors
+        settings = self.settings
+        start = self.memory["loss"]
+        length = 1 if self.memory["pairs"] else 1 / self.gradient_norm
+        short = 0.0
+        long = math.inf
         for _ in range(TRIALS if slope < 0 else 0):
             vectors.set(program, TRIAL, POSITION)
             vectors.add(program, TRIAL, DIRECTION, length)
             vectors.set(program, "weights", TRIAL)
             loss = evaluate()
             vectors.gather_gradients(program)
-            new_slope, flat = vectors.dot(program, TRIAL, DIRECTION), -settings.lbfgs_wolfe * slope
+            new_slope = vectors.dot(program, TRIAL, DIRECTION)
+            flat = -settings.lbfgs_wolfe * slope
             has_fallen = loss < start + settings.lbfgs_armijo * length * slope and math.isfinite(new_slope)
             if not has_fallen or (settings.line_search == "strong-wolfe" and new_slope > flat):
                 long = length
@@ -155,7 +163,8 @@ class Lbfgs(Optimizer):
         return False
 
     def _accept(self, program: Program, loss: float, length: float, curvature: float) -> None:
-        vectors, pairs = self._vectors, self.memory["pairs"]
+        vectors = self._vectors
+        pairs = self.memory["pairs"]
         if curvature > 0:
             slot = pairs.pop(0)[0] if len(pairs) == self.settings.lbfgs_history else len(pairs)
             vectors.set(program, f"s{slot}", DIRECTION, length)
@@ -166,4 +175,5 @@ class Lbfgs(Optimizer):
             pairs.clear()
         vectors.set(program, GRADIENT, TRIAL)
         vectors.add(program, POSITION, DIRECTION, length)
-        self.memory["loss"], self.step_length = loss, length
+        self.memory["loss"] = loss
+        self.step_length = length

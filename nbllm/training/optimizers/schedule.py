@@ -7,14 +7,17 @@ from nbllm.settings import FinetuneSettings
 
 class Schedule:
     def __init__(self, settings: FinetuneSettings, steps_per_epoch: int) -> None:
-        self._settings, self._steps_per_epoch = settings, steps_per_epoch
+        self._settings = settings
+        self._steps_per_epoch = steps_per_epoch
         #: The rate after the warm-up. With -lr auto it is set once it has been chosen.
         self.peak = None if settings.learning_rate == "auto" else settings.learning_rate
 
     def rate(self, done: int, steps: int) -> float:
         """For the step after `done` of all the `steps`. Neither the first nor the last has a rate of zero."""
-        settings, per_epoch = self._settings, self._steps_per_epoch
-        rate, warmup = self.peak, settings.warmup
+        settings = self._settings
+        per_epoch = self._steps_per_epoch
+        rate = self.peak
+        warmup = settings.warmup
         assert rate is not None and warmup is not None, "the settings must have their defaults"
         warmup = round(warmup * steps if warmup < 1 else warmup)
         if settings.schedule == "exponential":
@@ -29,7 +32,8 @@ class Schedule:
 
     def _exponential(self, first: float, epoch: int, epochs: int) -> float:
         """llama-finetune's rule, constant within an epoch."""
-        last, span = self._settings.learning_rate_min, self._settings.decay_epochs
+        last = self._settings.learning_rate_min
+        span = self._settings.decay_epochs
         if last >= first:
             return first if epoch < span else last
         span = span if 0 < span < epochs else epochs

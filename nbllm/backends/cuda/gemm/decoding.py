@@ -14,16 +14,15 @@ from numpy import float32
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import narrow, row_address
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix
-from nbllm.backends.cuda.card import TENSOR_CORES
-from nbllm.backends.cuda.casts import int32, int64, uint32
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, kernel
+from nbllm.backends.cuda.driver.card import TENSOR_CORES
+from nbllm.backends.cuda.driver.memory import CardArray
+from nbllm.backends.cuda.driver.workspace import Workspace
 from nbllm.backends.cuda.gemm.k_quants import two_eights_reader
 from nbllm.backends.cuda.gemm.sums import get4, set4
-from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import bits_of, bitwise, from_bits, widen
-from nbllm.backends.cuda.workspace import Workspace
 from nbllm.dtypes import DECODED_TYPES, FLOAT_TYPES, DType
 from nbllm.graph.fused import MOST_PARTS
 
@@ -152,13 +151,19 @@ def _make_kernel(dtype: DType) -> kernel:
         The grid is (columns, rows, matrices).
         """
         above = 0
-        weight, a, b = first, first_a, first_b
+        weight = first
+        a = first_a
+        b = first_b
         if cuda.blockIdx.z == 1:
             above = first.rows
-            weight, a, b = second, second_a, second_b
+            weight = second
+            a = second_a
+            b = second_b
         elif cuda.blockIdx.z == 2:
             above = first.rows + second.rows
-            weight, a, b = third, third_a, third_b
+            weight = third
+            a = third_a
+            b = third_b
         decode_tile(row_address(target, above), target.pitch, weight, a, b, remainder)
 
     # The most blocks to a multiprocessor that leave each type its registers.

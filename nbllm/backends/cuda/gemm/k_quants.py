@@ -13,7 +13,7 @@ from typing import Any
 from numpy import float32
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.casts import int32
+from nbllm.backends.cuda.arguments import int32
 from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.weights import byte_at, eight_reader, f16_at
 from nbllm.dtypes import DType

@@ -5,12 +5,12 @@ copy of the result in scratch space, and a second kernel adds them up in a fixed
 """
 
 from nbllm.backends.cuda.compiler import THREADS, kernel
+from nbllm.backends.cuda.driver.memory import CardArray
+from nbllm.backends.cuda.driver.workspace import Workspace
 from nbllm.backends.cuda.gemm.product import FORMS, Form, Product, form_name
 from nbllm.backends.cuda.gemm.tile import PANEL, make_product
-from nbllm.backends.cuda.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.toolkit import cuda
-from nbllm.backends.cuda.workspace import Workspace
 from nbllm.backends.signatures import Bytes, In, Ints, Out
 from nbllm.dtypes import DType
 from nbllm.runtime.backend import Launch

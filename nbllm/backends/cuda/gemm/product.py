@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nbllm.backends.cuda.memory import CardArray
+from nbllm.backends.cuda.driver.memory import CardArray
 
 #: Whether A is transposed, and whether B is.
 Form = tuple[bool, bool]

@@ -8,8 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
-from nbllm.backends.cuda.arguments import Matrix
-from nbllm.backends.cuda.casts import int32
+from nbllm.backends.cuda.arguments import Matrix, int32
 from nbllm.backends.cuda.compiler import device
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.weights import F32, unpack_bf16

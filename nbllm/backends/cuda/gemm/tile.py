@@ -101,7 +101,10 @@ def _write_panel(
     c: Out, addend: In, add: bool, plain: bool, row: int, column: int, sums: In, down: int, across: int
 ) -> None:
     """Written out, as a loop this large would not be unrolled, and the sums could then not be registers."""
-    row, column, i, j = row + down * PANEL, column + across * PANEL, 4 * down, 4 * across
+    row = row + down * PANEL
+    column = column + across * PANEL
+    i = 4 * down
+    j = 4 * across
     write_quad(c, addend, add, plain, row, column, quad_of(sums, i, j))
     write_quad(c, addend, add, plain, row + 1, column, quad_of(sums, i + 1, j))
     write_quad(c, addend, add, plain, row + 2, column, quad_of(sums, i + 2, j))
@@ -113,11 +116,13 @@ def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
 
     Given a `form`, it is faster but serves only that one, and only float32 in whole, aligned quads.
     """
-    plain, (a_is_transposed, b_is_transposed) = form is not None, form or (False, False)
+    plain = form is not None
+    a_is_transposed, b_is_transposed = form or (False, False)
     side = panels * PANEL
     depth = 4 * THREADS // side  # so that a slice is one quad for each thread
     # Four more columns keep the transposing stores out of each other's banks.
-    shared_shape, sums_shape = (2 * depth, side + 4), (4 * panels, 4 * panels)
+    shared_shape = 2 * depth, side + 4
+    sums_shape = 4 * panels, 4 * panels
 
     @cooperative
     def product(
@@ -141,16 +146,23 @@ def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
         sums = cuda.local.array(sums_shape, float32)
         clear(sums)
         if plain:
-            transpose_a, transpose_b = a_is_transposed, b_is_transposed
-        thread, top, left = int(cuda.threadIdx.x) & 255, cuda.blockIdx.y * side, cuda.blockIdx.x * side
-        (y, x), (first, k), n = _place_in_panel(thread), steps, c.shape[1]
+            transpose_a = a_is_transposed
+            transpose_b = b_is_transposed
+        thread = int(cuda.threadIdx.x) & 255
+        top = cuda.blockIdx.y * side
+        left = cuda.blockIdx.x * side
+        y, x = _place_in_panel(thread)
+        first, k = steps
+        n = c.shape[1]
         a_step, a_at = _place_in_slice(thread, not transpose_a, side, depth)
         b_step, b_at = _place_in_slice(thread, transpose_b, side, depth)
         has_work = top + y < m and left + x < n
 
         # 32 bits, where they will do, keep the loop's bookkeeping in few registers.
-        a_end, b_end = int32(k - a_step if top + a_at < m else 0), int32(k - b_step if left + b_at < n else 0)
-        half, end = 0, int32(k + depth if top < m else first)
+        a_end = int32(k - a_step if top + a_at < m else 0)
+        b_end = int32(k - b_step if left + b_at < n else 0)
+        half = 0
+        end = int32(k + depth if top < m else first)
         for p in range(int32(first), end, int32(depth)):  # slice p is fetched while the last is multiplied
             a_quad = b_quad = ZERO, ZERO, ZERO, ZERO
             if p < a_end:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy import float32
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.arguments import Int32, Matrix
-from nbllm.backends.cuda.card import HOPPER, TENSOR_MAP_BYTES
-from nbllm.backends.cuda.casts import int32
+from nbllm.backends.cuda.arguments import Int32, Matrix, int32
 from nbllm.backends.cuda.compiler import device, kernel
+from nbllm.backends.cuda.driver.card import HOPPER, TENSOR_MAP_BYTES
+from nbllm.backends.cuda.driver.memory import CardBuffer
 from nbllm.backends.cuda.gemm.product import FORMS, Form, Product, form_name
 from nbllm.backends.cuda.gemm.sums import (
     GROUP,
@@ -25,7 +25,6 @@ from nbllm.backends.cuda.gemm.sums import (
     live_rows,
     make_start_sums,
 )
-from nbllm.backends.cuda.memory import CardBuffer
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import F16, F32
 from nbllm.runtime.backend import Launch

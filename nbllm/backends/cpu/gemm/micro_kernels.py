@@ -1,0 +1,159 @@
+"""The table of the GEMM's micro-kernels, and the choice among them. docs/products.md describes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from nbllm.backends.cpu.compiler import variant
+from nbllm.backends.cpu.gemm import instructions
+from nbllm.backends.cpu.gemm.bfloat16 import BFLOAT16_PAIRS
+from nbllm.backends.cpu.gemm.instructions import Instruction
+from nbllm.backends.cpu.gemm.int8 import SIGNED_BYTES, SMALL_BYTES, UNSIGNED_BYTES
+from nbllm.backends.cpu.gemm.packing import (
+    PACKED_A_COLUMNS,
+    PANEL,
+    Format,
+    pack_float_a,
+    pack_float_b,
+    rounding_packers,
+)
+from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
+from nbllm.backends.cpu.gemm.tile import LINE, TILE_ROWS, multiply
+from nbllm.backends.cpu.simd.primitives import FLOAT, INT64, VECTOR, MatrixValue, primitive
+from nbllm.backends.cpu.simd.vector import Builder, Value, load, prefetch, prefetch_line, store
+from nbllm.backends.cpu.simd.weights import PAIR
+from nbllm.backends.cpu.target import FEATURES, PROCESSOR, WIDTH
+from nbllm.backends.signatures import In, Out
+from nbllm.runtime.precision import Products
+
+# The multiply of every micro-kernel that rounds. The format and the instruction make its innermost loops.
+
+#: The cache lines in a row of the tile.
+LINES = max(1, WIDTH // LINE)
+
+# Each variant of `_multiply` has its own values of these.
+ROWS = 0
+sum_tile: Any = None
+
+
+def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
+    """`tile.multiply` for packed operands. `a` has the shape that it had before it was packed.
+
+    At the bottom edge a tile reads the rows that follow in the scratch space, and their sums are dropped.
+    """
+    m = len(a)
+    addend_is_apart = add and addend.ctypes.data != c.ctypes.data
+    for j in range(0, c.shape[1], WIDTH):
+        for i in range(0, m, ROWS):
+            for r in range(ROWS):
+                if LINES == 1:
+                    prefetch(c, i + r, j)
+                if addend_is_apart:
+                    for line in range(j, j + WIDTH, LINE):
+                        prefetch(addend, i + r, line)
+            sums = sum_tile(a, i, b, j, c)
+            for r in range(ROWS):
+                if i + r < m:
+                    store(c, i + r, j, sums[r] + load(addend, i + r, j) if add else sums[r])
+
+
+def word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
+    @primitive(types.UniTuple(VECTOR, tile.rows))
+    def sum_tile(build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue) -> Value:
+        def fetch_results(p: Value) -> None:
+            """A line a turn, as a wide tile has more of them than the cache can wait for at once."""
+            turn = build.udiv(p, INT64(tile.unroll))
+            row = build.add(i, build.udiv(turn, INT64(LINES)))
+            column = build.add(j, build.mul(build.urem(turn, INT64(LINES)), INT64(LINE)))
+            prefetch_line(build, c.pointer(row, column, FLOAT))
+
+        # Known strides turn every address into a constant distance from one register.
+        a.strides = [INT64(4 * PACKED_A_COLUMNS), INT64(4)]
+        b.strides = [INT64(4 * PANEL), INT64(4)]
+        rows = [build.add(i, INT64(r)) for r in range(tile.rows)]
+        operands = Operands(a, rows, b, j, fetch_results if LINES > 1 and tile.unroll > 1 else None)
+        return cgutils.pack_array(build, form.sum_tile(build, tile, operands))
+
+    return variant(_multiply, tile.instruction.name, ROWS=tile.rows, sum_tile=sum_tile)
+
+
+#: The designs whose bf16 instruction outruns their float32 one. On a Xeon or an Apple core it is slower.
+FAST_AT_BF16 = ("znver", "neoverse-v", "neoverse-n2", "neoverse-n3", "grace")
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    products: Products
+    #: The processor's feature that it needs, by LLVM's name.
+    feature: str | None
+    pack_a: Callable[..., None]
+    pack_b: Callable[..., None]
+    multiply: Callable[..., None]
+    #: Its tile has this many rows, and WIDTH columns.
+    rows: int
+    #: The depth is cut into blocks at multiples of this.
+    depth_unit: int
+    instruction: Instruction | None = None
+    form: Format | None = None
+
+    @property
+    def runs_here(self) -> bool:
+        """A row of the tile is at least two registers, so narrower vectors rule out the wide instructions."""
+        if self.instruction is None or self.feature is None:
+            return True
+        return self.feature in FEATURES and 2 * self.instruction.lanes <= WIDTH
+
+    def twin(self) -> "MicroKernel":
+        """The same in plain arithmetic, for any processor."""
+        if self.instruction is None or self.form is None:
+            return self
+        return _rounding(None, self.instruction.twin(), self.form, self.rows, unroll=2)
+
+
+def _rounding(
+    feature: str | None, instruction: Instruction, form: Format, rows: int, unroll: int
+) -> MicroKernel:
+    pack_a, pack_b = rounding_packers(form, instruction.is_matrix)
+    multiply = word_multiplier(form, RegisterTile(instruction, rows, WIDTH, unroll))
+    return MicroKernel(form.products, feature, pack_a, pack_b, multiply, rows, form.group, instruction, form)
+
+
+FLOAT32 = MicroKernel("f32", None, pack_float_a, pack_float_b, multiply, TILE_ROWS, PAIR)
+
+#: Of each kind of product, the fastest comes first. `vpmaddubsw` needs spare registers, and so fewer rows.
+MICRO_KERNELS = {
+    "float32": FLOAT32,
+    "AVX-512 VNNI": _rounding("avx512vnni", instructions.VPDPBUSD_512, UNSIGNED_BYTES, rows=6, unroll=4),
+    "AVX-512 int8": _rounding("avx512bw", instructions.VPMADDUBSW_512, SMALL_BYTES, rows=4, unroll=1),
+    "AVX-VNNI": _rounding("avxvnni", instructions.VPDPBUSD_256, UNSIGNED_BYTES, rows=6, unroll=4),
+    "AVX2 int8": _rounding("avx2", instructions.VPMADDUBSW_256, SMALL_BYTES, rows=4, unroll=1),
+    "Arm i8mm": _rounding("i8mm", instructions.SMMLA, SIGNED_BYTES, rows=6, unroll=2),
+    "Arm sdot": _rounding("dotprod", instructions.SDOT, SIGNED_BYTES, rows=6, unroll=1),
+    "AVX-512 BF16": _rounding("avx512bf16", instructions.VDPBF16PS, BFLOAT16_PAIRS, rows=6, unroll=4),
+    "Arm bf16": _rounding("bf16", instructions.BFMMLA, BFLOAT16_PAIRS, rows=6, unroll=2),
+}
+
+
+def micro_kernel_for(products: Products) -> MicroKernel:
+    """Without an instruction for them, rounded products would only be slower, so they are made exactly."""
+    usable = (each for each in MICRO_KERNELS.values() if each.products == products and each.runs_here)
+    return next(usable, FLOAT32)
+
+
+def has_products(products: Products) -> bool:
+    return micro_kernel_for(products).products == products
+
+
+def fastest_products(quantized: bool) -> Products:
+    """What training steps should use here, where the model's frozen weights are quantized or not.
+
+    It goes by the processor's design and times nothing, so that every run on one machine agrees.
+    """
+    if quantized and has_products("int8"):
+        return "int8"
+    if has_products("bf16") and PROCESSOR.startswith(FAST_AT_BF16):
+        return "bf16"
+    return "f32"

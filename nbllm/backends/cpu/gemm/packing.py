@@ -1,0 +1,151 @@
+"""The packers, which lay the GEMM's operands out for a micro-kernel. They transpose, decode and round.
+
+A packed A has its depth along its rows, and a packed B down its columns. Both are made of 32-bit words.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numba import types
+
+from nbllm.backends.cpu.compiler import subroutine, variant
+from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
+from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, copy_block, fill_block, transpose_block
+from nbllm.backends.cpu.partition import padded
+from nbllm.backends.cpu.simd.primitives import INT64, MatrixValue, primitive, shuffle
+from nbllm.backends.cpu.simd.vector import Builder, Value, load_whole, prefetch, store_whole
+from nbllm.backends.cpu.simd.weights import F32, read_block
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.signatures import Bytes, In, Out
+from nbllm.runtime.precision import Products
+
+#: An odd number of cache lines spreads the rows over the cache's sets.
+PACKED_A_COLUMNS = BLOCK_DEPTH + LINE
+#: The columns of a packed B, which in float32 fill about half of a 512 KiB L2 cache.
+PANEL = padded(96)
+STRIP_ROWS = 8  # rows of B that are decoded at a time, into the L1 cache
+#: Zeros pad a rounded depth to a multiple of this.
+WORD_BLOCK = 64
+
+
+@subroutine
+def pack_float_a(packed: Out, a: In) -> None:
+    if a.strides[1] == 4:
+        copy_block(packed, a)
+    else:
+        transpose_block(packed, a.T)
+
+
+@subroutine
+def pack_float_b(
+    packed: Out, staging: Out, stored: Bytes, dtype: int, first: int, count: int, transposed: bool
+) -> None:
+    """Packs the columns first … first + count of `stored`, which holds B, or its transpose."""
+    rows = len(stored) if dtype == F32 else STRIP_ROWS
+    for row in range(0, len(stored), rows):
+        strip = read_block(staging, stored[row : row + rows], dtype, first, count)
+        if transposed:
+            transpose_block(packed[:, row:], strip)
+        else:
+            copy_block(packed[row:], strip)
+
+
+@dataclass(frozen=True)
+class Format:
+    """How rounded operands lie in words: each `group` of values is a header, and then its codes."""
+
+    name: str
+    products: Products
+    group: int
+    header_words: int
+    values_per_word: int
+    #: (target, word, source, row, column, is_b) rounds the group that starts there, along the row.
+    round_row: Callable[..., None]
+    #: (target, source) rounds one group of B down every column, and may change `source`.
+    round_columns: Callable[..., None]
+    #: Writes the loops that give a tile's float32 sums over the whole depth.
+    sum_tile: Callable[[Builder, RegisterTile, Operands], list[Value]]
+
+
+def padded_depth(build: Builder, a: MatrixValue) -> Value:
+    return build.and_(build.add(a.shape[1], INT64(WORD_BLOCK - 1)), INT64(-WORD_BLOCK))
+
+
+# Each variant of the functions below has its own values of these.
+GROUP = HEADER = PER_WORD = STRIDE = INTERLEAVES = 0
+round_row: Any = None
+round_rows: Any = None
+round_columns: Any = None
+
+
+def _round_rows(target: Out, source: In, is_b: bool) -> None:
+    """It may work in place, as a group's words end before the next group's values begin."""
+    for i in range(len(source)):
+        for p in range(0, source.shape[1], GROUP):
+            for line in range(p, p + GROUP, LINE):
+                prefetch(source, i + 2, line)
+            round_row(target, p // GROUP * STRIDE, source, i, p, is_b)
+
+
+def _pack_a(packed: Out, a: In) -> None:
+    if a.strides[1] == 4:
+        round_rows(packed, a, False)
+    else:
+        transpose_block(packed, a.T)
+        round_rows(packed, packed[: len(a), : a.shape[1]], False)
+
+
+@primitive(types.void)
+def _interleave(build: Builder, packed: MatrixValue, p: Value, j: Value) -> None:
+    """A matrix instruction wants each column's two words side by side."""
+    rows = p, build.add(p, INT64(1))
+    upper, lower = (load_whole(build, packed, row, j) for row in rows)
+    lanes = [column + below for column in range(WIDTH) for below in (0, WIDTH)]
+    store_whole(build, packed, rows[0], j, shuffle(build, upper, lower, lanes[:WIDTH]))
+    store_whole(build, packed, rows[1], j, shuffle(build, upper, lower, lanes[WIDTH:]))
+
+
+def _pack_b(
+    packed: Out, staging: Out, stored: Bytes, dtype: int, first: int, count: int, transposed: bool
+) -> None:
+    depth, width = (count, len(stored)) if transposed else (len(stored), count)
+    whole_depth = (depth + WORD_BLOCK - 1) // WORD_BLOCK * WORD_BLOCK
+    words = (depth + GROUP - 1) // GROUP * HEADER + whole_depth // PER_WORD
+    if transposed:  # rounding first leaves fewer words to transpose
+        for row in range(0, width, STRIP_ROWS):
+            strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
+            round_rows(staging, strip, True)
+            transpose_block(packed[:, row:], staging[: len(strip), : (words + 7) & -8])
+    else:
+        floats = packed[-GROUP:, :width]  # the words never reach these rows
+        for p in range(0, depth, GROUP):
+            rows = stored[p : p + GROUP]
+            block = read_block(floats, rows, dtype, first, count)
+            if dtype == F32:
+                copy_block(floats, block)
+            fill_block(floats[len(rows) : whole_depth - p], 0.0)
+            round_columns(packed[p // GROUP * STRIDE :], floats[: whole_depth - p])
+    if INTERLEAVES:
+        for p in range(0, words, 2):
+            if p % STRIDE >= HEADER:
+                for j in range(0, width, WIDTH):
+                    _interleave(packed, p, j)
+
+
+@functools.cache
+def rounding_packers(form: Format, interleaves: bool) -> tuple[Callable[..., None], Callable[..., None]]:
+    """The subroutines that stand in for `pack_float_a` and `pack_float_b`."""
+    name = f"{form.name}_interleaved" if interleaves else form.name
+    constants = {
+        "GROUP": form.group,
+        "HEADER": form.header_words,
+        "PER_WORD": form.values_per_word,
+        "STRIDE": form.header_words + form.group // form.values_per_word,
+        "INTERLEAVES": interleaves,
+        "round_row": form.round_row,
+        "round_columns": form.round_columns,
+    }
+    constants["round_rows"] = variant(_round_rows, name, **constants)
+    return variant(_pack_a, name, **constants), variant(_pack_b, name, **constants)

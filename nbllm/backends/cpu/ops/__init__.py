@@ -1,0 +1,1 @@
+"""One file for each kind of op. It ends with the functions that bind its kernels."""

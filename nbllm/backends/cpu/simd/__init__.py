@@ -1,0 +1,1 @@
+"""The vector types and operations that the CPU kernels are written in."""

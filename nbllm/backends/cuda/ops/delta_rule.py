@@ -1,0 +1,220 @@
+"""The gated delta rule. A state's columns are independent, so a warp keeps one in registers for all tokens.
+
+Given the errors, its rows are independent too. The backward pass goes over the columns for dv, over the rows
+for dq and dk, and then over each chunk for dg, which the state that was kept before the chunk anchors.
+"""
+
+import math
+from typing import Any
+
+from numpy import float32
+
+from nbllm.backends.cuda.compiler import device, implements, kernel
+from nbllm.backends.cuda.driver.memory import CardArray
+from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum, warp_dot
+from nbllm.backends.cuda.toolkit import cuda
+from nbllm.backends.signatures import In, Ints, Out
+from nbllm.dtypes import Shape
+from nbllm.graph import recurrent
+from nbllm.graph.graph import Node
+from nbllm.graph.recurrent import CHUNK, LARGEST_HEAD
+from nbllm.runtime.backend import InTurn, Launch
+
+#: A lane has every 32nd element of a row or column.
+HELD = LARGEST_HEAD // WARP
+
+
+def warp_kernel(function: Any) -> kernel:
+    return kernel(function, WARP, blocks=8)
+
+
+@device
+def _held(x: In, t: int, first: int, size: int, part: int) -> Any:
+    """Of the `size` columns from `first` on."""
+    at = part * WARP + cuda.threadIdx.x
+    return x[t, first + at] if at < size else ZERO
+
+
+@device
+def _dot(line: Any, x: In, t: int, first: int, size: int) -> Any:
+    total = ZERO
+    for part in range(HELD):
+        total += line[part] * _held(x, t, first, size, part)
+    return lanes_sum(total, WARP)
+
+
+@device
+def _add(line: Any, factor: Any, x: In, t: int, first: int, size: int) -> None:
+    for part in range(HELD):
+        line[part] += factor * _held(x, t, first, size, part)
+
+
+@device
+def _fade(line: Any, g: In, starts: Ints, t: int, head: int) -> None:
+    decay = ZERO if len(starts) and starts[t] == t else math.exp(g[t, head])
+    for part in range(HELD):
+        line[part] *= decay
+
+
+@device
+def _clear(line: Any) -> None:
+    for part in range(HELD):
+        line[part] = ZERO
+
+
+@device
+def _keep(states: Out, line: Any, top: int, column: int, size: int) -> None:
+    for part in range(HELD):
+        if part * WARP + cuda.threadIdx.x < size:
+            states[top + part * WARP + cuda.threadIdx.x, column] = line[part]
+
+
+@device
+def _kept(states: In, top: int, column: int, size: int, part: int) -> Any:
+    at = part * WARP + cuda.threadIdx.x
+    return states[top + at, column] if at < size else ZERO
+
+
+@warp_kernel
+def delta_rule(
+    y: Out, errors: Out, states: Out, q: In, k: In, v: In, g: In, beta: In, starts: Ints, last_row: Ints
+) -> None:
+    """The grid is (D, H). With `last_row` and no `starts`, `states` is one state to carry on."""
+    size = cuda.gridDim.x
+    head = cuda.blockIdx.y
+    column = head * size + cuda.blockIdx.x
+    group = head * size % q.shape[1]
+    line = cuda.local.array(HELD, float32)
+    for part in range(HELD):
+        line[part] = ZERO if len(starts) else _kept(states, 0, column, size, part)
+    for t in range(len(y) if len(starts) else last_row[0] + 1):
+        if len(starts) and t % CHUNK == 0:
+            _keep(states, line, t // CHUNK * size, column, size)
+        _fade(line, g, starts, t, head)
+        error = v[t, column] - _dot(line, k, t, group, size)
+        _add(line, beta[t, head] * error, k, t, group, size)
+        read = _dot(line, q, t, group, size)
+        if cuda.threadIdx.x == 0:
+            y[t, column] = read
+            if len(errors):
+                errors[t, column] = error
+    if not len(starts):
+        _keep(states, line, 0, column, size)
+
+
+@warp_kernel
+def delta_rule_by_column(
+    dwrites: Out, anchors: Out, dy: In, states: In, q: In, k: In, g: In, beta: In, starts: Ints
+) -> None:
+    """dwrites is the gradient of beta · error. A head's anchors sum to dg of their chunk's first token."""
+    size = cuda.gridDim.x
+    head = cuda.blockIdx.y
+    column = head * size + cuda.blockIdx.x
+    group = head * size % q.shape[1]
+    line = cuda.local.array(HELD, float32)
+    _clear(line)
+    for t in range(len(dy) - 1, -1, -1):
+        _add(line, dy[t, column], q, t, group, size)
+        dwrite = _dot(line, k, t, group, size)
+        _add(line, -beta[t, head] * dwrite, k, t, group, size)
+        _fade(line, g, starts, t, head)
+        dwrites[t, column] = dwrite
+        if t % CHUNK == 0:
+            total = ZERO
+            for part in range(HELD):
+                total += line[part] * _kept(states, t // CHUNK * size, column, size, part)
+            anchors[t // CHUNK, column] = lanes_sum(total, WARP)
+
+
+@warp_kernel
+def delta_rule_by_row(
+    dq: Out, dk: Out, moved: Out, dwrites: In, dy: In, errors: In, q: In, k: In, g: In, beta: In, starts: Ints
+) -> None:
+    """The grid is (D, G). A head's `moved` sum to the change in dg from their token to the next."""
+    size = cuda.gridDim.x
+    line = cuda.local.array(HELD, float32)
+    row = cuda.blockIdx.y * size + cuda.blockIdx.x
+    writes = cuda.threadIdx.x == 0
+    for head in range(cuda.blockIdx.y, g.shape[1], cuda.gridDim.y):
+        first = head * size
+        adds = head >= cuda.gridDim.y
+        _clear(line)
+        for t in range(len(dy)):
+            _fade(line, g, starts, t, head)
+            as_query = _dot(line, dy, t, first, size)
+            as_key = -beta[t, head] * _dot(line, dwrites, t, first, size)
+            own = beta[t, head] * warp_dot(dy, errors, t, first, size, cuda.threadIdx.x)
+            _add(line, k[t, row] * beta[t, head], errors, t, first, size)
+            if writes:
+                dq[t, row] = (dq[t, row] if adds else ZERO) + as_query + own * k[t, row]
+                dk[t, row] = (dk[t, row] if adds else ZERO) + as_key + own * q[t, row]
+                moved[t, first + cuda.blockIdx.x] = -q[t, row] * as_query - k[t, row] * as_key
+        _clear(line)
+        for t in range(len(dy) - 1, -1, -1):
+            as_write = beta[t, head] * _dot(line, errors, t, first, size)
+            _add(line, q[t, row], dy, t, first, size)
+            _add(line, -k[t, row] * beta[t, head], dwrites, t, first, size)
+            _fade(line, g, starts, t, head)
+            if writes:
+                dk[t, row] += as_write
+                moved[t, first + cuda.blockIdx.x] += k[t, row] * as_write
+
+
+@device
+def _sum_of_row(x: In, t: int, first: int, size: int) -> Any:
+    total = ZERO
+    for j in range(first + cuda.threadIdx.x, first + size, WARP):
+        total += x[t, j]
+    return lanes_sum(total, WARP)
+
+
+@warp_kernel
+def delta_rule_by_chunk(
+    dv: Out, dg: Out, dbeta: Out, anchors: In, moved: In, errors: In, beta: In, starts: Ints, size: int
+) -> None:
+    """The grid is (chunks, H). dv holds dwrites until now."""
+    chunk = cuda.blockIdx.x
+    head = cuda.blockIdx.y
+    crossing = _sum_of_row(anchors, chunk, head * size, size)
+    for t in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(dv))):
+        crossing = ZERO if starts[t] == t else crossing
+        dg[t, head] = crossing
+        dbeta[t, head] = warp_dot(dv, errors, t, head * size, size, cuda.threadIdx.x)
+        crossing += _sum_of_row(moved, t, head * size, size)
+        for j in range(head * size + cuda.threadIdx.x, (head + 1) * size, WARP):
+            dv[t, j] *= beta[t, head]
+
+
+def _grid(values: CardArray, beta: CardArray) -> tuple[int, int]:
+    return values.shape[1] // beta.shape[1], beta.shape[1]
+
+
+@implements(recurrent.DeltaRule)
+def _delta_rule(node: Node, y: CardArray, *arrays: CardArray) -> Launch:
+    return delta_rule.bind(_grid(y, arrays[-2]), y, *arrays, y.nothing())
+
+
+@implements(recurrent.CachedDeltaRule)
+def _cached_delta_rule(node: Node, y: CardArray, *arrays: CardArray) -> Launch:
+    return delta_rule.bind(_grid(y, arrays[-2]), y, y[:0], *arrays[:-1], y.nothing(), arrays[-1])
+
+
+def _backward_scratch(node: Node, _: int) -> list[Shape]:
+    tokens, width = node.inputs[0].shape
+    return [(-(-tokens // CHUNK), width), (tokens, width)]
+
+
+@implements(recurrent.DeltaRuleBackward, _backward_scratch)
+def _delta_rule_backward(node: Node, *arrays: CardArray) -> Launch:
+    dq, dk, dv, dg, dbeta, dy, errors, states, q, k, g, beta, starts, anchors, moved = arrays
+    size, heads = _grid(dy, beta)
+    given = q, k, g, beta, starts
+    return InTurn(
+        [
+            delta_rule_by_column.bind((size, heads), dv, anchors, dy, states, *given),
+            delta_rule_by_row.bind((size, q.shape[1] // size), dq, dk, moved, dv, dy, errors, *given),
+            delta_rule_by_chunk.bind(
+                (anchors.rows, heads), dv, dg, dbeta, anchors, moved, errors, beta, starts, size
+            ),
+        ]
+    )

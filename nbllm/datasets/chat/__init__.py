@@ -1,0 +1,1 @@
+"""From records to tokens, through the chat template."""

@@ -1,0 +1,102 @@
+"""Records as questions: the prompt that a server would send for the last reply, and the reply expected."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbllm.datasets.chat.probes import ANSWER
+from nbllm.datasets.chat.samples import Sample, SampleReader
+from nbllm.datasets.notices import Tally
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.tokens import unmarked
+from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.messages import Message, is_turn, split_reasoning
+from nbllm.text.tokenizer import Tokenizer
+
+_LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z")
+
+
+@dataclass(frozen=True)
+class Question:
+    origin: str
+    #: The turns before the reply, and what else the template got.
+    messages: list[Message]
+    tools: list[Any] | None
+    prompt: list[int]
+    #: None if the record has only a prompt.
+    expected: str | None
+    #: The tokens of the reply as it would train, with its reasoning and its end marker.
+    reply_tokens: int
+    #: What the template puts between the prompt, or the reasoning, and the answer.
+    lead: str
+    #: The tag that closes a thought block in this template, if it has one.
+    thought_end: str
+    record: dict[str, Any]
+
+    @property
+    def text(self) -> str:
+        """The last turn, without the template's markup."""
+        return str(self.messages[-1]["content"] or "") if self.messages else ""
+
+    @property
+    def is_conversational(self) -> bool:
+        """The record has its prompt as a list of turns."""
+        return any(isinstance(x, list) and x and is_turn(x[0]) for x in self.record.values())
+
+    def answer_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
+        """What a model has written, without its reasoning and the template's markup."""
+        text = tokenizer.decode(tokens, with_markers=True)
+        tag = _LAST_TAG.search(self.lead)
+        for end in filter(None, (self.thought_end, tag and tag[1])):
+            text = text.rpartition(end)[2]
+        for marker in {
+            tokenizer.special.spellings[x] for x in tokenizer.special.control.intersection(tokens)
+        }:
+            text = text.replace(marker, "")
+        return split_reasoning(text.removeprefix(self.lead))[1].strip()
+
+
+def _question(sample: Sample, reader: SampleReader) -> Question:
+    assert sample.last_reply
+    record, conversation, at, reply, prompt_tokens, reply_tokens = sample.last_reply
+    message = conversation.messages[at]
+    thought_end = reader.finder.thoughts.closing_tag
+    expected = split_reasoning(message["content"] or "")[1].strip()
+    before, found, _ = reply.text.rpartition(expected) if expected else ("", "", "")
+    lead = before.rpartition(message.get("reasoning_content", "").strip() or ANSWER)[2]
+    if "tool_calls" in message or not found:  # then it can only be as the template writes it
+        expected = (reply.text.rpartition(thought_end)[2] if thought_end else reply.text).strip()
+        lead = ""
+    tokens = unmarked(np.concatenate(list(sample.sequences[-1])))
+    return Question(
+        origin=sample.origin,
+        messages=conversation.messages[:at],
+        tools=conversation.tools,
+        prompt=tokens[:prompt_tokens].tolist(),
+        expected=None if expected == ANSWER else expected,
+        reply_tokens=reply_tokens,
+        lead=lead,
+        thought_end=thought_end,
+        record=record
+        if isinstance(record, dict)
+        else {"prompt" if isinstance(record, str) else "messages": record},
+    )
+
+
+def read_questions(reader: SampleReader, files: Sequence[DataFile], tally: Tally) -> list[Question]:
+    return [_question(each, reader) for each in reader.read(files, tally) if each.last_reply]
+
+
+def questions_among(
+    samples: Collection[int], corpus: Corpus, reader: SampleReader, files: Sequence[DataFile]
+) -> dict[int, Question]:
+    """By their numbers in the corpus, which keeps only tokens. So those records are read once more."""
+    if not corpus.tally.has_replies or not samples:
+        return {}
+    record_numbers = np.delete(np.arange(corpus.tally.read), corpus.tally.left_out)
+    found = reader.read(files, Tally(), set(record_numbers[list(samples)].tolist()))
+    pairs = zip(sorted(samples), found, strict=True)
+    return {number: _question(sample, reader) for number, sample in pairs if sample.last_reply}

@@ -1,0 +1,1 @@
+"""From tokens to batches: the cached corpus, its division, and its windows."""

@@ -1,0 +1,107 @@
+"""Tokenizes a job's files, and chooses the context that suits them and the model."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import date
+
+from nbllm import host
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.notices import Tally
+from nbllm.datasets.pack.corpus import Corpus, OnReading, load_corpus
+from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.values import quoted
+from nbllm.errors import NbllmError
+from nbllm.formats.model_file import ModelFile
+from nbllm.progress import OnProgress, Progress
+from nbllm.settings import InputSettings, TextSettings
+from nbllm.settings.base import options_of
+from nbllm.settings.running import DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT, MachineSettings
+from nbllm.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+
+def model_length(model: ModelFile) -> int:
+    """A vocabulary-only file may not say."""
+    return max(1, model.get(f"{model.architecture}.context_length", int, LONGEST_DEFAULT_CONTEXT))
+
+
+def sample_limit(model: ModelFile, settings: InputSettings) -> int:
+    """The most inputs that a window can come to have."""
+    return settings.context or model_length(model)
+
+
+def _reporter(on_progress: OnProgress | None, settings: TextSettings) -> OnReading:
+    """It also holds the work to --max-memory. If that was too little before, the plan says by how much."""
+    started = time.monotonic()
+    limit = settings.max_memory if isinstance(settings, MachineSettings) else None
+    if limit and host.resident_memory() > limit:
+        limit = None
+
+    def report(done: int, total: int, tokens: int) -> None:
+        if limit and host.resident_memory() > limit:
+            raise NbllmError(
+                f"Reading the data takes more than the {format_bytes(limit)} that --max-memory allows. "
+                "Raise it, or use less data."
+            )
+        seconds = max(1e-3, time.monotonic() - started)
+        left = seconds * (total - done) / max(1, done)
+        speed = tokens / seconds
+        if on_progress:
+            on_progress(
+                Progress(phase="prepare", done=done, total=total, tokens_per_s=speed, seconds_left=left)
+            )
+
+    return report
+
+
+def note_long_context(model: ModelFile, context: int) -> None:
+    if context > (length := model_length(model)):
+        log.warning(
+            "A window of %d tokens is longer than the %d that the model was made for.", context, length
+        )
+
+
+def require_fields_applied(tallies: Sequence[Tally], settings: TextSettings) -> None:
+    applied = {field for tally in tallies for field in tally.fields_applied}
+    flags = [f"--field {field}={name}" for field, name in settings.fields.items() if field not in applied]
+    if flags:
+        names = next((tally.field_names for tally in tallies if tally.field_names), None)
+        found = f"The data has the fields {quoted(names)}." if names else "The data is plain text."
+        raise NbllmError(f"{' '.join(flags)} fits none of the files. {found}")
+
+
+def _ordinary(reader: SampleReader, today: date) -> SampleReader:
+    given = {name: getattr(reader.settings, name) for name in options_of(TextSettings)}
+    return SampleReader(reader.model, TextSettings(**given), reader.limit, today, reader.is_earlier)
+
+
+def prepare_data(
+    model: ModelFile,
+    groups: Sequence[Sequence[DataFile]],
+    settings: TextSettings,
+    on_progress: OnProgress | None,
+    today: date | None = None,
+    only_scored: int | None = None,
+    is_earlier: bool = False,
+) -> tuple[list[Corpus], SampleReader, int]:
+    """A corpus for each group that has files, their reader, and the context.
+
+    The group with the number `only_scored` is ordinary data, though the others are preferences or prompts.
+    `is_earlier` is as for `SampleReader`.
+    """
+    context = sample_limit(model, settings)
+    if is_earlier and settings.context is None:
+        context = min(context, LONGEST_DEFAULT_CONTEXT)
+    note_long_context(model, context)
+    reader = SampleReader(model, settings, context, today or date.today(), is_earlier)
+    corpora = []
+    for number, files in enumerate(groups):
+        if files:
+            own = _ordinary(reader, today or date.today()) if number == only_scored else reader
+            corpora.append(load_corpus(files, own, _reporter(on_progress, settings)))
+    require_fields_applied([corpus.tally for corpus in corpora], settings)
+    if settings.context is None:
+        context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
+    return corpora, reader, context

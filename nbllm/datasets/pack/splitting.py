@@ -1,0 +1,224 @@
+"""Divides data into the part that a job learns from and the part that it holds out."""
+
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.tokens import unmarked
+from nbllm.dtypes import Array
+from nbllm.errors import NbllmError
+
+log = logging.getLogger(__name__)
+
+#: One to read and one to predict.
+LEAST_TOKENS = 2
+DEFAULT_SHARE = 0.05
+#: By default so many replies are held out, as long as that takes no more than this share.
+ENOUGH_REPLIES = 50
+LARGEST_DEFAULT_SHARE = 0.2
+
+
+def require_targets(*corpora: Corpus | None) -> None:
+    for each in filter(None, corpora):
+        if not each.sequences["targets"].any():
+            raise NbllmError(f"{each.name} has only 1 of the {LEAST_TOKENS} tokens that are needed.")
+
+
+def split(
+    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, by_prompt: bool = True
+) -> tuple[Array, Array]:
+    """The sequences of each part. Those that are held out are `val_corpus`'s, if there is one.
+
+    No prompt or document is in both. Without `by_prompt`, a sample is only kept from itself.
+    """
+    if val_corpus:
+        if not by_prompt:
+            return corpus.sequences, val_corpus.sequences
+        is_held_out = is_among(corpus, val_corpus, val_corpus.sequences)
+        return _without(corpus, val_corpus, is_held_out), val_corpus.sequences
+    if corpus.is_one_text:
+        return _split_text(corpus, DEFAULT_SHARE if share is None else share)
+    if not by_prompt or share == 0:
+        return _split_groups(corpus, corpus.sequences["sample"], share, seed, "sample")
+    training, held_out = _split_groups(corpus, _groups(corpus), share, seed, "sample", reply_keys(corpus))
+    return training, _without_copies(held_out)
+
+
+def _of_last_sequence(sequences: Array, values: Array) -> Array:
+    """Gives each sequence the value of its sample's last."""
+    return np.asarray(values[np.searchsorted(sequences["sample"], sequences["sample"], "right") - 1])
+
+
+def _without_copies(held_out: Array) -> Array:
+    """Copies would count as further evidence, and make an interval too narrow."""
+    firsts = np.unique(_of_last_sequence(held_out, held_out["fingerprint"]), return_index=True)[1]
+    if copies := len(np.unique(held_out["sample"])) - len(firsts):
+        log.info("Copies of held-out samples, which neither train nor are scored: %s.", f"{copies:,}")
+    return np.asarray(held_out[np.isin(held_out["sample"], held_out["sample"][firsts])])
+
+
+def _key_of(tokens: Array) -> int:
+    return int.from_bytes(hashlib.blake2b(tokens.data, digest_size=8).digest(), signed=True)
+
+
+def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
+    """The tokens before a sequence's last reply, and that reply. A document is all reply."""
+    start = int(sequence["start"])
+    marked = corpus.read(start, int(sequence["tokens"]))
+    after_context = int(np.flatnonzero(marked < 0).max(initial=-1)) + 1
+    prompt_length = corpus.prompt_lengths.get(start, after_context)
+    return unmarked(marked[:prompt_length]), marked[prompt_length:]
+
+
+def _exchange_keys(corpus: Corpus, side: int) -> Array:
+    """For each sequence, a number that stands for one side of its sample's last exchange, or its document."""
+    sequences = corpus.sequences
+    keys = sequences["fingerprint"].copy()
+    has_context = sequences["targets"] < sequences["tokens"] - 1
+    has_prompt = has_context | np.isin(sequences["start"], list(corpus.prompt_lengths))
+    for at in np.flatnonzero(has_prompt):
+        keys[at] = _key_of(last_exchange(corpus, sequences[at])[side])
+    return _of_last_sequence(sequences, keys)
+
+
+def _question_keys(corpus: Corpus) -> Array:
+    return _exchange_keys(corpus, 0)
+
+
+def reply_keys(corpus: Corpus) -> Array:
+    return _exchange_keys(corpus, 1)
+
+
+def _groups(corpus: Corpus) -> Array:
+    """Samples with the same prompt share a number. The numbers rise in the order of the data."""
+    keys = _question_keys(corpus)
+    if (keys == keys[0]).all():  # the replies are all that there is to learn, as for "Write a poem"
+        keys = _of_last_sequence(corpus.sequences, corpus.sequences["fingerprint"])
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(firsts))[groups])
+
+
+def _is_the_text(corpus: Corpus, text: Corpus) -> Array:
+    """Which sequences are that one text, which gets an EOS only where it is among others."""
+    length = len(text)
+    result = np.isin(corpus.sequences["tokens"], (length, length + 1))
+    for at in np.flatnonzero(result):
+        result[at] = np.array_equal(
+            corpus.read(int(corpus.sequences["start"][at]), length), text.read(0, length)
+        )
+    return result
+
+
+def is_among(corpus: Corpus, other: Corpus, others_sequences: Array) -> Array:
+    """Which of the corpus's sequences have the prompt or the text of one of those of the other."""
+    if other.is_one_text:
+        return _is_the_text(corpus, other)
+    keys = _question_keys(other)[np.isin(other.sequences["sample"], others_sequences["sample"])]
+    return np.isin(_question_keys(corpus), keys)
+
+
+def _without(corpus: Corpus, val_corpus: Corpus, is_held_out: Array) -> Array:
+    if is_held_out.all():
+        raise NbllmError(
+            f"All of {corpus.name} is also in {val_corpus.name}, which is held out, so nothing is left to "
+            "train on. Give other data with --val-file, or leave it out."
+        )
+    if repeated := len(np.unique(corpus.sequences["sample"][is_held_out])):
+        log.warning(
+            "Samples of %s that are left out of training, as their prompt or text is held out: %s.",
+            corpus.name,
+            f"{repeated:,}",
+        )
+    return np.asarray(corpus.sequences[~is_held_out])
+
+
+def _prompt_keys(corpus: Corpus) -> Array:
+    """For each sequence, a number that stands for its tokens before the first target."""
+    keys = []
+    for start, count in corpus.sequences[["start", "tokens"]].tolist():
+        marked = corpus.read(start, count)
+        prompt = marked[: (marked >= 0).argmax()]
+        keys.append(_key_of(prompt))
+    samples = corpus.sequences["sample"]
+    return np.array(keys, np.int64)[np.searchsorted(samples, samples)]
+
+
+def split_by_prompt(
+    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, keeps_repeats: bool = False
+) -> tuple[Array, Array]:
+    """For preferences and rewards. With `keeps_repeats`, the prompts of `val_corpus` may train too."""
+    keys = _prompt_keys(corpus)
+    if val_corpus is None:
+        return _split_groups(corpus, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
+    if keeps_repeats:
+        return corpus.sequences, val_corpus.sequences
+    return _without(corpus, val_corpus, np.isin(keys, _prompt_keys(val_corpus))), val_corpus.sequences
+
+
+def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
+    tokens = int(corpus.sequences["tokens"][0])
+    held_out = max(LEAST_TOKENS, round(tokens * share)) if share else 0
+    if tokens - held_out < LEAST_TOKENS:
+        raise NbllmError(
+            f"{corpus.name} has {tokens:,} tokens, and holding out {held_out:,} leaves nothing to train on: "
+            f"at least {LEAST_TOKENS} are needed. Use a longer text or a lower -val-split."
+        )
+    parts = np.repeat(corpus.sequences, 2)
+    parts["start"][1] = tokens - held_out
+    parts["tokens"] = tokens - held_out, held_out
+    parts["targets"] = parts["tokens"] - 1
+    parts["fingerprint"] = 0, 1
+    return parts[:1], parts[1 : 1 + bool(held_out)]
+
+
+def _default_share(corpus: Corpus, groups: int) -> float:
+    if not corpus.tally.has_replies:  # a document gives many windows to judge by
+        return DEFAULT_SHARE
+    return max(DEFAULT_SHARE, min(LARGEST_DEFAULT_SHARE, ENOUGH_REPLIES / groups))
+
+
+def _by_label(order: Array, labels: Array) -> Array:
+    """Reorders groups so that any first part has every label, and then each label in its proportion.
+
+    The last group of each label comes at the end, so that it trains. `labels` has one for each group.
+    """
+    _, kinds, sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
+    if 2 * len(sizes) > len(order):  # the replies are no closed set
+        return order
+    ranks = np.empty(len(order))
+    ranks[np.argsort(kinds, kind="stable")] = np.arange(len(order)) - np.repeat(
+        np.cumsum(sizes) - sizes, sizes
+    )
+    places = np.where(ranks == sizes[kinds] - 1, 1, ranks / sizes[kinds])
+    return np.asarray(order[np.argsort(places, kind="stable")])
+
+
+def _split_groups(
+    corpus: Corpus, groups: Array, share: float | None, seed: int, noun: str, labels: Array | None = None
+) -> tuple[Array, Array]:
+    """`groups` and `labels` have a number for each sequence. Those of one group stay together."""
+    sequences = corpus.sequences
+    sizes = np.bincount(groups, sequences["tokens"])
+    if share is None:
+        share = _default_share(corpus, len(sizes))
+    if share and len(sizes) == 1:
+        log.warning(
+            "There is only one %s, so nothing is held out. Give --val-file to measure on other data.", noun
+        )
+    count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    if labels is not None:
+        order = _by_label(order, labels[np.unique(groups, return_index=True)[1]])
+    # One huge document among small ones must not take most of the text out of training.
+    is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
+    chosen = order[np.argsort(is_huge, kind="stable")][:count]
+    if sizes[chosen].sum() > max(0.2, 3 * share) * sizes.sum():
+        log.warning(
+            "Samples are held out whole, which takes %.0f%% of the tokens. See -val-split and --val-file.",
+            100 * sizes[chosen].sum() / sizes.sum(),
+        )
+    is_held_out = np.isin(groups, chosen)
+    return sequences[~is_held_out], sequences[is_held_out]

@@ -1,0 +1,80 @@
+"""Chooses among the files of a folder, on disk or on the hub: their splits, and which are not data."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from nbllm.datasets.read.files import RECORD_SUFFIXES, suffix_of
+from nbllm.errors import NbllmError
+
+#: The names that the hub and mlx-lm go by.
+_SPLIT_NAMES = {"train": "train training", "valid": "valid validation val dev", "test": "test testing eval"}
+SPLITS = {name: split for split, names in _SPLIT_NAMES.items() for name in names.split()}
+_SYSTEM_FILES = re.compile(r"desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE)
+_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+
+def walk(folder: Path, skipped: list[str]) -> list[str]:
+    """The regular files' names within the folder, in order. The others are added to `skipped`."""
+
+    def refuse(error: OSError) -> None:
+        raise NbllmError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    files = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # a link may lead back up
+            folders.clear()
+            continue
+        seen.add(real)
+        skipped += [f"{Path(parent, x)} (hidden)" for x in sorted(folders + names) if x.startswith(".")]
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if path.exists() and not path.is_file():
+                skipped.append(f"{path} (not a regular file)")
+            else:
+                files.append(path.relative_to(folder).as_posix())
+    return files
+
+
+def split_of(name: str) -> str | None:
+    """In the name of a text, the word must stand alone: the-night-train.txt is no split."""
+    path = PurePosixPath(name.lower().removesuffix(".gz"))
+    words = re.split(r"[-_. \d]+" if path.suffix in RECORD_SUFFIXES else r"[-_ ]?\d+|\.", path.stem)
+    return next((SPLITS[word] for word in (*words, *reversed(path.parent.parts)) if word in SPLITS), None)
+
+
+def stray_held_out(chosen: Mapping[str, str | None]) -> list[str]:
+    """The validation and test files that would be read with the others, since none is named for training."""
+    if any(chosen.values()):
+        return []
+    records = [name for name in chosen if suffix_of(name) in RECORD_SUFFIXES]
+    held_out = [name for name in records if split_of(name) in ("valid", "test")]
+    return held_out if len(held_out) < len(records) else []
+
+
+def reason_to_skip(name: str, has_records: bool) -> str | None:
+    base = PurePosixPath(name).name
+    if _SYSTEM_FILES.fullmatch(base):
+        return "a system file"
+    return "a description of the data" if has_records and _DESCRIPTIONS.fullmatch(base) else None
+
+
+def choose(names: Sequence[str], wanted: Collection[str]) -> tuple[dict[str, str | None], dict[str, str]]:
+    """The files to read, each with its split if the folder has splits; and the others, each with the reason.
+
+    Where only "valid" is wanted and there is none, the test files stand in.
+    """
+    has_records = any(suffix_of(name) in RECORD_SUFFIXES for name in names)
+    skipped = {name: reason for name in names if (reason := reason_to_skip(name, has_records))}
+    splits = {name: split_of(name) for name in names if name not in skipped}
+    present = set(splits.values())
+    if "train" not in present or not present & {"valid", "test"}:
+        return dict.fromkeys(splits), skipped
+    if "train" not in wanted and "valid" not in present:
+        wanted = ("test",)
+    for name, split in splits.items():
+        if split not in wanted:
+            skipped[name] = f"the {split} split" if split else "of no split"
+    return {name: split for name, split in splits.items() if split in wanted}, skipped

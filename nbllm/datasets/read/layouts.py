@@ -1,0 +1,154 @@
+"""Tells a file's format from its name or its first lines, and reads its records."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from nbllm.datasets.notices import Notice, Tally, reinterpreted
+from nbllm.datasets.read.files import PARQUET_MAGIC, RECORD_SUFFIXES, DataFile, suffix_of
+from nbllm.datasets.read.json_records import PADDING, Parser, json_lines, json_values
+from nbllm.datasets.read.records import Schema
+from nbllm.datasets.read.tables import (
+    LINES_SEARCHED,
+    Header,
+    find_header,
+    is_named,
+    parquet_records,
+    table_records,
+)
+from nbllm.datasets.read.values import plain_name
+from nbllm.errors import NbllmError
+from nbllm.settings import TextSettings
+from nbllm.text.reading import TextFile
+
+FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "parquet": "Parquet"}
+FORMAT_NAMES |= {"csv": "CSV", "tsv": "TSV", "records": "Python"}
+#: The first records of a file tell which fields it has.
+RECORDS_SURVEYED = 8
+
+
+def _starts_with_record(file: TextFile, schema: Schema) -> bool:
+    if next(file.chunks()).lstrip(PADDING).removeprefix("[").lstrip(PADDING).startswith("{"):
+        parser = Parser(file)
+        with suppress(NbllmError):
+            record = parser.value(next(event for event in parser.events if event[0] == "start_map"))
+            return schema.knows(list(map(plain_name, record)))
+    return False
+
+
+def looks_like_json_lines(file: TextFile) -> bool:
+    start = next(file.chunks())
+    return bool(re.match(r'\s*(\{ ?".*\},?[ \t\r]*\n\s*\{|\[ ?\{.*\][ \t\r]*\n\s*\[)', start))
+
+
+def _header_in_text(file: TextFile, schema: Schema) -> Header | None:
+    """Only where there is no suffix to go by may a title stand above it, as a text can quote a table."""
+    lines = next(file.chunks()).lstrip().split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
+    header = find_header(lines[:1] if suffix_of(file.name) else lines, schema)
+    if not header or len(header.names) < 2 or any(name.count("_") > 2 for name in header.names):
+        return None  # a single word, or a sentence with commas
+    return header
+
+
+def format_of(file: DataFile, settings: TextSettings) -> str:
+    """A file with another suffix is plain text, unless a program has plainly written records into it."""
+    if file.layout or settings.data_format or settings.verbatim:
+        return file.layout or settings.data_format or "text"
+    if file.start().startswith(PARQUET_MAGIC):
+        return "parquet"
+    schema = Schema(settings)
+    found = RECORD_SUFFIXES.get(suffix_of(file.name))
+    if found in ("json", "jsonl") or (found is None and _starts_with_record(file, schema)):
+        # The content decides between the two, since each is often saved under the other's name.
+        if looks_like_json_lines(file):
+            return "jsonl"
+        return "json" if re.match(r"\[|\{\s*\n", next(file.chunks()).lstrip()) else found or "jsonl"
+    if found is None and (header := _header_in_text(file, schema)) and not header.is_spaced:
+        return "tsv" if header.separator == "\t" else "csv"
+    return found or "text"
+
+
+def doubt_about_text(file: DataFile, settings: TextSettings, is_earlier: bool) -> Notice | None:
+    if file.layout or settings.data_format or settings.verbatim:
+        return None
+    if looks_like_json_lines(file):
+        if not (is_earlier or file.verbatim):
+            raise NbllmError(
+                f"{file.name} looks like JSON Lines, with no fields that nbllm knows. Give --data-format "
+                "jsonl and name them with --field, or give --data-format text to read the JSON as prose."
+            )
+        return Notice("is read as plain text. If it is JSON Lines, give --data-format jsonl", subject="file")
+    if _header_in_text(file, Schema(settings)):
+        text = "is read as plain text. If it is a table, give --data-format csv"
+        return reinterpreted(text, logging.WARNING, "file")
+    return None
+
+
+def _schema_for(
+    file: DataFile, names: list[str], is_table: bool, settings: TextSettings, tally: Tally, is_earlier: bool
+) -> Schema:
+    schema = Schema(settings).fitted(names)
+    columns = list(filter(is_named, names))
+    is_unclear = schema.kind_of(names) in ((None, "prompt") if settings.asks_for == "last reply" else (None,))
+    if not is_earlier and (label := schema.reply_to_text(names)):
+        text = f"has a text and its {label!r}, which are read as the prompt and the reply"
+        advice = "To read the texts as documents, give --data-kind text"
+        tally.note(Notice(f"{text}. {advice}", logging.INFO, subject="file"), file.name)
+        schema = Schema(settings, schema.fields | {"prompt": "text", "completion": label})
+        schema.is_labelled_text = True
+    elif is_table and len(columns) == 2 and is_unclear and settings.data_kind in (None, "completion"):
+        prompt, completion = schema.for_two_columns(columns, knows_labels=not is_earlier)
+        text = f"has two columns, so {prompt!r:.60} is read as the prompt and {completion!r:.60} as the reply"
+        tally.note(Notice(f"{text}. To choose otherwise, give --field", subject="file"), file.name)
+        schema = Schema(settings, schema.fields | {"prompt": prompt, "completion": completion})
+    given = {field: plain_name(name) for field, name in settings.fields.items()}
+    tally.fields_applied |= {
+        field for field, name in schema.fields.items() if given.get(field) == plain_name(name)
+    }
+    tally.field_names = tally.field_names or names[:50]
+    return schema
+
+
+def records_of(
+    file: DataFile, layout: str, settings: TextSettings, tally: Tally, is_earlier: bool = False
+) -> tuple[Schema, Iterator[tuple[str, Any]]]:
+    """The schema that fits the file, and each record's place with its value or its `RecordError`.
+
+    `is_earlier` is as for `SampleReader`.
+    """
+
+    def note(notice: Notice, place: str) -> None:
+        tally.note(notice, f"{file.name}, {place}")
+
+    records: Iterator[tuple[str, Any]]
+    if layout == "text":  # a list of prompts
+        records = ((f"line {at}", line.strip()) for at, line in enumerate(file.lines(), 1) if line.strip())
+    elif layout == "parquet":
+        records = parquet_records(file, note)
+    elif layout in ("jsonl", "records"):
+        records = json_lines(file, "line" if layout == "jsonl" else "record")
+    else:
+        records = (json_values if layout == "json" else table_records)(file, Schema(settings), note)
+    first = list(itertools.islice(records, RECORDS_SURVEYED))
+    names = dict.fromkeys(
+        plain_name(key) for _, record in first if isinstance(record, dict) for key in record
+    )
+    schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally, is_earlier)
+
+    def rows() -> Iterator[tuple[str, Any]]:
+        record: Any
+        for place, record in itertools.chain(first, records):
+            if (columns := schema.columns_of(record)) is None:
+                yield place, record
+                continue
+            note(
+                reinterpreted("is a set of columns, which is read as a row for each index", subject="record"),
+                place,
+            )
+            for at, values in enumerate(zip(*columns.values(), strict=True)):
+                yield f"{place}, index {at}", record | dict(zip(columns, values, strict=True))
+
+    return schema, rows()

@@ -1,0 +1,228 @@
+"""Turns paths, folders, streams, hub ids and Python's records into files that can be read more than once."""
+
+import datetime
+import itertools
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from nbllm import custody
+from nbllm.datasets.notices import Notice, reinterpreted
+from nbllm.datasets.read import documents, folders, hub
+from nbllm.datasets.read.files import (
+    RECORD_SUFFIXES,
+    DataFile,
+    data_file,
+    note_shared_encoding,
+    require_data,
+    some_of,
+    suffix_of,
+)
+from nbllm.datasets.read.messages import is_turn
+from nbllm.datasets.read.values import without_padding
+from nbllm.errors import NbllmError
+from nbllm.formats.output import writing
+from nbllm.settings import DataSource, TextSettings
+from nbllm.text.reading import CHUNK_SIZE, BinaryFileError
+
+log = logging.getLogger(__name__)
+
+#: A file with one of these was meant to be read, so leaving it out deserves a warning.
+_DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".md", ".rtf", ".pdf", ".docx")
+_CHOSEN = reinterpreted(
+    "is from a folder whose other splits or descriptions do not train", logging.DEBUG, "file"
+)
+
+
+def _is_record(value: object) -> bool:
+    is_turns = isinstance(value, list) and bool(value) and is_turn(value[0])
+    return isinstance(value, Mapping) or is_turns
+
+
+def listed(source: DataSource | None) -> list[Any]:
+    """The sources, of which a list of records is one. It takes nothing from an iterator."""
+    if isinstance(source, list | tuple) and not (source and _is_record(source[0])):
+        return list(source)
+    return [] if source is None else [source]
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return value.tolist()
+    raise TypeError(f"it holds a value of the type {type(value).__name__}")
+
+
+class _Opener:
+    def __init__(self, settings: TextSettings, splits: Collection[str]) -> None:
+        self._settings = settings
+        self._splits = splits
+        self.scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._numbers = itertools.count()
+
+    def _new_path(self) -> Path:
+        self.scratch = self.scratch or tempfile.TemporaryDirectory(
+            prefix="nbllm-", ignore_cleanup_errors=True
+        )
+        return Path(self.scratch.name, str(next(self._numbers)))
+
+    def open(self, source: Any) -> list[DataFile]:
+        if hasattr(source, "read"):
+            is_stdin = source is getattr(sys.stdin, "buffer", None)
+            return [self._stream(source, "Standard input" if is_stdin else "The text")]
+        if not isinstance(source, str | os.PathLike):
+            return self._iterable(source)
+        if hub.is_on_hub(source):
+            return self._hub(str(source))
+        if os.path.isdir(source):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
+            return self._folder(Path(source))
+        if os.path.isfile(source):  # noqa: PTH113
+            return [self._file(os.fspath(source), Path(source))]
+        try:
+            with Path(source).open("rb") as pipe:
+                return [self._stream(pipe, os.fspath(source))]
+        except OSError as error:
+            raise NbllmError(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
+
+    def _file(self, name: str, path: Path, split: str | None = None) -> DataFile:
+        file = documents.as_text(data_file(name, path, self._settings), self._settings, self._new_path)
+        require_data(file, self._settings)
+        file.split = split
+        return file
+
+    def _stream(self, stream: IO[Any], name: str) -> DataFile:
+        start = stream.read(CHUNK_SIZE)
+        path = self._new_path()
+        with writing(path), path.open("wb") as copy:
+            if isinstance(
+                start, str
+            ):  # an argument can hold bytes that are not text, which reading then names
+                copy.write((start + stream.read()).encode(errors="surrogatepass"))
+                return DataFile(name, path, verbatim=True)
+            copy.write(start)
+            copy.flush()
+            if not start.startswith((b"\x1f\x8b", b"%PDF-", b"PK\x03\x04")):
+                # An endless stream of binary must not fill the disk.
+                require_data(data_file(name, path, self._settings), self._settings)
+            shutil.copyfileobj(stream, copy)
+        return self._file(name, path)
+
+    def _folder(self, folder: Path) -> list[DataFile]:
+        files = []
+        skipped = list[str]()
+        unreadable = []
+        chosen, others = folders.choose(folders.walk(folder, skipped), self._splits)
+        skipped += [f"{folder / name} ({reason})" for name, reason in others.items()]
+        for name, split in chosen.items():
+            try:
+                files.append(self._file(str(folder / name), folder / name, split))
+            except BinaryFileError as error:
+                if suffix_of(name) in _DATA_SUFFIXES:
+                    unreadable.append(str(error))
+                skipped.append(f"{folder / name} (binary)")
+        if skipped:
+            log.info("Skipped %s.", some_of(skipped))
+        if not files:
+            raise NbllmError(" ".join([f"The folder {folder} holds no text or data file.", *unreadable[:1]]))
+        if self._settings.skip_invalid or self._settings.verbatim:  # choice tasks have no such flag
+            for cause in unreadable:
+                log.warning("%s It is left out.", cause)
+        elif unreadable:
+            files[0].refusal = f"{unreadable[0]} --skip-invalid leaves such files out."
+        self._refuse_stray_held_out(files[0], str(folder), chosen, "Give each file with -f or --val-file.")
+        if others:
+            files[0].notices.append(_CHOSEN)
+        return files
+
+    def _hub(self, source: str) -> list[DataFile]:
+        skipped: list[str] = []
+        fetched = hub.download(source, self._splits, self._settings.offline, skipped)
+        if skipped:
+            log.info("Skipped %s.", some_of(skipped))
+        files = [self._file(*each) for each in fetched]
+        if ":" not in source.removeprefix("hf:"):
+            # The repository's own name may have a split's in it.
+            chosen = {name.split("/", 2)[2]: split for name, _, split in fetched}
+            self._refuse_stray_held_out(files[0], source, chosen, f"Choose a file, as in {source}:FILE.")
+        return files
+
+    def _refuse_stray_held_out(
+        self, first: DataFile, source: str, chosen: Mapping[str, str | None], advice: str
+    ) -> None:
+        if "train" in self._splits and (stray := folders.stray_held_out(chosen)):
+            first.refusal = (
+                f"{source} has no file that is named for training, so {some_of(stray)} would be trained on "
+                f"with the rest. {advice}"
+            )
+
+    def _iterable(self, source: Any) -> list[DataFile]:
+        """Of records, or of other sources, such as the paths that a glob finds."""
+        if isinstance(source, Mapping) and any(hasattr(each, "features") for each in source.values()):
+            splits = dict(source)
+            raise NbllmError(f"The data has the splits {', '.join(splits)}. Give one, as in data['train'].")
+        if hasattr(source, "itertuples"):  # a pandas DataFrame would give its column names
+            source = source.to_dict("records")
+        if isinstance(source, bytes) or not isinstance(source, Iterable):
+            raise NbllmError(f"Data is a path, a stream or records, and this is {type(source).__name__}.")
+        items = iter([source] if isinstance(source, Mapping) else source)
+        first = list(itertools.islice(items, 1))
+        if first and not _is_record(first[0]):
+            return [file for each in itertools.chain(first, items) for file in self.open(each)]
+        # A datasets.Dataset is held in Arrow.
+        return [self._records(itertools.chain(first, items), is_padded=hasattr(source, "features"))]
+
+    def _records(self, records: Iterable[Any], is_padded: bool) -> DataFile:
+        path = self._new_path()
+        notices = list[Notice]()
+        with path.open("w", encoding="ascii", newline="\n") as file:
+            for number, record in enumerate(records, 1):
+                try:
+                    plain = without_padding(record, notices.append) if is_padded else record
+                    line = json.dumps(plain, default=_plain_value)
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise NbllmError(f"The data, record {number} cannot be read: {error}.") from None
+                with writing(path):
+                    print(line, file=file)
+        return DataFile("The data", path, layout="records", notices=notices)
+
+
+@contextmanager
+def opened(
+    source: DataSource | None, settings: TextSettings, splits: Sequence[str] = ("train",)
+) -> Iterator[list[DataFile]]:
+    """What cannot be read twice is copied to a temporary file. A text stream is taken exactly as it is.
+
+    Of a folder or a hub data set that has splits, only the files of `splits` are given.
+    """
+    opener = _Opener(settings, splits)
+    try:
+        files = [file for each in listed(source) for file in opener.open(each)]
+        if source is not None and not files:
+            raise NbllmError("No text was given.")
+        note_shared_encoding(files, settings)
+        with custody.watching([(file.name, file.path) for file in files]):
+            yield files
+    finally:
+        if opener.scratch:
+            opener.scratch.cleanup()
+
+
+@contextmanager
+def opened_with_held_out(
+    text: DataSource | None, val_file: DataSource | None, val_split: float | None, settings: TextSettings
+) -> Iterator[tuple[list[DataFile], list[DataFile]]]:
+    """The files to learn from, and those to hold out: `val_file`, or else the data's own validation split."""
+    splits = ("train", "valid") if val_file is None and val_split != 0 else ("train",)
+    with opened(text, settings, splits) as given, opened(val_file, settings, ("valid",)) as named:
+        own = [file for file in given if file.split == "valid"]
+        yield [file for file in given if file.split != "valid"], named or own

@@ -1,0 +1,58 @@
+"""A chat model's own replies to general prompts, which show what a tuning forgets and can prevent it.
+
+The prompts are model-written. Those that check and those that are replayed have none in common.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import date
+from importlib import resources
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from nbllm.datasets.chat.template import ChatTemplate
+from nbllm.datasets.pack.corpus import SEQUENCE
+from nbllm.datasets.pack.tokens import HeldTokens
+from nbllm.formats.model_file import ModelFile
+from nbllm.inference.prompts import prompt_tokens
+from nbllm.settings import ReadingSettings
+from nbllm.text.tokenizer import Tokenizer
+
+Purpose: TypeAlias = Literal["check", "replay"]
+
+
+def prompt_texts(purpose: Purpose) -> list[str]:
+    return resources.files(__package__).joinpath(f"{purpose}_prompts.txt").read_text("utf-8").splitlines()
+
+
+def general_prompts(
+    purpose: Purpose,
+    model: ModelFile,
+    tokenizer: Tokenizer,
+    settings: ReadingSettings,
+    today: date,
+) -> dict[str, list[int]]:
+    """Each text and its tokens as a user's turn. There are none if there is no chat template."""
+    texts = prompt_texts(purpose)
+    with closing(ChatTemplate(model, tokenizer, settings, today)) as template:
+        if not template.exists:
+            return {}
+        chats = {text: template.render([{"role": "user", "content": text}], prompt=True) for text in texts}
+    return {text: prompt_tokens(chat, tokenizer, parse_special=True) for text, chat in chats.items()}
+
+
+class Exchanges(HeldTokens):
+    """Prompts and replies, laid out as a corpus is. A reply that was cut short has no end marker to learn."""
+
+    name = "the model's own replies"
+
+    def __init__(self, pairs: Sequence[Sequence[Sequence[int]]]) -> None:
+        self.pairs = pairs
+        marked = [np.concatenate([~np.array(prompt), reply]).astype(np.int32) for prompt, reply in pairs]
+        super().__init__(np.concatenate(marked))
+        self.sequences = np.zeros(len(pairs), SEQUENCE)
+        self.sequences["tokens"] = list(map(len, marked))
+        self.sequences["targets"] = [len(reply) for _, reply in pairs]
+        self.sequences["start"] = np.cumsum(self.sequences["tokens"]) - self.sequences["tokens"]
+        self.sequences["sample"] = self.sequences["fingerprint"] = -1 - np.arange(len(pairs))[::-1]

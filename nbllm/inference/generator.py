@@ -1,0 +1,198 @@
+"""Continues lists of tokens, one or many at once, with a KV cache."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from nbllm.dtypes import Array
+from nbllm.inference.decoder import PASS_SIZES, Decoder, Row, is_recurrent
+from nbllm.inference.sampling import Chooser, Sampler
+from nbllm.models.weights import Weights
+from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
+from nbllm.runtime.program import Program
+from nbllm.settings import MachineSettings
+from nbllm.text.batches import in_groups
+from nbllm.text.tokenizer import shared_start
+
+#: More sequences at once gain little, and their keys and values take much memory.
+MOST_SLOTS = 64
+MOST_CACHED_TOKENS = 2**15
+#: Among many prompts, one that has this many tokens left is read by itself, as its attention is then faster.
+LONG_STRETCH = 128
+
+
+@dataclass
+class _Sequence:
+    number: int
+    #: The prompt's, and then those that are written.
+    tokens: list[int]
+    #: How many of them are in the cache.
+    cached: int = 0
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.cached
+
+
+class Generator:
+    def __init__(self, decoder: Decoder, program: Program) -> None:
+        """The program may have other graphs too, such as those that train its weights."""
+        self._decoder = decoder
+        self.program = program
+        self.cache = decoder.cache
+        #: The tokens whose keys and values are in the cache.
+        self.tokens: list[int] = []
+        #: In the model: for the prompt, and then for each later token.
+        self.seconds: list[float] = []
+
+    def _read(self, tokens: Sequence[int], past: int, slot: int = 0) -> Array:
+        for stretch in in_groups(tokens, self._decoder.rows):
+            logits = self._decoder.read(self.program, stretch, past, slot)
+            past += len(stretch)
+        return logits
+
+    def _append(self, tokens: Sequence[int]) -> Array:
+        logits = self._read(tokens, len(self.tokens))
+        self.tokens += tokens
+        return logits
+
+    def continuation(
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        cached: int = 0,
+        before_last: Callable[[], object] | None = None,
+    ) -> Iterator[int]:
+        """The first `cached` tokens are in the cache already. The caller stops within the context.
+
+        `before_last` is called when all of the prompt but its last token has just been added to the cache.
+        """
+        self.tokens = list(prompt[:cached])
+        self.seconds = []
+        new = prompt[cached:]
+        while True:
+            started = time.perf_counter()
+            if before_last and len(new) > 1:
+                self._append(new[:-1])
+                before_last()
+                new = new[-1:]
+            logits = self._append(new)
+            new = [sampler.choose(logits, self.tokens)]
+            self.seconds.append(time.perf_counter() - started)
+            yield new[0]
+
+    def continuations(
+        self,
+        prompts: Sequence[Sequence[int]],
+        samplers: Sequence[Chooser],
+        limit: int,
+        end_ids: Collection[int] = (),
+        on_ended: Callable[[int, list[int]], object] | None = None,
+    ) -> list[list[int]]:
+        """Each ends with one of `end_ids`, at `limit` tokens, or when its slot is full.
+
+        A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
+        Equal prompts that follow each other are read once. `on_ended` gets each prompt's number and reply.
+        """
+        decoder = self._decoder
+        written = [list[int]() for _ in prompts]
+        waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
+        #: The tokens that each free slot holds.
+        free: dict[int, list[int]] = {slot: [] for slot in reversed(range(decoder.slots))}
+        active: dict[int, _Sequence] = {}
+        latest_slot = 0
+        while waiting or active:
+            while waiting and free:
+                slot, held = free.popitem()
+                sequence = waiting.popleft()
+                sequence.cached = 0 if self.cache.states else shared_start(held, sequence.tokens[:-1])
+                if decoder.shares_prompts:
+                    self._share_prompt(prompts, sequence, slot, latest_slot)
+                active[slot] = sequence
+                latest_slot = slot
+            for slot, logits in self._advance(active):
+                sequence = active[slot]
+                token = samplers[sequence.number].choose(logits, sequence.tokens)
+                written[sequence.number].append(token)
+                is_full = len(written[sequence.number]) == limit or len(sequence.tokens) == decoder.context
+                if token in end_ids or is_full:
+                    free[slot] = active.pop(slot).tokens
+                    if on_ended:
+                        on_ended(sequence.number, written[sequence.number])
+                else:
+                    sequence.tokens.append(token)
+        return written
+
+    def _share_prompt(
+        self, prompts: Sequence[Sequence[int]], sequence: _Sequence, slot: int, latest_slot: int
+    ) -> None:
+        """The first of several equal prompts is read at once, all but its last token. The others copy it."""
+        number = sequence.number
+        missing = range(sequence.cached, len(sequence.tokens) - 1)
+        if number and prompts[number - 1] == prompts[number]:
+            self._decoder.copy(self.program, latest_slot, slot, missing)
+            sequence.cached = missing.stop
+        elif missing and number + 1 < len(prompts) and prompts[number + 1] == prompts[number]:
+            self._read(sequence.tokens[missing.start : missing.stop], missing.start, slot)
+            sequence.cached = missing.stop
+
+    def _advance(self, active: dict[int, _Sequence]) -> list[tuple[int, Array]]:
+        """Reads as many new tokens as one pass takes. Gives the next logits of each slot that has no more."""
+        decoder = self._decoder
+        rows = list[Row]()
+        wanted = dict[int, int]()
+        if decoder.slots == 1:
+            (sequence,) = active.values()
+            logits = self._read(sequence.tokens[sequence.cached :], sequence.cached)
+            sequence.cached = len(sequence.tokens)
+            return [(0, logits)]
+        for slot, sequence in active.items():
+            while 1 < decoder.rows < sequence.unread:
+                self._read(sequence.tokens[sequence.cached :][: decoder.rows], sequence.cached, slot)
+                sequence.cached += decoder.rows
+        room = self._pass_size(sum(each.unread for each in active.values()), len(active))
+        for slot, sequence in sorted(active.items(), key=lambda each: each[1].unread):
+            positions = range(sequence.cached, len(sequence.tokens))[: room - len(rows)]
+            rows += [Row(sequence.tokens[at], at, slot) for at in positions]
+            sequence.cached += len(positions)
+            if not sequence.unread:
+                wanted[slot] = len(rows) - 1
+        return list(zip(wanted, decoder.decode(self.program, rows, list(wanted.values())), strict=True))
+
+    def _pass_size(self, unread: int, sequences: int) -> int:
+        """Padding costs as much as tokens do. So a pass is full, unless that would leave a sequence out."""
+        sizes = self._decoder.sizes
+        full = max(size for size in sizes if size <= unread)
+        return full if full >= sequences else unread if unread <= sizes[-1] else sizes[-1]
+
+
+def slots_for(weights: Weights, context: int, sequences: int) -> int:
+    if is_recurrent(weights):  # a recurrent state belongs to one sequence
+        return 1
+    room = max(size for size in PASS_SIZES if size <= max(1, MOST_CACHED_TOKENS // context))
+    return min(sequences, MOST_SLOTS, room)
+
+
+def load_generator(
+    weights: Weights,
+    context: int,
+    prompt_tokens: int,
+    settings: MachineSettings,
+    slots: int = 1,
+    quietly: bool = False,
+) -> Generator:
+    """It is planned for prompts of `prompt_tokens`, and for up to `slots` texts of `context` in all."""
+    budget = Budget(settings)
+    limits = [EFFICIENT_ROWS, EFFICIENT_ROWS // 8]
+    if settings.micro_batch_size is not None:
+        limits = [settings.micro_batch_size or prompt_tokens]
+    layouts = [(math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)), 1) for limit in limits]
+    if slots > 1:
+        most = slots_for(weights, context, slots)
+        stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
+        layouts = [(stretch, count) for count in (most, most // 4, most // 16) if count > 1] + layouts
+    plan = budget.choose(Decoder(weights, context, rows, count) for rows, count in layouts)
+    plan = budget.checked(plan, lambda: "Lower -n or -c, or use a smaller quantization.")
+    return Generator(plan.work, start(plan, quietly))
