@@ -104,7 +104,7 @@ def open_run(
     with ExitStack() as stack:
         files = open_files(text, given, stack)
         file = open_model(model, given)
-        if given.preferences == "refused" and begins_with_pair(files[0][0], given):
+        if given.record_kind == "plain" and begins_with_pair(files[0][0], given):
             given = replace(given, objective="dpo")
         settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]

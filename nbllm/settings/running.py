@@ -30,9 +30,6 @@ DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
 _ALPACA_FIELDS = ("instruction", "input", "output")
 FIELDS = ("text", "prompt", "completion", "messages", "conversations", *_ALPACA_FIELDS, "system", "tools")
 MATMULS = ("auto", "f32", "bf16", "int8")
-#: What becomes of a pair of replies: it is refused, or its chosen reply alone is read. Or else every record
-#: must be a pair, or a pair or a labelled reply.
-Preferences: TypeAlias = Literal["refused", "chosen", "pairs", "labels"]
 DEFAULT_CONTEXT = 512
 LONGEST_DEFAULT_CONTEXT = 4096
 
@@ -230,8 +227,9 @@ class TextSettings(ReadingSettings):
         return None
 
     @property
-    def preferences(self) -> Preferences:
-        return "chosen"
+    def record_kind(self) -> str | None:
+        """The kind of record that the job learns from. None takes any kind."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

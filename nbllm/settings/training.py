@@ -28,7 +28,6 @@ from nbllm.settings.feedback import DEFAULT_BETA, FULL_RATE_SHARES, RATE_SHARES,
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
-    Preferences,
     RunSettings,
     data_option,
     judging_option,
@@ -391,12 +390,12 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         return "last reply" if self.reward else None
 
     @property
-    def preferences(self) -> Preferences:
+    def record_kind(self) -> str | None:
         if self.objective in ("dpo", "orpo"):
             return "pairs"
         if self.objective == "kto":
             return "labels"
-        return "chosen" if self.objective or self.chosen_objective != "sft" else "refused"
+        return None if self.objective or self.chosen_objective != "sft" else "plain"
 
     @property
     def products_on_tensor_cores(self) -> tuple[str, str]:

@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.chat.template import ChatTemplate
-from nbllm.datasets.chat.thoughts import Thoughts
-from nbllm.datasets.notices import RecordError, Tally
+from nbllm.datasets.chat.thoughts import Thoughts, has_reasoning
+from nbllm.datasets.notices import Tally
 from nbllm.datasets.read.files import DataFile
-from nbllm.datasets.read.layouts import format_of, records_of
-from nbllm.datasets.read.messages import Conversation
-from nbllm.datasets.read.records import Labelled, Pair
+from nbllm.datasets.read.layouts import format_of
 from nbllm.formats.chat_format import SERVER_NAMES, THINKING, ChatFormat, bare_template
 from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Weights
@@ -23,20 +21,6 @@ from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.checkpoints.rereading import is_before_third_reading
 
 log = logging.getLogger(__name__)
-
-
-def _has_reasoning(file: DataFile, settings: FinetuneSettings) -> bool:
-    schema, records = records_of(file, format_of(file, settings), settings, Tally())
-    for _, record in records:
-        with suppress(RecordError):
-            content = None if isinstance(record, RecordError) else schema.read(record, lambda _: None)[1]
-            content = content.chosen if isinstance(content, Pair) else content
-            content = content.conversation if isinstance(content, Labelled) else content
-            messages = content.messages if isinstance(content, Conversation) else []
-            replies = (each for each in messages if each["role"] == "assistant")
-            if any(each.get("reasoning_content") or "</think>" in each["content"] for each in replies):
-                return True
-    return False
 
 
 def chat_format_for(
@@ -59,7 +43,7 @@ def chat_format_for(
             variables = {**dict.fromkeys(filter(template.mentions, SERVER_NAMES)), **given.variables}
             return replace(chat, system_prompt=given.system_prompt, variables=variables)
         switch = Thoughts(template).switch({}) if template.is_usable else None
-    if switch and switch not in given.variables and any(_has_reasoning(file, settings) for file in records):
+    if switch and switch not in given.variables and any(has_reasoning(file, settings) for file in records):
         log.info("The data has reasoning, so the chat template's %s is turned on, in the result too.", switch)
         return chat.updated(ChatFormat(variables={switch: True}))
     return chat

@@ -253,7 +253,7 @@ class SampleReader:
             item.error = error
             return item
         if isinstance(content, Pair):
-            if self.settings.preferences == "refused":
+            if self.settings.record_kind == "plain":
                 raise NbllmError(
                     f"{item.origin} is a preference pair, and the data does not begin with one. Give "
                     "--objective dpo if it is all pairs, or --objective sft to use the chosen replies alone."
@@ -263,7 +263,7 @@ class SampleReader:
             item.rejected = replace(item, content=rejected, replies=[])
             content = content.chosen
         if isinstance(content, Labelled):
-            item.is_bad = not content.is_good and self.settings.preferences == "labels"
+            item.is_bad = not content.is_good and self.settings.record_kind == "labels"
             if not (content.is_good or item.is_bad):
                 item.notices.append(_BAD)
                 return item

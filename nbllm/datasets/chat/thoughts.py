@@ -13,8 +13,12 @@ from typing import Any, NamedTuple
 
 from nbllm.datasets.chat.probes import ANSWER, QUESTION, THOUGHT, plain_reply
 from nbllm.datasets.chat.template import ChatTemplate
-from nbllm.datasets.notices import RecordError
-from nbllm.datasets.read.messages import Message, with_reasoning
+from nbllm.datasets.notices import RecordError, Tally
+from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.layouts import format_of, records_of
+from nbllm.datasets.read.messages import Conversation, Message, with_reasoning
+from nbllm.datasets.read.records import Labelled, Pair
+from nbllm.settings import TextSettings
 
 
 class Block(NamedTuple):
@@ -121,3 +125,17 @@ class Thoughts:
             closing = closing if ending[-1].isspace() else closing.strip()
         answer = self.without_empty_block(answer).lstrip("\n")
         return opening + reasoning + (self._own_closing or closing) + answer
+
+
+def has_reasoning(file: DataFile, settings: TextSettings) -> bool:
+    schema, records = records_of(file, format_of(file, settings), settings, Tally())
+    for _, record in records:
+        with suppress(RecordError):
+            content = None if isinstance(record, RecordError) else schema.read(record, lambda _: None)[1]
+            content = content.chosen if isinstance(content, Pair) else content
+            content = content.conversation if isinstance(content, Labelled) else content
+            messages = content.messages if isinstance(content, Conversation) else []
+            replies = (each for each in messages if each["role"] == "assistant")
+            if any(each.get("reasoning_content") or "</think>" in each["content"] for each in replies):
+                return True
+    return False

@@ -159,7 +159,7 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
     metadata = reader.model.metadata
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
-    chosen += [settings.asks_for, settings.preferences, reader.is_earlier]
+    chosen += [settings.asks_for, settings.record_kind, reader.is_earlier]
     names = [(each.name, each.verbatim, each.notices, each.refusal) for each in files]
     about: list[object] = [
         names,

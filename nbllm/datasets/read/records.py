@@ -109,7 +109,7 @@ class Schema:
         #: --field completion=chosen asks for the good replies of pairs.
         self._takes_chosen = ("chosen",) in (given.get("completion"), given.get("output"))
         self._pair_prompt = given.get("prompt") or given.get("instruction") or _PAIR_PROMPT
-        self._needs_preferences = settings.preferences in ("pairs", "labels")
+        self._needs_preferences = settings.record_kind in ("pairs", "labels")
         if self._takes_chosen or not (settings.data_kind or given.keys() - _OPTIONAL.keys() - {"prompt"}):
             self._required["pair"] = _PAIR
 
@@ -221,7 +221,7 @@ class Schema:
     def _as_preference(self, content: Record, note: Note) -> Pair | Labelled:
         if isinstance(content, Pair):
             return content
-        if self.settings.preferences == "pairs":
+        if self.settings.record_kind == "pairs":
             way_out = " (--objective kto trains on labelled rows)" if isinstance(content, Labelled) else ""
             raise RecordError(f"it is no pair of a chosen and a rejected reply{way_out}")
         if not isinstance(content, Labelled):
@@ -250,7 +250,7 @@ class Schema:
         name = next((name for name in self._pair_prompt if name in fields), None)
         prompt = turns_in(fields.take(name), "user", name, note) if name else []
         chosen = turns_in(fields.take("chosen"), "assistant", "chosen", note)
-        if self._takes_chosen or self.settings.preferences == "chosen":
+        if self._takes_chosen or self.settings.record_kind is None:
             level = logging.INFO if self._takes_chosen else logging.WARNING
             note(reinterpreted("has a chosen and a rejected reply, and only the chosen one is used", level))
             fields.take("rejected")
