@@ -1,9 +1,8 @@
 """Keeps a chat model chatting: each step also holds it to its own replies to a few general prompts.
 
 A token of such a reply has the loss eᵈ − d − 1, where d is its log-probability minus the base's. That is the
-usual estimate of the KL divergence from the base. Unlike the cross-entropy, it has no gradient while the
-model is as it was, so it costs the task little. It needs one number a token from the base, and no second
-model.
+usual estimate of the KL divergence from the base. It needs one number a token from the base, and no second
+model. Only a fall of more than a margin counts, so it costs the task nothing while the reply is still likely.
 """
 
 import logging
@@ -28,6 +27,9 @@ log = logging.getLogger(__name__)
 
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
 REPLY_TOKENS = 6
+#: A token's log-probability may fall by so much for free. Beyond that, it pulls back so many times as hard.
+FREE_FALL = 0.5
+PULL = 1.5
 
 
 class _Recorder:
@@ -128,11 +130,11 @@ class Joined(Batch):
         self._replayed = replayed
 
     def replay_weights(self, losses: Array) -> Array:
-        """The derivative of the KL term by each replayed token's cross-entropy. It is kept from −1 to 1."""
+        """The derivative of the KL term by each replayed token's cross-entropy."""
         base_losses = np.concatenate([each.base_losses for each in self._replayed])
         shares = np.concatenate([np.full(len(each.base_losses), each.weight) for each in self._replayed])
         distances = base_losses - losses[self.own.count : self.count]
-        return np.asarray(-np.expm1(np.minimum(distances, math.log(2))) * shares)
+        return np.asarray(-np.expm1(np.minimum(distances + FREE_FALL, 0)) * shares * PULL)
 
 
 def own_part(batch: Batch) -> Batch:

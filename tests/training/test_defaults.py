@@ -69,15 +69,16 @@ def test_a_model_that_cannot_chat_replays_nothing(opened):
 
 def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
     base_losses = np.array([1.0, 1.0, 1.0, 1.0])
-    losses = np.array([1.0, 3.0, 0.5, 0.0])
+    losses = np.array([1.6, 3.0, 1.4, 0.0])
     segment = Replayed(np.arange(5), np.ones(4, bool), base_losses=base_losses, weight=0.25)
     weights = Joined(Batch([], 8), [segment], 0).replay_weights(losses)
 
     def estimate(loss):
-        return math.exp(1 - loss) - (1 - loss) - 1
+        beyond_margin = min(0, 1.5 - loss)
+        return 1.5 * (math.exp(beyond_margin) - beyond_margin - 1)
 
-    slopes = [(estimate(x + 1e-6) - estimate(x - 1e-6)) / 2e-6 for x in losses[:3]]
-    assert weights == pytest.approx(np.array([*slopes, -1]) / 4, abs=1e-6)
+    slopes = [(estimate(x + 1e-6) - estimate(x - 1e-6)) / 2e-6 for x in losses]
+    assert weights == pytest.approx(np.array(slopes) / 4, abs=1e-6)
 
 
 @pytest.mark.parametrize("rows", [LABELS, PAIRS])
