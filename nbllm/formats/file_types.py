@@ -13,7 +13,7 @@ from gguf import GGUFValue, GGUFValueType
 
 from nbllm.dtypes import FLOAT_TYPES, DType, Shape, byte_size, dtype_named
 from nbllm.errors import NbllmError
-from nbllm.formats.block_layouts import LAYOUTS
+from nbllm.formats.grid import LAYOUTS
 from nbllm.formats.model_file import (
     EMBEDDING,
     HEAD,

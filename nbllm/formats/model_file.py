@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import re
 import reprlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gguf import GGUFValue
 
-from nbllm.dtypes import FLOAT_TYPES, Shape, is_readable
+from nbllm.dtypes import FLOAT_TYPES, DType, Shape, is_readable
 from nbllm.errors import NbllmError
-from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.stored_tensor import ScaledTensor, StoredTensor
 
 Value = TypeVar("Value")
 
@@ -139,3 +139,22 @@ class ModelFile:
                     f"{name} is stored as {tensor.dtype.name}, which neither nbllm nor the gguf package "
                     "decodes. Use another quantization of this model."
                 )
+
+
+def with_scales_attached(model: ModelFile) -> ModelFile:
+    tensors = dict(model.tensors)
+    for name, weight in model.tensors.items():
+        if weight.dtype is not DType.NVFP4 or not name.endswith(".weight"):
+            continue
+        scale, input_scale = (name.removesuffix("weight") + each for each in ("scale", "input_scale"))
+        # In Gemma 4 that one is a parameter of its own, into which the converter has multiplied NVFP4's.
+        is_parameter = model.architecture == "gemma4" and name.endswith("ffn_down_exps.weight")
+        names = [input_scale] if is_parameter else [scale, input_scale]
+        beside = {each: tensors.pop(each) for each in names if each in tensors}
+        count = weight.shape[0] if len(weight.shape) == 3 else 1
+        if scale in beside and beside[scale].shape != (count,):
+            raise model.error(
+                f"{scale} has the shape {list(beside[scale].shape)}, where [{count}] was expected."
+            )
+        tensors[name] = ScaledTensor(**vars(weight), scale=beside.get(scale), beside=beside)
+    return replace(model, tensors=tensors)

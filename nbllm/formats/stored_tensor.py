@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import FLOAT_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32, view_as
 from nbllm.errors import NbllmError
-from nbllm.formats.block_layouts import LAYOUTS
-from nbllm.formats.grid import rounded_to_nearest
+from nbllm.formats.grid import LAYOUTS, rounded_to_nearest
 
 #: Small enough that the temporaries of a conversion cost little memory and stay in the cache.
 PIECE_ELEMENTS = 2**18
@@ -118,3 +117,27 @@ class StoredTensor:
         if dtype is self.dtype:
             return self
         return self.streamed(self.shape, dtype, lambda: (encode(each, dtype) for each in self.float_pieces()))
+
+
+@dataclass(frozen=True)
+class ScaledTensor(StoredTensor):
+    """An NVFP4 weight with its second level of scales, which a GGUF keeps as a `.scale` tensor beside it.
+
+    The scales count as part of the weight's type. A weight that is changed or converted has its true values,
+    and is written with no scale.
+    """
+
+    #: One factor, or one for each expert.
+    scale: StoredTensor | None = None
+    #: That, and the `.input_scale` which only matters where activations are quantized too.
+    beside: dict[str, StoredTensor] = field(default_factory=dict)
+
+    @property
+    def companions(self) -> dict[str, StoredTensor]:
+        return self.beside
+
+    def float_pieces(self) -> Iterator[Array]:
+        factors = self.scale.floats() if self.scale else np.ones(1, np.float32)
+        height = np.prod(self.shape[:-1]) // len(factors)
+        for rows, piece in zip(piece_rows(self.shape), super().float_pieces(), strict=True):
+            yield piece * factors[np.array(rows) // height, None]

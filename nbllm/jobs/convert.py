@@ -14,8 +14,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts, text_model_alone
 from nbllm.formats.output import check_space, claim_new_folder, claim_outputs
 from nbllm.models.hf.exporting import export_model
-from nbllm.models.hf.peft import import_adapter, named_base
-from nbllm.models.hf.peft_exporting import export_adapter
+from nbllm.models.hf.peft import export_adapter, import_adapter, named_base
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_model
 from nbllm.settings import ConvertSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES

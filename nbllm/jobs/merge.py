@@ -14,12 +14,11 @@ from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import file_type_of, with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
-from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs, staging_path
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
-from nbllm.models.serving import modelfile_for
+from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data

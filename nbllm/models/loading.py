@@ -13,13 +13,12 @@ from nbllm.errors import NbllmError
 from nbllm.formats.adapter import Adapter, adapter_for
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.hub import HUB_ID, download_folder, download_gguf, may_be_hub_id
-from nbllm.formats.model_file import SHARED_GATE, ModelFile
+from nbllm.formats.model_file import SHARED_GATE, ModelFile, with_scales_attached
 from nbllm.formats.ollama.dialect import as_in_llama_cpp
 from nbllm.formats.ollama.store import ANOTHER_COPY, PREFIX, find_pulled
 from nbllm.formats.other_parts import set_apart
 from nbllm.formats.overrides import ignoring, overridden
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.formats.tensor_scales import with_scales_attached
 from nbllm.models.architectures import architectures
 from nbllm.models.body import Body
 from nbllm.models.hf.importing import import_folder

@@ -6,13 +6,15 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
-from nbllm.datasets.chat.probes import ANSWER, QUESTION
+from nbllm.datasets.chat.probes import QUESTION
 from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.notices import RecordError
+from nbllm.datasets.read.messages import ANSWER
 from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import ChatFormat
 from nbllm.formats.model_file import ModelFile, Serving
 from nbllm.formats.ollama.modelfile import modelfile_text
+from nbllm.formats.output import atomic_write
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
@@ -99,3 +101,8 @@ def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path,
     if context > parameters.get("num_ctx", DEFAULT_CONTEXT):
         parameters = parameters | {"num_ctx": context}
     return modelfile_text(modelfile, result, replace(serving, system=system, parameters=parameters))
+
+
+def write_modelfile(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(text.encode(errors="surrogateescape"))

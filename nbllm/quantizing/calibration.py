@@ -8,10 +8,9 @@ from datetime import date
 
 import numpy as np
 
-from nbllm.datasets.chat.questions import questions_among
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.preparation import model_length, prepare_data
+from nbllm.datasets.pack.preparation import model_length, prepare_data, questions_among
 from nbllm.datasets.pack.splitting import require_targets, split
 from nbllm.datasets.pack.windows import Windows
 from nbllm.datasets.read.files import DataFile

@@ -17,8 +17,7 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.quantizing import PANEL_ROWS
 from nbllm.dtypes import Array, DType, byte_size, to_float32
 from nbllm.errors import NbllmError
-from nbllm.formats.block_layouts import LAYOUTS
-from nbllm.formats.grid import rounded_to_nearest
+from nbllm.formats.grid import LAYOUTS, rounded_to_nearest
 from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor, fits_a_block

@@ -14,8 +14,7 @@ from gguf import TokenType
 
 from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import GENERATION_FILE, TEMPLATE_FILE, read_json
-from nbllm.text.bpe import BYTE_LETTERS
-from nbllm.text.pretokenizers import PRE_TOKENIZERS
+from nbllm.text.bpe import BYTE_LETTERS, PRE_TOKENIZERS
 from nbllm.text.special import PHI3_PLAIN, SUPPRESSED_KEY, is_named_phi3
 
 log = logging.getLogger(__name__)

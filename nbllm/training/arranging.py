@@ -7,10 +7,9 @@ from datetime import date
 from typing import Any
 
 from nbllm import cluster
-from nbllm.datasets.chat.questions import questions_among
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.preparation import model_length
+from nbllm.datasets.pack.preparation import model_length, questions_among
 from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.candidates import Candidate
 from nbllm.evaluation.teacher import Teacher

@@ -12,10 +12,10 @@ from typing import Any, cast
 from nbllm import cluster
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.chat.endings import CANNOT_STOP
-from nbllm.datasets.chat.questions import Question, questions_among
+from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.preparation import prepare_data
+from nbllm.datasets.pack.preparation import prepare_data, questions_among
 from nbllm.datasets.read.files import DataFile
 from nbllm.datasets.read.sources import listed, opened, opened_with_held_out
 from nbllm.dtypes import BLOCK_TYPES, DType

@@ -13,11 +13,10 @@ from nbllm.formats.file_types import note_larger_tensors, with_tensors
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.keeping_types import RoundingLoss, with_tuning_kept
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.ollama.modelfile import write_modelfile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import atomic_write, claim_outputs, settle, staging_path, unused_name
 from nbllm.models.parametrization import Reader
-from nbllm.models.serving import modelfile_for
+from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.models.weights import Weights
 from nbllm.printing import shell_words
 from nbllm.settings import FinetuneSettings, PathLike

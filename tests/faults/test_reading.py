@@ -8,9 +8,9 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
+from nbllm.datasets.chat.replies import unmarked
 from nbllm.datasets.pack import corpus
 from nbllm.datasets.pack.preparation import prepare_data
-from nbllm.datasets.pack.tokens import unmarked
 from nbllm.datasets.read import documents
 from nbllm.datasets.read.sources import opened
 from nbllm.formats.gguf_reader import read_gguf

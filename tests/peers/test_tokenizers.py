@@ -12,9 +12,8 @@ from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.model_file import ModelFile
 from nbllm.models.hyperparameters import new_metadata
-from nbllm.text.bpe import BYTE_LETTERS
+from nbllm.text.bpe import BYTE_LETTERS, PRE_TOKENIZERS
 from nbllm.text.exporting import export_vocabulary
-from nbllm.text.pretokenizers import PRE_TOKENIZERS
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.text.vocabulary import import_vocabulary, new_vocabulary
 from tests.peers.tools import llama_tokenize, needs_llama_cpp

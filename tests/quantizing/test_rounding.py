@@ -6,8 +6,7 @@ import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import DType
-from nbllm.formats.block_layouts import LAYOUTS
-from nbllm.formats.grid import Grid, rounded_to_nearest
+from nbllm.formats.grid import LAYOUTS, Grid, rounded_to_nearest
 from nbllm.quantizing.algebra import Algebra
 from nbllm.quantizing.moments import Moments
 from nbllm.quantizing.rounding import Rounder

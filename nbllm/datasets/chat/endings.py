@@ -11,10 +11,10 @@ import numpy as np
 from gguf import TokenType
 
 from nbllm.datasets.chat import probes
-from nbllm.datasets.chat.probes import ANSWER, QUESTION, CallShape, plain_reply
+from nbllm.datasets.chat.probes import QUESTION, CallShape
 from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
-from nbllm.datasets.read.messages import Message
+from nbllm.datasets.read.messages import ANSWER, Message, plain_reply
 from nbllm.dtypes import DType, byte_size, is_readable, to_float32
 from nbllm.formats.chat_format import UNTRAINED_KEY
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile

@@ -10,7 +10,6 @@ from nbllm.datasets.notices import RecordError
 from nbllm.datasets.read.messages import Message
 
 THOUGHT = "\ue000"
-ANSWER = "\ue001"
 ARGUMENT = "\ue002"
 QUESTION: Message = {"role": "user", "content": "?"}
 
@@ -25,10 +24,6 @@ CALL: Message = {
     "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION}],
 }
 RESULT: Message = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "R"}
-
-
-def plain_reply(content: str) -> Message:
-    return {"role": "assistant", "content": content}
 
 
 # The shape in which a template takes tool calls. Templates disagree, so each is tried on a made-up call.

@@ -1,19 +1,17 @@
 """Records as questions: the prompt that a server would send for the last reply, and the reply expected."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nbllm.datasets.chat.probes import ANSWER
+from nbllm.datasets.chat.replies import unmarked
 from nbllm.datasets.chat.samples import Sample, SampleReader
 from nbllm.datasets.notices import Tally
-from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.tokens import unmarked
 from nbllm.datasets.read.files import DataFile
-from nbllm.datasets.read.messages import Message, is_turn, split_reasoning
+from nbllm.datasets.read.messages import ANSWER, Message, is_turn, split_reasoning
 from nbllm.text.tokenizer import Tokenizer
 
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z")
@@ -59,7 +57,7 @@ class Question:
         return split_reasoning(text.removeprefix(self.lead))[1].strip()
 
 
-def _question(sample: Sample, reader: SampleReader) -> Question:
+def question_of(sample: Sample, reader: SampleReader) -> Question:
     assert sample.last_reply
     record, conversation, at, reply, prompt_tokens, reply_tokens = sample.last_reply
     message = conversation.messages[at]
@@ -87,16 +85,4 @@ def _question(sample: Sample, reader: SampleReader) -> Question:
 
 
 def read_questions(reader: SampleReader, files: Sequence[DataFile], tally: Tally) -> list[Question]:
-    return [_question(each, reader) for each in reader.read(files, tally) if each.last_reply]
-
-
-def questions_among(
-    samples: Collection[int], corpus: Corpus, reader: SampleReader, files: Sequence[DataFile]
-) -> dict[int, Question]:
-    """By their numbers in the corpus, which keeps only tokens. So those records are read once more."""
-    if not corpus.tally.has_replies or not samples:
-        return {}
-    record_numbers = np.delete(np.arange(corpus.tally.read), corpus.tally.left_out)
-    found = reader.read(files, Tally(), set(record_numbers[list(samples)].tolist()))
-    pairs = zip(sorted(samples), found, strict=True)
-    return {number: _question(sample, reader) for number, sample in pairs if sample.last_reply}
+    return [question_of(each, reader) for each in reader.read(files, tally) if each.last_reply]

@@ -13,11 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from nbllm.datasets.chat.endings import Endings
-from nbllm.datasets.chat.probes import ANSWER, QUESTION, CallShape, plain_reply
+from nbllm.datasets.chat.probes import QUESTION, CallShape
 from nbllm.datasets.chat.template import ChatTemplate, Rendered, text_of
 from nbllm.datasets.chat.thoughts import Thoughts
 from nbllm.datasets.notices import Note, RecordError, reinterpreted
-from nbllm.datasets.read.messages import Conversation, Message, split_reasoning, with_reasoning
+from nbllm.datasets.read.messages import (
+    ANSWER,
+    Conversation,
+    Message,
+    plain_reply,
+    split_reasoning,
+    with_reasoning,
+)
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
 from nbllm.text.pieces import is_far_too_long
@@ -235,3 +242,8 @@ def _marked(sequence: _Sequence) -> Array:
         targets = slice(max(1, start), stop)
         marked[targets] = tokens[targets]
     return marked
+
+
+def unmarked(tokens: Array) -> Array:
+    """Restores the tokens that are stored as ~token because they are only context."""
+    return np.asarray(np.maximum(tokens, ~tokens))

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nbllm.datasets.chat.probes import ANSWER, QUESTION, THOUGHT, plain_reply
+from nbllm.datasets.chat.probes import QUESTION, THOUGHT
 from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.notices import RecordError, Tally
 from nbllm.datasets.read.files import DataFile
 from nbllm.datasets.read.layouts import format_of, records_of
-from nbllm.datasets.read.messages import Conversation, Message, with_reasoning
+from nbllm.datasets.read.messages import ANSWER, Conversation, Message, plain_reply, with_reasoning
 from nbllm.datasets.read.records import Labelled, Pair
 from nbllm.settings import TextSettings
 

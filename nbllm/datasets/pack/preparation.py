@@ -2,10 +2,13 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
 
+import numpy as np
+
 from nbllm import host
+from nbllm.datasets.chat.questions import Question, question_of
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.pack.corpus import Corpus, OnReading, load_corpus
@@ -105,3 +108,15 @@ def prepare_data(
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
     return corpora, reader, context
+
+
+def questions_among(
+    samples: Collection[int], corpus: Corpus, reader: SampleReader, files: Sequence[DataFile]
+) -> dict[int, Question]:
+    """By their numbers in the corpus, which keeps only tokens. So those records are read once more."""
+    if not corpus.tally.has_replies or not samples:
+        return {}
+    record_numbers = np.delete(np.arange(corpus.tally.read), corpus.tally.left_out)
+    found = reader.read(files, Tally(), set(record_numbers[list(samples)].tolist()))
+    numbered = zip(sorted(samples), found, strict=True)
+    return {number: question_of(sample, reader) for number, sample in numbered if sample.last_reply}

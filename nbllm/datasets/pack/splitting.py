@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nbllm.datasets.chat.replies import unmarked
 from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.tokens import unmarked
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 

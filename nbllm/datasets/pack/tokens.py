@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-
 from nbllm.dtypes import Array
 
 
@@ -14,10 +12,6 @@ class Tokens(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, start: int, count: int) -> Array: ...
-
-
-def unmarked(tokens: Array) -> Array:
-    return np.asarray(np.maximum(tokens, ~tokens))
 
 
 class HeldTokens:

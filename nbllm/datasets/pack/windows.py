@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nbllm.datasets.pack.tokens import JoinedTokens, Tokens, unmarked
+from nbllm.datasets.chat.replies import unmarked
+from nbllm.datasets.pack.tokens import JoinedTokens, Tokens
 from nbllm.dtypes import Array
 from nbllm.text.batches import Batch, Segment, layout, rows_needed
 

@@ -20,6 +20,8 @@ from nbllm.datasets.read.values import (
 
 Message: TypeAlias = dict[str, Any]
 
+#: A private-use character that stands for a reply which is still to be written.
+ANSWER = "\ue001"
 #: Each template reads one of these, so a reply with reasoning has them all.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLE_NAMES = {
@@ -49,6 +51,10 @@ class Conversation:
 class Turn(NamedTuple):
     message: Message
     may_train: bool = True
+
+
+def plain_reply(content: str) -> Message:
+    return {"role": "assistant", "content": content}
 
 
 def is_turn(value: Any) -> bool:

@@ -8,9 +8,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from nbllm.datasets.chat.probes import ANSWER, plain_reply
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
-from nbllm.datasets.read.messages import Conversation, Turn, is_turn, tools_of, turns_in, turns_of
+from nbllm.datasets.read.messages import (
+    ANSWER,
+    Conversation,
+    Turn,
+    is_turn,
+    plain_reply,
+    tools_of,
+    turns_in,
+    turns_of,
+)
 from nbllm.datasets.read.pairs import prompt_once, sides_of
 from nbllm.datasets.read.values import (
     Fields,

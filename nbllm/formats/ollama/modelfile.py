@@ -9,7 +9,6 @@ from typing import Any
 
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import Serving
-from nbllm.formats.output import atomic_write
 
 
 def _quoted(what: str, text: str) -> str:
@@ -53,8 +52,3 @@ def modelfile_text(path: Path, model: Path, serving: Serving) -> str:
     lines += _parameters(serving.parameters)
     lines += [f"LICENSE {_quoted('licence', text)}" for text in serving.licenses]
     return "".join(f"{line}\n" for line in lines)
-
-
-def write_modelfile(path: Path, text: str) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(text.encode(errors="surrogateescape"))

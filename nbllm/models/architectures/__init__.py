@@ -7,7 +7,7 @@ from typing import Protocol, cast
 from nbllm.formats.model_file import ModelFile
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks
-from nbllm.models.hf.counterpart import Counterpart
+from nbllm.models.counterparts.counterpart import Counterpart
 
 
 class Architecture(Protocol):

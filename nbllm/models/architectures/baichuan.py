@@ -5,9 +5,15 @@ import numpy as np
 from nbllm.formats.model_file import HEAD
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks, Rope, gated_feed_forward, self_attention
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
-from nbllm.models.hf.layouts import Layout, neighbours_from_halves
+from nbllm.models.counterparts.counterpart import (
+    BLOCK_MODULES,
+    SETTINGS,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import Layout, neighbours_from_halves
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()

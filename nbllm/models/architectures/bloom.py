@@ -2,8 +2,8 @@
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, feed_forward, self_attention
-from nbllm.models.hf.counterpart import Counterpart
-from nbllm.models.hf.layouts import Layout, parts_from_groups
+from nbllm.models.counterparts.counterpart import Counterpart
+from nbllm.models.counterparts.layouts import Layout, parts_from_groups
 from nbllm.models.hyperparameters import EPSILON
 
 BIASED = LINEARS

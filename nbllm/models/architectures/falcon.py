@@ -5,9 +5,8 @@ from dataclasses import replace
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import bloom
 from nbllm.models.blocks import Blocks, Rope, feed_forward, self_attention
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import TANH_GELU, Counterpart, without
-from nbllm.models.hf.layouts import Layout, parts_from_groups
+from nbllm.models.counterparts.counterpart import TANH_GELU, Config, Counterpart, Entries, without
+from nbllm.models.counterparts.layouts import Layout, parts_from_groups
 from nbllm.models.hyperparameters import EPSILON, Hyperparameters
 
 BIASED = ()

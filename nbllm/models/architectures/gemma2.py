@@ -5,10 +5,18 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, self_attention
 from nbllm.models.blocks.attention import local_rope, windows
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
-from nbllm.models.hf.layouts import Layout
-from nbllm.models.hf.sliding import layer_types, read_period, require_one_rope
+from nbllm.models.counterparts.attention import layer_types, read_period, require_one_rope
+from nbllm.models.counterparts.counterpart import (
+    GEMMA_MODULES,
+    MODULES,
+    SETTINGS,
+    TANH_GELU,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import Layout
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = QKV

@@ -8,10 +8,17 @@ from nbllm.models.architectures.gemma2 import after_attention
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, project
 from nbllm.models.blocks.attention import windows
 from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart
-from nbllm.models.hf.layouts import Layout
-from nbllm.models.hf.sliding import layer_types, read_period
+from nbllm.models.counterparts.attention import layer_types, read_period
+from nbllm.models.counterparts.counterpart import (
+    GEMMA_MODULES,
+    MODULES,
+    SETTINGS,
+    TANH_GELU,
+    Config,
+    Counterpart,
+    Entries,
+)
+from nbllm.models.counterparts.layouts import Layout
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = QKV

@@ -21,8 +21,8 @@ from nbllm.models.blocks import (
     with_earlier,
 )
 from nbllm.models.blocks.rotary import LOCAL_BASE, read_base
-from nbllm.models.hf import gemma4 as settings
-from nbllm.models.hf.gemma4 import LOCAL_HEAD, PER_LAYER, SHARED
+from nbllm.models.counterparts import gemma4 as settings
+from nbllm.models.counterparts.gemma4 import LOCAL_HEAD, PER_LAYER, SHARED
 from nbllm.models.hyperparameters import PATTERN, RMS_EPSILON, WINDOW
 
 BIASED = ()

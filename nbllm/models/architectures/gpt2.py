@@ -2,8 +2,8 @@
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, feed_forward, self_attention
-from nbllm.models.hf.counterpart import TANH_GELU, Counterpart
-from nbllm.models.hf.layouts import Layout
+from nbllm.models.counterparts.counterpart import TANH_GELU, Counterpart
+from nbllm.models.counterparts.layouts import Layout
 from nbllm.models.hyperparameters import EPSILON
 
 BIASED = LINEARS

@@ -7,11 +7,17 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, mixture_of_experts, self_attention
 from nbllm.models.blocks.attention import local_rope, windows
-from nbllm.models.hf.config import ORIGINAL, Config, Entries
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, without
-from nbllm.models.hf.experts import FusedExperts
-from nbllm.models.hf.rope import write_rope
-from nbllm.models.hf.sliding import layer_types, read_period, require_one_rope
+from nbllm.models.counterparts.attention import layer_types, read_period, require_one_rope, write_rope
+from nbllm.models.counterparts.counterpart import (
+    ATTENTION_MODULES,
+    ORIGINAL,
+    SETTINGS,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import FusedExperts
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 BIASED = (*QKV, "attn_output", "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")

@@ -5,9 +5,15 @@ from dataclasses import replace
 from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, Rope, attend, gated_feed_forward, project
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
-from nbllm.models.hf.layouts import rotating_neighbours, stacked
+from nbllm.models.counterparts.counterpart import (
+    ATTENTION_MODULES,
+    SETTINGS,
+    Config,
+    Counterpart,
+    Entries,
+    biases_of,
+)
+from nbllm.models.counterparts.layouts import rotating_neighbours, stacked
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = LINEARS

@@ -5,9 +5,16 @@ import math
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3
 from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, short_convolution
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, MODULES, SETTINGS, Counterpart, without
-from nbllm.models.hf.layouts import Layout
+from nbllm.models.counterparts.counterpart import (
+    ATTENTION_MODULES,
+    MODULES,
+    SETTINGS,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import Layout
 from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW, Hyperparameters
 
 BIASED = QKV

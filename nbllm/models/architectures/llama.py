@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, Rope, gated_feed_forward, mixture_of_experts, self_attention
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
-from nbllm.models.hf.layouts import rotating_neighbours
+from nbllm.models.counterparts.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart, biases_of
+from nbllm.models.counterparts.layouts import rotating_neighbours
 
 BIASED = LINEARS
 

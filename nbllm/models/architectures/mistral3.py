@@ -9,10 +9,9 @@ from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, Rope, attend, gated_feed_forward, project
 from nbllm.models.blocks.rotary import RopeSettings
-from nbllm.models.hf.config import ORIGINAL, Config, Entries
-from nbllm.models.hf.counterpart import Counterpart
-from nbllm.models.hf.layouts import rotating_neighbours
-from nbllm.models.hf.rope import ORIGINAL_KEY, write_rope
+from nbllm.models.counterparts.attention import ORIGINAL_KEY, write_rope
+from nbllm.models.counterparts.counterpart import ORIGINAL, Config, Counterpart, Entries
+from nbllm.models.counterparts.layouts import rotating_neighbours
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = LINEARS

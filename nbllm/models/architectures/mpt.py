@@ -5,8 +5,7 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import gpt2
 from nbllm.models.blocks import LINEARS, Blocks, attend, feed_forward, project
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import Counterpart
+from nbllm.models.counterparts.counterpart import Config, Counterpart, Entries
 from nbllm.models.hyperparameters import EPSILON, Hyperparameters
 
 BIASED = LINEARS

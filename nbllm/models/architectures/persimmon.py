@@ -6,8 +6,7 @@ from nbllm.graph import ops
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import LINEARS, Blocks, Rope, RopeSettings, attend, feed_forward
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import MODULES, SETTINGS, Counterpart, without
+from nbllm.models.counterparts.counterpart import MODULES, SETTINGS, Config, Counterpart, Entries, without
 from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
 
 BIASED = LINEARS

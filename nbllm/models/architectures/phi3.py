@@ -2,7 +2,7 @@
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, self_attention
-from nbllm.models.hf.counterpart import Counterpart
+from nbllm.models.counterparts.counterpart import Counterpart
 
 BIASED = QKV
 

@@ -4,7 +4,7 @@ from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen2
 from nbllm.models.blocks import Blocks
 from nbllm.models.blocks.rotary import sectioned_rope
-from nbllm.models.hf.qwen_vl import with_vision
+from nbllm.models.counterparts.qwen_vl import with_vision
 
 BIASED = qwen2.BIASED
 

@@ -2,7 +2,7 @@
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, attend, gated_feed_forward, project
-from nbllm.models.hf.counterpart import BLOCK_MODULES, Counterpart
+from nbllm.models.counterparts.counterpart import BLOCK_MODULES, Counterpart
 
 BIASED = QKV
 

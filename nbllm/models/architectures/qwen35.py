@@ -20,11 +20,17 @@ from nbllm.models.blocks import (
     with_earlier,
 )
 from nbllm.models.blocks.rotary import SECTIONS, sectioned_rope
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import BLOCK_MODULES, SETTINGS, Counterpart, without
-from nbllm.models.hf.layouts import Layout
-from nbllm.models.hf.qwen_vl import read_sections
-from nbllm.models.hf.rope import write_rope
+from nbllm.models.counterparts.attention import write_rope
+from nbllm.models.counterparts.counterpart import (
+    BLOCK_MODULES,
+    SETTINGS,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import Layout
+from nbllm.models.counterparts.qwen_vl import read_sections
 from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = ()

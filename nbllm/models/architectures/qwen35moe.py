@@ -8,8 +8,8 @@ from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen35
 from nbllm.models.architectures.qwen3moe import EXPERT_MODULES, EXPERT_SETTINGS
 from nbllm.models.blocks import Blocks, mixture_of_experts
-from nbllm.models.hf.counterpart import without
-from nbllm.models.hf.experts import FusedExperts
+from nbllm.models.counterparts.counterpart import without
+from nbllm.models.counterparts.layouts import FusedExperts
 
 BIASED = ()
 _SHARED_WIDTH = "expert_shared_feed_forward_length"

@@ -3,7 +3,7 @@
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3
 from nbllm.models.blocks import QKV, Blocks, Rope, mixture_of_experts
-from nbllm.models.hf.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart
+from nbllm.models.counterparts.counterpart import ATTENTION_MODULES, SETTINGS, Counterpart
 
 BIASED = QKV
 

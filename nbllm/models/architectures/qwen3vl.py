@@ -4,7 +4,7 @@ from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3
 from nbllm.models.blocks import Blocks
 from nbllm.models.blocks.rotary import sectioned_rope
-from nbllm.models.hf.qwen_vl import DEEPSTACK, with_vision
+from nbllm.models.counterparts.qwen_vl import DEEPSTACK, with_vision
 
 BIASED = qwen3.BIASED
 

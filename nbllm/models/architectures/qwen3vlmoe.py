@@ -6,8 +6,8 @@ from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3moe
 from nbllm.models.blocks import Blocks
 from nbllm.models.blocks.rotary import sectioned_rope
-from nbllm.models.hf.experts import FusedExperts
-from nbllm.models.hf.qwen_vl import DEEPSTACK, with_vision
+from nbllm.models.counterparts.layouts import FusedExperts
+from nbllm.models.counterparts.qwen_vl import DEEPSTACK, with_vision
 
 BIASED = qwen3moe.BIASED
 

@@ -2,9 +2,8 @@
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, self_attention
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import Counterpart
-from nbllm.models.hf.layouts import rotating_neighbours
+from nbllm.models.counterparts.counterpart import Config, Counterpart, Entries
+from nbllm.models.counterparts.layouts import rotating_neighbours
 
 BIASED = QKV
 #: The file does not say, and llama.cpp knows no other.

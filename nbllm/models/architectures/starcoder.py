@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbllm.models.architectures import gpt2
-from nbllm.models.hf.layouts import Layout, parts_from_groups
+from nbllm.models.counterparts.layouts import Layout, parts_from_groups
 
 BIASED = gpt2.BIASED
 forward = gpt2.forward

@@ -8,9 +8,8 @@ from nbllm.dtypes import DType
 from nbllm.formats.huggingface import Folder, as_json
 from nbllm.formats.model_file import ROPE_FACTORS, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.hf.counterpart import Counterpart, Link
-from nbllm.models.hf.experts import PARAMETERS, FusedExperts, gguf_module, turned
-from nbllm.models.hf.layouts import from_gguf
+from nbllm.models.counterparts.counterpart import Counterpart, Link
+from nbllm.models.counterparts.layouts import PARAMETERS, FusedExperts, from_gguf, gguf_module, turned
 from nbllm.models.hf.settings import counterpart_of, write_settings
 from nbllm.models.hf.stacks import unstacked
 from nbllm.models.hyperparameters import Hyperparameters

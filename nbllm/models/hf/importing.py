@@ -12,8 +12,15 @@ from nbllm.errors import NbllmError
 from nbllm.formats.huggingface import read_json, read_safetensors, shards_of
 from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, stays_float32
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.models.hf.counterpart import Counterpart, Link, bare
-from nbllm.models.hf.experts import PARAMETERS, FusedExperts, from_mxfp4, gguf_module, matrix_shape, turned
+from nbllm.models.counterparts.counterpart import Counterpart, Link, bare
+from nbllm.models.counterparts.layouts import (
+    PARAMETERS,
+    FusedExperts,
+    from_mxfp4,
+    gguf_module,
+    matrix_shape,
+    turned,
+)
 from nbllm.models.hf.settings import counterpart_for, read_settings
 from nbllm.models.hyperparameters import Hyperparameters, new_metadata
 from nbllm.text.vocabulary import import_vocabulary

@@ -8,9 +8,8 @@ from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import HEAD
 from nbllm.models.architectures import architecture_of, architectures
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import TANH_GELU, Counterpart
-from nbllm.models.hf.rope import read_rope, write_rope
+from nbllm.models.counterparts.attention import read_rope, write_rope
+from nbllm.models.counterparts.counterpart import TANH_GELU, Config, Counterpart, Entries
 from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 
 _DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nbllm.datasets.pack.tokens import unmarked
+from nbllm.datasets.chat.replies import unmarked
 from nbllm.dtypes import Array
 from nbllm.evaluation.comparison import Paired
 from nbllm.evaluation.scoring import Scored

@@ -7,9 +7,17 @@ import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.models.blocks.rotary import LOCAL_BASE
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import GEMMA_MODULES, MODULES, SETTINGS, TANH_GELU, Counterpart, without
-from nbllm.models.hf.experts import FusedExperts
+from nbllm.models.counterparts.counterpart import (
+    GEMMA_MODULES,
+    MODULES,
+    SETTINGS,
+    TANH_GELU,
+    Config,
+    Counterpart,
+    Entries,
+    without,
+)
+from nbllm.models.counterparts.layouts import FusedExperts
 from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 
 SHARED = "attention.shared_kv_layers"

@@ -1,12 +1,13 @@
-"""RoPE's settings, between config.json and a GGUF's metadata and factor tensors."""
+"""Translates RoPE and sliding windows between config.json and a GGUF's metadata and factor tensors."""
 
 import math
 
 import numpy as np
 
 from nbllm.dtypes import Array
-from nbllm.models.blocks.rotary import YARN_DAMPING, YARN_FAST, YARN_SLOW, RopeSettings
-from nbllm.models.hf.config import ORIGINAL, Config, Entries
+from nbllm.models.blocks.attention import sliding_blocks
+from nbllm.models.blocks.rotary import LOCAL_BASE, YARN_DAMPING, YARN_FAST, YARN_SLOW, RopeSettings, read_base
+from nbllm.models.counterparts.counterpart import ORIGINAL, Config, Entries
 from nbllm.models.hyperparameters import Hyperparameters
 
 ORIGINAL_KEY = "rope.scaling.original_context_length"
@@ -128,3 +129,23 @@ def write_rope(size: Hyperparameters, scalings: tuple[str, ...]) -> Entries:
     if settings.columns != size.head_size:
         entries["partial_rotary_factor"] = settings.columns / size.head_size
     return entries
+
+
+def read_period(config: Config, usual: int) -> int:
+    if not (kinds := config.get("layer_types")):
+        return usual
+    layers = config["num_hidden_layers"]
+    sliding = [kind == "sliding_attention" for kind in kinds]
+    for period in (usual, *range(layers + 1)):
+        if sliding_blocks(layers, period) == sliding:
+            return period
+    raise config.error("layer_types does not repeat regularly, which its GGUF cannot express.")
+
+
+def layer_types(windows: list[int]) -> list[str]:
+    return ["sliding_attention" if window else "full_attention" for window in windows]
+
+
+def require_one_rope(size: Hyperparameters) -> None:
+    if size.has(LOCAL_BASE) and read_base(size, LOCAL_BASE) != read_base(size, "rope.freq_base"):
+        raise size.refuse(LOCAL_BASE, "and transformers gives all of this model's blocks the same base")

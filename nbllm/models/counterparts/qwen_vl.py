@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbllm.models.blocks.rotary import SECTIONS, still_pairs
-from nbllm.models.hf.config import Config, Entries
-from nbllm.models.hf.counterpart import Counterpart
+from nbllm.models.counterparts.counterpart import Config, Counterpart, Entries
 from nbllm.models.hyperparameters import Hyperparameters
 
 #: The number of blocks to which an image adds further features.
