@@ -74,10 +74,6 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Linear(), normal(1, 256), random_blocks((4100, 256), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 4352), random_blocks((9, 4352), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 257).columns(1, 257), random_blocks((3, 256), DType.Q4_K))
-    quantized = normal(2, 64, dtype=DType.Q4_1)
-    graph = Graph()
-    rescaled = graph.apply(ops.Rescale(), quantized, factors := normal(2, 4), name="y")
-    yield differentiate(graph, rescaled, normal(2, 64), [factors])[0]
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
     yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
     yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)

@@ -36,19 +36,6 @@ def decode_f16(bits: np.uint16) -> np.float32:
     return -value if bits >= np.uint16(0x8000) else value
 
 
-def scaled_f16(bits: Any, factor: np.float32) -> Any:
-    """The bits of a float16 times the factor. As in NumPy, a tie is rounded to the even neighbour."""
-    product: Any = np.int64(np.float32(decode_f16(np.uint16(bits)) * factor).view(np.uint32))
-    magnitude = product & 0x7FFFFFFF
-    exact = magnitude - (112 << 23)
-    dropped = 13
-    if magnitude < 113 << 23:  # the result is subnormal
-        exact = magnitude & 0x7FFFFF | 0x800000
-        dropped = min(126 - (magnitude >> 23), 25)
-    rounded = (exact + (1 << dropped - 1) - 1 + (exact >> dropped & 1)) >> dropped
-    return product >> 16 & 0x8000 | min(rounded, 0x7C00)
-
-
 def _byte(row: Row, at: int) -> Any:
     return np.int64(row[at])
 

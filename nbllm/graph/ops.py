@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from nbllm.dtypes import DType
-from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
@@ -177,27 +176,6 @@ class LinearBackwardWeight(Op):
 
     bears_bf16 = (1,)
     can_accumulate = True
-
-
-class Rescale(Op):
-    """y = a quantized weight, with each of its blocks' float16 scales multiplied by one of the factors.
-
-    The products are rounded to float16, so y has the bytes that a file would. The gradient passes straight
-    through that rounding.
-    """
-
-    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        weight, factors = inputs
-        factors.expect(SCALE_FIELDS[weight.dtype].shape_for(weight.shape))
-        return (Tensor(name, weight.shape, weight.dtype, beside=weight),)
-
-    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        weight, factors = node.inputs
-        tape.send(RescaleBackward(), dy, weight, to=[factors])
-
-
-class RescaleBackward(Op):
-    """dfactors from dy and the weight: for each block, Σ dy · code · scale, and any Σ dy · offset."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.graph import experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
@@ -89,44 +88,6 @@ def test_nan_is_never_swallowed(case, backend):
     problem.bench.write(first, np.full(first.shape, np.nan))
     problem.bench.run(problem.graph.nodes)
     assert np.isnan(problem.bench.read(problem.outputs[0]).flat[0])
-
-
-@pytest.mark.parametrize("dtype", SCALE_FIELDS, ids=lambda dtype: dtype.name)
-def test_rescaling_gives_the_files_bytes_and_the_slope_of_the_decoded_values(dtype, backend):
-    random, fields, bench, graph = np.random.default_rng(0), SCALE_FIELDS[dtype], Bench(backend), Graph()
-    weight, dy = Tensor("weight", (2, 512), dtype), Tensor("dy", (2, 512))
-    factors, stored = Tensor("factors", fields.shape_for(dy.shape)), random_blocks(random, dy.shape, dtype, 9)
-    for tensor in (factors, dy):
-        bench.write(tensor, random.normal(size=tensor.shape))
-    bench.write(weight, stored)
-    y = graph.apply(ops.Rescale(), weight, factors, name="y")
-    graph, gradients = differentiate(graph, y, dy, [factors])
-    bench.run(graph.nodes)
-    np.testing.assert_array_equal(bench.read(y), fields.rescaled(stored, bench.read(factors)))
-
-    # A factor of 1 among zeros leaves just the part of the values that it multiplies.
-    ones = np.eye(factors.size, dtype=np.float32)
-    parts = np.float64([gguf.dequantize(fields.rescaled(stored, each), dtype) for each in ones])
-    assert_close(parts.sum(axis=0), gguf.dequantize(stored, dtype), 1e-6)
-    slopes = (parts * bench.read(dy)).sum(axis=(1, 2)).reshape(factors.shape)
-    assert_close(bench.read(gradients[factors]), slopes, FORWARD_TOLERANCE)
-
-
-def test_a_scale_is_rounded_as_numpy_rounds_it(backend):
-    """With ties, subnormal numbers, zeros and overflows."""
-    random, bench, graph = np.random.default_rng(0), Bench(backend), Graph()
-    scales = np.float16([0, -0.0, 6e-8, 2e-7, -3e-5, 6.1e-5, 6.2e-5, 1.001, -1.003, 2047, 65504])
-    values = np.float32([0, 1e-9, 0.25, 0.5, 0.5001, 0.9999, 1, 1.0003, 1.5, -2.5, *random.normal(size=4)])
-    blocks = np.zeros((len(scales), len(values), 9), np.float16)
-    blocks[..., 0] = scales[:, None]
-    weight = Tensor("weight", (len(scales), 32 * len(values)), DType.Q4_0)
-    bench.write(weight, blocks.view(np.uint8).reshape(len(scales), -1))
-    bench.write(factors := Tensor("factors", blocks.shape[:2]), np.tile(values, (len(scales), 1)))
-    y = graph.apply(ops.Rescale(), weight, factors, name="y")
-    bench.run(graph.nodes)
-    with np.errstate(over="ignore"):
-        expected = np.float16(np.float32(scales)[:, None] * values)
-    np.testing.assert_array_equal(bench.read(y).view(np.uint16)[:, ::9], expected.view(np.uint16))
 
 
 def test_narrowing_rounds_to_the_nearest_bf16_with_ties_to_even(backend):

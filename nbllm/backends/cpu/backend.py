@@ -7,21 +7,20 @@ import numba
 
 from nbllm import cluster
 from nbllm.backends.cpu.compiler import KERNELS
-from nbllm.backends.cpu.ops import (
-    activation,  # noqa: F401  (importing a kernel file registers its ops)
-    adafactor,  # noqa: F401  (importing a kernel file registers its ops)
-    attention,  # noqa: F401  (importing a kernel file registers its ops)
-    block_scales,  # noqa: F401  (importing a kernel file registers its ops)
-    cached_attention,  # noqa: F401  (importing a kernel file registers its ops)
-    convolution,  # noqa: F401  (importing a kernel file registers its ops)
-    delta_rule,  # noqa: F401  (importing a kernel file registers its ops)
-    experts,  # noqa: F401  (importing a kernel file registers its ops)
-    linear,  # noqa: F401  (importing a kernel file registers its ops)
-    loss,  # noqa: F401  (importing a kernel file registers its ops)
-    norm,  # noqa: F401  (importing a kernel file registers its ops)
-    optimizer,  # noqa: F401  (importing a kernel file registers its ops)
-    rope,  # noqa: F401  (importing a kernel file registers its ops)
-    rows,  # noqa: F401  (importing a kernel file registers its ops)
+from nbllm.backends.cpu.ops import (  # noqa: F401  (importing a kernel file registers its ops)
+    activation,
+    adafactor,
+    attention,
+    cached_attention,
+    convolution,
+    delta_rule,
+    experts,
+    linear,
+    loss,
+    norm,
+    optimizer,
+    rope,
+    rows,
 )
 from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.graph.graph import Node

@@ -8,22 +8,21 @@ from nbllm.backends.cuda.driver.card import Card, SketchCard
 from nbllm.backends.cuda.driver.commands import Copy, commands_of
 from nbllm.backends.cuda.driver.memory import CardBuffer, address_of
 from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
-from nbllm.backends.cuda.ops import (
-    activation,  # noqa: F401  (importing a kernel file registers its ops)
-    adafactor,  # noqa: F401  (importing a kernel file registers its ops)
-    attention,  # noqa: F401  (importing a kernel file registers its ops)
-    block_scales,  # noqa: F401  (importing a kernel file registers its ops)
-    convolution,  # noqa: F401  (importing a kernel file registers its ops)
-    decode_attention,  # noqa: F401  (importing a kernel file registers its ops)
-    delta_rule,  # noqa: F401  (importing a kernel file registers its ops)
-    experts,  # noqa: F401  (importing a kernel file registers its ops)
-    linear,  # noqa: F401  (importing a kernel file registers its ops)
-    lora,  # noqa: F401  (importing a kernel file registers its ops)
-    loss,  # noqa: F401  (importing a kernel file registers its ops)
-    norm,  # noqa: F401  (importing a kernel file registers its ops)
-    optimizer,  # noqa: F401  (importing a kernel file registers its ops)
-    rope,  # noqa: F401  (importing a kernel file registers its ops)
-    rows,  # noqa: F401  (importing a kernel file registers its ops)
+from nbllm.backends.cuda.ops import (  # noqa: F401  (importing a kernel file registers its ops)
+    activation,
+    adafactor,
+    attention,
+    convolution,
+    decode_attention,
+    delta_rule,
+    experts,
+    linear,
+    lora,
+    loss,
+    norm,
+    optimizer,
+    rope,
+    rows,
 )
 from nbllm.backends.cuda.ops.sweep import joined
 from nbllm.graph import ops
