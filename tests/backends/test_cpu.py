@@ -44,7 +44,7 @@ def test_every_task_is_taken_once_whoever_asks(workers, count):
 
 ONE_KERNEL = """
 import logging, numpy
-from nbllm.backends.cpu.rows import zero
+from nbllm.backends.cpu.ops.rows import zero
 logging.basicConfig(level=logging.INFO)
 ones = numpy.ones((3, 5), numpy.float32)
 zero.bind(ones)()

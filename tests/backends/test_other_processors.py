@@ -22,7 +22,7 @@ ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
 SOURCE = """
 import sys, numba
 from numba.core import codegen
-from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.backends.signatures import signature_of
 
 def show(library):
@@ -38,7 +38,7 @@ options = dict(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfun
 numba.njit([signature_of(multiply)], **options)(multiply)
 """
 CHOICES = """
-from nbllm.backends.cpu.micro_kernels import MICRO_KERNELS, fastest_products, micro_kernel_for
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS, fastest_products, micro_kernel_for
 names = {micro: name for name, micro in MICRO_KERNELS.items()}
 print(names[micro_kernel_for("int8")], names[micro_kernel_for("bf16")], sep=",", end=",")
 print(fastest_products(quantized=True), fastest_products(quantized=False), sep=",")
