@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbllm.dtypes import DType
-from nbllm.graph.graph import Graph, Node, Op
+from nbllm.graph.graph import Graph, Node, Op, Tape
 from nbllm.graph.ops import Copy, Zero
 from nbllm.graph.tensor import Role, Tensor
 
 
-class Tape:
-    """The backward pass as it is being written. It sums the gradients of a tensor that has several uses."""
+class _Tape(Tape):
+    """Collects the gradient ops, and sums the gradients of a tensor that has several uses."""
 
     def __init__(self, forward: Graph, parameters: Iterable[Tensor], known: Mapping[Tensor, Tensor]) -> None:
         self.nodes: list[Node] = []
@@ -24,7 +24,6 @@ class Tape:
         return tensor.root in self._needed
 
     def send(self, op: Op, *inputs: Tensor, to: Sequence[Tensor], also: Sequence[Tensor] = ()) -> None:
-        """Appends `op`, whose outputs are `also` and then one term of the gradient of each of `to`."""
         if not any(map(self.needs, to)):
             return
         outputs = list(also)
@@ -47,7 +46,6 @@ class Tape:
         self.nodes += [Node(op, tuple(outputs), inputs, accumulate, is_backward=True), *additions]
 
     def hand_over(self, dy: Tensor, to: Tensor) -> None:
-        """Sends `dy` unchanged, without a copy where possible. The rule must not use `dy` afterwards."""
         if self.needs(to) and to.base is None and to not in self.gradients and dy.role is Role.TEMPORARY:
             self.gradients[to] = dy
         else:
@@ -70,7 +68,7 @@ def differentiate(
             raise ValueError(
                 f"{node.op.name} changes {node.updated[0]} in place, so it cannot be differentiated"
             )
-    tape = Tape(forward, parameters, {**(accumulators or {}), output: upstream})
+    tape = _Tape(forward, parameters, {**(accumulators or {}), output: upstream})
     reached = {output}
     for node in reversed(forward.nodes):
         if reached.intersection(node.outputs[1:]):

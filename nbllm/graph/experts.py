@@ -4,18 +4,13 @@ The T·K routes are sorted by expert. An expert's rows then lie together, and sh
 choices, which kernels read as they run.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
-from nbllm.graph.graph import Node, Op
+from nbllm.graph.graph import Node, Op, Tape
 from nbllm.graph.tensor import Tensor
-
-if TYPE_CHECKING:
-    from nbllm.graph.autodiff import Tape
 
 
 class Routes(NamedTuple):

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
 from nbllm.graph.tensor import Role, Tensor
 
-if TYPE_CHECKING:
-    from nbllm.graph.autodiff import Tape
+
+class Tape(Protocol):
+    """The backward pass as it is being written. Gradient rules append to it, and `autodiff` implements it."""
+
+    def needs(self, tensor: Tensor) -> bool:
+        """Says whether the tensor is a parameter or depends on one, and so needs a gradient."""
+
+    def send(self, op: Op, *inputs: Tensor, to: Sequence[Tensor], also: Sequence[Tensor] = ()) -> None:
+        """Appends `op`, whose outputs are `also` and then one term of the gradient of each of `to`."""
+
+    def hand_over(self, dy: Tensor, to: Tensor) -> None:
+        """Sends `dy` unchanged, without a copy where possible. The rule must not use `dy` afterwards."""
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,16 @@ Activations are matrices with one row per token. In the shapes, T counts tokens,
 vocabulary, H heads and D the size of a head. Kernels check nothing, so the shape rules check everything.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
-from nbllm.graph.graph import Node, Op
+from nbllm.graph.graph import Node, Op, Tape
 from nbllm.graph.tensor import Tensor
-
-if TYPE_CHECKING:
-    from nbllm.graph.autodiff import Tape
 
 Vector = TypeVar("Vector")
 

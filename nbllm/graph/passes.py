@@ -5,9 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from nbllm.dtypes import DType
-from nbllm.graph import ops, passes
+from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
+
+#: Thinner activations, such as LoRA's and a recurrent layer's gates, take too little memory to matter.
+LEAST_COLUMNS = 33
+#: These cost no more to run again than their outputs would cost to round and to widen.
+_CHEAP = ops.Norm | ops.Activation
 
 
 def prune(graph: Graph) -> Graph:
@@ -94,14 +99,6 @@ def recompute(graph: Graph, spans: Sequence[range], forward: int) -> Graph:
     return Graph(nodes)
 
 
-# Stores in bf16 the activations that wait for the backward pass. The forward pass is left as it is.
-
-#: Thinner activations, such as LoRA's and a recurrent layer's gates, take too little memory to matter.
-LEAST_COLUMNS = 33
-#: These cost no more to run again than their outputs would cost to round and to widen.
-_CHEAP = ops.Norm | ops.Activation
-
-
 def _bearing_by_activation(nodes: Sequence[Node], rounds: Callable[[Node], bool]) -> dict[Tensor, bool]:
     """For each temporary that a gradient op reads, whether all such ops can do with it in bf16."""
     bears: dict[Tensor, bool] = {}
@@ -115,9 +112,10 @@ def _bearing_by_activation(nodes: Sequence[Node], rounds: Callable[[Node], bool]
 
 
 def narrow_activations(graph: Graph, rounds: Callable[[Node], bool]) -> Graph:
-    """`rounds` says whether a node's device has bf16 products.
+    """Stores in bf16 the activations that wait for the backward pass, and leaves the forward pass as it is.
 
-    The values that a gradient op gets do not depend on whether the graph recomputes its activations.
+    `rounds` says whether a node's device has bf16 products. The values that a gradient op gets do not depend
+    on whether the graph recomputes its activations.
     """
     bears = _bearing_by_activation(graph.nodes, rounds)
     if not any(bears.values()):
@@ -151,4 +149,4 @@ def narrow_activations(graph: Graph, rounds: Callable[[Node], bool]) -> Graph:
             nodes.append(replace(node, inputs=inputs))
         else:
             nodes.append(node)
-    return passes.prune(Graph([each for node in nodes for each in (node, *after_maker[node])]))
+    return prune(Graph([each for node in nodes for each in (node, *after_maker[node])]))

@@ -3,18 +3,12 @@
 Row t belongs to the sample that begins at row starts[t], and nothing passes from one sample to the next.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
-from nbllm.graph.graph import Node, Op
+from nbllm.graph.graph import Node, Op, Tape
 from nbllm.graph.tensor import Tensor
-
-if TYPE_CHECKING:
-    from nbllm.graph.autodiff import Tape
 
 #: The delta rule keeps its state for the backward pass once in so many tokens.
 CHUNK = 64
