@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from nbllm.backends.cuda.twins import Meeting, Turns
+from nbllm.backends.cuda.driver.simulator import Meeting, Turns
 
 
 def run_three(work):

@@ -1,4 +1,4 @@
-"""How row-wise kernels reach their matrices.
+"""How row-wise kernels reach their matrices, and the simplest such kernel: the copy.
 
 Such a kernel is written once, over an `access`, and compiled twice. With ANY, a thread moves one value at a
 time, of any float type. With CHUNKED, it moves eight bf16 values in one instruction.
@@ -10,7 +10,7 @@ from typing import Any
 from numpy import float32, uint16
 
 from nbllm.backends.cuda import ptx
-from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32, int64
+from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix, int32, int64
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware, kernel, namespace
 from nbllm.backends.cuda.driver.card import OLDEST_CAPABILITY, TENSOR_CORES
 from nbllm.backends.cuda.driver.commands import Call
@@ -18,6 +18,7 @@ from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import F32, bits_of, bitwise, read_float, widen
 from nbllm.dtypes import DType
+from nbllm.runtime.backend import Launch
 
 Values = Any
 _LOG_THREADS = THREADS.bit_length() - 1
@@ -156,3 +157,31 @@ def bind_runs(function: kernel, width: int, matrix: CardArray, size: int, *argum
     """Each team gets a run of `size` of the matrix's columns, such as a head."""
     log_team = min(_LOG_THREADS, (size // width - 1).bit_length())
     return function.bind(_grid(matrix, matrix.columns // size, log_team), *arguments, log_team)
+
+
+def _make_copy(access: Any) -> Callable[..., None]:
+    width = access.WIDTH
+
+    def copy(y: OutMatrix, x: Matrix, addend: Matrix, factor: float, log_team: Int32) -> None:
+        """y = factor · x, plus any addend."""
+        row, column = own_piece(width, log_team)
+        if row < y.rows and column < y.columns:
+            values = cuda.local.array(width, float32)
+            given = access.load(x, row, column)
+            for i in range(width):
+                values[i] = given[i] * factor
+            if addend.rows:
+                given = access.load(addend, row, column)
+                for i in range(width):
+                    values[i] += given[i]
+            access.store(y, row, column, values)
+
+    return copy
+
+
+_COPY = for_each_access(_make_copy)
+
+
+def bind_copy(y: CardArray, x: CardArray, addend: CardArray | None = None, factor: float = 1.0) -> Launch:
+    access = CHUNKED if are_chunked(y, x, addend) else ANY
+    return bind_pieces(_COPY[access], access.WIDTH, y, x, addend, factor)

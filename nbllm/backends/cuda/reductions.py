@@ -7,10 +7,10 @@ from numpy import float32
 
 from nbllm.backends.cuda.arguments import int32
 from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
+from nbllm.backends.cuda.driver.card import WARP
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, OutFloats
 
-WARP = 32
 WARPS = THREADS // WARP
 # A Python literal would make the arithmetic around it float64, which most cards run 64 times slower.
 ZERO = float32(0)

@@ -15,6 +15,8 @@ OLDEST_CAPABILITY = (7, 5)
 TENSOR_CORES = (8, 0)
 #: The only one that has wgmma.
 HOPPER = (9, 0)
+#: The threads of a warp.
+WARP = 32
 #: The size of the copy engine's description of a matrix.
 TENSOR_MAP_BYTES = 128
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
+from nbllm.backends.cuda.arguments import View
 from nbllm.backends.cuda.driver.card import Card
 from nbllm.dtypes import Array, DType, Shape, byte_size, element_of
 from nbllm.graph.tensor import Tensor
@@ -98,6 +99,12 @@ class CardArray:
     def nothing(self, element: type = np.int32) -> CardArray:
         """An empty vector, for an argument that is optional."""
         return replace(self, shape=(0,), element=np.dtype(element))
+
+
+def view_of(array: CardArray | None) -> View:
+    if array is None:
+        return View(0, 0, 0, 0, 0)
+    return View(array.address, array.stride, array.rows, array.columns, int(array.dtype))
 
 
 def address_of(array: CardArray | Array) -> int:

@@ -7,16 +7,18 @@ which takes longer than most of a small model's kernels run.
 import ctypes
 import functools
 import logging
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
-from nbllm.backends.cuda.arguments import pack_arguments
+from nbllm.backends.cuda.arguments import VIEW, float_bits
 from nbllm.backends.cuda.driver.card import TENSOR_MAP_BYTES, Card, CardError, Command, Kernel
 from nbllm.backends.cuda.driver.commands import Call, Copy, SideBySide, dependencies
-from nbllm.backends.cuda.driver.memory import host_bytes
+from nbllm.backends.cuda.driver.memory import CardArray, host_bytes, view_of
 from nbllm.dtypes import Array, Shape
 from nbllm.errors import NbllmError
 from nbllm.runtime.backend import Launch
@@ -42,6 +44,25 @@ def _call(function: Any, *arguments: Any) -> Any:
 @functools.cache
 def _note_no_graph(cause: str) -> None:
     log.warning("%s, so kernels are launched one by one, which is slower.", cause)
+
+
+def _pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> tuple[int, object]:
+    """The address of pointers to a kernel's parameters, in the order of Numba's ABI, and their owner."""
+    words: list[int] = []
+    for kind, value in zip(signature, arguments, strict=True):
+        if kind == VIEW:
+            words += view_of(value)
+        elif isinstance(value, CardArray):
+            if (kind.ndim, kind.dtype.name) != (len(value.shape), value.element.name):
+                raise TypeError(f"{value.element} {value.shape} was given for {kind}")
+            owners = [0, 0]  # meminfo and parent, which mean nothing on a card
+            size = math.prod(value.shape)
+            words += [*owners, size, value.element.itemsize, value.address, *value.shape, *value.strides]
+        else:
+            words.append(float_bits(value) if kind.name == "float32" else int(value))
+    packed = np.array(words, np.int64)  # each in the low bytes of a word
+    pointers = packed.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
+    return pointers.ctypes.data, (packed, pointers)
 
 
 def _pieces(copy: Copy) -> Iterator[Any]:
@@ -145,7 +166,7 @@ class DriverCard(Card):
         return self._functions[function.name]
 
     def bind(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> Launch:
-        address, owner = pack_arguments(function.signature, arguments)
+        address, owner = _pack_arguments(function.signature, arguments)
         fixed = (
             self._function(function),
             *grid,
@@ -178,7 +199,7 @@ class DriverCard(Card):
         node.blockDimY = 1
         node.blockDimZ = 1
         node.sharedMemBytes = command.function.shared
-        node.kernelParams, _owner = pack_arguments(command.function.signature, command.arguments)
+        node.kernelParams, _owner = _pack_arguments(command.function.signature, command.arguments)
         return [_call(driver.cuGraphAddKernelNode, *where, node)]
 
     def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:

@@ -4,22 +4,106 @@ It has no tensor cores.
 """
 
 import ctypes
+import threading
 import types
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
 from nbllm import host
-from nbllm.backends.cuda import twins
-from nbllm.backends.cuda.arguments import VIEW, view_of
-from nbllm.backends.cuda.driver.card import OLDEST_CAPABILITY, Card, Kernel
-from nbllm.backends.cuda.driver.memory import CardArray, host_bytes
+from nbllm.backends.cuda.arguments import VIEW
+from nbllm.backends.cuda.driver.card import OLDEST_CAPABILITY, WARP, Card, Kernel
+from nbllm.backends.cuda.driver.memory import CardArray, host_bytes, view_of
 from nbllm.backends.cuda.toolkit import cuda, simulator
-from nbllm.backends.cuda.twins import Meeting, Turns
 from nbllm.dtypes import Array
 from nbllm.runtime.backend import CPU, Launch
+
+
+@dataclass
+class Meeting:
+    """A place where `size` threads wait for each other. The last to arrive runs `action`."""
+
+    size: int
+    action: Callable[[], None] = lambda: None
+    arrived: list[threading.Thread] = field(default_factory=list)
+
+
+class Turns:
+    """Runs a block's threads one at a time, each until it must wait for others.
+
+    Two threads that declared a shared array together could each get their own. Waking just the next thread is
+    also far cheaper than a `threading.Barrier`, which wakes them all to compete for the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._ready: deque[threading.Thread] = deque()
+        #: A thread sleeps on its own lock until the one before it releases that.
+        self._alarms: dict[threading.Thread, threading.Lock] = {}
+        self._errors: list[Exception] = []
+
+    def taking(self, work: Callable[[], None]) -> Callable[[], None]:
+        """The target for a thread that does `work` in its turns."""
+
+        def target() -> None:
+            try:
+                self._sleep()
+                work()
+            except Exception as error:
+                self._errors.append(error)
+            del self._alarms[threading.current_thread()]
+            self._wake_next()
+
+        return target
+
+    def wait_at(self, meeting: Meeting) -> None:
+        meeting.arrived.append(threading.current_thread())
+        if len(meeting.arrived) == meeting.size:
+            meeting.action()
+            # In the opposite order, so that a kernel cannot come to depend on one.
+            self._ready.extend(reversed(meeting.arrived))
+            meeting.arrived.clear()
+        self._wake_next()
+        self._sleep()
+
+    def run(self, threads: Sequence[threading.Thread]) -> None:
+        for thread in threads:
+            self._alarms[thread] = threading.Lock()
+            self._alarms[thread].acquire()
+            thread.start()
+        self._ready.extend(threads)
+        self._wake_next()
+        for thread in threads:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def _sleep(self) -> None:
+        self._alarms[threading.current_thread()].acquire()
+        if self._errors:
+            raise threading.BrokenBarrierError
+
+    def _wake_next(self) -> None:
+        if self._alarms and not self._ready:
+            self._errors.append(RuntimeError("Threads wait at a barrier that the others never reach"))
+            self._ready.extend(self._alarms)
+        if self._ready:
+            self._alarms[self._ready.popleft()].release()
+
+
+class Warp:
+    """Where the 32 threads of a warp exchange values."""
+
+    def __init__(self) -> None:
+        self.offered: list[Any] = [None] * WARP
+        self.exchanged: list[Any] = []
+        self.meeting = Meeting(WARP, self._exchange)
+
+    def _exchange(self) -> None:
+        self.exchanged = list(self.offered)
 
 
 def _as_argument(kind: Any, value: Any) -> Any:
@@ -49,7 +133,7 @@ class _Block:
         count = self._block_dim[0]
         turns = Turns()
         barrier = Meeting(count)
-        warps = [twins.Warp() for _ in range(count // twins.WARP)]
+        warps = [Warp() for _ in range(count // WARP)]
 
         def work() -> None:
             with np.errstate(all="ignore"):  # a card makes infinities and NaN without complaint
@@ -60,7 +144,7 @@ class _Block:
         ]
         for at, thread in enumerate(threads):
             thread.wait_at = turns.wait_at
-            thread.warp = warps[at // twins.WARP]
+            thread.warp = warps[at // WARP]
             thread.syncthreads = lambda: turns.wait_at(barrier)
         turns.run(threads)
 

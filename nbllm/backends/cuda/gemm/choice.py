@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from nbllm.backends.cuda.access import bind_copy
 from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.driver.workspace import Workspace, with_padding
 from nbllm.backends.cuda.gemm import matmul, matvec, mma, wgmma
 from nbllm.backends.cuda.gemm.decoding import Part, as_bf16, decoded
 from nbllm.backends.cuda.gemm.product import Product
-from nbllm.backends.cuda.ops.rows import bind_copy
 from nbllm.dtypes import DType
 from nbllm.graph.fused import FEW_ROWS
 from nbllm.runtime.backend import Launch

@@ -11,11 +11,11 @@ from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import load_value, row_address, store_value
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32, int64
 from nbllm.backends.cuda.compiler import cooperative, device, hardware, kernel
-from nbllm.backends.cuda.driver.card import TENSOR_CORES
+from nbllm.backends.cuda.driver.card import TENSOR_CORES, WARP
 from nbllm.backends.cuda.gemm.k_quants import Q4_K_BYTES, q4_k_factors, two_eights_reader
 from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.gemm.sums import get4, set4
-from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum
+from nbllm.backends.cuda.reductions import ZERO, lanes_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import dot_sixteen
 from nbllm.dtypes import DECODED_TYPES, DType

@@ -11,6 +11,7 @@ from nbllm.backends.cuda.access import (
     ANY,
     CHUNKED,
     are_chunked,
+    bind_copy,
     bind_runs,
     for_each_access,
     load_value,
@@ -26,7 +27,6 @@ from nbllm.backends.cuda.gemm.matmul import bind_sum
 from nbllm.backends.cuda.ops import attention_kernels as exact
 from nbllm.backends.cuda.ops.attention_kernels import COLUMNS, OWN_ROWS
 from nbllm.backends.cuda.ops.flash import kernels as flash
-from nbllm.backends.cuda.ops.rows import bind_copy
 from nbllm.backends.cuda.reductions import LOG2_E, WARPS, ZERO, block_sum, team_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Floats, In, OutFloats

@@ -12,18 +12,9 @@ from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import ANY, CHUNKED, load_value, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, kernel, namespace
+from nbllm.backends.cuda.driver.card import WARP
 from nbllm.backends.cuda.ops.activation import soft_cap
-from nbllm.backends.cuda.reductions import (
-    LN_2,
-    LOG2_E,
-    LOWEST,
-    ONE,
-    WARP,
-    ZERO,
-    barrier,
-    block_max,
-    block_sum,
-)
+from nbllm.backends.cuda.reductions import LN_2, LOG2_E, LOWEST, ONE, ZERO, barrier, block_max, block_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import widen_f16
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, OutInts

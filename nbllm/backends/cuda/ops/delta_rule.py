@@ -10,8 +10,9 @@ from typing import Any
 from numpy import float32
 
 from nbllm.backends.cuda.compiler import device, implements, kernel
+from nbllm.backends.cuda.driver.card import WARP
 from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.reductions import WARP, ZERO, lanes_sum, warp_dot
+from nbllm.backends.cuda.reductions import ZERO, lanes_sum, warp_dot
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import In, Ints, Out
 from nbllm.dtypes import Shape

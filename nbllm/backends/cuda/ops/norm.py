@@ -21,10 +21,10 @@ from nbllm.backends.cuda.access import (
 )
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix, int32
 from nbllm.backends.cuda.compiler import device, hardware, implements, kernel
-from nbllm.backends.cuda.driver.card import TENSOR_CORES
+from nbllm.backends.cuda.driver.card import TENSOR_CORES, WARP
 from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.ops.rows import bind_zero
-from nbllm.backends.cuda.reductions import INFINITY, WARP, WARPS, ZERO, team_sum
+from nbllm.backends.cuda.reductions import INFINITY, WARPS, ZERO, team_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import OutFloats
 from nbllm.dtypes import DType

@@ -1,21 +1,13 @@
 """Moving rows about: zeroing, copying, adding, casting, and the embedding."""
 
-from collections.abc import Callable
-from typing import Any
-
-from numpy import float32, int32
+from numpy import int32
 
 from nbllm.backends.cuda.access import (
-    ANY,
-    CHUNKED,
-    are_chunked,
-    bind_pieces,
-    for_each_access,
+    bind_copy,
     load_value,
-    own_piece,
     store_value,
 )
-from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix
+from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import THREADS, hardware, implements, kernel
 from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.ops.sweep import Entry, Sweep
@@ -35,29 +27,6 @@ def zero(table: Table) -> None:
     target = hardware.at_address(table[cuda.blockIdx.y, 1], words, int32)
     for j in range(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, words, cuda.gridDim.x * THREADS):
         target[j] = 0
-
-
-def _make_copy(access: Any) -> Callable[..., None]:
-    width = access.WIDTH
-
-    def copy(y: OutMatrix, x: Matrix, addend: Matrix, factor: float, log_team: Int32) -> None:
-        """y = factor · x, plus any addend."""
-        row, column = own_piece(width, log_team)
-        if row < y.rows and column < y.columns:
-            values = cuda.local.array(width, float32)
-            given = access.load(x, row, column)
-            for i in range(width):
-                values[i] = given[i] * factor
-            if addend.rows:
-                given = access.load(addend, row, column)
-                for i in range(width):
-                    values[i] += given[i]
-            access.store(y, row, column, values)
-
-    return copy
-
-
-_COPY = for_each_access(_make_copy)
 
 
 @kernel
@@ -87,11 +56,6 @@ def set_rows(table: Out, x: In, places: Ints) -> None:
 
 def bind_zero(y: CardArray) -> Launch:
     return Sweep(zero, [Entry([], [y.as_words()])])
-
-
-def bind_copy(y: CardArray, x: CardArray, addend: CardArray | None = None, factor: float = 1.0) -> Launch:
-    access = CHUNKED if are_chunked(y, x, addend) else ANY
-    return bind_pieces(_COPY[access], access.WIDTH, y, x, addend, factor)
 
 
 @implements(ops.Zero, narrow=every_tensor)

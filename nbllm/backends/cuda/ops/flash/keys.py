@@ -12,6 +12,7 @@ from numpy import float32
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix, int32, int64
 from nbllm.backends.cuda.compiler import device, hardware, kernel
+from nbllm.backends.cuda.driver.card import WARP
 from nbllm.backends.cuda.gemm.sums import clear
 from nbllm.backends.cuda.ops.flash.parts import (
     HIDDEN,
@@ -25,7 +26,7 @@ from nbllm.backends.cuda.ops.flash.parts import (
     make_parts,
     slope_of_cap,
 )
-from nbllm.backends.cuda.reductions import LOG2_E, ONE, WARP
+from nbllm.backends.cuda.reductions import LOG2_E, ONE
 from nbllm.backends.cuda.toolkit import cuda
 
 
