@@ -1,4 +1,4 @@
-"""What the runtime asks of a back end and of its memory."""
+"""What the runtime asks of a back end and of its memory, and the buffer types in ordinary host memory."""
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +20,10 @@ Launch: TypeAlias = Callable[[], None]
 
 #: On the host, every tensor starts on a cache line, which is also enough for any vector load.
 ALIGNMENT = 64
+#: Loading a weight is mostly page faults, which a few threads take side by side.
+COPIERS = min(4, host.default_threads())
+#: A smaller array is copied by one thread.
+LARGE_BYTES = 2**20
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -81,13 +85,6 @@ class InTurn:
     def __call__(self) -> None:
         for launch in self.launches:
             launch()
-
-
-# The buffer types in ordinary host memory.
-
-#: Loading a weight is mostly page faults, which a few threads take side by side.
-COPIERS = min(4, host.default_threads())
-LARGE_BYTES = 2**20
 
 
 class HostBuffer:

@@ -1,6 +1,9 @@
 """The kernels as a card would get them. This needs the cuda extra and no card."""
 
+import importlib.metadata
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +15,7 @@ from nbllm.backends.cuda.compiler import assemble, kernel
 from nbllm.backends.cuda.gemm.product import FORMS, form_name
 from nbllm.backends.cuda.toolkit import COMPILED
 from nbllm.graph import fused
-from tests.cuda.machine_code import instructions_of, main_loops
+from tests.support import run
 
 needs_compiler = pytest.mark.skipif(not COMPILED, reason="needs the cuda extra, outside the simulator")
 #: Turing, Ampere, Hopper and Blackwell. The other cards of those families run with -m other_processors.
@@ -21,6 +24,34 @@ CAPABILITIES += [
     pytest.param(each, marks=pytest.mark.other_processors)
     for each in [(8, 6), (8, 9), (10, 0), (10, 3), (12, 1)]
 ]
+
+
+def instructions_of(binary):
+    """Each as its opcode and operands, and the place of each label among them."""
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    program = next(file.locate() for file in files if file.stem == "nvdisasm" and file.parent.name == "bin")
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "kernel.cubin").write_bytes(binary)
+        listing = run(program, "-c", path)
+    instructions, labels = [], {}
+    for label, instruction in re.findall(
+        r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(.*?) ?;", listing, re.M
+    ):
+        if label:
+            labels[label] = len(instructions)
+        elif instruction != "NOP":
+            instructions.append(instruction)
+    return instructions, labels
+
+
+def main_loops(binary, opcode):
+    """The lengths of the innermost loops that have that opcode, in their order."""
+    instructions, labels = instructions_of(binary)
+    jumps = ((at, re.match(r"BRA.*`\((\.L\w+)\)", each)) for at, each in enumerate(instructions))
+    loops = [range(labels[jump[1]], at + 1) for at, jump in jumps if jump and labels[jump[1]] <= at]
+    loops = [loop for loop in loops if any(instructions[at].startswith(opcode) for at in loop)]
+    inner = [x for x in loops if not any(x != y and x.start <= y.start and y.stop <= x.stop for y in loops)]
+    return [len(loop) for loop in inner]
 
 
 def test_every_op_with_a_cpu_kernel_has_a_cuda_one_for_the_same_types():

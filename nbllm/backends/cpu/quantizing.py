@@ -1,6 +1,7 @@
-"""The kernels of rounding with error feedback. `quantizing/rounding.py` explains the method.
+"""The kernels of quantizing: the search for each group's scale, and error feedback (GPTQ).
 
-A layer's rows are independent, so they lie across the lanes. A matrix comes as panels, indexed
+Error feedback quantizes a layer's columns in turn, and corrects each for the errors of the earlier ones. The
+layer's rows are independent, so they lie across the lanes. A matrix comes as panels, indexed
 [panel, the layer's column, the layer's row], and each panel is one thread's work from start to end.
 """
 
@@ -16,7 +17,10 @@ from nbllm.backends.cpu.simd.vector import Vector, broadcast, load, maximum, spl
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Ints, Out, Scratch
 
-# The kernels behind a quantized matrix's grid: the search for each group's scale, and the nearest level.
+#: A multiple of every vector width.
+PANEL_ROWS = 64
+#: The columns that take all the earlier columns' feedback in one product.
+STRETCH = 4 * TILE_ROWS
 
 _WHOLE = 1.5 * 2**23  # adding this to a float32 rounds it to a whole number
 _UNEVEN_LEVELS = np.array(IQ4_NL.kvalues, np.float32)
@@ -77,12 +81,6 @@ def search_scales(fit: Out, values: In, importance: In, lowest: int, highest: in
             best = where(better, explained, best)
             store(fit, 0, j, where(better, scale, load(fit, 0, j)))
             store(fit, 1, j, where(better, offset, load(fit, 1, j)))
-
-
-#: A multiple of every vector width.
-PANEL_ROWS = 64
-#: The columns that take all the earlier columns' feedback in one product.
-STRETCH = 4 * TILE_ROWS
 
 
 @inline

@@ -1,6 +1,8 @@
 """No kernel runs a user's job on a card until it has agreed with the CPU's. A pass is remembered.
 
-Only the kernels that a plan needs are checked, because compiling them all takes minutes.
+Only the kernels that a plan needs are checked, because compiling them all takes minutes. The float32
+kernels take the checks of `backends/check.py`. The checks for tensor cores are here, on values that bf16
+holds exactly.
 """
 
 import functools
@@ -16,7 +18,7 @@ from nbllm.backends.cuda.backend import CudaBackend
 from nbllm.backends.cuda.driver.card import Card, CardError
 from nbllm.backends.cuda.driver.commands import calls_of
 from nbllm.backends.cuda.gemm import mma, wgmma
-from nbllm.backends.cuda.ops.flash import kernels as flash
+from nbllm.backends.cuda.ops import flash
 from nbllm.backends.kernel_cache import cached_bytes
 from nbllm.dtypes import BLOCK_TYPES, DECODED_TYPES, DType, to_float32
 from nbllm.graph import experts, ops
@@ -27,7 +29,7 @@ from nbllm.runtime.planner import at_every_extent
 from nbllm.runtime.precision import BF16, EXACT
 from nbllm.runtime.scheduler import Schedule
 
-# The checks of the kernels for tensor cores, on values that bf16 holds exactly.
+log = logging.getLogger(__name__)
 
 #: For results that have been rounded to bf16's eight bits, once or a few times over.
 ROUNDED_TOLERANCE = 2**-6
@@ -126,9 +128,6 @@ def tensor_checks(card: Card) -> Iterator[Check]:
     yield from _adapters(draw)
     yield from _row_wise(draw)
     yield from _attention(draw)
-
-
-log = logging.getLogger(__name__)
 
 
 class _Trial(NamedTuple):

@@ -1,4 +1,8 @@
-"""The table of the GEMM's micro-kernels, and the choice among them. docs/products.md describes them."""
+"""The table of the GEMM's micro-kernels, and the choice among them. docs/products.md describes them.
+
+All the micro-kernels that round share one multiply, whose innermost loops come from a format and an
+instruction.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,8 +33,8 @@ from nbllm.backends.cpu.target import FEATURES, PROCESSOR, WIDTH
 from nbllm.backends.signatures import In, Out
 from nbllm.runtime.precision import Products
 
-# The multiply of every micro-kernel that rounds. The format and the instruction make its innermost loops.
-
+#: The designs whose bf16 instruction outruns their float32 one. On a Xeon or an Apple core it is slower.
+FAST_AT_BF16 = ("znver", "neoverse-v", "neoverse-n2", "neoverse-n3", "grace")
 #: The cache lines in a row of the tile.
 LINES = max(1, WIDTH // LINE)
 
@@ -60,7 +64,7 @@ def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
                     store(c, i + r, j, sums[r] + load(addend, i + r, j) if add else sums[r])
 
 
-def word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
+def _word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
     @primitive(types.UniTuple(VECTOR, tile.rows))
     def sum_tile(build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue) -> Value:
         def fetch_results(p: Value) -> None:
@@ -78,10 +82,6 @@ def word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
         return cgutils.pack_array(build, form.sum_tile(build, tile, operands))
 
     return variant(_multiply, tile.instruction.name, ROWS=tile.rows, sum_tile=sum_tile)
-
-
-#: The designs whose bf16 instruction outruns their float32 one. On a Xeon or an Apple core it is slower.
-FAST_AT_BF16 = ("znver", "neoverse-v", "neoverse-n2", "neoverse-n3", "grace")
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _rounding(
     feature: str | None, instruction: Instruction, form: Format, rows: int, unroll: int
 ) -> MicroKernel:
     pack_a, pack_b = rounding_packers(form, instruction.is_matrix)
-    multiply = word_multiplier(form, RegisterTile(instruction, rows, WIDTH, unroll))
+    multiply = _word_multiplier(form, RegisterTile(instruction, rows, WIDTH, unroll))
     return MicroKernel(form.products, feature, pack_a, pack_b, multiply, rows, form.group, instruction, form)
 
 

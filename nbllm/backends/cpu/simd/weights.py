@@ -1,4 +1,7 @@
-"""Reads weights of any stored type as float32. A kernel takes a weight as rows of bytes and a type number."""
+"""Reads weights of any stored type as float32. A kernel takes a weight as rows of bytes and a type number.
+
+A block type is decoded a run at a time, with the run's 16 codes as one vector.
+"""
 
 from typing import Any
 
@@ -18,8 +21,26 @@ from nbllm.backends.signatures import Bytes, In, Out
 from nbllm.dtypes import BLOCK_TYPES, DType, byte_size, decoders
 from nbllm.dtypes.decoders import RUN
 
-# Primitives for one run of a block type: its 16 codes as a vector, and the floats that they stand for.
+# Kernels compare type numbers, since a type is one of their arguments.
+F32 = int(DType.F32)
+F16 = int(DType.F16)
+BF16 = int(DType.BF16)
+Q8_0 = int(DType.Q8_0)
+Q5_0 = int(DType.Q5_0)
+Q4_K = int(DType.Q4_K)
+Q6_K = int(DType.Q6_K)
+MXFP4 = int(DType.MXFP4)
 
+#: Two runs are decoded together.
+PAIR = 2 * RUN
+#: By a type's number, the bytes that 256 of its values take.
+BYTES_OF_256 = np.array(
+    [byte_size((256,), DType(n)) if n in BLOCK_TYPES else 0 for n in range(max(BLOCK_TYPES) + 1)]
+)
+#: Decoding asks for the bytes of a later row, as the pieces of rows are too short for the hardware to notice.
+ROWS_AHEAD = 8
+
+#: The floats that the codes of one run stand for.
 VALUES = LanesType("float", RUN)
 _FLOATS = ir.VectorType(FLOAT, RUN)
 _INTEGERS = ir.VectorType(INT32, RUN)
@@ -79,23 +100,6 @@ def add_run_products(build: Builder, sums: Value, values: Value, row: Value, at:
 @primitive(types.float32)
 def sum_run(build: Builder, values: Value) -> Value:
     return fold(build, values, Builder.fadd)
-
-
-F32 = int(DType.F32)
-F16 = int(DType.F16)
-BF16 = int(DType.BF16)
-Q8_0 = int(DType.Q8_0)
-Q5_0 = int(DType.Q5_0)
-Q4_K = int(DType.Q4_K)
-Q6_K = int(DType.Q6_K)
-MXFP4 = int(DType.MXFP4)
-PAIR = 2 * RUN
-#: By a type's number, the bytes that 256 of its values take.
-BYTES_OF_256 = np.array(
-    [byte_size((256,), DType(n)) if n in BLOCK_TYPES else 0 for n in range(max(BLOCK_TYPES) + 1)]
-)
-#: Decoding asks for the bytes of a later row, as the pieces of rows are too short for the hardware to notice.
-ROWS_AHEAD = 8
 
 
 @primitive(types.float32)

@@ -30,14 +30,44 @@ from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.cuda.weights import F16, F32
 from nbllm.runtime.backend import Launch
 
-# How a slice of A or B gets to shared memory, and from there to mma.sync's registers.
-#
-# A slice lies as it is stored, whether its rows run along the depth or not, and ldmatrix transposes where
-# needed.
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    warp_rows: int
+    warp_columns: int
+    #: Those that the registers of a multiprocessor must hold.
+    blocks: int
+    speed: float
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.rows + self.columns) * self.depth
 
 
-def make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -> Any:
-    """For slices of `side` × `depth`. Below, `start` is the tile's first row of A or column of B."""
+#: None has more than the 99 KiB of shared memory that an RTX card gives a block.
+TILES = (
+    Tile(256, 128, 32, 4, 64, 64, blocks=1, speed=1.0),
+    Tile(128, 128, 64, 3, 64, 64, blocks=2, speed=0.9),
+    Tile(64, 128, 64, 4, 32, 64, blocks=2, speed=0.7),
+    Tile(64, 64, 64, 4, 32, 32, blocks=3, speed=0.5),
+)
+#: An expert has few rows.
+EXPERT_TILE = TILES[2]
+
+
+def _make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -> Any:
+    """Makes the functions that take a slice of A or B to shared memory, and from there to mma's registers.
+
+    A slice of `side` × `depth` lies as it is stored, whether its rows run along the depth or not, and
+    ldmatrix transposes where needed. Below, `start` is the tile's first row of A or column of B.
+    """
     rows = side if along else depth
     chunks = (depth if along else side) // 8
     pitch = 16 * chunks
@@ -109,37 +139,6 @@ def make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) ->
     )
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-    warp_rows: int
-    warp_columns: int
-    #: Those that the registers of a multiprocessor must hold.
-    blocks: int
-    speed: float
-
-    @property
-    def threads(self) -> int:
-        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
-
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * (self.rows + self.columns) * self.depth
-
-
-#: None has more than the 99 KiB of shared memory that an RTX card gives a block.
-TILES = (
-    Tile(256, 128, 32, 4, 64, 64, blocks=1, speed=1.0),
-    Tile(128, 128, 64, 3, 64, 64, blocks=2, speed=0.9),
-    Tile(64, 128, 64, 4, 32, 64, blocks=2, speed=0.7),
-    Tile(64, 64, 64, 4, 32, 32, blocks=3, speed=0.5),
-)
-#: An expert has few rows.
-EXPERT_TILE = TILES[2]
-
-
 def _make_store(tile: Tile) -> Any:
     bands = tile.warp_rows // 16
     across = tile.warp_columns // 8
@@ -198,8 +197,8 @@ def _make_main_loop(form: Form, tile: Tile) -> Any:
     a_bytes = 2 * tile.rows * depth
     a_shape = 2 * bands, 4
     b_shape = 2 * pairs, 4
-    of_a = make_slices(not form[0], tile.rows, depth, tile.threads, is_b=False)
-    of_b = make_slices(form[1], tile.columns, depth, tile.threads, is_b=True)
+    of_a = _make_slices(not form[0], tile.rows, depth, tile.threads, is_b=False)
+    of_b = _make_slices(form[1], tile.columns, depth, tile.threads, is_b=True)
     a_turns = of_a.TURNS
     b_turns = of_b.TURNS
     wait_for_oldest = ptx.waiting_for_copies(stages - 2)

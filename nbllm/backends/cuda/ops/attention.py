@@ -25,8 +25,8 @@ from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.matmul import bind_sum
 from nbllm.backends.cuda.ops import attention_kernels as exact
+from nbllm.backends.cuda.ops import flash
 from nbllm.backends.cuda.ops.attention_kernels import COLUMNS, OWN_ROWS
-from nbllm.backends.cuda.ops.flash import kernels as flash
 from nbllm.backends.cuda.reductions import LOG2_E, WARPS, ZERO, block_sum, team_sum
 from nbllm.backends.cuda.toolkit import cuda
 from nbllm.backends.signatures import Floats, In, OutFloats

@@ -1,9 +1,11 @@
 """Causal attention in float32 tiles, with an online softmax, so that no T × T matrix exists.
 
-A block owns some rows of one head and 64 of its columns, and walks over the tiles of 32 other rows that they
-meet. Heads pass through shared memory 64 columns at a time, and may have any size. The backward pass is two
-kernels of the same form, one owning queries and one keys, so it needs no atomics. Every grid is
-(heads, row tiles, column tiles).
+A block owns 32 rows of one head and 64 of its columns, and walks over the tiles of 32 other rows that they
+meet. Its 8 × 16 threads each hold 4 × 2 scores of a tile and 4 × 4 sums of the result, so a row of scores
+lies in half a warp. Heads pass through shared memory 64 columns at a time, and may have any size.
+
+The backward pass is two kernels of the same form, one owning queries and one keys, so it needs no atomics.
+Every grid is (heads, row tiles, column tiles).
 """
 
 import math
@@ -14,51 +16,56 @@ from numpy import float32, int32
 
 from nbllm.backends.cuda.compiler import device, hardware, kernel
 from nbllm.backends.cuda.gemm.tile import clear
-from nbllm.backends.cuda.ops import attention_kernels as tile
 from nbllm.backends.cuda.ops.activation import soft_cap
 from nbllm.backends.cuda.reductions import INFINITY, LOWEST, ONE, ZERO, barrier, lanes_max, lanes_sum, larger
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
 from nbllm.backends.cuda.weights import F32, Quad, read_float_quad
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out
 
-# The two products of attention's tiles, in float32.
-#
-# A block owns 32 rows. Its 8 × 16 threads each hold 4 × 2 scores of a tile and 4 × 4 sums of the result, so a
-# row of scores lies in half a warp.
-
-OTHER_ROWS = 32
-COLUMNS = 64
 TILE_THREADS = 128
 OWN_ROWS = 32
+OTHER_ROWS = 32
+COLUMNS = 64
+#: The threads that share a row of scores.
 LANES = 16
-SCORES = (4, 2)
-SUMS = (4, 4)
-# The block's own rows, the other rows, and their weights. The padding spreads rows over the banks.
+
+# What one thread holds of a tile's scores and of the result.
+HELD_ROWS = 4
+HELD_SCORES = 2
+HELD_SUMS = 4
+SCORES = HELD_ROWS, HELD_SCORES
+SUMS = HELD_ROWS, HELD_SUMS
+
+# Where the block's own rows, the other rows and their weights begin in shared memory.
 OWN = 0
 OTHER = OWN_ROWS
 WEIGHTS = OWN_ROWS + OTHER_ROWS
+#: The padding spreads rows over the banks.
 SHARED = WEIGHTS + OWN_ROWS, COLUMNS + 4
+
 #: A matrix, a tile's first row in it, and a head.
 Rows = tuple[Bytes, int, int]
+#: Each query's start of its sample, and the start and the stop of the prefix that it shares.
+Ranges = tuple[Ints, Ints, Ints]
 
 
 @device
-def own_row(thread: int, i: int) -> int:
+def _own_row(thread: int, i: int) -> int:
     return thread // 16 * 4 + i
 
 
 @device
-def other_row(thread: int, j: int) -> int:
+def _other_row(thread: int, j: int) -> int:
     return thread % 16 + 16 * j
 
 
 @device
-def sum_column(thread: int, j: int) -> int:
+def _sum_column(thread: int, j: int) -> int:
     return thread % 16 * 4 + j
 
 
 @device
-def read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
+def _read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
     """Zero past the matrix's end and the head's."""
     source, first, head = rows
     return read_float_quad(source, F32, first + row, head * size + column, len(source), (head + 1) * size)
@@ -66,14 +73,14 @@ def read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
 
 @device
 def _load(shared: Out, top: int, rows: Rows, size: int, column: int, thread: int) -> None:
-    y = own_row(thread, 0)
-    x = sum_column(thread, 0)
+    y = _own_row(thread, 0)
+    x = _sum_column(thread, 0)
     for i in range(4):
-        hardware.store_quad(shared, top + y + i, x, read_head(rows, size, y + i, column + x))
+        hardware.store_quad(shared, top + y + i, x, _read_head(rows, size, y + i, column + x))
 
 
 @device
-def dots(scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: int) -> None:
+def _dots(scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: int) -> None:
     """scores = own · otherᵀ."""
     clear(scores)
     for column in range(0, size, COLUMNS):
@@ -83,21 +90,21 @@ def dots(scores: Out, shared: Out, own: Rows, other: Rows, size: int, thread: in
         barrier()
         for d in range(0, min(COLUMNS, size - column), 4):
             for j in range(2):
-                b = hardware.load_quad(shared, OTHER + other_row(thread, j), d)
+                b = hardware.load_quad(shared, OTHER + _other_row(thread, j), d)
                 for i in range(4):
-                    a = hardware.load_quad(shared, OWN + own_row(thread, i), d)
+                    a = hardware.load_quad(shared, OWN + _own_row(thread, i), d)
                     scores[i, j] = scores[i, j] + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
 @device
-def mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int, thread: int) -> None:
+def _mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int, thread: int) -> None:
     """sums += weights · the columns of `other` from `column` on."""
-    y = own_row(thread, 0)
-    x = sum_column(thread, 0)
+    y = _own_row(thread, 0)
+    x = _sum_column(thread, 0)
     barrier()
     for i in range(4):
         for j in range(2):
-            shared[WEIGHTS + y + i, other_row(thread, j)] = weights[i, j]
+            shared[WEIGHTS + y + i, _other_row(thread, j)] = weights[i, j]
     _load(shared, OTHER, other, size, column, thread)
     barrier()
     if column + x < size:
@@ -111,12 +118,6 @@ def mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: int
                 w = hardware.load_quad(shared, WEIGHTS + y + i, row)
                 for j in range(4):
                     sums[i, j] = sums[i, j] + w[0] * a[j] + w[1] * b[j] + w[2] * c[j] + w[3] * d[j]
-
-
-HELD_ROWS, HELD_SCORES = SCORES
-HELD_SUMS = SUMS[1]
-#: For each query: the start of its sample, and the start and the stop of the prefix that it shares.
-Ranges = tuple[Ints, Ints, Ints]
 
 
 @device
@@ -199,8 +200,8 @@ def _write(target: Out, sums: In, first: int, head: int, size: int) -> None:
     thread, _, left = _place()
     for i in range(HELD_ROWS):
         for j in range(HELD_SUMS):
-            row = first + tile.own_row(thread, i)
-            column = left + tile.sum_column(thread, j)
+            row = first + _own_row(thread, i)
+            column = left + _sum_column(thread, j)
             if row < len(target) and column < size:
                 target[row, head * size + column] = sums[i, j]
 
@@ -254,13 +255,13 @@ def attention(
     unseen = _unseen_keys(ranges, first, OWN_ROWS)
     first_key = _skip(int(prefix_starts[first]), unseen)
     while first_key < past + min(first + OWN_ROWS, len(starts)):
-        tile.dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
+        _dots(scores, shared, (q, first, head), (k, first_key, head // group), size, thread)
         _apply_cap(scores, limit)
         for i in range(HELD_ROWS):
-            query = first + tile.own_row(thread, i)
+            query = first + _own_row(thread, i)
             peak = peaks[i]
             for j in range(HELD_SCORES):
-                distance = _distance(query, first_key + tile.other_row(thread, j), ranges, past)
+                distance = _distance(query, first_key + _other_row(thread, j), ranges, past)
                 scores[i, j] -= slope * float32(int32(distance))
                 if distance < 0:
                     scores[i, j] = -INFINITY
@@ -274,10 +275,10 @@ def attention(
                 totals[i] += scores[i, j]
             for j in range(HELD_SUMS):
                 sums[i, j] *= correction
-        tile.mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
+        _mix(sums, shared, scores, (v, first_key, head // group), size, column, thread)
         first_key = _skip(first_key + OTHER_ROWS, unseen)
     for i in range(HELD_ROWS):
-        query = first + tile.own_row(thread, i)
+        query = first + _own_row(thread, i)
         total = lanes_sum(totals[i], LANES)
         if query < len(starts):
             for j in range(HELD_SUMS):
@@ -320,15 +321,15 @@ def attention_backward_queries(
     unseen = _unseen_keys(ranges, first, OWN_ROWS)
     first_key = _skip(int(prefix_starts[first]), unseen)
     while first_key < min(first + OWN_ROWS, len(starts)):
-        tile.dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
+        _dots(scores, shared, (q, first, head), (k, first_key, kv_head), size, thread)
         _apply_cap(scores, limit)
-        tile.dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
+        _dots(dscores, shared, (dy, first, head), (v, first_key, kv_head), size, thread)
         for i in range(HELD_ROWS):
             for j in range(HELD_SCORES):
-                query = first + tile.own_row(thread, i)
-                key = first_key + tile.other_row(thread, j)
+                query = first + _own_row(thread, i)
+                key = first_key + _other_row(thread, j)
                 _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
-        tile.mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
+        _mix(sums, shared, dscores, (k, first_key, kv_head), size, column, thread)
         first_key = _skip(first_key + OTHER_ROWS, unseen)
     _write(dq, sums, first, head, size)
 
@@ -372,16 +373,16 @@ def attention_backward_keys(
             break
         if _skip(first, _unseen_keys(ranges, first_query, OTHER_ROWS)) >= first + OWN_ROWS:
             continue
-        tile.dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
+        _dots(scores, shared, (k, first, kv_head), (q, first_query, head), size, thread)
         _apply_cap(scores, limit)
-        tile.dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
+        _dots(dscores, shared, (v, first, kv_head), (dy, first_query, head), size, thread)
         for i in range(HELD_ROWS):
             for j in range(HELD_SCORES):
-                query = first_query + tile.other_row(thread, j)
-                key = first + tile.own_row(thread, i)
+                query = first_query + _other_row(thread, j)
+                key = first + _own_row(thread, i)
                 _softmax_backward(scores, dscores, (i, j), stats, head, query, key, scale, flattening)
-        tile.mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
-        tile.mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
+        _mix(dv_sums, shared, scores, (dy, first_query, head), size, column, thread)
+        _mix(dk_sums, shared, dscores, (q, first_query, head), size, column, thread)
     top = head % group * len(starts)
     _write(dk[top : top + len(starts)], dk_sums, first, kv_head, size)
     _write(dv[top : top + len(starts)], dv_sums, first, kv_head, size)

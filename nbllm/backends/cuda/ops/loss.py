@@ -13,8 +13,7 @@ from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace, wit
 from nbllm.backends.cuda.gemm.choice import multiply
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.product import Product
-from nbllm.backends.cuda.ops.cross_entropy import FOR_FLOAT16, FOR_FLOAT32, band_gradient
-from nbllm.backends.cuda.ops.divergence import DIVERGENCE
+from nbllm.backends.cuda.ops.loss_kernels import DIVERGENCE, FOR_FLOAT16, FOR_FLOAT32, band_gradient
 from nbllm.dtypes import DType
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
