@@ -1,6 +1,7 @@
 """Where a job's time will go, from a few products and a copy on each device, and where it went."""
 
 import functools
+import math
 import statistics
 import timeit
 from collections import defaultdict
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import DType, Shape
-from nbllm.graph import cost, experts, ops, recurrent
+from nbllm.graph import experts, fused, ops, recurrent
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.planning.placement import Placed
@@ -31,6 +32,43 @@ THIN_PRODUCT_COST = 2
 _measured: dict[tuple[object, ...], float] = {}
 
 
+def _operations(node: Node, seen: float, scored: float) -> float:
+    """Those of its products. A token attends to `seen` others, and the share `scored` reaches the head."""
+    match node.op:
+        case ops.Linear() | ops.LinearBackwardInput():
+            return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
+        case fused.Joined():
+            return 2 * node.inputs[0].shape[0] * sum(x.size for x in node.inputs[1 : 1 + node.op.parts])
+        case ops.LinearBackwardWeight():
+            return 2 * node.inputs[0].shape[0] * math.prod(node.outputs[0].shape)
+        case experts.ExpertLinear() | experts.ExpertLinearBackwardInput():
+            return 2 * math.prod(node.inputs[0].shape) * node.outputs[0].shape[1]
+        case experts.ExpertLinearBackwardWeight():
+            return 2 * math.prod(node.inputs[0].shape) * node.inputs[1].shape[1]
+        case ops.OutputLoss() | ops.OutputLossBackward() | ops.OutputLossBackwardInput():
+            products = 3 if isinstance(node.op, ops.OutputLossBackward) else min(2, len(node.outputs) - 1)
+            weights = products * node.inputs[1].size
+            teachers = node.inputs[5].size if node.op.teaching else 0
+            return 2 * scored * node.inputs[0].shape[0] * (weights + teachers)
+        case ops.OutputLossBackwardBand():
+            return 2 * scored * node.inputs[0].shape[0] * 2 * node.inputs[1].size
+        case ops.Attention() | ops.AttentionBackward():
+            products = 2 if isinstance(node.op, ops.Attention) else 5
+            return 2 * products * seen * math.prod(node.inputs[0].shape)
+        case recurrent.DeltaRule() | recurrent.DeltaRuleBackward():
+            products, values = (3, 2) if isinstance(node.op, recurrent.DeltaRule) else (6, 0)
+            tokens, width = node.inputs[values].shape
+            return 2 * products * tokens * width**2 / node.inputs[-2].shape[1]
+    return 0
+
+
+def _traffic(node: Node) -> int:
+    """In bytes."""
+    if isinstance(node.op, ops.GetRows | ops.GetRowsBackward):  # they touch few rows of the table
+        return 2 * min(x.nbytes for x in node.tensors if len(x.shape) == 2)
+    return sum(tensor.nbytes for tensor in node.tensors + node.updated)
+
+
 def _seconds_alone(backend: Backend, node: Node) -> float:
     pins = dict.fromkeys(node.tensors, backend.buffer_type)
     # Memory that was never written is one shared page of zeros, which reads too fast.
@@ -48,7 +86,7 @@ def _product_speed(backend: Backend, shape: Shape, weights: DType, trains: bool)
         x, y = (Tensor("probe", (PROBE_TOKENS, size), role=Role.STATE) for size in (columns, rows))
         weight = Tensor("probe", (rows, columns), weights, Role.STATE)
         product = Node(ops.Linear(), (y,), (x, weight), trains=trains)
-        _measured[key] = cost.operations(product, 0, 0) / _seconds_alone(backend, product)
+        _measured[key] = _operations(product, 0, 0) / _seconds_alone(backend, product)
     return _measured[key]
 
 
@@ -57,13 +95,13 @@ def _copy_speed(backend: Backend) -> float:
     if (key := (str(backend),)) not in _measured:
         source, target = (Tensor("probe", (2**12, 2**12), role=Role.STATE) for _ in range(2))
         copy = Node(ops.Copy(), (target,), (source,))
-        _measured[key] = cost.traffic(copy) / _seconds_alone(backend, copy)
+        _measured[key] = _traffic(copy) / _seconds_alone(backend, copy)
     return _measured[key]
 
 
 def _node_seconds(node: Node, backend: Backend, seen: float, scored: float) -> float:
-    moving = cost.traffic(node) / _copy_speed(backend)
-    if not (operations := cost.operations(node, seen + ATTENTION_PADDING, scored)):
+    moving = _traffic(node) / _copy_speed(backend)
+    if not (operations := _operations(node, seen + ATTENTION_PADDING, scored)):
         return moving
     if isinstance(node.op, ops.AttentionOp | recurrent.DeltaRule | recurrent.DeltaRuleBackward):
         rounds = node.trains and not isinstance(backend, CpuBackend)
@@ -122,8 +160,8 @@ def profile_of(timings: list[Timing] | None, windows: Windows) -> list[OpProfile
             device=device,
             calls=sum(each.calls for each in group),
             seconds=sum(each.seconds for each in group),
-            operations=sum(each.calls * cost.operations(each.node, *shape) for each in group),
-            bytes=sum(each.calls * cost.traffic(each.node) for each in group),
+            operations=sum(each.calls * _operations(each.node, *shape) for each in group),
+            bytes=sum(each.calls * _traffic(each.node) for each in group),
         )
         for (op, device), group in groups.items()
     ]

@@ -1,15 +1,13 @@
 """The order that a captured split must keep, and the turns that the simulator's threads take."""
 
+import threading
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cuda.driver.commands import Copy, dependencies
-import threading
-
-import pytest
-
 from nbllm.backends.cuda.driver.simulator import Meeting, Turns
 
 spans = st.lists(
@@ -39,8 +37,6 @@ def test_a_copy_to_the_host_does_not_hold_up_the_work_that_follows_it():
         SimpleNamespace(reads=[range(at, at + 8)], writes=[range(at + 8, at + 16)]) for at in (0, 8)
     )
     assert dependencies([first, Copy(None, 100, 8, 8), second]) == [[], [0], [0]]
-
-
 
 
 def run_three(work):

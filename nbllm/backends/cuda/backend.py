@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 from nbllm.backends.cuda.compiler import KERNELS
 from nbllm.backends.cuda.driver.card import Card, SketchCard
 from nbllm.backends.cuda.driver.commands import Copy, commands_of
-from nbllm.backends.cuda.driver.memory import CardBuffer, address_of
-from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
+from nbllm.backends.cuda.driver.memory import CardBuffer, Workspace, address_of, takes_workspace
 from nbllm.backends.cuda.ops import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     adafactor,
     attention,
-    convolution,
     decode_attention,
-    delta_rule,
     experts,
     linear,
     lora,
     loss,
     norm,
     optimizer,
+    recurrent,
     rope,
     rows,
 )

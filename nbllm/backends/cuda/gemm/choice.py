@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbllm.backends.cuda.access import bind_copy
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace, with_padding
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace, with_padding
 from nbllm.backends.cuda.gemm import matmul, matvec, mma, wgmma
 from nbllm.backends.cuda.gemm.decoding import Part, as_bf16, decoded
 from nbllm.backends.cuda.gemm.product import Product

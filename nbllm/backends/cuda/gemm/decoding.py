@@ -17,8 +17,7 @@ from nbllm.backends.cuda.access import narrow, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix, int32, int64, uint32
 from nbllm.backends.cuda.compiler import device, kernel
 from nbllm.backends.cuda.driver.card import TENSOR_CORES
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace
 from nbllm.backends.cuda.gemm.k_quants import two_eights_reader
 from nbllm.backends.cuda.gemm.sums import get4, set4
 from nbllm.backends.cuda.toolkit import cuda

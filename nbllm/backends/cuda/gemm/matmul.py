@@ -5,8 +5,7 @@ copy of the result in scratch space, and a second kernel adds them up in a fixed
 """
 
 from nbllm.backends.cuda.compiler import THREADS, kernel
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace
 from nbllm.backends.cuda.gemm.product import FORMS, Form, Product, form_name
 from nbllm.backends.cuda.gemm.tile import PANEL, make_product
 from nbllm.backends.cuda.reductions import ZERO

@@ -20,8 +20,7 @@ from nbllm.backends.cuda.access import (
 )
 from nbllm.backends.cuda.arguments import Int32, Matrix, OutMatrix, int32
 from nbllm.backends.cuda.compiler import THREADS, implements, kernel
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace, takes_workspace
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.matmul import bind_sum
 from nbllm.backends.cuda.ops import attention_kernels as exact

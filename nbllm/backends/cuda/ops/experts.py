@@ -9,8 +9,7 @@ from nbllm.backends.cuda.access import load_value, store_value
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix
 from nbllm.backends.cuda.compiler import THREADS, device, hardware, implements, kernel
 from nbllm.backends.cuda.driver.card import WARP
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace, takes_workspace
 from nbllm.backends.cuda.gemm.choice import multiply
 from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.cuda.reductions import ONE, ZERO, lanes_sum

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from nbllm.backends.cuda.compiler import implements
-from nbllm.backends.cuda.driver.memory import CardArray
-from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
+from nbllm.backends.cuda.driver.memory import CardArray, Workspace, takes_workspace
 from nbllm.backends.cuda.gemm.choice import multiply
 from nbllm.backends.cuda.gemm.decoding import Part, decoded
 from nbllm.backends.cuda.gemm.product import Product

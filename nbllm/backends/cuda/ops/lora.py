@@ -21,8 +21,7 @@ from nbllm.backends.cuda.access import narrow, row_address
 from nbllm.backends.cuda.arguments import Matrix, OutMatrix, float_bits, int32, int64
 from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
 from nbllm.backends.cuda.driver.card import TENSOR_CORES, WARP
-from nbllm.backends.cuda.driver.memory import CardArray, CardBuffer
-from nbllm.backends.cuda.driver.workspace import Workspace, takes_workspace
+from nbllm.backends.cuda.driver.memory import CardArray, CardBuffer, Workspace, takes_workspace
 from nbllm.backends.cuda.gemm.decoding import as_bf16
 from nbllm.backends.cuda.gemm.sums import clear, get4, set4
 from nbllm.backends.cuda.reductions import ZERO

@@ -1,12 +1,4 @@
-"""The gated delta rule, a chunk of n tokens at a time, so that nearly all of its work is products.
-
-Token s writes u[s] = beta · error under its key. A later token t reads the state in two ways, with its query
-and with its key, and so `readers` (2n, D) stacks the queries on the keys. A reader finds
-
-    kept[t] · Sᵀ · reader + the sum over s of fading[t, s] · (reader · k[s]) · u[s],
-
-where S is the state before the chunk. Only u needs a loop over tokens, as each error depends on earlier ones.
-"""
+"""The kernels of a recurrent layer: a short causal convolution, and then the gated delta rule."""
 
 import math
 
@@ -24,6 +16,55 @@ from nbllm.graph import recurrent
 from nbllm.graph.graph import Node
 from nbllm.graph.recurrent import CHUNK
 from nbllm.runtime.backend import Launch
+
+# The short causal convolution. Its weight is transposed into `taps` (K, C), so that lanes are channels.
+
+
+@kernel
+def convolution(y: Out, x: In, weight: In, starts: Ints, taps: Out, direction: int) -> None:
+    transpose_block(taps, weight)
+    for index in prange(len(y)):
+        t = np.int64(index)
+        for j in range(0, y.shape[1], WIDTH):
+            total = splat(0.0)
+            for distance in range(len(taps)):
+                other = t + direction * distance
+                if other < len(y) and starts[max(t, other)] <= min(t, other):
+                    total = total + load(x, other, j) * load(taps, len(taps) - 1 - distance, j)
+            store(y, t, j, total)
+
+
+@kernel
+def convolution_backward_weight(dweight: Out, dy: In, x: In, starts: Ints, taps: Out) -> None:
+    for vector in prange((x.shape[1] + WIDTH - 1) // WIDTH):
+        j = np.int64(vector) * WIDTH
+        for distance in range(len(taps)):
+            total = splat(0.0)
+            for t in range(len(x)):
+                if starts[t] <= t - distance:
+                    total = total + load(dy, t, j) * load(x, t - distance, j)
+            store(taps, len(taps) - 1 - distance, j, total)
+    transpose_block(dweight, taps)
+
+
+@implements(recurrent.Convolution, lambda node, _: [node.inputs[1].shape[::-1]])
+def _convolution(node: Node[recurrent.Convolution], *arrays: Array) -> Launch:
+    return convolution.bind(*arrays, 1 if node.op.reverse else -1)
+
+
+@implements(recurrent.ConvolutionBackwardWeight, lambda node, _: [node.outputs[0].shape[::-1]])
+def _convolution_backward_weight(node: Node, *arrays: Array) -> Launch:
+    return convolution_backward_weight.bind(*arrays)
+
+
+# The gated delta rule, a chunk of n tokens at a time, so that nearly all of its work is products.
+#
+# Token s writes u[s] = beta · error under its key. A later token t reads the state in two ways, with its query
+# and with its key, and so `readers` (2n, D) stacks the queries on the keys. A reader finds
+#
+#     kept[t] · Sᵀ · reader + the sum over s of fading[t, s] · (reader · k[s]) · u[s],
+#
+# where S is the state before the chunk. Only u needs a loop over tokens, as each error depends on earlier ones.
 
 # A worker's matrices. The backward pass has the gradient of the state in STATE.
 STATE, READERS, FADING, SCORES, WRITES, READS, TRANSPOSE = range(FORWARD_MATRICES := 7)

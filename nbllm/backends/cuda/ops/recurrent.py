@@ -1,15 +1,11 @@
-"""The gated delta rule. A state's columns are independent, so a warp keeps one in registers for all tokens.
-
-Given the errors, its rows are independent too. The backward pass goes over the columns for dv, over the rows
-for dq and dk, and then over each chunk for dg, which the state that was kept before the chunk anchors.
-"""
+"""The kernels of a recurrent layer: a short causal convolution, and then the gated delta rule."""
 
 import math
 from typing import Any
 
 from numpy import float32
 
-from nbllm.backends.cuda.compiler import device, implements, kernel
+from nbllm.backends.cuda.compiler import THREADS, device, implements, kernel
 from nbllm.backends.cuda.driver.card import WARP
 from nbllm.backends.cuda.driver.memory import CardArray
 from nbllm.backends.cuda.reductions import ZERO, lanes_sum, warp_dot
@@ -20,6 +16,51 @@ from nbllm.graph import recurrent
 from nbllm.graph.graph import Node
 from nbllm.graph.recurrent import CHUNK, LARGEST_HEAD
 from nbllm.runtime.backend import InTurn, Launch
+
+# The short causal convolution. Each thread takes one channel.
+
+
+@kernel
+def convolution(y: Out, x: In, weight: In, starts: Ints, direction: int) -> None:
+    taps = weight.shape[1]
+    for t in range(cuda.blockIdx.x, len(y), cuda.gridDim.x):
+        for j in range(cuda.threadIdx.x, y.shape[1], THREADS):
+            total = ZERO
+            for distance in range(taps):
+                other = t + direction * distance
+                if other < len(y) and starts[max(t, other)] <= min(t, other):
+                    total += x[other, j] * weight[j, taps - 1 - distance]
+            y[t, j] = total
+
+
+@kernel
+def convolution_backward_weight(dweight: Out, dy: In, x: In, starts: Ints) -> None:
+    """The grid is (runs of channels, taps)."""
+    j = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+    distance = cuda.blockIdx.y
+    total = ZERO
+    if j < len(dweight):
+        for t in range(len(x)):
+            if starts[t] <= t - distance:
+                total += dy[t, j] * x[t - distance, j]
+        dweight[j, dweight.shape[1] - 1 - distance] = total
+
+
+@implements(recurrent.Convolution)
+def _convolution(node: Node[recurrent.Convolution], *arrays: CardArray) -> Launch:
+    return convolution.bind_rows(arrays[0].rows, *arrays, 1 if node.op.reverse else -1)
+
+
+@implements(recurrent.ConvolutionBackwardWeight)
+def _convolution_backward_weight(node: Node, *arrays: CardArray) -> Launch:
+    channels, taps = arrays[0].shape
+    return convolution_backward_weight.bind((-(-channels // THREADS), taps), *arrays)
+
+
+# The gated delta rule. A state's columns are independent, so a warp keeps one in registers for all tokens.
+#
+# Given the errors, its rows are independent too. The backward pass goes over the columns for dv, over the rows
+# for dq and dk, and then over each chunk for dg, which the state that was kept before the chunk anchors.
 
 #: A lane has every 32nd element of a row or column.
 HELD = LARGEST_HEAD // WARP
