@@ -110,7 +110,7 @@ class Command(click.Command):
         return super().parse_args(ctx, words)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from nbllm.custody import protecting  # not at the top, where it would slow --help
+        from nbllm.file_guards import protecting  # not at the top, where it would slow --help
 
         try:
             with notices_on_stderr(), signals_handled_by(stop_now), protecting(*ctx.meta.get("configs", ())):

@@ -28,8 +28,7 @@ def evaluate(model: str, as_json: bool, **flags: Any) -> None:
     flags["lora"] = options.take_adapters(flags)
     with show_progress() as on_progress:
         result = nbllm.evaluate(model, text, nbllm.EvaluateSettings(**flags), on_progress=on_progress)
-    from nbllm.summary.evaluate_result import describe_score, scores_table  # NumPy would slow --help
-    from nbllm.summary.mistakes import describe_mistakes
+    from nbllm.reports.wording import describe_mistakes, describe_score, scores_table
 
     lines = [*describe_mistakes(result.wrong), *describe_score(result)]
     if result.comparisons:

@@ -79,8 +79,7 @@ def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
 
 
 def _summary(result: "nbllm.FinetuneResult") -> list[str]:
-    from nbllm.summary.finetune_result import describe_run
-    from nbllm.summary.mistakes import describe_mistakes
+    from nbllm.reports.wording import describe_mistakes, describe_run
 
     use = ""
     if result.merged:

@@ -84,7 +84,7 @@ def generate(
 
 
 def _reply(
-    model: str, prompt: Any, settings: "nbllm.GenerateSettings", as_json: bool
+    model: "str | nbllm.LoadedModel", prompt: Any, settings: "nbllm.GenerateSettings", as_json: bool
 ) -> "nbllm.GenerateResult":
     streams = not (as_json or settings.compare)
     result = nbllm.generate(model, prompt, settings, on_text=show_text if streams else None)
@@ -110,6 +110,9 @@ def _side_by_side(results: "list[nbllm.GenerateResult]") -> None:
 
 def _chat(model: str, settings: "nbllm.GenerateSettings") -> None:
     """A compared model replies to the same conversation, which goes on with the first model's replies."""
+    reading = {"override_kv": settings.override_kv, "ignore_keys": settings.ignore_keys}
+    loaded = nbllm.load(model, settings.lora, offline=settings.offline, **reading)
+    settings = replace(settings, lora=(), override_kv=(), ignore_keys=())
     say("Type a message and press Enter. An empty line or Ctrl-D ends the chat.")
     turns: list[dict[str, str]] = []
     with tempfile.TemporaryDirectory(prefix="nbllm-") as folder:
@@ -119,7 +122,7 @@ def _chat(model: str, settings: "nbllm.GenerateSettings") -> None:
             if not (message := standard_input().readline().strip()):
                 return
             turns.append({"role": "user", "content": message})
-            result = _reply(model, turns, settings, as_json=False)
+            result = _reply(loaded, turns, settings, as_json=False)
             turns.append({"role": "assistant", "content": result.text})
             if result.ending == "length":
                 say(f"{_ENDINGS['length']}.")

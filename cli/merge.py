@@ -10,7 +10,6 @@ from . import options
 from .command import Command
 from .output import GATE_FAILED, describe_modelfile, describe_written, show_result
 from .progress import show_progress
-from .stopping import stopping_gently
 
 
 @click.command(
@@ -32,8 +31,8 @@ def merge(model: str, output: str, as_json: bool, **flags: Any) -> None:
     text = options.take_text(flags, is_needed=False)
     flags["val_file"] = options.sources(flags["val_file"]) or None
     settings = nbllm.MergeSettings(**flags)
-    with show_progress() as show, stopping_gently(show, bool(settings.steps)) as on_progress:
-        result = nbllm.merge(model, adapters, output, settings, text=text or None, on_progress=on_progress)
+    with show_progress() as show:
+        result = nbllm.merge(model, adapters, output, settings, text=text or None, on_progress=show)
     modelfile = None if result.loses_tuning else flags["modelfile"]
     show_result(result, as_json, [*result.findings, describe_written(result), *describe_modelfile(modelfile)])
     if result.loses_tuning:

@@ -121,7 +121,7 @@ def notices_on_stderr() -> Iterator[None]:
 
 
 def describe_written(model: Any) -> str:
-    from nbllm.summary.written_model import describe_size  # NumPy would slow --help
+    from nbllm.quantizing.writing import describe_size
 
     size = describe_size(model.size_bytes, model.tensor_types)
     return f"Wrote {model.output}: {model.parameters:,} parameters in {size}."

@@ -72,7 +72,7 @@ def _score_text(
 ) -> None:
     with show_progress() as on_progress:
         result = nbllm.perplexity(model, text, settings, on_progress=on_progress)
-    from nbllm.summary import wording  # not at the top, where NumPy would slow --help
+    from nbllm.reports import wording  # not at the top, where NumPy would slow --help
 
     lines = [
         *describe_profile(result.profile),
@@ -99,7 +99,7 @@ def _score_tasks(
     settings = nbllm.ChoiceSettings(kind=kind, tasks=count, **{name: flags[name] for name in used})
     with show_progress() as on_progress:
         result = nbllm.choice_accuracy(model, text, settings, on_progress=on_progress)
-    from nbllm.summary import wording
+    from nbllm.reports import wording
 
     lines = [wording.describe_accuracy(result)]
     if result.comparisons:

@@ -10,13 +10,12 @@ from . import options
 from .command import Command
 from .output import describe_written, show_result
 from .progress import show_progress
-from .stopping import stopping_gently
 
 
 @click.command(
     cls=Command,
     example="nbllm quantize -m model.gguf -f text.txt --type q4_k_m -o small.gguf",
-    most_used="-m -f --type -o --chunks --steps",
+    most_used="-m -f --type -o --chunks",
 )
 @options.model
 @options.text
@@ -28,6 +27,6 @@ def quantize(model: str, output: str, as_json: bool, **flags: Any) -> None:
     text = options.take_text(flags, is_needed=flags["imatrix"] is None)
     flags["val_file"] = options.sources(flags["val_file"]) or None
     settings = nbllm.QuantizeSettings(**flags)
-    with show_progress() as show, stopping_gently(show, bool(settings.steps)) as on_progress:
-        result = nbllm.quantize(model, text or None, output, settings, on_progress=on_progress)
+    with show_progress() as show:
+        result = nbllm.quantize(model, text or None, output, settings, on_progress=show)
     show_result(result, as_json, [*result.findings, describe_written(result)])

@@ -61,21 +61,3 @@ class GentleStop(ExitStack):
         self._show(progress)
         if self.exit_code:
             raise Cancel
-
-
-@contextmanager
-def stopping_gently(
-    show: Callable[[Progress], None], has_steps: bool
-) -> Iterator[Callable[[Progress], None]]:
-    """For a job that saves its steps when it is cancelled, and then raises `Cancel` again."""
-    if not has_steps:
-        yield show
-        return
-    with GentleStop(show) as stop:
-        try:
-            yield stop.on_progress
-        except Cancel as cancel:
-            signalled = Signalled(stop.exit_code - 128)
-            for note in getattr(cancel, "__notes__", ()):
-                signalled.add_note(note)
-            raise signalled from None

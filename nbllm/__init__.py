@@ -23,6 +23,10 @@ from nbllm.settings import (
 )
 
 if TYPE_CHECKING:
+    from nbllm.evaluation.answers import EvaluateResult
+    from nbllm.evaluation.choice_result import ChoiceResult
+    from nbllm.evaluation.perplexity_result import PerplexityResult
+    from nbllm.inference.loaded import LoadedModel
     from nbllm.jobs.choice_accuracy import choice_accuracy
     from nbllm.jobs.convert import convert
     from nbllm.jobs.devices import devices
@@ -31,15 +35,13 @@ if TYPE_CHECKING:
     from nbllm.jobs.generate import GenerateResult, generate
     from nbllm.jobs.generate_replies import generate_replies
     from nbllm.jobs.init import init
+    from nbllm.jobs.load import load
     from nbllm.jobs.merge import merge
     from nbllm.jobs.perplexity import perplexity
     from nbllm.jobs.plan_finetune import FinetunePlan, plan_finetune
     from nbllm.jobs.quantize import quantize
     from nbllm.jobs.tokenize import tokenize
-    from nbllm.summary.choice_result import ChoiceResult
-    from nbllm.summary.evaluate_result import EvaluateResult
-    from nbllm.summary.finetune_result import FinetuneResult
-    from nbllm.summary.perplexity_result import PerplexityResult
+    from nbllm.methods.result import FinetuneResult
 
 __all__ = [
     "Cancel",
@@ -54,6 +56,7 @@ __all__ = [
     "GenerateResult",
     "GenerateSettings",
     "InitSettings",
+    "LoadedModel",
     "MergeSettings",
     "NbllmError",
     "PerplexityResult",
@@ -69,6 +72,7 @@ __all__ = [
     "generate",
     "generate_replies",
     "init",
+    "load",
     "merge",
     "perplexity",
     "plan_finetune",
@@ -83,6 +87,7 @@ _JOBS = {
     "FinetunePlan": "plan_finetune",
     "FinetuneResult": "finetune",
     "GenerateResult": "generate",
+    "LoadedModel": "load",
     "PerplexityResult": "perplexity",
 }
 

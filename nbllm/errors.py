@@ -27,6 +27,10 @@ class NotFiniteError(NbllmError):
     """A loss, a gradient or a logit is NaN or infinite."""
 
 
+class TooLittleMemoryError(NbllmError):
+    """No plan for the work fits in memory."""
+
+
 class RewardError(NbllmError):
     """A user's function has raised, or has given what is no score."""
 

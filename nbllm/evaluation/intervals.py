@@ -1,4 +1,7 @@
-"""95% confidence intervals. Neighbouring tokens are not independent, so windows and samples are the units."""
+"""Changes with their 95% confidence intervals.
+
+Neighbouring tokens are not independent, so windows and samples are the units.
+"""
 
 import math
 import statistics
@@ -9,6 +12,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.inference.scoring import UnitLosses, perplexity_of
 
 Verdict: TypeAlias = Literal["better", "worse", "unclear"]
 Interval: TypeAlias = tuple[float, float]
@@ -19,7 +23,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def student_quantile(freedom: float) -> float:
-    """At 97.5%, by the Cornish–Fisher series. It is within 0.2% from 2.5 degrees of freedom up."""
+    """Gives the 97.5% quantile, by the Cornish–Fisher series: within 0.2% from 2.5 degrees of freedom up."""
     terms = [
         _Z,
         (_Z**3 + _Z) / 4,
@@ -50,7 +54,7 @@ def wilson_interval(hits: float, count: int) -> Interval:
 
 
 def mean_score(scores: Sequence[float]) -> tuple[float, Interval | None]:
-    """With Wilson's interval if each is right or wrong, and otherwise with Student's."""
+    """Gives the mean, with Wilson's interval if each score is right or wrong, and otherwise Student's."""
     if set(scores) <= {0, 1}:
         return statistics.fmean(scores), wilson_interval(int(sum(scores)), len(scores))
     return mean_with_interval(np.array(scores), np.ones(len(scores)))
@@ -67,34 +71,13 @@ def _difference_of_counts(gained: int, lost: int, count: int) -> Interval:
 def paired_difference(
     before: Sequence[float], after: Sequence[float]
 ) -> tuple[float, Interval | None, Verdict]:
-    """Of scores that are better the higher they are."""
+    """Compares two lists of scores, of which higher ones are better."""
     difference, interval = mean_with_interval(np.subtract(after, before), np.ones(len(after)))
     if interval and {*before, *after} <= {0, 1}:
         changes = np.subtract(after, before)
         interval = _difference_of_counts(int((changes > 0).sum()), int((changes < 0).sum()), len(changes))
     low, high = interval or (0, 0)
     return difference, interval, "better" if low > 0 else "worse" if high < 0 else "unclear"
-
-
-def perplexity_of(loss: float) -> float:
-    return math.exp(min(loss, 700))  # past that, a float overflows
-
-
-@dataclass(frozen=True)
-class UnitLosses:
-    """The summed loss and the number of scored tokens in each window or sample."""
-
-    sums: list[float]
-    counts: list[int]
-
-    @classmethod
-    def of(cls, losses: Array, units: Array) -> "UnitLosses":
-        _, owners, counts = np.unique(units, return_inverse=True, return_counts=True)
-        return cls(np.bincount(owners, losses).tolist(), counts.tolist())
-
-    @property
-    def loss(self) -> float:
-        return math.fsum(self.sums) / sum(self.counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,3 +130,30 @@ class DivergenceChange:
         # Rounding can take the divergence of two equal models just below zero.
         figures = max(0.0, before.loss), max(0.0, after.loss)
         return cls(kl_divergence_before=figures[0], kl_divergence=figures[1], difference_interval=interval)
+
+
+def percent_change(ratio: float) -> str:
+    if ratio >= 10:
+        return f"×{ratio:.3g}"
+    return f"{ratio - 1:+.{1 if abs(ratio - 1) >= 0.01 else 2}%}"
+
+
+def describe_change(change: Change) -> str:
+    figures = f"{change.perplexity_before:.5g} before, {change.perplexity:.5g} after"
+    bounds = (
+        "; 95% interval {} to {}".format(*map(percent_change, change.interval)) if change.interval else ""
+    )
+    return f"{figures} ({percent_change(change.perplexity_ratio)}{bounds})"
+
+
+def describe_divergence(change: DivergenceChange) -> str:
+    figures = f"{change.kl_divergence_before:.4g} before, {change.kl_divergence:.4g} after"
+    if change.difference_interval is None:
+        return figures
+    return "{} (95% interval of the change {:+.3g} to {:+.3g})".format(figures, *change.difference_interval)
+
+
+def too_few_units(change: Change) -> str:
+    units = f"{change.units:,} windows or samples" if change.units > 1 else "1 window"
+    tokens = f"{change.tokens:,} token{'s' if change.tokens > 1 else ''}"
+    return f"{tokens} in {units}, and an interval needs {LEAST_UNITS} of like size"

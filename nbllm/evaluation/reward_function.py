@@ -30,8 +30,8 @@ def _loaded(check: str, flag: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _plain(value: Any) -> Any:
-    """Of an array, a tensor or one of their elements."""
+def _to_python(value: Any) -> Any:
+    """Converts NumPy and PyTorch values to lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -68,7 +68,9 @@ class RewardFunction:
             raise RewardError(
                 f"{question.origin}: {self._name} raised {type(error).__name__}: {error}."
             ) from None
-        values = list(map(_plain, _plain(result))) if isinstance(_plain(result), list | tuple) else []
+        values = (
+            list(map(_to_python, _to_python(result))) if isinstance(_to_python(result), list | tuple) else []
+        )
         if len(values) != len(replies) or not all(x is None or _is_score(x) for x in values):
             raise self.refusal(question, result)
         return [None if value is None else float(value) for value in values]

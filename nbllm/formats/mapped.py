@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.dtypes import Array, DType, Shape, byte_size, view_as
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import StoredTensor, piece_rows
@@ -29,8 +29,7 @@ class MappedFile:
         try:
             with path.open("rb") as file:
                 mapped = cls(file)
-                address = np.frombuffer(mapped.bytes, np.uint8).ctypes.data
-                custody.watch_mapping(path, file.fileno(), mapped.bytes, address)
+                file_guards.watch_mapping(path, file.fileno(), mapped.bytes)
                 return mapped
         except ValueError:
             raise NbllmError(f"{path} is empty.") from None

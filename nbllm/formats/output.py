@@ -12,10 +12,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from nbllm import custody
-from nbllm.custody.claims import partial_name
+from nbllm import file_guards
 from nbllm.dtypes import DType
 from nbllm.errors import NbllmError, WriteError
+from nbllm.file_guards import partial_name
 from nbllm.formats.ollama.store import PREFIX, store_folders
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, require_finite
 from nbllm.settings import PathLike
@@ -86,7 +86,7 @@ def check_output(path: Path, others: Sequence[object] = ()) -> None:
             raise NbllmError(f"Cannot write {path}: it is not a regular file.")
         if not target.parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-        for other in (*others, *custody.other_inputs()):
+        for other in (*others, *file_guards.other_inputs()):
             if _is_same_file(other, target):
                 name = other if isinstance(other, str | os.PathLike) else "the input stream's file"
                 raise NbllmError(
@@ -107,7 +107,7 @@ def claim_outputs(
                 if Path(each).resolve() in Path(path).resolve().parents:
                     raise NbllmError(f"A later run would read {path} as data, so keep it outside {each}.")
     for path in filter(None, paths):
-        custody.claim(Path(path))
+        file_guards.claim(Path(path))
 
 
 def unused_name(path: Path, may_reuse: Callable[[Path], bool] = lambda _: False) -> Path:
@@ -141,7 +141,7 @@ def claim_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
         if not path.resolve().parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {path.resolve().parent} does not exist.")
         rehearse_writing(path.resolve())
-    custody.claim(path)
+    file_guards.claim(path)
 
 
 def sync_folder(folder: Path) -> None:
@@ -177,7 +177,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             yield temporary
             _sync_file(temporary)
             keep_permissions(replaced, temporary)
-            custody.require_unchanged()
+            file_guards.require_unchanged()
             temporary.replace(target)
             sync_folder(target.parent)
         finally:
@@ -197,7 +197,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             yield temporary
             for file in temporary.iterdir():
                 _sync_file(file)
-            custody.require_unchanged()
+            file_guards.require_unchanged()
             if target.exists():
                 target.rmdir()
             temporary.rename(target)
@@ -247,10 +247,10 @@ def staging_path(final: Path) -> Path:
     if not final.is_file():
         return final
     staged = unused_sibling(_beside_target(final), "new")
-    custody.claim(staged)  # which also clears what a killed run left half written under that name
+    file_guards.claim(staged)  # which also clears what a killed run left half written under that name
     target = staged.resolve()
     STAGED_FOR[target] = final.resolve()
-    custody.at_exit(lambda: STAGED_FOR.pop(target, None))
+    file_guards.at_exit(lambda: STAGED_FOR.pop(target, None))
     return staged
 
 

@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import gguf
 import msgspec
@@ -16,6 +16,7 @@ from nbllm.errors import NbllmError
 from nbllm.formats.gguf_reader import TruncatedError, read_gguf
 from nbllm.formats.gguf_writer import write_gguf
 from nbllm.formats.mapped import MappedFile
+from nbllm.formats.migrate import checkpoint_of_version_1
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
@@ -23,9 +24,11 @@ CHECKPOINT = "checkpoint"
 PROMPT_CACHE = "prompt_cache"
 TEACHER_CACHE = "teacher_cache"
 ROUNDING_CACHE = "rounding_cache"
-VERSIONS = {CHECKPOINT: 1, PROMPT_CACHE: 1, TEACHER_CACHE: 1, ROUNDING_CACHE: 1}
+VERSIONS = {CHECKPOINT: 2, PROMPT_CACHE: 1, TEACHER_CACHE: 1, ROUNDING_CACHE: 1}
 #: The last tensor: a CRC-32 of the description, and then one of each other tensor.
 _CHECKSUMS = "nbllm.checksums"
+
+Description = TypeVar("Description")
 
 
 def checksum(tensor: StoredTensor) -> int:
@@ -40,7 +43,7 @@ def digest(*values: Any) -> str:
 
 
 def content_digest(file: ModelFile) -> str:
-    """It reads every tensor. A copy under another name is the same model."""
+    """Reads every tensor. A copy under another name is the same model."""
     metadata = {key: each.value for key, each in file.metadata.items() if not key.startswith("general.")}
     return digest(metadata, {name: checksum(tensor) for name, tensor in file.tensors.items()})
 
@@ -48,7 +51,7 @@ def content_digest(file: ModelFile) -> str:
 def write_snapshot(
     path: Path, tensors: Mapping[str, StoredTensor], description: Mapping[str, Any], kind: str = CHECKPOINT
 ) -> None:
-    text = json.dumps(description)
+    text = json.dumps(msgspec.to_builtins(description, enc_hook=lambda number: number.item()))
     writer = gguf.GGUFWriter(None, "nbllm")
     writer.add_type(kind)
     writer.add_uint32(f"nbllm.{kind}.version", VERSIONS[kind])
@@ -69,8 +72,8 @@ def write_snapshot(
     write_gguf(ModelFile(str(path), writer.kv_data[0], content), path)
 
 
-class Snapshot:
-    def __init__(self, path: Path, schema: type, kind: str = CHECKPOINT) -> None:
+class Snapshot(Generic[Description]):
+    def __init__(self, path: Path, schema: type[Description], kind: str = CHECKPOINT) -> None:
         """`schema` is a msgspec type that the description must fit."""
         other_kind = f"this is not an nbllm {kind.replace('_', ' ')}."
         if MappedFile.at(path).bytes[:4] != b"GGUF":  # the reader's advice is for models
@@ -81,7 +84,8 @@ class Snapshot:
             raise NbllmError(f"{path} is truncated or damaged: it is shorter than its header says.") from None
         if file.get("general.type", str, "") != kind:
             raise file.error(other_kind)
-        if file.get(f"nbllm.{kind}.version", int) > VERSIONS[kind]:
+        version = file.get(f"nbllm.{kind}.version", int)
+        if version > VERSIONS[kind]:
             raise file.error("it was written by a later nbllm. Upgrade to use it.")
         stored = file.tensors.get(_CHECKSUMS)
         text = file.get(f"nbllm.{kind}.description", str)
@@ -91,8 +95,10 @@ class Snapshot:
             raise file.error("it is damaged: its description does not match its checksum.")
         self._checksums = dict(zip(file.tensors, sums[1:], strict=False))
         try:
-            self.description: dict[str, Any] = json.loads(text)
-            msgspec.convert(self.description, schema)
+            description = json.loads(text)
+            if kind == CHECKPOINT and version < VERSIONS[kind]:
+                description = checkpoint_of_version_1(description)
+            self.description = msgspec.convert(description, schema)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise file.error(f"its description is damaged: {error}.") from None
 
@@ -101,7 +107,7 @@ class Snapshot:
         return [name for name in self._file.tensors if name != _CHECKSUMS]
 
     def tensor(self, name: str, like: Any = None) -> StoredTensor:
-        """It is checked now. `like` has the shape and type that it must have."""
+        """Checks a tensor and gives it. `like` has the shape and type that it must have."""
         tensor = self._file.tensors.get(name)
         if tensor is None or (like and (tensor.shape, tensor.dtype) != (like.shape, like.dtype)):
             shape = f" of the shape {list(like.shape)}" if like else ""

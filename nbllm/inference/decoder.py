@@ -42,8 +42,13 @@ def is_recurrent(weights: Weights) -> bool:
 class Decoder:
     """One graph reads a long stretch of one prompt. The others take tokens of any sequences, in any mix."""
 
-    def __init__(self, weights: Weights, context: int, rows: int, slots: int = 1) -> None:
-        """A slot takes `context` tokens, and a stretch has `rows`. A recurrent model has one slot."""
+    def __init__(
+        self, weights: Weights, context: int, rows: int, slots: int = 1, shorter: Sequence[int] = ()
+    ) -> None:
+        """A slot takes `context` tokens, and a stretch has `rows`. A recurrent model has one slot.
+
+        Each of the `shorter` sizes, in rising order, gets a graph too, so a short prompt needs less padding.
+        """
         self.weights = weights
         self.rows = rows
         self.context = context
@@ -54,8 +59,11 @@ class Decoder:
         self._passes: dict[str, tuple[Body, Tensor]] = {}
         # Attention reads as far as a short stretch's padding reaches. Padding is written to the last row.
         self.cache = KvCache(slots * context + rows)
+        self._prompt_graphs = {size: f"prompt {size}" for size in shorter}
         if rows > 1:
-            self._add("prompt", Body(weights, rows, context, self.cache))
+            self._prompt_graphs[rows] = "prompt"
+        for size, name in self._prompt_graphs.items():
+            self._add(name, Body(weights, size, context, self.cache))
         most = 1 if slots == 1 else min(16 * slots, slots * context)
         self.sizes = [size for size in PASS_SIZES if size <= most]
         for size in self.sizes:
@@ -63,7 +71,7 @@ class Decoder:
         self._sources, self._places = (
             Tensor(name, (COPIED_ROWS,), DType.I32, Role.INPUT) for name in ("copied_from", "copied_to")
         )
-        #: It can read a prompt for one slot, and copy it to others.
+        #: Whether it can read a prompt for one slot, and copy it to others.
         self.shares_prompts = slots > 1 and rows > 1
         if self.shares_prompts:
             self.graphs[COPY] = graph = Graph()
@@ -87,9 +95,10 @@ class Decoder:
             program.write(state, np.zeros(state.shape, np.float32))
         if len(tokens) == 1:
             return np.asarray(self.decode(program, [Row(tokens[0], past, slot)], [0])[0])
-        positions = past + np.arange(self.rows)
-        firsts = np.full(self.rows, slot * self.context)
-        return np.asarray(self._run(program, "prompt", tokens, positions, firsts, [0])[0])
+        rows = next(size for size in self._prompt_graphs if size >= len(tokens))
+        positions = past + np.arange(rows)
+        firsts = np.full(rows, slot * self.context)
+        return np.asarray(self._run(program, self._prompt_graphs[rows], tokens, positions, firsts, [0])[0])
 
     def copy(self, program: Program, source: int, slot: int, positions: range) -> None:
         """Gives `slot` the keys and values that the slot `source` has at those positions."""
@@ -126,7 +135,7 @@ class Decoder:
         firsts: Array,
         wanted: Sequence[int],
     ) -> Array:
-        """For each of the graph's rows, `firsts` has the row of the cache at which its sequence begins."""
+        """`firsts` has, for each of the graph's rows, the row of the cache at which its sequence begins."""
         body, logits = self._passes[graph]
         places = firsts + positions
         is_token = np.arange(body.rows) < len(tokens)

@@ -14,6 +14,7 @@ import numpy as np
 from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.pack.corpus import SEQUENCE
 from nbllm.datasets.pack.tokens import HeldTokens
+from nbllm.datasets.pack.windows import Windows
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.prompts import prompt_tokens
 from nbllm.settings import ReadingSettings
@@ -56,3 +57,7 @@ class Exchanges(HeldTokens):
         self.sequences["targets"] = [len(reply) for _, reply in pairs]
         self.sequences["start"] = np.cumsum(self.sequences["tokens"]) - self.sequences["tokens"]
         self.sequences["sample"] = self.sequences["fingerprint"] = -1 - np.arange(len(pairs))[::-1]
+
+    def windows(self, bos: int | None, least_context: int = 0) -> Windows:
+        context = max(least_context, int(self.sequences["tokens"].max()))
+        return Windows.packed(self, self.sequences, bos, context, context)

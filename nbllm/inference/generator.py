@@ -12,7 +12,6 @@ from nbllm.inference.sampling import Chooser, Sampler
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
 from nbllm.runtime.program import Program
-from nbllm.settings import MachineSettings
 from nbllm.text.batches import in_groups
 from nbllm.text.tokenizer import shared_start
 
@@ -42,9 +41,10 @@ class Generator:
         self._decoder = decoder
         self.program = program
         self.cache = decoder.cache
+        self.context = decoder.context
         #: The tokens whose keys and values are in the cache.
         self.tokens: list[int] = []
-        #: In the model: for the prompt, and then for each later token.
+        #: The time in the model: for the prompt, and then for each later token.
         self.seconds: list[float] = []
 
     def _read(self, tokens: Sequence[int], past: int, slot: int = 0) -> Array:
@@ -57,6 +57,10 @@ class Generator:
         logits = self._read(tokens, len(self.tokens))
         self.tokens += tokens
         return logits
+
+    def usable_for(self, prompt: Sequence[int]) -> int:
+        """Counts the prompt's tokens that the cache has already. A recurrent state cannot be wound back."""
+        return 0 if self.cache.states else shared_start(self.tokens, prompt[:-1])
 
     def continuation(
         self,
@@ -91,7 +95,7 @@ class Generator:
         end_ids: Collection[int] = (),
         on_ended: Callable[[int, list[int]], object] | None = None,
     ) -> list[list[int]]:
-        """Each ends with one of `end_ids`, at `limit` tokens, or when its slot is full.
+        """Writes a reply to each prompt, up to one of `end_ids`, `limit` tokens or the end of its slot.
 
         A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
         Equal prompts that follow each other are read once. `on_ended` gets each prompt's number and reply.
@@ -179,20 +183,32 @@ def load_generator(
     weights: Weights,
     context: int,
     prompt_tokens: int,
-    settings: MachineSettings,
+    budget: Budget,
     slots: int = 1,
     quietly: bool = False,
+    roomy_context: int | None = None,
 ) -> Generator:
-    """It is planned for prompts of `prompt_tokens`, and for up to `slots` texts of `context` in all."""
-    budget = Budget(settings)
-    limits = [EFFICIENT_ROWS, EFFICIENT_ROWS // 8]
-    if settings.micro_batch_size is not None:
-        limits = [settings.micro_batch_size or prompt_tokens]
-    layouts = [(math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)), 1) for limit in limits]
-    if slots > 1:
-        most = slots_for(weights, context, slots)
-        stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
-        layouts = [(stretch, count) for count in (most, most // 4, most // 16) if count > 1] + layouts
-    plan = budget.choose(Decoder(weights, context, rows, count) for rows, count in layouts)
-    plan = budget.checked(plan, lambda: "Lower -n or -c, or use a smaller quantization.")
+    """Plans for prompts of `prompt_tokens`, and for up to `slots` texts of `context` tokens each.
+
+    A `roomy_context` is taken if it fits in memory, with graphs for prompts of any length.
+    """
+    asked_rows = budget.machine.settings.micro_batch_size
+
+    def decoders() -> Iterator[Decoder]:
+        if roomy_context:
+            *shorter, rows = [size for size in PASS_SIZES[2:] if size <= (asked_rows or size)] or [1]
+            yield Decoder(weights, roomy_context, rows, shorter=shorter)
+        if slots > 1:
+            most = slots_for(weights, context, slots)
+            stretch = LONG_STRETCH if prompt_tokens > LONG_STRETCH else 1
+            for count in (most, most // 4, most // 16):
+                if count > 1:
+                    yield Decoder(weights, context, stretch, count)
+        limits = (
+            [EFFICIENT_ROWS, EFFICIENT_ROWS // 8] if asked_rows is None else [asked_rows or prompt_tokens]
+        )
+        for limit in limits:
+            yield Decoder(weights, context, math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)))
+
+    plan = budget.checked(budget.choose(decoders()), lambda: "Lower -n or -c, or use a smaller quantization.")
     return Generator(plan.work, start(plan, quietly))

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from nbllm import custody
-from nbllm.custody.claims import partial_name
+from nbllm import file_guards
 from nbllm.errors import NbllmError, WriteError
-from nbllm.evaluation.candidates import Candidate
+from nbllm.file_guards import partial_name
 from nbllm.formats.output import check_output, writing
-from nbllm.formats.snapshot import content_digest, digest
+from nbllm.formats.snapshot import digest
 
 log = logging.getLogger(__name__)
 
@@ -62,16 +61,9 @@ class KeptReplies:
         days = [line.day for line in self._lines if line.command == self._command]
         #: Some templates put the date into the prompt, and a run may go on after midnight.
         self.today = days[-1] if days else date.today()
-        self._model_digests: dict[str, str] = {}
         self._can_write = True
         #: In the replies that were taken from an earlier run.
         self.reused_tokens = 0
-
-    def key(self, model: Candidate, *conditions: object) -> str:
-        if model.name not in self._model_digests:
-            contents = digest(content_digest(model.file), model.tuning.adapter_digests())
-            self._model_digests[model.name] = contents
-        return digest(self._model_digests[model.name], *conditions)
 
     def finished(self, key: str) -> dict[int, list[int]]:
         """The replies of earlier runs, by the numbers of their prompts."""
@@ -84,7 +76,7 @@ class KeptReplies:
     def add(self, key: str, number: int, tokens: list[int]) -> None:
         if not self._can_write:
             return
-        custody.require_unchanged()
+        file_guards.require_unchanged()
         line = msgspec.json.encode(_Line(self._command, self.today, key, number, tokens))
         try:
             with writing(self.path), open(self.path, "ab", opener=_open_privately) as file:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -29,14 +28,14 @@ class _Description(msgspec.Struct):
 
 
 @contextmanager
-def _with_way_out() -> Iterator[None]:
+def _with_suggestion() -> Iterator[None]:
     try:
         yield
     except NbllmError as error:
         raise NbllmError(f"{error} Give --prompt-cache another name, or delete that file.") from None
 
 
-def _opened(path: Path) -> Snapshot:
+def _opened(path: Path) -> Snapshot[_Description]:
     if MappedFile.at(path).bytes[:4] == b"nsgg":
         raise NbllmError(f"{path} is a prompt cache of llama.cpp's, whose format nbllm does not read.")
     return Snapshot(path, _Description, PROMPT_CACHE)
@@ -47,15 +46,13 @@ class PromptCache:
         """A file that is there and cannot be used is an error, so that it is never overwritten."""
         self._path = path
         self._identity = identity
-        with _with_way_out():
+        with _with_suggestion():
             self._snapshot = _opened(path) if path.exists() else None
-            saved: dict[str, Any] = (
-                self._snapshot.description if self._snapshot else {"model": identity, "tokens": []}
-            )
-            if saved["model"] != identity:
+            saved = self._snapshot.description if self._snapshot else _Description(identity, [])
+            if saved.model != identity:
                 raise NbllmError(f"{path} belongs to another model, or to other adapters or RoPE factors.")
-        self._tokens: list[int] = saved["tokens"]
-        self._has_states = bool(saved.get("has_states"))
+        self._tokens = saved.tokens
+        self._has_states = saved.has_states
 
     def usable_for(self, prompt: Sequence[int]) -> int:
         """The prompt's last token must go through the model in any case, to give the first logits."""
@@ -65,10 +62,10 @@ class PromptCache:
     def restore(self, program: Program, cache: KvCache, count: int) -> None:
         if self._snapshot and count:
             for state in cache.states.values():
-                with _with_way_out():
+                with _with_suggestion():
                     program.write(state, self._snapshot.load(state.name, state))
             for tensor in cache.tensors.values():
-                with _with_way_out():
+                with _with_suggestion():
                     saved = self._snapshot.load(tensor.name, Tensor("", (len(self._tokens), tensor.shape[1])))
                 program.write(tensor, np.pad(saved[:count], [(0, tensor.shape[0] - count), (0, 0)]))
             log.info("Restored %d tokens of the prompt from %s.", count, self._path)

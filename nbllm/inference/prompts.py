@@ -2,16 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing
-from datetime import date
 from typing import Any
 
 from nbllm.datasets.chat.template import ChatTemplate
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.read.messages import Message, turns_of
 from nbllm.errors import NbllmError
-from nbllm.formats.model_file import ModelFile
-from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,15 +27,12 @@ def turns_for(prompt: str | Sequence[Mapping[str, Any]], system: str | None) -> 
     return [{"role": "system", "content": system}, *turns]
 
 
-def as_chat(
-    turns: list[Message], model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings
-) -> str | None:
-    """The turns as a prompt that awaits a reply. None if there is no template."""
-    with closing(ChatTemplate(model, tokenizer, settings, date.today())) as template:
-        try:
-            return template.render(turns, None, prompt=True) if template.exists else None
-        except RecordError as error:
-            raise NbllmError(f"The prompt cannot be used: {error}.") from None
+def as_chat(turns: list[Message], template: ChatTemplate) -> str | None:
+    """Renders the turns as a prompt that awaits a reply. Gives None if there is no template."""
+    try:
+        return template.render(turns, None, prompt=True) if template.exists else None
+    except RecordError as error:
+        raise NbllmError(f"The prompt cannot be used: {error}.") from None
 
 
 def prompt_tokens(text: str, tokenizer: Tokenizer, parse_special: bool) -> list[int]:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.adapter import Adapter, as_adapter
@@ -16,9 +16,9 @@ from nbllm.formats.output import check_space, claim_new_folder, claim_outputs
 from nbllm.models.hf.exporting import export_model
 from nbllm.models.hf.peft import export_adapter, import_adapter, named_base
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapter, open_model
+from nbllm.quantizing.writing import WrittenModel, describe_written, write_model
 from nbllm.settings import ConvertSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES
-from nbllm.summary.written_model import WrittenModel, describe_written, write_model
 
 
 def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[ModelFile, Adapter | None]:
@@ -38,7 +38,7 @@ def _base_and_adapter(model: PathLike, settings: ConvertSettings) -> tuple[Model
     return checked_model(file), None if settings.lora is None else open_adapter(file, settings.lora)
 
 
-@custody.job()
+@file_guards.job()
 def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None = None) -> WrittenModel:
     """Writes a model or an adapter, from either format, as a GGUF or as a transformers or PEFT folder."""
     settings = settings or ConvertSettings()

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from datetime import date
 from pathlib import Path
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.chat.questions import Question, read_questions
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
@@ -14,25 +14,24 @@ from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
 from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
-from nbllm.evaluation.candidates import Candidate, open_candidates
+from nbllm.evaluation.answers import EvaluateResult, ask, result_of, write_answers
 from nbllm.evaluation.checks import scoring_for, token_limit
 from nbllm.formats.output import claim_outputs, side_output
-from nbllm.inference.answering import ask
 from nbllm.inference.kept_replies import KeptReplies
+from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.opening import Model, open_models
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
-from nbllm.settings import DataSource, EvaluateSettings, PathLike
-from nbllm.summary.evaluate_result import Answered, EvaluateResult, result_of, write_answers
-from nbllm.summary.reports.answers import write_answers_report
-from nbllm.summary.reports.command_line import command_line
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.reports.answers import write_answers_report
+from nbllm.reports.command_line import command_line
+from nbllm.settings import DataSource, EvaluateSettings
 
 log = logging.getLogger(__name__)
 
 
-@custody.job()
+@file_guards.job()
 def evaluate(
-    model: PathLike,
+    model: Model,
     text: DataSource,
     settings: EvaluateSettings | None = None,
     *,
@@ -45,24 +44,23 @@ def evaluate(
     inputs = [model, *settings.compare, *sources, settings.chat_template, settings.check_file]
     claim_outputs(outputs, inputs, sources)
     with opened(text, settings, ("valid",)) as files:
-        candidates = open_candidates(model, settings, pairs_tokens=False)
-        paths = [x.path for x in files] + [x for each in candidates for x in each.paths]
+        models = open_models(model, settings, pairs_tokens=False)
+        paths = [x.path for x in files] + [x for each in models for x in each.paths]
         claim_outputs(outputs, paths)
-        names = [candidates[0].name, name_of(files)]
+        names = [models[0].name, name_of(files)]
         kept = None if settings.answers is None else KeptReplies(Path(settings.answers), names, paths)
         today = kept.today if kept else date.today()
-        read = [_questions_for(each, files, settings, today, each is candidates[0]) for each in candidates]
-    asked = _in_common([questions for questions, _ in read])
+        read = [_questions_for(each, files, settings, today, each is models[0]) for each in models]
+    asked = _in_common(read)
     scorings = [scoring_for(settings.check, questions) for questions in asked]
 
     answered = []
-    for candidate, questions, (_, tokenizer), scoring in zip(candidates, asked, read, scorings, strict=True):
-        note_widened_types(candidate.file)
-        log.info("Asking %s for %s replies.", candidate.name, f"{len(questions):,}")
+    for each, questions, scoring in zip(models, asked, scorings, strict=True):
+        note_widened_types(each.file)
+        log.info("Asking %s for %s replies.", each.name, f"{len(questions):,}")
         limit = token_limit(settings.check, questions, settings.max_tokens)
         with kept.reassuring() if kept else nullcontext():
-            answers = ask(candidate, questions, tokenizer, scoring, limit, settings, on_progress, kept)
-        answered.append(Answered(candidate.name, *answers))
+            answered.append(ask(each, questions, scoring, limit, on_progress, kept))
 
     result = result_of(answered, settings)
     if kept:
@@ -77,17 +75,18 @@ def evaluate(
 
 
 def _questions_for(
-    candidate: Candidate, files: Sequence[DataFile], settings: EvaluateSettings, today: date, reports: bool
-) -> tuple[list[Question], Tokenizer]:
+    model: LoadedModel, files: Sequence[DataFile], settings: EvaluateSettings, today: date, reports: bool
+) -> list[Question]:
     """Each model is asked through its own template and vocabulary."""
-    served = candidate.served
+    served = model.served
     tally = Tally()
     reader = SampleReader(served, settings, sample_limit(served, settings), today)
     questions = read_questions(reader, files, tally)
     if reports or not questions:
         tally.report(name_of(files), bool(questions), settings)
     require_fields_applied([tally], settings)
-    return questions, reader.tokenizer
+    model.tokenizer = reader.tokenizer  # which saves building it again
+    return questions
 
 
 def _in_common(asked: list[list[Question]]) -> list[list[Question]]:

@@ -4,50 +4,43 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
-from nbllm import cluster, custody
-from nbllm.datasets.chat.samples import begins_with_pair
+from nbllm import cluster, file_guards
 from nbllm.datasets.chat.template import given_format
 from nbllm.datasets.read.sources import listed
 from nbllm.errors import Cancel, NbllmError, SettingError, WriteError
-from nbllm.evaluation.teacher import Teacher, open_teacher
+from nbllm.evaluation.samples import SamplePrompt, sample_prompts, write_samples
 from nbllm.formats.output import claim_outputs, refuse_ollamas_folder, side_output
-from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.methods.result import FinetuneResult, result_of
 from nbllm.models.loading import open_model
+from nbllm.models.selection import announce
 from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
+from nbllm.quantizing.merging import MergedModel
+from nbllm.reports.command_line import command_line
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
-from nbllm.summary.before_and_after import BeforeAndAfter
-from nbllm.summary.finetune_result import FinetuneResult, result_of
-from nbllm.summary.forgetting import check_forgetting
-from nbllm.summary.merged_model import MergedModel
-from nbllm.summary.one_file import check_one_file_fits, one_file_bytes, write_one_file
-from nbllm.summary.reports.command_line import command_line
-from nbllm.summary.rewards import HeldOutRewards
-from nbllm.summary.right_answers import check_replies
-from nbllm.summary.samples import SamplePrompt, sample_prompts, samples
-from nbllm.summary.verdict import Judgement, held_out_feedback, judge
-from nbllm.training.checkpoints.identity import require_same_run
-from nbllm.training.checkpoints.rereading import as_when_saved, with_earlier_defaults, with_stored_rates
+from nbllm.training.checkpoints.identity import require_same_run, with_data_as_read_now
 from nbllm.training.history import History
-from nbllm.training.inputs import Inputs, open_files, read_inputs
+from nbllm.training.judging import Judgement, Models, judge
 from nbllm.training.logs import check_tensorboard
-from nbllm.training.optimizers.base import Optimizer, optimizer_class
-from nbllm.training.optimizers.schedule import Schedule
+from nbllm.training.loop import train
+from nbllm.training.material import open_files, read_material, with_end_ids
+from nbllm.training.one_file import check_one_file_fits, one_file_bytes, write_one_file
+from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.outputs import Outputs, choose_outputs, publish, with_chat_format
 from nbllm.training.plan import plan_training
-from nbllm.training.prompting import chat_format_for
-from nbllm.training.run import let_go, train
-from nbllm.training.selection import announce, choose_weights, uses_lora
+from nbllm.training.resolving import as_it_began, resolve, with_method
+from nbllm.training.run import Conventions
+from nbllm.training.setup import Training, weights_for
 from nbllm.training.step import Step
 
 log = logging.getLogger(__name__)
 
 
-@custody.job()
+@file_guards.job()
 def finetune(
     model: PathLike,
     text: DataSource,
@@ -62,20 +55,26 @@ def finetune(
     """
     with cluster.together("finetune", settings := settings or FinetuneSettings()) as ranks:
         started = time.monotonic()
-        inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
-        plan = plan_training(inputs, optimizer, settings)
-        ranks.on_first(lambda: check_one_file_fits(one_file_bytes(inputs, outputs, plan), inputs.settings))
-        prompts = [] if settings.report is None else sample_prompts(inputs)  # a bad one should fail now
+        training, outputs = open_run(model, text, output, settings, on_progress)
+        plan = plan_training(training)
+        ranks.on_first(
+            lambda: check_one_file_fits(one_file_bytes(training, outputs, plan), training.settings)
+        )
+        prompts = [] if settings.report is None else _sample_prompts(training)  # a bad one should fail now
 
-        history = History(inputs.settings, inputs.resumed)
-        status = train(inputs, outputs, plan, history, started, on_progress)
-        command = command_line("finetune", model, inputs.sources, settings, output) if settings.report else ""
+        history = History(training.settings, training.method.judged_figure, training.saved)
+        status = train(training, outputs, plan, history, started, on_progress)
+        command = (
+            command_line("finetune", model, training.sources, settings, output) if settings.report else ""
+        )
         try:
             return ranks.on_first(
-                lambda: _summarize(inputs, outputs, plan, history, status, prompts, command, on_progress)
+                lambda: _summarize(training, outputs, plan, history, status, prompts, command, on_progress)
             )
         finally:
-            let_go(inputs, outputs, status)
+            if status != "cancelled":
+                training.method.finish(outputs.checkpoints)
+            outputs.checkpoints.release()
 
 
 def open_run(
@@ -84,7 +83,7 @@ def open_run(
     output: PathLike | None,
     given: FinetuneSettings,
     on_progress: OnProgress | None,
-) -> tuple[Inputs, Outputs, Optimizer]:
+) -> tuple[Training, Outputs]:
     """The cheapest checks come first, so that a slip in a path is found before a download."""
     ranks = cluster.current()
     if ranks.size > 1 and optimizer_class(given).sharding == "none":
@@ -103,40 +102,58 @@ def open_run(
 
     with ExitStack() as stack:
         files = open_files(text, given, stack)
+        given = with_method(given, files[0][0])
         file = open_model(model, given)
-        if given.record_kind == "plain" and begins_with_pair(files[0][0], given):
-            given = replace(given, objective="dpo")
-        settings = given.with_defaults(uses_lora(file, given), Hyperparameters(file).width)
         paths = [*named, *file.paths, *(each.path for group in files for each in group)]
-        teacher = None
-        if settings.teacher is not None:
-            teaching = settings.distill_temp, settings.distill_weight
-            teacher = Teacher(open_teacher(settings.teacher, file, settings), *teaching)
-            paths += teacher.model.paths
-        weights = choose_weights(file, settings)
-        outputs = choose_outputs(file, output, settings, paths)
-        resumed = ranks.on_first(lambda: outputs.checkpoints.open(settings.resume))
-        weights = as_when_saved(weights, resumed)
-        settings = with_earlier_defaults(settings, resumed)
-        settings = with_stored_rates(settings, given, resumed)
+        outputs = choose_outputs(file, output, given, paths)
+        saved = ranks.on_first(lambda: outputs.checkpoints.open(given.resume))
+        conventions = saved.run.conventions if saved else Conventions(ranks.agreed(date.today()))
+        settings = as_it_began(given, file, saved)
+        weights = weights_for(file, settings, conventions)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
-        chat = chat_format_for(weights, chat, files[0], settings, resumed)
-        inputs = read_inputs(weights, text, files, chat, settings, resumed, on_progress, teacher)
-        inputs = replace(inputs, model_source=os.fspath(model))
-        outputs = with_chat_format(outputs, inputs, paths)
+        material = read_material(weights, files, chat, settings, conventions, on_progress)
+        run = resolve(settings, material, conventions, saved)
+        method = run.settings.method(material, run, saved)
+        if saved and saved.data_may_differ:
+            saved = with_data_as_read_now(saved, method.data, material.corpora)
+        has_replies = material.corpora.training.tally.has_replies
+        training = Training(
+            material.base,
+            method,
+            with_end_ids(material),
+            has_replies,
+            saved,
+            given,
+            os.fspath(model),
+            listed(text),
+        )
+        if method.paths:
+            ranks.on_first(
+                lambda: claim_outputs(
+                    [outputs.result, outputs.merged, given.log, given.report, given.modelfile], method.paths
+                )
+            )
+        outputs = with_chat_format(outputs, training, paths + method.paths)
 
-    ranks.require_same(lambda: inputs.identity["contents"] | inputs.identity["settings"])
-    if resumed:
-        require_same_run(inputs.resumed, inputs.identity, inputs.data.steps, outputs.checkpoints.folder)
-    elif settings.resume:
+    ranks.require_same(lambda: {**training.identity.contents, **training.identity.settings})
+    if saved:
+        require_same_run(
+            saved, training.identity, run.settings, method.data.steps, outputs.checkpoints.folder
+        )
+    elif given.resume:
         log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
-    schedule = Schedule(settings, inputs.data.steps_per_epoch)
-    return inputs, outputs, optimizer_class(settings)(weights.trained, settings, schedule)
+    return training, outputs
+
+
+def _sample_prompts(training: Training) -> list[SamplePrompt]:
+    windows = training.data.held_out or training.data.training
+    served = training.chat.applied_to(training.model)
+    return sample_prompts(training.method.examples, windows, served, training.tokenizer, training.settings)
 
 
 def _summarize(
-    inputs: Inputs,
+    training: Training,
     outputs: Outputs,
     plan: Plan[Step],
     history: History,
@@ -147,55 +164,48 @@ def _summarize(
 ) -> FinetuneResult:
     """Whatever goes wrong now, the user must learn that the training is not lost."""
     if status == "cancelled":
-        return result_of(inputs, outputs, plan, history, status, Judgement(), None)
+        return result_of(training, outputs, plan, history, status, Judgement(), None)
     one_file = None
     try:
-        models = BeforeAndAfter(inputs, history, outputs.staged(outputs.result), plan.work.body.rows)
-        feedback = held_out_feedback(inputs, models, history, on_progress)
-        one_file = write_one_file(inputs, outputs, models, feedback, on_progress)
-        if one_file and not (inputs.settings.asks_for_checkpoints or inputs.is_cut_short):
+        models = Models(training, outputs, history, plan.work.body.rows, on_progress)
+        one_file = write_one_file(training, outputs, models, on_progress)
+        if one_file and not (training.settings.asks_for_checkpoints or training.is_cut_short):
             with suppress(WriteError):  # one that stays only takes space
                 outputs.checkpoints.discard()
-        if outputs.merged:
-            models = models.with_merged(outputs.staged(outputs.merged))
-            if feedback:
-                feedback.judge_instead(models)
-        checked = check_replies(inputs, models, on_progress)
-        forgetting = check_forgetting(inputs, models, history, on_progress)
-        answers = checked.answers if checked else None
-        rate = plan.work.optimizer.schedule.peak
-        judgement = judge(inputs, models, history, feedback, answers, forgetting, rate, on_progress)
-        report = inputs.settings.report
-        written = samples(inputs, models, prompts) if report else []
-        groups = feedback.sampled_groups() if report and isinstance(feedback, HeldOutRewards) else []
+        judgement = judge(training, models, history, plan.work.optimizer.schedule.peak, on_progress)
+        if report := training.settings.report:
+            log.info("Writing samples for %s.", report)
+            samples = write_samples([models.before, models.after], prompts)
+            rollouts = training.method.rollouts(models.before, models.after, history.steps)
     except Cancel:
         judgement = Judgement(findings=(_stopped(outputs, one_file),))
         return result_of(
-            inputs, publish(outputs, inputs.model, {}), plan, history, status, judgement, one_file
+            training, publish(outputs, training.model, {}), plan, history, status, judgement, one_file
         )
     except BaseException as error:
         with suppress(NbllmError):
-            publish(outputs, inputs.model, {})
+            publish(outputs, training.model, {})
         if isinstance(error, NbllmError):
             raise error.followed_by(_what_is_kept(outputs, one_file)) from None
         error.add_note(_what_is_kept(outputs, one_file))
         raise
-    del models, feedback  # Windows renames no file that is still mapped
-    placed = publish(outputs, inputs.model, _are_good(outputs, judgement, one_file))
+    placed = publish(outputs, training.model, _are_good(outputs, judgement, one_file))
     if one_file:
         one_file = one_file.moved_to(placed.merged or placed.result)
-    result = result_of(inputs, placed, plan, history, status, judgement, one_file)
+    result = result_of(training, placed, plan, history, status, judgement, one_file)
     if report:
-        from nbllm.summary.reports.run import write_run_report  # Matplotlib takes a second to import
+        from nbllm.reports.run import write_run_report  # Matplotlib takes a second to import
 
         with side_output():
-            write_run_report(Path(report), inputs, plan, history, result, written, groups, checked, command)
+            write_run_report(
+                Path(report), training, plan, history, result, samples, rollouts, judgement.replies, command
+            )
     return result
 
 
 def _are_good(outputs: Outputs, judgement: Judgement, one_file: MergedModel | None) -> dict[Path, bool]:
     """An adapter is not to blame for what its merged file loses."""
-    is_no_worse = judgement.verdict != "worse"
+    is_no_worse = judgement.conclusion.verdict != "worse"
     loses_tuning = one_file is not None and one_file.loses_tuning
     if outputs.merged:
         return {outputs.result: is_no_worse or loses_tuning, outputs.merged: is_no_worse and not loses_tuning}

@@ -1,31 +1,31 @@
 """Lets a model continue a prompt."""
 
+import functools
 import io
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
-from nbllm import custody, host
+from nbllm import file_guards, host
 from nbllm.datasets.pack.preparation import model_length, note_long_context
 from nbllm.datasets.read.sources import opened
 from nbllm.errors import Cancel, NbllmError
-from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
 from nbllm.formats.snapshot import content_digest, digest
-from nbllm.inference.answering import write_replies
-from nbllm.inference.generator import load_generator
+from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.opening import Model, open_models
 from nbllm.inference.prompt_cache import PromptCache
 from nbllm.inference.prompts import as_chat, prompt_tokens, turns_for
 from nbllm.inference.sampling import samplers_for
 from nbllm.inference.streaming import TextStream
 from nbllm.models.body import Body
-from nbllm.models.weights import Weights, note_widened_types
-from nbllm.settings import GenerateSettings, PathLike, TextSettings, TextSource
+from nbllm.models.weights import note_widened_types
+from nbllm.settings import GenerateSettings, TextSettings, TextSource
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.text.pieces import is_far_too_long
 from nbllm.text.reading import expand_escapes
@@ -45,7 +45,7 @@ class GenerateResult:
     #: The model's end token came, or a stop string; `max_tokens` were written; or the context was full.
     ending: Ending
     prompt_tokens: int
-    #: Those of the prompt's tokens that came from the prompt cache.
+    #: The prompt's tokens that came from the prompt cache, or from a loaded model's last call.
     cached_tokens: int
     prompt_tokens_per_s: float
     #: After the first token, which comes with the prompt. 0 if there was no second.
@@ -76,15 +76,15 @@ def _room(model: ModelFile, prompt: int, settings: GenerateSettings) -> int:
     return min(room, LONGEST_DEFAULT_CONTEXT) if settings.context is None else room
 
 
-def _identity(weights: Weights, context: int) -> str:
-    """Of all that the keys and values depend on. With LongRoPE, the context changes some constants."""
-    constants = list(Body(weights, 1, context).blocks.constants)
-    return digest(content_digest(weights.model), weights.tuning.adapter_digests(), constants)
+def _identity(model: LoadedModel, context: int) -> str:
+    """Digests all that the keys and values depend on. With LongRoPE, the context changes some constants."""
+    constants = list(Body(model.new_weights(), 1, context).blocks.constants)
+    return digest(content_digest(model.file), model.tuning.adapter_digests(), constants)
 
 
 @overload
 def generate(
-    model: PathLike,
+    model: Model,
     prompt: Prompt,
     settings: GenerateSettings | None = None,
     *,
@@ -94,13 +94,13 @@ def generate(
 
 @overload
 def generate(
-    model: PathLike, prompt: list[str] | list[Messages], settings: GenerateSettings | None = None
+    model: Model, prompt: list[str] | list[Messages], settings: GenerateSettings | None = None
 ) -> list[GenerateResult]: ...
 
 
-@custody.job()
+@file_guards.job()
 def generate(
-    model: PathLike, prompt: Any, settings: GenerateSettings | None = None, *, on_text: OnText | None = None
+    model: Model, prompt: Any, settings: GenerateSettings | None = None, *, on_text: OnText | None = None
 ) -> GenerateResult | list[GenerateResult]:
     """Continues `prompt`, which is the text itself, a `pathlib.Path` or a stream; or replies to messages.
 
@@ -112,11 +112,12 @@ def generate(
     if is_many and (settings.prompt_cache or on_text):
         raise NbllmError("A prompt cache and on_text are for one prompt, and not for a list of them.")
     if settings.prompt_cache:
-        check_output(Path(settings.prompt_cache), [model, None if isinstance(prompt, str) else prompt])
+        paths = model.paths if isinstance(model, LoadedModel) else [model]
+        check_output(Path(settings.prompt_cache), [*paths, None if isinstance(prompt, str) else prompt])
     asked = [
         x if isinstance(x, list | tuple) else _read(x, settings) for x in (prompt if is_many else [prompt])
     ]
-    given, *others = open_candidates(model, settings, pairs_tokens=False)
+    given, *others = open_models(model, settings, pairs_tokens=False)
     results = (
         _continue_all(given, asked, settings) if is_many else [_continue(given, asked[0], settings, on_text)]
     )
@@ -129,25 +130,27 @@ def generate(
 
 
 def _tokens(
-    asked: str | Messages, model: Candidate, tokenizer: Tokenizer, settings: GenerateSettings
-) -> list[int]:
-    if isinstance(asked, str) and not settings.is_chat:
-        text = asked
-        parse_special = settings.parse_special
-    elif (
-        chat := as_chat(turns_for(asked, settings.system_prompt), model.served, tokenizer, settings)
-    ) is None:
-        raise model.file.error("it has no chat template. Leave out --chat, or give --chat-template.")
-    else:
-        text = chat
-        parse_special = True
-    if is_far_too_long(
-        tokenizer, text, context := settings.context or model_length(model.file), parse_special
-    ):
-        raise NbllmError(
-            f"The prompt has {len(text):,} characters, and the context is {context:,} tokens. Shorten it."
-        )
-    return prompt_tokens(text, tokenizer, parse_special)
+    asked: Sequence[str | Messages], model: LoadedModel, settings: GenerateSettings
+) -> list[list[int]]:
+    context = settings.context or model_length(model.file)
+
+    def encoded(text: str | None, parse_special: bool) -> list[int]:
+        if text is None:
+            raise model.file.error("it has no chat template. Leave out --chat, or give --chat-template.")
+        if is_far_too_long(model.tokenizer, text, context, parse_special):
+            raise NbllmError(
+                f"The prompt has {len(text):,} characters, and the context is {context:,} tokens. Shorten it."
+            )
+        return prompt_tokens(text, model.tokenizer, parse_special)
+
+    with ExitStack() as stack:
+        template = functools.cache(lambda: stack.enter_context(model.chat_template(settings)))
+        return [
+            encoded(each, settings.parse_special)
+            if isinstance(each, str) and not settings.is_chat
+            else encoded(as_chat(turns_for(each, settings.system_prompt), template()), parse_special=True)
+            for each in asked
+        ]
 
 
 def _taken(
@@ -156,7 +159,7 @@ def _taken(
     settings: GenerateSettings,
     on_text: OnText | None = None,
 ) -> dict[str, Any]:
-    """Up to an end marker or a stop string: the result's text, tokens and ending."""
+    """Takes tokens up to an end marker or a stop string. Gives the result's text, tokens and ending."""
     tokens = list[int]()
     stream = TextStream(settings.stop, on_text)
     ending: Ending = "cancelled"
@@ -173,15 +176,15 @@ def _taken(
 
 
 def _continue_all(
-    model: Candidate, asked: Sequence[str | Messages], settings: GenerateSettings
+    model: LoadedModel, asked: Sequence[str | Messages], settings: GenerateSettings
 ) -> list[GenerateResult]:
     """Prompts are read while others are answered, so both speeds are those of the whole batch."""
-    tokenizer = Tokenizer(model.file)
+    tokenizer = model.tokenizer
     started = time.perf_counter()
-    prompts = [_tokens(each, model, tokenizer, settings) for each in asked]
+    prompts = _tokens(asked, model, settings)
     rooms = [_room(model.file, len(prompt), settings) for prompt in prompts]
     samplers = samplers_for(settings, len(prompts), tokenizer)
-    written = write_replies(model, prompts, max(rooms, default=1), tokenizer, settings, samplers)
+    written = model.write_replies(prompts, max(rooms, default=1), samplers)
     seconds = time.perf_counter() - started
     reading, writing = (sum(map(len, each)) / seconds for each in (prompts, written))
     return [
@@ -199,35 +202,36 @@ def _continue_all(
 
 
 def _continue(
-    model: Candidate, asked: str | Messages, settings: GenerateSettings, on_text: OnText | None
+    model: LoadedModel, asked: str | Messages, settings: GenerateSettings, on_text: OnText | None
 ) -> GenerateResult:
     file = model.file
-    weights = Weights(model.file, model.tuning)
-    tokenizer = Tokenizer(model.file)
-    given = _tokens(asked, model, tokenizer, settings)
+    tokenizer = model.tokenizer
+    (given,) = _tokens([asked], model, settings)
     room = _room(file, len(given), settings)
     note_long_context(file, context := len(given) + room - 1)
     note_widened_types(file)
 
     cache_path = settings.prompt_cache
-    cache = PromptCache(Path(cache_path), _identity(weights, context)) if cache_path else None
+    cache = PromptCache(Path(cache_path), _identity(model, context)) if cache_path else None
     cached = cache.usable_for(given) if cache else 0
-    generator = load_generator(weights, context, len(given) - cached, settings)
-    if cache:
-        cache.restore(generator.program, generator.cache, cached)
+    with model.generator(context, len(given) - cached) as generator:
 
-    def save() -> None:
+        def save() -> None:
+            if cache:
+                cache.save(generator.program, generator.cache, generator.tokens)
+
         if cache:
-            cache.save(generator.program, generator.cache, generator.tokens)
-
-    # A recurrent state cannot be wound back, so it is saved where the same prompt would need it.
-    saves_early = bool(cache and generator.cache.states)
-    (sampler,) = samplers_for(settings, 1, tokenizer)
-    continuation = generator.continuation(given, sampler, cached, save if saves_early else None)
-    taken = _taken(itertools.islice(continuation, room), tokenizer, settings, on_text)
-    if not saves_early:
-        save()
-    first, *later = generator.seconds
+            cache.restore(generator.program, generator.cache, cached)
+        else:
+            cached = generator.usable_for(given)
+        # A recurrent state cannot be wound back, so it is saved where the same prompt would need it.
+        saves_early = bool(cache and generator.cache.states)
+        (sampler,) = samplers_for(settings, 1, tokenizer)
+        continuation = generator.continuation(given, sampler, cached, save if saves_early else None)
+        taken = _taken(itertools.islice(continuation, room), tokenizer, settings, on_text)
+        if not saves_early:
+            save()
+        first, *later = generator.seconds
     return GenerateResult(
         **taken,
         prompt_tokens=len(given),

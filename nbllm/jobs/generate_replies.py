@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.chat.questions import Question, read_questions
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
@@ -16,10 +16,10 @@ from nbllm.datasets.pack.preparation import model_length, require_fields_applied
 from nbllm.datasets.read.files import name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import SettingError
-from nbllm.evaluation.candidates import Candidate, open_candidates
 from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions, unused_sibling
-from nbllm.inference.answering import write_replies
 from nbllm.inference.kept_replies import KeptReplies
+from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.opening import Model, open_models
 from nbllm.inference.sampling import samplers_for
 from nbllm.inference.streaming import TextStream
 from nbllm.progress import OnProgress
@@ -80,9 +80,8 @@ def _reply(
 
 
 def _write_to_the_end(
-    model: Candidate,
+    model: LoadedModel,
     questions: Sequence[Question],
-    tokenizer: Tokenizer,
     settings: GenerateSettings,
     kept: KeptReplies,
     on_progress: OnProgress | None,
@@ -92,6 +91,7 @@ def _write_to_the_end(
     Room for the longest possible reply would leave few sequences in a batch. So all begin with little room,
     and those that have not ended go on in further rounds, each with more.
     """
+    tokenizer = model.tokenizer
     context = settings.context or model_length(model.file)
     limit = settings.max_tokens
     if limit == -1:
@@ -108,9 +108,7 @@ def _write_to_the_end(
         prompts = [questions[number].prompt + written[number] for number in waiting]
         # Each round has random streams of its own, so a kept reply needs no sampler's state.
         samplers = samplers_for(settings, streams + len(prompts), tokenizer)[streams:]
-        found = write_replies(
-            model, prompts, more, tokenizer, settings, samplers, on_progress, length > 0, kept, sampling
-        )
+        found = model.write_replies(prompts, more, samplers, on_progress, length > 0, kept, sampling)
         for number, tokens in zip(waiting, found, strict=True):
             written[number] = (written[number] + tokens)[: rooms[number]]
             tokens_written += len(tokens)
@@ -147,9 +145,9 @@ def _set_aside(records: Sequence[dict[str, Any]], output: Path) -> str:
     return str(path)
 
 
-@custody.job()
+@file_guards.job()
 def generate_replies(
-    model: PathLike,
+    model: Model,
     prompts: DataSource,
     output: PathLike,
     settings: GenerateSettings | None = None,
@@ -166,7 +164,7 @@ def generate_replies(
     reading = _PromptSettings(**{name: getattr(settings, name) for name in shared})
     claim_outputs([output], [model, *sources, settings.chat_template], sources)
     with opened(prompts, reading) as files:
-        (given,) = open_candidates(model, settings)
+        (given,) = open_models(model, settings)
         paths = [*given.paths, *(file.path for file in files)]
         claim_outputs([output], paths)
         kept = KeptReplies(Path(output), [given.name, name_of(files)], paths)
@@ -174,6 +172,7 @@ def generate_replies(
         tally = Tally()
         reader = SampleReader(served, reading, settings.context or model_length(served), kept.today)
         questions = read_questions(reader, files, tally)
+        given.tokenizer = reader.tokenizer  # which saves building it again
     tally.report(name_of(files), bool(questions), reader.settings)
     require_fields_applied([tally], reading)
     if replaced := sum(question.expected is not None for question in questions):
@@ -181,9 +180,7 @@ def generate_replies(
 
     started = time.perf_counter()
     with kept.reassuring():
-        written, tokens_written = _write_to_the_end(
-            given, questions, reader.tokenizer, settings, kept, on_progress
-        )
+        written, tokens_written = _write_to_the_end(given, questions, settings, kept, on_progress)
         speed = (tokens_written - kept.reused_tokens) / (time.perf_counter() - started)
         records = []
         unfinished = []

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.formats.file_types import as_file_type
 from nbllm.formats.output import claim_outputs
 from nbllm.models.loading import checked_model
 from nbllm.models.random_model import random_model
+from nbllm.quantizing.writing import WrittenModel, write_model
 from nbllm.settings import InitSettings, PathLike, TextSettings
-from nbllm.summary.written_model import WrittenModel, write_model
 
 
-@custody.job()
+@file_guards.job()
 def init(output: PathLike, settings: InitSettings | None = None) -> WrittenModel:
     """Writes a llama model with random weights."""
     settings = settings or InitSettings()

@@ -1,36 +1,35 @@
 """Folds adapters into their model."""
 
-import functools
 import logging
 import os
-import time
-from dataclasses import replace
 from pathlib import Path
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.chat.template import given_format
 from nbllm.datasets.read.sources import listed, opened_with_held_out
 from nbllm.errors import NbllmError, SettingError
+from nbllm.evaluation.measures import Measure
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import file_type_of, with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs, staging_path
+from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
+from nbllm.quantizing.merging import Kept, MergedModel, Merging, kept_of_loss, settle_merged, write_merged
+from nbllm.quantizing.writing import stopped_run_of
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES, SAME
-from nbllm.summary.merged_model import MergedModel, Merging, settle_merged, write_merged
-from nbllm.training.logs import check_tensorboard
 
 log = logging.getLogger(__name__)
 
 
-@custody.job()
+@file_guards.job()
 def merge(
     model: PathLike,
     lora: Adapters,
@@ -42,13 +41,11 @@ def merge(
 ) -> MergedModel:
     """Writes the model with the adapters folded in. It is rounded with `text`, and checked on part of it."""
     settings = settings or MergeSettings()
-    started = time.monotonic()
     if text is None and settings.val_file is not None:
         raise SettingError("val_file", "needs data to round with too: give -f")
-    outputs = [output, settings.modelfile, settings.log]
+    outputs = [output, settings.modelfile]
     sources = [*listed(text), *listed(settings.val_file)]
     claim_outputs(outputs, [model, *sources, settings.chat_template, *_paths_of(lora)], sources)
-    check_tensorboard(settings, model)
     given = given_format(settings)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         file = open_model(model, settings)
@@ -66,16 +63,30 @@ def merge(
 
     tuned = merged_tensors(base, adapters)
     file_type = settings.type or SAME
-    way_out = functools.partial(_way_out, model, lora, output, file_type)
+    suggestion = _suggestion(model, lora, output, file_type, had_data=data is not None)
     if settings.type is None and not (data and base.is_quantized):  # data helps only to quantize
         plain = with_tuning_kept(base, tuned)
         file_type = file_type_of(plain)
     else:
         plain = with_tensors(base, tuned if file_type == SAME else base.tensors | tuned, file_type)
-    if settings.steps and settings.checkpoint_dir is None:  # --resume must find it, whatever is staged
-        settings = replace(settings, checkpoint_dir=f"{Path(output)}.checkpoints")
-    merging = Merging(base, tuned, plain, file_type, way_out, adapters, started)
-    staged = write_merged(merging, staging_path(Path(output)), data, settings, on_progress)
+    untuned = LoadedModel(file.name, base, settings, is_side_work=True)
+    unrounded = LoadedModel(file.name, base, settings, adapters, is_side_work=True)
+
+    def check(written: LoadedModel) -> Kept:
+        assert data
+        scores = [
+            each.scorer(data.held_out, data.context).run(None, phase="held-out")
+            for each in (untuned, unrounded, written)
+        ]
+        return kept_of_loss(
+            written.name, *(Measure.of_text(each, data.replies.rights(each)) for each in scores)
+        )
+
+    stopped_run = stopped_run_of(Path(output), settings)
+    merging = Merging(
+        base, tuned, plain, file_type, unrounded, data, check, suggestion, settings.max_memory, stopped_run
+    )
+    staged = write_merged(merging, staging_path(Path(output)), settings, on_progress)
     result = settle_merged(staged, Path(output))
     if modelfile and not result.loses_tuning:
         write_modelfile(modelfile, for_ollama)
@@ -89,7 +100,7 @@ def _paths_of(lora: Adapters) -> list[PathLike]:
     return [each[0] if isinstance(each, tuple) else each for each in listed_adapters]
 
 
-def _way_out(model: PathLike, lora: Adapters, output: PathLike, file_type: str, had_data: bool) -> str:
+def _suggestion(model: PathLike, lora: Adapters, output: PathLike, file_type: str, had_data: bool) -> str:
     words = ["nbllm", "merge", "-m", os.fspath(model)]
     for each in [lora] if isinstance(lora, str | os.PathLike) else lora:
         words += (

@@ -5,29 +5,28 @@ from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 
-from nbllm import cluster, custody
+from nbllm import cluster, file_guards
 from nbllm.datasets.pack.preparation import note_long_context, prepare_data
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
-from nbllm.evaluation.candidates import open_candidates, require_same_work
-from nbllm.evaluation.comparison import against_file, score_all
+from nbllm.evaluation.comparison import against_file, score_against_first
+from nbllm.evaluation.perplexity_result import PerplexityResult, result_of
 from nbllm.evaluation.texts import texts_in, texts_of
 from nbllm.formats.logits import LogitsFile
 from nbllm.formats.output import claim_outputs, side_output
+from nbllm.inference.opening import Model, open_models, require_same_work
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
-from nbllm.settings import DataSource, PathLike, PerplexitySettings
-from nbllm.summary.perplexity_result import PerplexityResult, result_of
-from nbllm.summary.reports.scoring import write_scoring_report
-from nbllm.summary.token_losses import write_token_losses
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.reports.scoring import write_scoring_report
+from nbllm.reports.token_losses import write_token_losses
+from nbllm.settings import DataSource, PerplexitySettings
 
 log = logging.getLogger(__name__)
 
 
-@custody.job()
+@file_guards.job()
 def perplexity(
-    model: PathLike,
+    model: Model,
     text: DataSource | None,
     settings: PerplexitySettings | None = None,
     *,
@@ -42,12 +41,13 @@ def perplexity(
 
 
 def _perplexity(
-    model: PathLike, text: DataSource | None, settings: PerplexitySettings, on_progress: OnProgress | None
+    model: Model, text: DataSource | None, settings: PerplexitySettings, on_progress: OnProgress | None
 ) -> PerplexityResult:
     base = settings.kl_divergence_base
     sources = listed(text)
     ranks = cluster.current()
-    read, written = (base, None) if settings.kl_divergence else (None, base)
+    read = base if settings.kl_divergence else None
+    written = None if settings.kl_divergence else base
     outputs = [written, settings.token_losses, settings.report]
     inputs = [model, *settings.compare, *sources, read, settings.chat_template]
     ranks.on_first(lambda: claim_outputs(outputs, inputs, sources))
@@ -56,29 +56,35 @@ def _perplexity(
 
     with ExitStack() as stack:
         groups = [stack.enter_context(opened(each, settings, ("valid",))) for each in sources if read is None]
-        given, *_ = candidates = open_candidates(model, settings)
-        inputs += [x.path for files in groups for x in files] + [x for each in candidates for x in each.paths]
+        given, *_ = models = open_models(model, settings)
+        inputs += [x.path for files in groups for x in files] + [x for each in models for x in each.paths]
         ranks.on_first(lambda: claim_outputs(outputs, inputs))
         if read is None:
             today = ranks.agreed(date.today())
             corpora, reader, context = prepare_data(given.served, groups, settings, on_progress, today)
             texts = texts_of(corpora, reader.tokenizer, context, settings)
-    for each in candidates:
+    for each in models:
         note_widened_types(each.file)
 
     if read is None:
-        require_same_work(candidates, texts.windows)
-        scored, pairs = score_all(candidates, texts, settings, on_progress)
+        require_same_work(models, texts.windows)
+        scored, pairs = score_against_first(
+            models,
+            texts.windows,
+            texts.context,
+            on_progress,
+            logits_path=None if written is None else Path(written),
+        )
     else:
-        tokenizer = Tokenizer(given.file)
+        tokenizer = given.tokenizer
         file = LogitsFile(Path(read), len(tokenizer.tokens))
         if sources:
             log.info("%s holds its own text, so the one that was given is not read.", file.name)
         note_long_context(given.file, file.context)
         texts = texts_in(file, tokenizer, settings)
-        require_same_work(candidates, texts.windows)
+        require_same_work(models, texts.windows)
         ranks.require_same(lambda: {"the logits file": file.log_probabilities(0).tobytes()})
-        pairs = [against_file(given, file, texts, settings, on_progress)]
+        pairs = [against_file(given, file, texts, on_progress)]
         scored = pairs[0].scored
 
     result = result_of(given, texts, scored, [each.summary() for each in pairs], settings)

@@ -3,17 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from nbllm import cluster, custody
-from nbllm.evaluation.scoring import SCORE
+from nbllm import cluster, file_guards
 from nbllm.graph import ops
+from nbllm.inference.scoring import SCORE
 from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
-from nbllm.summary.one_file import check_one_file_fits, one_file_bytes
-from nbllm.training.inputs import Inputs
-from nbllm.training.objectives.preferences import LIKELIHOODS
+from nbllm.training.method import Preparation
+from nbllm.training.one_file import check_one_file_fits, one_file_bytes
 from nbllm.training.outputs import Outputs, result_bytes
 from nbllm.training.pace import (
     EVALUATION_SHARE,
@@ -23,8 +22,8 @@ from nbllm.training.pace import (
 )
 from nbllm.training.plan import plan_training, step_seconds, timer_for
 from nbllm.training.rate_search import MOST_TRIALS, trial_steps
+from nbllm.training.setup import Training
 from nbllm.training.step import Step
-from nbllm.training.teaching import STATES, HiddenStates, plan_teacher, taught_windows
 from nbllm.units import parse_duration
 
 #: The check for forgetting takes about as long as training on so many tokens.
@@ -61,7 +60,7 @@ class FinetunePlan:
     buffers: dict[str, dict[str, int]]
 
 
-@custody.job(dry_run=True)
+@file_guards.job(dry_run=True)
 def plan_finetune(
     model: PathLike,
     text: DataSource,
@@ -73,102 +72,96 @@ def plan_finetune(
 ) -> FinetunePlan:
     """What `finetune` would do. `assume_gpu` plans for one card of so many bytes, present or not."""
     with cluster.together("plan", settings := settings or FinetuneSettings()):
-        inputs, outputs, optimizer = open_run(model, text, output, settings, on_progress)
-        plan = plan_training(inputs, optimizer, settings, dry_run=True, assumed_gpu_memory=assume_gpu)
-        return _outline(inputs, plan, plan_teacher(inputs, True, assume_gpu), outputs)
+        training, outputs = open_run(model, text, output, settings, on_progress)
+        plan = plan_training(training, dry_run=True, assumed_gpu_memory=assume_gpu)
+        return _outline(training, plan, training.method.preparation(plan, assume_gpu), outputs)
 
 
 def _steps_and_seconds(
-    inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None
+    training: Training, plan: Plan[Step], preparation: Preparation
 ) -> tuple[int, float | None]:
-    data = inputs.data
-    settings = inputs.settings
+    data = training.data
+    settings = training.settings
     work = plan.work
     seconds = timer_for(data, plan.placed, work.body)
     if seconds is None:
         return data.steps, None
     step = step_seconds(data, work, seconds)
-    batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.evaluated)
+    batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
     scoring = min(batches * seconds(work.held_out.name), EVALUATION_SHARE * settings.max_seconds)
-    taught_window = _taught_window_seconds(inputs, teacher)
-    teaching = min(len(data.held_out) * taught_window, EVALUATION_SHARE * settings.max_seconds)
-    if LIKELIHOODS in work.graphs:  # the reference goes over the data once, as a teacher does
-        passes_of_reference = 2 if settings.objective == "kto" else 1
-        taught_window = passes_of_reference * seconds(LIKELIHOODS) / work.windows_at_once
+    preparing = min(
+        len(data.held_out) * preparation.held_out_seconds, EVALUATION_SHARE * settings.max_seconds
+    )
     intervals = evaluation_intervals(settings, data)
     apart = [each * step if isinstance(each, int) else parse_duration(each) for each in intervals]
     between = min(filter(None, apart), default=math.inf)
-    closing = inputs.closing_passes
-    left_over = settings.max_seconds - (1 + closing) * scoring - teaching
+    closing = training.closing_passes
+    left_over = settings.max_seconds - (1 + closing) * scoring - preparing
     scored_step = step + scoring * step / between
-    taught_step = data.windows_per_step * taught_window
-    affordable = max(  # a teacher's part ends with the first epoch
-        left_over / (scored_step + taught_step),
-        (left_over - data.steps_per_epoch * taught_step) / scored_step,
+    prepared_step = data.windows_per_step * preparation.window_seconds
+    affordable = max(  # the preparation ends with the first epoch
+        left_over / (scored_step + prepared_step),
+        (left_over - data.steps_per_epoch * prepared_step) / scored_step,
     )
     steps = max(1, int(min(data.steps, affordable)))
-    left = steps - inputs.resumed.get("steps_done", 0)
+    left = steps - (training.saved.steps_done if training.saved else 0)
     passes = closing + max(1, math.ceil(left * step / between - 1e-6))
     trials = (
-        MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not inputs.resumed else 0
+        MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not training.saved else 0
     )
-    training = (left + trials) * step
-    if not inputs.resumed:  # or else it is cached
-        teaching += len(taught_windows(inputs, steps)) * taught_window
+    in_steps = (left + trials) * step
+    if not training.saved:  # or else it is cached
+        preparing += len(data.first_windows(steps)) * preparation.window_seconds
     trained_token = step / (data.windows_per_step * data.replies_per_window * data.window_length)
     scored_token = (
         seconds(SCORE) / work.body.rows / data.computed_share(work.body.rows, work.body.sharing_limit)
     )
-    closing_seconds = _closing_seconds(inputs, training, trained_token, scored_token)
-    return steps, teaching + training + passes * scoring + closing_seconds
+    closing_seconds = _closing_seconds(training, in_steps, trained_token, scored_token)
+    return steps, preparing + in_steps + passes * scoring + closing_seconds
 
 
-def _taught_window_seconds(inputs: Inputs, teacher: Plan[HiddenStates] | None) -> float:
-    seconds = timer_for(inputs.data, teacher.placed, teacher.work.body) if teacher else None
-    return seconds(STATES) / teacher.work.windows_at_once if teacher and seconds else 0.0
-
-
-def _closing_seconds(inputs: Inputs, training: float, trained_token: float, scored_token: float) -> float:
+def _closing_seconds(training: Training, in_steps: float, trained_token: float, scored_token: float) -> float:
     """What follows the last held-out score. The arguments are in seconds."""
-    settings = inputs.settings
+    settings = training.settings
     total = 0.0
-    if inputs.checks_forgetting:
-        total += min(general_check_seconds(settings, training), GENERAL_CHECK_TOKENS * trained_token)
-    has_merged = settings.merged or (settings.modelfile and inputs.weights.tuning.adapters)
+    if training.checks_forgetting:
+        total += min(general_check_seconds(settings, in_steps), GENERAL_CHECK_TOKENS * trained_token)
+    has_merged = settings.merged or (settings.modelfile and training.weights.tuning.adapters)
     if has_merged or settings.out_type in QUANTIZED_TYPES:
         total += ROUNDING_PASSES * ROUNDING_TOKENS * scored_token
     return total
 
 
 def _outline(
-    inputs: Inputs, plan: Plan[Step], teacher: Plan[HiddenStates] | None, outputs: Outputs
+    training: Training, plan: Plan[Step], preparation: Preparation, outputs: Outputs
 ) -> FinetunePlan:
+    other = preparation.plan
     memory = plan.placed.memory
     weights = plan.work.weights
     homes = memory.schedule.homes
     placement = dict[str, list[str]]()
     for name, weight in weights.items():
         placement.setdefault(homes[weight].name, []).append(name)
-    graphs = plan.work.graph_order(inputs.data.windows_per_step * inputs.data.replies_per_window)
+    graphs = plan.work.graph_order(training.data.windows_per_step * training.data.replies_per_window)
     splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
-    steps, seconds = _steps_and_seconds(inputs, plan, teacher)
+    steps, seconds = _steps_and_seconds(training, plan, preparation)
     if seconds is not None:
         seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
-    rounding = one_file_bytes(inputs, outputs, plan)
+    rounding = one_file_bytes(training, outputs, plan)
     one_file_fits = cluster.current().on_first(
-        lambda: check_one_file_fits(rounding, inputs.settings, dry_run=True)
+        lambda: check_one_file_fits(rounding, training.settings, dry_run=True)
     )
     return FinetunePlan(
         status="planned",
         output=str(outputs.result),
         steps=steps,
-        tokens_trained=inputs.data.tokens_trained(steps),
+        tokens_trained=training.data.tokens_trained(steps),
         estimated_seconds=seconds,
         trainable_parameters=weights.trainable_parameters,
-        planned_memory_mib=max(plan.planned_bytes, teacher.planned_bytes if teacher else 0, rounding) / 2**20,
-        fits=plan.runs and (teacher is None or teacher.runs) and one_file_fits,
+        planned_memory_mib=max(plan.planned_bytes, other.planned_bytes if other else 0, rounding) / 2**20,
+        fits=plan.runs and (other is None or other.runs) and one_file_fits,
         micro_batch_size=plan.work.body.rows,
         recompute=plan.work.recompute,
         devices=list(map(str, plan.placed.backends)),

@@ -1,30 +1,25 @@
 """Quantizes a model with data or an importance matrix, and measures what that costs."""
 
-import time
 from pathlib import Path
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.read.sources import listed, opened_with_held_out
 from nbllm.errors import NbllmError, SettingError
-from nbllm.evaluation.candidates import Candidate
 from nbllm.formats.file_types import as_file_type, note_requantizing
 from nbllm.formats.imatrix import read_imatrix, write_imatrix
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import check_space, claim_outputs, side_output
 from nbllm.models.loading import open_model
-from nbllm.models.weights import Tuning
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
+from nbllm.quantizing.checking import QuantizedModel, check_quantized
 from nbllm.quantizing.layers import Task
 from nbllm.quantizing.model import Rounded
+from nbllm.quantizing.writing import Rounding, describe_written, stopped_run_of, write_rounded
 from nbllm.settings import DataSource, PathLike, QuantizeSettings
-from nbllm.summary.quantized_model import QuantizedModel, check_quantized
-from nbllm.summary.rounded_file import Rounding, write_rounded
-from nbllm.summary.written_model import describe_written
-from nbllm.training.logs import check_tensorboard
 
 
-@custody.job()
+@file_guards.job()
 def quantize(
     model: PathLike,
     text: DataSource | None,
@@ -33,12 +28,8 @@ def quantize(
     *,
     on_progress: OnProgress | None = None,
 ) -> QuantizedModel:
-    """Rounds the model so that its outputs on `text` change least. With an `imatrix`, `text` may be None.
-
-    If `on_progress` raises `Cancel` during the `steps`, a checkpoint is written before it is raised again.
-    """
+    """Rounds the model so that its outputs on `text` change least. With an `imatrix`, `text` may be None."""
     settings = settings or QuantizeSettings()
-    started = time.monotonic()
     sources = [*listed(text), *listed(settings.val_file)]
     if not listed(text):
         if settings.imatrix is None:
@@ -46,9 +37,8 @@ def quantize(
         for setting in ("save_imatrix", "val_file"):
             if getattr(settings, setting) is not None:
                 raise SettingError(setting, "needs data to round with: give -f")
-    outputs = [output, settings.save_imatrix, settings.log]
+    outputs = [output, settings.save_imatrix]
     claim_outputs(outputs, [model, *sources, settings.imatrix, settings.chat_template], sources)
-    check_tensorboard(settings, model)
     with opened_with_held_out(text, settings.val_file, settings.val_split, settings) as files:
         exact = open_model(model, settings)
         claim_outputs(outputs, exact.paths + [each.path for group in files for each in group])
@@ -67,11 +57,9 @@ def quantize(
                 write_imatrix(Path(settings.save_imatrix), rounded.importance, names, chunks, data.context)
 
     task = Task(exact, plain, imatrix=imatrix)
-    teacher = Candidate(exact.name, exact, Tuning())
-    lacks_imatrix = settings.save_imatrix is not None and not (
-        settings.resume and Path(settings.save_imatrix).exists()
+    rounding = Rounding(
+        task, plain, data, settings.max_memory, stopped_run_of(Path(output), settings), save_imatrix
     )
-    rounding = Rounding(task, teacher, plain, save_imatrix, lacks_imatrix, started)
-    file = write_rounded(rounding, data, Path(output), settings, on_progress)
+    general = write_rounded(rounding, Path(output), settings, on_progress)
     written = describe_written(Path(output), settings.type, plain.tensors)
-    return check_quantized(written, task, file, settings.threads)
+    return check_quantized(written, task, data, general, settings)

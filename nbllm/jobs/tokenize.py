@@ -6,7 +6,7 @@ from datetime import date
 
 import numpy as np
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
@@ -35,7 +35,7 @@ class Tokenization:
     samples: list[TokenizedSample] | None
 
 
-@custody.job()
+@file_guards.job()
 def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = None) -> Tokenization:
     """One plain text gets its tokens with nothing added or dropped. A vocabulary-only GGUF will do."""
     settings = settings or TextSettings()

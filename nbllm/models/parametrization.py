@@ -8,7 +8,6 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from nbllm.dtypes import Array, Shape
-from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Op
@@ -84,40 +83,6 @@ class NegativeExponential(Dense):
                 return np.asarray(-np.exp(read(self.weight).astype(np.float64)), np.float32)
 
         return {self.weight.name: StoredTensor(self.stored_shape, self.weight.dtype, load)}
-
-
-@dataclass(frozen=True)
-class Relative(Dense):
-    """A vector that is unit · weight. With a unit of its own size, one rate suits every vector."""
-
-    #: A power of two, so that no bit is lost.
-    unit: float
-
-    def value(self, graph: Graph) -> Tensor:
-        return graph.apply(ops.Copy(self.unit), self.weight, name=self.weight.name)
-
-    def export(self, read: Reader) -> dict[str, StoredTensor]:
-        return {self.weight.name: StoredTensor.of(read(self.weight) * self.unit)}
-
-
-@dataclass(frozen=True)
-class ScaledBlocks(Frozen):
-    """A quantized weight whose codes are frozen. A factor trains for each float16 scale of its blocks."""
-
-    factors: Tensor
-    stored: StoredTensor
-
-    def parameters(self) -> list[Tensor]:
-        return [self.factors]
-
-    def value(self, graph: Graph) -> Tensor:
-        return graph.apply(ops.Rescale(), self.weight, self.factors, name=self.weight.name)
-
-    def export(self, read: Reader) -> dict[str, StoredTensor]:
-        def load() -> Array:
-            return SCALE_FIELDS[self.stored.dtype].rescaled(self.stored.load(), read(self.factors))
-
-        return {self.weight.name: StoredTensor(self.stored.shape, self.stored.dtype, load)}
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbllm.dtypes import DECODED_TYPES, DType, Shape, byte_size
-from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.formats.adapter import HALVES, Adapter, Pair
 from nbllm.formats.model_file import HEAD, ModelFile, stays_float32
 from nbllm.formats.snapshot import content_digest
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.lora import merged
-from nbllm.models.parametrization import (
-    Dense,
-    Frozen,
-    Lora,
-    NegativeExponential,
-    Parametrization,
-    Reader,
-    Relative,
-    ScaledBlocks,
-)
+from nbllm.models.parametrization import Dense, Frozen, Lora, NegativeExponential, Parametrization, Reader
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
-
-#: Beside the scales of blocks, a vector learns so many times as fast for its size. Every token informs it.
-VECTOR_RATE = 2
 
 
 @dataclass(frozen=True)
@@ -43,8 +30,6 @@ class Tuning:
     dtype: DType = DType.F32
     #: A vector that must stay negative trains as its logarithm. It did not in runs from older checkpoints.
     keeps_signs: bool = True
-    #: What trains keeps its stored type, so a quantized matrix trains only the scales of its blocks.
-    keeps_types: bool = False
 
     @property
     def first_pair(self) -> Pair | None:
@@ -70,7 +55,7 @@ class Weights(Mapping[str, Tensor]):
         self.unused = set(model.tensors)
         #: Those that are used just as they lie in the model's file.
         self.mapped: set[str] = set()
-        #: For each half of an adapter and each tensor of factors, the name of the weight that it changes.
+        #: For each half of an adapter, the name of the weight that it changes.
         self.adapted: dict[str, str] = {}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -112,10 +97,6 @@ class Weights(Mapping[str, Tensor]):
         stored = self.stored(name, shape)
         if name == HEAD and any(name in adapter.pairs for adapter in self.tuning.adapters):
             plain = self._hold(name, merged(self.model, name, self.tuning.adapters))
-        elif self.tuning.keeps_types and name in self.tuning.trained:
-            plain = (
-                self._scaled(name, stored) if stored.dtype in SCALE_FIELDS else self._relative(name, stored)
-            )
         else:
             plain = self._hold(name, stored)
             if plain.weight.dtype is stored.dtype and not plain.parameters():
@@ -167,19 +148,6 @@ class Weights(Mapping[str, Tensor]):
         return self._tensors.setdefault(
             name, Tensor(name, stored.shape, stored.dtype, Role.WEIGHT, stored.load)
         )
-
-    def _scaled(self, name: str, stored: StoredTensor) -> ScaledBlocks:
-        weight = self._tensor(name, stored)
-        ones = np.broadcast_to(np.float32(1), SCALE_FIELDS[stored.dtype].shape_for(weight.shape))
-        factors = self._tensor(f"{name}.factors", StoredTensor.of(ones))
-        self.mapped.add(name)
-        self.adapted[factors.name] = name
-        return ScaledBlocks(weight, factors, stored)
-
-    def _relative(self, name: str, stored: StoredTensor) -> Relative:
-        values = stored.floats()
-        unit = VECTOR_RATE * 2.0 ** int(np.frexp(np.abs(values).mean())[1])
-        return Relative(self._tensor(name, StoredTensor.of(values / unit)), stored.shape, unit)
 
 
 def note_widened_types(model: ModelFile, dtype: DType = DType.F32) -> None:

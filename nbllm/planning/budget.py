@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from nbllm import cluster, host
 from nbllm.backends.cpu.compiler import has_cached_kernels
 from nbllm.dtypes import BLOCK_TYPES
-from nbllm.errors import NbllmError
+from nbllm.errors import TooLittleMemoryError
 from nbllm.planning.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import CPU_MAPPED, Backend, HostBuffer
 from nbllm.runtime.precision import EXACT, Products
@@ -26,17 +26,6 @@ COMPILING_KERNELS = 180 * 2**20
 PROCESS = "Python and kernels"
 #: Fewer rows than this do not repay packing the weights; more only take memory.
 EFFICIENT_ROWS = 512
-
-
-class SoftLimit(int):
-    """A `max_memory` for a job's side work, such as its checks, which must not be what makes it fail.
-
-    That work keeps within the limit if it can, and otherwise runs in its leanest way.
-    """
-
-    @classmethod
-    def of(cls, settings: MachineSettings) -> "SoftLimit | None":
-        return cls(settings.max_memory) if settings.max_memory else None
 
 
 def host_limit(settings: MachineSettings) -> tuple[int, str]:
@@ -97,13 +86,18 @@ def _has_quantized_weights_on_host(plan: Plan[Work]) -> bool:
 
 class Budget:
     def __init__(
-        self, settings: MachineSettings, assumed_gpu_memory: int | None = None, cpu_training: Products = "f32"
+        self,
+        settings: MachineSettings,
+        assumed_gpu_memory: int | None = None,
+        cpu_training: Products = "f32",
+        is_strict: bool = True,
     ) -> None:
+        """Unless it `is_strict`, work that cannot keep to --max-memory runs in its leanest way."""
         self.machine = Machine(settings, assumed_gpu_memory, cpu_training)
         resident = host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
-        self._is_soft = isinstance(settings.max_memory, SoftLimit)
+        self._is_soft = self._is_explicit and not is_strict
         self._limit, self._limit_in_words = host_limit(settings)
 
     def _weigh(self, work: Work, placed: Placed) -> Plan[Work]:
@@ -143,7 +137,7 @@ class Budget:
         if self._allows(plan):
             plan = self._weigh(plan.work, self.machine.tested(plan.work, plan.placed))
         if problem := self.refusal(plan, suggestions):
-            raise NbllmError(problem)
+            raise TooLittleMemoryError(problem)
         asked = self.machine.settings.matmul
         if asked == "int8" and not _has_quantized_weights_on_host(plan):
             log.warning("--matmul int8 changes nothing here: the CPU has no quantized weights to work on.")

@@ -3,27 +3,23 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
 
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.pack.corpus import Corpus
 from nbllm.datasets.pack.preparation import model_length, prepare_data, questions_among
 from nbllm.datasets.pack.splitting import require_targets, split
 from nbllm.datasets.pack.windows import Windows
 from nbllm.datasets.read.files import DataFile
-from nbllm.evaluation.candidates import Candidate
-from nbllm.evaluation.held_out_replies import HeldOutReplies
+from nbllm.evaluation.measures import HeldOutReplies
 from nbllm.formats.model_file import ModelFile
-from nbllm.inference.answering import write_replies
 from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
+from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.prompts import prompt_tokens
 from nbllm.inference.sampling import samplers_for
 from nbllm.models.body import Body
-from nbllm.models.weights import Tuning
-from nbllm.planning.budget import SoftLimit
 from nbllm.progress import OnProgress
 from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
@@ -44,9 +40,6 @@ class RoundingData:
     replies: HeldOutReplies
     context: int
     has_replies: bool
-    #: What the windows were cut from, and any --val-file's.
-    corpus: Corpus | None = None
-    val_corpus: Corpus | None = None
 
     @property
     def is_narrow(self) -> bool:
@@ -80,7 +73,7 @@ def read_rounding_data(
     samples = set(unused["sample"].tolist())
     questions = questions_among(samples, val_corpus or corpus, reader, files[1] or files[0])
     replies = HeldOutReplies(questions, unused)
-    return RoundingData(windows, held_out, replies, context, corpus.tally.has_replies, corpus, val_corpus)
+    return RoundingData(windows, held_out, replies, context, corpus.tally.has_replies)
 
 
 def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -> Iterator[Batch]:
@@ -110,7 +103,6 @@ class GeneralText:
     checked: Windows | None
     #: Others, which are used beside narrow data.
     mixed: Windows | None
-    mixed_exchanges: Exchanges | None
 
 
 def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineSettings) -> GeneralText:
@@ -118,23 +110,20 @@ def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineS
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
     mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
-    placed = GenerateSettings(
+    settings = GenerateSettings(
         threads=machine.threads,
-        max_memory=SoftLimit.of(machine),
+        max_memory=machine.max_memory,
         gpu_layers="auto" if machine.gpu_layers else 0,
         devices=machine.devices,
+        temperature=1,
+        top_k=100,
+        top_p=1,
+        min_p=0,
     )
-    settings = replace(placed, temperature=1, top_k=100, top_p=1, min_p=0)
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
-    candidate = Candidate(writer.name, writer, Tuning())
-    replies = write_replies(candidate, checked + mixed, REPLY_TOKENS, tokenizer, settings, samplers)
-    pairs = list(zip(checked + mixed, replies, strict=True))
-    to_check, to_mix = (Exchanges(x) if x else None for x in (pairs[: len(checked)], pairs[len(checked) :]))
-
-    def windows(exchanges: Exchanges | None) -> Windows | None:
-        if exchanges is None:
-            return None
-        longest = int(exchanges.sequences["tokens"].max())
-        return Windows.packed(exchanges, exchanges.sequences, tokenizer.bos, longest, longest)
-
-    return GeneralText(windows(to_check), windows(to_mix), to_mix)
+    model = LoadedModel(writer.name, writer, settings, is_side_work=True, tokenizer=tokenizer)
+    pairs = list(
+        zip(checked + mixed, model.write_replies(checked + mixed, REPLY_TOKENS, samplers), strict=True)
+    )
+    parts = pairs[: len(checked)], pairs[len(checked) :]
+    return GeneralText(*(Exchanges(part).windows(tokenizer.bos) if part else None for part in parts))

@@ -1,71 +1,104 @@
-"""Scores several models on held-out data, with each one's distance from the first, a few layers at a time."""
+"""What `quantize` reports: how far the file lies from its original, beside plain rounding."""
 
-from collections.abc import Iterator, Sequence
+import gc
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import numpy as np
-
-from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.datasets.pack.windows import Windows
-from nbllm.dtypes import Array
-from nbllm.errors import NotFiniteError
-from nbllm.evaluation.scoring import HEAD_ROWS, Scored
-from nbllm.formats.model_file import ModelFile
-from nbllm.models.body import Body
-from nbllm.quantizing.algebra import Algebra
-from nbllm.quantizing.stream import Stream, batches_of, body_for, stages_of
+from nbllm.errors import TooLittleMemoryError
+from nbllm.evaluation.comparison import score_against_first
+from nbllm.evaluation.intervals import Change, describe_change
+from nbllm.formats.gguf_writer import write_gguf
+from nbllm.inference.loaded import LoadedModel
+from nbllm.models.loading import read_back
+from nbllm.quantizing.calibration import RoundingData
+from nbllm.quantizing.layers import Task
+from nbllm.quantizing.writing import NOTHING_HELD_OUT, WrittenModel
+from nbllm.settings import BatchSettings
 
-#: All their values are in memory at once, and each model's weights are loaded once for them.
-TOKENS_AT_A_TIME = 8192
-
-
-def _hidden_states(body: Body, windows: Windows, cpu: CpuBackend) -> Array:
-    stream = Stream(body, list(batches_of(windows, body)), cpu)
-    for stage in stages_of(body):
-        stream.advance(stage, {})
-    return np.concatenate([values[body.hidden] for values in stream.values])
+log = logging.getLogger(__name__)
 
 
-def _log_probabilities(body: Body, hidden: Array, algebra: Algebra) -> Iterator[Array]:
-    head = body.head.weight
-    cap = body.head.cap
-    assert head.load
-    weight = head.load()
-    for start in range(0, len(hidden), HEAD_ROWS):
-        logits = algebra.linear(hidden[start : start + HEAD_ROWS], weight, head.dtype)
-        if cap:
-            logits = cap * np.tanh(logits / cap)
-        for row in logits:
-            row -= row.max()
-            yield row - np.log(np.exp(row).sum())
+@dataclass(frozen=True, kw_only=True)
+class QuantizedModel(WrittenModel):
+    #: From the original, on the held-out data: the file's, and that of the same types rounded to the nearest.
+    kl_divergence: float | None = None
+    kl_divergence_plain: float | None = None
+    perplexity_ratio: float | None = None
+    #: The same on the model's own replies to general prompts.
+    general_kl_divergence: float | None = None
+    general_kl_divergence_plain: float | None = None
+    findings: tuple[str, ...] = ()
 
 
-def _table(bodies: Sequence[Body], windows: Windows, algebra: Algebra) -> Array:
-    """For each model and target: the loss, whether it is the top choice, and the KL divergence."""
-    hidden = [_hidden_states(body, windows, algebra.cpu) for body in bodies]
-    predictions = [_log_probabilities(*pair, algebra) for pair in zip(bodies, hidden, strict=True)]
-    segments = windows.segments(range(len(windows)))
-    targets = np.concatenate([segment.tokens[1:][segment.scored] for segment in segments])
-    table = np.empty((len(bodies), len(targets), 3))
-    for at, (target, *rows) in enumerate(zip(targets, *predictions, strict=True)):
-        shares = np.exp(rows[0])
-        for own, row in zip(table, rows, strict=True):
-            own[at] = -row[target], row.argmax() == target, max(0, (shares * (rows[0] - row)).sum())
-    return table
+def _finding(place: str, ours: float, plain: float) -> str:
+    return f"KL divergence from the original, on {place}: {ours:.3g}. Plain rounding gives {plain:.3g}."
 
 
-def score_against_first(
-    models: Sequence[ModelFile], windows: Windows, context: int, cpu: CpuBackend
-) -> list[Scored]:
-    """Each model's scores. Their one column of figures is the KL divergence from the first model."""
-    bodies = [body_for(model, max(context, windows.longest)) for model in models]
-    algebra = Algebra(cpu)
-    step = max(1, TOKENS_AT_A_TIME // windows.longest)
-    parts = (windows.part(start, start + step) for start in range(0, len(windows), step))
-    table = np.concatenate([_table(bodies, part, algebra) for part in parts], axis=1)
-    if not np.isfinite(table).all():
-        raise NotFiniteError("The model's loss is not finite: its weights are damaged or far too large.")
-    return [Scored(windows, each[:, 0], each[:, 1] > 0, 0.0, each[:, 2:]) for each in table]
+def _measured(
+    written: WrittenModel,
+    task: Task,
+    data: RoundingData | None,
+    general: Windows | None,
+    settings: BatchSettings,
+) -> QuantizedModel:
+    log.info("Checking %s.", written.output)
+    files = task.exact, read_back(Path(written.output), task.exact), task.plain
+    models = [LoadedModel(file.name, file, settings) for file in files]
+    result = QuantizedModel(**vars(written))
+    findings = []
+    if data and data.held_out:
+        original, (ours, nearest) = score_against_first(models, data.held_out, data.context, phase="held-out")
+        change = Change.between(original.by_unit, ours.scored.by_unit)
+        result = replace(
+            result,
+            kl_divergence=ours.mean_divergence,
+            kl_divergence_plain=nearest.mean_divergence,
+            perplexity_ratio=change.perplexity_ratio,
+        )
+        findings.append(
+            _finding(f"{change.tokens:,} held-out tokens", ours.mean_divergence, nearest.mean_divergence)
+        )
+        findings.append(f"Held-out perplexity: {describe_change(change)}.")
+    elif data:
+        findings.append(NOTHING_HELD_OUT)
+    if general:
+        _, (ours, nearest) = score_against_first(models, general, general.longest, phase="general")
+        result = replace(
+            result,
+            general_kl_divergence=ours.mean_divergence,
+            general_kl_divergence_plain=nearest.mean_divergence,
+        )
+        findings.append(_finding("general text", ours.mean_divergence, nearest.mean_divergence))
+    return replace(result, findings=tuple(findings))
 
 
-def mean_divergence(scored: Scored) -> float:
-    return float(scored.figures.mean())
+def check_quantized(
+    written: WrittenModel,
+    task: Task,
+    data: RoundingData | None,
+    general: Windows | None,
+    settings: BatchSettings,
+) -> QuantizedModel:
+    """If plain rounding does better on all that was checked, that takes the file's place."""
+    try:
+        result = _measured(written, task, data, general, settings)
+    except TooLittleMemoryError:
+        finding = (
+            "The file is not checked, as the original does not fit in memory. "
+            "On a larger machine, `nbllm perplexity --compare` checks it."
+        )
+        return QuantizedModel(**vars(written), findings=(finding,))
+    pairs = [
+        (result.kl_divergence, result.kl_divergence_plain),
+        (result.general_kl_divergence, result.general_kl_divergence_plain),
+    ]
+    is_worse = [ours > plain for ours, plain in pairs if ours is not None and plain is not None]
+    if not (is_worse and all(is_worse)):
+        return result
+    gc.collect()  # Windows replaces no file that is still mapped
+    write_gguf(task.plain, Path(written.output))
+    result = _measured(written, task, data, general, settings)
+    finding = "Plain rounding did better, so the file has that. More data, or more varied data, may beat it."
+    return replace(result, findings=(finding, *result.findings))

@@ -12,7 +12,6 @@ from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile
 from nbllm.graph.extent import follows_batch
 from nbllm.models.body import Body
-from nbllm.planning.budget import SoftLimit
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData, drawn_batches
 from nbllm.quantizing.layers import Quantizer, Task, require_storable
@@ -43,8 +42,6 @@ def rounding_bytes(body: Body, tokens: int, file_bytes: int) -> int:
 
 
 def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:
-    if isinstance(limit, SoftLimit):  # the run compared the two before it trained
-        limit = None
     needed = rounding_bytes(body, tokens, task.plain.nbytes)
     available = host.available_memory() if limit is None else max(0, limit - host.resident_memory())
     if needed > available:
@@ -67,6 +64,7 @@ def round_model(
     data: RoundingData | None,
     mixed: Windows | None,
     settings: RoundingSettings,
+    memory_limit: int | None,
     on_progress: OnProgress | None,
 ) -> Rounded:
     """`mixed` is general text to use beside the data."""
@@ -78,7 +76,7 @@ def round_model(
         body = body_for(task.exact, max(data.context, mixed.longest if mixed else 0))
         own = list(drawn_batches(data.windows, body, settings.chunks, settings.seed))
         others = list(batches_of(mixed, body)) if mixed else []
-        _require_memory(task, body, sum(batch.length for batch in own + others), settings.max_memory)
+        _require_memory(task, body, sum(batch.length for batch in own + others), memory_limit)
         tokens = sum(batch.inputs for batch in own)
         log.info(
             "Rounding with %s of the data's %s tokens%s.",

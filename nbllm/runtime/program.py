@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.dtypes import Array
 from nbllm.graph.extent import WHOLE, Extent, follows_batch
 from nbllm.graph.graph import Node
@@ -55,7 +55,7 @@ class Program:
     def run(self, graph: str, extent: Extent = WHOLE) -> None:
         for backend, launches in self._bound(graph, extent):
             backend.run(launches)
-        custody.require_unchanged()  # the kernels may have read a mapped file
+        file_guards.require_unchanged()  # the kernels may have read a mapped file
 
     def write(self, tensor: Tensor, values: Array) -> None:
         self._homes[tensor].write(self._lasting[tensor], values)

@@ -1,5 +1,7 @@
 """How an option is declared. Its default, range, flag and part in a run's identity all stand in its field.
 
+A checkpoint knows an option by the name of its field.
+
 The field's annotation may carry a `Rule`, a `Sameness`, and a function that makes the value from the flag's
 text, or from all its texts if it repeats. Its value is a call of `option`, with the default, flags and help.
 """
@@ -81,7 +83,6 @@ File: TypeAlias = Annotated[PathLike | None, FILE]
 @dataclass(frozen=True)
 class Option:
     #: Its flags, if it has any, and perhaps a word for their value, which ends in ... if they may repeat.
-    #: The first flag names the option in a checkpoint, and so must stay first.
     usage: str = ""
     help: str = ""
     #: Its section of the help, or None to leave it out.

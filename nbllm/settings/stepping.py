@@ -1,4 +1,4 @@
-"""The settings of every job that takes steps: `finetune`, and `quantize` and `merge` with --steps."""
+"""The settings of a run's steps: their size, their logs and their checkpoints."""
 
 import functools
 import math
@@ -22,21 +22,14 @@ def _is_interval(value: Interval) -> bool:
 
 
 POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
-_TEMPERATURE = Rule("from 0.01 to 100", lambda value: 0.01 <= value <= 100)
 _INTERVAL = Rule(f"a number of steps up to {MOST:,}, or a time such as 10m", _is_interval)
 _Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 steps_option = functools.partial(option, heading="Steps")
-teacher_option = functools.partial(option, heading="Learning from a teacher")
 _checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SteppingSettings(BatchSettings):
-    distill_temp: Annotated[float, _TEMPERATURE] = teacher_option(
-        1.0,
-        "--distill-temp",
-        "The temperature that both models' logits are divided by before they are compared.",
-    )
     #: It is rounded to whole windows.
     batch_size: Count = steps_option(
         None,

@@ -2,10 +2,11 @@
 
 import functools
 import math
+import pkgutil
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, cast
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import (
@@ -24,7 +25,7 @@ from nbllm.settings.base import (
     option,
     options_of,
 )
-from nbllm.settings.feedback import DEFAULT_BETA, FULL_RATE_SHARES, RATE_SHARES, FeedbackSettings
+from nbllm.settings.rewards import RewardSettings
 from nbllm.settings.running import (
     PART,
     HeldOutSettings,
@@ -33,41 +34,31 @@ from nbllm.settings.running import (
     judging_option,
     machine_option,
 )
-from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option, teacher_option
-from nbllm.settings.writing import ADAPTER_TYPES, FILE_TYPES, MODELFILE
+from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option
+from nbllm.settings.writing import FILE_TYPES, MODELFILE
 
 #: Each class is named and not imported, so that --help needs no NumPy.
 OPTIMIZERS = {
-    "adamw": "nbllm.training.optimizers.adamw:AdamW",
-    "sgd": "nbllm.training.optimizers.sgd:Sgd",
-    "adamw8bit": "nbllm.training.optimizers.adamw:AdamW8bit",
-    "adafactor": "nbllm.training.optimizers.adafactor:Adafactor",
+    "adamw": "nbllm.training.optimizers.first_order:AdamW",
+    "sgd": "nbllm.training.optimizers.first_order:Sgd",
+    "adamw8bit": "nbllm.training.optimizers.first_order:AdamW8bit",
+    "adafactor": "nbllm.training.optimizers.first_order:Adafactor",
     "lbfgs": "nbllm.training.optimizers.lbfgs:Lbfgs",
 }
-OBJECTIVES = {
-    "sft": "nbllm.training.objectives.cross_entropy:CrossEntropy",
-    "distill": "nbllm.training.objectives.distillation:Distillation",
-    "dpo": "nbllm.training.objectives.preferences:Dpo",
-    "orpo": "nbllm.training.objectives.preferences:Orpo",
-    "kto": "nbllm.training.objectives.preferences:Kto",
-    "grpo": "nbllm.training.objectives.rewards:Grpo",
+#: The ways of learning, by the names that --objective takes.
+METHODS = {
+    "sft": "nbllm.methods.supervised:Supervised",
+    "distill": "nbllm.methods.distillation:Distillation",
+    "dpo": "nbllm.methods.preferences:Dpo",
+    "orpo": "nbllm.methods.preferences:Orpo",
+    "kto": "nbllm.methods.preferences:Kto",
+    "grpo": "nbllm.methods.rewards:Grpo",
 }
 LINE_SEARCHES = ("armijo", "wolfe", "strong-wolfe")
 SCHEDULES = ("constant", "linear", "cosine", "exponential")
 TRAINED_TYPES = ("f32", "bf16")
-DEFAULT_EPOCHS = 2
-DEFAULT_ITERATIONS = 100
 DEFAULT_LORA_RANK = 16
 DEFAULT_REPLAY = 0.1
-#: For a width of 4,096 or more, and for the narrowest models.
-WIDE_LORA_RATE = 2e-4
-MOST_LORA_RATE = 2e-3
-#: For the weights themselves. Adafactor's is a share of each tensor's size.
-FULL_RATE = 2e-5
-ADAFACTOR_RATE = 3e-4
-#: The shares of a run over which the rate rises.
-LORA_WARMUP = 0.03
-FULL_WARMUP = 0.1
 DEFAULT_OUTPUT = "finetuned-model.gguf"
 DEFAULT_ADAPTER = "finetuned-lora.gguf"
 
@@ -77,11 +68,6 @@ def _parse_rate(text: str) -> float | str:
         return "auto" if text.lower() == "auto" else float(text)
     except ValueError:
         raise ValueError(f"must be a number or auto, not {text!r}") from None
-
-
-def default_lora_rate(width: int) -> float:
-    """A narrower model learns best at a higher rate. docs/evaluation.md has the sweeps."""
-    return float(f"{min(MOST_LORA_RATE, WIDE_LORA_RATE * max(1, 4096 / width)):.2g}")
 
 
 def _parse_patterns(texts: Sequence[str]) -> tuple[str, ...]:
@@ -109,6 +95,8 @@ _RATE = Rule(f"{POSITIVE.text}, or auto", lambda x: x == "auto" if isinstance(x,
 _FROM_ZERO = Rule("a float32 number from 0 up", lambda value: 0 <= value < 1e38)
 _FLOAT32 = Rule("a float32 number", lambda value: -math.inf < value < 1e38)
 _NOT_NEGATIVE = Rule("a number from 0 up", lambda value: value >= 0)
+_TEMPERATURE = Rule("from 0.01 to 100", lambda value: 0.01 <= value <= 100)
+_BETA = Rule("a number from 0 to 1,000", lambda value: 0 <= value <= 1000)
 _MIX = Rule("pairs of data and a share above 0, with the shares adding up to at most 0.99", _is_mix)
 _output = functools.partial(option, heading="Output", sameness=CHANGEABLE)
 _what_trains = functools.partial(option, heading="What trains")
@@ -116,11 +104,12 @@ _what_trains = functools.partial(option, heading="What trains")
 _selection = functools.partial(_what_trains, sameness=CHANGEABLE)
 _optimizer = functools.partial(option, heading="Optimizer")
 _descent = functools.partial(_optimizer, not_for="lbfgs")
+_teacher = functools.partial(option, heading="Learning from a teacher")
 _lbfgs = functools.partial(_optimizer, only_for="lbfgs")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackSettings):
+class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSettings):
     #: The held-out samples come from the other data alone.
     mix: Annotated[Sequence[tuple[DataSource, float]], _MIX, _parse_mix, FILE] = data_option(
         (),
@@ -148,18 +137,30 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     modelfile: File = _output(None, *MODELFILE)
 
     #: A model with the same vocabulary, or an adapter of the model itself.
-    teacher: File = teacher_option(
+    teacher: File = _teacher(
         None, "--teacher MODEL", "Learn this model's predictions on the data, in place of the data's tokens."
     )
-    distill_weight: Annotated[float, SHARE] = teacher_option(
+    distill_temp: Annotated[float, _TEMPERATURE] = _teacher(
+        1.0,
+        "--distill-temp",
+        "The temperature that both models' logits are divided by before they are compared.",
+    )
+    distill_weight: Annotated[float, SHARE] = _teacher(
         1.0, "--distill-weight", "The KL divergence's share of the loss. The rest is cross-entropy."
     )
 
-    objective: Annotated[str | None, one_of(OBJECTIVES)] = _what_trains(
+    objective: Annotated[str | None, one_of(METHODS)] = _what_trains(
         None,
         "--objective",
         "The loss to minimize. sft is ordinary training on the data's tokens.  "
         "[default: dpo for pairs, distill with --teacher, grpo with --reward, else sft]",
+    )
+    beta: Annotated[float | None, _BETA] = _what_trains(
+        None,
+        "--beta",
+        "How strongly the model is kept close to the original. For orpo, it is the weight of the "
+        "preference loss. "
+        "[default: 0.1; 0 for grpo]",
     )
     dtype: Annotated[str, one_of(TRAINED_TYPES)] = _what_trains(
         "f32", "--dtype", "The type of the matrices while they train.", not_for="lbfgs"
@@ -193,6 +194,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     )
     lora: File = _what_trains(None, "--lora FILE", "Continue training this existing adapter.")
 
+    batch_samples: Count = steps_option(
+        None,
+        "--batch-samples N",
+        "How many pairs, labelled rows or prompts each step trains on.  [default: 8; 4 for grpo]",
+    )
     stride: Count = steps_option(
         None, "--stride", "How many tokens lie between the starts of a text's windows.  [default: a window]"
     )
@@ -347,7 +353,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
         if self.schedule == "exponential" and self.learning_rate_min <= 0:
             raise SettingError("schedule", "is exponential, which needs a minimum rate to fall to")
 
-    def _is_given(self, name: str) -> bool:
+    def is_given(self, name: str) -> bool:
         value = getattr(self, name)
         default = getattr(type(self), name)
         return bool(len(value)) if default == () else bool(value != default)
@@ -355,47 +361,30 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
     def _refuse_what_the_objective_cannot_use(self) -> None:
         objective = self.chosen_objective
         for name, flag, own in (("teacher", "--teacher", "distill"), ("reward", "--reward", "grpo")):
-            if (objective == own) != self._is_given(name):
+            if (objective == own) != self.is_given(name):
                 need = f"needs {flag}" if objective == own else f"has no use for {flag}"
                 raise SettingError("objective", f"is {objective}, which {need}")
-        if objective != "grpo" and self._is_given("generations"):
+        if objective != "grpo" and self.is_given("generations"):
             raise SettingError("generations", "needs --reward")
-        if not self.learns_from_feedback:
-            return
-        unused = ["mix", "stride", "train_on_prompts", "check"]
-        for name in filter(self._is_given, unused):
-            raise SettingError(name, f"does not apply to {objective}")
-        if self.optimizer == "lbfgs":
-            raise SettingError("optimizer", f"is lbfgs, which does not apply to {objective}")
-        if self.learning_rate == "auto":
-            raise SettingError(
-                "learning_rate", f"cannot be auto for {objective}. Leave it out for the default"
-            )
-        if self.beta == 0 and objective in ("dpo", "kto"):
-            raise SettingError("beta", f"must be above 0 for {objective}, or nothing is learnt")
-        if self.batch_samples and self.batch_size:
-            raise SettingError("batch_samples", "cannot go with -b, as both set the size of a step")
 
     @property
     def chosen_objective(self) -> str:
         return self.objective or ("distill" if self.teacher is not None else "grpo" if self.reward else "sft")
 
     @property
-    def learns_from_feedback(self) -> bool:
-        """From preferences or from rewards."""
-        return self.chosen_objective in RATE_SHARES
+    def method(self) -> Any:
+        """The class of the objective's method. Importing it takes NumPy."""
+        return pkgutil.resolve_name(METHODS[self.chosen_objective])
 
     @property
     def asks_for(self) -> str | None:
-        return "last reply" if self.reward else None
+        return cast(str | None, self.method.asks_for)
 
     @property
     def record_kind(self) -> str | None:
-        if self.objective in ("dpo", "orpo"):
-            return "pairs"
-        if self.objective == "kto":
-            return "labels"
-        return None if self.objective or self.chosen_objective != "sft" else "plain"
+        """Without --objective, the data must be plain, or else it would have chosen another method."""
+        is_default = self.objective is None and self.chosen_objective == "sft"
+        return "plain" if is_default else cast(str | None, self.method.record_kind)
 
     @property
     def products_on_tensor_cores(self) -> tuple[str, str]:
@@ -405,45 +394,9 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, FeedbackS
 
     @property
     def rounds_training_steps(self) -> bool:
-        """With --matmul auto. A line search compares losses that differ by less than the rounding."""
+        """Whether --matmul auto may round. A line search compares losses that differ by less than that."""
         return self.matmul is None and self.optimizer != "lbfgs"
 
     @property
     def asks_for_lora(self) -> bool:
         return bool(self.lora_rank or self.lora_alpha or self.lora_targets) or self.lora is not None
-
-    def with_defaults(self, lora: bool, width: int = 4096) -> Self:
-        """Fills in what depends on whether an adapter trains, which may depend on the model."""
-        if lora and self.out_type not in (None, *ADAPTER_TYPES):
-            way_out = "--merged writes one quantized file, and --full trains the model itself"
-            raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {way_out}")
-        if self.merged is not None and not lora:
-            raise SettingError("merged", "needs an adapter. This run writes a whole model; see --out-type")
-        for name in filter(self._is_given, () if self.learns_from_feedback else ("beta", "batch_samples")):
-            raise SettingError(name, "needs pairs of replies to train on, --objective kto or --reward")
-        # A rate that the user gives for the weights themselves is used as it is, as in llama-finetune.
-        is_rate_ours = self.learning_rate in (None, "auto")
-        decay = "exponential" if self.learning_rate_min > 0 else "linear" if is_rate_ours else "constant"
-        full_warmup = FULL_WARMUP if self.learning_rate is None else 0
-        lora_rate = WIDE_LORA_RATE if self.optimizer == "sgd" else default_lora_rate(width)
-        full_rate = ADAFACTOR_RATE if self.optimizer == "adafactor" else FULL_RATE
-        defaults: dict[str, Any] = {
-            "learning_rate": lora_rate if lora else full_rate,
-            "schedule": "linear" if lora or self.learning_rate == "auto" else decay,
-            "warmup": LORA_WARMUP if lora else full_warmup,
-            "grad_clip": 1.0 if lora else 0,
-        }
-        if self.learns_from_feedback:
-            shares = RATE_SHARES if lora else FULL_RATE_SHARES
-            rate = defaults["learning_rate"] * shares[self.chosen_objective]
-            beta = 0.0 if self.reward else DEFAULT_BETA
-            defaults |= {"learning_rate": float(f"{rate:.2g}"), "grad_clip": 1.0, "beta": beta}
-        options = options_of(type(self))
-        unset = {
-            name: x
-            for name, x in defaults.items()
-            if getattr(self, name) is None and options[name].applies_to(self.optimizer)
-        }
-        if self.patience is not None and self.keep_best is None:
-            unset["keep_best"] = True
-        return replace(self, **unset)

@@ -15,10 +15,8 @@ from nbllm.settings.base import (
     count,
     one_of,
     option,
-    options_of,
 )
 from nbllm.settings.running import BatchSettings, HeldOutSettings, ModelSettings, data_option
-from nbllm.settings.stepping import POSITIVE, SteppingSettings, steps_option
 
 FORMATS = ("gguf", "hf")
 ADAPTER_TYPES = ("f32", "f16", "bf16")
@@ -74,7 +72,7 @@ class ConvertSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundingSettings(HeldOutSettings, SteppingSettings):
+class RoundingSettings(HeldOutSettings, BatchSettings):
     """What every job has that rounds a model with data."""
 
     chunks: Count = data_option(
@@ -85,24 +83,12 @@ class RoundingSettings(HeldOutSettings, SteppingSettings):
     seed: Annotated[int, SEED] = data_option(
         0, "-s --seed", "The random seed that chooses the windows for rounding and the held-out samples."
     )
-    steps: Annotated[int, count(least=0)] = steps_option(
-        0,
-        "--steps",
-        "After rounding, train the file's scales and norms for this many steps, so that it predicts "
-        "more like the original.",
-    )
-    learning_rate: Annotated[float | None, POSITIVE] = steps_option(
-        None,
-        "-lr --learning-rate",
-        "The learning rate for --steps.  [default: set by the file's bits per weight]",
-    )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("learning_rate", *options_of(SteppingSettings)):
-            is_given = getattr(self, name) != getattr(type(self), name)
-            if is_given and not self.steps and name not in options_of(BatchSettings):
-                raise SettingError(name, "needs --steps")
+    resume: bool = _output(
+        False,
+        "--resume",
+        "Take the model from OUTPUT.checkpoints, where release 1e11b34 left a stopped run with --steps.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

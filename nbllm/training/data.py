@@ -2,28 +2,39 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nbllm import cluster
 from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.mixing import Mix, Mixable, apart_from_watched, mixed, without_scored
 from nbllm.datasets.pack.splitting import require_targets, split
 from nbllm.datasets.pack.tokens import Tokens
 from nbllm.datasets.pack.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
-from nbllm.evaluation.teacher import Teacher
 from nbllm.graph.extent import Extent, Rows
 from nbllm.inference.general import Exchanges
 from nbllm.progress import Phase
 from nbllm.settings import FinetuneSettings
-from nbllm.settings.training import DEFAULT_EPOCHS, DEFAULT_ITERATIONS
-from nbllm.training.mixing import Mixable, apart_from_watched, mixed, without_scored
-from nbllm.training.replay import Replay
+from nbllm.training.optimizers.base import optimizer_class
+from nbllm.training.replay import Replay, Written
+from nbllm.training.run import Run
 
 log = logging.getLogger(__name__)
+
+
+class Corpora(NamedTuple):
+    training: Corpus
+    held_out: Corpus | None = None
+    watched: Corpus | None = None
+    mix: Mix = ()
+
+    @property
+    def every(self) -> list[Corpus]:
+        return [*(corpus for corpus in self[:3] if corpus), *(corpus for corpus, _ in self.mix)]
 
 
 class TrainingData:
@@ -31,32 +42,27 @@ class TrainingData:
     replies_per_window = 1
     #: What each step takes beside its windows.
     replay: Replay | None = None
+    #: What messages call the windows, and how they say to get more of them in a step.
+    window_noun = "windows"
+    larger_steps = "Raise -b or lower -c"
 
     def __init__(
-        self,
-        corpus: Corpus,
-        val_corpus: Corpus | None,
-        watch_corpus: Corpus | None,
-        bos: int | None,
-        context: int,
-        settings: FinetuneSettings,
-        is_full_batch: bool = False,
-        mix: Sequence[tuple[Corpus, float]] = (),
-        replay: Exchanges | None = None,
-        teacher: Teacher | None = None,
-        splits_by_prompt: bool = True,
-        default_epochs: Callable[[int], int] = lambda _: DEFAULT_EPOCHS,
+        self, corpora: Corpora, bos: int | None, context: int, run: Run, replay: Exchanges | None = None
     ) -> None:
-        """`default_epochs` is told the steps in one."""
-        self._splits_by_prompt = splits_by_prompt
+        """The exchanges of `replay` are mixed into the data."""
+        corpus, val_corpus, watch_corpus, mix = corpora
+        settings = run.settings
+        splits_by_prompt = run.conventions.splits_by_prompt
+        self._run = run
+        self._is_full_batch = optimizer_class(settings).is_full_batch
         self.context = context
-        self.teacher = teacher
-        self.digests = [each and each.digest for each in (corpus, val_corpus, watch_corpus)]
+        self.digests = [each.digest if each else None for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         require_targets(corpus, val_corpus, watch_corpus)
         training, held_out = self._split(corpus, val_corpus, settings)
         if settings.keep_best and not len(held_out):
             raise NbllmError("--keep-best and --patience need held-out data. Give --val-file or -val-split.")
+        self.training_sequences = training
         self.held_out_sequences = held_out
         self.mixed_replies = replay
         watched = watch_corpus.sequences if watch_corpus else None
@@ -82,13 +88,11 @@ class TrainingData:
         self.window_length = self._window_length()
 
         wanted = self._wanted_windows(settings)
-        self.windows_per_step = len(self.training) if is_full_batch else min(wanted, len(self.training))
+        self.windows_per_step = len(self.training) if self._is_full_batch else min(wanted, len(self.training))
         self.steps_per_epoch = -(-len(self.training) // self.windows_per_step)
-        epochs = settings.epochs or (
-            DEFAULT_ITERATIONS if is_full_batch else default_epochs(self.steps_per_epoch)
-        )
+        epochs = settings.epochs or run.choices.default_length.epochs_for(self.steps_per_epoch)
         self.steps = settings.steps or epochs * self.steps_per_epoch
-        order_seed = None if is_full_batch else seed
+        order_seed = None if self._is_full_batch else seed
         self._order = functools.lru_cache(maxsize=1)(
             functools.partial(_order, len(self.training), order_seed)
         )
@@ -97,7 +101,9 @@ class TrainingData:
     def _split(
         self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
     ) -> tuple[Array, Array]:
-        return split(corpus, val_corpus, settings.val_split, settings.seed, self._splits_by_prompt)
+        return split(
+            corpus, val_corpus, settings.val_split, settings.seed, self._run.conventions.splits_by_prompt
+        )
 
     def _windows(
         self, tokens: Tokens, sequences: Array, bos: int | None, stride: int, seed: int | None
@@ -138,38 +144,43 @@ class TrainingData:
             log.info("%s", line)
 
     @property
-    def evaluated(self) -> list[Windows]:
-        """All that an evaluation goes over."""
-        return list(self.scored.values())
+    def micro_batch_unit(self) -> int:
+        """The tokens that -ub counts for each window."""
+        return self.context
+
+    @property
+    def settled(self) -> dict[str, int | None]:
+        """The settings that the windows have rounded or limited."""
+        tokens = None if self._is_full_batch else self.windows_per_step * self.context
+        return {"context": self.context, "batch_size": tokens}
 
     @property
     def mean_targets(self) -> float:
-        """In a window that trains."""
+        """The mean number of targets in a window that trains."""
         return float(self.training.targets.mean())
 
-    def add_replay(self, prompts: list[list[int]], share: float, resumed: Mapping[str, Any]) -> None:
+    def add_replay(self, prompts: list[list[int]], share: float, written: Written) -> None:
         sequences = self.windows_per_step * self.replies_per_window
         rows = sequences * self.window_length
         computed_rows = rows * self.computed_share(rows, self.context)
-        self.replay = Replay(prompts, share, computed_rows, sequences * self.mean_targets, resumed)
+        self.replay = Replay(prompts, share, computed_rows, sequences * self.mean_targets, written)
         self.window_length = max(self.window_length, self.replay.longest)
 
     def hold_out_only(self, windows: int) -> None:
-        """The rest is neither scored nor trained on."""
+        """Keeps only the first held-out windows. The rest is neither scored nor trained on."""
         self.held_out = self.scored["held-out"] = self.held_out.first(windows)
 
-    def reverse_order(self) -> None:
-        """A rounding draws the windows that begin the first epoch. After this, they end it."""
-        forwards = self._order
-        self._order = functools.lru_cache(maxsize=1)(lambda epoch: forwards(epoch)[::-1])
-
     def windows_of_step(self, done: int) -> Sequence[int]:
-        """They depend only on the seed and the steps done, so a checkpoint needs no other position."""
+        """A step's windows depend only on the seed and the steps done, so a checkpoint needs no more."""
         epoch, step = divmod(done, self.steps_per_epoch)
         return list(self._order(epoch)[step * self.windows_per_step :][: self.windows_per_step])
 
+    def first_windows(self, steps: int) -> list[int]:
+        """Gives the windows that so many steps train on, in the order in which they first do."""
+        return [at for done in range(min(steps, self.steps_per_epoch)) for at in self.windows_of_step(done)]
+
     def own_windows(self, done: int) -> Sequence[int]:
-        """This rank's share of them."""
+        """Gives this rank's share of a step's windows."""
         ranks = cluster.current()
         return self.windows_of_step(done)[ranks.rank :: ranks.size]
 

@@ -24,7 +24,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.runtime.backend import InTurn, Launch
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
-from nbllm.training.objectives.base import Runner
+from nbllm.training.objective import Runner
 from nbllm.training.optimizers.base import UPDATE, OneOp
 from nbllm.training.step import GRADIENTS, Step
 

@@ -1,17 +1,18 @@
 """The files that follow a run's history: the log of JSON lines, and TensorBoard's events."""
 
+import functools
 import importlib.util
-import io
 import json
 import logging
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from nbllm import cluster
+from nbllm import cluster, file_guards
 from nbllm.errors import NbllmError, WriteError
 from nbllm.formats.output import refuse_ollamas_folder, rehearse_writing, writing
 from nbllm.settings import PathLike
@@ -30,10 +31,7 @@ class Log(ABC):
         self._has_failed = False
 
     @abstractmethod
-    def _encode(self, lines: Sequence[Line]) -> bytes: ...
-
-    def _begin(self) -> None:
-        self._path.write_bytes(b"")
+    def _write(self, lines: Sequence[Line], is_start: bool) -> None: ...
 
     def catch_up(self, lines: Sequence[Line]) -> None:
         """The first call starts the file again, which drops any lines from after the checkpoint."""
@@ -42,10 +40,7 @@ class Log(ABC):
         start = self._lines_written if os.path.exists(self._path) else 0  # noqa: PTH110  (which never raises)
         try:
             with writing(self._path):
-                if not start:
-                    self._begin()
-                with self._path.open("ab") as file:
-                    file.write(self._encode(lines[start:]))
+                self._write(lines[start:], is_start=not start)
             self._lines_written = len(lines)
         except WriteError as error:
             if not self._has_failed:
@@ -57,26 +52,34 @@ class Log(ABC):
 
 
 class JsonLog(Log):
-    def _encode(self, lines: Sequence[Line]) -> bytes:
-        return "".join(json.dumps(line | {"version": LOG_VERSION}) + "\n" for line in lines).encode()
+    def _write(self, lines: Sequence[Line], is_start: bool) -> None:
+        with self._path.open("wb" if is_start else "ab") as file:
+            file.write("".join(json.dumps(line | {"version": LOG_VERSION}) + "\n" for line in lines).encode())
 
 
 class TensorBoardLog(Log):
-    """Each start or resumption has a file of its own, with the whole history so far."""
+    """Each start or resumption has a file of its own in the folder, with the whole history so far."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder / f"events.out.tfevents.{time.time():.6f}.nbllm")  # they are read by name
+    _writer: Any = None
 
-    def _begin(self) -> None:
+    def _write(self, lines: Sequence[Line], is_start: bool) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        # A session's start makes TensorBoard forget the steps of earlier files.
-        start = Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.write_bytes(_records([Event(wall_time=time.time(), file_version="brain.Event:2"), start]))
+        if is_start:
+            self._writer = EventFileWriter(str(self._path), filename_suffix=".nbllm")
+            file_guards.at_exit(functools.partial(_close, self._writer))
+            # A session's start makes TensorBoard forget the steps of earlier files.
+            start = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Event(wall_time=time.time(), step=0, session_log=start))
+        for line in lines:
+            self._writer.add_event(_event_of(line))
+        self._writer.flush()
 
-    def _encode(self, lines: Sequence[Line]) -> bytes:
-        return _records([_event_of(line) for line in lines])
+
+def _close(writer: Any) -> None:
+    with suppress(OSError):  # a failure to write has been reported already
+        writer.close()
 
 
 def _event_of(line: Line) -> Any:
@@ -88,15 +91,6 @@ def _event_of(line: Line) -> Any:
             tag = f"train/{key}" if "step" in line else key.replace("_", "/", 1)
             event.summary.value.add(tag=tag, simple_value=value)
     return event
-
-
-def _records(events: Sequence[Any]) -> bytes:
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    writer = RecordWriter(stream := io.BytesIO())
-    for event in events:
-        writer.write(event.SerializeToString())
-    return stream.getvalue()
 
 
 def check_tensorboard(settings: SteppingSettings, model: PathLike) -> None:

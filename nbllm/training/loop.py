@@ -1,28 +1,43 @@
-"""The training loop."""
+"""The training loop, and the run around it from its plan to its result."""
 
+import functools
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbllm.errors import Cancel, NotFiniteError, RewardError
-from nbllm.evaluation.scoring import Score
+from nbllm import cluster
+from nbllm.errors import Cancel, NbllmError, NotFiniteError, RewardError
+from nbllm.inference.scoring import Score
+from nbllm.planning.budget import Plan, start
 from nbllm.progress import OnProgress
 from nbllm.runtime.program import Program
-from nbllm.training.checkpoints.checkpointer import Checkpointer
-from nbllm.training.data import TrainingData
+from nbllm.training.checkpointer import Checkpointer, affordable_interval
 from nbllm.training.history import History
+from nbllm.training.method import Method
 from nbllm.training.optimizers.base import OptimizerStoppedError
-from nbllm.training.pace import Pace
+from nbllm.training.outputs import Outputs, result_bytes, write_result
+from nbllm.training.pace import WRITTEN_BYTES_PER_S, Pace, general_check_seconds
+from nbllm.training.rate_search import settle_rate
+from nbllm.training.setup import Training
 from nbllm.training.step import Step
 from nbllm.training.validation import DivergedError, Validator
+
+log = logging.getLogger(__name__)
+
+_ENDINGS = {
+    "early_stopped": "The held-out loss has stopped falling, so the run ends early.",
+    "converged": "L-BFGS has converged.",
+    "search_failed": "The line search found no lower loss, so the run ends with the last accepted weights.",
+}
 
 
 @dataclass(frozen=True)
 class Loop:
     step: Step
     program: Program
-    data: TrainingData
+    method: Method
     history: History
     pace: Pace
     validator: Validator
@@ -69,8 +84,8 @@ class Loop:
 
     def _take_step(self, done: int, total: int) -> None:
         def on_batch(score: Score) -> None:
-            windows = self.data.windows_per_step
-            seen = math.ceil(windows * score.tokens / self.data.training.targets.sum())
+            windows = self.method.data.windows_per_step
+            seen = math.ceil(windows * score.tokens / self.method.data.training.targets.sum())
             self.on_progress(score.progress("search", seen, windows))
 
         self.pace.begin_step(done)
@@ -81,8 +96,74 @@ class Loop:
             raise DivergedError("loss") from None
         if not math.isfinite(outcome.loss + outcome.gradient_norm):
             raise DivergedError("gradient" if math.isfinite(outcome.loss) else "loss")
-        self.history.add_step(done // self.data.steps_per_epoch + 1, outcome, time.perf_counter() - started)
+        self.history.add_step(
+            done // self.method.data.steps_per_epoch + 1, outcome, time.perf_counter() - started
+        )
         try:
-            self.on_progress(self.history.progress(total))
+            self.on_progress(self.history.progress(total, self.method.progress_figures))
         finally:
             self.history.write_log()
+
+
+def train(
+    training: Training,
+    outputs: Outputs,
+    plan: Plan[Step],
+    history: History,
+    started: float,
+    on_progress: OnProgress | None,
+) -> str:
+    """Writes the result too, and gives the status. The run's memory is free on return."""
+    ranks = cluster.current()
+    settings = training.settings
+    method = training.method
+    data = training.data
+    step = plan.work
+    store = outputs.checkpoints
+    on_progress = ranks.cancellable(on_progress)
+    size = result_bytes(training.weights, outputs)
+    interval = ranks.on_first(lambda: affordable_interval(step, outputs, size, settings))
+    closing_seconds = size / WRITTEN_BYTES_PER_S + training.checks_forgetting * general_check_seconds(
+        settings, 0
+    )
+    pace = Pace(
+        data.steps, settings.max_seconds, started, training.closing_passes, closing_seconds, training.saved
+    )
+    try:
+        method.before_loading(plan, store, history, pace, on_progress)
+        if data.replay:
+            data.replay.write(training.base, pace.planned)
+        program = start(plan, timings=history.timings)
+        method.before_steps(step.runner(program), history.steps, pace, on_progress)
+    except Cancel:
+        return "cancelled"
+    checkpointer = Checkpointer(training, store, plan, program, history, pace, interval)
+    validator = Validator(training, step, program, history, pace, checkpointer.save_if_best, on_progress)
+    prepare = functools.partial(settle_rate, training, step, program, pace.planned, on_progress)
+    loop = Loop(step, program, method, history, pace, validator, checkpointer, on_progress, prepare)
+
+    def write(kept_step: int | None, is_final: bool = False) -> None:
+        """Writes the weights that were kept at a step, or else those in the program."""
+        read = program.read if kept_step is None else store.best_weights(kept_step)
+        write_result(training.weights, outputs, read, is_final)
+
+    with checkpointer.reassuring():
+        try:
+            status = loop.run()
+        except DivergedError as error:
+            best = (checkpointer.best_step or None) if settings.keep_best else None
+            if best:  # they were good when they were kept
+                ranks.on_first(lambda: write(best, is_final=True))
+            raise error.explained(history.steps, best, outputs.staged(outputs.result)) from None
+        if status == "cancelled":
+            return status
+        if status == "search_failed" and not history.steps:
+            raise NbllmError("The first line search found no lower loss, so nothing was trained or written.")
+        kept_step = None if history.written_step == history.steps else history.written_step
+        with checkpointer.finishing(outputs.is_quantized_next):
+            ranks.on_first(lambda: write(kept_step))
+    if status in _ENDINGS:
+        log.info("%s", _ENDINGS[status])
+    elif history.steps < data.steps:
+        log.info("--max-time left room for %d of the %d steps.", history.steps, data.steps)
+    return status

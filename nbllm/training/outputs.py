@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbllm import cluster
 from nbllm.dtypes import dtype_named
+from nbllm.errors import SettingError
 from nbllm.formats.adapter import trained_on
 from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.file_types import note_larger_tensors, with_tensors
@@ -16,15 +17,15 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import atomic_write, claim_outputs, settle, staging_path, unused_name
 from nbllm.models.parametrization import Reader
+from nbllm.models.selection import uses_lora
 from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.models.weights import Weights
 from nbllm.printing import shell_words
 from nbllm.settings import FinetuneSettings, PathLike
 from nbllm.settings.training import DEFAULT_ADAPTER, DEFAULT_OUTPUT
-from nbllm.settings.writing import QUANTIZED_TYPES
+from nbllm.settings.writing import ADAPTER_TYPES, QUANTIZED_TYPES
 from nbllm.training.checkpoints.store import CheckpointStore, first_values
-from nbllm.training.inputs import Inputs
-from nbllm.training.selection import uses_lora
+from nbllm.training.setup import Training
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,11 @@ def choose_outputs(
 ) -> Outputs:
     """Refuses any that cannot be written, or that would replace one of `inputs`."""
     lora = uses_lora(model, settings)
+    if lora and settings.out_type not in (None, *ADAPTER_TYPES):
+        suggestion = "--merged writes one quantized file, and --full trains the model itself"
+        raise SettingError("out_type", f"must be f32, f16 or bf16 for an adapter. {suggestion}")
+    if settings.merged is not None and not lora:
+        raise SettingError("merged", "needs an adapter. This run writes a whole model; see --out-type")
     ranks = cluster.current()
     result = ranks.on_first(lambda: _default_result(lora, settings)) if output is None else Path(output)
     modelfile = Path(settings.modelfile) if settings.modelfile else None
@@ -91,16 +97,16 @@ def choose_outputs(
     )
 
 
-def with_chat_format(outputs: Outputs, inputs: Inputs, paths: Sequence[object]) -> Outputs:
+def with_chat_format(outputs: Outputs, training: Training, paths: Sequence[object]) -> Outputs:
     """Adds what a server must be told, once the data has settled it. `paths` are the run's inputs."""
-    model = inputs.model
-    outputs = replace(outputs, chat=inputs.chat)
+    model = training.model
+    outputs = replace(outputs, chat=training.chat)
     if outputs.modelfile:
         served = outputs.merged or outputs.result
-        text = modelfile_for(model, inputs.chat, inputs.data.context, served, outputs.modelfile)
+        text = modelfile_for(model, training.chat, training.data.context, served, outputs.modelfile)
         return replace(outputs, modelfile_text=text)
-    own, tuned = (each.get(TEMPLATE_KEY, str, "") for each in (model, inputs.chat.applied_to(model)))
-    if inputs.weights.tuning.adapters and not outputs.merged and tuned != own:
+    own, tuned = (each.get(TEMPLATE_KEY, str, "") for each in (model, training.chat.applied_to(model)))
+    if training.weights.tuning.adapters and not outputs.merged and tuned != own:
         template = outputs.result.with_name(f"{outputs.result.name}.jinja")
         cluster.current().on_first(lambda: claim_outputs([template], paths))
         return replace(outputs, template=template)
@@ -108,7 +114,7 @@ def with_chat_format(outputs: Outputs, inputs: Inputs, paths: Sequence[object]) 
 
 
 def server_command(model: ModelFile, outputs: Outputs) -> str | None:
-    """For an adapter that needs its template. None too if the base is no GGUF."""
+    """Gives the command that serves an adapter with its template, if it needs one and its base is a GGUF."""
     if outputs.template is None or model.paths[0].suffix in (".json", ".safetensors"):
         return None
     files = "-m", model.paths[0], "--lora", outputs.result, "--chat-template-file", outputs.template
@@ -146,7 +152,7 @@ def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: boo
         write_gguf(_result(weights, outputs, read, None), unrounded)
     else:
         write_gguf(result, outputs.staged(outputs.result))
-    if weights.tuning.keeps_types or weights.tuning.adapters:
+    if weights.tuning.adapters:
         return
     if not unrounded:
         RoundingLoss.of(weights.model, weights.export(read), result).warn(

@@ -6,8 +6,8 @@ import time
 from nbllm import cluster
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.stepping import Interval
+from nbllm.training.checkpoints.schema import Checkpoint
 from nbllm.training.data import TrainingData
-from nbllm.training.inputs import Inputs
 from nbllm.units import parse_duration
 
 #: A cautious guess, for the time to set aside for writing the result.
@@ -25,7 +25,7 @@ GENERAL_CHECK_SHARE = 0.1
 
 def _curve_interval(data: TrainingData) -> list[int]:
     """The steps between scores that draw a curve, if that is cheap and the epochs alone would not."""
-    scored = sum(int(windows.lengths.sum()) for windows in data.evaluated)
+    scored = sum(int(windows.lengths.sum()) for windows in data.scored.values())
     trained = data.steps * data.windows_per_step * data.replies_per_window * data.training.lengths.mean()
     points = min(CURVE_POINTS, data.steps // 4, int(CURVE_SHARE * trained / max(1, SCORING_COST * scored)))
     interval = math.ceil(data.steps / max(1, points))
@@ -67,17 +67,23 @@ class Timer:
 
 
 class Pace:
-    def __init__(self, inputs: Inputs, started: float, output_bytes: int) -> None:
-        """The time before any resumption counts too."""
-        self._started: float = started - inputs.resumed.get("seconds", 0)
-        #: The most steps. It is lowered if a teacher or a reference has time for only a part of the data.
-        self.planned = inputs.data.steps
-        self._limit = inputs.settings.max_seconds
-        self._saving_seconds = output_bytes / WRITTEN_BYTES_PER_S
-        self._closing_passes = inputs.closing_passes
-        if inputs.checks_forgetting:
-            self._saving_seconds += general_check_seconds(inputs.settings, 0)
-        self.evaluation_seconds: float = inputs.resumed.get("evaluation_seconds", 0)
+    def __init__(
+        self,
+        steps: int,
+        limit: float,
+        started: float,
+        closing_passes: int,
+        closing_seconds: float,
+        saved: Checkpoint | None,
+    ) -> None:
+        """The run ends with so many held-out passes and seconds. Time before a resumption counts too."""
+        self._started = started - (saved.seconds if saved else 0)
+        #: The most steps. A method lowers it if its preparation has time for only a part of the data.
+        self.planned = steps
+        self._limit = limit
+        self._closing_passes = closing_passes
+        self._closing_seconds = closing_seconds
+        self.evaluation_seconds = saved.evaluation_seconds if saved else 0.0
         self._first_step: tuple[float, int] | None = None
 
     @property
@@ -96,10 +102,10 @@ class Pace:
         self._first_step = self._first_step or (time.monotonic(), steps_done)
 
     def total_steps(self, done: int) -> int:
-        """It is estimated again before each step, from a pace that includes evaluations and checkpoints."""
+        """Estimates the length again before each step, from a pace that includes scores and checkpoints."""
         if done == 0 or self._limit == math.inf:
             return self.planned
-        closing = self._closing_passes * self.evaluation_seconds + self._saving_seconds
+        closing = self._closing_passes * self.evaluation_seconds + self._closing_seconds
         since, steps_then = self._first_step or (self._started, 0)
         more = (self.seconds_left - closing) * (done - steps_then) / (time.monotonic() - since)
         return cluster.current().agreed(min(self.planned, done + max(0, int(more))))

@@ -1,60 +1,60 @@
 """Fits a training run into memory, or says what would."""
 
 import logging
-import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from nbllm import cluster
 from nbllm.errors import NbllmError
-from nbllm.evaluation.scoring import with_room_to_share
 from nbllm.formats.model_file import ModelFile
+from nbllm.inference.scoring import with_room_to_share
 from nbllm.models.body import Body
 from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.models.selection import choose_weights, uses_lora
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import Budget, Plan, micro_batches, note_compromises
 from nbllm.planning.placement import Placed
 from nbllm.planning.timing import graph_timer
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
-from nbllm.settings.training import DEFAULT_LORA_RANK, OBJECTIVES
+from nbllm.settings.training import DEFAULT_LORA_RANK
 from nbllm.training.data import TrainingData
 from nbllm.training.distributed import ShardedStep
-from nbllm.training.inputs import Inputs
+from nbllm.training.method import Method
 from nbllm.training.optimizers.base import NORM, UPDATE, Optimizer, optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.selection import choose_weights, uses_lora
+from nbllm.training.resolving import with_rates
+from nbllm.training.setup import Training
 from nbllm.training.step import Step
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
 
+def _new_optimizer(weights: Weights, settings: FinetuneSettings, data: TrainingData) -> Optimizer:
+    return optimizer_class(settings)(weights.trained, settings, Schedule(settings, data.steps_per_epoch))
+
+
 def plan_training(
-    inputs: Inputs,
-    optimizer: Optimizer,
-    given: FinetuneSettings,
-    dry_run: bool = False,
-    assumed_gpu_memory: int | None = None,
+    training: Training, dry_run: bool = False, assumed_gpu_memory: int | None = None
 ) -> Plan[Step]:
     """A resumed run keeps its threads, micro-batch and recomputation where it can."""
-    settings = inputs.settings
-    resumed = inputs.resumed
-    if resumed and settings.threads <= 0 and resumed["threads"] <= cluster.current().default_threads:
-        settings = replace(settings, threads=resumed["threads"])
-    budget = Budget(settings, assumed_gpu_memory, inputs.cpu_products)
-    earlier = (resumed["windows_at_once"], resumed["recompute"]) if resumed else None
-    plan = budget.choose(candidate_steps(inputs.weights, optimizer, inputs.data, settings, earlier))
-    _note_surprises(inputs, plan)
+    settings = training.settings
+    saved = training.saved
+    context = training.data.context
+    machine = settings
+    if saved and settings.threads <= 0 and saved.threads <= cluster.current().default_threads:
+        machine = replace(settings, threads=saved.threads)
+    budget = Budget(machine, assumed_gpu_memory, training.method.run.choices.cpu_products)
+    earlier = (saved.windows_at_once, saved.recompute) if saved else None
+    plan = budget.choose(candidate_steps(training.weights, training.method, settings, earlier))
+    _note_surprises(training, plan)
 
     def suggestions() -> str:
-        if inputs.weights.tuning.keeps_types:
-            return "A lower -c needs less memory for activations. Without --steps, the model is only rounded."
-        as_given = replace(given, objective=settings.objective)  # the data may have chosen it
-        leaner = memory_suggestions(inputs.model, inputs.data, as_given, budget, plan)
-        if given.context is None and inputs.data.context > LONGEST_DEFAULT_CONTEXT:
-            cause = f"The longest sample needs windows of {inputs.data.context:,} tokens."
+        leaner = memory_suggestions(training, budget, plan)
+        if training.given.context is None and context > LONGEST_DEFAULT_CONTEXT:
+            cause = f"The longest sample needs windows of {context:,} tokens."
             return f"{cause} -c {LONGEST_DEFAULT_CONTEXT} leaves out the samples that are longer. {leaner}"
         return leaner
 
@@ -92,19 +92,20 @@ def step_seconds(data: TrainingData, step: Step, timer: Callable[[str], float]) 
 
 def candidate_steps(
     weights: Weights,
-    optimizer: Optimizer,
-    data: TrainingData,
+    method: Method,
     settings: FinetuneSettings,
     earlier: tuple[int, bool] | None = None,
 ) -> Iterator[Step]:
-    """They differ only by rounding. An `earlier` micro-batch comes first, and slow recomputation last."""
+    """Lays out a step in each way. An `earlier` micro-batch comes first, and slow recomputation last."""
+    data = method.data
+    optimizer = _new_optimizer(weights, settings, data)
     ranks = cluster.current().size
     own_windows = -(-data.windows_per_step // ranks) * data.replies_per_window
-    sizes = micro_batches(
-        settings, data.window_length if settings.learns_from_feedback else data.context, own_windows
-    )
+    sizes = micro_batches(settings, data.micro_batch_unit, own_windows)
     sizes = with_room_to_share(sizes, data.training, own_windows, settings)
-    if settings.micro_batch_size is None and not (optimizer.is_full_batch or settings.reward):
+    if settings.micro_batch_size is None and not (
+        optimizer.is_full_batch or method.objective().varies_in_size
+    ):
         sizes.append(own_windows)  # more activations, but no sums of gradients
     recomputes = [False, True] if settings.recompute is None else [settings.recompute]
     if 0 < (settings.micro_batch_size or 0) < data.context:
@@ -117,23 +118,22 @@ def candidate_steps(
     step_class = ShardedStep if ranks > 1 else Step
     for windows, recompute in dict.fromkeys(layouts):
         body = Body(weights, windows * data.window_length, data.context, share_prefix=settings.share_prefix)
-        objective = pkgutil.resolve_name(OBJECTIVES[settings.chosen_objective])(data, settings)
+        objective = method.objective()
         yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute, data.replay)
 
 
-def _note_surprises(inputs: Inputs, plan: Plan[Step]) -> None:
-    settings = inputs.settings
-    resumed = inputs.resumed
-    data = inputs.data
+def _note_surprises(training: Training, plan: Plan[Step]) -> None:
+    settings = training.settings
+    saved = training.saved
+    data = training.data
     step = plan.work
-    if resumed and (step.windows_at_once, plan.threads) != (resumed["windows_at_once"], resumed["threads"]):
+    if saved and (step.windows_at_once, plan.threads) != (saved.windows_at_once, saved.threads):
         log.info(
             "-ub or -t differs from the checkpoint's, so the result may differ in its last bits from "
             "that of an unbroken run."
         )
     if data.windows_per_step < cluster.current().size:
-        way_out = "Raise --batch-samples" if settings.learns_from_feedback else "Raise -b or lower -c"
-        log.warning("A step has fewer windows than there are ranks, so some are idle. %s.", way_out)
+        log.warning("A step has fewer windows than there are ranks, so some are idle. %s.", data.larger_steps)
     if settings.offload_optimizer and not step.optimizer_state:
         log.info("SGD without momentum keeps no state, so there is nothing to offload.")
     if 0 < (settings.micro_batch_size or 0) < data.context:
@@ -163,21 +163,16 @@ def _leaner_settings(model: ModelFile, settings: FinetuneSettings) -> Iterator[t
     yield flags, {"lora_rank": rank, "full": False, "out_type": None}
 
 
-def memory_suggestions(
-    model: ModelFile, data: TrainingData, settings: FinetuneSettings, budget: Budget, refused: Plan[Step]
-) -> str:
-    """These change the result, so the choice is the user's. `settings` are as given, without defaults."""
+def memory_suggestions(training: Training, budget: Budget, refused: Plan[Step]) -> str:
+    """Lists leaner settings. They change the result, so the choice is the user's."""
+    model = training.model
+    settings = training.given
     offers = []
     sizes = set()
     for flags, changes in _leaner_settings(model, settings):
         try:
-            leaner = replace(settings, **changes)
-            leaner = leaner.with_defaults(uses_lora(model, leaner))
-            weights = choose_weights(model, leaner)
-            optimizer = optimizer_class(leaner)(
-                weights.trained, leaner, Schedule(leaner, data.steps_per_epoch)
-            )
-            plan = budget.choose(candidate_steps(weights, optimizer, data, leaner))
+            leaner = with_rates(replace(settings, **changes), model)
+            plan = budget.choose(candidate_steps(choose_weights(model, leaner), training.method, leaner))
         except NbllmError:  # it conflicts with another setting
             continue
         size = plan.bytes_in(refused.placed.refused)

@@ -8,14 +8,13 @@ import numpy as np
 
 from nbllm import cluster
 from nbllm.dtypes import element_of
-from nbllm.evaluation.scoring import Score
-from nbllm.models.hyperparameters import Hyperparameters
+from nbllm.inference.scoring import Score
 from nbllm.progress import OnProgress
 from nbllm.runtime.program import Program
-from nbllm.settings.training import ADAFACTOR_RATE, default_lora_rate
 from nbllm.training.checkpoints.store import first_values
 from nbllm.training.data import TrainingData
-from nbllm.training.inputs import Inputs
+from nbllm.training.resolving import usual_rate
+from nbllm.training.setup import Training
 from nbllm.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -29,26 +28,23 @@ FEWEST_STEPS = 3
 RATIO = 3.0
 #: The best rate falls by about this power of a run's length.
 LENGTH_EXPONENT = 0.3
-#: An adapter does best at about so many times the rate of the weights themselves.
-LORA_OVER_FULL = 70
-SGD_GUESS = 1e-2
 
 
 def trial_steps(steps: int) -> int:
-    """0 if the run is too short for trials to tell anything."""
+    """Gives 0 if the run is too short for trials to tell anything."""
     count = round(TRIAL_SHARE * steps)
     return count if count >= FEWEST_STEPS else 0
 
 
 def scoring_windows(data: TrainingData, steps: int) -> list[int]:
-    """For a trial of so many steps. They end the first epoch, so the held-out data has no say."""
+    """The windows that score a trial end the first epoch, so the held-out data has no say."""
     wanted = max(2, math.ceil(SCORED_SHARE * steps))
     last_steps = range(max(0, data.steps_per_epoch - wanted), data.steps_per_epoch)
     return [window for done in last_steps for window in data.windows_of_step(done)]
 
 
 def _lowest(losses: dict[int, float]) -> float:
-    """Where the parabola through the best trial and its neighbours is lowest, in steps of RATIO."""
+    """Finds where the parabola through the best trial and its neighbours is lowest, in steps of RATIO."""
     best = min(losses, key=losses.__getitem__)
     below, above = (losses.get(best + side, math.inf) - losses[best] for side in (-1, 1))
     if not 0 < below + above < math.inf:
@@ -75,7 +71,7 @@ class RateSearch:
             step.restore(self._program, state, np.zeros(state.shape, element_of(state.dtype)))
 
     def _unseen_loss(self, steps: int) -> float:
-        """By the measure that the held-out data is judged by."""
+        """Scores a trial by the measure that the held-out data is judged by."""
         losses = self._step.held_out
         body = self._step.body
         ranks = cluster.current()
@@ -102,7 +98,7 @@ class RateSearch:
         return loss
 
     def _steps_in_time(self, rate: float) -> int:
-        """By the time of one step, if there is a limit."""
+        """Times one step to count those that fit, if there is a limit."""
         if self._seconds == math.inf:
             return self._data.steps
         self._step.optimizer.schedule.peak = rate
@@ -113,7 +109,7 @@ class RateSearch:
         return cluster.current().agreed(steps)
 
     def best_rate(self, guess: float, run_steps: int) -> float:
-        """It walks from the guess until the loss rises on both sides. The weights end as they began."""
+        """Walks from the guess until the loss rises on both sides. The weights end as they began."""
         run_steps = min(run_steps, self._steps_in_time(guess))
         # Windows that a trial has trained on could not score it.
         steps = min(trial_steps(run_steps), int(self._data.steps_per_epoch / (1 + SCORED_SHARE)) - 1)
@@ -134,22 +130,13 @@ class RateSearch:
         return rate
 
 
-def usual_rate(inputs: Inputs) -> float:
-    """Where the best rate tends to lie for such a run."""
-    if inputs.settings.optimizer == "sgd":
-        return SGD_GUESS
-    if inputs.settings.optimizer == "adafactor" and not inputs.weights.tuning.adapters:
-        return ADAFACTOR_RATE
-    rate = default_lora_rate(Hyperparameters(inputs.model).width)
-    return rate if inputs.weights.tuning.adapters else rate / LORA_OVER_FULL
-
-
-def settle_rate(inputs: Inputs, step: Step, program: Program, steps: int, on_progress: OnProgress) -> None:
+def settle_rate(
+    training: Training, step: Step, program: Program, steps: int, on_progress: OnProgress
+) -> None:
     """Gives the schedule its rate, if that is still to be chosen."""
-    schedule = step.optimizer.schedule
-    settings = inputs.settings
-    data = inputs.data
+    settings = training.settings
     if settings.learning_rate != "auto":
         return
-    search = RateSearch(step, program, data, on_progress, settings.max_seconds)
-    schedule.peak = inputs.resumed.get("learning_rate") or search.best_rate(usual_rate(inputs), steps)
+    search = RateSearch(step, program, training.data, on_progress, settings.max_seconds)
+    chosen = training.saved.learning_rate if training.saved else None
+    step.optimizer.schedule.peak = chosen or search.best_rate(usual_rate(settings, training.weights), steps)

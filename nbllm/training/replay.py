@@ -7,19 +7,21 @@ model. Only a fall of more than a margin counts, so it costs the task nothing wh
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from nbllm import cluster, custody
+from nbllm import cluster, file_guards
+from nbllm.datasets.pack.corpus import Corpus
+from nbllm.datasets.pack.splitting import last_exchange, reply_keys
 from nbllm.dtypes import Array
-from nbllm.evaluation.candidates import Candidate
-from nbllm.inference.answering import write_replies
+from nbllm.errors import SettingError
+from nbllm.evaluation.checks import is_prose
 from nbllm.inference.general import Exchanges
+from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.sampling import greedy_sampler
-from nbllm.settings import FinetuneSettings
 from nbllm.text.batches import Batch, Segment, rows_needed
 from nbllm.text.tokenizer import Tokenizer, shared_start
 
@@ -53,8 +55,16 @@ class Replayed(Segment):
     weight: float
 
 
+class Written(NamedTuple):
+    """The base's replies. A checkpoint keeps them, as another processor might write others."""
+
+    pairs: list[tuple[list[int], list[int]]]
+    #: The base's cross-entropy of each token of the replies.
+    losses: list[list[float]]
+
+
 class Replay:
-    """It is planned from the prompts alone. The replies are written when the run starts."""
+    """A replay is planned from the prompts alone. The replies are written when the run starts."""
 
     def __init__(
         self,
@@ -62,7 +72,7 @@ class Replay:
         share: float,
         rows_per_step: float,
         targets_per_step: float,
-        resumed: Mapping[str, Any],
+        written: Written,
     ) -> None:
         """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
         own_rows = np.mean(list(map(len, prompts))) - shared_start(min(prompts), max(prompts)) + REPLY_TOKENS
@@ -71,19 +81,17 @@ class Replay:
         self._token_weight = 1 / targets_per_step
         self._prompts = prompts
         self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
-        #: A resumed run takes these from its checkpoint, as another processor might write others.
-        self.pairs: list[tuple[list[int], list[int]]] = resumed.get("replay", [])
-        self.base_losses: list[list[float]] = resumed.get("replay_losses", [])
+        self.pairs, self.base_losses = written
 
-    def write(self, base: Candidate, tokenizer: Tokenizer, settings: FinetuneSettings, steps: int) -> None:
+    def write(self, base: LoadedModel, steps: int) -> None:
         prompts = self._prompts[len(self.pairs) : math.ceil(steps * self._per_step)]
         if not prompts:
             return
 
         def written() -> tuple[list[list[int]], list[list[float]]]:
             _announce(len(prompts))
-            recorders = [_Recorder(tokenizer) for _ in prompts]
-            replies = write_replies(base, prompts, REPLY_TOKENS, tokenizer, settings, recorders)
+            recorders = [_Recorder(base.tokenizer) for _ in prompts]
+            replies = base.write_replies(prompts, REPLY_TOKENS, recorders)
             return replies, [each.losses for each in recorders]
 
         replies, losses = cluster.current().on_first(written)
@@ -149,22 +157,47 @@ def _announce(count: int) -> None:
 MIXED_REPLY_TOKENS = 32
 
 
-def mixed_replies(
-    base: Candidate,
-    prompts: Sequence[list[int]],
-    tokenizer: Tokenizer,
-    settings: FinetuneSettings,
-    wanted_tokens: float,
-    resumed: Mapping[str, Any],
-) -> Exchanges:
-    """For a run whose steps cannot take a term of their own. These train like the rest of its data."""
-    if resumed.get("replay"):
-        return Exchanges(resumed["replay"])
+def mixed_replies(base: LoadedModel, prompts: Sequence[list[int]], wanted_tokens: float) -> Exchanges:
+    """Writes replies that train like the rest of the data, for steps that cannot take a term of their own."""
     prompts = prompts[: math.ceil(wanted_tokens / len(prompts[0]))]
-    if not custody.owns_outputs():  # a dry run loads no weights, and needs only the lengths
+    if not file_guards.owns_outputs():  # a dry run loads no weights, and needs only the lengths
         return Exchanges([(prompt, [0] * MIXED_REPLY_TOKENS) for prompt in prompts])
     _announce(len(prompts))
-    replies = cluster.current().on_first(
-        lambda: write_replies(base, prompts, MIXED_REPLY_TOKENS, tokenizer, settings)
-    )
+    replies = cluster.current().on_first(lambda: base.write_replies(prompts, MIXED_REPLY_TOKENS))
     return Exchanges(list(zip(prompts, replies, strict=True)))
+
+
+def prompts_that_fit(prompts: Sequence[list[int]], context: int, is_mixed: bool) -> list[list[int]]:
+    if not prompts:
+        raise SettingError("replay", "needs a chat model, and this one has no chat template")
+    room = context - (MIXED_REPLY_TOKENS if is_mixed else REPLY_TOKENS)
+    if fitting := [prompt for prompt in prompts if len(prompt) <= room]:
+        return fitting
+    raise SettingError("replay", f"needs {min(map(len, prompts)) - room} more tokens of -c")
+
+
+#: So many records are read to tell what kind of data it is.
+SAMPLED_RECORDS = 64
+#: A longer prompt holds a text to work on, and so is unlike a general one.
+LONGEST_QUESTION_TOKENS = 64
+
+
+def is_ordinary_chat(prompts: list[list[int]], replies: list[str]) -> bool:
+    """Whether the prompts are short and their replies, if there are any, are in sentences."""
+    own_tokens = np.median(list(map(len, prompts))) - shared_start(min(prompts), max(prompts))
+    return bool(own_tokens <= LONGEST_QUESTION_TOKENS) and 2 * sum(map(is_prose, replies)) >= len(replies)
+
+
+def teaches_a_style(corpus: Corpus, sequences: Array, tokenizer: Tokenizer) -> bool:
+    """Whether these sequences are themselves ordinary chat, with varied replies.
+
+    Such data shows how every prompt is to be answered. The base's replies would contradict it.
+    """
+    if not corpus.tally.has_replies:
+        return False
+    if 2 * len(np.unique(reply_keys(corpus))) <= len(np.unique(corpus.sequences["sample"])):
+        return False
+    sampled = sequences[:: max(1, len(sequences) // SAMPLED_RECORDS)]
+    exchanges = [last_exchange(corpus, each) for each in sampled]
+    replies = [tokenizer.decode(reply.tolist()) for _, reply in exchanges]
+    return bool(exchanges) and is_ordinary_chat([prompt.tolist() for prompt, _ in exchanges], replies)

@@ -9,17 +9,17 @@ import numpy as np
 
 from nbllm import cluster
 from nbllm.dtypes import Array
-from nbllm.evaluation.scoring import Score, TokenLosses
 from nbllm.graph import ops, passes
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.banding import in_bands
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.graph.updates import Dot
+from nbllm.inference.scoring import Score, TokenLosses
 from nbllm.models.body import Body
 from nbllm.runtime.program import Program
 from nbllm.text.batches import Batch
-from nbllm.training.objectives.base import Objective, Runner
+from nbllm.training.objective import Objective, Runner
 from nbllm.training.optimizers.base import NORM, UPDATE, Optimizer
 from nbllm.training.replay import Joined, Replay, own_part
 
@@ -35,7 +35,7 @@ class Outcome:
     tokens_read: int
     gradient_norm: float
     learning_rate: float
-    #: The objective's own.
+    #: The objective's own figures for the log.
     figures: Mapping[str, float]
 
 
@@ -52,7 +52,7 @@ class Step:
         recompute: bool = False,
         replay: Replay | None = None,
     ) -> None:
-        """With `accumulate`, a step may have several batches."""
+        """A step may have several batches only if it is to `accumulate`."""
         self.body = body
         self.weights = body.weights
         self.objective = objective
@@ -169,7 +169,7 @@ class Step:
         return Outcome(*evaluations[-1], *move, self.objective.figures())
 
     def _batches(self, done: int, runner: Runner) -> Iterator[tuple[str, Batch]]:
-        """Each with the graph that it goes through."""
+        """Gives each batch with the graph that it goes through."""
         return ((GRADIENTS, batch) for batch in self._own_batches(done, runner))
 
     def _own_batches(self, done: int, runner: Runner) -> Iterator[Batch]:
@@ -188,6 +188,6 @@ class Step:
         return program.read(tensor)
 
     def restore(self, program: Program, tensor: Tensor, values: Array | None) -> None:
-        """The reverse. Only the first rank has the values."""
+        """Writes what `read` gave. Only the first rank has the values."""
         assert values is not None
         program.write(tensor, values)

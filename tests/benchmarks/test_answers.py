@@ -9,7 +9,6 @@ from collections import defaultdict
 import pytest
 
 import nbllm
-from nbllm.evaluation.candidates import open_candidates
 from nbllm.inference.generator import load_generator
 from nbllm.inference.sampling import Sampler
 from nbllm.models.weights import Weights

@@ -9,8 +9,8 @@ import pytest
 
 from nbllm import NbllmError
 from nbllm.backends.cuda.driver.card import Card
-from nbllm.evaluation.scoring import Scoring, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.inference.scoring import Scoring, TokenLosses
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.placement import Machine

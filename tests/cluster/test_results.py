@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.snapshot import Snapshot
+from nbllm.formats.snapshot import Description, Snapshot
 from nbllm.training import distributed
-from nbllm.training.checkpoints.schema import Description
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import (
     HARBOUR,

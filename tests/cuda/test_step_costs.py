@@ -9,15 +9,15 @@ import nbllm
 from nbllm.backends.cuda.driver.card import SketchCard
 from nbllm.backends.cuda.driver.commands import calls_of
 from nbllm.formats.file_types import as_file_type
+from nbllm.methods.supervised import CrossEntropy
 from nbllm.models.body import Body
 from nbllm.models.random_model import random_model
+from nbllm.models.selection import choose_weights
 from nbllm.planning.placement import Machine
 from nbllm.runtime.backend import CPU
 from nbllm.runtime.program import Program
-from nbllm.training.objectives.cross_entropy import CrossEntropy
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
-from nbllm.training.selection import choose_weights
 from nbllm.training.step import Step
 
 LAYERS, WIDTH, INNER, QKV, VOCABULARY = 16, 2048, 8192, 3072, 128_256

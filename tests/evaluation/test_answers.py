@@ -10,8 +10,8 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.datasets.chat.questions import Question
 from nbllm.evaluation.checks import field_scores, scoring_for
-from nbllm.settings.training import default_lora_rate
-from nbllm.summary.reports.command_line import command_line
+from nbllm.reports.command_line import command_line
+from nbllm.training.resolving import default_lora_rate
 from nbllm_cli.main import main
 from tests.datasets.templates import TEMPLATES
 from tests.support import LIGHTHOUSE, chat, holding_out_what_trains, json_lines, logged

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from nbllm.evaluation.intervals import Change, UnitLosses, mean_with_interval, wilson_interval
+from nbllm.evaluation.intervals import Change, mean_with_interval, wilson_interval
+from nbllm.inference.scoring import UnitLosses
 from tests.peers.tools import import_peer
 
 

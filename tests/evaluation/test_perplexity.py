@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.evaluation.scoring import Score
 from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.inference.scoring import Score
 from tests.support import HARBOUR, LIGHTHOUSE, NBLLM, SMALL, TINY, edited, logged, run
 
 

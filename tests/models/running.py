@@ -5,10 +5,10 @@ from dataclasses import asdict
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scoring import TokenLosses
 from nbllm.graph import ops, passes
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.tensor import Role
+from nbllm.inference.scoring import TokenLosses
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning, Weights
 from nbllm.runtime.planner import plan_memory

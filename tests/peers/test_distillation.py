@@ -5,11 +5,9 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.snapshot import Snapshot
+from nbllm.formats.snapshot import Description, Snapshot
 from nbllm.models.weights import Tuning, Weights
 from nbllm.quantizing.calibration import RoundingData
-from nbllm.training.checkpoints.schema import Description
-from nbllm.training.optimizers.sgd import Sgd
 from tests.peers.families import load_model, logits_of, save_model, token_losses, torch
 from tests.peers.test_pytorch import in_gguf_layout
 from tests.support import HARBOUR, logged, relative_error, weights_of

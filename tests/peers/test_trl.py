@@ -7,7 +7,7 @@ its reference.
 import pytest
 
 import nbllm
-from nbllm.training.objectives.rewards import Grpo
+from nbllm.methods.rewards import Grpo
 from tests.peers.families import load_model, save_model, transformers
 from tests.peers.test_pytorch import in_gguf_layout
 from tests.support import HARBOUR, logged, relative_error, weights_of

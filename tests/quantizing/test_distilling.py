@@ -12,10 +12,9 @@ from click.testing import CliRunner
 
 import nbllm
 from nbllm import MergeSettings, NbllmError, QuantizeSettings
-from nbllm.dtypes.block_scales import SCALE_FIELDS
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.methods.distillation import Distillation
 from nbllm.quantizing import model as rounding
-from nbllm.training.objectives.distillation import Distillation
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, logged, stored_bytes, tensor_bytes

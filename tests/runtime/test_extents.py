@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scoring import SCORE, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.extent import PARTS, ROW_UNIT, Extent, Rows
 from nbllm.graph.graph import Graph
 from nbllm.graph.tensor import Role, Tensor
+from nbllm.inference.scoring import SCORE, TokenLosses
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.runtime.backend import CPU

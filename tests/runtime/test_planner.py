@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.evaluation.scoring import Scoring, TokenLosses
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.graph import ops
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
+from nbllm.inference.scoring import Scoring, TokenLosses
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
 from nbllm.planning.placement import Machine

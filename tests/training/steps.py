@@ -1,10 +1,10 @@
 """A step's graphs, for the tests that look at them and train nothing."""
 
 import nbllm
+from nbllm.methods.supervised import CrossEntropy
 from nbllm.models.body import Body
-from nbllm.training.objectives.cross_entropy import CrossEntropy
-from nbllm.training.optimizers.adamw import AdamW
-from nbllm.training.selection import choose_weights
+from nbllm.models.selection import choose_weights
+from nbllm.training.optimizers.first_order import AdamW
 from nbllm.training.step import Step
 
 

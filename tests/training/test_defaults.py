@@ -10,8 +10,8 @@ import pytest
 
 import nbllm
 from nbllm.evaluation.checks import is_prose
+from nbllm.evaluation.forgetting import _ordinary_replies
 from nbllm.jobs.finetune import open_run
-from nbllm.summary.forgetting import _ordinary_replies
 from nbllm.text.batches import Batch
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.replay import Joined, Replayed

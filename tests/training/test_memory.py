@@ -14,7 +14,6 @@ from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.inference.generator import load_generator
 from nbllm.models.weights import Weights
-from nbllm.planning.budget import SoftLimit
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes
 from tests.support import LIGHTHOUSE, TINY, edited, weights_of

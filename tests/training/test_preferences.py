@@ -8,8 +8,8 @@ import pytest
 
 import nbllm
 from nbllm import NbllmError
-from nbllm.evaluation.preferences import pairs_among
 from nbllm.jobs.finetune import open_run
+from nbllm.methods.preferences import pairs_among
 from nbllm.text.batches import Segment
 from tests.support import HARBOUR, SHAPES, changes, chat, json_lines, logged, relative_error
 
@@ -46,7 +46,7 @@ def sides(chat_model, tmp_path):
     def sides(rows, **settings):
         source = json_lines(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         settings = nbllm.FinetuneSettings(val_split=0, **settings)
-        with nbllm.custody.job(dry_run=True):
+        with nbllm.file_guards.job(dry_run=True):
             inputs = open_run(chat_model, source, tmp_path / "out.gguf", settings, None)[0]
             replies = list(map(inputs.data.reply, range(len(inputs.data.is_rejected))))
         spelt = inputs.tokenizer.decode
@@ -109,7 +109,7 @@ def test_a_pair_computes_its_prompt_once(prefer, objective, monkeypatch):
 
 def test_no_prompt_is_both_trained_on_and_held_out(chat_model, tmp_path):
     rows = [pair | {"rejected": f"no {number}"} for pair in PAIRS[:10] for number in range(3)]
-    with nbllm.custody.job(dry_run=True):
+    with nbllm.file_guards.job(dry_run=True):
         data = open_run(chat_model, rows, tmp_path / "x", nbllm.FinetuneSettings(val_split=0.3), None)[0].data
         parts = [x.segments(range(len(x))) for x in (data.training, data.held_out)]
     trained, held_out = ({segment.prompt.tobytes() for segment in part} for part in parts)

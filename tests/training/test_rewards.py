@@ -10,7 +10,7 @@ import pytest
 from nbllm import NbllmError
 from nbllm.inference.decoder import Decoder
 from nbllm.inference.sampling import PolicySampler
-from nbllm.training.objectives.rewards import advantages_of
+from nbllm.methods.rewards import advantages_of
 from tests.support import TINY, changes, chat, json_lines, logged, relative_error
 
 PROMPTS = [{"prompt": f"Say something about {at}.", "level": at} for at in range(24)]

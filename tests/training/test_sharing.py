@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbllm
-from nbllm.evaluation.scoring import TokenLosses
+from nbllm.inference.scoring import TokenLosses
 from tests.cluster.launching import needs_mpi, on_ranks
 from tests.evaluation import tasks
 from tests.models.zoo import ZOO, random_gguf

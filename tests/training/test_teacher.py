@@ -12,7 +12,6 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
-from nbllm.training import teaching
 from tests.support import (
     HARBOUR,
     LIGHTHOUSE,

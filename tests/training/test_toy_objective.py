@@ -8,9 +8,8 @@ import nbllm
 from nbllm.inference.decoder import Decoder
 from nbllm.inference.generator import Generator
 from nbllm.inference.sampling import Sampler
-from nbllm.settings.training import OBJECTIVES
 from nbllm.text.batches import Batch, Segment
-from nbllm.training.objectives.base import Objective
+from nbllm.training.objective import Objective
 from tests.support import TINY, logged
 
 PROMPT, WRITTEN = [5, 6], 12

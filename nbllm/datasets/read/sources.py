@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.datasets.notices import Notice, reinterpreted
 from nbllm.datasets.read import documents, folders, hub
 from nbllm.datasets.read.files import (
@@ -210,7 +210,7 @@ def opened(
         if source is not None and not files:
             raise NbllmError("No text was given.")
         note_shared_encoding(files, settings)
-        with custody.watching([(file.name, file.path) for file in files]):
+        with file_guards.watching([(file.name, file.path) for file in files]):
             yield files
     finally:
         if opener.scratch:

@@ -1,8 +1,6 @@
 """A run's checkpoint folder: the latest state, the best weights that it or the run refers to, and caches."""
 
 import functools
-import gc
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +8,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nbllm import custody
+from nbllm import file_guards
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
-from nbllm.evaluation import teacher_cache
 from nbllm.formats.output import check_output, writing
 from nbllm.formats.snapshot import Snapshot, write_snapshot
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Tensor
 from nbllm.models.parametrization import Reader
 from nbllm.settings import FinetuneSettings
-from nbllm.training.checkpoints.schema import BestWeights, Description, migrated
+from nbllm.training.checkpoints.schema import BestWeights, Checkpoint
 
 
 def _stored(tensors: Sequence[Tensor], read: Reader) -> dict[str, StoredTensor]:
@@ -38,17 +35,14 @@ class CheckpointStore:
     def __init__(self, output: Path, settings: FinetuneSettings) -> None:
         self.folder = Path(settings.checkpoint_dir or f"{output}.checkpoints")
         self.latest = self.folder / "latest.checkpoint"
-        #: The tensors as they were rounded, in a run that trains their scales.
-        self.rounded = self.folder / "rounded.cache"
         #: The trained model, while it waits to be quantized.
         self.unrounded = self.folder / "unrounded.gguf"
-        self._matmul = settings.matmul
         self._is_named = settings.checkpoint_dir is not None
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._best_of_latest: int | None = None
-        #: Any other is that of a run that began after this one.
+        #: A checkpoint that this run does not know is that of a run that began after this one.
         self._knows_latest = False
-        self._resumed: Snapshot | None = None
+        self._resumed: Snapshot[Checkpoint] | None = None
 
     @property
     def stand_in(self) -> Path:
@@ -56,33 +50,33 @@ class CheckpointStore:
         missing = [each for each in (self.folder, *self.folder.parents) if not each.exists()]
         return missing[-1] if missing else self.latest
 
-    def open(self, resume: bool) -> dict[str, Any]:
-        """The description of any checkpoint to go on from. An unfinished run's is never overwritten."""
+    def open(self, resume: bool) -> Checkpoint | None:
+        """Gives the description of any checkpoint to resume. An unfinished run's is never overwritten."""
         with writing(self.folder):
             if self.folder.exists() and not self.folder.is_dir():
                 raise NbllmError(f"Cannot keep checkpoints in {self.folder}: it is not a folder.")
             check_output(self.stand_in)
-        if custody.owns_outputs():
-            custody.at_exit(self.release)
+        if file_guards.owns_outputs():
+            file_guards.at_exit(self.release)
             self.claim(create=self._is_named)  # the claim on the result covers the default folder
         if not self.latest.exists():
-            return {}
+            return None
         try:
-            snapshot = Snapshot(self.latest, Description)
+            snapshot = Snapshot(self.latest, Checkpoint)
         except NbllmError as error:
             raise NbllmError(f"{error} To start afresh, delete {self.latest}.") from None
         self._knows_latest = True
-        self._best_of_latest = snapshot.description["best_step"]
-        if not resume and not snapshot.description["finished"]:
+        self._best_of_latest = snapshot.description.best_step
+        if not resume and not snapshot.description.finished:
             raise NbllmError(
-                f"{self.folder} holds an unfinished run, at step {snapshot.description['steps_done']:,}. "
+                f"{self.folder} holds an unfinished run, at step {snapshot.description.steps_done:,}. "
                 f"Add --resume to go on with it; or choose another -o, or delete {self.latest}."
             )
         self._resumed = snapshot if resume else None
-        return migrated(snapshot.description, self._matmul) if resume else {}
+        return snapshot.description if resume else None
 
-    def take_resumed(self) -> Snapshot | None:
-        """The checkpoint to go on from. It is let go, as a file that stays mapped keeps its disk space."""
+    def take_resumed(self) -> Snapshot[Checkpoint] | None:
+        """Hands over the checkpoint to go on from, as a file that stays mapped keeps its disk space."""
         snapshot = self._resumed
         self._resumed = None
         return snapshot
@@ -110,21 +104,6 @@ class CheckpointStore:
                 Path(self._lock.lock_file).unlink(missing_ok=True)
                 self.folder.rmdir()
 
-    def discard_caches(self) -> None:
-        """Of a run that has its result. They stay as long as its checkpoint does."""
-        if self._lock.is_locked and not self.latest.exists():
-            with suppress(OSError):  # one that stays only takes space
-                for path in (*self.folder.glob(teacher_cache.PATTERN), self.rounded):
-                    path.unlink(missing_ok=True)
-            if os.path.lexists(self.rounded):  # Windows keeps it while the job has it mapped
-                custody.at_exit(self._discard_rounded)
-
-    def _discard_rounded(self) -> None:
-        gc.collect()
-        with suppress(OSError):
-            self.rounded.unlink()
-            self.folder.rmdir()
-
     def _best(self, step: int) -> Path:
         return self.folder / f"best-{step}.checkpoint"
 
@@ -135,7 +114,7 @@ class CheckpointStore:
                     path.unlink()
 
     def save(self, tensors: Sequence[Tensor], read: Reader, description: Mapping[str, Any]) -> None:
-        """It reads each tensor once, in order."""
+        """Reads each tensor once, in order."""
         self.claim(create=True)
         self._knows_latest = True
         write_snapshot(self.latest, _stored(tensors, read), description)

@@ -1,0 +1,131 @@
+"""Lets a model answer questions and scores its answers, for `evaluate` and for the end of a run."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbllm.datasets.chat.questions import Question
+from nbllm.evaluation.checks import Answer, Scoring, field_scores
+from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
+from nbllm.evaluation.mistakes import FEW, spread_out
+from nbllm.formats.output import atomic_write
+from nbllm.inference.kept_replies import KeptReplies
+from nbllm.inference.loaded import LoadedModel
+from nbllm.progress import OnProgress
+from nbllm.settings import EvaluateSettings
+from nbllm.settings.checks import name_of
+
+ANSWERS_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelScore:
+    model: str
+    #: The mean over the rows, and its 95% interval.
+    score: float
+    interval: Interval | None
+    #: Where the expected replies are JSON objects, the share that has each field right.
+    fields: dict[str, float]
+    #: The replies that reached the limit of tokens before they ended.
+    cut_short: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedScore(ModelScore):
+    #: Its score less the reference's, and the 95% interval of that difference, paired by row.
+    difference: float
+    difference_interval: Interval | None
+    verdict: Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateResult(ModelScore):
+    check: str
+    count: int
+    comparisons: list[ComparedScore]
+    failed_gates: list[str]
+    #: A few of the answers that score below 1: those of the last model that is compared, if there is one.
+    wrong: list[Answer]
+
+
+@dataclass(frozen=True)
+class Answered:
+    model: str
+    answers: list[Answer]
+    cut_short: int
+
+    @property
+    def scores(self) -> list[float]:
+        return [answer.score for answer in self.answers]
+
+    def summary(self) -> ModelScore:
+        by_field = defaultdict(list)
+        for answer in self.answers:
+            for key, is_right in field_scores(answer.expected, answer.reply).items():
+                by_field[key].append(is_right)
+        score, interval = mean_score(self.scores)
+        fields = {key: statistics.fmean(rights) for key, rights in by_field.items()}
+        return ModelScore(
+            model=self.model, score=score, interval=interval, fields=fields, cut_short=self.cut_short
+        )
+
+
+def ask(
+    model: LoadedModel,
+    questions: Sequence[Question],
+    scoring: Scoring,
+    limit: int,
+    on_progress: OnProgress | None,
+    kept: KeptReplies | None = None,
+) -> Answered:
+    """Writes each answer greedily, in at most `limit` tokens."""
+    prompts = [question.prompt for question in questions]
+    written = model.write_replies(prompts, limit, on_progress=on_progress, kept=kept)
+    answers = []
+    for question, tokens in zip(questions, written, strict=True):
+        reply = question.answer_in(tokens, model.tokenizer)
+        score = scoring(question, reply, tokens)
+        answers.append(Answer(question.origin, question.text, question.expected, reply, score))
+    cut_short = sum(tokens[-1] not in model.tokenizer.end_ids for tokens in written)
+    return Answered(model.name, answers, cut_short)
+
+
+def _compared(each: Answered, reference: Answered) -> ComparedScore:
+    difference, interval, verdict = paired_difference(reference.scores, each.scores)
+    return ComparedScore(
+        **vars(each.summary()), difference=difference, difference_interval=interval, verdict=verdict
+    )
+
+
+def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> EvaluateResult:
+    """The first is the reference. The gate applies to the compared models, or else to that."""
+    reference = answered[0].summary()
+    comparisons = [_compared(each, answered[0]) for each in answered[1:]]
+    last = answered[-1].answers
+    gated: Sequence[ModelScore] = comparisons if comparisons else (reference,)
+    return EvaluateResult(
+        **vars(reference),
+        check=name_of(settings.check),
+        count=len(last),
+        comparisons=comparisons,
+        failed_gates=[
+            f"{each.model} scores {each.score:.4f}, which is below --min-score {settings.min_score:g}."
+            for each in gated
+            if settings.min_score is not None and each.score < settings.min_score
+        ],
+        wrong=[last[at] for at in spread_out([at for at, x in enumerate(last) if x.score < 1], FEW)],
+    )
+
+
+def write_answers(path: Path, answered: Sequence[Answered]) -> None:
+    reference, *others = answered
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        for at, answer in enumerate(reference.answers):
+            compared = [
+                {"model": x.model, "reply": x.answers[at].reply, "score": x.answers[at].score} for x in others
+            ]
+            line = vars(answer) | ({"compared": compared} if others else {}) | {"version": ANSWERS_VERSION}
+            print(json.dumps(line), file=file)

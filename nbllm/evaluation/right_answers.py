@@ -1,0 +1,110 @@
+"""How many of a run's held-out replies are right, before and after, and which are wrong."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbllm.datasets.chat.questions import Question
+from nbllm.evaluation.answers import ask
+from nbllm.evaluation.checks import Answer, is_structured, scoring_for, token_limit
+from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
+from nbllm.evaluation.measures import Measure
+from nbllm.evaluation.mistakes import FEW, Group, grouped, spread_out
+from nbllm.inference.loaded import LoadedModel
+from nbllm.progress import OnProgress
+from nbllm.settings import FinetuneSettings
+from nbllm.settings.checks import name_of
+
+#: A longer reply can be put in too many ways to be matched, unless it is JSON or the model shows otherwise.
+SHORT_REPLY_TOKENS = 16
+MATCHABLE_SHARE = 0.1
+#: Writing out a wrong answer takes time, so a report has about so many tokens of them.
+REPORTED_TOKENS = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RightAnswers:
+    check: str
+    #: The shares of the held-out records whose last reply passes the check, and the latter's 95% interval.
+    exact_before: float
+    exact: float
+    interval: Interval | None
+    count: int
+    #: False for free prose under the exact check.
+    applies: bool
+    #: The interval of the change, paired by record.
+    difference_interval: Interval | None
+    verdict: Verdict
+    #: A few of the tuned model's wrong answers.
+    wrong: list[Answer]
+
+
+@dataclass(frozen=True)
+class CheckedReplies:
+    answers: RightAnswers
+    wrong_count: int
+    mistakes: list[Group]
+
+
+def _is_matchable(questions: Sequence[Question], share: float) -> bool:
+    is_short = statistics.median(each.reply_tokens for each in questions) <= SHORT_REPLY_TOKENS
+    structured = statistics.fmean(is_structured(each.expected or "") for each in questions)
+    return is_short or structured >= 0.5 or share >= MATCHABLE_SHARE
+
+
+def check_replies(
+    questions: Sequence[Question],
+    models: tuple[LoadedModel, LoadedModel],
+    measures: tuple[Measure, Measure],
+    settings: FinetuneSettings,
+    on_progress: OnProgress | None,
+) -> CheckedReplies:
+    """Compares the models before and after a run. The exact check is read off their measures."""
+    model_before, model_after = models
+    scoring = scoring_for(settings.check, questions)
+    limit = token_limit(settings.check, questions, settings.max_tokens)
+
+    def answers_of(model: LoadedModel, chosen: Sequence[Question]) -> list[Answer]:
+        return ask(model, chosen, scoring, limit, on_progress).answers
+
+    applies = True
+    if settings.check == "exact":
+        before, after = ([float(right) for right in each.rights] for each in measures)
+        applies = _is_matchable(questions, statistics.fmean(after))
+        reported = REPORTED_TOKENS // int(statistics.median(each.reply_tokens for each in questions))
+        count = max(FEW, reported if settings.report else 0) if applies else 0
+        missed = spread_out([at for at, score in enumerate(after) if not score], count)
+        answers = answers_of(model_after, [questions[at] for at in missed])
+    else:
+        before = [answer.score for answer in answers_of(model_before, questions)]
+        answers = answers_of(model_after, questions)
+        after = [answer.score for answer in answers]
+    wrong = [answer for answer in answers if answer.score < 1]
+    share, interval = mean_score(after)
+    _, difference_interval, verdict = paired_difference(before, after)
+    summary = RightAnswers(
+        check=name_of(settings.check),
+        exact_before=statistics.fmean(before),
+        exact=share,
+        interval=interval,
+        count=len(questions),
+        applies=applies,
+        difference_interval=difference_interval,
+        verdict=verdict,
+        wrong=[wrong[at] for at in spread_out(range(len(wrong)), FEW)],
+    )
+    rights = [score >= 1 for score in after]
+    mistakes = grouped([each.expected for each in questions], rights, wrong) if applies else []
+    return CheckedReplies(summary, rights.count(False), mistakes)
+
+
+def describe_answers(answers: RightAnswers) -> str:
+    if not answers.applies:
+        return (
+            "The replies are free prose, so exact match does not apply. --check can score them in other ways."
+        )
+    check = "" if answers.check == "exact" else f" by --check {answers.check}"
+    bounds = " (95% interval {:.1%} to {:.1%})".format(*answers.interval) if answers.interval else ""
+    figures = f"{answers.exact_before:.1%} before, {answers.exact:.1%} after{bounds}"
+    replies = "reply" if answers.count == 1 else "replies"
+    return f"Right answers{check}: {figures}, on {answers.count:,} held-out {replies}."

@@ -1,0 +1,1 @@
+"""The ways of learning, one module each. `settings.training.METHODS` lists them."""

@@ -1,0 +1,181 @@
+"""Supervised fine-tuning: the model learns to write the data's tokens."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from nbllm.dtypes import Array
+from nbllm.errors import SettingError
+from nbllm.evaluation.checks import scoring_for
+from nbllm.evaluation.intervals import Change, Verdict, describe_change, percent_change, too_few_units
+from nbllm.evaluation.measures import Measure, describe_text_measure
+from nbllm.evaluation.right_answers import RightAnswers, describe_answers
+from nbllm.inference.general import Exchanges
+from nbllm.quantizing.merging import Kept, kept_of_loss
+from nbllm.settings import FinetuneSettings
+from nbllm.text.batches import Batch
+from nbllm.training.checkpoints.schema import Checkpoint
+from nbllm.training.data import TrainingData
+from nbllm.training.history import History
+from nbllm.training.material import Material
+from nbllm.training.method import NOTHING_TO_JUDGE, UNCLEAR, Conclusion, Evidence, Method
+from nbllm.training.objective import Objective, Runner
+from nbllm.training.resolving import usual_rate
+from nbllm.training.run import Run
+
+#: A fall in the run's second half counts from this share of the whole fall, or of the loss that is left.
+LATE_FALL = 0.1
+#: A model whose training loss is below this share of its held-out loss has begun to learn its data by heart.
+MEMORIZING = 0.85
+_VERDICTS = {
+    "better": "Verdict: better. The model predicts {} better than it did.",
+    "worse": "Verdict: worse. The model predicts {} worse than it did.",
+    "unclear": UNCLEAR,
+}
+
+
+class CrossEntropy(Objective):
+    """The mean loss over a step's targets."""
+
+    def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
+        own = self.data.own_windows(done)
+        for batch, _ in self.data.training.batches(own, runner.rows, runner.sharing_limit):
+            yield batch
+
+    def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
+        """One divisor for the whole step, so that its division into micro-batches and ranks cannot matter."""
+        targets = self.data.training.targets[self.data.windows_of_step(done)].sum()
+        return np.full(batch.count, 1 / targets)
+
+
+class Supervised(Method):
+    judged_figure: ClassVar[str] = "loss"
+    main_chart: ClassVar[tuple[str, str]] = "loss", "val_loss"
+
+    @classmethod
+    def check(cls, settings: FinetuneSettings) -> None:
+        for name in filter(settings.is_given, ("beta", "batch_samples")):
+            raise SettingError(
+                name, f"does not apply to {settings.chosen_objective}. See --objective and --reward"
+            )
+
+    def __init__(self, material: Material, run: Run, saved: Checkpoint | None) -> None:
+        super().__init__(material, run, saved)
+        if self.settings.check != "exact":
+            if not self.replies.questions:
+                raise SettingError("check", "needs held-out data with replies")
+            scoring_for(
+                self.settings.check, self.replies.questions
+            )  # a bad one should fail before the training
+
+    def prepare(self, material: Material, mixed: Exchanges | None, state: Mapping[str, Any]) -> TrainingData:
+        return TrainingData(material.corpora, self.tokenizer.bos, self.run.context, self.run, mixed)
+
+    def objective(self) -> Objective:
+        return CrossEntropy(self.data, self.settings)
+
+    def describe(self, measure: Measure) -> str:
+        return describe_text_measure(measure)
+
+    def describe_rise(self, rise: Change) -> str:
+        figures = f"{rise.perplexity_before:.5g}, and {rise.perplexity:.5g} at the end"
+        return f"{figures} ({percent_change(rise.perplexity_ratio)})"
+
+    def kept(self, output: str, base: Measure, unrounded: Measure, written: Measure) -> Kept:
+        if self.settings.check != "exact":  # the run scores the file by the user's check
+            written = replace(written, rights=[])
+        return kept_of_loss(output, base, unrounded, written)
+
+    def _verdict(self, change: Change, answers: RightAnswers | None) -> tuple[Verdict, str]:
+        """Where right answers apply, they decide."""
+        if answers and answers.applies:
+            return answers.verdict, _verdict_by_answers(answers)
+        return change.verdict, verdict_by_loss(change, "the held-out data")
+
+    def _other_figures(self, before: Measure, after: Measure) -> Conclusion:
+        """Gives the findings and fields that come before the perplexity."""
+        return Conclusion([])
+
+    def conclude(self, evidence: Evidence) -> Conclusion:
+        if evidence.measures is None:
+            return Conclusion([NOTHING_TO_JUDGE])
+        before, after = evidence.measures
+        answers = evidence.answers
+        held_out = before.change_to(after)
+        judged = before.change_to(after, self.judged_figure)
+        others = self._other_figures(before, after)
+        verdict, in_words = self._verdict(judged, answers)
+        findings = [*others.findings, f"Held-out perplexity: {describe_change(held_out)}.", in_words]
+        if answers:
+            findings.insert(0 if answers.applies else len(findings), describe_answers(answers))
+        undertrained, advice = self._still_improving(evidence.history, judged, evidence.rate)
+        return Conclusion(findings, verdict, held_out, advice, others.fields | {"undertrained": undertrained})
+
+    def _still_improving(
+        self, history: History, change: Change, rate: float | None
+    ) -> tuple[bool, list[str]]:
+        """Whether the run is undertrained, and what would take it further."""
+        if rate is None or history.held_out.best_step != history.steps:
+            return False, []
+        whole_fall = change.loss_before - change.loss
+        if (
+            change.verdict == "worse"
+            or whole_fall <= 0
+            or _late_fall(history) < LATE_FALL * min(whole_fall, change.loss)
+        ):
+            return False, []
+        usual = usual_rate(self.settings, self.weights)
+        epochs = history.steps / self.data.steps_per_epoch
+        finding = "its held-out loss was still falling at the end"
+        if rate <= usual / 3 and self.settings.learning_rate != "auto":
+            return True, [f"The model is undertrained: {finding}. Try -lr {usual:.2g}, or -lr auto."]
+        last_losses = list(history.by_step("loss").values())[-max(1, history.steps // 5) :]
+        if statistics.fmean(last_losses) < MEMORIZING * change.loss:
+            return False, []
+        if rate >= 2.5 * usual and self.settings.learning_rate != "auto":
+            return False, [
+                f"The run may have been unstable, as its rate is high and {finding}. Try -lr auto."
+            ]
+        longer = f"-epochs {max(2, math.ceil(2 * epochs))}" if epochs >= 1 else "a longer run"
+        if epochs <= 1:
+            return True, [f"The model is undertrained: {finding}. Try {longer}."]
+        return False, [f"More training may help, as {finding}. Try {longer}."]
+
+
+def verdict_by_loss(change: Change, subject: str) -> str:
+    if change.interval is None:
+        return (
+            f"Verdict: unclear. There is too little held-out data to tell: {too_few_units(change)}. "
+            "Raise -val-split, give --val-file, or lower -c."
+        )
+    return _VERDICTS[change.verdict].format(subject)
+
+
+def _verdict_by_answers(answers: RightAnswers) -> str:
+    if answers.verdict != "unclear":
+        more = "more" if answers.verdict == "better" else "fewer"
+        return f"Verdict: {answers.verdict}. The model gets {more} of the held-out answers right than it did."
+    if not (answers.exact or answers.exact_before):
+        return "Verdict: unclear. The model still gets none of the held-out answers right."
+    return "Verdict: unclear. The change in right answers is within the noise of the held-out data."
+
+
+def _late_fall(history: History) -> float:
+    """Gives the held-out loss's fall since the middle. Without a score there, the training loss stands in."""
+    scores = history.held_out.losses
+    steps = history.steps
+    if middles := [step for step in scores if 0.3 * steps <= step <= 0.7 * steps]:
+        return scores[min(middles, key=lambda step: abs(2 * step - steps))] - scores[steps]
+    losses = list(history.by_step("loss").values())
+    count = steps // 4
+    if count < 3:
+        return 0.0
+    middle = losses[(steps - count) // 2 :][:count]
+    last = losses[-count:]
+    noise = math.sqrt((statistics.variance(middle) + statistics.variance(last)) / count)
+    fall = statistics.fmean(middle) - statistics.fmean(last)
+    return fall if fall > 2 * noise else 0.0

@@ -1,0 +1,1 @@
+"""Sentences, tables and pages from results. Nothing here runs a model or writes one."""

@@ -1,0 +1,24 @@
+"""The page of `evaluate`: the scores, and the wrong answers."""
+
+from pathlib import Path
+
+from nbllm.evaluation.answers import Answered, EvaluateResult
+from nbllm.evaluation.mistakes import grouped
+from nbllm.reports.page import write_page
+from nbllm.reports.wording import describe_score, scores_table
+
+
+def write_answers_report(path: Path, result: EvaluateResult, shown: Answered, command: str) -> None:
+    answers = shown.answers
+    wrong = [answer for answer in answers if answer.score < 1]
+    write_page(
+        path,
+        "answers.html",
+        title=f"The answers of {shown.model}",
+        verdict=result.comparisons[-1].verdict if result.comparisons else "",
+        summary=[*describe_score(result), *result.failed_gates],
+        scores=scores_table(result) if result.comparisons else [],
+        mistakes=grouped([each.expected for each in answers], [each.score >= 1 for each in answers], wrong),
+        wrong_count=len(wrong),
+        command=command,
+    )

@@ -1,0 +1,131 @@
+"""Figures in words and tables, the same for the terminal and for a report."""
+
+from collections.abc import Sequence
+
+from nbllm.evaluation.answers import EvaluateResult
+from nbllm.evaluation.checks import Answer
+from nbllm.evaluation.choice_result import Accuracy, ChoiceResult
+from nbllm.evaluation.comparison import Comparison
+from nbllm.evaluation.intervals import Interval, too_few_units
+from nbllm.evaluation.mistakes import one_line
+from nbllm.evaluation.perplexity_result import Figures, PerplexityResult
+from nbllm.methods.result import FinetuneResult
+from nbllm.units import format_bytes
+
+
+def _bits(figures: Figures) -> str:
+    return "-" if figures.bits_per_byte is None else f"{figures.bits_per_byte:.4f}"
+
+
+def describe_scoring(result: PerplexityResult) -> list[str]:
+    stride = f" and a stride of {result.stride:,}" if result.stride else ""
+    return [
+        f"Scored {result.tokens_scored:,} of the {result.tokens_in_text:,} tokens in the data, "
+        f"with a context of {result.context:,}{stride}.",
+        f"Token accuracy {result.accuracy:.2%}; {_bits(result)} bits per byte.",
+    ]
+
+
+def files_table(result: PerplexityResult) -> list[list[str]]:
+    named = [*((each.file, each) for each in result.files), ("All, by tokens", result)]
+    rows = [["File", "Tokens", "Perplexity", "Token accuracy", "Bits/byte"]]
+    for name, x in named:
+        rows.append([name, f"{x.tokens_scored:,}", f"{x.perplexity:.4f}", f"{x.accuracy:.2%}", _bits(x)])
+    return rows
+
+
+def _compared_row(each: Comparison) -> list[str]:
+    is_same = each.perplexity_ratio == 1 and not each.kl_divergence
+    divergences = each.kl_divergence, *(each.kl_percentiles[x] for x in ("50", "99", "100"))
+    return [
+        each.model,
+        format_bytes(each.size_bytes),
+        f"{each.perplexity:.4f}",
+        f"{each.perplexity_ratio:.4f}",
+        "{:.4f}-{:.4f}".format(*each.interval) if each.interval else "-",
+        "no difference" if is_same else each.verdict,
+        *(f"{value:.3g}" for value in divergences),
+        f"{each.same_top_token:.2%}",
+    ]
+
+
+def comparison_table(result: PerplexityResult) -> list[list[str]]:
+    header = ["Model", "Size", "PPL", "Ratio", "95% interval", "Verdict"]
+    header += ["KL mean", "median", "99%", "max", "Same top"]
+    reference = [result.model, format_bytes(result.size_bytes), f"{result.perplexity:.4f}"]
+    if base := result.against_base:
+        reference = [result.files[0].file, "", f"{base.perplexity_before:.4f}"]
+    rows = map(_compared_row, [base] if base else result.comparisons)
+    return [header, [*reference, "", "", "reference", *[""] * 5], *rows]
+
+
+def comparison_notes(result: PerplexityResult) -> list[str]:
+    first = result.against_base or result.comparisons[0]
+    return [] if first.interval else [f"There is too little text to tell: {too_few_units(first)}. Lower -c."]
+
+
+def describe_accuracy(result: ChoiceResult) -> str:
+    return (
+        f"Accuracy: {result.accuracy:.2%} of {result.tasks:,} tasks "
+        "(95% interval {:.2%} to {:.2%}). ".format(*result.interval)
+        + f"Guessing gives {result.chance:.2%}."
+    )
+
+
+def accuracy_table(result: ChoiceResult) -> list[list[str]]:
+    def row(each: Accuracy, *more: str) -> list[str]:
+        return [each.model, f"{each.accuracy:.2%}", "{:.2%} to {:.2%}".format(*each.interval), *more]
+
+    header = ["Model", "Accuracy", "95% interval", "Change", "95% interval", "Verdict"]
+    rows = [header, row(result, "", "", "reference")]
+    for each in result.comparisons:
+        bounds = "{:+.2%} to {:+.2%}".format(*each.difference_interval) if each.difference_interval else "-"
+        rows.append(row(each, f"{each.difference:+.2%}", bounds, each.verdict))
+    return rows
+
+
+def _share(score: float, interval: Interval | None, sign: str = "") -> list[str]:
+    return [f"{score:{sign}.1%}", f"{interval[0]:{sign}.1%} to {interval[1]:{sign}.1%}" if interval else "-"]
+
+
+def describe_score(result: EvaluateResult) -> list[str]:
+    score, interval = _share(result.score, result.interval)
+    bounds = f" (95% interval {interval})" if result.interval else ""
+    lines = [f"Score: {score} on {result.count:,} rows, by --check {result.check}{bounds}."]
+    for each in (result, *result.comparisons):
+        name = f" of {each.model}" if result.comparisons else ""
+        if each.fields:
+            lines.append(
+                f"Fields{name}: " + ", ".join(f"{key} {x:.1%}" for key, x in each.fields.items()) + "."
+            )
+        if each.cut_short:
+            lines.append(
+                f"{each.cut_short:,} of the replies{name} were cut off. Raise -n to allow more tokens."
+            )
+    return lines
+
+
+def scores_table(result: EvaluateResult) -> list[list[str]]:
+    header = ["Model", "Score", "95% interval", "Change", "95% interval", "Verdict"]
+    rows = [header, [result.model, *_share(result.score, result.interval), "", "", "reference"]]
+    for each in result.comparisons:
+        change = _share(each.difference, each.difference_interval, "+")
+        rows.append([each.model, *_share(each.score, each.interval), *change, each.verdict])
+    return rows
+
+
+def describe_mistakes(wrong: Sequence[Answer]) -> list[str]:
+    lines = ["Some wrong answers:"] if wrong else []
+    for answer in wrong:
+        lines.append(f"  {one_line(answer.prompt)}")
+        if answer.expected is not None:
+            lines.append(f"    expected: {one_line(answer.expected)}")
+        lines.append(f"    got:      {one_line(answer.reply)}")
+    return lines
+
+
+def describe_run(result: FinetuneResult) -> str:
+    return (
+        f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} target tokens "
+        f"in {result.steps:,} step{'' if result.steps == 1 else 's'}, at {result.tokens_per_s:,.0f} tokens/s."
+    )

@@ -1,1 +1,0 @@
-"""What a job tells its user: results, the verdict and reports."""

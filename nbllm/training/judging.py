@@ -1,0 +1,208 @@
+"""Did it help? Each model meets the held-out data once, and the verdict and the advice read that measure."""
+
+import logging
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from nbllm.datasets.pack.windows import Windows
+from nbllm.evaluation.forgetting import Forgetting, check_forgetting, describe_forgetting
+from nbllm.evaluation.intervals import Change, describe_change
+from nbllm.evaluation.measures import Measure
+from nbllm.evaluation.right_answers import CheckedReplies, check_replies
+from nbllm.formats.adapter import Adapter
+from nbllm.formats.model_file import ModelFile
+from nbllm.inference.loaded import LoadedModel
+from nbllm.models.loading import open_adapters, read_back
+from nbllm.progress import OnProgress, Phase
+from nbllm.training.history import History, is_clear_rise
+from nbllm.training.method import Conclusion, Evidence, Method
+from nbllm.training.outputs import Outputs
+from nbllm.training.pace import general_check_seconds
+from nbllm.training.setup import Training
+
+log = logging.getLogger(__name__)
+
+_WATCHED = {
+    "better": "better",
+    "worse": "worse, so the model has forgotten some of it",
+    "unclear": "no clear change",
+}
+
+
+class Models:
+    """The models before and after a run, as their files have them. A file is open only while in use."""
+
+    def __init__(
+        self,
+        training: Training,
+        outputs: Outputs,
+        history: History,
+        rows: int,
+        on_progress: OnProgress | None,
+    ) -> None:
+        """`rows` is the run's micro-batch."""
+        self._training = training
+        self._outputs = outputs
+        self._history = history
+        self._on_progress = on_progress
+        self._settings = replace(training.settings, micro_batch_size=rows)
+        self._tuned = outputs.unrounded or outputs.staged(outputs.result)
+        #: By the model's name and the text.
+        self._measures: dict[tuple[str, Phase], Measure] = {}
+        if not training.rounds_at_start:
+            self._adopt(training.base.name, 0)
+        if outputs.unrounded or not training.rounds_at_end:
+            self._adopt(str(self._tuned), history.written_step)
+
+    def _adopt(self, name: str, step: int) -> None:
+        """Takes over the measures that the run made of this model."""
+        for phase, track in self._history.tracks.items():
+            measure = track.measures.get(step)
+            if (
+                measure
+                and measure.is_whole
+                and (self._training.method.measures_exactly or phase == "watched")
+            ):
+                self._measures[name, phase] = measure
+
+    def _loaded(self, name: str, file: ModelFile, adapters: Sequence[Adapter] = ()) -> LoadedModel:
+        return LoadedModel(
+            name, file, self._settings, adapters, is_side_work=True, tokenizer=self._training.tokenizer
+        )
+
+    @property
+    def before(self) -> LoadedModel:
+        base = self._training.base
+        return self._loaded(base.name, base.file, base.tuning.adapters)
+
+    @property
+    def tuned(self) -> LoadedModel:
+        """The model as it was trained, before any merging or quantizing."""
+        base = self._training.model
+        if self._training.weights.tuning.adapters:
+            return self._loaded(str(self._tuned), base, open_adapters(base, self._tuned))
+        return self._loaded(str(self._tuned), read_back(self._tuned, base))
+
+    @property
+    def after(self) -> LoadedModel:
+        """The model that the user will run."""
+        outputs = self._outputs
+        if not outputs.is_quantized_next:
+            return self.tuned
+        path = outputs.staged(outputs.merged or outputs.result)
+        return self._loaded(str(path), read_back(path, self._training.model))
+
+    def windows(self, phase: Phase) -> Windows:
+        """Gives those that --max-time left room for."""
+        return self._training.data.scored[phase].first(self._history.tracks[phase].windows)
+
+    def measure(self, model: LoadedModel, phase: Phase = "held-out") -> Measure:
+        if (model.name, phase) not in self._measures:
+            log.info("Scoring the %s data with %s as it is on disk.", phase, model.name)
+            windows = self.windows(phase)
+            if phase == "held-out":
+                measure = self._training.method.measure(
+                    model, windows, self._history.steps, self._on_progress
+                )
+            else:
+                scorer = model.scorer(windows, self._training.data.context)
+                measure = Measure.of_text(scorer.run(self._on_progress, phase=phase))
+            self._measures[model.name, phase] = measure
+        return self._measures[model.name, phase]
+
+    def measures(self, phase: Phase) -> tuple[Measure, Measure] | None:
+        """Gives the measures before and after the run, or None if there is no such data."""
+        if not self._history.tracks[phase].losses or phase not in self._training.data.scored:
+            return None
+        return self.measure(self.before, phase), self.measure(self.after, phase)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    conclusion: Conclusion = field(default_factory=lambda: Conclusion([]))
+    replies: CheckedReplies | None = None
+    watched: Change | None = None
+    forgetting: Forgetting | None = None
+    overfitted: bool = False
+    #: All of that in sentences.
+    findings: tuple[str, ...] = ()
+
+
+def _training_loss_fell(history: History, steps_per_epoch: int, since: int) -> bool:
+    """Whole epochs are compared where there are two, as only they hold the same windows."""
+    losses = list(history.by_step("loss").values())[max(0, since - steps_per_epoch) :]
+    count = min(steps_per_epoch, len(losses) // 2)
+    return count > 0 and statistics.fmean(losses[-count:]) < statistics.fmean(losses[:count])
+
+
+def _after_the_best(method: Method, history: History) -> tuple[bool, list[str]]:
+    """Whether the run overfitted, and what there is to say about the steps after its best one."""
+    best = history.held_out.best_step
+    rise = history.rise_since_best
+    if best is None or rise is None:
+        return False, []
+    is_real = is_clear_rise(rise)
+    overfitted = (
+        is_real and method.can_overfit and _training_loss_fell(history, method.data.steps_per_epoch, best)
+    )
+    lines = []
+    if overfitted:
+        lines.append("The run overfitted: its training loss kept falling while its held-out loss rose.")
+    figures = method.describe_rise(rise)
+    if method.settings.keep_best and best == 0:
+        lines.append(f"No step {method.improvement}, so the weights are written as they were.")
+    elif method.settings.keep_best:
+        lines.append(f"The weights are those of step {best:,}, the best: {figures}.")
+    elif history.written_step == best:
+        lines.append(
+            f"The weights are those of step {best:,}, the best: {figures}. --no-keep-best writes the last."
+        )
+    elif is_real and best == 0:
+        lines.append("No step that was scored beat the model as it was. Try a lower -lr, or --eval-every.")
+    elif is_real and method.settings.keep_best is None:
+        lines.append(
+            f"Step {best:,} had {figures}. The last step is kept, as it gets no fewer answers right."
+        )
+    elif is_real:
+        lines.append(
+            f"An earlier step was better. Step {best:,} had {figures}. "
+            f"--keep-best writes the best one, and --steps {best} ends the run there."
+        )
+    elif best and rise.loss > rise.loss_before:
+        lines.append(f"Step {best:,} was a little better, within the noise: {figures}.")
+    return overfitted, lines
+
+
+def _forgetting(
+    training: Training, models: Models, history: History, on_progress: OnProgress | None
+) -> Forgetting | None:
+    settings = training.settings
+    served = training.chat.applied_to(training.model)
+    today = training.method.run.conventions.today
+    tokens = general_check_seconds(settings, history.seconds) * history.tokens_per_s
+    pair = models.before, models.after
+    return check_forgetting(pair, served, settings, today, training.data.context, tokens, on_progress)
+
+
+def judge(
+    training: Training, models: Models, history: History, rate: float | None, on_progress: OnProgress | None
+) -> Judgement:
+    method = training.method
+    settings = training.settings
+    measures = models.measures("held-out")
+    replies = None
+    if measures and (questions := method.replies.among(models.windows("held-out"))):
+        replies = check_replies(questions, (models.before, models.after), measures, settings, on_progress)
+    conclusion = method.conclude(Evidence(measures, replies.answers if replies else None, history, rate))
+    overfitted, about_the_best = _after_the_best(method, history)
+    lines = [*conclusion.findings, *about_the_best, *conclusion.advice]
+    watched = None
+    if pair := models.measures("watched"):
+        watched = pair[0].change_to(pair[1])
+        finding = _WATCHED[watched.verdict] if watched.interval else "too little of it to tell"
+        lines.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
+    forgetting = _forgetting(training, models, history, on_progress) if training.checks_forgetting else None
+    if forgetting:
+        lines += describe_forgetting(forgetting, settings.replay or 0, method.cure_for_forgetting)
+    return Judgement(conclusion, replies, watched, forgetting, overfitted, tuple(lines))

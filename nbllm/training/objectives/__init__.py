@@ -1,1 +1,0 @@
-"""What a run minimizes. Each is listed in `settings.training.OBJECTIVES`."""
