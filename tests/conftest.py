@@ -7,15 +7,13 @@ from hypothesis import settings
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from tests.datasets.templates import MARKERS, TEMPLATES
-from tests.support import LIGHTHOUSE, SMALL, edited
+from tests.support import EXACT_SITE, LIGHTHOUSE, SMALL, edited
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
 settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
-    # So that tests, and the processes that they start, are exact whatever products the processor has.
-    os.environ["NBLLM_CPU_EXACT"] = "1"
     if config.getoption("numprocesses", None):  # the workers fill the cores, so more threads would only wait
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -39,10 +37,27 @@ def cpu_unless_marked(request, monkeypatch):
         monkeypatch.setattr("nbllm.planning.placement.find_cards", no_cards)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def exact_by_default():
+    """Makes --matmul auto choose float32 on every processor, also in the processes that tests start.
+
+    It yields the function that it has replaced.
+    """
+    from nbllm.backends.cpu.gemm import micro_kernels  # Numba must load after pytest_configure
+
+    original = micro_kernels.outruns_float32
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(micro_kernels, "outruns_float32", lambda products: False)
+        patch.setenv("PYTHONPATH", str(EXACT_SITE), prepend=os.pathsep)
+        yield original
+
+
 @pytest.fixture
-def rounding_by_default(monkeypatch):
-    """--matmul auto as users have it."""
-    monkeypatch.delenv("NBLLM_CPU_EXACT")
+def rounding_by_default(monkeypatch, exact_by_default):
+    """Lets --matmul auto choose bf16 or int8, as it does for users."""
+    monkeypatch.setattr("nbllm.backends.cpu.gemm.micro_kernels.outruns_float32", exact_by_default)
+    folders = os.environ["PYTHONPATH"].split(os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(each for each in folders if each != str(EXACT_SITE)))
 
 
 @pytest.fixture(scope="session")

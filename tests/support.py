@@ -27,6 +27,8 @@ PAIRS, QUESTIONS = (ROOT / "data" / name for name in ("pairs.jsonl", "questions.
 #: Model-written records in the shapes that people's data has.
 SHAPES = ROOT / "tests" / "datasets" / "records"
 NBLLM = [sys.executable, "-m", "nbllm_cli"]
+#: With this folder on its PYTHONPATH, a process takes --matmul auto to mean float32 on the CPU.
+EXACT_SITE = ROOT / "tests" / "backends" / "exact_site"
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 #: Awkward on purpose: no dimension is a multiple of a vector.
 SMALL = {"width": 24, "feed_forward": 37, "layers": 2, "heads": 4, "kv_heads": 2, "vocabulary": 261}

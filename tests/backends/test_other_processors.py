@@ -103,7 +103,7 @@ def test_the_tile_stays_in_registers(name, vectors, cpu, product, sizes):
         ("apple-m4", "neon", "i8mm bf16", "Arm i8mm,Arm bf16,int8,f32"),
     ],
 )
-def test_each_processor_gets_its_fastest_kernels(cpu, vectors, features, expected):
+def test_each_processor_gets_its_fastest_kernels(rounding_by_default, cpu, vectors, features, expected):
     # Numba itself must keep this machine's design, so only nbllm is told of the other.
     pretend = f"""
 import nbllm.backends.cpu.target as target

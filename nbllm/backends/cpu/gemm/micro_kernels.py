@@ -147,13 +147,18 @@ def has_products(products: Products) -> bool:
     return micro_kernel_for(products).products == products
 
 
-def fastest_products(quantized: bool) -> Products:
-    """What training steps should use here, where the model's frozen weights are quantized or not.
+def outruns_float32(products: Products) -> bool:
+    """Says whether products of that precision are faster here than float32 ones.
 
     It goes by the processor's design and times nothing, so that every run on one machine agrees.
     """
-    if quantized and has_products("int8"):
+    return has_products(products) and (products != "bf16" or PROCESSOR.startswith(FAST_AT_BF16))
+
+
+def fastest_products(quantized: bool) -> Products:
+    """The precision that --matmul auto gives training steps. Only quantized weights may use int8."""
+    if quantized and outruns_float32("int8"):
         return "int8"
-    if has_products("bf16") and PROCESSOR.startswith(FAST_AT_BF16):
+    if outruns_float32("bf16"):
         return "bf16"
     return "f32"
