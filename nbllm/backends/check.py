@@ -26,7 +26,7 @@ def given(values: Array, dtype: DType = DType.F32) -> Tensor:
 
 
 def random_blocks(shape: Shape, dtype: DType) -> Tensor:
-    """Bytes below 64 keep every scale finite."""
+    """Makes a quantized weight of random bytes. Bytes below 64 keep every scale finite."""
     blocks = np.random.default_rng(0).integers(
         64, size=(shape[0], byte_size(shape[1:], dtype)), dtype=np.uint8
     )
@@ -34,12 +34,12 @@ def random_blocks(shape: Shape, dtype: DType) -> Tensor:
 
 
 def two_samples(first: int, second: int, shared: int) -> list[Tensor]:
-    """Attention's ranges for samples of so many rows. The second also sees the start of the first."""
+    """Makes attention's ranges for two samples. The second also sees `shared` rows of the first."""
     return [given(np.repeat([0, row], [first, second]), DType.I32) for row in (first, 0, shared)]
 
 
 def _applied(draw: Callable[..., Tensor], op: Op, *inputs: Tensor, trained: int = 0) -> Graph:
-    """With the gradients of the first `trained` inputs, for one of the result that is drawn."""
+    """Builds a graph of one op, with the gradients of its first `trained` inputs for a random upstream."""
     graph = Graph()
     y = graph.apply(op, *inputs, name="y")
     return differentiate(graph, y, draw(*y.shape), inputs[:trained])[0] if trained else graph
@@ -171,7 +171,7 @@ class Check:
 
     @classmethod
     def of(cls, graph: Graph) -> "Check":
-        """Compares every output."""
+        """Makes a check that compares every output of the graph."""
         return cls(graph, [(output, node.op.name) for node in graph.nodes for output in node.outputs])
 
     def schedule(self, backend: Backend) -> Schedule:
@@ -186,7 +186,7 @@ class Check:
         return [_as_numbers(program.read(tensor), tensor.dtype) for tensor, _ in self.results]
 
     def run(self, backend: Backend) -> dict[str, bool]:
-        """By op, whether the back end agrees with the CPU on one thread."""
+        """Says for each op whether the back end agrees with the CPU on one thread."""
         pairs = zip(self._values(backend), self._values(CpuBackend(1)), strict=True)
         verdicts = [
             np.abs(actual - exact).max() <= self.tolerance * np.abs(exact).max() for actual, exact in pairs
@@ -206,5 +206,5 @@ def exact_checks(multiprocessors: int = 1) -> Iterator[Check]:
 
 
 def check_kernels(backend: Backend, multiprocessors: int = 1) -> dict[str, bool]:
-    """By op, whether the back end's float32 kernels agree with the CPU's on one thread."""
+    """Says for each op whether the back end's float32 kernels agree with the CPU's on one thread."""
     return by_op(pair for check in exact_checks(multiprocessors) for pair in check.run(backend).items())

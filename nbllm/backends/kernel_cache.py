@@ -41,7 +41,7 @@ def sources_digest() -> str:
 
 
 def prune(kernels: Path) -> None:
-    """Of the other versions' kernels, only those stay that were used last, and lately."""
+    """Deletes other versions' kernels, except those of the last one used, if that was lately."""
     with suppress(OSError):  # another run may be pruning too
         (kernels / f"used-{sources_digest()}").touch()
         stamps = sorted(kernels.glob("used-*"), key=lambda stamp: -stamp.stat().st_mtime)
@@ -57,7 +57,7 @@ def prune(kernels: Path) -> None:
 
 @functools.cache
 def kernel_folder(target: str) -> Path | None:
-    """Where a target's kernels are kept, or None if that place cannot be written."""
+    """The folder of a target's kernels, or None if it cannot be written."""
     try:
         kernels = host.private_cache("kernels")
     except OSError as error:
@@ -101,7 +101,7 @@ def _numba_cache_in(folder: Path) -> Iterator[None]:
 
 
 def _numba_files(folder: Path) -> Iterator[tuple[Path, Path]]:
-    """Each with the file of its checksum."""
+    """Yields each of Numba's cache files with the file of its checksum."""
     return ((path, path.with_name(f"{path.name}.crc")) for path in folder.glob("*/*.nb[ci]"))
 
 
@@ -111,7 +111,7 @@ def _checksum(path: Path) -> bytes:
 
 @functools.cache
 def _remove_damaged_files(folder: Path) -> None:
-    """Numba compiles again whatever it misses."""
+    """Deletes the files whose checksums fail, which Numba then compiles again."""
     files = _numba_files(folder)
     damaged = [path for path, crc in files if not crc.exists() or crc.read_bytes() != _checksum(path)]
     if damaged:
@@ -152,7 +152,7 @@ def compile_cached(compile_kernel: Callable[[bool], Compiled], target: str) -> C
 
 
 def cached_bytes(make: Callable[[], bytes], target: str, name: str) -> bytes:
-    """The result of `make`, from the cache if it is there and its checksum holds."""
+    """Returns the cached bytes if their checksum holds, and otherwise makes and caches them."""
     folder = kernel_folder(target)
     if folder is None:
         return make()

@@ -12,7 +12,7 @@ from nbllm.runtime.backend import DeviceArray, Launch
 Binder = TypeVar("Binder", bound=Callable[..., Launch])
 #: The float32 working arrays that a node needs, given the number of workers.
 ScratchRule = Callable[[Any, int], Sequence[Shape]]
-#: As a weight's position: the first output, which the kernel both decodes and rounds.
+#: The position of a weight that is the first output, which the kernel reads and writes in its stored type.
 UPDATED = -1
 #: Gives the positions among a node's tensors of the activations that its kernels also take in bf16.
 NarrowRule = Callable[[Any], Collection[int]]
@@ -32,7 +32,7 @@ class Implementation:
 
 
 def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    """A binder or a scratch rule gets those of the back end's options for which it has a keyword."""
+    """Picks the back end's options for which a binder or a scratch rule has a keyword."""
     return {name: options[name] for name in function.__kwdefaults__ or () if name in options}
 
 

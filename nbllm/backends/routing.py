@@ -11,7 +11,10 @@ _LOWEST = float32("-inf")
 
 
 def choose(shares: Out, experts: OutInts, logits: In, t: int) -> None:
-    """From the largest logit down, and the first of equals first. Any NaN reaches all the shares."""
+    """Picks a token's experts from the largest logit down, and computes their shares.
+
+    The first of equals comes first, and any NaN reaches all the shares.
+    """
     used = shares.shape[1]
     ceiling = -_LOWEST
     last = -1

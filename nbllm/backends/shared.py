@@ -6,7 +6,7 @@ from typing import Any
 
 
 def compiled_copy(module: ModuleType, decorate: Callable[[Any], Any], **replacements: Any) -> Any:
-    """A copy of the module whose functions are decorated, and call each other's copies or replacements."""
+    """Copies a module with its functions decorated. The copies call each other, or the replacements."""
     copy = ModuleType(module.__name__)
     namespace = vars(copy)
     for name, value in vars(module).items():

@@ -43,7 +43,7 @@ def byte_size(shape: Shape, dtype: DType) -> int:
 
 
 def view_as(raw: Array, shape: Shape, dtype: DType) -> Array:
-    """A tensor's bytes as an array with the tensor's rows."""
+    """Views a tensor's bytes as an array with the tensor's rows."""
     return raw.view(element_of(dtype)).reshape(*shape[:-1], -1)
 
 

@@ -5,7 +5,7 @@ the number of a run in that row and a lane of the run, and gives the code, scale
 value = code · scale + offset. A card decodes one lane at a time. The CPU passes all 16 lanes as a vector and
 replaces `lane_byte` and `with_lane_bit`, so a code may use only integer operators, and no branch.
 
-Each docstring lists a block's fields with their sizes in bytes. d and min are float16.
+Each decoder's docstring lists its block's fields, with their sizes in bytes. d and min are float16.
 """
 
 from typing import Any, TypeAlias
@@ -27,7 +27,7 @@ def decode_bf16(bits: np.uint16) -> np.float32:
 
 
 def decode_f16(bits: np.uint16) -> np.float32:
-    """Free of branches once compiled, and never forms a subnormal float32, which would be slow."""
+    """Decodes a float16 with no branch once compiled, and without forming a slow subnormal float32."""
     magnitude = np.uint32(np.uint32(bits) & np.uint32(0x7FFF))
     rebias = np.uint32(224 << 23) if magnitude >= np.uint32(0x7C00) else np.uint32(112 << 23)
     normal = np.uint32((magnitude << np.uint32(13)) + rebias).view(np.float32)
@@ -45,7 +45,7 @@ def lane_byte(row: Row, at: int, lane: Lanes) -> Lanes:
 
 
 def with_lane_bit(nibble: Lanes, bits: int, lane: Lanes) -> Lanes:
-    """The lane's own bit of `bits` becomes the nibble's fifth."""
+    """Adds a fifth bit to the nibble, which is the lane's own bit of `bits`."""
     return (bits >> lane & 1) << 4 | nibble
 
 
@@ -66,13 +66,13 @@ def _nibble(row: Row, at: int, upper: int, lane: Lanes) -> Lanes:
 
 
 def _q4_0(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, nibbles 16. The lower nibbles are the first run."""
+    """Block layout: d 2, nibbles 16. The lower nibbles are the first run."""
     at = (run >> 1) * 18
     return _nibble(row, at + 2, run & 1, lane) - 8, _f16(row, at), _NO_OFFSET
 
 
 def _q4_1(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, min 2, nibbles 16."""
+    """Block layout: d 2, min 2, nibbles 16."""
     at = (run >> 1) * 20
     return _nibble(row, at + 4, run & 1, lane), _f16(row, at), _f16(row, at + 2)
 
@@ -82,19 +82,19 @@ def _five_bits(row: Row, at: int, half: int, lane: Lanes) -> Lanes:
 
 
 def _q5_0(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, fifth bits 4, nibbles 16."""
+    """Block layout: d 2, fifth bits 4, nibbles 16."""
     at = (run >> 1) * 22
     return _five_bits(row, at + 2, run & 1, lane) - 16, _f16(row, at), _NO_OFFSET
 
 
 def _q5_1(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, min 2, fifth bits 4, nibbles 16."""
+    """Block layout: d 2, min 2, fifth bits 4, nibbles 16."""
     at = (run >> 1) * 24
     return _five_bits(row, at + 4, run & 1, lane), _f16(row, at), _f16(row, at + 2)
 
 
 def _q8_0(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, codes 32."""
+    """Block layout: d 2, codes 32."""
     at = (run >> 1) * 34
     return _signed(lane_byte(row, at + 2 + (run & 1) * RUN, lane)), _f16(row, at), _NO_OFFSET
 
@@ -104,7 +104,10 @@ _FP4_MAGNITUDES = 0xC8643210
 
 
 def _mxfp4(row: Row, run: int, lane: Lanes) -> Decoded:
-    """An exponent 1, nibbles 16. A nibble is a sign and a magnitude, and the scale is 2^(exponent − 128)."""
+    """Block layout: exponent 1, nibbles 16.
+
+    A nibble is a sign and a magnitude, and the scale is 2^(exponent − 128).
+    """
     at = (run >> 1) * 17
     nibble = _nibble(row, at + 1, run & 1, lane)
     exponent = _byte(row, at)
@@ -129,7 +132,7 @@ def _four_bits(row: Row, at: int, part: int, lane: Lanes) -> Lanes:
 
 
 def _q2_k(row: Row, run: int, lane: Lanes) -> Decoded:
-    """4-bit scales and mins 16, codes 64, d 2, min 2."""
+    """Block layout: 4-bit scales and mins 16, codes 64, d 2, min 2."""
     at = (run >> 4) * 84
     part = run & 15
     both = _byte(row, at + part)
@@ -139,7 +142,7 @@ def _q2_k(row: Row, run: int, lane: Lanes) -> Decoded:
 
 
 def _q3_k(row: Row, run: int, lane: Lanes) -> Decoded:
-    """Third bits 32, two low bits 64, the scales' low nibbles 8, their two high bits 4, d 2."""
+    """Block layout: third bits 32, two low bits 64, the scales' low nibbles 8, their high bits 4, d 2."""
     at = (run >> 4) * 110
     part = run & 15
     low = _byte(row, at + 96 + (part & 7)) >> 4 * (part >> 3) & 15
@@ -149,9 +152,10 @@ def _q3_k(row: Row, run: int, lane: Lanes) -> Decoded:
 
 
 def _with_scale_and_min(code: Lanes, row: Row, at: int, pair: int) -> Decoded:
-    """d 2, min 2, scales 4, mins 4, nibbles 4: six bits of each for every pair of runs.
+    """Header layout: d 2, min 2, scales 4, mins 4, nibbles 4.
 
-    The last four pairs have their low bits in the nibbles, and their high bits on top of the first four's.
+    Every pair of runs has a 6-bit scale and a 6-bit min. The last four pairs have their low bits in the
+    nibbles, and their high bits on top of the first four's.
     """
     scale = _byte(row, at + 4 + (pair & 3))
     least = _byte(row, at + 8 + (pair & 3))
@@ -163,14 +167,14 @@ def _with_scale_and_min(code: Lanes, row: Row, at: int, pair: int) -> Decoded:
 
 
 def _q4_k(row: Row, run: int, lane: Lanes) -> Decoded:
-    """Scales and mins 16, nibbles 128."""
+    """Block layout: scales and mins 16, nibbles 128."""
     at = (run >> 4) * 144
     part = run & 15
     return _with_scale_and_min(_four_bits(row, at + 16, part, lane), row, at, part >> 1)
 
 
 def _q5_k(row: Row, run: int, lane: Lanes) -> Decoded:
-    """Scales and mins 16, fifth bits 32, nibbles 128."""
+    """Block layout: scales and mins 16, fifth bits 32, nibbles 128."""
     at = (run >> 4) * 176
     part = run & 15
     code = _one_bit(row, at + 16, part, lane) << 4 | _four_bits(row, at + 48, part, lane)
@@ -178,7 +182,7 @@ def _q5_k(row: Row, run: int, lane: Lanes) -> Decoded:
 
 
 def _q6_k(row: Row, run: int, lane: Lanes) -> Decoded:
-    """Nibbles 128, two high bits 64, scales 16, d 2."""
+    """Block layout: nibbles 128, two high bits 64, scales 16, d 2."""
     at = (run >> 4) * 210
     part = run & 15
     low = _nibble(row, at + (part >> 3) * 64 + (part & 3) * RUN, part >> 2 & 1, lane)
@@ -200,13 +204,16 @@ def _level(index: Lanes) -> Lanes:
 
 
 def _iq4_nl(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, nibbles 16, which choose among unevenly spaced levels."""
+    """Block layout: d 2, nibbles 16, which choose among unevenly spaced levels."""
     at = (run >> 1) * 18
     return _level(_nibble(row, at + 2, run & 1, lane)), _f16(row, at), _NO_OFFSET
 
 
 def _iq4_xs(row: Row, run: int, lane: Lanes) -> Decoded:
-    """d 2, the scales' two high bits 2, their low nibbles 4, nibbles 128. A scale serves a pair of runs."""
+    """Block layout: d 2, the scales' two high bits 2, their low nibbles 4, nibbles 128.
+
+    A scale serves a pair of runs.
+    """
     at = (run >> 4) * 136
     pair = run >> 1 & 7
     low = _byte(row, at + 4 + (pair >> 1)) >> 4 * (pair & 1) & 15

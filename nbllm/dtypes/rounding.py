@@ -31,22 +31,29 @@ def scramble(x: Bits) -> Bits:
 
 
 def _add_to_magnitude(bits: Bits, noise: Bits) -> Bits:
-    """A NaN must not carry into the sign, which would make it zero."""
+    """Adds noise to a float's magnitude. A NaN must not carry into the sign, which would make it zero."""
     return bits + noise - larger((bits & 0x7FFFFFFF) - 0x7FC00000, 0)
 
 
 def round_to_bf16(bits: Bits, noise: Bits) -> Bits:
-    """Up with a probability equal to the fraction that is dropped, so that no step is lost on average."""
+    """Casts to bf16 with stochastic rounding.
+
+    A value goes up with a probability equal to the fraction that is dropped, so that no step is lost on
+    average.
+    """
     return _add_to_magnitude(bits, noise & 0xFFFF) >> 16
 
 
 def nearest_bf16(bits: Bits) -> Bits:
-    """A tie goes to the even neighbour."""
+    """Casts to the nearest bf16. A tie goes to the even neighbour."""
     return round_to_bf16(bits, (bits >> 16 & 1) + 0x7FFF)
 
 
 def round_moment(bits: Bits, noise: Bits) -> Bits:
-    """Rounding to nearest would freeze a variance, which moves by a thousandth in a step."""
+    """Rounds a moment stochastically to three bits of mantissa.
+
+    Rounding to nearest would freeze a variance, which moves by a thousandth in a step.
+    """
     return _add_to_magnitude(bits, (noise & 0xFFFF) << _DROPPED - 16) >> _DROPPED << _DROPPED
 
 
@@ -55,7 +62,10 @@ def floor_below(peak: Bits, largest_code: int) -> Bits:
 
 
 def encode_variance(bits: Bits, floor: Bits) -> Bits:
-    """Anything smaller becomes the floor. That shortens a step, where zero could make it huge."""
+    """Encodes a variance as its distance from the floor.
+
+    Anything smaller becomes the floor. That shortens a step, where zero could make it huge.
+    """
     return larger(((bits & 0x7FFFFFFF) >> _DROPPED) - floor, 0)
 
 
@@ -68,6 +78,6 @@ def encode_mean(bits: Bits, floor: Bits) -> Bits:
 
 
 def decode_mean(code: Bits, floor: Bits) -> Bits:
-    """Here the floor and anything smaller is zero."""
+    """Decodes a mean's code, in which the floor stands for zero."""
     is_above_floor = (code & 127) + 127 >> 7
     return (code & 128) << 24 | decode_variance(code & 127, floor * is_above_floor)

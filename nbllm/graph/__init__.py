@@ -1,1 +1,1 @@
-"""What to compute: tensors, ops, their gradients and rewrites. Nothing here holds or touches numbers."""
+"""Tensors, ops, their gradients and rewrites. They describe a computation, and hold no numbers."""

@@ -31,7 +31,8 @@ class _Tape(Tape):
         accumulate = False
         for position, tensor in enumerate(to, 1):
             if tensor.root not in self.gradients:
-                gradient = self.gradients[tensor.root] = tensor.root.like(f"d({tensor.name})")
+                gradient = tensor.root.like(f"d({tensor.name})")
+                self.gradients[tensor.root] = gradient
                 if tensor.base is None and not op.in_place:
                     outputs.append(gradient)
                     continue
@@ -59,9 +60,10 @@ def differentiate(
     parameters: Sequence[Tensor],
     accumulators: Mapping[Tensor, Tensor] | None = None,
 ) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """The forward and backward passes as one graph, and each parameter's gradient of Σ output · upstream.
+    """Returns the forward and backward passes as one graph, and each parameter's gradient.
 
-    A parameter with an accumulator has its gradient added to that tensor.
+    The gradient is that of Σ output · upstream. A parameter with an accumulator has its gradient added to
+    that tensor.
     """
     for node in forward.nodes:
         if node.updated:  # a gradient rule would read the new values, and the old ones' gradient be lost
@@ -78,6 +80,5 @@ def differentiate(
             reached.update(tensor.root for tensor in node.inputs if tape.needs(tensor))
     if unreached := [parameter for parameter in parameters if parameter not in reached]:
         raise ValueError(f"{output} does not depend on {unreached}")
-    return Graph(forward.nodes + tape.nodes), {
-        parameter: tape.gradients[parameter] for parameter in parameters
-    }
+    gradients = {parameter: tape.gradients[parameter] for parameter in parameters}
+    return Graph(forward.nodes + tape.nodes), gradients

@@ -16,7 +16,7 @@ def _can_be_banded(writer: Node) -> bool:
 
 
 def _deferred(node: Node) -> Node:
-    """A head's gradient op, without the weight's gradient. Any other node is left as it is."""
+    """Takes the weight's gradient out of a head's gradient op. Any other node is left as it is."""
     if not isinstance(node.op, ops.OutputLossBackward):
         return node
     losses, top, dx, _ = node.outputs
@@ -26,7 +26,7 @@ def _deferred(node: Node) -> Node:
 
 
 def _writing_band(writer: Node, gradient: Tensor, band: range) -> Node:
-    """The part that a node had in this band of the whole gradient."""
+    """Restricts a node that writes the whole gradient to one band of its rows."""
     if isinstance(writer.op, ops.OutputLossBackwardDeferred):
         x, weight, *rest = writer.inputs
         inputs = x, weight.rows(band.start, band.stop), *rest, writer.outputs[-1]
@@ -48,7 +48,7 @@ def _stepping_band(writers: Sequence[Node], update: Node, band: range) -> list[N
 
 
 def _writers_to_move(nodes: Sequence[Node], update: Sequence[Node]) -> list[Node]:
-    """The nodes that write an update's gradient, or none if that cannot or need not go by bands."""
+    """Finds the nodes that write an update's gradient, or none if it cannot or need not go by bands."""
     step, *others = update
     if others or not isinstance(step.op, Update) or len(bands_of(step.outputs[0].shape[0])) == 1:
         return []
@@ -58,7 +58,7 @@ def _writers_to_move(nodes: Sequence[Node], update: Sequence[Node]) -> list[Node
 
 
 def in_bands(graph: Graph, updates: Sequence[list[Node]]) -> tuple[Graph, list[list[Node]]]:
-    """Moves the work on such a gradient from the graph into its weight's update. The result is the same."""
+    """Moves the work on each tall weight's gradient into that weight's update, with the same result."""
     nodes = graph.nodes
     banded = []
     for update in updates:

@@ -14,7 +14,7 @@ from nbllm.graph.tensor import Tensor
 
 
 class Routes(NamedTuple):
-    """Route's outputs."""
+    """The outputs of the Route op."""
 
     shares: Tensor
     experts: Tensor
@@ -26,8 +26,9 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True)
 class Route(Op):
-    """From logits (T, E): shares (T, K), the softmax of each token's K largest, and five lists of indices.
+    """Chooses each token's experts from logits (T, E).
 
+    The outputs are shares (T, K), the softmax of each token's K largest logits, and five lists of indices.
     For each route, `experts` names its expert and `places` its sorted row. For each sorted row, `tokens`
     names its token and `owners` its expert. Expert e has the rows bounds[e] … bounds[e + 1] − 1, in the order
     of their tokens.
@@ -48,7 +49,7 @@ class Route(Op):
 
 
 class RouteBackward(Op):
-    """dlogits from dshares, shares and experts. An expert that was not chosen gets zero."""
+    """Computes dlogits from dshares, shares and experts. An expert that was not chosen gets zero."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,6 @@ class MixExperts(Op):
 
 
 class MixExpertsBackward(Op):
-    """drows and dshares from dy, rows, shares and places."""
+    """Computes drows and dshares from dy, rows, shares and places."""
 
     bears_bf16 = (1,)

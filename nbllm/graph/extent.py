@@ -14,7 +14,7 @@ from nbllm.graph.tensor import Tensor
 
 #: Kernels are bound for each extent, so there must be few: a batch is rounded up to eighths.
 PARTS = 8
-#: A product's tile has about so many rows, so fewer would save nothing.
+#: A product's tile has about this many rows, so fewer would save nothing.
 ROW_UNIT = 16
 
 
@@ -36,7 +36,10 @@ class ScoredRows(Rows):
 
 
 def derived(size: int, rule: Callable[[int], int]) -> int:
-    """rule(size), which follows the batch if `size` does. Plain arithmetic would drop the mark."""
+    """Applies a rule to a size, and keeps its mark if it follows the batch.
+
+    Plain arithmetic would drop the mark.
+    """
     if not isinstance(size, Rows):
         return rule(size)
     return type(size)(size.capacity, lambda tokens: rule(size.for_tokens(tokens)))
@@ -44,7 +47,7 @@ def derived(size: int, rule: Callable[[int], int]) -> int:
 
 @dataclass(frozen=True)
 class Extent:
-    """How much of a batch is computed, in parts of its capacity."""
+    """The part of a batch that is computed, in eighths of its capacity."""
 
     tokens: int = PARTS
     scored: int = PARTS

@@ -41,7 +41,7 @@ class _Folder:
         self._writers.update((output.root, (len(self.nodes) - 1, node)) for output in node.outputs)
 
     def _maker(self, tensor: Tensor, op: type[Op]) -> Node | None:
-        """The tensor's last writer, if it has that op and its first input has not changed since."""
+        """Finds the tensor's last writer, if it has that op and its first input has not changed since."""
         place, node = self._writers.get(tensor.root, (0, None))
         if (
             node is None
@@ -94,7 +94,10 @@ class _Folder:
         return replace(node, op=fused.JoinedLinear(1, True), inputs=inputs)
 
     def _input_gradient(self, node: Node) -> Node | None:
-        """The branch's share of dx comes first, and the weight's is added to it."""
+        """Folds the adapter into dx.
+
+        The graph writes the branch's share of dx first, and then adds the weight's.
+        """
         dy, weight = node.inputs
         earlier = self._maker(node.outputs[0], ops.LinearBackwardInput) if node.accumulate else None
         branch = earlier and self._branch(earlier.inputs[0], ops.LinearBackwardInput)
@@ -126,14 +129,17 @@ def _is_factor(tensor: Tensor) -> bool:
 
 
 def _as_joined(node: Node, op: type[fused.Joined]) -> Node:
-    """A weight that must be decoded anyway can be joined to others for nothing."""
+    """Turns a product into a joined one if its weight must be decoded anyway, which makes joining free."""
     weight = node.inputs[1]
     is_decoded = weight.role is Role.WEIGHT and weight.dtype is not DType.BF16
     return replace(node, op=op(1, False)) if is_decoded else node
 
 
 def fold_adapters(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
-    """Only the `own` nodes may change. The factors are packed at their first use, before any update."""
+    """Folds each LoRA branch into its weight's product.
+
+    Only the `own` nodes may change. The factors are packed at their first use, before any update.
+    """
     folder = _Folder(own)
     for node in nodes:
         folder.add(node)

@@ -10,11 +10,11 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Op
 from nbllm.graph.tensor import Tensor
 
-#: Up to so many rows, a product is bound by reading its weight, so it stays in float32 and is not fused.
+#: Up to this many rows, a product is bound by reading its weight, so it stays in float32 and is not fused.
 FEW_ROWS = 4
 #: The weights that one product can join.
 MOST_PARTS = 3
-#: A packed factor has a row for so many of its rank, and its columns are padded to a multiple of the other.
+#: A packed factor has a row for every PACKED_RANK of its rank, and is padded to a multiple of PACKED_COLUMNS.
 PACKED_RANK = 16
 PACKED_COLUMNS = 64
 
@@ -35,7 +35,7 @@ class Factor(NamedTuple):
 
 @dataclass(frozen=True)
 class PackFactors(Op):
-    """Each output is an input times its scale, in bf16 and in the layout that the other ops here read."""
+    """Casts each factor, times its scale, to bf16 in the layout that the other fused ops read."""
 
     factors: tuple[Factor, ...]
 
@@ -51,13 +51,13 @@ class Joined(Op):
     is_adapted: bool
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Sequence[Item]], Sequence[Item]]:
-        """Of the inputs after the first: each part's, and those that follow them."""
+        """Divides the inputs after the first into each part's own, and those that follow the parts."""
         end = self.parts * (3 if self.is_adapted else 1)
         return [inputs[part : end : self.parts] for part in range(self.parts)], inputs[end:]
 
     @staticmethod
     def in_order(parts: Sequence[Sequence[Item]]) -> list[Item]:
-        """The reverse."""
+        """Arranges the parts' inputs in the order that a joined node takes them."""
         return list(itertools.chain(*zip(*parts, strict=True)))
 
 
@@ -83,12 +83,12 @@ class FactorsBackward(Op):
 
 
 class AddFactorsBackward(FactorsBackward):
-    """The same, added to all the outputs."""
+    """Adds the gradients of LoRA's factors to the outputs, instead of overwriting them."""
 
     in_place = True
 
 
 class NormBackwardInputPlus(ops.NormBackwardInput):
-    """The same plus a last input, which keeps its values for those who still need them."""
+    """A norm's input gradient plus a last input, which keeps its values for later readers."""
 
     can_accumulate = False

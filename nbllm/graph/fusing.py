@@ -30,7 +30,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _flexible(nodes: Sequence[Node], positions: Positions) -> set[Tensor]:
-    """The activations that all their users can take in bf16. They can take them with any pitch too."""
+    """Finds the activations that all their users can take in bf16, and therefore with any pitch."""
     verdicts: dict[Tensor, bool] = {}
     for node in nodes:
         for position, tensor in enumerate(node.tensors):
@@ -40,7 +40,7 @@ def _flexible(nodes: Sequence[Node], positions: Positions) -> set[Tensor]:
 
 
 def _keep_residual_gradients(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
-    """A norm's gradient goes to a new tensor, so that LoRA's gradients can read the old one later."""
+    """Writes a norm's gradient to a new tensor, so that LoRA's gradients can read the old one later."""
     result = []
     latest: dict[Tensor, Tensor] = {}
     for given in nodes:
@@ -63,7 +63,10 @@ def _keep_residual_gradients(nodes: Sequence[Node], own: Collection[Node]) -> li
 
 
 def _rotate_in_place(nodes: Sequence[Node], positions: Positions) -> list[Node]:
-    """Otherwise the queries and keys of a joined product would be kept twice, since its values are needed."""
+    """Makes RoPE work in place.
+
+    A joined product's values are kept, so its queries and keys would otherwise be kept twice.
+    """
     uses = Counter(tensor.root for node in nodes for tensor in node.tensors)
     flexible = _flexible(nodes, positions)
     homes: dict[Tensor, Tensor] = {}
@@ -83,7 +86,10 @@ def _rotate_in_place(nodes: Sequence[Node], positions: Positions) -> list[Node]:
 
 
 def fuse(graph: Graph, positions_of: Callable[[Sequence[Node]], Positions]) -> Graph:
-    """`positions_of` says of some version of the graph which nodes the device runs, and how."""
+    """Fuses the nodes that one device runs in bf16.
+
+    `positions_of` finds those nodes in any version of the graph.
+    """
     positions = positions_of(graph.nodes)
     if not positions:
         return graph

@@ -24,7 +24,10 @@ class Tape(Protocol):
 
 @dataclass(frozen=True)
 class Op:
-    """What a node computes. Its fields are constants; whatever changes between runs is an input tensor."""
+    """The computation of a node.
+
+    Its fields are constants; whatever changes between runs is an input tensor.
+    """
 
     #: The op reads its outputs and changes them, as an optimizer step does.
     in_place: ClassVar[bool] = False
@@ -58,9 +61,9 @@ class Node(Generic[AnOp]):
     outputs: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...] = ()
     accumulate: bool = False
-    #: It serves a gradient and no reported score, so it can bear more rounding.
+    #: The node serves a gradient and no reported score, so it tolerates a lower precision.
     trains: bool = False
-    #: A gradient rule made it.
+    #: A gradient rule made the node.
     is_backward: bool = False
 
     @property
@@ -83,7 +86,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
 
     def check(self) -> None:
-        """A temporary that is read before it is written would hold whatever was last in its place."""
+        """Refuses a graph that reads a temporary before writing it, as its memory would hold stale values."""
         written: set[Tensor] = set()
         for node in self.nodes:
             for tensor in node.inputs + node.updated:
@@ -97,5 +100,5 @@ class Graph:
         return outputs
 
     def apply(self, op: Op, *inputs: Tensor, name: str) -> Tensor:
-        """The op's first output. Any others are by-products for its gradient rule."""
+        """Appends the op and returns its first output. Any others are by-products for its gradient rule."""
         return self.apply_all(op, *inputs, name=name)[0]

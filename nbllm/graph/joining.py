@@ -10,12 +10,12 @@ from nbllm.graph.tensor import Tensor
 
 #: Nodes that are further apart belong to different layers, and joining them would only hold memory.
 REACH = 64
-#: Those of a layer with seven weights.
+#: The number of LoRA factors in a layer with seven weights.
 MOST_FACTORS = 14
 
 
 class _Uses:
-    """What some nodes read and write."""
+    """The tensors that a group of nodes reads and writes."""
 
     def __init__(self) -> None:
         self._read: set[Tensor] = set()
@@ -33,7 +33,7 @@ class _Uses:
 def _joined(
     nodes: Sequence[Node], key: Callable[[Node], Hashable], most: int, join: Callable[[list[Node]], Node]
 ) -> list[Node]:
-    """Nodes with the same key, unless that is None, are joined in the place of the last of them.
+    """Joins nodes with the same key, unless that is None, in the place of the last of them.
 
     Whatever lies between them and depends on one of them moves after that place.
     """
@@ -81,7 +81,10 @@ def _place(tensor: Tensor) -> Hashable:
 
 
 def join_products(nodes: Sequence[Node], own: Collection[Node], movable: Collection[Tensor]) -> list[Node]:
-    """Those with one x get one y, and those with one dx one dy. Only `movable` tensors become its parts."""
+    """Joins the products that share an x into one y, and those that share a dx into one dy.
+
+    Only `movable` tensors can become parts of the joined matrix.
+    """
     homes: dict[Tensor, Tensor] = {}
 
     def key(node: Node) -> Hashable:
@@ -121,7 +124,7 @@ def _columns(tensors: Iterable[Tensor]) -> list[slice]:
 
 
 def join_rotations(nodes: Sequence[Node], own: Collection[Node]) -> list[Node]:
-    """Those of the queries and the keys, where they turn neighbouring columns of one matrix in place."""
+    """Joins the rotations of queries and keys that turn neighbouring columns of one matrix in place."""
 
     def is_in_place(node: Node) -> bool:
         y = node.outputs[0]

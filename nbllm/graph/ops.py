@@ -80,11 +80,11 @@ class ReshapeBackward(Op):
 
 
 class Narrow(Op):
-    """y = x, rounded to the nearest bf16."""
+    """y = x, cast to the nearest bf16."""
 
 
 class Widen(Op):
-    """y = x, from bf16 to float32."""
+    """y = x, cast from bf16 to float32."""
 
 
 class Transfer(Op):
@@ -108,7 +108,7 @@ class ShareWeights(OnHost):
 
 
 class WeighTokens(OnHost):
-    """Between the forward and the backward pass, finds each token's upstream gradient from the losses."""
+    """Finds each token's upstream gradient from the losses, between the forward and the backward pass."""
 
 
 class GetRows(Op):
@@ -216,7 +216,7 @@ class NormBackwardWeight(Op):
 
 @dataclass(frozen=True)
 class RopeTable(Op):
-    """table (T, 2D) from positions (T) and the frequencies of the pairs that turn, once for all layers.
+    """Computes the table (T, 2D) once for all layers, from positions (T) and the pairs' frequencies.
 
     A row holds each column's cosine, and then the sine by which its partner is multiplied: −sin a for the
     first of a pair and sin a for the second. Both are times `magnitude`, except in pairs that do not turn.
@@ -257,7 +257,7 @@ class Rope(Op):
 
 @dataclass(frozen=True)
 class AttentionOp(Op):
-    """What the attention ops share."""
+    """The constants and checks that the attention ops share."""
 
     head_size: int
     scale: float
@@ -275,7 +275,7 @@ class AttentionOp(Op):
             raise ValueError(f"{self.name} cannot have both a cap and ALiBi")
 
     def slopes_and_sinks(self, by_head: Sequence[Vector], empty: Vector) -> tuple[Vector, Vector]:
-        """Kernels take both, and `empty` for one that is not there."""
+        """Returns the slopes and the sinks that kernels take, with `empty` for whichever is absent."""
         given = by_head[0] if by_head else empty
         return (empty, given) if self.has_sinks else (given, empty)
 
@@ -318,7 +318,7 @@ class Attention(AttentionOp):
 
 
 class CachedAttention(Attention):
-    """The same from past (1), q, k, v, starts and any slopes or sinks.
+    """Attention over a KV cache, from past (1), q, k, v, starts and any slopes or sinks.
 
     k and v have past[0] rows before q's own, so row t sees their rows starts[t] … past[0] + t. They may have
     more rows after those.
@@ -332,9 +332,12 @@ class CachedAttention(Attention):
 
 
 class AttentionBackward(AttentionOp):
-    """dq, dk, dv from dy, y, logsumexp and Attention's inputs. The probabilities are computed again."""
+    """Computes dq, dk, dv from dy, y, logsumexp and Attention's inputs.
 
-    # y and v. Scores can be large, so a rounded q or k would give probabilities that do not add up to 1.
+    The probabilities are computed again.
+    """
+
+    # y and v. Scores can be large, so a q or k in bf16 would give probabilities that do not add up to 1.
     bears_bf16 = (1, 5)
 
 
@@ -418,7 +421,7 @@ class Teaching:
 
 @dataclass(frozen=True)
 class OutputLoss(Op):
-    """losses (T) and top choices (T) of the logits x (T, C) · weight (V, C)ᵀ against targets (T).
+    """Computes losses (T) and top choices (T) of the logits x (T, C) · weight (V, C)ᵀ against targets (T).
 
     Only the first count[0] rows are scored, and the other rows' outputs are zero. The logits exist for
     one chunk of rows at a time. A `cap` softly bounds them, as cap · tanh(logit / cap).
@@ -448,7 +451,7 @@ class OutputLoss(Op):
 
 @dataclass(frozen=True)
 class OutputLossBackward(Op):
-    """losses, top, dx and dweight from OutputLoss's inputs and dlosses.
+    """Computes losses, top, dx and dweight from OutputLoss's inputs and dlosses.
 
     It has each chunk's logits in hand, so it yields the forward results too, and pruning drops OutputLoss.
     """
@@ -460,16 +463,16 @@ class OutputLossBackward(Op):
 
 @dataclass(frozen=True)
 class OutputLossBackwardInput(Op):
-    """The same without dweight, for a frozen head."""
+    """Computes losses, top and dx as OutputLossBackward does, for a frozen head."""
 
     cap: float
     teaching: Teaching | None
 
 
 class OutputLossBackwardDeferred(OutputLossBackwardInput):
-    """The same with one more output, softmaxes (T, 2), from which dweight can be had later.
+    """Computes losses, top and dx, and also softmaxes (T, 2), from which dweight can be computed later.
 
-    Those are each row's largest logit, and its dloss over the sum of exp(logit − the largest).
+    The softmaxes are each row's largest logit, and its dloss over the sum of exp(logit − the largest).
     """
 
 

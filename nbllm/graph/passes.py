@@ -11,7 +11,7 @@ from nbllm.graph.tensor import Role, Tensor
 
 #: Thinner activations, such as LoRA's and a recurrent layer's gates, take too little memory to matter.
 LEAST_COLUMNS = 33
-#: These cost no more to run again than their outputs would cost to round and to widen.
+#: These cost no more to run again than their outputs would cost to cast to bf16 and back.
 _CHEAP = ops.Norm | ops.Activation
 
 
@@ -42,7 +42,7 @@ def renamed(nodes: Sequence[Node], homes: Mapping[Tensor, Tensor]) -> list[Node]
 
 
 def in_training(graph: Graph) -> Graph:
-    """The same graph, with its products as exact as those of a training step."""
+    """Marks every node as part of a training step, so that its products get that precision."""
     return Graph([replace(node, trains=True) for node in graph.nodes])
 
 
@@ -99,39 +99,40 @@ def recompute(graph: Graph, spans: Sequence[range], forward: int) -> Graph:
     return Graph(nodes)
 
 
-def _bearing_by_activation(nodes: Sequence[Node], rounds: Callable[[Node], bool]) -> dict[Tensor, bool]:
-    """For each temporary that a gradient op reads, whether all such ops can do with it in bf16."""
-    bears: dict[Tensor, bool] = {}
+def _tolerance_of_bf16(
+    nodes: Sequence[Node], has_bf16_products: Callable[[Node], bool]
+) -> dict[Tensor, bool]:
+    """Says of each temporary that gradient ops read whether they all tolerate it in bf16."""
+    tolerates: dict[Tensor, bool] = {}
     for node in nodes:
         for position, tensor in enumerate(node.inputs if node.is_backward else ()):
             if tensor.role is Role.TEMPORARY:
                 is_wide = tensor.root.shape[-1] >= LEAST_COLUMNS
-                can_bear = position in node.op.bears_bf16 and is_wide and rounds(node)
-                bears[tensor.root] = can_bear and bears.get(tensor.root, True)
-    return bears
+                is_tolerant = position in node.op.bears_bf16 and is_wide and has_bf16_products(node)
+                tolerates[tensor.root] = is_tolerant and tolerates.get(tensor.root, True)
+    return tolerates
 
 
-def narrow_activations(graph: Graph, rounds: Callable[[Node], bool]) -> Graph:
+def narrow_activations(graph: Graph, has_bf16_products: Callable[[Node], bool]) -> Graph:
     """Stores in bf16 the activations that wait for the backward pass, and leaves the forward pass as it is.
 
-    `rounds` says whether a node's device has bf16 products. The values that a gradient op gets do not depend
-    on whether the graph recomputes its activations.
+    The values that a gradient op gets do not depend on whether the graph recomputes its activations.
     """
-    bears = _bearing_by_activation(graph.nodes, rounds)
-    if not any(bears.values()):
+    tolerates = _tolerance_of_bf16(graph.nodes, has_bf16_products)
+    if not any(tolerates.values()):
         return graph
     makers = {node.outputs[0]: node for node in graph.nodes}
     after_maker = defaultdict[Node, list[Node]](list)
     restored = dict[Tensor, Tensor]()
 
     def restore(tensor: Tensor, before: list[Node]) -> Tensor:
-        """What a gradient op reads in its place. The nodes that make that are added to `before`."""
+        """Returns what a gradient op reads in the tensor's place, and adds its makers to `before`."""
         root = tensor.root
-        if not bears.get(root):
+        if not tolerates.get(root):
             return tensor
         if root not in restored:
             maker = makers[root]
-            are_kept = (x.role is not Role.TEMPORARY or x.root in bears for x in maker.inputs)
+            are_kept = (x.role is not Role.TEMPORARY or x.root in tolerates for x in maker.inputs)
             if isinstance(maker.op, _CHEAP) and all(are_kept):
                 inputs = tuple(restore(x, before) for x in maker.inputs)
                 before.append(replace(maker, outputs=tuple(map(replace, maker.outputs)), inputs=inputs))

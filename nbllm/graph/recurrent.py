@@ -10,7 +10,7 @@ from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op, Tape
 from nbllm.graph.tensor import Tensor
 
-#: The delta rule keeps its state for the backward pass once in so many tokens.
+#: The delta rule keeps its state for the backward pass once in this many tokens.
 CHUNK = 64
 LARGEST_HEAD = 256
 
@@ -69,11 +69,11 @@ class DeltaRule(Op):
 
 
 class DeltaRuleBackward(Op):
-    """dq, dk, dv, dg and dbeta from dy, errors, states, q, k, g, beta and starts."""
+    """Computes dq, dk, dv, dg and dbeta from dy, errors, states, q, k, g, beta and starts."""
 
 
 class CachedDeltaRule(Op):
-    """y and S (D, H·D), which it carries on. Its inputs are DeltaRule's, with last_row (1) for starts.
+    """Computes y and advances the state S (D, H·D). The inputs are DeltaRule's, with last_row (1) for starts.
 
     The rows after last_row[0] are padding. They leave S, and their rows of y, as they are.
     """

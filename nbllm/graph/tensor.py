@@ -63,16 +63,18 @@ class Tensor:
         return self._slice(1, start, stop)
 
     def within(self, other: Tensor) -> Tensor:
-        """The same part of `other`, which is shaped like this tensor's root and may itself be a part."""
-        if self.base is None or other.base is None:
-            return other if self.base is None else other._view(self.index)
+        """Returns the matching part of `other`, which is shaped like this tensor's root and may be a view."""
+        if self.base is None:
+            return other
+        if other.base is None:
+            return other._view(self.index)
         for axis, part in enumerate(self.index):
             if (part.start, part.stop) != (0, other.shape[axis]):
                 other = other._slice(axis, part.start, part.stop)
         return other
 
     def is_same(self, other: Tensor) -> bool:
-        """Both are the same part of the same tensor."""
+        """Says whether both are the same part of the same tensor."""
         return self.root is other.root and self.index == other.index
 
     def _slice(self, axis: int, start: int, stop: int) -> Tensor:

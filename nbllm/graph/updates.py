@@ -103,7 +103,10 @@ class Adafactor(Update):
     is_relative: bool = True
 
     def matrix_shape(self, weight: Tensor) -> Shape:
-        """A vector or a thin matrix counts as one row, which gives each element a variance of its own."""
+        """The shape in which the weight is factored.
+
+        A vector or a thin matrix counts as one row, which gives each element a variance of its own.
+        """
         is_large = min(weight.shape) >= self.LEAST_FACTORED or weight.shape[0] > MOST_BAND_ROWS
         return weight.shape if len(weight.shape) == 2 and is_large else (1, weight.size)
 
@@ -118,7 +121,7 @@ class Adafactor(Update):
         return [by_row.rows(band.start, band.stop), by_column.rows(number, number + 1)]
 
     def bands(self, weight: Tensor, gradient: Tensor) -> list[range]:
-        """Those of the weight's bands that the gradient covers."""
+        """The bands of the weight that the gradient covers."""
         rows, columns = self.matrix_shape(weight)
         covered = range(self.first, self.first + gradient.size)
         return [band for band in bands_of(rows) if band.start * columns in covered]

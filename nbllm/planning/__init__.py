@@ -1,1 +1,1 @@
-"""What a job settles before it allocates anything: where its tensors go, and how much runs at once."""
+"""Decides where a job's tensors go and how much runs at once, before anything is allocated."""

@@ -20,7 +20,7 @@ from nbllm.units import format_bytes, format_largest
 log = logging.getLogger(__name__)
 
 Work = TypeVar("Work", bound=Workload)
-#: What the process grows by, beside its tensors, when it loads the kernels and when it must compile them.
+#: The process's growth, beside its tensors, when it loads the kernels and when it must compile them.
 LOADING_KERNELS = 45 * 2**20
 COMPILING_KERNELS = 180 * 2**20
 PROCESS = "Python and kernels"
@@ -48,7 +48,7 @@ def host_limit(settings: MachineSettings) -> tuple[int, str]:
 
 
 def micro_batches(settings: MachineSettings, context: int, available: int) -> list[int]:
-    """How many of the `available` windows may go through the model at once, in order of preference."""
+    """Lists the numbers of windows that may go through the model at once, in order of preference."""
 
     def even(tokens: int) -> int:  # padding is not free
         batches = -(-available // max(1, tokens // context))
@@ -69,7 +69,8 @@ class Plan(Generic[Work]):
     #: Bytes of host memory by purpose, for the whole process.
     on_host: Counter[str]
     fits_host: bool
-    #: It fits the host if the system drops the mapped weights' pages, and reads them again in every pass.
+    #: The plan fits the host if the system drops the mapped weights' pages, and reads them again in every
+    #: pass.
     fits_by_paging: bool
 
     @property
@@ -85,7 +86,7 @@ class Plan(Generic[Work]):
 
     @property
     def scarce_bytes(self) -> int:
-        """What it needs of the memory that is short: a card's, or else the host's."""
+        """The bytes that the plan needs of the memory that is short: a card's, or else the host's."""
         return self.bytes_in(self.placed.refused)
 
 
@@ -115,10 +116,14 @@ class Budget:
         return Plan(work, placed, self.machine.cpu.workers, on_host, excess <= 0, by_paging)
 
     def choose(self, candidates: Iterable[Work]) -> Plan[Work]:
-        """They come in order of preference. Fitting comes before that order, and so do layers on a card."""
+        """Plans the first candidate that fits.
+
+        Failing that, it takes the plan with most layers on a card, or else the smallest.
+        """
         plans = []
         for work in candidates:
-            plans.append(plan := self._weigh(work, self.machine.place(work)))
+            plan = self._weigh(work, self.machine.place(work))
+            plans.append(plan)
             if plan.fits_host and not plan.placed.shortage:
                 return plan
         if fitting := [plan for plan in plans if plan.runs and plan.fits_host]:

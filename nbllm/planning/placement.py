@@ -53,13 +53,16 @@ class Placed:
 
     @property
     def backends(self) -> list[Backend]:
-        """Those that run something."""
+        """The back ends that run at least one node."""
         graphs = self.memory.schedule.splits.values()
         return list(dict.fromkeys(split.backend for splits in graphs for split in splits))
 
 
 class _Placer:
-    """Layers are counted as llama.cpp counts them: the blocks, and then the head as one more."""
+    """Places a workload's weights.
+
+    Layers are counted as llama.cpp counts them: the blocks, and then the head as one more.
+    """
 
     def __init__(self, work: Workload, machine: Machine) -> None:
         self.work = work
@@ -85,10 +88,12 @@ class _Placer:
 
     def _layer_of(self, name: str) -> int:
         block = block_of(name)
-        return block if block is not None else self.layers - 1 if name.startswith("output") else -1
+        if block is not None:
+            return block
+        return self.layers - 1 if name.startswith("output") else -1
 
     def plan(self, gpu_layers: int, gpus: Sequence[CudaBackend]) -> Placed:
-        """The last `gpu_layers` layers go to the cards in runs, each in proportion to its card's memory."""
+        """Divides the last `gpu_layers` layers among the cards, in proportion to their memory."""
         shares = list(itertools.accumulate(gpu.card.usable_memory for gpu in gpus))
         first = self.layers - gpu_layers
         weights = self.work.weights
@@ -118,12 +123,12 @@ class _Placer:
         return next(overfull, None)
 
     def best_plan(self, gpu_layers: int, spread: bool) -> Placed:
-        """One card is faster than several, which take turns, so the others join only if they must."""
+        """Uses one card if that fits, because several take turns and are slower."""
         placed = self.plan(gpu_layers, self.gpus if spread else self.gpus[:1])
         return self.plan(gpu_layers, self.gpus) if len(self.gpus) > 1 and self.overfull(placed) else placed
 
     def most_that_fit(self, below: int, spread: bool) -> int:
-        """−1 if not even the overrides fit by themselves."""
+        """Finds the most layers that fit on the cards, or −1 if not even the overrides fit by themselves."""
 
         def too_large(count: int) -> bool:
             return self.overfull(self.best_plan(count, spread)) is not None
@@ -175,13 +180,13 @@ def _fit(placer: _Placer, settings: MachineSettings) -> Placed:
         f"which can give {format_bytes(gpu.card.usable_memory)}"
     )
     if most < 0:
-        way_out = "Not even -ngl 0 fits, so put fewer tensors there with -ot."
+        suggestion = "Not even -ngl 0 fits, so put fewer tensors there with -ot."
     elif settings.gpu_layers != "auto":
         parts = format_largest(placed.memory.usage[gpu.buffer_type])
-        way_out = f"The largest that fits is -ngl {most}. The need is mostly {parts}."
+        suggestion = f"The largest that fits is -ngl {most}. The need is mostly {parts}."
     else:
         return replace(placer.best_plan(most, spread), shortage=f"{problem}; using -ngl {most}.")
-    return replace(placed, shortage=f"{problem}. {way_out}", refused=gpu)
+    return replace(placed, shortage=f"{problem}. {suggestion}", refused=gpu)
 
 
 class Machine:
@@ -193,10 +198,8 @@ class Machine:
         """`cpu_training` is what --matmul auto means for training steps on the CPU."""
         self.settings = settings
         asked = cast(Products | None, settings.matmul)
-        training, scoring = (asked, asked) if asked else (cpu_training, EXACT.scoring)
-        self.cpu = CpuBackend(
-            settings.threads, Precision(training, scoring) if has_products(training) else EXACT
-        )
+        on_cpu = Precision(training=asked or cpu_training, scoring=asked or EXACT.scoring)
+        self.cpu = CpuBackend(settings.threads, on_cpu if has_products(on_cpu.training) else EXACT)
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}
         cards = _cards(settings, assumed_memory)

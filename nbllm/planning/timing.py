@@ -1,4 +1,4 @@
-"""Where a job's time will go, from a few products and a copy on each device, and where it went."""
+"""Estimates a job's time from a few products and a copy on each device, and profiles it afterwards."""
 
 import functools
 import math
@@ -23,17 +23,21 @@ from nbllm.runtime.scheduler import Placement, schedule
 #: A larger product runs at about the same speed as one of this size.
 PROBE_TOKENS = 512
 LARGEST_PROBE = 2048
-#: Attention works on whole tiles, which costs as much as if each token saw so many more.
+#: Attention works on whole tiles, which costs as much as if each token saw this many more.
 ATTENTION_PADDING = 80
 #: A thin product, such as LoRA's, moves its bytes at about half the speed of a copy.
 THIN_PRODUCT_COST = 2
 
-#: By a device's description and the kind of work, so that the plans of one program rest on the same speeds.
+#: Speeds by a device's description and the kind of work. They are kept so that the plans of one program rest
+#: on the same speeds.
 _measured: dict[tuple[object, ...], float] = {}
 
 
 def _operations(node: Node, seen: float, scored: float) -> float:
-    """Those of its products. A token attends to `seen` others, and the share `scored` reaches the head."""
+    """Counts the floating-point operations of a node's products.
+
+    A token attends to `seen` others, and the share `scored` reaches the head.
+    """
     match node.op:
         case ops.Linear() | ops.LinearBackwardInput():
             return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
@@ -63,7 +67,7 @@ def _operations(node: Node, seen: float, scored: float) -> float:
 
 
 def _traffic(node: Node) -> int:
-    """In bytes."""
+    """Counts the bytes that a node must read and write."""
     if isinstance(node.op, ops.GetRows | ops.GetRowsBackward):  # they touch few rows of the table
         return 2 * min(x.nbytes for x in node.tensors if len(x.shape) == 2)
     return sum(tensor.nbytes for tensor in node.tensors + node.updated)
@@ -80,9 +84,13 @@ def _seconds_alone(backend: Backend, node: Node) -> float:
 
 
 def _product_speed(backend: Backend, shape: Shape, weights: DType, trains: bool) -> float:
-    """In operations a second. The weights' shape and type, and the purpose, choose the kernel."""
+    """Measures a product's operations a second.
+
+    The weights' shape and type, and the purpose, choose the kernel.
+    """
     rows, columns = (min(int(size), LARGEST_PROBE) for size in shape[-2:])
-    if (key := (str(backend), rows, columns, weights, trains)) not in _measured:
+    key = str(backend), rows, columns, weights, trains
+    if key not in _measured:
         x, y = (Tensor("probe", (PROBE_TOKENS, size), role=Role.STATE) for size in (columns, rows))
         weight = Tensor("probe", (rows, columns), weights, Role.STATE)
         product = Node(ops.Linear(), (y,), (x, weight), trains=trains)
@@ -91,8 +99,9 @@ def _product_speed(backend: Backend, shape: Shape, weights: DType, trains: bool)
 
 
 def _copy_speed(backend: Backend) -> float:
-    """In bytes a second."""
-    if (key := (str(backend),)) not in _measured:
+    """Measures the bytes that a copy moves in a second."""
+    key = (str(backend),)
+    if key not in _measured:
         source, target = (Tensor("probe", (2**12, 2**12), role=Role.STATE) for _ in range(2))
         copy = Node(ops.Copy(), (target,), (source,))
         _measured[key] = _traffic(copy) / _seconds_alone(backend, copy)
@@ -101,11 +110,12 @@ def _copy_speed(backend: Backend) -> float:
 
 def _node_seconds(node: Node, backend: Backend, seen: float, scored: float) -> float:
     moving = _traffic(node) / _copy_speed(backend)
-    if not (operations := _operations(node, seen + ATTENTION_PADDING, scored)):
+    operations = _operations(node, seen + ATTENTION_PADDING, scored)
+    if not operations:
         return moving
     if isinstance(node.op, ops.AttentionOp | recurrent.DeltaRule | recurrent.DeltaRuleBackward):
-        rounds = node.trains and not isinstance(backend, CpuBackend)
-        speed = _product_speed(backend, (PROBE_TOKENS, PROBE_TOKENS), DType.F32, rounds)
+        may_use_bf16 = node.trains and not isinstance(backend, CpuBackend)
+        speed = _product_speed(backend, (PROBE_TOKENS, PROBE_TOKENS), DType.F32, may_use_bf16)
     else:
         is_gradient = isinstance(node.op, ops.LinearBackwardWeight | experts.ExpertLinearBackwardWeight)
         weight = node.outputs[0] if is_gradient else node.inputs[1]
@@ -114,7 +124,7 @@ def _node_seconds(node: Node, backend: Backend, seen: float, scored: float) -> f
 
 
 def graph_timer(placed: Placed, seen: float, scored: float) -> Callable[[str], float] | None:
-    """Gives the seconds of a graph by its name, or is None for a card that is only assumed.
+    """Returns a function that estimates a graph's seconds by name, or None if a card is only assumed.
 
     A token attends to `seen` others, and the share `scored` reaches the head.
     """
@@ -140,13 +150,16 @@ class OpProfile:
     device: str
     calls: int
     seconds: float
-    #: Over all the calls. `operations` counts only those of products.
+    #: Totals over all the calls. `operations` counts only those of products.
     operations: float
     bytes: int
 
 
 def profile_of(timings: list[Timing] | None, windows: Windows) -> list[OpProfile] | None:
-    """The slowest first. The work of attention is that of an average one of `windows`."""
+    """Sums the timings by op and device, the slowest first.
+
+    The work of attention is that of an average window.
+    """
     if timings is None:
         return None
     # A timed node has the rows that it ran on, so the head's are those that are scored.

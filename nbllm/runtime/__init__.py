@@ -1,1 +1,1 @@
-"""From graphs to something that runs: placement, then a memory plan, then a program with bound kernels."""
+"""Turns graphs into something that runs: a schedule, a memory plan, and a program with bound kernels."""

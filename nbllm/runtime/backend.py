@@ -1,4 +1,4 @@
-"""What the runtime asks of a back end and of its memory, and the buffer types in ordinary host memory."""
+"""The protocols of a back end and of its memory, and the buffer types in ordinary host memory."""
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,14 +37,14 @@ class BufferType(Protocol):
     alignment: int
 
     def allocate(self, size: int) -> DeviceArray:
-        """An aligned arena of `size` zero bytes."""
+        """Allocates an aligned arena of `size` zero bytes."""
 
     def view(self, arena: DeviceArray, offset: int, tensor: Tensor) -> DeviceArray: ...
 
     def write(self, target: DeviceArray, values: Array) -> None: ...
 
     def read(self, source: DeviceArray) -> Array:
-        """The values on the host. They may be the buffer's own memory, valid until the next run."""
+        """Returns the values on the host. They may be the buffer's own memory, valid until the next run."""
 
 
 class Backend(Protocol):
@@ -54,25 +54,25 @@ class Backend(Protocol):
     #: Where its activations and scratch space go.
     buffer_type: BufferType
     precision: Precision
-    #: It runs nodes side by side if they share no memory, so memory rests for so many nodes between uses.
+    #: The device overlaps nodes that share no memory, so memory rests for this many nodes between uses.
     overlap: int
 
     def reaches(self, buffer_type: BufferType) -> bool: ...
 
     def refusal(self, node: Node) -> str | None:
-        """Why this back end cannot run the node, or None if it can."""
+        """Says why this back end cannot run the node, or returns None if it can."""
 
     def bf16_positions(self, node: Node) -> Collection[int] | None:
-        """Which of the node's tensors its kernels take in bf16. None says that the node is not fused."""
+        """The positions of the node's tensors that its kernels take in bf16, or None if it is not fused."""
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
         """Working space that the node's kernels need only while they run."""
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
-        """`arrays` are the node's outputs, then its inputs, then its scratch."""
+        """Binds the node's kernels to its arrays: outputs, then inputs, then scratch."""
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
-        """The same work, prepared as a whole to be run many times."""
+        """Prepares the launches as a whole, to be run many times."""
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Runs one split, and returns when its results are in memory."""

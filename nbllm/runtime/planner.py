@@ -54,7 +54,7 @@ class MemoryPlan:
     #: Bytes by buffer type and purpose.
     usage: dict[BufferType, Counter[str]]
     lasting: dict[Tensor, int]
-    #: By graph, since a tensor that two graphs compute may lie in different places.
+    #: Offsets by graph, since a tensor that two graphs compute may lie in different places.
     temporaries: dict[str, dict[Tensor, int]]
 
     def size(self, buffer_type: BufferType) -> int:
@@ -96,7 +96,10 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
 
 
 def at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
-    """A shorter product may need more scratch space, because a card divides it into more parts."""
+    """Yields the nodes at full size, and at every shorter extent.
+
+    A shorter product may need more scratch space, because a card divides it into more parts.
+    """
     yield from nodes
     # A model repeats its blocks, so few of its nodes differ in anything that scratch space depends on.
     distinct = {(x.op, x.trains, *((each.shape, each.dtype) for each in x.tensors)): x for x in nodes}
@@ -107,7 +110,10 @@ def at_every_extent(nodes: Sequence[Node]) -> Iterator[Node]:
 def _overlay(
     steps: Sequence[Sequence[Tensor]], homes: Mapping[Tensor, BufferType], rests: Counter[BufferType]
 ) -> tuple[dict[Tensor, int], dict[BufferType, int]]:
-    """Offsets and total sizes for the temporaries, each held from its first step to a rest after its last."""
+    """Finds offsets and total sizes for the temporaries.
+
+    Each is held from its first step until a rest after its last.
+    """
     uses = [dict.fromkeys(tensor.root for tensor in step if tensor.role is Role.TEMPORARY) for step in steps]
     freed_after = defaultdict(list)
     for tensor, last in {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}.items():

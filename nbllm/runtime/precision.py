@@ -1,18 +1,21 @@
-"""How exactly a device computes. Each back end has one of these, and chooses its kernels by it."""
+"""The precision of a device's matrix products, by which its back end chooses kernels."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from nbllm.graph.graph import Node
 
-#: What the operands of a matrix product are rounded to. The sums are always float32.
+#: The type that a product's operands are cast or quantized to. The sums are always float32.
 #: With bf16x3, each is the sum of two bf16 numbers, and three products give nearly float32's result.
 Products: TypeAlias = Literal["f32", "bf16x3", "bf16", "int8"]
 
 
 @dataclass(frozen=True)
 class Precision:
-    """A gradient bears more rounding than a score that is reported, so the two are chosen apart."""
+    """The products for training and for scores.
+
+    A gradient tolerates a lower precision than a score that is reported.
+    """
 
     training: Products = "f32"
     scoring: Products = "f32"

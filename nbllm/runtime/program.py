@@ -14,7 +14,7 @@ from nbllm.runtime.backend import CPU_MAPPED, Backend, DeviceArray, Launch, alig
 from nbllm.runtime.planner import MemoryPlan
 from nbllm.runtime.scheduler import Split
 
-#: A graph's bound kernels take about a kilobyte a node, so only so many shorter extents are kept.
+#: A graph's bound kernels take about a kilobyte a node, so only this many shorter extents are kept.
 KEPT_EXTENTS = 16
 LARGE_SCRATCH = 4 * 2**20
 Bound = list[tuple[Backend, Sequence[Launch]]]
@@ -31,7 +31,7 @@ class Timing:
         def run() -> None:
             start = time.perf_counter()
             self.backend.run([launch])  # which waits for a card
-            self.calls = self.calls + 1
+            self.calls += 1
             self.seconds = self.seconds + time.perf_counter() - start
 
         return run
@@ -39,14 +39,14 @@ class Timing:
 
 class Program:
     def __init__(self, plan: MemoryPlan, timings: list[Timing] | None = None) -> None:
-        """If `timings` is given, every node gets an entry there."""
+        """Allocates, loads and binds the plan. Every node gets an entry in any `timings`."""
         self.plan = plan
         self._timings = timings
         self._homes = plan.schedule.homes
         self._arenas = {home: home.allocate(plan.size(home)) for home in plan.usage if home is not CPU_MAPPED}
         self._lasting = {tensor: self._set_up(tensor, offset) for tensor, offset in plan.lasting.items()}
         self._launches = {name: self._bind_graph(name, WHOLE) for name in plan.schedule.splits}
-        #: In the order of their last use.
+        #: The launches for shorter extents, in the order of their last use.
         self._shorter: dict[tuple[str, Extent], Bound] = {}
 
     def has(self, graph: str) -> bool:
@@ -65,7 +65,10 @@ class Program:
         return self._homes[tensor].read(self._lasting[tensor])
 
     def _bound(self, graph: str, extent: Extent) -> Bound:
-        """The first run at a shorter extent binds the kernels to that much of the same memory."""
+        """Returns a graph's launches.
+
+        The first run at a shorter extent binds the kernels to that much of the same memory.
+        """
         if extent == WHOLE:
             return self._launches[graph]
         bound = self._shorter.pop((graph, extent), None) or self._bind_graph(graph, extent)
@@ -108,9 +111,10 @@ class Program:
         return list(map(Timing.timed, timings, launches))
 
     def _scratch(self, backend: Backend, nodes: Sequence[Node]) -> Iterator[list[DeviceArray]]:
-        """Nodes that may overlap go round the space. Others reuse its start, which is in the cache.
+        """Yields each node's scratch arrays.
 
-        So do those that need much of it. On a card they would otherwise decode weights long before their use.
+        Nodes that may overlap go round the space. Others reuse its start, which is in the cache. So do nodes
+        that need much of it, which on a card would otherwise decode weights long before their use.
         """
         home = backend.buffer_type
         start = offset = self.plan.scratch_offset(home)

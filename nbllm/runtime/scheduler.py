@@ -73,15 +73,15 @@ def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
 
 
 def _in_bf16(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferType]) -> Graph:
-    """A device whose products are bf16 has activations in bf16 too.
+    """Casts activations to bf16 on each device whose products are bf16.
 
-    If its kernels take them so, they stay so from op to op. Otherwise only those are stored so that wait for
-    the backward pass.
+    If the device's kernels take bf16, activations stay in it from op to op. Otherwise only the ones that wait
+    for the backward pass are stored in bf16.
     """
-    rounding = [
+    casting = [
         each for each in placement.backends if "bf16" in (each.precision.training, each.precision.scoring)
     ]
-    if not rounding:
+    if not casting:
         return graph
 
     def backends_of(nodes: Sequence[Node]) -> dict[Node, Backend]:
@@ -97,7 +97,7 @@ def _in_bf16(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferTy
 
     backends = backends_of(graph.nodes)
     graph = narrow_activations(graph, only_stores)
-    for backend in rounding:
+    for backend in casting:
         graph = fuse(graph, functools.partial(positions_on, backend))
     return graph
 
@@ -117,7 +117,8 @@ def _assign(nodes: Sequence[Node], placement: Placement, homes: Mapping[Tensor, 
         sources = (made_on[tensor.root] for tensor in node.inputs if tensor.root in made_on)
         settled = (homes[x.root] for x in node.inputs if x.role is Role.STATE and x.root in homes)
         choices = map(placement.backend_for, pins), sources, map(placement.backend_for, settled)
-        chosen.append(backend := next(itertools.chain(*choices), None))
+        backend = next(itertools.chain(*choices), None)
+        chosen.append(backend)
         if backend:
             made_on.update((output.root, backend) for output in node.outputs)
 
@@ -134,9 +135,9 @@ def _check(node: Node, backend: Backend, placement: Placement) -> None:
     def refuse(tensor: Tensor, reason: str) -> NbllmError:
         name = (tensor.root.beside or tensor).name
         home = placement.pin_of(tensor) or backend.buffer_type
-        way_out = f" Move it with -ot '{re.escape(name)}={CPU.name}'." if home is not CPU else ""
+        suggestion = f" Move it with -ot '{re.escape(name)}={CPU.name}'." if home is not CPU else ""
         return NbllmError(
-            f"{name} is in the buffer {home.name}, which cannot run {node.op.name}: {reason}.{way_out}"
+            f"{name} is in the buffer {home.name}, which cannot run {node.op.name}: {reason}.{suggestion}"
         )
 
     for output in node.outputs:
@@ -187,7 +188,7 @@ class _Router:
         self._splits[-1].nodes.append(node)
 
     def _settle(self, tensor: Tensor, backend: Backend) -> None:
-        """A tensor that is neither staged nor pinned lives where it is first used."""
+        """Gives a tensor its home. One that is neither staged nor pinned lives where it is first used."""
         if tensor.role in (Role.INPUT, Role.RESULT, Role.EXCHANGED):
             self._homes[tensor] = self._placement.staging
         else:

@@ -79,8 +79,9 @@ def rope(tokens, heads, head_size, distance=1):
 def attention(
     segments, heads, kv_heads, head_size, spread=1.0, window=10**6, alibi=False, shared=(), **flags
 ):
-    """Each segment also sees its number of `shared` rows, of the last segment that has none."""
-    starts, lengths = starts_of(segments), np.repeat(shared or 0, segments if shared else sum(segments))
+    """Makes an attention case in which each segment also sees `shared` rows of the last that shares none."""
+    starts = starts_of(segments)
+    lengths = np.repeat(shared or 0, segments if shared else sum(segments))
     prefix_starts = np.maximum.accumulate(starts * (lengths == 0))
     prefixes = [prefix_starts, (prefix_starts + lengths).astype(np.int32)]
     starts = np.maximum(starts, np.arange(len(starts)) - window + 1).astype(np.int32)
@@ -92,26 +93,24 @@ def attention(
 
 
 def cached_attention(past, tokens, heads, kv_heads, head_size, window=10**6, alibi=False, **flags):
-    """The cache has two rows to spare."""
+    """Makes a case whose KV cache has two rows to spare."""
     starts = np.maximum(0, past + np.arange(tokens) - window + 1).astype(np.int32)
-    q, kv = Values((tokens, heads * head_size)), Values((past + tokens + 2, kv_heads * head_size))
+    q = Values((tokens, heads * head_size))
+    kv = Values((past + tokens + 2, kv_heads * head_size))
     slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] * alibi
-    op, label = (
-        ops.CachedAttention(head_size, head_size**-0.5),
-        f"{past}+{tokens}x{heads}x{kv_heads}x{head_size}",
-    )
+    op = ops.CachedAttention(head_size, head_size**-0.5)
+    label = f"{past}+{tokens}x{heads}x{kv_heads}x{head_size}"
     return Case(label, op, [np.int32([past]), q, kv, kv, starts, *slopes], **flags)
 
 
 def decode_attention(spans, heads, kv_heads, head_size, alibi=False, **flags):
-    """Each span is the first and the last row of the cache that a token sees."""
+    """Makes a decoding case. Each span is the first and the last row of the cache that a token sees."""
     starts, places = np.int32(spans).T.copy()
-    q, kv = Values((len(spans), heads * head_size)), Values((places.max() + 3, kv_heads * head_size))
+    q = Values((len(spans), heads * head_size))
+    kv = Values((places.max() + 3, kv_heads * head_size))
     slopes = [np.geomspace(0.5, 0.01, heads, dtype=np.float32)] if alibi else []
-    op, label = (
-        ops.DecodeAttention(head_size, head_size**-0.5),
-        f"{len(spans)}x{heads}x{kv_heads}x{head_size}",
-    )
+    op = ops.DecodeAttention(head_size, head_size**-0.5)
+    label = f"{len(spans)}x{heads}x{kv_heads}x{head_size}"
     return Case(label, op, [places, q, kv, kv, starts, *slopes], **flags)
 
 
@@ -135,9 +134,12 @@ def convolution(segments, channels, taps, **flags):
 
 
 def delta_rule(segments, groups, heads, size, fading=0.05, **flags):
-    tokens, label = sum(segments), f"{'+'.join(map(str, segments))}x{groups}x{heads}x{size}-{fading}"
-    keys, v = Values((tokens, groups * size), size**-0.5), Values((tokens, heads * size))
-    g, beta = Values((tokens, heads), fading / 3, mean=-fading), Values((tokens, heads), 0.2, mean=0.5)
+    tokens = sum(segments)
+    label = f"{'+'.join(map(str, segments))}x{groups}x{heads}x{size}-{fading}"
+    keys = Values((tokens, groups * size), size**-0.5)
+    v = Values((tokens, heads * size))
+    g = Values((tokens, heads), fading / 3, mean=-fading)
+    beta = Values((tokens, heads), 0.2, mean=0.5)
     return Case(label, recurrent.DeltaRule(), [keys, keys, v, g, beta, starts_of(segments)], **flags)
 
 

@@ -62,13 +62,13 @@ class Bench:
 
 
 def assert_close(actual, expected, tolerance):
-    """By the worst element, relative to the largest expected one, so that one bad edge cannot hide."""
+    """Compares by the worst element, relative to the largest expected one, so one bad edge cannot hide."""
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
 def random_blocks(random, shape, dtype, limit=np.inf):
-    """Any bytes at all, so long as they decode to values below the limit."""
+    """Makes blocks of any bytes at all, so long as they decode to values below the limit."""
     elements, size = gguf.GGML_QUANT_SIZES[dtype]
     blocks = random.integers(256, size=(1000, size), dtype=np.uint8)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -80,8 +80,12 @@ class Problem:
     """A case's op as a graph, with its inputs on the bench. Strided inputs are the middle of wider ones."""
 
     def __init__(self, case, backend, strided=False):
-        self.case, self.bench, self.random = case, Bench(backend), np.random.default_rng(0)
-        self.inputs, self.values, self.trained = [], [], []
+        self.case = case
+        self.bench = Bench(backend)
+        self.random = np.random.default_rng(0)
+        self.inputs = []
+        self.values = []
+        self.trained = []
         for position, given in enumerate(case.inputs):
             if isinstance(given, Values) and given.dtype in BLOCK_TYPES:
                 stored = random_blocks(self.random, given.shape, given.dtype, 3 * given.spread)
@@ -129,7 +133,7 @@ class Problem:
         return SLOPES[key]
 
     def check_gradient(self, position, gradient, upstream):
-        """Along random directions, which weigh every element, and at the corners, where edge cases live."""
+        """Checks a gradient along random directions, which weigh every element, and at the corners."""
         assert np.isfinite(gradient).all()
         scale = np.linalg.norm(gradient)
         for _ in range(3):

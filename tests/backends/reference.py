@@ -40,13 +40,12 @@ def rope_table(positions, frequencies, head_size, distance, magnitude):
     angles = (positions.astype(np.float32)[:, None] * frequencies.astype(np.float32)).astype(np.float64)
     turns = np.ones((len(positions), head_size // 2), complex)
     turns[:, : len(frequencies)] = magnitude * np.exp(1j * angles)
-    (firsts, seconds), (cos, sin) = rope_pairs(head_size, distance), np.zeros((2, len(turns), head_size))
-    cos[:, firsts], cos[:, seconds], sin[:, firsts], sin[:, seconds] = (
-        turns.real,
-        turns.real,
-        -turns.imag,
-        turns.imag,
-    )
+    firsts, seconds = rope_pairs(head_size, distance)
+    cos, sin = np.zeros((2, len(turns), head_size))
+    cos[:, firsts] = turns.real
+    cos[:, seconds] = turns.real
+    sin[:, firsts] = -turns.imag
+    sin[:, seconds] = turns.imag
     return (np.hstack([cos, sin]),)
 
 
@@ -55,8 +54,10 @@ def rope(x, table, distance, inverse):
     cos, sin = (half[:, None, seconds] for half in np.hsplit(table, 2))
     sin = -sin if inverse else sin
     heads = x.reshape(len(x), -1, table.shape[1] // 2).copy()
-    a, b = heads[..., firsts], heads[..., seconds]
-    heads[..., firsts], heads[..., seconds] = a * cos - b * sin, a * sin + b * cos
+    a = heads[..., firsts]
+    b = heads[..., seconds]
+    heads[..., firsts] = a * cos - b * sin
+    heads[..., seconds] = a * sin + b * cos
     return (heads.reshape(x.shape),)
 
 
@@ -73,17 +74,21 @@ def attention(q, k, v, starts, prefix_starts, prefix_stops, by_head=0, **op):
 
 
 def cached_attention(past, q, k, v, starts, by_head=0, **op):
-    keys, own = np.arange(len(k)), past[0] + np.arange(len(q))[:, None]
+    keys = np.arange(len(k))
+    own = past[0] + np.arange(len(q))[:, None]
     return masked_attention(q, k, v, (keys >= starts[:, None]) & (keys <= own), by_head, **op)
 
 
 def masked_attention(q, k, v, visible, by_head, head_size, scale, cap, has_sinks):
     """A key's distance is the number of later keys that the query sees."""
-    tokens, group = len(q), q.shape[1] // k.shape[1]
+    tokens = len(q)
+    group = q.shape[1] // k.shape[1]
     q, k, v = (x.reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v))
-    k, v = k.repeat(group, axis=0), v.repeat(group, axis=0)
+    k = k.repeat(group, axis=0)
+    v = v.repeat(group, axis=0)
     distances = visible.sum(axis=1, keepdims=True) - visible.cumsum(axis=1)
-    scores, by_head = q @ k.transpose(0, 2, 1) * scale, np.reshape(by_head, (-1, 1, 1))
+    scores = q @ k.transpose(0, 2, 1) * scale
+    by_head = np.reshape(by_head, (-1, 1, 1))
     scores = cap * np.tanh(scores / cap) if cap else scores
     scores = np.where(visible, scores if has_sinks else scores - by_head * distances, -1e300)
     sinks = np.broadcast_to(by_head if has_sinks else -1e300, (len(q), tokens, 1))
@@ -123,10 +128,14 @@ def convolution(x, weight, starts, reverse):
 
 
 def delta_rule(q, k, v, g, beta, starts):
-    """Token by token, where the kernels go by chunks."""
-    (tokens, heads), size = g.shape, v.shape[1] // g.shape[1]
+    """Runs the delta rule token by token, where the kernels go by chunks."""
+    tokens, heads = g.shape
+    size = v.shape[1] // g.shape[1]
     q, k = (np.tile(x, v.shape[1] // x.shape[1]).reshape(tokens, heads, size) for x in (q, k))
-    state, y, errors, states = np.zeros((heads, size, size)), [], [], []
+    state = np.zeros((heads, size, size))
+    y = []
+    errors = []
+    states = []
     for t in range(tokens):
         if t % 64 == 0:
             states.append(np.hstack(state))
@@ -166,7 +175,8 @@ def capped(logits, cap):
 
 
 def output_loss(x, weight, targets, count, *teacher, cap, teaching):
-    logits, scored = capped(x @ weight.T, cap), np.arange(len(x)) < count[0]
+    logits = capped(x @ weight.T, cap)
+    scored = np.arange(len(x)) < count[0]
     losses = logsumexp(logits) - logits[np.arange(len(x)), targets]
     if teaching:
         states, head = teacher
@@ -186,8 +196,12 @@ def adamw(weight, mean, variance, gradient, step, learning_rate, decay):
 
 
 def adafactor(weight, by_row, by_column, gradient, step, learning_rate, decay, is_relative=True):
-    """On one matrix. With a single row, `by_column` is every element's own variance."""
-    kept, squares = 1 - step**-0.997, gradient**2 + 1e-30
+    """Takes Adafactor's step on one matrix.
+
+    With a single row, `by_column` is every element's own variance.
+    """
+    kept = 1 - step**-0.997
+    squares = gradient**2 + 1e-30
     by_row = kept * by_row + (1 - kept) * squares.mean(axis=1)
     by_column = kept * by_column + (1 - kept) * squares.mean(axis=0)
     update = gradient / np.sqrt(np.outer(by_row, by_column) / by_row.mean())
@@ -202,6 +216,7 @@ def sgd(weight, gradient, learning_rate, decay):
 
 def moments_8bit(codes, floors):
     """Means and variances, as floats with three bits of mantissa and float32's exponent."""
-    signs, steps = np.where(codes[0] >= 128, -1, 1) * (codes[0] % 128 > 0), codes % np.int64([[128], [256]])
+    signs = np.where(codes[0] >= 128, -1, 1) * (codes[0] % 128 > 0)
+    steps = codes % np.int64([[128], [256]])
     exponents, eighths = np.divmod(steps + floors.reshape(-1, 2).T.repeat(256, axis=1), 8)
     return 2.0 ** (exponents - 127) * (1 + eighths / 8) * [signs, np.ones(len(signs))]

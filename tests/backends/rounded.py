@@ -1,6 +1,7 @@
-"""What a micro-kernel should give, in float64 NumPy. It needs no pytest, so that it also runs under QEMU.
+"""The results that a micro-kernel should give, in float64 NumPy.
 
-As a program, it checks the micro-kernels that its arguments name.
+It needs no pytest, so that it also runs under QEMU. As a program, it checks the micro-kernels that its
+arguments name.
 """
 
 import platform
@@ -30,7 +31,7 @@ def normal(*shape):
 
 
 def hadamard(x):
-    """Of every 64 columns, in float32 and in the kernels' order, so that both round the same numbers."""
+    """Transforms every 64 columns, in float32 and in the kernels' order, so both round the same numbers."""
     for span in (1, 2, 4, 8, 16, 32):
         pairs = x.reshape(-1, 2, span)
         x = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1).reshape(x.shape)
@@ -38,7 +39,7 @@ def hadamard(x):
 
 
 def to_int8(x, group, largest):
-    """The rows of x, mixed and rounded."""
+    """Mixes and quantizes the rows of x."""
     mixed = hadamard(np.pad(x, [(0, 0), (0, -x.shape[1] % group)])).reshape(len(x), -1, group)
     peak = abs(mixed).max(axis=-1, keepdims=True)
     codes = np.rint(np.float64(mixed) * (np.float32(largest) / (peak + np.float32(1e-35))))
@@ -71,7 +72,7 @@ def poisoned_scratch(workers):
 
 
 def product(micro, a, stored, dtype=DType.F32, transpose_b=False, addend=None, workers=3):
-    """It also checks that nothing around the result is written."""
+    """Runs a product, and checks that nothing around the result is written."""
     columns = len(stored) if transpose_b else to_float32(stored[:1], dtype).shape[1]
     fenced = np.full((len(a) + 8, columns + 70), 7, np.float32)
     c = fenced[1 : 1 + len(a), 3 : 3 + columns]
@@ -88,7 +89,8 @@ def assert_close(actual, expected):
 
 def check_every_form(micro):
     for m, k, n, dtype in SHAPES:
-        a, addend = normal(m, k), normal(m, n)
+        a = normal(m, k)
+        addend = normal(m, n)
         a[0, :20] = 0
         stored = from_float32(normal(n, k), dtype)
         y = product(micro, a, stored, dtype, transpose_b=True, addend=addend)
@@ -101,14 +103,20 @@ def check_every_form(micro):
 
 def check_the_largest_codes(micro):
     """A lone value is mixed into 64 of one size, so every code is at its limit."""
-    a, b = np.zeros((2, 192), np.float32), np.zeros((192, 2), np.float32)
-    a[0, ::64], a[1, ::64], b[::64, 0], b[::64, 1] = 1, -1, 1, -1
+    a = np.zeros((2, 192), np.float32)
+    b = np.zeros((192, 2), np.float32)
+    a[0, ::64] = 1
+    a[1, ::64] = -1
+    b[::64, 0] = 1
+    b[::64, 1] = -1
     assert_close(product(micro, a, b), np.float64([[3, -3], [-3, 3]]))
 
 
 def check_few_rows():
-    x, stored = normal(20, 96), from_float32(normal(45, 96), DType.Q5_0)
-    y, expected = np.zeros((20, 45), np.float32), np.float64(x) @ to_float32(stored, DType.Q5_0).T
+    x = normal(20, 96)
+    stored = from_float32(normal(45, 96), DType.Q5_0)
+    y = np.zeros((20, 45), np.float32)
+    expected = np.float64(x) @ to_float32(stored, DType.Q5_0).T
     for rows in slice(2), slice(2, None):
         bind_matmul(y[rows], x[rows], stored, poisoned_scratch(2), DType.Q5_0, transpose_b=True)()
     assert_close(y, expected)

@@ -1,4 +1,4 @@
-"""What is particular to the CPU back end: its exponential, its sharing of work and its cache."""
+"""The CPU back end's own parts: its exponential, its sharing of work and its cache."""
 
 import os
 import subprocess
@@ -37,7 +37,8 @@ def take_tasks(taken: OutInts, claims: Out, askers: Ints, count: int) -> None:
 @pytest.mark.parametrize(("workers", "count"), [(1, 5), (2, 100_000), (64, 9), (64, 1000)])
 def test_every_task_is_taken_once_whoever_asks(workers, count):
     for askers in np.zeros(count + 3), np.random.default_rng(0).integers(workers, size=count + 3):
-        taken, claims = np.zeros(count + 3, np.int32), np.zeros((workers, CLAIMS), np.float32)
+        taken = np.zeros(count + 3, np.int32)
+        claims = np.zeros((workers, CLAIMS), np.float32)
         take_tasks.bind(taken, claims, askers.astype(np.int32), count)()
         assert sorted(taken) == [-1, -1, -1, *range(count)]
 

@@ -32,7 +32,8 @@ def test_the_largest_codes_do_not_overflow(micro):
 
 
 def test_no_bit_depends_on_the_workers_or_on_the_other_rows(micro):
-    a, b = normal(100, 700), normal(700, 300)
+    a = normal(100, 700)
+    b = normal(700, 300)
     whole = product(micro, a, b, workers=1)
     np.testing.assert_array_equal(product(micro, a, b, workers=64), whole)
     np.testing.assert_array_equal(product(micro, a[5:42], b, workers=7), whole[5:42])
@@ -41,7 +42,8 @@ def test_no_bit_depends_on_the_workers_or_on_the_other_rows(micro):
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("transpose_b", [False, True])
 def test_rounding_hides_no_overflow(micro, value, transpose_b):
-    a, b = normal(3, 200), normal(200, 9)
+    a = normal(3, 200)
+    b = normal(200, 9)
     a[1, 37] = b[199, 4] = value
     c = product(micro, a, b.T.copy() if transpose_b else b, transpose_b=transpose_b)
     spoilt = np.zeros(c.shape, bool)
@@ -63,9 +65,11 @@ def test_bf16_sees_weights_that_moved_by_less_than_half_a_step(transpose_b):
 
 
 def test_an_outlier_does_not_erase_its_neighbours(micro):
-    """Rounded as they stand, values of 1 beside one of 300 would all become zero."""
-    a, b = np.sign(normal(40, 64)), normal(64, 40)
-    a[:, 5], b[5] = 300, 0
+    """Quantized as they stand, values of 1 beside one of 300 would all become zero."""
+    a = np.sign(normal(40, 64))
+    b = normal(64, 40)
+    a[:, 5] = 300
+    b[5] = 0
     exact = np.float64(a) @ b
     assert np.linalg.norm(product(micro, a, b) - exact) < 0.5 * np.linalg.norm(exact)
 
@@ -86,7 +90,8 @@ def test_an_outlier_does_not_erase_its_neighbours(micro):
     ],
 )
 def test_a_thin_product_has_the_gemms_bits(m, k, n, dtype, transpose_b, turn_a, workers):
-    a, c = np.asfortranarray(normal(m, k)) if turn_a else normal(m, k), normal(m, n)
+    a = np.asfortranarray(normal(m, k)) if turn_a else normal(m, k)
+    c = normal(m, n)
     stored = from_float32(normal(n, k) if transpose_b else normal(k, n), dtype)
     expected = product(FLOAT32, a, stored, dtype, transpose_b, addend=c)
     bind_matmul(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, c, products="int8")()

@@ -53,8 +53,10 @@ def test_gradients(case, mode, backend):
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
 def test_each_block_decoder_equals_the_gguf_packages(dtype, backend):
     stored = random_blocks(np.random.default_rng(0), (6, 1024), dtype)
-    bench, graph = Bench(backend), Graph()
-    table, rows = Tensor("table", (6, 1024), dtype), Tensor("rows", (6,), DType.I32)
+    bench = Bench(backend)
+    graph = Graph()
+    table = Tensor("table", (6, 1024), dtype)
+    rows = Tensor("rows", (6,), DType.I32)
     bench.write(table, stored)
     bench.write(rows, range(6))
     decoded = graph.apply(ops.GetRows(), table, rows, name="y")
@@ -65,8 +67,10 @@ def test_each_block_decoder_equals_the_gguf_packages(dtype, backend):
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=lambda dtype: dtype.name)
 def test_every_16_bit_value_is_decoded_exactly(dtype, backend):
     bits = np.arange(2**16, dtype=np.uint16).reshape(2, -1)
-    bench, graph = Bench(backend), Graph()
-    table, rows = Tensor("table", bits.shape, dtype), Tensor("rows", (2,), DType.I32)
+    bench = Bench(backend)
+    graph = Graph()
+    table = Tensor("table", bits.shape, dtype)
+    rows = Tensor("rows", (2,), DType.I32)
     bench.write(table, bits)
     bench.write(rows, [0, 1])
     decoded = graph.apply(ops.GetRows(), table, rows, name="y")
@@ -93,7 +97,8 @@ def test_nan_is_never_swallowed(case, backend):
 def test_narrowing_rounds_to_the_nearest_bf16_with_ties_to_even(backend):
     tails = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     heads = np.uint32([0, 1, 0x3F80, 0x3F81, 0xBF80, 0xBF81, 0x3FFF, 0x7F7F, 0x7F80, 0x7FFF, 0xFFFF, 0x8000])
-    values, bench = (heads[:, None] << 16 | tails).view(np.float32).reshape(2, -1), Bench(backend)
+    values = (heads[:, None] << 16 | tails).view(np.float32).reshape(2, -1)
+    bench = Bench(backend)
     x, narrow, y = (Tensor("x", values.shape, dtype) for dtype in (DType.F32, DType.BF16, DType.F32))
     bench.write(x, values)
     bench.run([Node(ops.Narrow(), (narrow,), (x,)), Node(ops.Widen(), (y,), (narrow,))])
@@ -111,10 +116,13 @@ def test_narrowing_rounds_to_the_nearest_bf16_with_ties_to_even(backend):
 )
 def test_the_bands_of_a_heads_gradient(case, backend):
     problem = Problem(case, backend)
-    bench, (x, head, *scored) = problem.bench, problem.inputs
+    bench = problem.bench
+    x, head, *scored = problem.inputs
     upstream = problem.random.normal(size=x.shape[0]).astype(np.float32)
     scored.append(problem.place(upstream))
-    dx, dhead, softmaxes = x.like("dx"), head.like("dhead"), Tensor("softmaxes", (x.shape[0], 2))
+    dx = x.like("dx")
+    dhead = head.like("dhead")
+    softmaxes = Tensor("softmaxes", (x.shape[0], 2))
     deferred = ops.OutputLossBackwardDeferred(case.op.cap, None)
     nodes = [Node(deferred, (*problem.outputs, dx, softmaxes), (x, head, *scored))]
     for band in itertools.pairwise([0, head.shape[0] // 3, head.shape[0]]):
@@ -127,8 +135,11 @@ def test_the_bands_of_a_heads_gradient(case, backend):
 
 
 def test_a_band_of_an_embeddings_gradient_takes_its_own_rows_alone(backend):
-    bench, values = Bench(backend), np.random.default_rng(0).normal(size=(5, 67))
-    band, dy, rows = Tensor("band", (2, 67)), Tensor("dy", (5, 67)), Tensor("rows", (5,), DType.I32)
+    bench = Bench(backend)
+    values = np.random.default_rng(0).normal(size=(5, 67))
+    band = Tensor("band", (2, 67))
+    dy = Tensor("dy", (5, 67))
+    rows = Tensor("rows", (5,), DType.I32)
     for tensor, each in {band: 1, dy: values, rows: [2, 4, 5, 3, 4]}.items():
         bench.write(tensor, each)
     bench.run([Node(ops.GetRowsBackward(first=3), (band,), (dy, rows))])
@@ -136,8 +147,11 @@ def test_a_band_of_an_embeddings_gradient_takes_its_own_rows_alone(backend):
 
 
 def test_set_rows_changes_those_rows_alone(backend):
-    bench, (before, new) = Bench(backend), np.random.default_rng(0).normal(size=(2, 7, 67)).astype(np.float32)
-    table, x, places = Tensor("table", (7, 67)), Tensor("x", (3, 67)), Tensor("places", (3,), DType.I32)
+    bench = Bench(backend)
+    before, new = np.random.default_rng(0).normal(size=(2, 7, 67)).astype(np.float32)
+    table = Tensor("table", (7, 67))
+    x = Tensor("x", (3, 67))
+    places = Tensor("places", (3,), DType.I32)
     for tensor, values in {table: before, x: new[:3], places: [5, 0, 2]}.items():
         bench.write(tensor, values)
     bench.run([Node(ops.SetRows(), (table,), (x, places))])
@@ -148,8 +162,11 @@ def test_set_rows_changes_those_rows_alone(backend):
 
 def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backend):
     problem = Problem(delta_rule([4], 1, 2, 3), backend)
-    bench, (expected, *_) = problem.bench, problem.expected(problem.values)
-    y, state, last_row = Tensor("y", (4, 6)), Tensor("state", (3, 6)), Tensor("last_row", (1,), DType.I32)
+    bench = problem.bench
+    expected, *_ = problem.expected(problem.values)
+    y = Tensor("y", (4, 6))
+    state = Tensor("state", (3, 6))
+    last_row = Tensor("last_row", (1,), DType.I32)
     bench.write(state, np.zeros(state.shape))
     for first, last in (0, 2), (3, 0):
         bench.write(last_row, [last])
@@ -159,9 +176,12 @@ def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backen
 
 
 def test_the_top_choice_is_the_first_of_equals(backend):
-    bench, graph = Bench(backend), Graph()
-    x, weight = Tensor("x", (1, 1)), Tensor("weight", (400, 1))
-    targets, count = Tensor("targets", (1,), DType.I32), Tensor("count", (1,), DType.I32)
+    bench = Bench(backend)
+    graph = Graph()
+    x = Tensor("x", (1, 1))
+    weight = Tensor("weight", (400, 1))
+    targets = Tensor("targets", (1,), DType.I32)
+    count = Tensor("count", (1,), DType.I32)
     for tensor, values in {
         x: [[1]],
         weight: np.isin(np.arange(400), [47, 66, 303])[:, None],
@@ -175,7 +195,9 @@ def test_the_top_choice_is_the_first_of_equals(backend):
 
 
 def test_equal_experts_are_chosen_in_order(backend):
-    bench, graph, logits = Bench(backend), Graph(), Tensor("logits", (2, 5))
+    bench = Bench(backend)
+    graph = Graph()
+    logits = Tensor("logits", (2, 5))
     bench.write(logits, [[1, 2, 1, 2, 1], [0, np.nan, 0, 0, 0]])
     shares, chosen, *_ = graph.apply_all(experts.Route(3), logits, name="y")
     bench.run(graph.nodes)

@@ -15,7 +15,8 @@ from tests.support import ROOT, run
 
 pytestmark = pytest.mark.other_processors
 
-X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+X86 = "x86_64-unknown-linux-gnu"
+ARM = "aarch64-unknown-linux-gnu"
 MAC = "arm64-apple-darwin24.0.0"
 ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
 #: Prints the LLVM IR of the named micro-kernel, before it is made into this machine's code.
@@ -50,7 +51,8 @@ def assembly(source, triple, cpu):
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=3)
     module = binding.parse_assembly(source)
-    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.triple = triple
+    module.data_layout = str(machine.target_data)
     return machine.emit_assembly(module)
 
 
@@ -137,12 +139,14 @@ def test_arms_features_are_known_by_the_processors_name(triple, cpu, listed, exp
 
 def test_arm_kernels_under_qemu(tmp_path):
     """NBLLM_TEST_ARM names a folder that is set up as docs/products.md says."""
-    qemu, folder = shutil.which("qemu-aarch64-static"), os.environ.get("NBLLM_TEST_ARM")
+    qemu = shutil.which("qemu-aarch64-static")
+    folder = os.environ.get("NBLLM_TEST_ARM")
     if not qemu or not folder:
         pytest.skip("needs qemu-aarch64-static, and Python for Arm in the folder that NBLLM_TEST_ARM names")
     cpuinfo = tmp_path / "cpuinfo"  # of a Neoverse V1 without SVE
     cpuinfo.write_text("Features\t: fp asimd asimddp i8mm bf16\nCPU implementer\t: 0x41\nCPU part\t: 0xd40\n")
-    python, site = Path(folder, "arm"), Path(folder, "arm-site")
+    python = Path(folder, "arm")
+    site = Path(folder, "arm-site")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(site)]),
         "NBLLM_CPU_VECTORS": "neon",

@@ -1,4 +1,4 @@
-"""Which products of which ops are rounded, and what that does to a model."""
+"""The products of each op that are cast or quantized, and what that does to a model."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,8 @@ def bf16_anywhere(monkeypatch):
 
 def run_op(op, precision, shapes, *inputs, trains=False):
     """An input is an array, or stored values with their shape and type."""
-    bench, tensors = Bench(CpuBackend(3, precision)), []
+    bench = Bench(CpuBackend(3, precision))
+    tensors = []
     for given in inputs:
         if isinstance(given, np.ndarray):
             given = given, given.shape, DType.I32 if given.dtype == np.int32 else DType.F32
@@ -45,8 +46,11 @@ def product(op, precision, x, weight, shape, trains=False):
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
 def test_int8_rounds_both_products_of_every_block_type(dtype):
     stored = random_blocks(np.random.default_rng(0), (45, 256), dtype, 3)
-    weight, values, micro = (stored, (45, 256), dtype), to_float32(stored, dtype), micro_kernel_for("int8")
-    x, dy = normal(40, 256), normal(40, 45)
+    weight = (stored, (45, 256), dtype)
+    values = to_float32(stored, dtype)
+    micro = micro_kernel_for("int8")
+    x = normal(40, 256)
+    dy = normal(40, 45)
     for op in ops.Linear(), experts.ExpertLinear(40):
         y = product(op, INT8, x, weight, dy.shape)
         assert_close(y, expected_product(micro, x, values.T), FORWARD_TOLERANCE)
@@ -67,7 +71,9 @@ def test_a_few_tokens_are_exact_on_every_block_type(dtype):
 @pytest.mark.parametrize("tokens", [1, 3, 9, 20])
 @pytest.mark.parametrize("outputs", [1, 45])
 def test_a_few_tokens_each_get_the_bias(tokens, outputs):
-    x, stored, bias = normal(tokens, 70), from_float32(normal(outputs, 70), DType.F16), normal(outputs)
+    x = normal(tokens, 70)
+    stored = from_float32(normal(outputs, 70), DType.F16)
+    bias = normal(outputs)
     (y,) = run_op(ops.Linear(), EXACT, [((tokens, outputs),)], x, (stored, stored.shape, DType.F16), bias)
     assert_close(y, np.float64(x) @ to_float32(stored, DType.F16).T + bias, FORWARD_TOLERANCE)
 
@@ -75,7 +81,9 @@ def test_a_few_tokens_each_get_the_bias(tokens, outputs):
 @pytest.mark.usefixtures("bf16_anywhere")
 @pytest.mark.parametrize("trains", [False, True])
 def test_bf16_rounds_all_three_products_of_the_nodes_that_allow_it(trains):
-    x, weight, dy = normal(40, 70), normal(45, 70), normal(40, 45)
+    x = normal(40, 70)
+    weight = normal(45, 70)
+    dy = normal(40, 45)
     for op, inputs, a, b in [
         (ops.Linear(), (x, weight), x, weight.T),
         (ops.LinearBackwardInput(), (dy, weight), dy, weight),
@@ -89,7 +97,8 @@ def test_bf16_rounds_all_three_products_of_the_nodes_that_allow_it(trains):
 
 def head_gradients(op, precision, dtype):
     """The logits spread widely, so a few of them carry nearly all of each row's gradient."""
-    x, weight = normal(50, 128), (from_float32(normal(2000, 128) * 0.3, dtype), (2000, 128), dtype)
+    x = normal(50, 128)
+    weight = (from_float32(normal(2000, 128) * 0.3, dtype), (2000, 128), dtype)
     shapes = [((50,),), ((50,), DType.I32), (x.shape,)]
     if isinstance(op, ops.OutputLossBackward):
         shapes.append(((2000, 128),))

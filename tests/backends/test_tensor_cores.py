@@ -1,4 +1,4 @@
-"""--matmul bf16 against float64 products of the same rounded operands."""
+"""--matmul bf16 against float64 products of the same operands, cast to bf16."""
 
 import numpy as np
 import pytest
@@ -71,7 +71,8 @@ def rounded(values):
 
 
 def gradients_of(problem, upstream, passes=1):
-    parameters, gradients = [problem.inputs[position].root for position in problem.trained], None
+    parameters = [problem.inputs[position].root for position in problem.trained]
+    gradients = None
     for done in range(passes):
         given = problem.outputs[0], problem.place(upstream), parameters, gradients
         graph, gradients = differentiate(problem.graph, *given)
@@ -107,7 +108,8 @@ def test_the_output_loss_skips_rows_that_are_not_scored(case, backend):
     problem = Problem(case, backend)
     upstream = problem.random.normal(size=problem.outputs[0].shape).astype(np.float32)
     gradients = gradients_of(problem, upstream)
-    (x, weight), (targets, (scored,)) = map(rounded, problem.values[:2]), problem.values[2:]
+    x, weight = map(rounded, problem.values[:2])
+    targets, (scored,) = problem.values[2:]
     losses = problem.expected([x, weight, *problem.values[2:]])[0]
     assert_close(problem.bench.read(problem.outputs[0]), losses, FORWARD_TOLERANCE)
 
@@ -127,7 +129,7 @@ def test_the_output_loss_skips_rows_that_are_not_scored(case, backend):
     ids=lambda case: case.id,
 )
 def test_attention_under_every_mask(case, backend):
-    """On inputs that bf16 holds, which leaves the rounding of the probabilities and of their gradients."""
+    """The inputs fit bf16, which leaves only the casts of the probabilities and of their gradients."""
     problems = Problem(case, backend), Problem(case, CpuBackend(1))
     for problem in problems:
         for position in problem.trained:
@@ -161,14 +163,13 @@ def test_the_experts_products(case, backend, strided, passes):
     problem = Problem(case, backend, strided)
     upstream = problem.random.normal(size=problem.outputs[0].shape).astype(np.float32)
     gradients = gradients_of(problem, upstream, passes)
-    (x, weight, dy), bounds = map(rounded, (*problem.values[:2], upstream)), problem.values[2]
+    x, weight, dy = map(rounded, (*problem.values[:2], upstream))
+    bounds = problem.values[2]
     (expected,) = problem.expected([x, weight, *problem.values[2:]])
     assert_close(problem.bench.read(problem.outputs[0]), expected, FORWARD_TOLERANCE)
-    xs, dys, weights = (
-        np.split(x, bounds[1:-1]),
-        np.split(dy, bounds[1:-1]),
-        np.split(weight, len(bounds) - 1),
-    )
+    xs = np.split(x, bounds[1:-1])
+    dys = np.split(dy, bounds[1:-1])
+    weights = np.split(weight, len(bounds) - 1)
     dx = np.vstack([a @ b for a, b in zip(dys, weights, strict=True)])
     dweight = np.vstack([a.T @ b for a, b in zip(dys, xs, strict=True)])
     for actual, expected in zip(gradients, (dx, dweight), strict=False):
@@ -205,7 +206,8 @@ def assert_only_rounded(actual, exact):
 def test_every_tile_with_a_result_in_bf16(backend, monkeypatch, tile, addend):
     for module in ("mma", "wgmma"):
         monkeypatch.setattr(f"nbllm.backends.cuda.gemm.{module}.fastest_tile", lambda tiles, *_: tiles[tile])
-    bench, random = Bench(backend), np.random.default_rng(0)
+    bench = Bench(backend)
+    random = np.random.default_rng(0)
     x, weight, other = (rounded(random.normal(size=shape)) for shape in [(301, 200), (264, 200), (301, 264)])
     wide = placed(bench, np.pad(other, [(0, 0), (8, 16)], constant_values=7))
     y = wide.columns(8, 272)
@@ -270,15 +272,14 @@ def test_a_small_update_of_weights_on_bf16s_grid_is_kept(backend, dtype):
 @pytest.mark.parametrize("op", [fused.FactorsBackward, fused.AddFactorsBackward])
 def test_the_factors_gradients(backend, op, tokens, inputs, outputs, rank):
     """Whole numbers keep the thin projections exact in bf16."""
-    bench, random = Bench(backend), np.random.default_rng(0)
+    bench = Bench(backend)
+    random = np.random.default_rng(0)
     shapes = (tokens, inputs), (tokens, outputs), (rank, inputs), (outputs, rank)
     x, dy, a, b = (np.float64(random.integers(-1, 2, shape)) for shape in shapes)
     da, db = (placed(bench, each, DType.F32) for each in (a, b))
-    wide_x, wide_dy, kinds = (
-        placed(bench, x),
-        placed(bench, dy),
-        (fused.Factor(True, 1), fused.Factor(False, 2)),
-    )
+    wide_x = placed(bench, x)
+    wide_dy = placed(bench, dy)
+    kinds = (fused.Factor(True, 1), fused.Factor(False, 2))
     given = wide_x, wide_dy, packed(bench, kinds[1], b), wide_dy, wide_x, packed(bench, kinds[0], a)
     bench.run([Node(op(kinds), (da, db), given)])
     np.testing.assert_array_equal(bench.read(da), 2 * (dy @ b).T @ x + a * op.in_place)
@@ -288,14 +289,19 @@ def test_the_factors_gradients(backend, op, tokens, inputs, outputs, rank):
 @pytest.mark.parametrize(("vocabulary", "cap"), [(1000, 0), (1003, 0), (1000, 30), (1003, 30), (40_000, 0)])
 def test_logits_in_float16_keep_the_loss_of_a_model_with_large_ones(backend, vocabulary, cap):
     """GPT-2's lie near −100, where bf16's steps are 0.5 and float16's 0.06."""
-    bench, random = Bench(backend), np.random.default_rng(0)
-    x, head = rounded(random.normal(size=(9, 16))), rounded(random.normal(size=(vocabulary, 16)))
-    x[:, 0], head[:, 0] = 10, -1 if cap else -10
+    bench = Bench(backend)
+    random = np.random.default_rng(0)
+    x = rounded(random.normal(size=(9, 16)))
+    head = rounded(random.normal(size=(vocabulary, 16)))
+    x[:, 0] = 10
+    head[:, 0] = -1 if cap else -10
     targets = np.int32([0, vocabulary - 1, *random.integers(vocabulary, size=7)])
     given = [Tensor("x", (size,), DType.I32) for size in (9, 1)]
     for tensor, values in zip(given, (targets, [8]), strict=True):
         bench.write(tensor, values)
-    losses, top, dx = Tensor("losses", (9,)), Tensor("top", (9,), DType.I32), Tensor("dx", x.shape)
+    losses = Tensor("losses", (9,))
+    top = Tensor("top", (9,), DType.I32)
+    dx = Tensor("dx", x.shape)
     inputs = placed(bench, x), placed(bench, head), *given, placed(bench, np.ones(9), DType.F32)
     bench.run([Node(ops.OutputLossBackwardInput(cap, None), (losses, top, dx), inputs)])
     logits = cap * np.tanh(x @ head.T / cap) if cap else x @ head.T
@@ -325,7 +331,7 @@ ROW_WISE = [
 
 @pytest.mark.parametrize("case", ROW_WISE, ids=lambda case: case.id)
 def test_a_row_wise_op_in_bf16_only_rounds_its_results(case, backend):
-    """Forwards and backwards, beside the CPU's float32 results from the same inputs."""
+    """Both passes are compared with the CPU's float32 results from the same inputs."""
     problem = Problem(case, CpuBackend(1))
     for position in problem.trained:
         problem.bench.write(problem.inputs[position], rounded(problem.values[position]))
@@ -335,12 +341,14 @@ def test_a_row_wise_op_in_bf16_only_rounds_its_results(case, backend):
     )
     problem.bench.run(graph.nodes)
     for node in graph.nodes:
-        bench, tensors = Bench(backend), []
+        bench = Bench(backend)
+        tensors = []
         for position, tensor in enumerate(node.tensors):
             is_narrow = position in backend.bf16_positions(node) and len(tensor.shape) == 2
             values = problem.bench.read(tensor) * (np.nan if position < len(node.outputs) else 1)
             tensors.append(placed(bench, values, DType.BF16 if is_narrow else DType.F32))
-        outputs, inputs = tensors[: len(node.outputs)], tensors[len(node.outputs) :]
+        outputs = tensors[: len(node.outputs)]
+        inputs = tensors[len(node.outputs) :]
         bench.run([Node(node.op, tuple(outputs), tuple(inputs))])
         for ours, theirs in zip(outputs, node.outputs, strict=True):
             check = (

@@ -17,7 +17,8 @@ each_shape = pytest.mark.parametrize("shape", [(1,), (67,), (9, 131)], ids=str)
 
 class Stepper:
     def __init__(self, backend, op, weight, dtype=DType.F32):
-        self.bench, self.weight = Bench(backend), Tensor("weight", weight.shape, dtype)
+        self.bench = Bench(backend)
+        self.weight = Tensor("weight", weight.shape, dtype)
         self.state = op.state(self.weight)
         inputs = Tensor("gradient", weight.shape), Tensor("rates", (5,)), Tensor("key", (1,), DType.I32)
         self.node = Node(op, (self.weight, *self.state, Tensor("squares", (1,))), inputs)
@@ -126,7 +127,8 @@ def test_adamw_8bit_steps_exactly_from_its_stored_moments_and_stores_neighbours(
 
 def test_adamw_8bit_follows_adamw_across_gradients_of_very_different_sizes():
     random = np.random.default_rng(0)
-    sizes, drift = 10 ** random.uniform(-3.5, 0, 2000), random.normal(size=2000)
+    sizes = 10 ** random.uniform(-3.5, 0, 2000)
+    drift = random.normal(size=2000)
     steppers = [Stepper(CpuBackend(2), op, np.zeros(2000)) for op in (updates.AdamW8bit(), updates.AdamW())]
     for step in range(1, 401):  # long enough that a variance rounded to nearest would be far behind
         gradient = sizes * (drift + random.normal(size=2000)) * (1 if step < 20 else 0.3)
@@ -173,7 +175,8 @@ def test_rounding_never_swallows_a_nan(backend):
 
 @pytest.mark.parametrize("kept", [0, -0.5])
 def test_combine_takes_any_shapes_and_can_erase_a_nan(kept, backend):
-    bench, (y, x) = Bench(backend), np.random.default_rng(0).normal(size=(2, 1, 9 * 31))
+    bench = Bench(backend)
+    y, x = np.random.default_rng(0).normal(size=(2, 1, 9 * 31))
     tensors = Tensor("y", (9, 31)), Tensor("x", (1, 9 * 31 + 3)), Tensor("factors", (2,))
     values = (y.reshape(9, 31) if kept else np.nan, np.pad(x, [(0, 0), (3, 0)]), [kept, 3])
     for tensor, each in zip(tensors, values, strict=True):
@@ -184,7 +187,8 @@ def test_combine_takes_any_shapes_and_can_erase_a_nan(kept, backend):
 
 @each_shape
 def test_dot(shape, backend):
-    bench, values = Bench(backend), np.random.default_rng(0).normal(size=(2, *shape))
+    bench = Bench(backend)
+    values = np.random.default_rng(0).normal(size=(2, *shape))
     tensors = Tensor("total", (1,)), Tensor("a", shape), Tensor("b", shape)
     for tensor, each in zip(tensors, ([2], *values), strict=True):
         bench.write(tensor, each)

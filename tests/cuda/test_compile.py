@@ -27,13 +27,14 @@ CAPABILITIES += [
 
 
 def instructions_of(binary):
-    """Each as its opcode and operands, and the place of each label among them."""
+    """Lists the instructions as opcodes and operands, and the place of each label among them."""
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     program = next(file.locate() for file in files if file.stem == "nvdisasm" and file.parent.name == "bin")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "kernel.cubin").write_bytes(binary)
         listing = run(program, "-c", path)
-    instructions, labels = [], {}
+    instructions = []
+    labels = {}
     for label, instruction in re.findall(
         r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(.*?) ?;", listing, re.M
     ):
@@ -140,7 +141,7 @@ def test_a_main_loop_is_hardly_longer_than_the_one_that_was_measured(name):
 @needs_compiler
 @pytest.mark.parametrize("name", [name for name in kernel.by_name if re.match("matvec|decode_att", name)])
 def test_generations_kernels_index_no_tuple_by_branching(name):
-    """That gave them hundreds of labels, and made generation much slower."""
+    """Indexing by branches takes hundreds of labels, and makes generation much slower."""
     _, labels = instructions_of(kernel.by_name[name].binary((9, 0)))
     assert len(labels) < 150
 

@@ -40,7 +40,8 @@ def test_a_copy_to_the_host_does_not_hold_up_the_work_that_follows_it():
 
 
 def run_three(work):
-    turns, meeting = Turns(), Meeting(3)
+    turns = Turns()
+    meeting = Meeting(3)
     targets = [turns.taking(lambda at=at: work(at, lambda: turns.wait_at(meeting))) for at in range(3)]
     turns.run([threading.Thread(target=target) for target in targets])
 

@@ -28,7 +28,8 @@ def card():
 @pytest.fixture
 def ran(monkeypatch):
     """The nodes of every graph that is planned."""
-    nodes, start = [], Program.__init__
+    nodes = []
+    start = Program.__init__
 
     def note(program, plan, timings=None):
         nodes.extend(x for split in plan.schedule.splits.get("gradients", ()) for x in split.nodes)
@@ -57,7 +58,8 @@ def errors_of_changes(before, expected, actual):
 def test_every_architecture_gets_the_cpus_gradient(tmp_path, name):
     # It is chance whether rounding changes a choice among experts, so each token takes them all.
     experts = {"expert_used_count": count} if (count := ZOO[name][0].get("expert_count")) else {}
-    model, quantized = random_gguf(tmp_path / "model.gguf", name, **experts), tmp_path / "q8_0.gguf"
+    model = random_gguf(tmp_path / "model.gguf", name, **experts)
+    quantized = tmp_path / "q8_0.gguf"
     tolerance = SENSITIVE if name.startswith(("gemma4", "qwen35")) else TOLERANCE
     nbllm.convert(model, quantized, nbllm.ConvertSettings(type="q8_0"))
     whole, _ = errors_of_changes(weights_of(model), *trained_on_both(tmp_path, model))

@@ -1,4 +1,4 @@
-"""What a LoRA step of the `1b` preset launches and moves on a card. This only plans, so it needs no card.
+"""The launches and bytes of a LoRA step of the `1b` preset on a card. This only plans, so it needs no card.
 
 The yardstick is a stand-alone step for the same shape, written kernel by kernel, whose speed was measured.
 """
@@ -20,7 +20,11 @@ from nbllm.training.optimizers.schedule import Schedule
 from nbllm.training.selection import choose_weights
 from nbllm.training.step import Step
 
-LAYERS, WIDTH, INNER, QKV, VOCABULARY = 16, 2048, 8192, 3072, 128_256
+LAYERS = 16
+WIDTH = 2048
+INNER = 8192
+QKV = 3072
+VOCABULARY = 128_256
 
 
 def yardsticks_launches(tokens):
@@ -31,7 +35,8 @@ def yardsticks_launches(tokens):
 def yardsticks_bytes(tokens):
     """Each kernel reads and writes each of its activations once, in bf16."""
     products = (WIDTH + QKV) + 2 * WIDTH + (WIDTH + 2 * INNER) + (INNER + WIDTH)
-    norms, rope = 2 * 4 * WIDTH, 2 * QKV
+    norms = 2 * 4 * WIDTH
+    rope = 2 * QKV
     forward = products + norms + rope + (QKV + WIDTH) + 3 * INNER
     backward = products + norms + rope + (QKV + 3 * WIDTH) + (2 * QKV) + 5 * INNER
     thin = 2 * products
@@ -40,7 +45,7 @@ def yardsticks_bytes(tokens):
 
 
 class Hopper(SketchCard):
-    """It notes the kernels that it is told to run."""
+    """A card that records the kernels that it is told to run."""
 
     def allocate_page_locked(self, size):
         return CPU.allocate(size)
@@ -64,7 +69,8 @@ def step_of(monkeypatch):
         for weight in weights.values():
             weight.load = None
         machine = Machine(settings)
-        program, calls = Program(machine.place(step).memory), []
+        program = Program(machine.place(step).memory)
+        calls = []
         for graph in step.graph_order(1):
             program.run(graph)
             calls += calls_of(card.calls)

@@ -54,14 +54,17 @@ def c_type(kind):
 
 class Translation:
     def __init__(self, ptx):
-        self.registers, self.waits, self.shared_bytes = {}, 0, 0
+        self.registers = {}
+        self.waits = 0
+        self.shared_bytes = 0
         self.symbols = {"%tid.x": "thread->tid", "%laneid": "(thread->tid % 32)"}
         for name in ("ctaid", "nctaid"):
             self.symbols |= {f"%{name}.{axis}": f"block->{name}[{at}]" for at, axis in enumerate("xyz")}
         for alignment, name, size in re.findall(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]", ptx):
             # No better aligned than it asks for, so that a missing alignment shows.
             start = -(-self.shared_bytes // 64) * 64 + int(alignment)
-            self.symbols[name], self.shared_bytes = str(start), start + int(size)
+            self.symbols[name] = str(start)
+            self.shared_bytes = start + int(size)
         if "dynamic_shared" in ptx:
             self.shared_bytes = -(-self.shared_bytes // 1024) * 1024
             self.symbols["dynamic_shared"] = str(self.shared_bytes)
@@ -84,7 +87,8 @@ class Translation:
         return f"{self.bits(operand)} = {value};"
 
     def pointer(self, parts, operand, count):
-        kind, (base, _, offset) = parts[-1], operand.strip("[]").partition("+")
+        kind = parts[-1]
+        base, _, offset = operand.strip("[]").partition("+")
         if "param" in parts:
             return f"({c_type(kind)} *)&block->parameters[{list(self.parameters).index(base)}]"
         place = f"block, {self.bits(base)} + {offset or 0}, {count * int(kind[1:]) // 8}"
@@ -140,7 +144,8 @@ class Translation:
 
     def statement(self, opcode, operands, text):
         parts = opcode.split(".")
-        name, kind = parts[0], parts[-1]
+        name = parts[0]
+        kind = parts[-1]
         match name:
             case "ret":
                 return "return DONE;"
@@ -219,7 +224,8 @@ class Translation:
 
 
 def translate(ptx):
-    translation, lines = Translation(ptx), []
+    translation = Translation(ptx)
+    lines = []
     body = re.sub(r"//.*|\.pragma.*", "", ptx[ptx.index("{", ptx.index(".entry")) :])
     # Only the wait for a barrier's phase has a label of its own.
     body = body.replace("again: ", "").replace("@!p bra again;", "")
@@ -231,7 +237,8 @@ def translate(ptx):
             guard = words.pop(0) if line.startswith("@") else None
             condition = f"if ({'!' * ('!' in guard)}{translation.bits(guard.lstrip('@!'))})" if guard else ""
             lines.append(f"{condition} {{ {translation.statement(words[0], words[1:], line)} }}")
-    sizes, threads = translation.parameters.values(), re.search(r"\.maxntid (\d+)", ptx)[1]
+    sizes = translation.parameters.values()
+    threads = re.search(r"\.maxntid (\d+)", ptx)[1]
     return "\n".join(
         [
             '#include "emulator.h"',

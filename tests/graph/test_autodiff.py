@@ -1,4 +1,4 @@
-"""How gradients combine across a graph. Single ops are checked in tests/backends."""
+"""The sums of gradients across a graph. Single ops are checked in tests/backends."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,8 @@ class OnGraph:
     def swiglu(self, *inputs):
         return self.graph.apply(ops.Activation(ops.Curve.SILU), *inputs, name="swiglu")
 
-    rows, columns = staticmethod(Tensor.rows), staticmethod(Tensor.columns)
+    rows = staticmethod(Tensor.rows)
+    columns = staticmethod(Tensor.columns)
 
 
 class OnArrays:
@@ -50,12 +51,14 @@ def residual_is_also_the_input(on, x, w):
 
 
 def residual_feeds_two_branches(on, x, w):
-    first, second = on.linear(on.swiglu(x, x), w, x), on.linear(x, w, x)
+    first = on.linear(on.swiglu(x, x), w, x)
+    second = on.linear(x, w, x)
     return on.swiglu(on.linear(first, w, second), first)
 
 
 def overlapping_views_of_a_weight(on, x, fused):
-    q, k = on.rows(fused, 0, 6), on.rows(on.rows(fused, 2, 16), 2, 8)
+    q = on.rows(fused, 0, 6)
+    k = on.rows(on.rows(fused, 2, 16), 2, 8)
     return on.swiglu(on.linear(x, q), on.linear(x, k))
 
 
@@ -76,12 +79,15 @@ def views_of_an_activation(on, x, fused):
     ],
 )
 def test_gradients_equal_finite_differences(function):
-    random, bench, on = np.random.default_rng(0), Bench(CpuBackend()), OnGraph()
+    random = np.random.default_rng(0)
+    bench = Bench(CpuBackend())
+    on = OnGraph()
     names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
     values = {name: random.normal(size=SHAPES[name]).astype(np.float32).astype(float) for name in names}
     tensors = {name: Tensor(name, SHAPES[name], role=Role.WEIGHT) for name in names}
     output = function(on, **tensors)
-    upstream, upstream_values = output.like("upstream", Role.INPUT), random.normal(size=output.shape)
+    upstream = output.like("upstream", Role.INPUT)
+    upstream_values = random.normal(size=output.shape)
     graph, gradients = differentiate(on.graph, output, upstream, list(tensors.values()))
     graph.check()
     bench.write(upstream, upstream_values)
@@ -101,7 +107,8 @@ def test_gradients_equal_finite_differences(function):
 
 
 def chain(length):
-    on, x = OnGraph(), Tensor("x", (5, 6), role=Role.INPUT)
+    on = OnGraph()
+    x = Tensor("x", (5, 6), role=Role.INPUT)
     weights = [Tensor(f"w{at}", (6, 6), role=Role.WEIGHT) for at in range(length)]
     for weight in weights:
         x = on.linear(x, weight)
@@ -146,7 +153,9 @@ def test_recomputation_repeats_only_what_the_backward_pass_reads_within_a_span()
 
 
 def test_pruning_keeps_what_is_read_and_what_lasts():
-    unread, read, result = Tensor("unread", (1,)), Tensor("read", (1,)), Tensor("r", (1,), role=Role.RESULT)
+    unread = Tensor("unread", (1,))
+    read = Tensor("read", (1,))
+    result = Tensor("r", (1,), role=Role.RESULT)
     dead = [Node(ops.Zero(), (unread,)), Node(ops.Zero(), (result,))]
     live = [
         Node(ops.Zero(), (read,)),
@@ -167,7 +176,9 @@ def test_shape_rules_stop_a_mismatch_before_a_kernel_sees_it():
 
 
 def test_an_in_place_op_is_refused_by_name():
-    graph, table, x = Graph(), Tensor("table", (4, 6), role=Role.STATE), Tensor("x", (2, 6), role=Role.WEIGHT)
+    graph = Graph()
+    table = Tensor("table", (4, 6), role=Role.STATE)
+    x = Tensor("x", (2, 6), role=Role.WEIGHT)
     graph.nodes.append(Node(ops.SetRows(), (table,), (x, Tensor("first", (1,), DType.I32))))
     y = graph.apply(ops.Copy(), table, name="y")
     with pytest.raises(ValueError, match=r"SetRows changes .*table.* in place"):

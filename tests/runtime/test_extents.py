@@ -35,7 +35,7 @@ def test_an_extent_holds_its_tokens_and_little_more(capacity, share):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_a_shortened_step_has_the_shapes_of_one_built_for_fewer_rows(tmp_path, name):
-    """So no shape rule drops the mark on a size, and none gives it to a size that is fixed."""
+    """No shape rule may drop the mark on a size, or give it to a size that is fixed."""
     model = read_gguf(random_gguf(tmp_path / "model.gguf", name))
     long, short = (adamw_step(model, rows).graphs[GRADIENTS].nodes for rows in (128, 48))
     for ours, expected in zip(map(Extent.covering(48, 48, 128).node, long), short, strict=True):
@@ -53,14 +53,16 @@ def test_the_last_block_finishes_only_the_scored_rows(tmp_path, name):
     assert (set(earlier), last) == ({128}, 16)
 
     program = Program(plan_memory(schedule({SCORE: forward.graph}, Placement([CpuBackend(1)]))))
-    tokens, few = np.random.default_rng(0).integers(261, size=129), np.arange(128) % 9 == 5
+    tokens = np.random.default_rng(0).integers(261, size=129)
+    few = np.arange(128) % 9 == 5
     of_all, _ = forward.run(program, SCORE, Batch([Segment(tokens, np.ones(128, bool))], 128))
     of_few, _ = forward.run(program, SCORE, Batch([Segment(tokens, few)], 128))
     np.testing.assert_allclose(of_few, of_all[few], rtol=1e-6)
 
 
 def doubling(backend):
-    x, graph = Tensor("x", (Rows(128), 3), role=Role.INPUT), Graph()
+    x = Tensor("x", (Rows(128), 3), role=Role.INPUT)
+    graph = Graph()
     y = graph.apply(ops.Copy(2.0), x, name="y")
     y.role = Role.RESULT
     return x, y, plan_memory(schedule({"double": graph}, Placement([backend])))

@@ -25,7 +25,8 @@ from tests.training.steps import adamw_step
 
 @given(st.data())
 def test_tensors_that_are_alive_together_never_overlap(data):
-    tensors, nodes = [Tensor("input", (3,), role=Role.INPUT)], []
+    tensors = [Tensor("input", (3,), role=Role.INPUT)]
+    nodes = []
     for _ in range(data.draw(st.integers(1, 40))):
         inputs = tuple(data.draw(st.lists(st.sampled_from(tensors), max_size=3)))
         role = data.draw(st.sampled_from([Role.TEMPORARY] * 5 + [Role.STATE]))
@@ -43,7 +44,8 @@ def test_tensors_that_are_alive_together_never_overlap(data):
 
 
 def test_a_chain_of_any_length_needs_room_for_two_tensors():
-    graph, x = Graph(), Tensor("x", (1024,), role=Role.INPUT)
+    graph = Graph()
+    x = Tensor("x", (1024,), role=Role.INPUT)
     for _ in range(100):
         x = graph.apply(ops.Copy(), x, name="y")
     assert (

@@ -21,13 +21,15 @@ from nbllm.runtime.planner import plan_memory
 from nbllm.runtime.program import Program
 from nbllm.runtime.scheduler import Placement, schedule
 
-ROWS, WIDTH = 3, 4
+ROWS = 3
+WIDTH = 4
 
 
 class FakeCard(CpuBackend):
     def __init__(self, name):
         super().__init__(1)
-        self.name, self.buffer_type = name, HostBuffer(name)
+        self.name = name
+        self.buffer_type = HostBuffer(name)
 
     def reaches(self, buffer_type):
         return buffer_type is self.buffer_type
@@ -61,10 +63,13 @@ def training_problems(draw):
     """Graphs that share weights, views and activations at random, trained with or without accumulation."""
     matrices = [weight(f"w{at}", 2 * WIDTH, WIDTH) for at in range(draw(st.integers(1, 4)))]
     vectors = [weight(f"v{at}", WIDTH) for at in range(2)]
-    ids, forward = Tensor("ids", (ROWS,), DType.I32, Role.INPUT), Graph()
+    ids = Tensor("ids", (ROWS,), DType.I32, Role.INPUT)
+    forward = Graph()
     values = [forward.apply(ops.GetRows(), matrices[0], ids, name="x")]
     for _ in range(draw(st.integers(1, 10))):
-        x, other, matrix = values[-1], draw(st.sampled_from(values)), draw(st.sampled_from(matrices))
+        x = values[-1]
+        other = draw(st.sampled_from(values))
+        matrix = draw(st.sampled_from(matrices))
         match draw(st.integers(0, 3)):
             case 0:
                 y = forward.apply(ops.Linear(), x, matrix.rows(1, 1 + WIDTH), other, name="x")
@@ -86,7 +91,8 @@ def training_problems(draw):
     trained = draw(st.lists(st.sampled_from(used), min_size=1, unique=True))
     sums = {each: each.like("sum", Role.STATE) for each in trained if draw(st.booleans())}
     graph, gradients = differentiate(forward, output, weight("upstream", ROWS, WIDTH), trained, sums)
-    rates, squares = Tensor("rates", (5,), role=Role.INPUT), Tensor("squares", (1,), role=Role.RESULT)
+    rates = Tensor("rates", (5,), role=Role.INPUT)
+    squares = Tensor("squares", (1,), role=Role.RESULT)
     moments = {each: [each.like("moment", Role.STATE) for _ in range(2)] for each in trained}
     steps = {
         each: Node(AdamW(), (each, *moments[each], squares), (gradients[each], rates, ids))
@@ -166,7 +172,9 @@ def test_no_two_live_tensors_overlap_in_any_buffer(problem):
 
 
 def test_a_value_read_many_times_crosses_a_boundary_once():
-    graph, near, far = Graph(), weight("near", WIDTH, WIDTH), weight("far", WIDTH, WIDTH)
+    graph = Graph()
+    near = weight("near", WIDTH, WIDTH)
+    far = weight("far", WIDTH, WIDTH)
     x = graph.apply(ops.Linear(), Tensor("input", (ROWS, WIDTH), role=Role.INPUT), near, name="x")
     for _ in range(3):
         graph.apply(ops.Linear(), x, far, name="y")
@@ -177,8 +185,9 @@ def test_a_value_read_many_times_crosses_a_boundary_once():
     ]
 
 
-def test_an_op_that_a_card_lacks_names_tensor_buffer_op_and_the_way_out():
-    graph, quantized = Graph(), weight("blk.0.up", WIDTH, 256, dtype=DType.TQ2_0)
+def test_an_op_that_a_card_lacks_names_tensor_buffer_op_and_a_suggestion():
+    graph = Graph()
+    quantized = weight("blk.0.up", WIDTH, 256, dtype=DType.TQ2_0)
     graph.apply(ops.Linear(), Tensor("x", (ROWS, 256), role=Role.INPUT), quantized, name="y")
     with pytest.raises(
         NbllmError, match=r"blk.0.up is in the buffer card0, which cannot run Linear: .*TQ2_0.* -ot "

@@ -45,9 +45,9 @@ class CpuBackend:
         self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
 
     def __str__(self) -> str:
-        threads = f"{self._threads} thread{'s' * (self._threads != 1)}"
-        rounding = "" if self.precision == EXACT else f", {self.precision}"
-        return f"CPU ({threads}, {INSTRUCTION_SET}{rounding})"
+        threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
+        products_used = "" if self.precision == EXACT else f", {self.precision}"
+        return f"CPU ({threads}, {INSTRUCTION_SET}{products_used})"
 
     def reaches(self, buffer_type: BufferType) -> bool:
         return isinstance(buffer_type, HostBuffer)

@@ -31,7 +31,7 @@ def has_cached_kernels() -> bool:
 
 
 def inline(function: Function) -> Function:
-    """A small function that is compiled into its callers, for whatever types they pass."""
+    """Marks a small function to be compiled into its callers, for whatever types they pass."""
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(forceinline=True, **wrappers, **_OPTIONS)(function))
 
@@ -57,7 +57,7 @@ def _declare(key: Callable[..., Any], signature: Any, call: Callable[..., ir.Val
 
 
 def subroutine(function: Function) -> Function:
-    """A single-threaded function that kernels call by its symbol.
+    """Marks a single-threaded function that kernels call by its symbol.
 
     Numba would link a copy into each caller and optimize it again there, which doubles the compile time.
     """
@@ -95,7 +95,7 @@ def address_of(function: Callable[..., Any]) -> int:
 
 
 def variant(function: Function, name: str, **constants: Any) -> Function:
-    """A subroutine like `function`, with other values for some of its module's globals.
+    """Makes a copy of a function as a subroutine, with other values for some of its module's globals.
 
     Numba cannot cache a closure over compiled functions. It caches a variant by name, so `name` must
     determine the constants.

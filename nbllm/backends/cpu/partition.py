@@ -1,4 +1,4 @@
-"""Dividing a range among workers or into blocks."""
+"""Divides a range among workers or into blocks."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ _FROM_THE_BACK = 1 << 32
 
 
 def padded(columns: int) -> int:
-    """A row length that whole vectors fill."""
+    """Pads a row's length to whole vectors."""
     return -(-columns // WIDTH) * WIDTH
 
 
 def reshaped(scratch: Array, rows: int, columns: int) -> Array:
-    """The start of each worker's matrix, in another shape."""
+    """Views the start of each worker's matrix, in another shape."""
     return scratch.reshape(len(scratch), -1)[:, : rows * columns].reshape(-1, rows, columns)
 
 
@@ -57,10 +57,11 @@ def _taken(claim: int) -> int:
 
 @subroutine
 def next_task(claims: Out, worker: int, count: int) -> int:
-    """One of range(count) that nobody has taken, or -1. `claims` (workers, CLAIMS) starts as zeros.
+    """Claims one of range(count) that nobody has taken, or returns -1.
 
-    Cores differ in speed, by design or through their neighbours. So a worker takes its even share from the
-    front, and then what is left of the others' from the back. No result may depend on who does a task.
+    `claims` (workers, CLAIMS) starts as zeros. Cores differ in speed, by design or through their neighbours.
+    So a worker takes its even share from the front, and then what is left of the others' from the back. No
+    result may depend on who does a task.
     """
     for turn in range(len(claims)):
         owner = (worker + turn) % len(claims)

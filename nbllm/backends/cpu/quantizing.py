@@ -28,7 +28,7 @@ _UNEVEN_LEVELS = np.array(IQ4_NL.kvalues, np.float32)
 
 @inline
 def nearest_level(position: Vector, lowest: int, highest: int, is_uneven: bool) -> Vector:
-    """A position that is NaN, as a scale of zero makes it, also gives a level."""
+    """Rounds each position to the nearest level. A NaN, which a scale of zero makes, also gives a level."""
     if is_uneven:
         level = splat(_UNEVEN_LEVELS[0])
         for at in range(1, 16):
@@ -48,9 +48,10 @@ def round_to_levels(positions: Out, lowest: int, highest: int, is_uneven: bool) 
 
 @kernel
 def search_scales(fit: Out, values: In, importance: In, lowest: int, highest: int, is_uneven: bool) -> None:
-    """Each column of `values` is a group, and `fit` has a row of scales and a row of offsets to improve on.
+    """Improves each group's scale and offset.
 
-    It rounds the group on grids that are up to one level finer or coarser, fits each set of levels by
+    Each column of `values` is a group, and `fit` has a row of scales and a row of offsets. The search
+    quantizes the group on grids that are up to one level finer or coarser, fits each set of levels by
     weighted least squares, and keeps the best. Offsets are never positive. Signed levels have no offset, and
     are tried the other way round too.
     """
@@ -93,7 +94,10 @@ def _less_dot(strip: In, i: int, j: int) -> float:
 
 @kernel
 def factor_strip(strip: Out) -> None:
-    """Cholesky's steps for a few columns, from their diagonal down, once the earlier ones are subtracted."""
+    """Does Cholesky's steps for a few columns, from their diagonal down.
+
+    The earlier columns have been subtracted already.
+    """
     rows, width = strip.shape
     for i in range(width):
         for j in range(i):
@@ -144,9 +148,10 @@ def round_in_order(
     highest: int,
     is_uneven: bool,
 ) -> None:
-    """The same, where x[j] is the error that is left when column order[j] is rounded with its feedback.
+    """Quantizes the columns in the given order, each corrected by the errors of the earlier ones.
 
-    `errors` starts as zeros, and is in the order of rounding.
+    This is `substitute`, where x[j] is the error that column order[j] leaves. `errors` starts as zeros, and
+    is in the order of quantizing.
     """
     group = values.shape[1] // scales.shape[1]
     for panel in prange(len(values)):

@@ -37,9 +37,10 @@ _ARM_PROBE = _DOT_PRODUCT.format(extend="sext") + _DOT_PRODUCT.format(extend="ze
 
 
 def arm_features(triple: str, processor: str, listed: str) -> set[str]:
-    """LLVM lists none of these three on macOS or Linux, but knows them by the processor's name.
+    """Detects Arm's dotprod, i8mm and bf16 features.
 
-    So it compiles three small functions, and the instructions that it picks tell.
+    LLVM lists none of them on macOS or Linux, but knows them by the processor's name. So this compiles three
+    small functions, and looks at the instructions that LLVM picks.
     """
     machine = binding.Target.from_triple(triple).create_target_machine(processor, listed)
     words = machine.emit_assembly(binding.parse_assembly(_ARM_PROBE)).replace(".", " ").split()
@@ -47,7 +48,7 @@ def arm_features(triple: str, processor: str, listed: str) -> set[str]:
 
 
 def _features() -> frozenset[str]:
-    """Those that Numba compiles for, which its own settings can narrow."""
+    """The processor's features that Numba compiles for, which its own settings can narrow."""
     listed = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
     features = {each[1:] for each in listed.split(",") if each.startswith("+")}
     if _TRIPLE.startswith(("aarch64", "arm64")):
@@ -67,10 +68,13 @@ def _instruction_set() -> str:
         return chosen
     if not _TRIPLE.startswith("x86"):
         return "neon"
-    return "avx512" if "avx512f" in FEATURES else "avx2" if "avx2" in FEATURES else "sse"
+    if "avx512f" in FEATURES:
+        return "avx512"
+    return "avx2" if "avx2" in FEATURES else "sse"
 
 
 INSTRUCTION_SET = _instruction_set()
 WIDTH = WIDTHS[INSTRUCTION_SET]
-#: Without this instruction, LLVM would widen a float16 by a function that the process may not have.
+#: Whether one instruction casts float16. Without it, LLVM would call a function that the process may not
+#: have.
 WIDENS_HALVES = "f16c" in FEATURES

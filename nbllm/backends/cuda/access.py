@@ -1,4 +1,4 @@
-"""How row-wise kernels reach their matrices, and the simplest such kernel: the copy.
+"""Loads and stores for row-wise kernels, and the simplest such kernel: the copy.
 
 Such a kernel is written once, over an `access`, and compiled twice. With ANY, a thread moves one value at a
 time, of any float type. With CHUNKED, it moves eight bf16 values in one instruction.
@@ -36,7 +36,7 @@ def load_value(matrix: Matrix, row: int, column: int) -> Any:
 
 @device
 def store_value(matrix: OutMatrix, row: int, column: int, value: Any) -> None:
-    """As float32 or bf16."""
+    """Stores one value in the matrix's type, which is float32 or bf16."""
     start = row_address(matrix, row)
     if matrix.dtype == F32:
         hardware.at_address(start + 4 * column, 1, float32)[0] = value
@@ -56,7 +56,7 @@ def _store_one(matrix: OutMatrix, row: int, column: int, values: Values) -> None
 
 @device
 def narrow(x: Values) -> Any:
-    """Rounds eight values to bf16, as four words."""
+    """Casts eight values to bf16, as four words."""
     first = ptx.pack_bf16(x[0], x[1]), ptx.pack_bf16(x[2], x[3])
     return first + (ptx.pack_bf16(x[4], x[5]), ptx.pack_bf16(x[6], x[7]))  # noqa: RUF005  (Numba has no * here)
 
@@ -96,7 +96,8 @@ CHUNKED = namespace(
     VARIANT="_bf16",
     OLDEST=TENSOR_CORES,
 )
-#: For a kernel whose few rows of float32 leave it waiting for memory. It cannot work in place.
+#: Eight float32 values at a time, for a kernel whose few rows leave it waiting for memory. It cannot work in
+#: place.
 CHUNKED_FLOATS = namespace(
     WIDTH=8, load=_load_eight_floats, store=_store_eight_floats, load_floats=_load_eight_floats
 )
@@ -130,10 +131,11 @@ def own_piece(width: int, log_team: int) -> tuple[Any, Any]:
 
 @device
 def own_run(matrix: Matrix, size: int, width: int, log_team: int) -> tuple[Any, ...]:
-    """For a kernel that `bind_runs` launches, and whose threads take `width` values at a time.
+    """Finds a thread's part of a run, in a kernel that `bind_runs` launches.
 
-    This gives the row, the run's number and first column, this thread's first column, and the run's end. A
-    team past the last row ends at zero, and still takes part in the block's sums.
+    Threads take `width` values at a time. This gives the row, the run's number and first column, this
+    thread's first column, and the run's end. A team past the last row ends at zero, and still takes part in
+    the block's sums.
     """
     row, run, member = _place_in_team(log_team)
     start = int32(run * size)
@@ -146,7 +148,10 @@ def _grid(matrix: CardArray, parts: int, log_team: int) -> tuple[int, int]:
 
 
 def bind_pieces(function: kernel, width: int, *arguments: Any) -> Call:
-    """Each thread gets one piece of the first argument. The kernel's last argument is `log_team`."""
+    """Binds a kernel whose threads each get one piece of the first argument.
+
+    The kernel's last argument is `log_team`.
+    """
     pieces = arguments[0].columns // width
     # The largest team that leaves few threads idle at the end of a row.
     log_team = next((at for at in range(_LOG_THREADS, 3, -1) if -pieces % 2**at <= pieces // 8), 3)
@@ -154,7 +159,7 @@ def bind_pieces(function: kernel, width: int, *arguments: Any) -> Call:
 
 
 def bind_runs(function: kernel, width: int, matrix: CardArray, size: int, *arguments: Any) -> Call:
-    """Each team gets a run of `size` of the matrix's columns, such as a head."""
+    """Binds a kernel whose teams each get a run of `size` of the matrix's columns, such as a head."""
     log_team = min(_LOG_THREADS, (size // width - 1).bit_length())
     return function.bind(_grid(matrix, matrix.columns // size, log_team), *arguments, log_team)
 

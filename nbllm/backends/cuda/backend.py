@@ -45,7 +45,7 @@ class CudaBackend:
     overlap = 8
 
     def __init__(self, card: Card, precision: Precision = EXACT) -> None:
-        """A card without tensor cores stays exact, whatever `precision` allows."""
+        """Wraps a card. One without tensor cores stays in float32, whatever `precision` allows."""
         self.card = card
         self.name = card.name
         self.precision = precision if card.has_tensor_cores else EXACT

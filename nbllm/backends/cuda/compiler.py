@@ -46,12 +46,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def device(function: Function) -> Function:
-    """A function that kernels call. The simulator runs it as plain Python, which is far faster."""
+    """Marks a function that kernels call. The simulator runs it as plain Python, which is far faster."""
     return cast(Function, cuda.jit(device=True, forceinline=True)(function)) if COMPILED else function
 
 
 def cooperative(function: Function) -> Function:
-    """A device function that uses `cuda` from outside its kernel's file, which the simulator must be told."""
+    """Marks a device function that uses `cuda` outside its kernel's file.
+
+    The simulator must be told of those.
+    """
     return cast(Function, cuda.jit(device=True)(function)) if SIMULATED else device(function)
 
 
@@ -98,11 +101,14 @@ class kernel:
         return Call(self, grid, arguments)
 
     def bind_rows(self, rows: int, *arguments: Any) -> Call:
-        """For a kernel whose blocks stride over their work: few more blocks than the card runs at once."""
+        """Binds a kernel whose blocks stride over their work, with at most WAVES waves of blocks."""
         return self.bind((min(rows, WAVES * arguments[0].card.resident_blocks),), *arguments)
 
     def ptx(self) -> str:
-        """PTX runs on any later card, so the compiler need not know the card. Only the assembler must."""
+        """Compiles the kernel to PTX, or loads that from the cache.
+
+        PTX runs on any later card, so the compiler need not know the card. Only the assembler must.
+        """
 
         def build() -> bytes:
             text = compile_ptx(self.function, self.signature, self.oldest, (self.threads, self.blocks))
@@ -129,7 +135,10 @@ def _cache_target(capability: tuple[int, int]) -> str:
 
 
 def assemble(ptx: str, capability: tuple[int, int], *options: str) -> tuple[bytes, str]:
-    """Machine code and the assembler's log. A driver older than the compiler would refuse the PTX itself."""
+    """Assembles PTX, and returns machine code and the assembler's log.
+
+    A driver older than the compiler would refuse the PTX itself.
+    """
     from cuda.bindings import nvjitlink
 
     flags = ["-arch=sm_{}{}".format(*capability) + ("a" if ".target sm_90a" in ptx else ""), *options]

@@ -1,4 +1,4 @@
-"""No kernel runs a user's job on a card until it has agreed with the CPU's. A pass is remembered.
+"""Checks each kernel against the CPU's before it first runs a job on a card, and remembers a pass.
 
 Only the kernels that a plan needs are checked, because compiling them all takes minutes. The float32
 kernels take the checks of `backends/check.py`. The checks for tensor cores are here, on values that bf16
@@ -31,8 +31,8 @@ from nbllm.runtime.scheduler import Schedule
 
 log = logging.getLogger(__name__)
 
-#: For results that have been rounded to bf16's eight bits, once or a few times over.
-ROUNDED_TOLERANCE = 2**-6
+#: The tolerance for results that have been cast to bf16's eight bits, once or a few times over.
+BF16_TOLERANCE = 2**-6
 Draw = Callable[..., Tensor]
 
 
@@ -57,9 +57,12 @@ class _Model:
     def check(self, op: Op, *inputs: Tensor) -> Check:
         """Compares the gradients, and the result unless it is the loss, which they imply."""
         y = self.apply(op, *inputs)
-        results = [] if isinstance(op, ops.OutputLoss) else [y := self.apply(ops.Copy(), y)]
+        results = []
+        if not isinstance(op, ops.OutputLoss):
+            y = self.apply(ops.Copy(), y)
+            results.append(y)
         graph, gradients = differentiate(self._graph, y, self._draw(*y.shape), self._trained)
-        return Check(graph, [(x, op.name) for x in (*results, *gradients.values())], ROUNDED_TOLERANCE)
+        return Check(graph, [(x, op.name) for x in (*results, *gradients.values())], BF16_TOLERANCE)
 
 
 def _products(draw: Draw, card: Card) -> Iterator[Check]:
@@ -118,7 +121,7 @@ def _attention(draw: Draw) -> Iterator[Check]:
 
 
 def tensor_checks(card: Card) -> Iterator[Check]:
-    """They are for a back end whose products are bf16."""
+    """Yields the checks for a back end whose products are bf16."""
     generator = np.random.default_rng(0)
 
     def draw(*shape: int, dtype: DType = DType.F32) -> Tensor:
@@ -143,7 +146,7 @@ class _TrialError(CardError):
 
 
 def kernels_of(schedule: Schedule, backend: CudaBackend) -> frozenset[str]:
-    """The names of those that the back end may launch."""
+    """The names of the kernels that the back end may launch for a schedule."""
     splits = (split for splits in schedule.splits.values() for split in splits if split.backend is backend)
     nodes = [node for split in splits for node in split.nodes if not isinstance(node.op, ops.Transfer)]
     launches = (backend.sketch(node).launch for node in at_every_extent(nodes))
@@ -154,8 +157,8 @@ def checks_for(card: Card) -> Iterator[tuple[Check, CudaBackend]]:
     exact = CudaBackend(card)
     yield from ((check, exact) for check in exact_checks(card.multiprocessors))
     if card.has_tensor_cores:
-        rounding = CudaBackend(card, BF16)
-        yield from ((check, rounding) for check in tensor_checks(card))
+        casting = CudaBackend(card, BF16)
+        yield from ((check, casting) for check in tensor_checks(card))
 
 
 @functools.cache
@@ -164,7 +167,10 @@ def _announce(card: Card) -> None:
 
 
 def _require(backend: CudaBackend, schedule: Schedule) -> None:
-    """The record is per kernel, card, driver, numba-cuda version and kernel source."""
+    """Checks the schedule's kernels that have not passed before.
+
+    The record is per kernel, card, driver, numba-cuda version and kernel source.
+    """
     card = backend.card
     needed = kernels_of(schedule, backend)
     passed: set[str] = set()

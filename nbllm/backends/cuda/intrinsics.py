@@ -1,4 +1,4 @@
-"""What CUDA Python lacks, as LLVM IR. twins.py documents each, and stands in for it."""
+"""The loads and stores that CUDA Python lacks, as LLVM IR. twins.py documents each, and stands in for it."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ _GLOBAL = 1  # NVVM's address space
 
 
 def _address(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-    """Of matrix[row, column], the first three arguments. Unlike indexing, it has no test for wrapping."""
+    """The address of matrix[row, column], the first three arguments.
+
+    Unlike indexing, it has no test for wrapping.
+    """
     kind, *index_kinds = signature.args[:3]
     matrix = context.make_array(kind)(context, build, arguments[0])
     row, column = (

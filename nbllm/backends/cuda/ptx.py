@@ -109,7 +109,7 @@ nearest_whole = _float_function("cvt.rni.f32", np.rint)
 #: These two are accurate only from −π to π.
 near_sin = _float_function("sin.approx", _within_a_half_turn(np.sin))
 near_cos = _float_function("cos.approx", _within_a_half_turn(np.cos))
-#: It ignores a NaN.
+#: This maximum ignores a NaN.
 maximum = instruction("max.f32 $0, $1, $2;", "f", "f", "f", pure=True, twin=np.fmax)
 #: Numba's // has 64 bits, which makes it a call, and one call anywhere in a kernel serializes its wgmma.
 divide = instruction("div.u32 $0, $1, $2;", "r", "r", "r", pure=True, twin=operator.floordiv)
@@ -139,7 +139,7 @@ permute = instruction("prmt.b32 $0, $1, $2, $3;", "r", "r", "r", "r", pure=True,
 # Pairs of 16-bit floats. The first is in the low half of their word.
 
 pack_bf16 = instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", "f", "f", pure=True)
-#: As float16 if the last argument is set, and otherwise as bf16.
+#: Packs as float16 if the last argument is set, and otherwise as bf16.
 pack_either = instruction(
     "{ .reg .pred p; setp.ne.b32 p, $3, 0; cvt.rn.bf16x2.f32 $0, $2, $1; @p cvt.rn.f16x2.f32 $0, $2, $1; }",
     "r",
@@ -229,8 +229,7 @@ wait_for_all_copies = waiting_for_copies(0)
 
 # What the lanes of a warp do together
 
-#: Unlike arithmetic on the thread's number, it stays where it is, so nothing that follows from it is held
-#: longer.
+#: The lane's number. The compiler cannot hoist it, so nothing that follows from it is held longer.
 lane_here = instruction("mov.u32 $0, %laneid;", "r")
 sync_warp = instruction("bar.warp.sync -1;")
 warp_min = instruction("redux.sync.min.s32 $0, $1, -1;", "r", "r")
@@ -243,8 +242,8 @@ load_transposed = instruction(
     "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0,$1,$2,$3}, [$4];", "rrrr", "r"
 )
 store_matrices = instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1,$2,$3,$4};", "", "r", "rrrr")
-#: a (16, 16) · b (16, 8) + c. Element e of a lane's c is in row lane / 4 + 8 (e / 2), column 2 (lane % 4) + e
-#: % 2.
+#: a (16, 16) · b (16, 8) + c.
+#: Element e of a lane's c is in row lane / 4 + 8 (e / 2), column 2 (lane % 4) + e % 2.
 mma = instruction(
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
     "{$10,$11,$12,$13};",
@@ -323,5 +322,5 @@ def wgmma(columns: int, transpose_a: bool, transpose_b: bool) -> Any:
 
 
 def waiting_for_sums(columns: int) -> Any:
-    """The wait names the sums, so that no use of them can move above it."""
+    """Makes the wait for all products. It names the sums, so that no use of them can move above it."""
     return _on_sums("wgmma.wait_group.sync.aligned 0;", columns // 2, 0)

@@ -1,4 +1,4 @@
-"""What the threads of a warp or a block do together. Every one of them must make the call."""
+"""Sums and maxima over the threads of a warp or a block. Every one of them must make the call."""
 
 import math
 from typing import Any
@@ -29,7 +29,7 @@ def larger(a: Any, b: Any) -> Any:
 
 @device
 def lanes_sum(value: Any, lanes: int) -> Any:
-    """Over each aligned group of `lanes` lanes, a power of two. All of them get the result."""
+    """Sums over each aligned group of `lanes` lanes, a power of two. All of them get the result."""
     for distance in (16, 8, 4, 2, 1):
         if distance < lanes:
             value += hardware.shuffle_xor(value, distance)
@@ -38,7 +38,7 @@ def lanes_sum(value: Any, lanes: int) -> Any:
 
 @device
 def warp_dot(a: In, b: In, row: int, first: int, size: int, lane: int) -> Any:
-    """Of a row of each, over the `size` columns from `first` on."""
+    """The dot product of a row of a and of b, over the `size` columns from `first` on."""
     total = ZERO
     for j in range(first + lane, first + size, WARP):
         total += a[row, j] * b[row, j]
@@ -69,7 +69,7 @@ def _share(value: Any, slots: OutFloats) -> None:
 
 @device
 def block_sum(value: Any, slots: OutFloats) -> Any:
-    """`slots` is a shared array with one element for each warp."""
+    """Sums over the block. `slots` is a shared array with one element for each warp."""
     _share(lanes_sum(value, WARP), slots)
     total = ZERO
     for warp in range(len(slots)):
@@ -79,7 +79,7 @@ def block_sum(value: Any, slots: OutFloats) -> Any:
 
 @cooperative
 def team_sum(value: Any, log_team: int, slots: OutFloats) -> Any:
-    """Over each aligned run of 2^log_team threads."""
+    """Sums over each aligned run of 2^log_team threads."""
     team = int32(1 << log_team)
     total = lanes_sum(value, team)
     if team > WARP:

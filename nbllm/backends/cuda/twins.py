@@ -27,17 +27,17 @@ def _place(matrix: Array, row: int, column: int, element: type, count: int) -> A
 
 
 def load_float(matrix: Array, row: int, column: int) -> Any:
-    """The float32 that begins at matrix[row, column], whatever the matrix's own element type."""
+    """Loads the float32 that begins at matrix[row, column], whatever the matrix's own element type."""
     return _place(matrix, row, column, np.float32, 1)[0]
 
 
 def load_half(matrix: Array, row: int, column: int) -> Any:
-    """The same for the bits of a 16-bit float."""
+    """Loads the bits of the 16-bit float that begins at matrix[row, column]."""
     return _place(matrix, row, column, np.uint16, 1)[0]
 
 
 def load_quad(matrix: Array, row: int, column: int) -> tuple[Any, ...]:
-    """Four float32 values in one aligned load."""
+    """Loads four float32 values in one aligned load."""
     return tuple(_place(matrix, row, column, np.float32, 4))
 
 
@@ -46,7 +46,7 @@ def load_half_quad(matrix: Array, row: int, column: int) -> tuple[Any, ...]:
 
 
 def row_as(matrix: Array, row: int, element: type) -> Array:
-    """A row's bytes as elements of another type."""
+    """Views a row's bytes as elements of another type."""
     viewed: Array = matrix[row].view(element)
     return viewed
 
@@ -69,7 +69,10 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 
 def shuffle_xor(value: Any, distance: int) -> Any:
-    """The value offered by the lane whose number differs from ours by `distance` in xor. All 32 must call."""
+    """Returns the value of the lane whose number differs from ours by `distance` in xor.
+
+    All 32 lanes must call it.
+    """
     thread: Any = threading.current_thread()
     lane = thread.thread_id % WARP
     thread.warp.offered[lane] = value

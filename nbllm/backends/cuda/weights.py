@@ -67,7 +67,10 @@ def read_one(stored: Bytes, dtype: int, row: int, column: int, columns: int) -> 
 
 @device
 def read_float_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, columns: int) -> Quad:
-    """Zero outside the first `rows` and `columns`, so that tiles need no other care at the edges."""
+    """Reads four values of a float type.
+
+    They are zero outside the first `rows` and `columns`, so that tiles need no other care at the edges.
+    """
     if row >= rows:
         return ZERO, ZERO, ZERO, ZERO
     if column + 4 <= columns:
@@ -91,7 +94,7 @@ def read_float_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int,
 
 @device
 def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, columns: int) -> Quad:
-    """The same for any type. `column` is a multiple of four, so a quad lies within one run."""
+    """Reads four values of any type. `column` is a multiple of four, so a quad lies within one run."""
     if _is_float(dtype):
         return read_float_quad(stored, dtype, row, column, rows, columns)
     a = b = c = d = ZERO
@@ -111,7 +114,7 @@ def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, colum
 
 @device
 def read_float(row: int, dtype: int, column: int) -> Any:
-    """One value of a float type, from the row at that address."""
+    """Reads one value of a float type, from the row at that address."""
     if dtype == F32:
         return hardware.at_address(row + 4 * column, 1, float32)[0]
     bits = hardware.at_address(row + 2 * column, 1, uint16)[0]
@@ -143,7 +146,10 @@ def _dot_eight(a: Any, b: Any) -> Any:
 
 @device
 def dot_sixteen(a: Any, b: Any) -> Any:
-    """It is written out, because a loop over so long a tuple becomes a tree of branches."""
+    """The dot product of two tuples of 16.
+
+    It is written out, because a loop over so long a tuple becomes a tree of branches.
+    """
     return _dot_eight(a[:8], b[:8]) + _dot_eight(a[8:], b[8:])
 
 
@@ -187,7 +193,10 @@ def f16_at(row: int, at: int) -> Any:
 
 @device
 def _byte_of_pair(row: int, at: int, lane: int) -> Any:
-    """Neighbouring lanes ask for the same 16 bits, which the compiler then loads once."""
+    """Reads a lane's byte.
+
+    Neighbouring lanes ask for the same 16 bits, which the compiler then loads once.
+    """
     return _word_at(row, at + (lane & -2)) >> 8 * (lane & 1) & 255
 
 

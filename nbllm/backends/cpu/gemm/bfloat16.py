@@ -1,4 +1,4 @@
-"""bf16 products: rounding both operands to bfloat16, two to a word, and multiplying those.
+"""bf16 products, which cast both operands to bfloat16, two to a word.
 
 A goes to the nearest value. B, which holds the weights, is rounded stochastically: most models are published
 in bfloat16, so rounding to the nearest would undo a weight's training until it had moved by half a step.
@@ -29,7 +29,7 @@ def _high_half(build: Builder, x: Value, added: Value) -> Value:
 
 
 def _nearest(build: Builder, x: Value) -> Value:
-    """In the low half of each word. A tie goes to the even neighbour."""
+    """Casts to the nearest bf16, in the low half of each word. A tie goes to the even neighbour."""
     words = ir.VectorType(INT32, x.type.count)
     is_odd = build.and_(build.lshr(build.bitcast(x, words), words(16)), words(1))
     return _high_half(build, x, build.add(is_odd, words(0x7FFF)))
@@ -37,14 +37,17 @@ def _nearest(build: Builder, x: Value) -> Value:
 
 @primitive(INTEGERS)
 def _stochastic(build: Builder, x: Value) -> Value:
-    """A hash of the value is the random number, so that runs repeat."""
+    """Casts to bf16 with stochastic rounding.
+
+    A hash of the value is the random number, so that runs repeat.
+    """
     words = ir.VectorType(INT32, x.type.count)
     hashed = build.mul(build.bitcast(x, words), words(GOLDEN - 2**32))
     return _high_half(build, x, build.lshr(hashed, words(16)))
 
 
 @primitive(types.void)
-def _round_row(
+def _cast_row(
     build: Builder, target: MatrixValue, at: Value, source: MatrixValue, i: Value, p: Value, is_b: Value
 ) -> None:
     halves = ir.VectorType(HALF_WORD, WORD_BLOCK)
@@ -56,7 +59,7 @@ def _round_row(
 
 
 @subroutine
-def _round_columns(target: Out, source: Out) -> None:
+def _cast_columns(target: Out, source: Out) -> None:
     for word in range(len(source) // 2):
         for j in range(0, source.shape[1], WIDTH):
             low = load_whole(source, 2 * word, j)
@@ -77,7 +80,7 @@ BFLOAT16_PAIRS = Format(
     group=WORD_BLOCK,
     header_words=0,
     values_per_word=2,
-    round_row=_round_row,
-    round_columns=_round_columns,
+    convert_row=_cast_row,
+    convert_columns=_cast_columns,
     sum_tile=_sum_tile,
 )

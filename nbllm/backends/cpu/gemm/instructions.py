@@ -22,7 +22,7 @@ HALF_WORD = ir.IntType(16)
 
 
 class _BFloat16(ir.Type):
-    """LLVM has this type, and llvmlite has no class for it."""
+    """LLVM's bfloat type, for which llvmlite has no class."""
 
     def __str__(self) -> str:
         return "bfloat"
@@ -37,7 +37,8 @@ class Instruction:
     lanes: int
     emit: Emit
     plain: Emit
-    #: It multiplies matrices of 2 × 2 words: two rows of A by two columns of B. The others go lane by lane.
+    #: The instruction multiplies matrices of 2 × 2 words: two rows of A by two columns of B. The others go
+    #: lane by lane.
     is_matrix: bool = False
 
     def twin(self) -> "Instruction":
@@ -55,7 +56,10 @@ def _fma(build: Builder, sums: Value, a: Value, b: Value) -> Value:
 
 
 def _vpdpbusd(build: Builder, sums: Value, a: Value, b: Value) -> Value:
-    """x86 takes one factor's bytes as unsigned. Here and below that is B."""
+    """Emits x86's dot product of bytes.
+
+    x86 takes one factor's bytes as unsigned, and here and below that is B.
+    """
     return call_llvm(build, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, b, a)
 
 
@@ -93,7 +97,7 @@ def _plain_bytes(build: Builder, sums: Value, a: Value, b: Value, signed_b: bool
 
 
 def _plain_pairs(build: Builder, sums: Value, a: Value, b: Value) -> Value:
-    """The sum of two neighbouring products saturates at 16 bits."""
+    """Imitates vpmaddubsw, in which the sum of two neighbouring products saturates at 16 bits."""
     products = _byte_products(build, a, b, signed_b=False)
     for pair in build.add(*products[:2]), build.add(*products[2:]):
         for beyond, limit in (">", sums.type(2**15 - 1)), ("<", sums.type(-(2**15))):
@@ -110,7 +114,10 @@ def _plain_bfloat16(build: Builder, sums: Value, a: Value, b: Value) -> Value:
 
 
 def _plain_matrix(by_lanes: Emit, build: Builder, sums: Value, a: Value, b: Value) -> Value:
-    """Lane 2r + c sums words 2r and 2r + 1 of A times words 2c and 2c + 1 of B."""
+    """Imitates a matrix instruction.
+
+    Lane 2r + c sums words 2r and 2r + 1 of A times words 2c and 2c + 1 of B.
+    """
     for word in (0, 1):
         rows = shuffle(build, a, a, [word, word, 2 + word, 2 + word])
         columns = shuffle(build, b, b, [word, 2 + word, word, 2 + word])

@@ -1,4 +1,4 @@
-"""int8 products: rounding both operands to bytes, and multiplying those.
+"""int8 products, which quantize both operands to bytes.
 
 Along the depth, every 64 values of both operands are first mixed by a Hadamard transform. It is orthogonal,
 so the product stays the same, and it spreads an outlier over all 64. Then a whole group of values can share
@@ -49,7 +49,7 @@ START = 1
 CODES = 2
 #: The butterflies lengthen each operand by this factor, and its scale takes that back.
 GAIN = MIXED**0.5
-#: Adding it rounds to a whole number, and leaves that in the low bits.
+#: Adding this rounds a float32 to a whole number, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = 0x4B400000
 TINY = 1e-35
@@ -63,7 +63,7 @@ class Codes:
     group: int
     #: Codes lie within ±largest.
     largest: int
-    #: What is added to B's codes, for an instruction that wants them unsigned. A's START word cancels it.
+    #: The number added to B's codes, for an instruction that wants them unsigned. A's START word cancels it.
     offset: int
 
 
@@ -79,12 +79,12 @@ def _larger(build: Builder, a: Value, b: Value) -> Value:
     return build.select(build.icmp_signed(">", a, b), a, b)
 
 
-def _row_rounder(codes: Codes) -> Callable[..., None]:
+def _row_quantizer(codes: Codes) -> Callable[..., None]:
     floats = ir.VectorType(FLOAT, MIXED)
     words = ir.VectorType(INT32, MIXED)
 
     @primitive(types.void)
-    def round_row(
+    def quantize_row(
         build: Builder, target: MatrixValue, at: Value, source: MatrixValue, i: Value, p: Value, is_b: Value
     ) -> None:
         def write(word: int, value: Value) -> None:
@@ -108,7 +108,7 @@ def _row_rounder(codes: Codes) -> Callable[..., None]:
         with build.if_then(build.not_(is_b)):
             write(START, build.mul(fold(build, totals, Builder.add), INT32(-codes.offset)))
 
-    return round_row
+    return quantize_row
 
 
 def _sum_tile(group: int, build: Builder, tile: RegisterTile, operands: Operands) -> list[Value]:
@@ -132,8 +132,9 @@ def _sum_tile(group: int, build: Builder, tile: RegisterTile, operands: Operands
     return [build.load(total, align=4) for total in totals]
 
 
-# Each variant of `_round_columns` has its own values of these.
-LARGEST = OFFSET = 0
+# Each variant of `_quantize_columns` has its own values of these.
+LARGEST = 0
+OFFSET = 0
 
 
 @inline
@@ -148,8 +149,8 @@ def _two_butterflies(x: Out, p: int, span: int, j: int) -> None:
     store_whole(x, p + 3 * span, j, (a - b) - (c - d))
 
 
-def _round_columns(target: Out, source: Out) -> None:
-    """One group of B, whose depth runs down the columns of `source`. It is mixed in place."""
+def _quantize_columns(target: Out, source: Out) -> None:
+    """Quantizes one group of B, whose depth runs down the columns of `source`. It is mixed in place."""
     for j in range(0, source.shape[1], WIDTH):
         peaks = bits_of(splat(0.0))
         for block in range(0, len(source), MIXED):
@@ -176,8 +177,8 @@ def int8_format(name: str, codes: Codes) -> Format:
         group=codes.group,
         header_words=CODES,
         values_per_word=4,
-        round_row=_row_rounder(codes),
-        round_columns=variant(_round_columns, name, LARGEST=codes.largest, OFFSET=codes.offset),
+        convert_row=_row_quantizer(codes),
+        convert_columns=variant(_quantize_columns, name, LARGEST=codes.largest, OFFSET=codes.offset),
         sum_tile=partial(_sum_tile, codes.group),
     )
 

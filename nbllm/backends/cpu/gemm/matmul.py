@@ -26,7 +26,7 @@ BLOCK_ROWS = 172 * TILE_ROWS  # rows of A that share one packing of B
 #: The columns of B where the depth is thin. Writing C is then most of the work, and goes best in long rows.
 SHALLOW_PANEL = 1536
 TASK_ROWS = 8 * TILE_ROWS
-#: It holds the rows that are being decoded, and the thin kernel's sums.
+#: A worker's staging matrix holds the rows that are being decoded, and the thin kernel's sums.
 STAGING_ROWS = 16
 
 call_pack_a = by_address(FLOAT32.pack_a)
@@ -52,7 +52,7 @@ def _multiply_panels(
     claims: Out,
     worker: int,
 ) -> None:
-    """One worker's part of c = a (m, k) · B[p : p + k]. A task is a few rows of one panel."""
+    """Computes one worker's part of c = a (m, k) · B[p : p + k]. A task is a few rows of one panel."""
     m, k = a.shape
     panel = packed.shape[1]
     panels = (c.shape[1] + panel - 1) // panel
@@ -191,7 +191,8 @@ def bind_matmul(
 ) -> Launch:
     """c = a · B + addend, by the kernel that suits its shape. `b` holds B or its transpose, as `dtype`.
 
-    `products` allows rounding. int8 is for quantized weights only, and a thin product would gain nothing.
+    `products` allows a lower precision. int8 is for quantized weights only, and a thin product would gain
+    nothing from either.
     """
     m, n = c.shape
     k = a.shape[1]

@@ -36,7 +36,7 @@ from nbllm.runtime.backend import Launch
 #: Up to this many tokens take their turns at a few rows of weights, which stay in the L1 cache meanwhile.
 MOST_TOKENS = 4
 STREAMS = 4
-#: How far each stream asks ahead.
+#: How far ahead each stream prefetches.
 AHEAD_BYTES = 1024
 
 
@@ -79,7 +79,10 @@ def _add_pair(sums: Any, dtype: int, weight: Bytes, i: int, run: int, x: Any, ah
 
 
 def _dot_blocks(y: Out, addend: In, add: bool, x: In, weight: Bytes, dtype: int, staging: Out) -> None:
-    """It decodes into registers, as a detour through the cache would be slower than the memory."""
+    """Multiplies quantized rows by x.
+
+    They are decoded into registers, as a detour through the cache would be slower than the memory.
+    """
     apart = (len(weight) + STREAMS - 1) // STREAMS
     last = len(weight) - 1
     for i in range(apart):
@@ -122,7 +125,7 @@ def matvec(
 def bind_matvec(
     y: Array, x: Array, weight: Array, scratch: Sequence[Array], dtype: DType, addend: Array | None
 ) -> Launch:
-    """`scratch` is the GEMM's."""
+    """Binds the product for few tokens, on the GEMM's scratch arrays."""
     sums = (y, False) if addend is None else (addend, True)
     return matvec.bind(
         y, *sums, x, weight.view(np.uint8), int(dtype), address_of(_dot_for(dtype)), scratch[-1]

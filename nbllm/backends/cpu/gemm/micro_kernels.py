@@ -1,6 +1,6 @@
 """The table of the GEMM's micro-kernels, and the choice among them. docs/products.md describes them.
 
-All the micro-kernels that round share one multiply, whose innermost loops come from a format and an
+The bf16 and int8 micro-kernels share one multiply, whose innermost loops come from a format and an
 instruction.
 """
 
@@ -20,9 +20,9 @@ from nbllm.backends.cpu.gemm.packing import (
     PACKED_A_COLUMNS,
     PANEL,
     Format,
+    converting_packers,
     pack_float_a,
     pack_float_b,
-    rounding_packers,
 )
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.gemm.tile import LINE, TILE_ROWS, multiply
@@ -44,9 +44,10 @@ sum_tile: Any = None
 
 
 def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
-    """`tile.multiply` for packed operands. `a` has the shape that it had before it was packed.
+    """Multiplies packed operands, as `tile.multiply` does float32.
 
-    At the bottom edge a tile reads the rows that follow in the scratch space, and their sums are dropped.
+    `a` has the shape that it had before it was packed. At the bottom edge a tile reads the rows that follow
+    in the scratch space, and their sums are dropped.
     """
     m = len(a)
     addend_is_apart = add and addend.ctypes.data != c.ctypes.data
@@ -68,7 +69,7 @@ def _word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
     @primitive(types.UniTuple(VECTOR, tile.rows))
     def sum_tile(build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue) -> Value:
         def fetch_results(p: Value) -> None:
-            """A line a turn, as a wide tile has more of them than the cache can wait for at once."""
+            """Prefetches one line of c a turn, as the cache cannot wait for all of a wide tile's at once."""
             turn = build.udiv(p, INT64(tile.unroll))
             row = build.add(i, build.udiv(turn, INT64(LINES)))
             column = build.add(j, build.mul(build.urem(turn, INT64(LINES)), INT64(LINE)))
@@ -87,12 +88,12 @@ def _word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
 @dataclass(frozen=True)
 class MicroKernel:
     products: Products
-    #: The processor's feature that it needs, by LLVM's name.
+    #: The processor's feature that the kernel needs, by LLVM's name.
     feature: str | None
     pack_a: Callable[..., None]
     pack_b: Callable[..., None]
     multiply: Callable[..., None]
-    #: Its tile has this many rows, and WIDTH columns.
+    #: The tile has this many rows, and WIDTH columns.
     rows: int
     #: The depth is cut into blocks at multiples of this.
     depth_unit: int
@@ -101,44 +102,47 @@ class MicroKernel:
 
     @property
     def runs_here(self) -> bool:
-        """A row of the tile is at least two registers, so narrower vectors rule out the wide instructions."""
+        """Says whether this processor can run the micro-kernel.
+
+        A row of the tile is at least two registers, so narrower vectors rule out the wide instructions.
+        """
         if self.instruction is None or self.feature is None:
             return True
         return self.feature in FEATURES and 2 * self.instruction.lanes <= WIDTH
 
     def twin(self) -> "MicroKernel":
-        """The same in plain arithmetic, for any processor."""
+        """Returns this micro-kernel in plain arithmetic, which any processor runs."""
         if self.instruction is None or self.form is None:
             return self
-        return _rounding(None, self.instruction.twin(), self.form, self.rows, unroll=2)
+        return _low_precision(None, self.instruction.twin(), self.form, self.rows, unroll=2)
 
 
-def _rounding(
+def _low_precision(
     feature: str | None, instruction: Instruction, form: Format, rows: int, unroll: int
 ) -> MicroKernel:
-    pack_a, pack_b = rounding_packers(form, instruction.is_matrix)
+    pack_a, pack_b = converting_packers(form, instruction.is_matrix)
     multiply = _word_multiplier(form, RegisterTile(instruction, rows, WIDTH, unroll))
     return MicroKernel(form.products, feature, pack_a, pack_b, multiply, rows, form.group, instruction, form)
 
 
 FLOAT32 = MicroKernel("f32", None, pack_float_a, pack_float_b, multiply, TILE_ROWS, PAIR)
 
-#: Of each kind of product, the fastest comes first. `vpmaddubsw` needs spare registers, and so fewer rows.
+#: The fastest of each precision comes first. `vpmaddubsw` needs spare registers, and so fewer rows.
 MICRO_KERNELS = {
     "float32": FLOAT32,
-    "AVX-512 VNNI": _rounding("avx512vnni", instructions.VPDPBUSD_512, UNSIGNED_BYTES, rows=6, unroll=4),
-    "AVX-512 int8": _rounding("avx512bw", instructions.VPMADDUBSW_512, SMALL_BYTES, rows=4, unroll=1),
-    "AVX-VNNI": _rounding("avxvnni", instructions.VPDPBUSD_256, UNSIGNED_BYTES, rows=6, unroll=4),
-    "AVX2 int8": _rounding("avx2", instructions.VPMADDUBSW_256, SMALL_BYTES, rows=4, unroll=1),
-    "Arm i8mm": _rounding("i8mm", instructions.SMMLA, SIGNED_BYTES, rows=6, unroll=2),
-    "Arm sdot": _rounding("dotprod", instructions.SDOT, SIGNED_BYTES, rows=6, unroll=1),
-    "AVX-512 BF16": _rounding("avx512bf16", instructions.VDPBF16PS, BFLOAT16_PAIRS, rows=6, unroll=4),
-    "Arm bf16": _rounding("bf16", instructions.BFMMLA, BFLOAT16_PAIRS, rows=6, unroll=2),
+    "AVX-512 VNNI": _low_precision("avx512vnni", instructions.VPDPBUSD_512, UNSIGNED_BYTES, rows=6, unroll=4),
+    "AVX-512 int8": _low_precision("avx512bw", instructions.VPMADDUBSW_512, SMALL_BYTES, rows=4, unroll=1),
+    "AVX-VNNI": _low_precision("avxvnni", instructions.VPDPBUSD_256, UNSIGNED_BYTES, rows=6, unroll=4),
+    "AVX2 int8": _low_precision("avx2", instructions.VPMADDUBSW_256, SMALL_BYTES, rows=4, unroll=1),
+    "Arm i8mm": _low_precision("i8mm", instructions.SMMLA, SIGNED_BYTES, rows=6, unroll=2),
+    "Arm sdot": _low_precision("dotprod", instructions.SDOT, SIGNED_BYTES, rows=6, unroll=1),
+    "AVX-512 BF16": _low_precision("avx512bf16", instructions.VDPBF16PS, BFLOAT16_PAIRS, rows=6, unroll=4),
+    "Arm bf16": _low_precision("bf16", instructions.BFMMLA, BFLOAT16_PAIRS, rows=6, unroll=2),
 }
 
 
 def micro_kernel_for(products: Products) -> MicroKernel:
-    """Without an instruction for them, rounded products would only be slower, so they are made exactly."""
+    """Picks the fastest micro-kernel of a precision, or float32 where no instruction speeds it up."""
     usable = (each for each in MICRO_KERNELS.values() if each.products == products and each.runs_here)
     return next(usable, FLOAT32)
 

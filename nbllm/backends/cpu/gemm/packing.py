@@ -1,6 +1,7 @@
-"""The packers, which lay the GEMM's operands out for a micro-kernel. They transpose, decode and round.
+"""The packers, which lay the GEMM's operands out for a micro-kernel. They transpose, decode and convert.
 
 A packed A has its depth along its rows, and a packed B down its columns. Both are made of 32-bit words.
+Converting is casting to bf16, or quantizing to int8.
 """
 
 import functools
@@ -26,7 +27,7 @@ PACKED_A_COLUMNS = BLOCK_DEPTH + LINE
 #: The columns of a packed B, which in float32 fill about half of a 512 KiB L2 cache.
 PANEL = padded(96)
 STRIP_ROWS = 8  # rows of B that are decoded at a time, into the L1 cache
-#: Zeros pad a rounded depth to a multiple of this.
+#: Zeros pad a converted depth to a multiple of this.
 WORD_BLOCK = 64
 
 
@@ -54,17 +55,17 @@ def pack_float_b(
 
 @dataclass(frozen=True)
 class Format:
-    """How rounded operands lie in words: each `group` of values is a header, and then its codes."""
+    """The layout of bf16 or int8 operands in words: each `group` of values is a header and its codes."""
 
     name: str
     products: Products
     group: int
     header_words: int
     values_per_word: int
-    #: (target, word, source, row, column, is_b) rounds the group that starts there, along the row.
-    round_row: Callable[..., None]
-    #: (target, source) rounds one group of B down every column, and may change `source`.
-    round_columns: Callable[..., None]
+    #: (target, word, source, row, column, is_b) converts the group that starts there, along the row.
+    convert_row: Callable[..., None]
+    #: (target, source) converts one group of B down every column, and may change `source`.
+    convert_columns: Callable[..., None]
     #: Writes the loops that give a tile's float32 sums over the whole depth.
     sum_tile: Callable[[Builder, RegisterTile, Operands], list[Value]]
 
@@ -74,32 +75,39 @@ def padded_depth(build: Builder, a: MatrixValue) -> Value:
 
 
 # Each variant of the functions below has its own values of these.
-GROUP = HEADER = PER_WORD = STRIDE = INTERLEAVES = 0
-round_row: Any = None
-round_rows: Any = None
-round_columns: Any = None
+GROUP = 0
+HEADER = 0
+PER_WORD = 0
+STRIDE = 0
+INTERLEAVES = 0
+convert_row: Any = None
+convert_rows: Any = None
+convert_columns: Any = None
 
 
-def _round_rows(target: Out, source: In, is_b: bool) -> None:
-    """It may work in place, as a group's words end before the next group's values begin."""
+def _convert_rows(target: Out, source: In, is_b: bool) -> None:
+    """Converts every row.
+
+    It may work in place, as a group's words end before the next group's values begin.
+    """
     for i in range(len(source)):
         for p in range(0, source.shape[1], GROUP):
             for line in range(p, p + GROUP, LINE):
                 prefetch(source, i + 2, line)
-            round_row(target, p // GROUP * STRIDE, source, i, p, is_b)
+            convert_row(target, p // GROUP * STRIDE, source, i, p, is_b)
 
 
 def _pack_a(packed: Out, a: In) -> None:
     if a.strides[1] == 4:
-        round_rows(packed, a, False)
+        convert_rows(packed, a, False)
     else:
         transpose_block(packed, a.T)
-        round_rows(packed, packed[: len(a), : a.shape[1]], False)
+        convert_rows(packed, packed[: len(a), : a.shape[1]], False)
 
 
 @primitive(types.void)
 def _interleave(build: Builder, packed: MatrixValue, p: Value, j: Value) -> None:
-    """A matrix instruction wants each column's two words side by side."""
+    """Puts each column's two words side by side, as a matrix instruction wants them."""
     rows = p, build.add(p, INT64(1))
     upper, lower = (load_whole(build, packed, row, j) for row in rows)
     lanes = [column + below for column in range(WIDTH) for below in (0, WIDTH)]
@@ -113,10 +121,10 @@ def _pack_b(
     depth, width = (count, len(stored)) if transposed else (len(stored), count)
     whole_depth = (depth + WORD_BLOCK - 1) // WORD_BLOCK * WORD_BLOCK
     words = (depth + GROUP - 1) // GROUP * HEADER + whole_depth // PER_WORD
-    if transposed:  # rounding first leaves fewer words to transpose
+    if transposed:  # converting first leaves fewer words to transpose
         for row in range(0, width, STRIP_ROWS):
             strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
-            round_rows(staging, strip, True)
+            convert_rows(staging, strip, True)
             transpose_block(packed[:, row:], staging[: len(strip), : (words + 7) & -8])
     else:
         floats = packed[-GROUP:, :width]  # the words never reach these rows
@@ -126,7 +134,7 @@ def _pack_b(
             if dtype == F32:
                 copy_block(floats, block)
             fill_block(floats[len(rows) : whole_depth - p], 0.0)
-            round_columns(packed[p // GROUP * STRIDE :], floats[: whole_depth - p])
+            convert_columns(packed[p // GROUP * STRIDE :], floats[: whole_depth - p])
     if INTERLEAVES:
         for p in range(0, words, 2):
             if p % STRIDE >= HEADER:
@@ -135,8 +143,8 @@ def _pack_b(
 
 
 @functools.cache
-def rounding_packers(form: Format, interleaves: bool) -> tuple[Callable[..., None], Callable[..., None]]:
-    """The subroutines that stand in for `pack_float_a` and `pack_float_b`."""
+def converting_packers(form: Format, interleaves: bool) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Makes the subroutines that stand in for `pack_float_a` and `pack_float_b`."""
     name = f"{form.name}_interleaved" if interleaves else form.name
     constants = {
         "GROUP": form.group,
@@ -144,8 +152,8 @@ def rounding_packers(form: Format, interleaves: bool) -> tuple[Callable[..., Non
         "PER_WORD": form.values_per_word,
         "STRIDE": form.header_words + form.group // form.values_per_word,
         "INTERLEAVES": interleaves,
-        "round_row": form.round_row,
-        "round_columns": form.round_columns,
+        "convert_row": form.convert_row,
+        "convert_columns": form.convert_columns,
     }
-    constants["round_rows"] = variant(_round_rows, name, **constants)
+    constants["convert_rows"] = variant(_convert_rows, name, **constants)
     return variant(_pack_a, name, **constants), variant(_pack_b, name, **constants)

@@ -30,17 +30,23 @@ def _load(build: Builder, place: Value, kind: ir.Type) -> Value:
 
 
 def _keep_order(build: Builder) -> None:
-    """No load may cross this. LLVM would gather the steps of each sum, which then wait for one another."""
+    """Emits a barrier that no load may cross.
+
+    Otherwise LLVM would gather the steps of each sum, which then wait for one another.
+    """
     build.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def _in_register(build: Builder, pointer: Value) -> Value:
-    """An empty piece of assembly, which hides from LLVM how the address came about."""
+    """Hides from LLVM how an address came about, with an empty piece of assembly."""
     return build.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
 def on_stack(build: Builder, initial: Value, count: int) -> list[Value]:
-    """Variables that stay in memory. LLVM's own spills are unaligned, and slow where they span two pages."""
+    """Makes variables that stay in memory.
+
+    LLVM's own spills are unaligned, and slow where they span two pages.
+    """
     space = cgutils.alloca_once(build, initial.type, size=count)
     space.align = 64
     start = _in_register(build, space)
@@ -63,7 +69,7 @@ class RegisterTile:
     def multiply(
         self, build: Builder, initial: list[Value], operands: Operands, start: Value, stop: Value
     ) -> list[Value]:
-        """`initial` plus the product over the words start … stop of the depth, as a vector for each row."""
+        """Adds the product over the words start … stop of the depth to `initial`, a vector for each row."""
         step = 2 if self.instruction.is_matrix else 1
         sums = [
             [cgutils.alloca_once_value(build, register) for register in row]
@@ -93,7 +99,7 @@ class RegisterTile:
     def _step_by_lanes(
         self, build: Builder, sums: list[list[Value]], places: list[Value], operands: Operands, p: Value
     ) -> None:
-        """B's registers are held, while each word of A in turn fills one more."""
+        """Emits one step that holds B's registers, while each word of A in turn fills one more."""
         columns = [self._load_b(build, operands, p, n) for n in range(len(sums[0]))]
         for row, place in zip(sums, places, strict=True):
             factor = repeat(build, _load(build, place, INT32), self.instruction.lanes)
@@ -103,7 +109,10 @@ class RegisterTile:
     def _step_by_matrices(
         self, build: Builder, sums: list[list[Value]], places: list[Value], operands: Operands, p: Value
     ) -> None:
-        """Here A's registers are the fewer, so they are held. The packer interleaved B's rows p and p + 1."""
+        """Emits one step that holds A's registers, which are the fewer.
+
+        The packer interleaved B's rows p and p + 1.
+        """
         words = [_load(build, place, ir.VectorType(INT32, 2)) for place in places]
         factors = [join(build, words[r : r + 2]) for r in range(0, self.rows, 2)]
         in_row = self.columns // self.instruction.lanes

@@ -27,12 +27,12 @@ from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import Array, DType
 from nbllm.runtime.backend import Launch
 
-#: The most that counts as thin.
+#: The longest side that counts as thin.
 THIN = 32
 LANES = FMA.lanes
 #: The rows of the result in one task, where the large operand's depth lies along its rows or down them.
 TASK_ROWS = 64
-TURNED_TASK_ROWS = 256
+TRANSPOSED_TASK_ROWS = 256
 #: The stored rows that are decoded at a time.
 STRIP_ROWS = 16
 #: How far ahead a tile asks for the rows of A.
@@ -46,7 +46,10 @@ def _tile_rows(columns: int) -> int:
 
 
 class Layout(enum.Enum):
-    """What a loop may assume about a tile's part of A. The more it knows, the less an address costs."""
+    """The layout that a loop may assume for a tile's part of A.
+
+    The more it knows, the less an address costs.
+    """
 
     ALONG_ROWS = enum.auto()  # the depth is adjacent in memory
     DOWN_COLUMNS = enum.auto()  # the rows are adjacent, and all of them exist
@@ -102,7 +105,7 @@ add_any: Any = None
 
 
 def _accumulate(sums: Out, a: In, b: In) -> None:
-    """Carries on sums += a · b. `sums` has whole tiles, `b` has the tile's columns, and `a` may be turned."""
+    """sums += a · b. `sums` has whole tiles, `b` has the tile's columns, and `a` may be a transpose."""
     m, depth = a.shape
     for i in range(0, m, ROWS):
         done = 0
@@ -132,9 +135,9 @@ call_accumulate = by_address(_accumulate)
 
 
 @subroutine
-def _write(c: Out, addend: In, add: bool, c_is_turned: bool, sums: In, spare: Out) -> None:
+def _write(c: Out, addend: In, add: bool, c_is_transposed: bool, sums: In, spare: Out) -> None:
     """c = sums, plus addend if `add`."""
-    if c_is_turned:
+    if c_is_transposed:
         transpose_block(spare, sums[: len(c), : c.shape[1]])
         c = c.T
         addend = addend.T
@@ -149,10 +152,10 @@ def _do_tasks(
     c: Out,
     addend: In,
     add: bool,
-    c_is_turned: bool,
+    c_is_transposed: bool,
     large: Bytes,
     dtype: int,
-    turned: bool,
+    transposed: bool,
     thin: In,
     accumulate: int,
     sums: Out,
@@ -162,7 +165,7 @@ def _do_tasks(
 ) -> None:
     m = len(c)
     k = len(thin)
-    limit = min(TURNED_TASK_ROWS if turned else TASK_ROWS, m // len(claims) + 1)
+    limit = min(TRANSPOSED_TASK_ROWS if transposed else TASK_ROWS, m // len(claims) + 1)
     rows = block_size(m, PAIR, limit)
     depth = block_size(k, PAIR, BLOCK_DEPTH)
     while True:
@@ -172,17 +175,17 @@ def _do_tasks(
         target = c[i : i + rows]
         for p in range(0, k, depth):
             b = thin[p : p + depth]
-            stored = large[p : p + depth] if turned else large[i : i + rows]
-            first, count = (i, len(target)) if turned else (p, len(b))
+            stored = large[p : p + depth] if transposed else large[i : i + rows]
+            first, count = (i, len(target)) if transposed else (p, len(b))
             fill_block(sums[:rows], 0.0)
             for row in range(0, len(stored), STRIP_ROWS):
                 strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
-                if turned:
+                if transposed:
                     call_accumulate(accumulate, sums, strip.T, b[row:])
                 else:
                     call_accumulate(accumulate, sums[row:], strip, b)
             earlier: In = target if p > 0 else addend[i : i + rows]
-            _write(target, earlier, add or p > 0, c_is_turned, sums, staging)
+            _write(target, earlier, add or p > 0, c_is_transposed, sums, staging)
 
 
 @kernel
@@ -190,10 +193,10 @@ def thin_product(
     c: Out,
     addend: In,
     add: bool,
-    c_is_turned: bool,
+    c_is_transposed: bool,
     large: Bytes,
     dtype: int,
-    turned: bool,
+    transposed: bool,
     thin: In,
     accumulate: int,
     packed: Out,
@@ -201,9 +204,9 @@ def thin_product(
     sums: Scratch,
     staging: Scratch,
 ) -> None:
-    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `turned`.
+    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `transposed`.
 
-    If `c_is_turned`, `c` and `addend` are transposes.
+    If `c_is_transposed`, `c` and `addend` are transposes.
     """
     if thin.shape[1] % LANES:  # leftovers in the idle lanes could be subnormal numbers, which are slow
         fill_block(packed, 0.0)
@@ -214,10 +217,10 @@ def thin_product(
             c,
             addend,
             add,
-            c_is_turned,
+            c_is_transposed,
             large,
             dtype,
-            turned,
+            transposed,
             packed,
             accumulate,
             sums[worker],
@@ -230,37 +233,37 @@ def thin_product(
 def _bind(
     c: Array,
     addend: Array | None,
-    c_is_turned: bool,
+    c_is_transposed: bool,
     large: Array,
     dtype: DType,
-    turned: bool,
+    transposed: bool,
     thin: Array,
     scratch: Sequence[Array],
 ) -> Launch:
-    """`scratch` is the GEMM's. Its packed A must have room for THIN columns of the whole depth."""
+    """Binds a thin product on the GEMM's scratch, whose packed A must hold THIN columns of the depth."""
     packed_a, claims, packed_b, staging = scratch
     columns = -(-thin.shape[1] // LANES) * LANES
     return thin_product.bind(
         c,
         c if addend is None else addend,
         addend is not None,
-        c_is_turned,
+        c_is_transposed,
         large.view(np.uint8),
         int(dtype),
-        turned,
+        transposed,
         thin,
         address_of(_accumulator(columns)),
         reshaped(packed_a[None], len(thin), columns)[0],
         claims,
-        reshaped(staging, TURNED_TASK_ROWS, columns),
+        reshaped(staging, TRANSPOSED_TASK_ROWS, columns),
         reshaped(packed_b, THIN, BLOCK_DEPTH + LANES),
     )
 
 
 def bind_few_columns(c: Array, a: Array, b: Array, scratch: Sequence[Array], addend: Array | None) -> Launch:
     """c = a · b + addend, in float32. Either operand may be a transpose."""
-    turned = a.strides[1] != 4
-    return _bind(c, addend, False, a.T if turned else a, DType.F32, turned, b, scratch)
+    transposed = a.strides[1] != 4
+    return _bind(c, addend, False, a.T if transposed else a, DType.F32, transposed, b, scratch)
 
 
 def bind_few_rows(

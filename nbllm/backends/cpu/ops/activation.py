@@ -22,7 +22,7 @@ def sigmoid(x: Vector) -> Vector:
 
 @inline
 def soft_cap(x: Vector, limit: float) -> Vector:
-    """tanh u = 2 · sigmoid(2u) − 1."""
+    """Computes limit · tanh(x / limit), as tanh u = 2 · sigmoid(2u) − 1."""
     return (sigmoid(x * (2 / limit)) * 2.0 - 1.0) * limit
 
 

@@ -31,13 +31,14 @@ NO_PAST = np.zeros(1, np.int32)
 # The rows of a worker's (STATS, QUERIES) statistics.
 STATS = 5
 START, PREFIX_START, PREFIX_STOP, PEAK, TOTAL = range(STATS)
+# The backward pass reuses two of them.
 LOGSUMEXP = PEAK
-DELTA = TOTAL  # in the backward pass; DELTA is dy · y
+DELTA = TOTAL  # dy · y
 
 
 @subroutine
 def _note_ranges(stats: Out, starts: Ints, prefix_starts: Ints, prefix_stops: Ints, first: int) -> None:
-    """The keys that each query sees, from the query `first` on."""
+    """Records in `stats` the ranges of keys that each query sees, from the query `first` on."""
     for i in range(stats.shape[1]):
         stats[START, i] = starts[first + i]
         stats[PREFIX_START, i] = prefix_starts[first + i]
@@ -46,7 +47,7 @@ def _note_ranges(stats: Out, starts: Ints, prefix_starts: Ints, prefix_stops: In
 
 @inline
 def _key_spans(stats: In, end: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The two runs of keys that hold all that some queries see. The keys between are other samples'."""
+    """Finds the two runs of keys that hold all that some queries see. The keys between are other samples'."""
     start = int(stats[START, 0])
     prefix_start = int(stats[PREFIX_START, 0])
     prefix_stop = prefix_start
@@ -89,7 +90,7 @@ def _masked_scores(
 
 @inline
 def _slope(slopes: Floats, head: int, scale: float) -> float:
-    """In the units of a score that is not scaled yet."""
+    """A head's ALiBi slope, in the units of a score that is not scaled yet."""
     return slopes[head] / scale if len(slopes) else 0.0
 
 
@@ -127,7 +128,10 @@ def _attend(
     sink: Floats,
     work: Out,
 ) -> None:
-    """One head. y and q are (queries, D), and k and v (T, D). The first query's own key is `first`."""
+    """Attends with one head.
+
+    y and q are (queries, D), and k and v (T, D). The first query's own key is `first`.
+    """
     queries, size = q.shape
     work = work[:, :queries]
     q_t = work[:size]
@@ -171,7 +175,7 @@ def attention(
     scale: float,
     cap: float,
 ) -> None:
-    """y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
+    """Shapes: y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
     heads, tokens = logsumexp.shape
     group = q.shape[1] // k.shape[1]
     blocks = (tokens + QUERIES - 1) // QUERIES
@@ -241,7 +245,7 @@ def _attend_backward(
     work: Out,
     copies: Out,
 ) -> None:
-    """Like `_attend`. It writes dq, and adds to dk and dv, which lie side by side in sums (T, 2D)."""
+    """Writes one head's dq, and adds to its dk and dv, which lie side by side in sums (T, 2D)."""
     queries, size = q.shape
     work = work[:, :queries]
     q_t = work[:size]
@@ -315,7 +319,10 @@ def attention_backward(
     scale: float,
     cap: float,
 ) -> None:
-    """The queries of each KV head are dealt into lots. Each lot sums its own part of dk and dv."""
+    """Computes dq, dk and dv.
+
+    The queries of each KV head are dealt into lots, and each lot sums its own part of dk and dv.
+    """
     tokens = len(q)
     group = q.shape[1] // k.shape[1]
     lots = len(sums) * size // k.shape[1]

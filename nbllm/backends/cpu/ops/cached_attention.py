@@ -21,7 +21,10 @@ from nbllm.runtime.backend import Launch
 def _attend_one(
     y: Out, scores: Out, q: In, k: In, v: In, scale: float, slope: float, cap: float, sink: float
 ) -> None:
-    """One head. y and q are (1, D), k and v (keys, D), and scores (1, keys). A sink of −∞ is none."""
+    """Attends with one query of one head.
+
+    y and q are (1, D), k and v (keys, D), and scores (1, keys). A sink of −∞ is none.
+    """
     keys = len(k)
     peak = sink
     totals = splat(0.0)
@@ -59,7 +62,7 @@ def decode_attention(
     scale: float,
     cap: float,
 ) -> None:
-    """y, q (T, H·D); k, v (rows, KV·D)."""
+    """Shapes: y, q (T, H·D); k, v (rows, KV·D)."""
     group = q.shape[1] // k.shape[1]
     heads = q.shape[1] // size
     for worker in prange(len(scores)):

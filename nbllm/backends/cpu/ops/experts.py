@@ -83,7 +83,10 @@ def mix_experts_backward(drows: Out, dshares: Out, dy: In, rows: In, shares: In,
 
 
 def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slice], Launch]) -> Launch:
-    """The bounds are known only in the step. `bind` gets an expert's routes, and its rows of `matrices`."""
+    """Runs a product for each expert, bound during the step, as only then are the bounds known.
+
+    `bind` gets an expert's routes, and its rows of `matrices`.
+    """
     size = len(matrices) // (len(bounds) - 1)
 
     def run() -> None:
@@ -106,7 +109,9 @@ def _linear(
     *rest: Array,
     products: Products = "f32",
 ) -> Launch:
-    addend, scratch = (rest[0], rest[1:]) if node.inputs[3:] else (None, rest)
+    has_addend = len(node.inputs) > 3
+    addend = rest[0] if has_addend else None
+    scratch = rest[1:] if has_addend else rest
 
     def bind(routes: slice, own: slice) -> Launch:
         sums = None if addend is None else addend[routes]

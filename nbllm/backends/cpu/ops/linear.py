@@ -15,7 +15,9 @@ from nbllm.runtime.precision import Products
 def _linear(
     node: Node, y: Array, x: Array, weight: Array, *rest: Array, products: Products = "f32"
 ) -> Launch:
-    addend, scratch = (np.broadcast_to(rest[0], y.shape), rest[1:]) if node.inputs[2:] else (None, rest)
+    has_addend = len(node.inputs) > 2
+    addend = np.broadcast_to(rest[0], y.shape) if has_addend else None
+    scratch = rest[1:] if has_addend else rest
     return bind_matmul(y, x, weight, scratch, node.inputs[1].dtype, True, addend, products)
 
 

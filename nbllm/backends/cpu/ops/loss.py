@@ -67,7 +67,10 @@ def _peak(logits: Out, t: int) -> tuple[float, float]:
 
 @inline
 def _at_target(logit: float, dloss: float, bend: float) -> float:
-    """What the target's gradient has less than another token's. A cap's slope is 1 − bend · logit²."""
+    """The amount by which the target's gradient is below another token's.
+
+    A cap's slope is 1 − bend · logit².
+    """
     return dloss * (1 - logit * bend * logit)
 
 
@@ -88,7 +91,10 @@ def cross_entropy(
     backward: bool,
     softmaxes: Out,
 ) -> None:
-    """With `backward`, their gradient replaces logits (rows, V in whole vectors). softmaxes may be empty."""
+    """Computes each row's loss and top choice from logits (rows, V in whole vectors).
+
+    With `backward`, their gradient replaces the logits. `softmaxes` may be empty.
+    """
     columns = logits.shape[1]
     bend = 1 / (cap * cap) if cap else 0.0
     for t in prange(logits.shape[0]):
@@ -156,7 +162,10 @@ def divergence(
     weight: float,
     teacher_cap: float,
 ) -> None:
-    """The same for the loss of `ops.Teaching`. The teacher's logits have the same shape, and are used up."""
+    """Computes the loss of `ops.Teaching`, in the manner of `cross_entropy`.
+
+    The teacher's logits have the student's shape, and are overwritten.
+    """
     bend = 1 / (cap * cap) if cap else 0.0
     for t in prange(logits.shape[0]):
         _cap_and_pad(logits, t, vocabulary, cap, IMPOSSIBLE)
@@ -217,7 +226,10 @@ def _by_chunk(
 
 
 def _scratch(node: Node[ops.OutputLoss], workers: int) -> list[Shape]:
-    """A teacher's chunk lies below the student's."""
+    """The shapes of a chunk of logits and of the GEMM's scratch.
+
+    A teacher's chunk lies below the student's.
+    """
     x, weight = node.inputs[:2]
     is_doubled = isinstance(node.op, ops.OutputLossBackward | ops.OutputLossBackwardBand)
     rows = min(x.shape[0], CHUNK_ROWS * (2 if is_doubled else 1))

@@ -64,7 +64,10 @@ def _add_up(total: OutFloats, by_worker: OutFloats) -> None:
 
 @inline
 def _flush(moment: Vector) -> Vector:
-    """The moments of a rare token decay towards subnormal numbers, which are slow and change nothing."""
+    """Flushes tiny moments to zero.
+
+    The moments of a rare token decay towards subnormal numbers, which are slow and change nothing.
+    """
     return where(absolute(moment) < 1e-34, 0.0, moment)
 
 
@@ -87,7 +90,7 @@ def move(weight: OutBytes, dtype: int, j: int, kept: float, change: Vector, firs
 
 @inline
 def _adam(g: Vector, m: Vector, v: Vector, rates: Floats, constants: Constants) -> tuple[Vector, ...]:
-    """The new moments, and the weight's change."""
+    """Returns the new moments, and the weight's change."""
     one_minus_beta1, one_minus_beta2, epsilon = constants
     m = _flush(m + (g - m) * one_minus_beta1)
     v = _flush(v + (g * g - v) * one_minus_beta2)
@@ -191,7 +194,10 @@ def adamw_8bit(
     one_minus_beta2: float,
     epsilon: float,
 ) -> None:
-    """A block's new moments wait in `rounded` until their floors are known."""
+    """Takes an AdamW step with 8-bit moments.
+
+    A block's new moments wait in `rounded` until their floors are known.
+    """
     size = gradient.shape[1]
     first_draw = bitwise.scramble(key[0] ^ stream) + first
     for worker in prange(len(by_worker)):

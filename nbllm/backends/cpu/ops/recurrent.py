@@ -59,16 +59,18 @@ def _convolution_backward_weight(node: Node, *arrays: Array) -> Launch:
 
 # The gated delta rule, a chunk of n tokens at a time, so that nearly all of its work is products.
 #
-# Token s writes u[s] = beta · error under its key. A later token t reads the state in two ways, with its query
-# and with its key, and so `readers` (2n, D) stacks the queries on the keys. A reader finds
+# Token s writes u[s] = beta · error under its key. A later token t reads the state in two ways, with its
+# query and with its key, and so `readers` (2n, D) stacks the queries on the keys. A reader finds
 #
 #     kept[t] · Sᵀ · reader + the sum over s of fading[t, s] · (reader · k[s]) · u[s],
 #
-# where S is the state before the chunk. Only u needs a loop over tokens, as each error depends on earlier ones.
+# where S is the state before the chunk. Only u needs a loop over tokens, as an error depends on earlier ones
 
 # A worker's matrices. The backward pass has the gradient of the state in STATE.
-STATE, READERS, FADING, SCORES, WRITES, READS, TRANSPOSE = range(FORWARD_MATRICES := 7)
-DSCORES, DREADERS, DKEYS = range(FORWARD_MATRICES, BACKWARD_MATRICES := 10)
+FORWARD_MATRICES = 7
+BACKWARD_MATRICES = 10
+STATE, READERS, FADING, SCORES, WRITES, READS, TRANSPOSE = range(FORWARD_MATRICES)
+DSCORES, DREADERS, DKEYS = range(FORWARD_MATRICES, BACKWARD_MATRICES)
 #: The row of FADING, below the matrix itself, that holds `kept`.
 KEPT = CHUNK
 #: Smaller shares become zero, which keeps slow subnormal numbers out of the products.
@@ -135,8 +137,8 @@ def _open_chunk(q: In, k: In, g: In, starts: Ints, first: int, work: Scratch) ->
 
 
 @subroutine
-def _advance(y: Out, errors: Out, v: In, beta: In, work: Scratch) -> None:
-    """Over the chunk that is open. `errors` may be empty."""
+def _chunk_forward(y: Out, errors: Out, v: In, beta: In, work: Scratch) -> None:
+    """Computes y for the open chunk, and advances the state over it. `errors` may be empty."""
     n, size = v.shape
     state = work[STATE, :size, :size]
     fading = work[FADING]
@@ -164,7 +166,7 @@ def _advance(y: Out, errors: Out, v: In, beta: In, work: Scratch) -> None:
 def _run_head(
     y: Out, errors: Out, states: Out, q: In, k: In, v: In, g: In, beta: In, starts: Ints, work: Scratch
 ) -> None:
-    """With no `starts`, `states` is one state to carry on."""
+    """Runs one head over all its chunks. If `starts` is empty, `states` is one state to carry on."""
     size = v.shape[1]
     state = work[STATE, :size, :size]
     if len(starts):
@@ -176,7 +178,7 @@ def _run_head(
         if len(starts):
             copy_block(states[first // CHUNK * size :], state)
         _open_chunk(q[rows], k[rows], g[rows], starts, first, work)
-        _advance(y[rows], errors[rows], v[rows], beta[rows], work)
+        _chunk_forward(y[rows], errors[rows], v[rows], beta[rows], work)
     if not len(starts):
         copy_block(states, state)
 
@@ -196,7 +198,10 @@ def delta_rule(
     claims: Out,
     work: Scratch,
 ) -> None:
-    """One of `starts` and `last_row` is empty."""
+    """Runs the delta rule over samples that `starts` marks, or up to `last_row`.
+
+    The other of the two is empty.
+    """
     heads = g.shape[1]
     size = v.shape[1] // g.shape[1]
     tokens = last_row[0] + 1 if len(last_row) else len(y)
@@ -223,8 +228,11 @@ def delta_rule(
 
 
 @subroutine
-def _retreat_values(dv: Out, dbeta: Out, dy: In, errors: In, beta: In, work: Scratch) -> None:
-    """Over the chunk that is open. It leaves u in WRITES, and the gradient of all the reads in READS."""
+def _chunk_backward_values(dv: Out, dbeta: Out, dy: In, errors: In, beta: In, work: Scratch) -> None:
+    """Computes dv and dbeta for the open chunk.
+
+    It leaves u in WRITES, and the gradient of all the reads in READS.
+    """
     n, size = dy.shape
     scores = work[SCORES]
     dreads = work[READS, : 2 * n, :size]
@@ -247,7 +255,7 @@ def _retreat_values(dv: Out, dbeta: Out, dy: In, errors: In, beta: In, work: Scr
 
 
 @subroutine
-def _retreat_keys(dq: Out, dk: Out, dg: Out, state: In, work: Scratch) -> None:
+def _chunk_backward_keys(dq: Out, dk: Out, dg: Out, state: In, work: Scratch) -> None:
     """Adds to dq and dk, and takes the gradient of the state back to the chunk's start."""
     n, size = dq.shape
     dstate = work[STATE, :size, :size]
@@ -337,8 +345,10 @@ def delta_rule_backward(
                     state = states[chunk * size :, own][:size]
                     _open_chunk(q[rows, shared], k[rows, shared], g[rows, head:], starts, chunk * CHUNK, mine)
                     given = dy[rows, own], errors[rows, own], beta[rows, head:]
-                    _retreat_values(dv[rows, own], dbeta[rows, head:], given[0], given[1], given[2], mine)
-                    _retreat_keys(dq[rows, shared], dk[rows, shared], dg[rows, head:], state, mine)
+                    _chunk_backward_values(
+                        dv[rows, own], dbeta[rows, head:], given[0], given[1], given[2], mine
+                    )
+                    _chunk_backward_keys(dq[rows, shared], dk[rows, shared], dg[rows, head:], state, mine)
 
 
 def _scratch(node: Node, workers: int) -> list[Shape]:

@@ -17,7 +17,7 @@ from nbllm.runtime.backend import Launch
 
 @kernel
 def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, magnitude: float) -> None:
-    """table (T, 2D). Angles are float32, as in PyTorch."""
+    """Fills the table (T, 2D). Angles are float32, as in PyTorch."""
     head_size = table.shape[1] // 2
     for t in prange(table.shape[0]):
         for pair in range(head_size // 2):
@@ -35,7 +35,7 @@ def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, 
 
 @subroutine
 def _rotate(y: Out, x: In, cos: In, sin: In, t: int, distance: int, direction: float) -> None:
-    """`distance` is 0 where all the pairs are neighbours."""
+    """Rotates the pairs of every head of one token. `distance` is 0 where all the pairs are neighbours."""
     head_size = cos.shape[1]
     for start in range(0, x.shape[1], head_size):
         middle = start + distance
@@ -54,7 +54,7 @@ def _rotate(y: Out, x: In, cos: In, sin: In, t: int, distance: int, direction: f
 
 @kernel
 def rope(y: Out, x: In, cos: In, sin: In, distance: int, direction: float) -> None:
-    """y, x (T, H·D); cos and sin (T, D) are the table's halves."""
+    """Shapes: y, x (T, H·D); cos and sin (T, D) are the table's halves."""
     for t in prange(x.shape[0]):
         _rotate(y, x, cos, sin, t, distance if distance > 1 else 0, direction)
 

@@ -1,4 +1,4 @@
-"""Moving rows about: zeroing, copying, adding, rounding, and the embedding."""
+"""Moving rows about: zeroing, copying, adding, casting, and the embedding."""
 
 import numpy as np
 from numba import prange
@@ -55,7 +55,10 @@ def get_rows(y: Out, table: Bytes, dtype: int, rows: Ints) -> None:
 
 @kernel
 def get_rows_backward(dtable: Out, dy: In, rows: Ints, first: int) -> None:
-    """Threads divide the columns, so a row that is named twice is summed in the same order every time."""
+    """dtable[rows] += dy.
+
+    Threads divide the columns, so a row that is named twice is summed in the same order every time.
+    """
     for vector in prange((dy.shape[1] + WIDTH - 1) // WIDTH):
         j = np.int64(vector) * WIDTH
         for t in range(dy.shape[0]):
@@ -66,7 +69,7 @@ def get_rows_backward(dtable: Out, dy: In, rows: Ints, first: int) -> None:
 
 @kernel
 def set_rows(table: Out, x: In, places: Ints) -> None:
-    """Workers take columns, since padding rows share a place."""
+    """table[places] = x. Workers take columns, since padding rows share a place."""
     for vector in prange((x.shape[1] + WIDTH - 1) // WIDTH):
         j = np.int64(vector) * WIDTH
         for t in range(len(x)):

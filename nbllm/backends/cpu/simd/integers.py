@@ -41,7 +41,7 @@ class _IntegersModel(models.PrimitiveModel):
         return build.extract_value(value, 0)
 
 
-#: As many as a `Vector` has, and as many as share a scale in a block type.
+#: INTEGERS has as many lanes as a `Vector`, and CODES as many as share a scale in a block type.
 INTEGERS = IntegersType(WIDTH)
 CODES = IntegersType(RUN)
 
@@ -98,7 +98,7 @@ def to_floats(build: Builder, value: Value) -> Value:
 
 @primitive(INTEGERS)
 def load_narrow(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    """From a matrix of unsigned 8-bit or 16-bit integers."""
+    """Loads lanes from a matrix of unsigned 8-bit or 16-bit integers."""
     return build.zext(load_lanes(build, matrix, row, column), ir.VectorType(INT32, WIDTH))
 
 

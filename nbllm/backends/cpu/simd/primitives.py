@@ -68,13 +68,13 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: lis
 
 
 def split(builder: ir.IRBuilder, lanes: ir.Value, count: int) -> list[ir.Value]:
-    """The lanes in order, as vectors of `count`."""
+    """Splits a vector into vectors of `count` lanes, in order."""
     starts = range(0, lanes.type.count, count)
     return [shuffle(builder, lanes, lanes, list(range(start, start + count))) for start in starts]
 
 
 def join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
-    """The reverse of `split`, for a number of parts that is a power of two."""
+    """Concatenates vectors, whose number must be a power of two."""
     while len(parts) > 1:
         both = list(range(2 * parts[0].type.count))
         parts = [shuffle(builder, low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
@@ -82,7 +82,7 @@ def join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
 
 
 def fold(builder: ir.IRBuilder, lanes: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
-    """One value from all lanes, by `combine(builder, low half, high half)`."""
+    """Reduces all lanes to one value, by `combine(builder, low half, high half)`."""
     while (half := lanes.type.count // 2) > 0:
         lanes = combine(builder, *split(builder, lanes, half))
     return builder.extract_element(lanes, INT32(0))
@@ -104,7 +104,10 @@ def _lower_argument(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Va
 
 
 def define(key: Any, result: Any, emit: Callable[..., Any], signatures: list[tuple[Any, ...]]) -> None:
-    """`result(*argument types)` gives the call's signature, or None for a call that is not ours."""
+    """Makes `key` callable from kernels.
+
+    `result(*argument types)` gives the call's signature, or None for a call that is not ours.
+    """
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         arguments = zip(signature.args, values, strict=True)

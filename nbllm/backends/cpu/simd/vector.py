@@ -56,13 +56,13 @@ def lane_numbers(build: Builder) -> Value:
 
 @primitive(VECTOR)
 def broadcast(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    """One element in every lane. The matrix may have any strides."""
+    """Loads one element into every lane. The matrix may have any strides."""
     return repeat(build, build.load(matrix.pointer(row, column, FLOAT, matrix.strides[1])))
 
 
 @primitive(VECTOR)
 def load_whole(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    """For inner loops over rows that are padded to a multiple of WIDTH."""
+    """Loads a vector with no test for the row's end, from rows that are padded to a multiple of WIDTH."""
     return build.load(matrix.pointer(row, column, _LANES), align=4)
 
 
@@ -110,7 +110,7 @@ def store_lanes(build: Builder, matrix: MatrixValue, row: Value, column: Value, 
 
 @primitive(VECTOR)
 def load(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> Value:
-    """Lanes past the end of the row are zero."""
+    """Loads a vector, with zeros in the lanes past the end of the row."""
     return load_lanes(build, matrix, row, column)
 
 
@@ -132,7 +132,7 @@ def prefetch(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> 
 
 @primitive(types.void)
 def prefetch_far(build: Builder, matrix: MatrixValue, row: Value, column: Value) -> None:
-    """The same into the L2 cache only, which can wait for more lines at once."""
+    """Asks for a cache line in the L2 cache only, which can wait for more lines at once."""
     prefetch_line(build, matrix.pointer(row, column, FLOAT), cache_level=2)
 
 

@@ -33,7 +33,7 @@ MXFP4 = int(DType.MXFP4)
 
 #: Two runs are decoded together.
 PAIR = 2 * RUN
-#: By a type's number, the bytes that 256 of its values take.
+#: The bytes that 256 values take, indexed by their type's number.
 BYTES_OF_256 = np.array(
     [byte_size((256,), DType(n)) if n in BLOCK_TYPES else 0 for n in range(max(BLOCK_TYPES) + 1)]
 )
@@ -61,20 +61,20 @@ def run_lanes(build: Builder) -> Value:
 
 @primitive(CODES)
 def run_bytes(build: Builder, row: Value, at: Value, _: Value) -> Value:
-    """`decoders.lane_byte` for all lanes at once."""
+    """Does `decoders.lane_byte` for all lanes at once."""
     return build.zext(build.load(_run_at(build, row, at), align=1), _INTEGERS)
 
 
 @primitive(CODES)
 def run_with_bit(build: Builder, nibbles: Value, bits: Value, _: Value) -> Value:
-    """`decoders.with_lane_bit` for all lanes at once. With AVX-512 the bits are a mask register."""
+    """Does `decoders.with_lane_bit` for all lanes at once. With AVX-512 the bits are a mask register."""
     is_set = build.bitcast(build.trunc(bits, ir.IntType(RUN)), ir.VectorType(ir.IntType(1), RUN))
     return build.select(is_set, build.or_(nibbles, _INTEGERS(16)), nibbles)
 
 
 @primitive(VALUES)
 def run_values(build: Builder, decoded: Value) -> Value:
-    """code · scale + offset, from what a decoder gives."""
+    """Computes code · scale + offset, from what a decoder gives."""
     code, scale, offset = (build.extract_value(decoded, part) for part in range(3))
     return _multiply_add(
         build, build.sitofp(code, _FLOATS), repeat(build, scale, RUN), repeat(build, offset, RUN)
@@ -93,7 +93,7 @@ def zero_run(build: Builder) -> Value:
 
 @primitive(VALUES)
 def add_run_products(build: Builder, sums: Value, values: Value, row: Value, at: Value) -> Value:
-    """sums + values · row[at : at + RUN]."""
+    """Computes sums + values · row[at : at + RUN]."""
     return _multiply_add(build, values, build.load(_run_at(build, row, at), align=4), sums)
 
 
@@ -113,7 +113,7 @@ decode = compiled_copy(decoders, inline, lane_byte=run_bytes, with_lane_bit=run_
 
 @intrinsic
 def viewed_as(_: Any, stored: Any, element: Any) -> Any:
-    """`stored.view(element)`, which Numba itself refuses for a slice."""
+    """Does `stored.view(element)`, which Numba itself refuses for a slice."""
     result = stored.copy(dtype=element.instance_type, layout="A")
 
     def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
@@ -144,7 +144,7 @@ def row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 @inline
 def byte_of_run(dtype: int, run: int) -> int:
-    """About where in its row a run lies."""
+    """The approximate byte offset of a run within its row."""
     return int(run * BYTES_OF_256[dtype] // (256 // RUN))
 
 
@@ -164,7 +164,7 @@ def _decode_rows(staging: Out, stored: Bytes, dtype: int, first: int, count: int
 
 @subroutine
 def read_block(staging: Out, stored: Bytes, dtype: int, first: int, count: int) -> In:
-    """Columns first … first + count of `stored` as float32: a view if they are, else decoded in `staging`.
+    """Reads columns first … first + count as float32: as a view if they are that, else decoded in `staging`.
 
     For a block type, `first` and `count` are multiples of PAIR.
     """

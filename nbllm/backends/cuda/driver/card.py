@@ -1,4 +1,4 @@
-"""What the back end needs of a card, be it real, simulated or only planned for."""
+"""The interface of a card, be it real, simulated or only planned for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ from nbllm.runtime.backend import InTurn, Launch
 OLDEST_CAPABILITY = (7, 5)
 #: The first compute capability whose tensor cores take bf16.
 TENSOR_CORES = (8, 0)
-#: The only one that has wgmma.
+#: The only compute capability that has wgmma.
 HOPPER = (9, 0)
 #: The threads of a warp.
 WARP = 32
@@ -22,15 +22,15 @@ TENSOR_MAP_BYTES = 128
 
 
 class CardError(NbllmError):
-    """A card's failure. Its `cause` leaves out the way out, for callers that take that way themselves."""
+    """A card's failure. Its `cause` leaves out the suggestion, for callers that follow it themselves."""
 
-    def __init__(self, cause: str, way_out: str = "-ngl 0 runs on the CPU") -> None:
-        super().__init__(f"{cause}. {way_out}.")
+    def __init__(self, cause: str, suggestion: str = "-ngl 0 runs on the CPU") -> None:
+        super().__init__(f"{cause}. {suggestion}.")
         self.cause = cause
 
 
 class Kernel(Protocol):
-    """What a card needs of a kernel. The simulator runs its function, and a real card its binary."""
+    """A kernel as a card sees it. The simulator runs its function, and a real card its binary."""
 
     function: Callable[..., None]
     name: str
@@ -55,7 +55,7 @@ class Command:
 
 @dataclass(eq=False)
 class Card:
-    """By itself, a card to plan for. Subclasses can also run."""
+    """A card that can be planned for. Subclasses can also run kernels."""
 
     name: str
     model: str
@@ -66,12 +66,12 @@ class Card:
     resident_blocks: int = 1
     #: Changes with the card and its driver.
     identity: str = ""
-    #: Cleared if those kernels fail their check.
+    #: Cleared if the wgmma kernels fail their check.
     allows_wgmma: bool = True
 
     @property
     def usable_memory(self) -> int:
-        """The driver needs some for kernel code and page tables."""
+        """The free memory, less what the driver needs for kernel code and page tables."""
         return self.free_memory - min(self.free_memory // 20, 512 * 2**20)
 
     @property
@@ -83,7 +83,7 @@ class Card:
         return self.capability == HOPPER and self.allows_wgmma
 
     def allocate(self, size: int) -> tuple[int, object]:
-        """The address of `size` zero bytes, and an object whose end frees them."""
+        """Allocates `size` zero bytes, and returns their address and an object whose end frees them."""
         raise NotImplementedError
 
     def allocate_page_locked(self, size: int) -> Array:
@@ -94,9 +94,9 @@ class Card:
         raise NotImplementedError
 
     def tensor_map(self, address: int, shape: Shape, stride: int, size: int, box_rows: int) -> Array:
-        """The bytes that tell Hopper's copy engine to move a matrix in swizzled boxes, 128 bytes wide.
+        """Describes a matrix to Hopper's copy engine, which moves it in swizzled boxes, 128 bytes wide.
 
-        Its elements have `size` bytes.
+        The matrix's elements have `size` bytes.
         """
         raise NotImplementedError
 
@@ -104,16 +104,19 @@ class Card:
         raise NotImplementedError
 
     def capture(self, commands: Sequence[Command]) -> Sequence[Launch]:
-        """The same work in as few launches as the card allows."""
+        """Combines the commands into as few launches as the card allows."""
         return commands
 
     def run(self, launches: Sequence[Launch]) -> None:
-        """Queues them all, and then waits once."""
+        """Queues all the launches, and then waits once."""
         raise NotImplementedError
 
 
 class SketchCard(Card):
-    """Kernels can be bound to it, to learn what they need. Nothing is compiled, allocated or run."""
+    """A card to which kernels are bound only to learn what they need.
+
+    Nothing is compiled, allocated or run.
+    """
 
     @classmethod
     def like(cls, card: Card) -> "SketchCard":

@@ -1,4 +1,4 @@
-"""What a card is told to do. Each command knows the memory that it touches, so unrelated ones can overlap."""
+"""The commands that a card runs. Each knows the memory that it touches, so unrelated ones can overlap."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from nbllm.runtime.backend import InTurn, Launch
 
 
 class Call(Command):
-    """A kernel's annotations say which of its arguments it may write."""
+    """A kernel's launch. The kernel's annotations say which of its arguments it may write."""
 
     def __init__(self, function: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
         self.function = function
@@ -21,9 +21,9 @@ class Call(Command):
         self.arrays: list[CardArray] = []
         self.reads = []
         self.writes = []
-        self.touching(
-            [x for is_written, x in arrays if not is_written], [x for is_written, x in arrays if is_written]
-        )
+        read = [x for is_written, x in arrays if not is_written]
+        written = [x for is_written, x in arrays if is_written]
+        self.touching(read, written)
         self._launch = arguments[0].card.bind(function, self.grid, arguments)
 
     def __call__(self) -> None:
@@ -81,7 +81,7 @@ def calls_of(launches: Iterable[Launch]) -> Iterator[Call]:
 
 
 def dependencies(commands: Sequence[Command]) -> list[list[int]]:
-    """The fewest earlier commands that each must wait for, so that the results are as if they took turns."""
+    """Finds the fewest earlier commands that each must wait for, to get the results of taking turns."""
     spans = (span for command in commands for span in (*command.reads, *command.writes))
     cuts = {x: at for at, x in enumerate(sorted({end for span in spans for end in (span.start, span.stop)}))}
 

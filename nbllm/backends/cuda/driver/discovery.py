@@ -9,7 +9,10 @@ from nbllm.errors import NbllmError
 
 
 def find_cards(names: Iterable[str] | None = None, turn: int | None = None) -> list[Card]:
-    """The usable cards, or those that are named, or the one whose `turn` it is. An error says why not."""
+    """Finds the usable cards, or those that are named, or the one whose `turn` it is.
+
+    If there is none, it raises an error that says why.
+    """
     if not INSTALLED:
         raise NbllmError("nbllm was installed without its cuda extra (pip install '.[cuda]')")
     if SIMULATED:

@@ -50,12 +50,12 @@ class CardArray:
 
     @property
     def is_aligned(self) -> bool:
-        """Every row begins at a chunk."""
+        """Says whether every row begins at a chunk."""
         return not (self.address | self.stride) % CHUNK_BYTES
 
     @property
     def is_chunked(self) -> bool:
-        """Every row also ends with one."""
+        """Says whether every row both begins and ends at a chunk."""
         return self.is_aligned and not self.shape[-1] * self.element.itemsize % CHUNK_BYTES
 
     @property
@@ -64,7 +64,7 @@ class CardArray:
 
     @property
     def span(self) -> range:
-        """The addresses from its first byte to its last."""
+        """The addresses from the array's first byte to its last."""
         size = (self.rows - 1) * self.stride + self.nbytes // self.rows if self.nbytes else 0
         return range(self.address, self.address + size)
 
@@ -78,7 +78,7 @@ class CardArray:
         return replace(self, shape=(self.rows, self.shape[-1]))
 
     def reshape(self, shape: Shape) -> CardArray:
-        """For a whole tensor, whose rows have no gaps."""
+        """Views a whole tensor, whose rows have no gaps, in another shape."""
         return replace(self, shape=shape, stride=shape[-1] * self.element.itemsize)
 
     def flat(self) -> CardArray:
@@ -93,11 +93,11 @@ class CardArray:
         return self.card.tensor_map(self.address, self.shape, self.stride, self.element.itemsize, box_rows)
 
     def as_words(self) -> CardArray:
-        """For a whole tensor, whose rows have no gaps."""
+        """Views a whole tensor, whose rows have no gaps, as a vector of int32."""
         return replace(self, shape=(self.nbytes // 4,), element=np.dtype(np.int32), dtype=DType.I32)
 
     def broadcast(self, rows: int) -> CardArray:
-        """A matrix as it is, or a vector as each of so many rows."""
+        """Repeats a vector as each of `rows` rows. A matrix stays as it is."""
         return self if len(self.shape) == 2 else replace(self, shape=(rows, *self.shape), stride=0)
 
     def nothing(self, element: type = np.int32) -> CardArray:
@@ -120,7 +120,8 @@ def host_bytes(address: int, size: int) -> Array:
 
 
 class CardBuffer:
-    #: As CUDA's own allocator has it. The rows of a GEMM's tiles then straddle no cache line of 128 bytes.
+    #: The alignment of CUDA's own allocator. The rows of a GEMM's tiles then straddle no cache line of 128
+    #: bytes.
     alignment = 256
 
     def __init__(self, card: Card) -> None:
@@ -142,7 +143,7 @@ class CardBuffer:
         self.card.run([lambda: self.card.copy(target.address, address_of(whole), whole.nbytes)])
 
     def holding(self, values: Array) -> CardArray:
-        """A new matrix with these values, such as a kernel's table."""
+        """Allocates a matrix with these values, such as a kernel's table."""
         matrix = replace(self.allocate(values.nbytes), element=values.dtype).reshape(values.shape)
         self.write(matrix, values)
         return matrix
@@ -188,12 +189,12 @@ class Workspace:
         self._taken = 0
 
     def add(self, *launches: Launch) -> Launch:
-        """Gives all the launches so far."""
+        """Appends launches, and returns all that have been added so far."""
         self.launches = InTurn([*self.launches.launches, *launches])
         return self.launches
 
     def take(self, rows: int, columns: int, dtype: DType = DType.F32) -> CardArray:
-        """A matrix whose rows are padded to whole chunks."""
+        """Takes a matrix whose rows are padded to whole chunks."""
         element = element_of(dtype)
         stride = -(-columns * element.itemsize // CHUNK_BYTES) * CHUNK_BYTES
         address = self._scratch.address + self._taken
@@ -205,12 +206,12 @@ class Workspace:
 
     @contextmanager
     def briefly(self) -> Iterator[None]:
-        """What is taken within the block is free again after it."""
+        """Frees the space that is taken within the block, at the block's end."""
         taken = self._taken
         yield
         self._taken = taken
 
 
 def with_padding(matrix: CardArray) -> CardArray:
-    """One that was taken from a workspace, with the columns that fill its last chunk."""
+    """Widens a matrix from a workspace by the columns that fill its last chunk."""
     return replace(matrix, shape=(matrix.rows, matrix.stride // matrix.element.itemsize))

@@ -47,7 +47,7 @@ def _note_no_graph(cause: str) -> None:
 
 
 def _pack_arguments(signature: Sequence[Any], arguments: Sequence[Any]) -> tuple[int, object]:
-    """The address of pointers to a kernel's parameters, in the order of Numba's ABI, and their owner."""
+    """Packs a kernel's parameters in Numba's ABI, and returns the address of their pointers and its owner."""
     words: list[int] = []
     for kind, value in zip(signature, arguments, strict=True):
         if kind == VIEW:
@@ -185,7 +185,7 @@ class DriverCard(Card):
         return launch
 
     def _add(self, graph: Any, command: Command, after: list[Any]) -> list[Any]:
-        """Gives the graph's new nodes."""
+        """Adds a command to a CUDA graph, and returns the new nodes."""
         where = graph, after, len(after)
         if isinstance(command, Copy):
             return [_call(driver.cuGraphAddMemcpyNode, *where, x, self._context) for x in _pieces(command)]

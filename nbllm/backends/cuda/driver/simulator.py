@@ -46,7 +46,7 @@ class Turns:
         self._errors: list[Exception] = []
 
     def taking(self, work: Callable[[], None]) -> Callable[[], None]:
-        """The target for a thread that does `work` in its turns."""
+        """Makes the target for a thread that does `work` in its turns."""
 
         def target() -> None:
             try:
@@ -63,7 +63,7 @@ class Turns:
         meeting.arrived.append(threading.current_thread())
         if len(meeting.arrived) == meeting.size:
             meeting.action()
-            # In the opposite order, so that a kernel cannot come to depend on one.
+            # They go on in the opposite order, so that a kernel cannot come to depend on one.
             self._ready.extend(reversed(meeting.arrived))
             meeting.arrived.clear()
         self._wake_next()
@@ -95,7 +95,7 @@ class Turns:
 
 
 class Warp:
-    """Where the 32 threads of a warp exchange values."""
+    """The place where the 32 threads of a warp exchange values."""
 
     def __init__(self) -> None:
         self.offered: list[Any] = [None] * WARP

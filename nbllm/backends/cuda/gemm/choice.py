@@ -24,7 +24,7 @@ def multiply(work: Workspace, product: Product) -> Launch:
         if has_few_rows and not product.bounds:
             work.add(matvec.bind(product))
         elif work.products == "bf16":
-            _multiply_rounded(work, product)
+            _multiply_in_bf16(work, product)
         elif work.products == "bf16x3" and min(product.sizes[1:]) >= THINNEST:
             _multiply_in_three_terms(work, product)
         else:
@@ -47,7 +47,7 @@ def _through_scratch(work: Workspace, product: Product) -> Iterator[CardArray]:
     work.add(bind_copy(c, bare, product.addend))
 
 
-def _multiply_rounded(work: Workspace, product: Product) -> None:
+def _multiply_in_bf16(work: Workspace, product: Product) -> None:
     product = replace(product, a=as_bf16(work, product.a), b=as_bf16(work, product.b))
     if product.c.is_chunked and (product.addend is None or product.addend.is_chunked):
         work.add(_on_tensor_cores(product))
@@ -57,10 +57,11 @@ def _multiply_rounded(work: Workspace, product: Product) -> None:
 
 
 def _multiply_in_three_terms(work: Workspace, product: Product) -> None:
-    """Each operand is the sum of two bf16 matrices, which hold 16 of its bits.
+    """Multiplies in three bf16 products.
 
-    The product of the two remainders is too small to matter. The tensor cores cut their sums off where
-    float32 would round, so the large term comes last, and any addend after that.
+    Each operand is the sum of two bf16 matrices, which hold 16 of its bits. The product of the two remainders
+    is too small to matter. The tensor cores cut their sums off where float32 would round, so the large term
+    comes last, and any addend after that.
     """
 
     def add_terms(c: CardArray) -> None:

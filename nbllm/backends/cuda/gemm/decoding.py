@@ -1,6 +1,6 @@
 """Decodes matrices of any type to bf16, once, so that the GEMMs need not know of types.
 
-A LoRA adapter is added on the way, before the rounding, so that Y and dX stay plain products. A warp takes
+A LoRA adapter is added on the way, before the cast, so that Y and dX stay plain products. A warp takes
 64 columns, 16 rows at a time. Below, g is lane / 4 and t is lane % 4. A lane has rows g and g + 8, and in
 each the eight columns from 8t on and the eight from 32 + 8t on.
 """
@@ -28,7 +28,7 @@ from nbllm.graph.fused import MOST_PARTS
 BLOCK_ROWS = 32
 BLOCK_COLUMNS = 256
 #: The values of these types lie on bf16's grid, or do in files made from bf16 weights. Rounding to the
-#: nearest would take a small update away again, so it goes up or down by chance, which keeps the update on
+#: nearest would take a small update away again, so they are rounded stochastically, which keeps it on
 #: average.
 _ON_THE_GRID = (*FLOAT_TYPES, DType.MXFP4)
 
@@ -65,8 +65,11 @@ def _add_update(values: Any, of_a: Any, of_b: Any) -> None:
 
 
 @device
-def _round_by_chance(values: Any, first_draw: int) -> None:
-    """The draws depend only on the place, so the forward and the backward pass get the same matrix."""
+def _round_stochastically(values: Any, first_draw: int) -> None:
+    """Rounds the values stochastically to bf16's grid.
+
+    The draws depend only on the place, so the forward and the backward pass get the same matrix.
+    """
     for i in range(8):
         for e in range(0, 4, 2):
             noise = bitwise.scramble(first_draw + 2 * i + (e >> 1))
@@ -80,9 +83,9 @@ def _store(start: int, values: Any, half: int, run: int, remainder: bool) -> Non
     for j in range(8):
         eight[j] = values[4 * run + (j >> 1), 2 * half + (j & 1)]
     if remainder:
-        rounded = widen(narrow(eight))
+        in_bf16 = widen(narrow(eight))
         for j in range(8):
-            eight[j] -= rounded[j]
+            eight[j] -= in_bf16[j]
     ptx.store_words(start, narrow(eight))
 
 
@@ -124,7 +127,7 @@ def _make_kernel(dtype: DType) -> kernel:
                     _add_update(values, more_of_a, _read_b(b, part, row, lane))
                     part = int32(part + 1)
                 if is_on_the_grid:
-                    _round_by_chance(values, 2 * (row * (weight.columns + 64) + column))
+                    _round_stochastically(values, 2 * (row * (weight.columns + 64) + column))
             for half in range(2):
                 start = target + int64(int32(row + 8 * half)) * pitch + 2 * column
                 for run in range(2):
@@ -145,7 +148,7 @@ def _make_kernel(dtype: DType) -> kernel:
         third_b: Matrix,
         remainder: bool,
     ) -> None:
-        """The target gets the matrices one below the other, or with `remainder`, what bf16 lacks of them.
+        """Writes the matrices one below the other, or with `remainder`, what bf16 lacks of them.
 
         The grid is (columns, rows, matrices).
         """
@@ -166,7 +169,12 @@ def _make_kernel(dtype: DType) -> kernel:
         decode_tile(row_address(target, above), target.pitch, weight, a, b, remainder)
 
     # The most blocks to a multiprocessor that leave each type its registers.
-    blocks = 2 if is_on_the_grid else 5 if dtype is DType.Q4_K else 4
+    if is_on_the_grid:
+        blocks = 2
+    elif dtype is DType.Q4_K:
+        blocks = 5
+    else:
+        blocks = 4
     return kernel(decode, 128, blocks, f"_{dtype.name.lower()}", TENSOR_CORES)
 
 
@@ -174,7 +182,7 @@ KERNELS = {dtype: _make_kernel(dtype) for dtype in DECODED_TYPES}
 
 
 def decoded(work: Workspace, parts: Sequence[Part], remainder: bool = False) -> CardArray:
-    """The parts as one bf16 matrix in the workspace. Neighbours of one type share a launch."""
+    """Decodes the parts into one bf16 matrix in the workspace. Neighbours of one type share a launch."""
     columns = parts[0].weight.columns
     target = rest = work.take(sum(part.weight.rows for part in parts), columns, DType.BF16)
     for dtype, group in itertools.groupby(parts, lambda part: part.weight.dtype):
@@ -192,5 +200,5 @@ def decoded(work: Workspace, parts: Sequence[Part], remainder: bool = False) -> 
 
 
 def as_bf16(work: Workspace, matrix: CardArray) -> CardArray:
-    """The matrix itself if the tensor cores' kernels can read it, and otherwise a rounded copy."""
+    """Returns the matrix itself if the tensor cores' kernels can read it, and otherwise a bf16 copy."""
     return matrix if matrix.dtype is DType.BF16 and matrix.is_aligned else decoded(work, [Part(matrix)])

@@ -37,7 +37,10 @@ def _byte_of(word: Any, i: int) -> Any:
 
 @device
 def q4_k_factors(header: Any, pair: int) -> Any:
-    """d × scale and dmin × min of run 2 × pair, and then of the next. A word's bytes are done at once."""
+    """Returns d × scale and dmin × min of run 2 × pair, and then of the next.
+
+    A word's bytes are done at once.
+    """
     halves, first, second, third = header
     scales = int32(first & 0x3F3F3F3F)
     mins = int32(second & 0x3F3F3F3F)
@@ -82,7 +85,7 @@ def _read_q4_k(row: int, column: int, columns: int) -> Any:
 
 @device
 def _read_eight_bytes(address: int) -> Any:
-    """Two words from an even address. The three words around them lie within the matrix."""
+    """Reads two words from an even address. The three words around them lie within the matrix."""
     start = address & -4
     middle = ptx.read_word(start + 4)
     choice = 0x5432 if address & 2 else 0x3210
@@ -126,7 +129,7 @@ def _read_q6_k(row: int, column: int, columns: int) -> Any:
 
 
 def two_eights_reader(dtype: DType) -> Any:
-    """Like `eight_reader`, for the values from a column on and those from 32 further on.
+    """Makes a reader like `eight_reader`'s, of eight values from a column on and eight from 32 further on.
 
     The column lies in the first half of a stretch of 64.
     """

@@ -49,13 +49,13 @@ def _make_kernel(panels: int, form: Form | None) -> kernel:
     return kernel(matmul, blocks=1 if (panels, form) == (2, None) else 2, variant=variant)
 
 
-#: By a tile's panels across, and the form if the operands are plain.
+#: The kernels by a tile's panels across, and by the form if the operands are plain.
 TILES = {(panels, form): _make_kernel(panels, form) for panels in (1, 2) for form in (None, *FORMS)}
 
 
 @kernel
 def sum_parts(c: Out, addend: In, parts: In, add: bool) -> None:
-    """The grid is (rows, runs of columns)."""
+    """Adds up the stacked parts of a product. The grid is (rows, runs of columns)."""
     i = cuda.blockIdx.x
     j = cuda.blockIdx.y * THREADS + cuda.threadIdx.x
     if j < c.shape[1]:
@@ -83,7 +83,10 @@ def expert_matmul(
     transpose_b: bool,
     add: bool,
 ) -> None:
-    """The grid's third axis is the expert. Routes index `a`, and `b` if that is no weight, or else `c`."""
+    """Computes each expert's product, along the grid's third axis.
+
+    Routes index `a`, and `b` if that is no weight, or else `c`.
+    """
     expert = cuda.blockIdx.z
     weight_rows = (len(c) if transpose_a else len(b)) // cuda.gridDim.z
     routes = int(bounds[expert]), int(bounds[expert + 1])
@@ -120,7 +123,7 @@ def _bind_experts(product: Product, bounds: CardArray) -> Launch:
 
 
 def _tiling(m: int, n: int, k: int, multiprocessors: int) -> tuple[int, int]:
-    """A tile's panels across, and the number of parts."""
+    """Chooses a tile's panels across, and the number of parts."""
     for panels in (2, 1):
         tiles = -(-m // (panels * PANEL)) * -(-n // (panels * PANEL))
         parts = max(1, min(2 * multiprocessors // tiles, k // SHORTEST_PART))

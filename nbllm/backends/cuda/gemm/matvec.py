@@ -21,7 +21,7 @@ from nbllm.backends.cuda.weights import dot_sixteen
 from nbllm.dtypes import DECODED_TYPES, DType
 from nbllm.runtime.backend import Launch
 
-#: Those of a block, in the kernel for any type.
+#: The rows and the warps of a block, in the kernel for any type.
 ROWS = 2
 WARPS = 4
 _read_floats = two_eights_reader(DType.F32)
@@ -72,18 +72,19 @@ _UNDOING = float32(2.0**85)
 
 
 def _make_q4_k_kernel(rows: int, warps: int) -> kernel:
-    """A warp takes 1,024 columns at a time, and a lane 16 values of each of two runs.
+    """Makes the kernel for Q4_K.
 
-    A code costs one `and` and one fma. Masked where it lies in its word, at bit s, it is the denormal float
-    code × 2^(s − 149), which fma takes at full speed. x is multiplied by 2^(64 − s) to match, once for all
-    rows. Nothing is rounded that float32 would not round. It needs |x| < 2⁶⁴, and denormals, so no fast-math.
+    A warp takes 1,024 columns at a time, and a lane 16 values of each of two runs. A code costs one `and` and
+    one fma. Masked where it lies in its word, at bit s, it is the denormal float code × 2^(s − 149), which
+    fma takes at full speed. x is multiplied by 2^(64 − s) to match, once for all rows. Nothing is rounded
+    that float32 would not round. It needs |x| < 2⁶⁴, and denormals, so no fast-math.
     """
     loaded_shape = 2 * rows, 4
     parts_shape = warps, rows
 
     @device
     def read_x(xs: Any, start: int) -> Any:
-        """Gives the sums over the two runs."""
+        """Reads and scales a lane's values of x, and returns their sums over the two runs."""
         for i in range(8):
             set4(xs, i, ptx.read_floats(start + 128 * (i >> 2) + 16 * (i & 3)))
         low_sum = high_sum = ZERO
@@ -133,7 +134,7 @@ def _make_q4_k_kernel(rows: int, warps: int) -> kernel:
 
 
 KERNELS = {dtype: _make_kernel(dtype) for dtype in DECODED_TYPES}
-#: By a block's rows and warps: for small matrices, tall ones, and those with long rows.
+#: The kernels by a block's rows and warps: for small matrices, tall ones, and those with long rows.
 Q4_K_KERNELS = {shape: _make_q4_k_kernel(*shape) for shape in ((4, 2), (8, 2), (8, 8))}
 LARGE = 4096
 
@@ -145,6 +146,8 @@ def bind(product: Product) -> Launch:
     function = KERNELS[weight.dtype]
     rows = ROWS
     if weight.dtype is DType.Q4_K and x.is_aligned and y.card.has_tensor_cores:
-        rows, warps = (8, 8) if x.columns > LARGE else (8, 2) if y.columns > LARGE else (4, 2)
+        has_long_rows = x.columns > LARGE
+        rows = 8 if has_long_rows or y.columns > LARGE else 4
+        warps = 8 if has_long_rows else 2
         function = Q4_K_KERNELS[rows, warps]
     return function.bind((-(-y.columns // rows), y.rows), y, product.addend, x, weight)

@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     stages: int
     warp_rows: int
     warp_columns: int
-    #: Those that the registers of a multiprocessor must hold.
+    #: The blocks that the registers of a multiprocessor must hold.
     blocks: int
     speed: float
 
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
         return 2 * (self.rows + self.columns) * self.depth
 
 
-#: None has more than the 99 KiB of shared memory that an RTX card gives a block.
+#: No tile has more than the 99 KiB of shared memory that an RTX card gives a block.
 TILES = (
     Tile(256, 128, 32, 4, 64, 64, blocks=1, speed=1.0),
     Tile(128, 128, 64, 3, 64, 64, blocks=2, speed=0.9),
@@ -76,18 +76,21 @@ def _make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -
 
     @device
     def place(row: int, chunk: int) -> int:
-        """The xor puts the same chunk of eight neighbouring rows in eight different groups of banks."""
+        """A chunk's offset in shared memory.
+
+        The xor puts the same chunk of eight neighbouring rows in eight different groups of banks.
+        """
         return pitch * row + 16 * (chunk ^ (row >> 1 & 3 if chunks == 4 else row & 7))
 
     @device
     def target(thread: int, turn: int) -> Any:
-        """It is written so that most turns differ only by an immediate offset."""
+        """The offset of a thread's chunk in one turn. Most turns differ only by an immediate offset."""
         ahead = turn * rows_a_turn
         return ptx.opaque(place(thread // chunks + (ahead & 7), thread % chunks)) + pitch * (ahead & ~7)
 
     @device
     def find_sources(sources: Any, matrix: Matrix, start: int, thread: int) -> None:
-        """This thread's chunks of the first slice, counted from the start of the matrix and clamped to it."""
+        """Finds this thread's chunks of the first slice, as offsets that are clamped to the matrix."""
         for turn in range(turns):
             row = thread // chunks + turn * rows_a_turn
             chunk = thread % chunks
@@ -101,7 +104,7 @@ def _make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -
     def copy(
         stage: int, matrix: Matrix, sources: Any, at: int, thread: int, wanted: bool, share: Any
     ) -> None:
-        """Starts a `share`, as (number, out of so many), of the copy of the whole slice at depth `at`."""
+        """Starts a `share`, as (number, count), of the copy of the whole slice at depth `at`."""
         first = matrix.address + int64(at) * (2 if along else matrix.pitch)
         for turn in range(turns):
             if turn * share[1] // turns == share[0]:
@@ -122,7 +125,7 @@ def _make_slices(along: bool, side: int, depth: int, threads: int, is_b: bool) -
 
     @device
     def fragment(stage: int, first: int, block: int, step: int, lane: int) -> Any:
-        """The 16 × 16 block number `block` from the warp's `first` row or column on, at depth 16 × step.
+        """Loads 16 × 16 block number `block`, from the warp's `first` row or column on, at depth 16 × step.
 
         mma wants A's four registers across first, and B's depth first. Any other order costs moves.
         """
@@ -159,7 +162,10 @@ def _make_store(tile: Tile) -> Any:
 
     @device
     def store_halves(c: OutMatrix, top: int, left: int, sums: Any, area: int, lane: int) -> None:
-        """They pass through the warp's `area` of shared memory, to be stored 16 bytes at a time."""
+        """Stores the sums as 16-bit floats.
+
+        They pass through the warp's `area` of shared memory, to be stored 16 bytes at a time.
+        """
         is_f16 = c.dtype == F16
         for block in range(bands * across):
             place = area + pitch * (lane >> 2) + 4 * (lane & 3)
@@ -205,7 +211,7 @@ def _make_main_loop(form: Form, tile: Tile) -> Any:
 
     @device
     def load_fragments(a: Any, b: Any, stage: int, step: int, y: int, x: int, lane: int) -> None:
-        """Even and odd steps use different halves of a and b."""
+        """Loads one step's fragments. Even and odd steps use different halves of a and b."""
         for band in range(bands):
             set4(a, (step & 1) * bands + band, of_a.fragment(stage, y, band, step, lane))
         for pair in range(pairs):

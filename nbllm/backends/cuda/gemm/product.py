@@ -1,4 +1,4 @@
-"""What there is to say about a matrix product."""
+"""The description of a matrix product, which every kernel for one takes."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from nbllm.backends.cuda.driver.memory import CardArray
 
 #: Whether A is transposed, and whether B is.
 Form = tuple[bool, bool]
-#: Those of Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X.
+#: The forms of Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X.
 FORMS = (False, True), (False, False), (True, False)
 
 
@@ -39,5 +39,5 @@ class Product:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """m, n and k."""
+        """The sizes m, n and k, where c is (m, n) and k is the depth."""
         return self.c.rows, self.c.columns, self.a.rows if self.transpose_a else self.a.columns

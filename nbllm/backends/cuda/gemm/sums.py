@@ -1,4 +1,4 @@
-"""What the two GEMMs for tensor cores share: how their sums begin, how deep they go, and which tile is used.
+"""The parts that both GEMMs for tensor cores share: the start of the sums, their depth, and the tile.
 
 Sums lie in a local array with a row for each block of 16 × 8, as `ptx.mma` has them.
 """
@@ -13,7 +13,7 @@ from nbllm.backends.cuda.compiler import device
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.weights import F32, unpack_bf16
 
-#: So many rows of tiles are walked together, to share the L2 cache.
+#: This many rows of tiles are walked together, to share the L2 cache.
 GROUP = 8
 
 
@@ -35,17 +35,23 @@ def clear(sums: Any) -> None:
 
 @device
 def add_products(sums: Any, block: int, a: Any, b: Any) -> None:
-    """For two neighbouring blocks. Each pair of b's registers must be neighbours, or they are moved first."""
+    """Adds a · b to two neighbouring blocks.
+
+    Each pair of b's registers must be neighbours, or they are moved first.
+    """
     set4(sums, block, ptx.mma(a, (b[0], b[1]), get4(sums, block)))
     set4(sums, block + 1, ptx.mma(a, (b[2], b[3]), get4(sums, block + 1)))
 
 
 def make_start_sums(bands: int, across: int) -> Any:
-    """For a warp that has `bands` of 16 rows, each of `across` blocks."""
+    """Makes the function that starts the sums of a warp with `bands` of 16 rows, each of `across` blocks."""
 
     @device
     def load(sums: Any, addend: Matrix, top: int, left: int, lane: int, size: int) -> None:
-        """Rows past the edge repeat the last, and columns past it are skipped. Their sums are not stored."""
+        """Loads the addend into the sums.
+
+        Rows past the edge repeat the last, and columns past it are skipped. Their sums are not stored.
+        """
         column = left + 2 * (lane & 3)
         room = ptx.opaque(addend.columns - column)
         for half in range(2 * bands):
@@ -80,7 +86,7 @@ def live_rows(live: Matrix, skipped: int) -> Any:
 
 @device
 def live_depth(depth: int, top: int, rows: int, transpose_a: bool) -> Any:
-    """How much of the depth a tile needs, if only so many stored `rows` of A count."""
+    """The part of the depth that a tile needs, if only the first stored `rows` of A count."""
     if transpose_a:
         return max(int32(0), min(int32(depth), int32(rows)))
     return int32(depth) if int32(top) < int32(rows) else int32(0)
@@ -95,7 +101,7 @@ class Shaped(Protocol):
 
     @property
     def speed(self) -> float:
-        """That of a card that is kept busy with such tiles, as a share of the best tile's."""
+        """The speed of a card that is kept busy with such tiles, as a share of the best tile's."""
 
 
 AnyTile = TypeVar("AnyTile", bound=Shaped)
@@ -106,7 +112,7 @@ def count_tiles(tile: Shaped, m: int, n: int) -> int:
 
 
 def fastest_tile(tiles: Iterable[AnyTile], m: int, n: int, multiprocessors: int) -> AnyTile:
-    """Large tiles are faster, unless they leave multiprocessors idle."""
+    """Picks the tile that finishes first. Large tiles are faster, unless they leave multiprocessors idle."""
 
     def duration(tile: AnyTile) -> float:
         return -(-count_tiles(tile, m, n) // multiprocessors) * tile.rows * tile.columns / tile.speed

@@ -21,7 +21,10 @@ PANEL = 64
 
 @device
 def _place_in_panel(thread: int) -> tuple[int, int]:
-    """Lanes go in Z order. Neighbours then read the same quads, which halves shared memory's work."""
+    """A thread's row and column in a panel.
+
+    Lanes go in Z order. Neighbours then read the same quads, which halves shared memory's work.
+    """
     y = (thread >> 1 & 1) | (thread >> 2 & 2) | (thread >> 4 & 12)
     x = (thread & 1) | (thread >> 1 & 2) | (thread >> 2 & 12)
     return 4 * y, 4 * x
@@ -39,7 +42,7 @@ def _place_in_slice(thread: int, along_depth: bool, side: int, depth: int) -> tu
 def _fetch(
     stored: Bytes, dtype: int, plain: bool, along_depth: bool, step: int, at: int, k: int, size: int
 ) -> Quad:
-    """The caller knows that the quad begins within the matrix."""
+    """Reads a quad, which must begin within the matrix."""
     row, column = (at, step) if along_depth else (step, at)
     if plain:
         return hardware.load_quad(stored, row, 4 * column)
@@ -48,7 +51,7 @@ def _fetch(
 
 @device
 def _stash(shared: Out, along_depth: bool, step: int, at: int, quad: Quad) -> None:
-    """A shared slice has a row for each step of the depth."""
+    """Stores a quad in a shared slice, which has a row for each step of the depth."""
     if along_depth:
         for lane in range(4):
             hardware.store_float(shared, step + lane, at, quad[lane])
@@ -100,7 +103,10 @@ def write_quad(c: Out, addend: In, add: bool, plain: bool, row: int, column: int
 def _write_panel(
     c: Out, addend: In, add: bool, plain: bool, row: int, column: int, sums: In, down: int, across: int
 ) -> None:
-    """Written out, as a loop this large would not be unrolled, and the sums could then not be registers."""
+    """Stores a thread's 4 × 4 sums of one panel.
+
+    A loop this large would not be unrolled, and the sums could then not be registers.
+    """
     row = row + down * PANEL
     column = column + across * PANEL
     i = 4 * down
@@ -112,7 +118,7 @@ def _write_panel(
 
 
 def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
-    """For tiles of `panels` × `panels`.
+    """Makes the device function that multiplies tiles of `panels` × `panels`.
 
     Given a `form`, it is faster but serves only that one, and only float32 in whole, aligned quads.
     """

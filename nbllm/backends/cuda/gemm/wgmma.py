@@ -49,7 +49,7 @@ TILES = Tile(128, 256, 4, 1.0), Tile(128, 128, 6, 0.9), Tile(64, 128, 8, 0.75), 
 
 @device
 def _descriptor(address: int, along: bool, step: int) -> int:
-    """For depth 16 × step of a slice: its address, and the distance between boxes, both in 16 bytes."""
+    """Describes a slice at depth 16 × step: its address and the distance between boxes, both in 16 bytes."""
     return (address >> 4) + step * (2 if along else 128) + (BOX >> 4 << 16)
 
 
@@ -159,7 +159,7 @@ def _make_kernel(form: Form, tile: Tile) -> kernel:
 
     @device
     def main_loop(sums: Any, depth: int, stage: int, phase: int, warp: int, lane: int) -> Any:
-        """Gives the next stage and its phase."""
+        """Multiplies one tile over its depth, and returns the next stage and its phase."""
         shared = ptx.shared_start()
         at = int32(0)
         previous = stage

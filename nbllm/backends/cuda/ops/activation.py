@@ -32,7 +32,7 @@ def sigmoid(x: Any) -> Any:
 
 @device
 def soft_cap(x: Any, limit: float) -> Any:
-    """tanh u = 2 · sigmoid(2u) − 1. A limit of zero is none."""
+    """Computes limit · tanh(x / limit), as tanh u = 2 · sigmoid(2u) − 1. A limit of zero is none."""
     return (TWO * sigmoid(TWO * x / limit) - ONE) * limit if limit > ZERO else x
 
 
@@ -67,7 +67,7 @@ def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
 
 
 def _make_kernels(access: Any, known: ops.Curve | None = None) -> tuple[kernel, kernel]:
-    """They may be for one `known` curve."""
+    """Makes the forward and the backward kernel, for every curve or for one `known` curve."""
     width = access.WIDTH
     known_curve = -1 if known is None else int(known)
 

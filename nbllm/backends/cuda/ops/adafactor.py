@@ -21,7 +21,7 @@ EPSILON = float32(Adafactor.EPSILON)
 LEAST_RMS = float32(Adafactor.LEAST_RMS)
 #: The places in `totals`: the sum of the rows' variances, and the sums of the squares of u and of the weight.
 BY_ROW, DIRECTION, WEIGHT = range(3)
-#: A thread sums a column over so many rows.
+#: A thread sums a column over this many rows.
 STRIP_ROWS = 64
 
 
@@ -36,7 +36,7 @@ def adafactor_decay(by_column: OutFloats, totals: OutFloats, rates: Floats) -> N
 
 @kernel
 def adafactor_columns(by_column: OutFloats, gradient: In, rates: Floats) -> None:
-    """The grid's second axis is the strips."""
+    """Adds each strip's share to the columns' variances. The grid's second axis is the strips."""
     rows = len(gradient)
     j = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
     top = cuda.blockIdx.y * STRIP_ROWS
@@ -72,7 +72,7 @@ def adafactor_rows(
 
 @device
 def _row_factor(by_row: Floats, totals: Floats, i: int) -> Any:
-    """The quotient of the two variances themselves could overflow."""
+    """A row's factor in the step, as a quotient of roots. That of the variances themselves could overflow."""
     return math.sqrt(totals[BY_ROW] / float32(len(by_row))) / math.sqrt(by_row[i])
 
 
@@ -115,7 +115,7 @@ def adafactor_move(
     first: int,
     is_relative: bool,
 ) -> None:
-    """It writes `weight` through its address."""
+    """Moves the weight, which it writes through its address."""
     rows, columns = gradient.shape
     count = float32(rows * columns)
     size = larger(math.sqrt(totals[WEIGHT] / count), LEAST_RMS) if is_relative else ONE

@@ -75,7 +75,7 @@ _DELTA = for_each_access(_make_delta)
 
 @kernel
 def sinks_backward(dsinks: OutFloats, delta: In, logsumexp: In, sinks: Floats) -> None:
-    """A block takes each head."""
+    """Computes the gradient of the sinks, with a block for each head."""
     slots = cuda.shared.array(WARPS, float32)
     head = cuda.blockIdx.x
     part = ZERO
@@ -97,7 +97,10 @@ def _delta(
 
 
 def _suits_tensor_cores(node: Node[ops.AttentionOp]) -> bool:
-    """Heads must be whole chunks. The kernels have no ALiBi, which only old models use."""
+    """Says whether the bf16 kernels can run the node.
+
+    Heads must be whole chunks, and the kernels have no ALiBi, which only old models use.
+    """
     op = node.op
     has_slopes = node.inputs[-1].dtype is DType.F32 and not op.has_sinks
     return op.head_size % CHUNKED.WIDTH == 0 and op.head_size <= flash.LARGEST_HEAD and not has_slopes
@@ -135,7 +138,7 @@ def _bind_exact(
 
 @implements(ops.CachedAttention)
 def _cached_attention(node: Node[ops.Attention], *arrays: CardArray) -> Launch:
-    """The cache is float32, and so is this. Every prefix is empty."""
+    """Binds attention over the KV cache, in float32 like the cache itself. Every prefix is empty."""
     y, logsumexp, past, q, k, v, starts, *by_head = arrays
     return _bind_exact(node.op, y, logsumexp, past, q, k, v, starts, starts, starts, *by_head)
 
@@ -159,11 +162,11 @@ def _attention_backward(node: Node[ops.AttentionBackward], *arrays: CardArray, w
     op = node.op
     ranges = masking[:3]
     if work.products == "bf16" and _suits_tensor_cores(node):
-        rounded = [as_bf16(work, each) for each in (dy, q, k, v)]
+        in_bf16 = [as_bf16(work, each) for each in (dy, q, k, v)]
         logs = work.take(logsumexp.rows, y.rows)
-        delta = _delta(work, rounded[0], y, logsumexp, logs)
+        delta = _delta(work, in_bf16[0], y, logsumexp, logs)
         with _in_bf16(work, dq, dk, dv) as written:
-            work.add(flash.bind_backward(op, written, [*rounded, logs, delta, *ranges]))
+            work.add(flash.bind_backward(op, written, [*in_bf16, logs, delta, *ranges]))
         return work.launches
     group = q.columns // k.columns
     delta = _delta(work, dy, y, logsumexp)

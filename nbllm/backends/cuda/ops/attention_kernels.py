@@ -29,7 +29,7 @@ COLUMNS = 64
 #: The threads that share a row of scores.
 LANES = 16
 
-# What one thread holds of a tile's scores and of the result.
+# The part that one thread holds of a tile's scores and of the result.
 HELD_ROWS = 4
 HELD_SCORES = 2
 HELD_SUMS = 4
@@ -66,7 +66,7 @@ def _sum_column(thread: int, j: int) -> int:
 
 @device
 def _read_head(rows: Rows, size: int, row: int, column: int) -> Quad:
-    """Zero past the matrix's end and the head's."""
+    """Reads a quad of a head, with zeros past the matrix's end and the head's."""
     source, first, head = rows
     return read_float_quad(source, F32, first + row, head * size + column, len(source), (head + 1) * size)
 
@@ -122,7 +122,7 @@ def _mix(sums: Out, shared: Out, weights: In, other: Rows, size: int, column: in
 
 @device
 def _distance(query: int, key: int, ranges: Ranges, past: int) -> int:
-    """In tokens. It is negative if the query does not see the key."""
+    """The distance in tokens from a key to a query, which is negative if the query does not see the key."""
     starts, prefix_starts, prefix_stops = ranges
     if query >= len(starts):
         return -1
@@ -135,7 +135,7 @@ def _distance(query: int, key: int, ranges: Ranges, past: int) -> int:
 
 @device
 def _unseen_keys(ranges: Ranges, first: int, rows: int) -> tuple[int, int]:
-    """The keys that lie between the prefixes of so many queries and the sample of the first."""
+    """The keys that lie between the prefixes of `rows` queries and the sample of the first."""
     starts, prefix_starts, prefix_stops = ranges
     start = int(prefix_starts[first])
     stop = int(starts[first])
@@ -159,7 +159,7 @@ def _place() -> tuple[int, int, int]:
 
 @device
 def _first_query(rows: int) -> int:
-    """The last queries have the most keys, so their blocks go first."""
+    """The block's first query. The last queries have the most keys, so their blocks go first."""
     return (cuda.gridDim.y - 1 - cuda.blockIdx.y) * rows  # type: ignore[no-any-return]
 
 
@@ -208,7 +208,7 @@ def _write(target: Out, sums: In, first: int, head: int, size: int) -> None:
 
 @device
 def _apply_cap(scores: Out, limit: float) -> None:
-    """In a loop of its own, as the compiler would not unroll a longer one."""
+    """Caps the scores in a loop of its own, as the compiler would not unroll a longer one."""
     if limit > ZERO:
         for i in range(HELD_ROWS):
             for j in range(HELD_SCORES):
@@ -233,7 +233,7 @@ def attention(
     scale: float,
     cap: float,
 ) -> None:
-    """y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
+    """Shapes: y, q (T, H·D); k, v (T, KV·D), after any cached[0] rows; logsumexp (H, T)."""
     shared = cuda.shared.array(SHARED, float32, alignment=QUAD_ALIGNED)
     scores = cuda.local.array(SCORES, float32)
     sums = cuda.local.array(SUMS, float32)

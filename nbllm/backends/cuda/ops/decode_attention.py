@@ -49,7 +49,7 @@ def decode_attention(
     scale: float,
     cap: float,
 ) -> None:
-    """y, q (T, H·D); k, v (rows, KV·D). The grid is (tokens, heads, runs of the head's columns).
+    """Shapes: y, q (T, H·D); k, v (rows, KV·D). The grid is (tokens, heads, runs of the head's columns).
 
     A thread scores one key of each tile. Then it sums eight columns of a share of the tile's values.
     """

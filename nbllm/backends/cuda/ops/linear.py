@@ -41,7 +41,7 @@ def _linear_backward_weight(
 def _joined_weight(
     op: fused.Joined, arrays: Sequence[CardArray], work: Workspace
 ) -> tuple[CardArray, Sequence[CardArray]]:
-    """Also gives the arrays that follow the parts."""
+    """Decodes the parts into one weight, and returns that and the arrays that follow the parts."""
     parts, rest = op.split(arrays)
     return decoded(work, [Part(*part) for part in parts]), rest
 

@@ -50,7 +50,10 @@ _GRADIENT_PARTS = 8, 4, WARP * GRADIENT_WARPS
 
 
 def pack_factors(jobs: Table) -> None:
-    """The grid is (columns, jobs). A thread packs eight of a column's values, with zeros past the edges."""
+    """Packs the factors on a grid of (columns, jobs).
+
+    A thread packs eight of a column's values, with zeros past the edges.
+    """
     job = jobs[cuda.blockIdx.y]
     piece = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
     column = piece >> 1
@@ -67,7 +70,7 @@ def pack_factors(jobs: Table) -> None:
 
 @device
 def _transposed(a: Any, b: Any, c: Any, d: Any) -> Any:
-    """mma's A operand, from words for four depths, each with the values of rows g and g + 8."""
+    """Builds mma's A operand, from words for four depths, each with the values of rows g and g + 8."""
     return (
         ptx.permute(a, b, 0x5410),
         ptx.permute(a, b, 0x7632),
@@ -93,7 +96,10 @@ def _over_warps(parts: Any, i: int, e: int) -> Any:
 
 
 def lora_project(projections: OutMatrix, jobs: Table) -> None:
-    """`projections` is (jobs × 16, tokens). The grid is (jobs, runs of tokens), and warps share columns."""
+    """Computes each job's P, into `projections` (jobs × 16, tokens).
+
+    The grid is (jobs, runs of tokens), and warps share the columns.
+    """
     thread = int64(cuda.threadIdx.x) & (WARP * PROJECT_WARPS - 1)
     warp = thread >> 5
     g = thread >> 2 & 7
@@ -159,7 +165,10 @@ def _add_run(sums: Any, loaded: Any, projected: int, pitch: int) -> None:
 
 
 def lora_gradients(projections: Matrix, jobs: Table, accumulate: bool) -> None:
-    """The grid is (runs of 64 columns, jobs), and warps share the tokens."""
+    """Computes each job's gradient from its P.
+
+    The grid is (runs of 64 columns, jobs), and warps share the tokens.
+    """
     thread = int64(cuda.threadIdx.x) & (WARP * GRADIENT_WARPS - 1)
     warp = thread >> 5
     g = thread >> 2 & 7
@@ -200,10 +209,12 @@ GRADIENTS = kernel(lora_gradients, WARP * GRADIENT_WARPS, 16 // GRADIENT_WARPS, 
 
 
 def _jobs(kind: fused.Factor, factor: CardArray, packed: CardArray) -> list[list[int]]:
-    """The beginning of the row of each of a factor's jobs."""
+    """Lists the first columns of the table's row for each of a factor's jobs."""
     size = factor.element.itemsize
     rank, columns = factor.shape if kind.is_a else factor.shape[::-1]
-    column_step, rank_step = (1, factor.stride // size) if kind.is_a else (factor.stride // size, 1)
+    row_step = factor.stride // size
+    column_step = 1 if kind.is_a else row_step
+    rank_step = row_step if kind.is_a else 1
     return [
         [
             factor.address + first * rank_step * size,
@@ -239,10 +250,10 @@ def _factors_backward(node: Node[fused.FactorsBackward], *arrays: CardArray, wor
     gradients = arrays[: len(node.outputs)]
     inputs = arrays[len(node.outputs) :]
     distinct = {(each.address, each.shape): each for each in inputs}
-    rounded = {key: as_bf16(work, each) for key, each in distinct.items()}
+    in_bf16 = {key: as_bf16(work, each) for key, each in distinct.items()}
     rows = []
     for at, (kind, gradient) in enumerate(zip(node.op.factors, gradients, strict=True)):
-        own, other, packed = (rounded[each.address, each.shape] for each in inputs[3 * at : 3 * at + 3])
+        own, other, packed = (in_bf16[each.address, each.shape] for each in inputs[3 * at : 3 * at + 3])
         wide = [own.rows, own.address, own.stride, other.address, other.stride, other.columns]
         rows += [row + wide for row in _jobs(kind, gradient, packed)]
     jobs = np.array(rows, np.int64)
@@ -251,6 +262,6 @@ def _factors_backward(node: Node[fused.FactorsBackward], *arrays: CardArray, wor
     table = CardBuffer(work.card).holding(jobs)
     grid = -(-int(jobs[:, COLUMNS].max()) // 64), len(jobs)
     return work.add(
-        PROJECT.bind((len(jobs), runs), projections, table).touching(rounded.values(), []),
-        GRADIENTS.bind(grid, projections, table, node.op.in_place).touching(rounded.values(), gradients),
+        PROJECT.bind((len(jobs), runs), projections, table).touching(in_bf16.values(), []),
+        GRADIENTS.bind(grid, projections, table, node.op.in_place).touching(in_bf16.values(), gradients),
     )

@@ -143,7 +143,7 @@ def _make_passes(access: Any, threads: int, is_capped: bool) -> Any:
         softened: Any,
         cap: float,
     ) -> None:
-        """`softened` is the peak, and dloss over the softmax's sum.
+        """Writes a row's gradient. `softened` is the peak, and dloss over the softmax's sum.
 
         It runs backwards, so it begins with what the L2 cache is most likely to hold still.
         """
@@ -160,7 +160,7 @@ def _make_passes(access: Any, threads: int, is_capped: bool) -> Any:
 
     @device
     def clear_row(gradient: OutMatrix, t: int, thread: int) -> None:
-        """For a row that is not scored, which the products on tensor cores may read all the same."""
+        """Zeroes a row that is not scored, which the products on tensor cores may read all the same."""
         zeros = ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO
         for column in range(width * thread, gradient.columns, width * threads):
             access.store(gradient, t, column, zeros)
@@ -185,7 +185,10 @@ def _make_kernel(access: Any, threads: int, is_capped: bool) -> kernel:
         cap: float,
         softmaxes: Out,
     ) -> None:
-        """Any `gradient` is the logits' own memory, as another type."""
+        """Computes each row's loss and top choice.
+
+        Any `gradient` is the logits' own memory, as another type.
+        """
         slots = cuda.shared.array(warps, float32)
         thread = cuda.threadIdx.x
         for t in range(cuda.blockIdx.x, logits.rows, cuda.gridDim.x):
@@ -210,12 +213,14 @@ def _make_kernel(access: Any, threads: int, is_capped: bool) -> kernel:
                     softmaxes[t, 0], softmaxes[t, 1] = softened
                 passes.write_gradient(gradient, logits, t, thread, targets[t], dlosses[t], softened, cap)
 
-    variant = "" if access is ANY else "_f16_capped" if is_capped else "_f16"
+    variant = ""
+    if access is CHUNKED:
+        variant = "_f16_capped" if is_capped else "_f16"
     return kernel(cross_entropy, threads, 1 if access is CHUNKED else 4, variant, access.OLDEST)
 
 
 FOR_FLOAT32 = _make_kernel(ANY, THREADS, is_capped=True)
-#: By whether there is a cap. They are fastest with one large block on each multiprocessor.
+#: The kernels by whether there is a cap. They are fastest with one large block on each multiprocessor.
 FOR_FLOAT16 = {is_capped: _make_kernel(CHUNKED, 1024, is_capped) for is_capped in (False, True)}
 float32_passes = _make_passes(ANY, THREADS, is_capped=True)
 
@@ -271,7 +276,10 @@ def divergence(
     weight: float,
     teacher_cap: float,
 ) -> None:
-    """As `cross_entropy`, for the loss of `ops.Teaching`. The teacher's logits may have fewer columns."""
+    """Computes the loss of `ops.Teaching`, in the manner of `cross_entropy`.
+
+    The teacher's logits may have fewer columns.
+    """
     slots = cuda.shared.array(WARPS, float32)
     thread = cuda.threadIdx.x
     vocabulary = logits.shape[1]
@@ -327,7 +335,7 @@ MOST_CHUNK_ROWS = 2048
 
 
 def _chunks(x: CardArray, dtype: DType) -> Iterator[slice]:
-    """The logits are of that type."""
+    """Divides the rows of x into chunks, whose size depends on the type of the logits."""
     size = max(CHUNK_ROWS, min(MOST_CHUNK_ROWS, x.rows // 1024 * 256)) if dtype is DType.F16 else CHUNK_ROWS
     return (slice(start, min(start + size, x.rows)) for start in range(0, x.rows, size))
 
@@ -352,7 +360,10 @@ def _states(node: Node) -> list[int]:
 
 
 def _logits_type(node: Node[ops.OutputLoss], x: CardArray, vocabulary: int) -> DType:
-    """Scores, a teacher's divergence and a gradient that comes in bands have float32 logits."""
+    """Chooses float16 logits for a plain training step in bf16.
+
+    Scores, a teacher's divergence and a gradient that comes in bands have float32 logits.
+    """
     only_trains = len(node.outputs) > 2 and not node.op.teaching
     is_banded = isinstance(node.op, ops.OutputLossBackwardDeferred)
     caps_padding = node.op.cap and vocabulary % 8  # which would give it a probability

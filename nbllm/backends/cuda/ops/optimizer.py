@@ -63,7 +63,7 @@ def move(weight: tuple[int, int, int, int], j: int, kept: float, change: Any) ->
 
 @device
 def _adam(g: Any, m: Any, v: Any, rates: Floats, constants: tuple[float, ...]) -> tuple[Any, ...]:
-    """The new moments, and the weight's change."""
+    """Returns the new moments, and the weight's change."""
     one_minus_beta1, one_minus_beta2, epsilon = constants
     m = m + (g - m) * one_minus_beta1
     v = v + (g * g - v) * one_minus_beta2

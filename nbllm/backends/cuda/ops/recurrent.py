@@ -59,8 +59,8 @@ def _convolution_backward_weight(node: Node, *arrays: CardArray) -> Launch:
 
 # The gated delta rule. A state's columns are independent, so a warp keeps one in registers for all tokens.
 #
-# Given the errors, its rows are independent too. The backward pass goes over the columns for dv, over the rows
-# for dq and dk, and then over each chunk for dg, which the state that was kept before the chunk anchors.
+# Given the errors, its rows are independent too. The backward pass goes over the columns for dv, over the
+# rows for dq and dk, and then over each chunk for dg, which the state that was kept before the chunk anchors.
 
 #: A lane has every 32nd element of a row or column.
 HELD = LARGEST_HEAD // WARP
@@ -72,7 +72,7 @@ def warp_kernel(function: Any) -> kernel:
 
 @device
 def _held(x: In, t: int, first: int, size: int, part: int) -> Any:
-    """Of the `size` columns from `first` on."""
+    """A lane's element of the `size` columns from `first` on, or zero past their end."""
     at = part * WARP + cuda.threadIdx.x
     return x[t, first + at] if at < size else ZERO
 

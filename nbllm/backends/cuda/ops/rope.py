@@ -37,7 +37,7 @@ def _columns(pair: int, distance: int) -> tuple[int, int]:
 
 @kernel
 def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, magnitude: float) -> None:
-    """table (T, 2D)."""
+    """Fills the table (T, 2D) of cosines and sines."""
     head_size = table.shape[1] // 2
     for t in range(cuda.blockIdx.x, table.shape[0], cuda.gridDim.x):
         for pair in range(cuda.threadIdx.x, head_size // 2, THREADS):

@@ -22,7 +22,7 @@ from nbllm.runtime.backend import Launch
 
 @kernel
 def zero(table: Table) -> None:
-    """A sweep over tensors of whole words."""
+    """Zeroes every tensor of a sweep, in whole words."""
     words = table[cuda.blockIdx.y, 0]
     target = hardware.at_address(table[cuda.blockIdx.y, 1], words, int32)
     for j in range(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, words, cuda.gridDim.x * THREADS):
@@ -39,7 +39,7 @@ def get_rows(y: OutMatrix, table: Bytes, dtype: int, rows: Ints) -> None:
 
 @kernel
 def get_rows_backward(dtable: Out, dy: Matrix, rows: Ints, first: int) -> None:
-    """A row that is named several times is summed in no fixed order."""
+    """dtable[rows] += dy. A row that is named several times is summed in no fixed order."""
     for t in range(cuda.blockIdx.x, dy.rows, cuda.gridDim.x):
         row = rows[t] - first
         if 0 <= row < len(dtable):

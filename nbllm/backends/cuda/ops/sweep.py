@@ -21,7 +21,10 @@ MOST_ENTRIES = 65_535
 
 @dataclass(frozen=True)
 class Entry:
-    """Its row of the table is the size of its first array, the numbers, and then the addresses."""
+    """The arrays of one tensor in a sweep.
+
+    Its row of the table is the size of its first array, the numbers, and then the addresses.
+    """
 
     read: Sequence[CardArray]
     written: Sequence[CardArray] = ()
@@ -37,7 +40,7 @@ class Entry:
 
 
 class Sweep(Call):
-    """The kernel takes the table and then `shared`. The grid's second axis is the entries."""
+    """A call whose kernel takes the table and then `shared`. The grid's second axis is the entries."""
 
     def __init__(self, function: Kernel, entries: Sequence[Entry], shared: tuple[Any, ...] = ()) -> None:
         self.entries = entries
@@ -54,7 +57,7 @@ class Sweep(Call):
 
 
 def joined(commands: Iterable[Command]) -> Iterator[Command]:
-    """Makes one of each run of sweeps that differ only in their tensors."""
+    """Joins each run of sweeps that differ only in their tensors into one sweep."""
     for _, group in itertools.groupby(
         commands, lambda x: (x.function, x.shared) if isinstance(x, Sweep) else x
     ):

@@ -24,7 +24,8 @@ from nbllm.backends.cuda.ops.flash.queries import make_backward_queries, make_fo
 from nbllm.graph.ops import AttentionOp
 from nbllm.runtime.backend import Launch
 
-#: For the forward pass, the queries' gradient and the keys'. None has more than 99 KiB of shared memory.
+#: The tiles of the forward pass, the queries' gradient and the keys'. None has more than 99 KiB of shared
+#: memory.
 TILES = (
     (Tile(64, 64, 64, 3), Tile(64, 64, 32, 3), Tile(64, 64, 64, 2)),
     (Tile(128, 64, 64, 2), Tile(128, 64, 32, 2), Tile(128, 64, 32, 2, is_resident=False)),
@@ -78,14 +79,17 @@ def _grid(op: AttentionOp, q: CardArray, k: CardArray) -> tuple[int, int, int]:
 def bind_forward(
     op: AttentionOp, y: CardArray, logsumexp: CardArray, inputs: Sequence[CardArray | None]
 ) -> Launch:
-    """The inputs are q, k, v, the three ranges and the sinks."""
+    """Binds the forward kernel. The inputs are q, k, v, the three ranges and the sinks."""
     q, k = inputs[:2]
     assert q and k
     return _kernels_for(op).forward.bind(_grid(op, q, k), y, logsumexp, *inputs, *_constants(op))
 
 
 def bind_backward(op: AttentionOp, gradients: Sequence[CardArray], inputs: Sequence[CardArray]) -> Launch:
-    """The inputs are dy, q, k, v, the base-2 log-sum-exp, delta with the same pitch, and the ranges."""
+    """Binds both backward kernels.
+
+    The inputs are dy, q, k, v, the base-2 log-sum-exp, delta with the same pitch, and the ranges.
+    """
     dq, dk, dv = gradients
     kernels = _kernels_for(op)
     grid = _grid(op, dq, dk)

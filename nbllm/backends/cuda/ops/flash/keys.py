@@ -32,7 +32,7 @@ from nbllm.backends.cuda.toolkit import cuda
 
 @device
 def _queries_end(starts: Matrix, top: int, lane: int) -> Any:
-    """From this query on, the `starts` lie after a block's keys.
+    """Finds the query from which on the `starts` lie after a block's keys.
 
     No start ever decreases, so a lane need only look at the first of a run of ROWS queries.
     """
@@ -74,8 +74,11 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
     def fetch(
         stage: int, q: Matrix, dy: Matrix, sources: Any, head: int, size: int, at: int, thread: int
     ) -> None:
-        """`sources` has this thread's addresses in q, dy and two of the four kinds of numbers. It computes a
-        number whose address is zero."""
+        """Starts to copy a stage's rows and numbers.
+
+        `sources` has this thread's addresses in q, dy and two of the four kinds of numbers. A number whose
+        address is zero is computed instead.
+        """
         of_q, of_dy, of_statistic, statistic_pitch, of_bound = sources
         offset = 2 * int64(int32(head * size))
         parts.copy_streamed(stage, q, of_q + offset, at, streamed, thread)
@@ -98,7 +101,7 @@ def make_backward_keys(tile: Tile, is_capped: bool) -> kernel:
 
     @device
     def mask(scores: Any, numbers: int, key: int, lane: int) -> None:
-        """`key` is that of the lane's first half."""
+        """Hides the scores of the keys that a query does not see. `key` is that of the lane's first half."""
         for j in range(width // 8):
             bounds = ptx.load_shared_words(numbers + 2 * numbers_bytes + 64 * j + 16 * (lane & 3))
             for e in range(4):

@@ -1,4 +1,4 @@
-"""What the three kernels share.
+"""The tiles and device functions that the three attention kernels share.
 
 A lane's `half` h is row lane / 4 + 8h of its warp's 16. Rows of a head lie in shared memory at a pitch that
 may be more than the head needs. The own rows are padded with zeros there, so the streamed ones' padding is
@@ -19,23 +19,23 @@ from nbllm.backends.cuda.ops.activation import soft_cap
 from nbllm.backends.cuda.reductions import ONE, ZERO
 
 THREADS = 128
-#: Those that a block owns.
+#: The rows that a block owns.
 ROWS = 64
 HIDDEN = float32("-inf")
 NEVER = 2**31 - 1
 
 
 class Tile(NamedTuple):
-    #: The largest head that it takes.
+    #: The largest head that the tile takes.
     size: int
     #: The rows in a stage, and those of them whose scores are in registers at once.
     streamed: int
     width: int
-    #: Those that the registers of a multiprocessor must hold.
+    #: The blocks that the registers of a multiprocessor must hold.
     blocks: int
     #: The own rows stay in registers. Otherwise they are read from shared memory each time.
     is_resident: bool = True
-    #: So many blocks share the columns of the result, if one has too few registers for them.
+    #: This many blocks share the columns of the result, if one has too few registers for them.
     sharers: int = 1
 
 
@@ -46,7 +46,7 @@ def as_kernel(function: Any, tile: Tile, is_capped: bool, shared: int) -> kernel
 
 @device
 def entry(vector: Matrix, token: int) -> Any:
-    """Tokens past the end repeat the last."""
+    """Reads a token's entry of an int32 vector. Tokens past the end repeat the last."""
     return ptx.read_word(vector.address + 4 * min(token, vector.columns - 1))
 
 
@@ -59,7 +59,7 @@ def apply_cap(scores: Any, limit: float) -> None:
 
 @device
 def slope_of_cap(score: Any, limit: float) -> Any:
-    """From a score that has been capped, and may have been hidden."""
+    """The cap's derivative, from a score that has been capped and may have been hidden."""
     ratio = score * ptx.reciprocal(limit)
     return ptx.maximum(ZERO, ONE - ratio * ratio)
 
@@ -94,7 +94,10 @@ def make_parts(tile: Tile) -> Any:
 
     @device
     def copy_streamed(stage: int, matrix: Matrix, source: int, first: int, count: int, thread: int) -> None:
-        """Rows past the end repeat the last. They are finite, and the mask hides them."""
+        """Starts to copy `count` rows into a stage.
+
+        Rows past the end repeat the last. They are finite, and the mask hides them.
+        """
         for turn in range(count // rows_a_turn):
             token = min(int32(first + thread // chunks + turn * rows_a_turn), int32(matrix.rows - 1))
             ptx.copy_chunk(stage + target(thread, turn), source, token, matrix.pitch)
@@ -129,7 +132,7 @@ def make_parts(tile: Tile) -> Any:
 
     @device
     def add_weighted(sums: Any, weights: Any, rows: int, lane: int) -> None:
-        """sums += weights · rows. The weights are rounded to bf16."""
+        """sums += weights · rows. The weights are cast to bf16."""
         for step in range(width // 16):
             u = get4(weights, 2 * step)
             w = get4(weights, 2 * step + 1)

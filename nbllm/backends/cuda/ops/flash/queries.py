@@ -59,7 +59,7 @@ def _prefix_keys(ranges: Ranges, top: int, lane: int) -> tuple[Any, Any]:
 
 @device
 def _mask(scores: Any, lows: Any, highs: Any, first: int, lane: int) -> None:
-    """Each half keeps the keys from its low to its high. Column 0 of the scores is key `first`."""
+    """Hides the keys outside each half's range from low to high. Column 0 of the scores is key `first`."""
     column = first + 2 * (lane & 3)
     for half in range(2):
         low = ptx.opaque(lows[half] - column)
@@ -71,8 +71,10 @@ def _mask(scores: Any, lows: Any, highs: Any, first: int, lane: int) -> None:
 
 
 def _make_walk(tile: Tile, parts: Any, is_capped: bool, begin: Any, step: Any) -> Any:
-    """`begin(state, lane)` runs once the own rows have come. `step(state, scores, keys, lane)` gets each
-    tile's masked scores, and the place of its keys in shared memory. Their values follow a stage's keys.
+    """Makes the loop over the keys that a block's queries see.
+
+    `begin(state, lane)` runs once the own rows have come. `step(state, scores, keys, lane)` gets each tile's
+    masked scores, and the place of its keys in shared memory. Their values follow a stage's keys.
     """
     streamed = tile.streamed
     width = tile.width
@@ -88,7 +90,7 @@ def _make_walk(tile: Tile, parts: Any, is_capped: bool, begin: Any, step: Any) -
 
     @device
     def walk(state: Any, q: Matrix, k: Matrix, v: Matrix, ranges: Ranges, size: int, limit: float) -> None:
-        """The block's queries lie after the two stages."""
+        """Streams the keys past the block's queries, which lie after the two stages in shared memory."""
         thread, head, top = _place()
         lane = thread & 31
         shared = ptx.shared_start()
@@ -145,7 +147,7 @@ def _make_walk(tile: Tile, parts: Any, is_capped: bool, begin: Any, step: Any) -
 
 
 @device
-def _soften(scores: Any, sums: Any, tops: Any, totals: Any, scale: float) -> None:
+def _online_softmax(scores: Any, sums: Any, tops: Any, totals: Any, scale: float) -> None:
     """The online softmax: the scores become weights, and what was summed so far shrinks to match."""
     for half in range(2):
         e = 2 * half
@@ -181,7 +183,7 @@ def make_forward(tile: Tile, is_capped: bool) -> kernel:
     @device
     def step(state: Any, scores: Any, keys: int, lane: int) -> None:
         sums, tops, totals, scale = state
-        _soften(scores, sums, tops, totals, scale)
+        _online_softmax(scores, sums, tops, totals, scale)
         parts.add_weighted(sums, scores, keys + keys_bytes, lane)
 
     walk = _make_walk(tile, parts, is_capped, begin, step)
