@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.compiler import kernel
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products, has_products
 from nbllm.backends.cpu.partition import CLAIMS, next_task
 from nbllm.backends.cpu.simd.vector import exp, load, store
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Ints, Out, OutInts
+from tests.support import run
 
 
 def test_exp_is_accurate_and_never_subnormal():
@@ -80,3 +82,20 @@ def test_runs_started_together_compile_once_and_damage_is_repaired(tmp_path):
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert "Set NBLLM_CACHE_DIR" in notices(start(tmp_path / "file"))
+
+
+AUTO_PRODUCTS = """
+from nbllm.backends.cpu.gemm import micro_kernels
+micro_kernels.has_products = lambda products: True
+print(micro_kernels.fastest_products(quantized=True))
+"""
+
+
+def test_auto_is_exact_in_tests_and_in_the_processes_that_they_start():
+    assert fastest_products(quantized=True) == "f32"
+    assert run(sys.executable, "-c", AUTO_PRODUCTS).strip() == "f32"
+
+
+def test_a_test_can_ask_for_auto_as_users_have_it(rounding_by_default):
+    assert (fastest_products(quantized=True) == "int8") == has_products("int8")
+    assert run(sys.executable, "-c", AUTO_PRODUCTS).strip() == "int8"

@@ -64,7 +64,8 @@ def _convolution_backward_weight(node: Node, *arrays: Array) -> Launch:
 #
 #     kept[t] · Sᵀ · reader + the sum over s of fading[t, s] · (reader · k[s]) · u[s],
 #
-# where S is the state before the chunk. Only u needs a loop over tokens, as an error depends on earlier ones
+# where S is the state before the chunk.
+# Only u needs a loop over tokens, as each error depends on earlier ones.
 
 # A worker's matrices. The backward pass has the gradient of the state in STATE.
 FORWARD_MATRICES = 7
