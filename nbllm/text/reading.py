@@ -36,10 +36,10 @@ class BinaryFileError(NbllmError):
 
 @dataclass
 class TextFile:
-    #: What the user called it, for messages.
+    #: The name that the user gave, for messages.
     name: str
     path: Path
-    #: For a file with no byte-order mark.
+    #: The encoding to use if the file has no byte-order mark.
     encoding: str | None = None
     #: Keep a byte-order mark, carriage returns and the final newline.
     verbatim: bool = False
@@ -48,11 +48,13 @@ class TextFile:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-        """The stored bytes, and the same unpacked."""
+        """Opens the file as two streams: its stored bytes, and those bytes decompressed."""
         try:
             with self.path.open("rb") as stored:
-                is_packed = stored.peek(2).startswith(b"\x1f\x8b")
-                yield stored, cast(BinaryIO, gzip.GzipFile(fileobj=stored)) if is_packed else stored
+                if stored.peek(2).startswith(b"\x1f\x8b"):
+                    yield stored, cast(BinaryIO, gzip.GzipFile(fileobj=stored))
+                else:
+                    yield stored, stored
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise NbllmError(f"{self.name} is a truncated or damaged gzip file ({error}).") from None
         except OSError as error:
@@ -75,24 +77,22 @@ class TextFile:
         if self.verbatim or len("aa".encode(self.codec())) > 2:  # text in UTF-16 has zero bytes too
             return
         start = self.start()
-        if b"\0" in start or start.startswith(b"%PDF-") or len(_CONTROL.findall(start)) > 8 + len(start) / 50:
+        has_many_controls = len(_CONTROL.findall(start)) > 8 + len(start) / 50
+        if b"\0" in start or start.startswith(b"%PDF-") or has_many_controls:
             raise BinaryFileError(
                 f"{self.name} is a binary file, or UTF-16 with no byte-order mark. Give text, JSON, CSV or "
                 "Parquet, or name its encoding: --encoding utf-16-le, utf-16-be, utf-32-le or utf-32-be."
             )
 
     def _decoded(self, size: int, by_line: bool) -> Iterator[str]:
-        """At most `size` characters at a time. Windows line ends may still be there."""
+        """Decodes at most `size` characters at a time, with their line ends unchanged."""
         self.require_text()
         codec = self.codec()
         number = 1
         try:
-            # A lone carriage return ends a line only in a file whose first line ends so.
-            with self._opened() as (_, content), TextIOWrapper(content, codec, newline="") as text:
-                is_old_mac = not self.verbatim and text.readline(LONGEST_RECORD).endswith("\r")
-            newline = None if is_old_mac else "\n"
-            with self._opened() as (stored, content), TextIOWrapper(content, codec, newline=newline) as text:
-                while piece := text.readline(size) if by_line else text.read(size):
+            with self._opened() as (stored, content), TextIOWrapper(content, codec, newline="\n") as text:
+                read = text.readline if by_line else text.read
+                while piece := read(size):
                     self.position = stored.tell()
                     number += piece.count("\n")
                     yield piece
@@ -107,27 +107,32 @@ class TextFile:
                 f"Among other files, name it too: --encoding {self.name}=cp1252."
             ) from None
 
-    def _plain(self, text: str) -> str:
-        """Text that was converted for Windows twice has two carriage returns."""
+    def _with_unix_line_ends(self, text: str) -> str:
+        """Replaces CRLF twice, as text that was converted for Windows twice has two carriage returns."""
         return text if self.verbatim else text.replace("\r\n", "\n").replace("\r\n", "\n")
 
     def chunks(self, keep_final_newline: bool = True) -> Iterator[str]:
-        """One final newline is dropped unless it is kept, as llama.cpp's -f drops it."""
+        """Yields the text in chunks. llama.cpp's -f drops one final newline, and so can this."""
         held = ""
         for chunk in self._decoded(CHUNK_SIZE, by_line=False):
             text = held + chunk
             end = len(text.removesuffix("\n").removesuffix("\r").removesuffix("\r"))
-            yield self._plain(text[:end])
+            yield self._with_unix_line_ends(text[:end])
             held = text[end:]
-        held = self._plain(held)
+        held = self._with_unix_line_ends(held)
         yield held if keep_final_newline or self.verbatim else held.removesuffix("\n")
 
     def lines(self) -> Iterator[str]:
-        """Each with its newline."""
+        """Yields the lines, each with its newline."""
         for number, line in enumerate(self._decoded(2 * LONGEST_RECORD, by_line=True), 1):
+            if number == 1 and not self.verbatim and "\r" in line.rstrip("\r\n"):
+                raise NbllmError(
+                    f"{self.name} ends its lines with a carriage return alone, as old Macs did. "
+                    "Save it with Unix or Windows line ends: in Excel, as CSV UTF-8."
+                )
             if len(line) > LONGEST_RECORD + len("\r\n"):
                 raise too_long(f"{self.name}, line {number}")
-            yield self._plain(line)
+            yield self._with_unix_line_ends(line)
 
 
 def too_long(origin: str) -> NbllmError:

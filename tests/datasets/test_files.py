@@ -17,6 +17,7 @@ from nbllm.text.reading import TextFile
 from tests.support import chat, json_lines, replies_of
 
 PAIRS = [('Why, "friend"?', "Déjà vu;\ntwice."), ("When?", "Now"), ("a|b\tc", "42")]
+NOTED = [(*pair, "1,5") for pair in PAIRS]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -55,17 +56,21 @@ FILES = {
     "sharegpt.jsonl": as_lines(sharegpt),
     "alpaca.jsonl": as_lines(lambda a, b: {"instruction": a, "input": "", "output": b, "text": "unused"}),
     "plain.csv": table(),
-    "mac.csv": table().replace("\n", "\r").replace(";\r", ";\n"),
     "table.txt": table(),
     "semicolons.CSV": table(delimiter=";"),
     "bars.csv": table(delimiter="|", quoting=csv.QUOTE_ALL),
     "tabs.tsv": table(delimiter="\t"),
+    "quoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
+    "comma-in-header.csv": table(["prompt", "completion", "Price, net"], NOTED, delimiter=";"),
+    "comma-in-header.tsv": table(["prompt", "completion", "Notes; a, b"], NOTED, delimiter="\t"),
+    "quoted-header.csv": table(["prompt", "completion", "Notes; a, b"], NOTED),
     "title.csv": "sep=,\nMy prompts, exported\n,\n" + table([" PROMPT", "Completion "]) + ",\n\n",
     "index.csv": table(["", "completion", "prompt", ""], [[0, b, a, ""] for a, b in PAIRS]),
     "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
     "json-cells.csv": table(["messages"], [[json.dumps(chat(*pair))] for pair in PAIRS]),
     "pandas-cells.csv": table(["id", "messages"], [[1, chat(*pair)] for pair in PAIRS]),
 }
+SAVED = ("lines.json", "array.jsonl", "title.csv", "semicolons.CSV", "tabs.tsv")
 SAVINGS = {
     "clean": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -87,8 +92,7 @@ def expected(chat_model):
 
 @pytest.mark.parametrize(
     ("name", "saving"),
-    [(name, "clean") for name in FILES]
-    + [(name, saving) for name in ("lines.json", "array.jsonl", "title.csv") for saving in list(SAVINGS)[1:]],
+    [(name, "clean") for name in FILES] + [(name, saving) for name in SAVED for saving in list(SAVINGS)[1:]],
 )
 def test_every_form_gives_the_same_tokens(samples, tmp_path, monkeypatch, expected, name, saving):
     monkeypatch.setattr("nbllm.text.reading.CHUNK_SIZE", 300 if saving == "clean" else 199)
@@ -156,6 +160,7 @@ def test_flags_override_format_kind_and_fields(samples, tmp_path, expected):
     [
         ("one-column.csv", 'text\nOne, two\n"Three\nfour"\n', ["One, two", "Three\nfour"]),
         ("raw.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"Bye"\n', ['"Hi," she said', '"Bye"']),
+        ("open-quote.tsv", 'id\ttext\n1\t"It was dark\n2\tA 12" nail\n', ['"It was dark', 'A 12" nail']),
         ("spaced.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
         ("strings.json", '["a", "b\\u2028c"]', ["a", r"b\xe2\x80\xa8c"]),
     ],
@@ -234,6 +239,8 @@ def test_a_bad_record_gives_its_file_line_and_cause(samples, tmp_path, caplog, l
         ("a.csv", "prompt,completion\na\n", "line 2: it has 1 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote is never closed"),
         ("a.csv", "name,age,town\na,1,b\n", "begins with 'name,age,town', and its header needs .*--field"),
+        ("a.csv", "prompt,completion\ra,b\r", "ends its lines with a carriage return alone"),
+        ("a.jsonl", '{"text": "a"}\r{"text": "b"}\r', "ends its lines with a carriage return alone"),
         ("a.csv", "text,Text\na,b\n", "two columns named 'text'"),
         ("a.csv", "prompt,completion\n", "is empty"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: it is not valid JSON"),

@@ -57,7 +57,6 @@ def texts(found):
         ("prompt-lists.csv", ["Birch."], "a list of messages in a cell"),
         ("pandas-from-parquet.csv", ["Birch."], "1 × messages"),
         ("nan.jsonl", ["Red"], "2 samples have NaN"),
-        ("ditto.tsv", ['"It was a dark night', "Nothing", 'About 12"', '"To be or not to be"'], "line 2"),
         ("ragged2.csv", ["Hello"], "it needs quotes (first: ragged2.csv, line 2)"),
         ("title.CSV", ["LÀ, À GAUCHE", "5 €"], "1 line is above the header"),
     ],
@@ -246,3 +245,14 @@ def test_texts_about_trains_and_tests_are_no_splits(samples, tmp_path):
     for name in ("the-night-train.txt", "a test.md", "README.md"):
         (tmp_path / name).write_text("Text.")
     assert len(samples(tmp_path)) == 3
+
+
+def test_quotes_that_may_join_the_rows_of_a_tab_separated_file_stop_the_reading(samples):
+    with pytest.raises(NbllmError, match=r"line 2: a quote either joins.*Save it as CSV"):
+        samples(SHAPES / "ditto.tsv")
+
+
+def test_quotes_that_join_the_rows_of_a_csv_file_are_warned_about(samples, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text('prompt,completion\nFirst?,"It was dark\nWide?,About 12"\n')
+    assert replies(samples(tmp_path / "a.csv")) == ["It was dark\nWide?,About 12"]
+    assert "has quotes that join rows" in caplog.text

@@ -13,7 +13,7 @@ def read(tmp_path, content, **settings):
     return "".join(TextFile("text.txt", tmp_path / "text.txt", **settings).chunks(keep_final_newline=False))
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("encoding", "mark"),
     [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))],
@@ -32,6 +32,7 @@ def test_an_encoding_can_be_named(tmp_path, encoding):
 
 def test_a_stray_carriage_return_is_text(tmp_path):
     assert read(tmp_path, b"one\r\n10%\r20%\n") == "one\n10%\r20%"
+    assert read(tmp_path, b"10%\r20%\none") == "10%\r20%\none"
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 1000])

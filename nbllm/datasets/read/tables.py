@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbllm.datasets.notices import NoteAt, Notice, RecordError, reinterpreted
+from nbllm.datasets.notices import NoteAt, Notice, RecordError
 from nbllm.datasets.read.records import Row, Schema
 from nbllm.datasets.read.values import plain_name, without_padding
 from nbllm.errors import NbllmError
@@ -16,15 +16,12 @@ from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
 #: A title and notes may stand above the header.
 LINES_SEARCHED = 20
-_SEPARATORS = ",\t;|"
-#: For a table of one column, whose commas are text.
+#: A header that holds several of these is split at the first in this order.
+_SEPARATORS = "\t;,|"
+_LONGEST_HEADER = 10_000
+#: The separator for a table of one column, whose commas are text.
 _NO_SEPARATOR = "\x1f"
 _ABOVE_HEADER = Notice("is above the header, and is skipped", logging.INFO, subject="line")
-_QUOTES_AS_TEXT = reinterpreted(
-    "has quotes that would join rows. As every line is a whole row, they are read as text",
-    logging.WARNING,
-    "file",
-)
 _JOINED_ROWS = Notice(
     "has quotes that join rows, though every line is a whole row. If the quotes are text, double them",
     subject="file",
@@ -48,24 +45,34 @@ def is_named(column: str) -> bool:
     return not re.fullmatch(r"(column|unnamed:)_\d+|", column)
 
 
+def split_line(line: str) -> tuple[str, list[str]]:
+    """Finds the separator of one line of a table, and returns it with the line's cells."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        separator = sniffer.sniff(line[:_LONGEST_HEADER], _SEPARATORS).delimiter
+    except csv.Error:
+        separator = _NO_SEPARATOR
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return (separator if len(cells) > 1 else _NO_SEPARATOR), cells
+
+
 def _possible_headers(lines: list[str]) -> Iterator[Header]:
-    for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
-        if len(line) < 10_000 and "\r" not in line:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    for lines_above, line in enumerate(lines):
+        if len(line) < _LONGEST_HEADER and "\r" not in line:
+            separator, cells = split_line(line)
             is_spaced = line.count(f"{separator} ") == line.count(separator)
-            yield Header(
-                above, separator if len(cells) > 1 else _NO_SEPARATOR, list(map(plain_name, cells)), is_spaced
-            )
+            yield Header(lines_above, separator, list(map(plain_name, cells)), is_spaced)
 
 
 def find_header(lines: list[str], schema: Schema) -> Header | None:
-    """The line and separator that give a known kind with the most columns."""
+    """Finds the line that names the fields of a known kind of record and has the most columns."""
     known = (header for header in _possible_headers(lines) if schema.knows(header.names))
     return max(known, key=lambda header: sum(map(bool, header.names)), default=None)
 
 
 def _header_of_two(lines: list[str]) -> Header | None:
-    """The first line with several names, if they are two. A title has a space after its comma."""
+    """Finds a header of two unknown names. A title differs from one by the space after its comma."""
     several = [header for header in _possible_headers(lines) if sum(map(is_named, header.names)) > 1]
     if not several:
         return None
@@ -77,6 +84,7 @@ def _header_of_two(lines: list[str]) -> Header | None:
 
 
 def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yields each row's line number, with its cells or the error in its quotes."""
     row_size = 0
     has_ended = False
 
@@ -113,19 +121,11 @@ def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, l
             yield line, error
 
 
-def _uses_quotes(file: TextFile, header: Header, note: NoteAt) -> bool:
-    """Spreadsheets quote the cells of a tab-separated file, and most programs do not."""
-    is_tsv = header.separator == "\t"
-    if is_tsv and not all(isinstance(row, list) for _, row in _rows(file, header, True)):
-        return False
-    lines = (row for _, row in _rows(file, header, False) if row)
-    if len(header.names) == 1 or any(not isinstance(x, list) or len(x) != len(header.names) for x in lines):
+def _uses_quotes(file: TextFile, header: Header) -> bool:
+    """Excel and pandas quote the cells of a tab-separated file. Sheets leaves its quotes as plain text."""
+    if header.separator != "\t":
         return True
-    for line, row in _rows(file, header, True):
-        if isinstance(row, list) and any("\n" in cell for cell in row):
-            note(_QUOTES_AS_TEXT if is_tsv else _JOINED_ROWS, f"line {line}")
-            return not is_tsv
-    return True
+    return not any(isinstance(row, csv.Error) for _, row in _rows(file, header, quoted=True))
 
 
 def _header_of(file: TextFile, top: list[str], schema: Schema) -> Header:
@@ -139,7 +139,33 @@ def _header_of(file: TextFile, top: list[str], schema: Schema) -> Header:
     return header
 
 
+def _data_rows(file: TextFile, header: Header, note: NoteAt) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yields the rows that hold data, and then checks that stray quotes have not joined any."""
+    width = len(header.names)
+    first_joined = None
+    every_line_is_a_row = width > 1
+    for line, row in _rows(file, header, _uses_quotes(file, header)):
+        if isinstance(row, list):
+            if not "".join(row).strip(" \t\x1a") or _is_header(row, header.names):
+                continue  # a blank row, or the header again where files were joined
+            if every_line_is_a_row:
+                lines = header.separator.join(row).split("\n")
+                every_line_is_a_row = all(each.count(header.separator) == width - 1 for each in lines if each)
+                if len(lines) > 1 and first_joined is None:
+                    first_joined = line
+        yield line, row
+    if not (every_line_is_a_row and first_joined):
+        return
+    if header.separator == "\t":
+        raise NbllmError(
+            f"{file.name}, line {first_joined}: a quote either joins the next lines into one cell or is "
+            "text, and a tab-separated file does not say which. Save it as CSV."
+        )
+    note(_JOINED_ROWS, f"line {first_joined}")
+
+
 def table_records(file: TextFile, schema: Schema, note: NoteAt) -> Iterator[tuple[str, Any]]:
+    """Yields the place of each row of a CSV or TSV file, with its `Row` or its `RecordError`."""
     top = list(itertools.islice(file.lines(), LINES_SEARCHED))
     if not "".join(top).strip():
         return
@@ -148,32 +174,29 @@ def table_records(file: TextFile, schema: Schema, note: NoteAt) -> Iterator[tupl
         if text.strip(_SEPARATORS + " \n"):
             note(_ABOVE_HEADER, f"line {line}")
     names = header.names
-    keys = [x if x and x not in names[:at] else f"column {at + 1}" for at, x in enumerate(names)]
-    read = schema.fitted(names).names_read(names)
-    after_read = [at for at in range(1, len(names)) if names[at - 1] in read and names[at] not in read]
-    last_name = max(at for at, name in enumerate(names) if name)
-    for line, row in _rows(file, header, _uses_quotes(file, header, note)):
+    keys = [name if name and name not in names[:at] else f"column {at + 1}" for at, name in enumerate(names)]
+    used = schema.fitted(names).names_read(names)
+    # An unquoted comma spills the rest of a cell into the next column, where nothing else would show it.
+    spill_columns = [at for at in range(1, len(names)) if names[at - 1] in used and names[at] not in used]
+    last_named = max(at for at, name in enumerate(names) if name)
+    for line, row in _data_rows(file, header, note):
+        place = f"line {line}"
         if isinstance(row, csv.Error):
-            yield f"line {line}", RecordError(f"its quotes are out of place ({row})")
-        elif not "".join(row).strip(" \t\x1a") or _is_header(row, names):
-            continue  # a blank row, or the header again where files were joined
-        elif len(row) <= last_name or "".join(row[len(names) :]).strip():
-            cause = (
-                f"it has {len(row)} cells and the header {len(names)}; a cell with a separator needs quotes"
-            )
-            yield f"line {line}", RecordError(cause)
+            yield place, RecordError(f"its quotes are out of place ({row})")
+        elif len(row) <= last_named or "".join(row[len(names) :]).strip():
+            counts = f"it has {len(row)} cells and the header {len(names)}"
+            yield place, RecordError(f"{counts}; a cell with a separator needs quotes")
         else:
-            if header.separator == "," and any(
-                re.match(r" \S", row[at]) for at in after_read if at < len(row)
-            ):
-                note(_SPILLED, f"line {line}")
-            yield f"line {line}", Row(zip(keys, row, strict=False))
+            has_spilled = any(re.match(r" \S", row[at]) for at in spill_columns if at < len(row))
+            if has_spilled and header.separator == ",":
+                note(_SPILLED, place)
+            yield place, Row(zip(keys, row, strict=False))
 
 
 def _is_header(row: list[str], names: list[str]) -> bool:
-    return len(row) == len(names) and all(
-        len(x) < 200 and plain_name(x) == y for x, y in zip(row, names, strict=True)
-    )
+    if len(row) != len(names):
+        return False
+    return all(len(cell) < 200 and plain_name(cell) == name for cell, name in zip(row, names, strict=True))
 
 
 def parquet_records(file: TextFile, note: NoteAt) -> Iterator[tuple[str, Any]]:

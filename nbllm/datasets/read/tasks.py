@@ -1,9 +1,11 @@
 """Reads choice tasks: llama.cpp's three formats, and JSON Lines."""
 
 import csv
+import itertools
 import reprlib
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +13,7 @@ from nbllm.datasets.notices import RecordError
 from nbllm.datasets.read.json_records import json_lines, json_values
 from nbllm.datasets.read.layouts import looks_like_json_lines
 from nbllm.datasets.read.records import Schema
+from nbllm.datasets.read.tables import LINES_SEARCHED, split_line
 from nbllm.datasets.read.values import plain_name
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
@@ -82,20 +85,26 @@ def _winogrande(origin: str, cells: list[str]) -> Task:
     return Task(origin, before, choices, [int(answer[0]) - 1], after)
 
 
-def _winogrande_rows(file: TextFile) -> Iterator[tuple[str, list[str] | RecordError]]:
-    def cells_of(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+def _winogrande_separator(file: TextFile) -> str:
+    for line in itertools.islice(file.lines(), LINES_SEARCHED):
+        with suppress(csv.Error):
+            separator, cells = split_line(line)
+            if len(cells) >= 5:
+                return separator
+    return ","
 
+
+def _winogrande_rows(file: TextFile) -> Iterator[tuple[str, list[str] | RecordError]]:
+    separator = _winogrande_separator(file)
     has_begun = False
     for number, line in enumerate(file.lines(), 1):
         if not line.strip(" ,;\t\n\x1a"):
             continue
         try:
-            splits = [cells_of(line, separator) for separator in ",;\t"]
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         except csv.Error as error:
             yield f"line {number}", RecordError(f"it is not a row of CSV ({error})")
             continue
-        cells = max(splits, key=lambda each: (len(each) == 5, len(each)))
         is_header = not has_begun and "_" not in "".join(cells[1:2]) and not cells[0].strip().isdecimal()
         if not is_header:
             has_begun = True
@@ -103,7 +112,7 @@ def _winogrande_rows(file: TextFile) -> Iterator[tuple[str, list[str] | RecordEr
 
 
 def _right_choice(answer: Any, choices: list[str], labels: list[str]) -> int:
-    """An index from 0, a choice's label or text, or a letter from A."""
+    """Finds the choice that an answer names: by an index from 0, a label, its text or a letter from A."""
     if isinstance(answer, str):
         letters = [chr(ord("A") + at) for at in range(len(choices))]
         for names in (labels, choices, letters, list(map(str, range(len(choices))))):
@@ -119,7 +128,9 @@ def _from_json(origin: str, record: Any) -> Task:
     found = {field: [given[name] for name in names if name in given] for field, names in _FIELDS.items()}
     if missing := [field for field, values in found.items() if not values]:
         raise RecordError(f"it has no {missing[0]}; a task is an object with question, choices and answer")
-    question, choices, answer = (values[0] for values in found.values())
+    question = found["question"][0]
+    choices = found["choices"][0]
+    answer = found["answer"][0]
     labels = None
     if isinstance(choices, dict):  # as in ARC
         labels = choices.get("label")
@@ -133,14 +144,18 @@ def _from_json(origin: str, record: Any) -> Task:
 
 
 def _binary_rows(file: TextFile) -> Iterator[tuple[str, tuple[str, list[str], list[int]]]]:
-    """A count and each task's offset. A task is a string, a count, that many strings and as many labels."""
+    """Reads llama.cpp's binary format, which begins with a count and each task's offset.
+
+    A task is a string, a count, that many strings and as many labels.
+    """
     content = file.content()
     at = 0
     place = "its table of tasks"
 
     def take(size: int) -> bytes:
         nonlocal at
-        if (at := at + size) > len(content):
+        at += size
+        if at > len(content):
             raise NbllmError(
                 f"{file.name} ends inside {place}: it is truncated, or not in llama.cpp's format."
             )
@@ -161,11 +176,12 @@ def _binary_rows(file: TextFile) -> Iterator[tuple[str, tuple[str, list[str], li
         if count > MOST_CHOICES:
             raise NbllmError(f"{file.name}, {place}: it claims {count:,} choices, so the file is damaged.")
         choices = [string() for _ in range(count)]
-        yield place, (question, choices, [index for index, label in enumerate(numbers(count)) if label == 1])
+        right = [index for index, label in enumerate(numbers(count)) if label == 1]
+        yield place, (question, choices, right)
 
 
 def _format(file: TextFile, kind: str) -> tuple[Iterator[tuple[str, Any]], Any]:
-    """The file's rows, and the function that makes a task of each."""
+    """Returns the file's rows, and the function that makes a task of each."""
     if kind == "hellaswag":
         return _hellaswag_rows(file), _hellaswag
     if kind == "winogrande":
@@ -175,7 +191,8 @@ def _format(file: TextFile, kind: str) -> tuple[Iterator[tuple[str, Any]], Any]:
     except BinaryFileError:
         return _binary_rows(file), lambda origin, row: _question(origin, *row)
     is_array = next(file.chunks()).lstrip().startswith("[") and not looks_like_json_lines(file)
-    return json_values(file, Schema(TextSettings())) if is_array else json_lines(file), _from_json
+    rows = json_values(file, Schema(TextSettings())) if is_array else json_lines(file)
+    return rows, _from_json
 
 
 def read_tasks(file: TextFile, kind: str) -> Iterator[Read]:
@@ -186,7 +203,7 @@ def read_tasks(file: TextFile, kind: str) -> Iterator[Read]:
             if isinstance(row, RecordError):
                 raise row
             task: Task = make(origin, row)
-            "".join([task.before, *task.choices, task.after]).encode()
+            "".join([task.before, *task.choices, task.after]).encode()  # fails on a lone surrogate
             yield task
         except UnicodeError:
             yield origin, RecordError("it is not valid UTF-8")
