@@ -1,1 +1,1 @@
-"""From the files that people have to packed windows of tokens."""
+"""Turns the files that people have into packed windows of tokens."""

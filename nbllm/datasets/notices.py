@@ -18,17 +18,17 @@ _PLURALS = {"is": "are", "has": "have"}
 
 
 class RecordError(Exception):
-    """The cause, without the place."""
+    """A fault in one record. Its message gives the cause, and whoever catches it adds the place."""
 
 
 class Notice(NamedTuple):
-    #: It continues "1 sample", and begins with "is" or "has".
+    #: The rest of a sentence after "1 sample", which begins with "is" or "has".
     text: str
     level: int = logging.WARNING
     #: Version 1 of the reading made other tokens of such a sample, which matters to its checkpoints.
     differs_from_version_1: bool = False
     subject: str = "sample"
-    #: It names fields of a record that nothing has read. A check that is a function does read them.
+    #: The notice names fields that nothing has read. A check that is a function does read them.
     is_about_unused_fields: bool = False
 
     def counted(self, count: int) -> str:
@@ -39,28 +39,32 @@ class Notice(NamedTuple):
 
 
 Note: TypeAlias = Callable[[Notice], object]
-#: The same, with the place in the file.
+#: Takes a notice and its place in the file.
 NoteAt: TypeAlias = Callable[[Notice, str], object]
 
 _MORE = Notice(f"has further notices, beyond the first {MOST_NOTICES} kinds")
 
 
 def reinterpreted(text: str, level: int = logging.INFO, subject: str = "sample") -> Notice:
+    """Makes a notice about a sample of which version 1 of the reading made other tokens."""
     return Notice(text, level, differs_from_version_1=True, subject=subject)
 
 
 @dataclass
 class Tally:
+    """Counts of the kinds of record that were read, and of the notices about them."""
+
     #: Records or files, by their description.
     kinds: Counter[str] = field(default_factory=Counter)
     notices: Counter[Notice] = field(default_factory=Counter)
     #: Where each notice was first given.
     origins: dict[Notice, str] = field(default_factory=dict)
-    #: Those of --field that fit some file, and the fields that the first file has.
+    #: The fields of --field that fit some file.
     fields_applied: set[str] = field(default_factory=set)
+    #: The fields that the first file has.
     field_names: list[str] = field(default_factory=list)
     has_replies: bool = False
-    #: The first two that differ among the conversations. None stands for a conversation that has none.
+    #: The first two system prompts that differ. None stands for a conversation that has none.
     system_prompts: list[str | None] = field(default_factory=list)
     #: The records and texts that have been read, and the numbers of those that gave no sample.
     read: int = 0
@@ -77,6 +81,7 @@ class Tally:
             self.system_prompts.append(text)
 
     def description(self) -> dict[str, Any]:
+        """Converts the tally to JSON's types, which `described` reads back."""
         notices = [(notice, count, self.origins[notice]) for notice, count in self.notices.items()]
         return vars(self) | {"notices": notices, "origins": {}, "fields_applied": sorted(self.fields_applied)}
 
@@ -99,12 +104,13 @@ class Tally:
 
     def report(self, name: str, has_samples: bool, settings: TextSettings) -> None:
         if isinstance(settings, CheckSettings) and settings.checks_by_function:
-            self.notices = Counter(
-                {x: count for x, count in self.notices.items() if not x.is_about_unused_fields}
-            )
+            for notice in list(self.notices):
+                if notice.is_about_unused_fields:
+                    del self.notices[notice]
         if not has_samples:
             warnings = [self.sentence(each) for each in self.notices if each.level >= logging.WARNING]
             problem = "has no usable sample" if warnings else "is empty"
             raise NbllmError(" ".join([f"{name} {problem}.", *warnings]))
-        log.info("%s: %s.", name, "; ".join(f"{count:,} × {kind}" for kind, count in self.kinds.items()))
+        kinds = "; ".join(f"{count:,} × {kind}" for kind, count in self.kinds.items())
+        log.info("%s: %s.", name, kinds)
         self.report_notices()

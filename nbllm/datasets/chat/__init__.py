@@ -1,1 +1,1 @@
-"""From records to tokens, through the chat template."""
+"""Turns records into tokens, through the chat template."""

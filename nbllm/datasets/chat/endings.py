@@ -27,17 +27,18 @@ _QUOTED = Notice("has a reply with an end marker inside it, at which a server wo
 
 
 def _twin_distance(dtype: DType) -> float:
-    """How far apart two untrained rows may be, as a share of their length. Quantizing parts them further.
+    """Returns how far apart two untrained rows may be, as a share of their length.
 
-    Rows that training never had for a target all get the same updates, and end up nearly equal. SmolLM2's
-    <|im_end|> is 0.01 from such rows in the base model and 0.14 in the instruct model; as Q4_0, 0.08 and 0.2.
+    Rows that training never had for a target all get the same updates, and end up nearly equal. Quantizing
+    parts them further. SmolLM2's <|im_end|> is 0.01 from such rows in the base model and 0.14 in the instruct
+    model; as Q4_0, 0.08 and 0.2.
     """
     bits = 8 * byte_size((256,), dtype) / 256
     return float(0.05 + 2 * 2**-bits)
 
 
 def untrained_end_ids(model: ModelFile, tokenizer: Tokenizer) -> set[int]:
-    """The end markers that the head cannot tell from a token that does not end the text."""
+    """Finds the end markers that the output head cannot tell from a token that does not end the text."""
     recorded = set(model.get_list(UNTRAINED_KEY, int)) if UNTRAINED_KEY in model.metadata else set()
     head = model.tensors.get(HEAD) or model.tensors.get(EMBEDDING)
     ends = sorted(tokenizer.end_ids)
@@ -51,8 +52,10 @@ def untrained_end_ids(model: ModelFile, tokenizer: Tokenizer) -> set[int]:
         return recorded
     with np.errstate(all="ignore"):  # damaged weights are named when they are used
         rows = to_float32(head.load()[ends + rare], head.dtype)
-        nearest = [np.linalg.norm(rows[len(ends) :] - row, axis=1).min() for row in rows[: len(ends)]]
-        are_twins = nearest <= _twin_distance(head.dtype) * np.linalg.norm(rows[: len(ends)], axis=1)
+        end_rows = rows[: len(ends)]
+        rare_rows = rows[len(ends) :]
+        nearest = [np.linalg.norm(rare_rows - row, axis=1).min() for row in end_rows]
+        are_twins = nearest <= _twin_distance(head.dtype) * np.linalg.norm(end_rows, axis=1)
     return recorded | set(itertools.compress(ends, are_twins))
 
 
@@ -63,7 +66,8 @@ class Endings:
         self._tokenizer = tokenizer
         spellings = tokenizer.special.spellings
         self._ids = {spellings[at]: at for at in tokenizer.end_ids if at in spellings}
-        self._stops = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._stops = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._around = functools.cache(self._find_around)
 
     @functools.cached_property
@@ -75,7 +79,7 @@ class Endings:
         return self._tokenizer.require_eos()
 
     def _usable(self, stop: int, note: Note) -> int:
-        """An adapter cannot change the head, so a marker that was never trained gives way to one that was."""
+        """Replaces an untrained end marker with a trained one, since an adapter cannot change the head."""
         if stop not in self.untrained:
             return stop
         name = self._tokenizer.tokens[stop]
@@ -88,7 +92,7 @@ class Endings:
         return others[0]
 
     def _find_around(self, is_call: bool) -> tuple[str, str]:
-        """What follows a reply's own text when it is the last message, and when another comes after it."""
+        """Finds what follows a reply's text when it is the last message, and when it is not."""
         mark = probes.ARGUMENT if is_call else ANSWER
         reply = CallShape(self._template).fitted(probes.CALL if is_call else plain_reply(ANSWER))
         tools = probes.TOOLS if is_call else None
@@ -100,7 +104,7 @@ class Endings:
         return last.partition(mark)[2], followed.partition(mark)[2]
 
     def _added(self, text: str, is_call: bool, note: Note) -> tuple[str, int]:
-        """For a rendering with no such token. Some templates write it only before the next turn."""
+        """Supplies a missing end marker. Some templates write it only before the next turn."""
         last, followed = self._around(is_call)
         if followed.startswith(last) and (stop := self._stops.match(followed[len(last) :].lstrip())):
             note(reinterpreted(f"is trained to end with {stop[0]}, with which the template goes on"))
@@ -109,21 +113,20 @@ class Endings:
         trailer = self._around(False)[0]
         kept = self._tokenizer.end_of_first_marker(trailer) or 0
         reason = "as the template ends a reply with no token on which servers stop"
-        note(
-            reinterpreted(
-                f"is trained to end with {self._tokenizer.tokens[self._eos]}, {reason}", logging.WARNING
-            )
-        )
+        eos = self._tokenizer.tokens[self._eos]
+        note(reinterpreted(f"is trained to end with {eos}, {reason}", logging.WARNING))
         return text.removesuffix(trailer[kept:]), self._eos
 
     def ended(self, text: str, message: Message, note: Note) -> tuple[str, int, str]:
-        """A rendered reply up to its end marker, that marker, and what the template writes after it."""
+        """Splits a rendered reply into its text, its end marker, and what the template writes after that."""
         own = message["content"] or ""
-        if (reasoning := message.get("reasoning_content", "").strip()) in text:
+        reasoning = message.get("reasoning_content", "").strip()
+        if reasoning in text:
             own += reasoning
         if "tool_calls" in message:
             own += json.dumps(message["tool_calls"], ensure_ascii=False, default=str)
-        if quoted := len(self._stops.findall(own)):
+        quoted = len(self._stops.findall(own))
+        if quoted:
             note(_QUOTED)
         stops = list(self._stops.finditer(text))[quoted:]
         trailer = text[stops[0].end() :] if stops else ""

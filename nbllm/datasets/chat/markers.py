@@ -47,7 +47,7 @@ class TypedMarkers:
         self._closing = re.compile(rf"({_any_of(end_markers + _CLOSERS.split())})\s*\Z")
 
     def are_tokens(self, chunks: Iterable[str], is_prose: bool, prose_flag: str, note: Note) -> bool:
-        """`is_prose` says that the text is to be taken literally, which `prose_flag` asks for."""
+        """Tells whether a text's markers are read as tokens. `prose_flag` is the flag for `is_prose`."""
         if self._settings.parse_special:
             return True
         start = ""
@@ -80,7 +80,7 @@ class TypedMarkers:
         return bool(at_edges)
 
     def require_unformatted(self, completion: Conversation) -> None:
-        """A prompt that has a template's markers would be formatted twice, or be read as prose."""
+        """Refuses a prompt with a template's markers: it would be formatted twice, or read as prose."""
         if self._is_earlier or self._settings.data_kind:
             return
         texts = [message["content"] for message in completion.messages if message["role"] != "system"]

@@ -79,11 +79,12 @@ def _changed_tool(tool: Any, change: Change) -> Any:
 
 def _changed(conversation: Conversation, change: Change) -> tuple[list[Message], list[Any] | None]:
     messages = [_changed_message(message, change) for message in conversation.messages]
-    return messages, conversation.tools and [_changed_tool(tool, change) for tool in conversation.tools]
+    tools = conversation.tools and [_changed_tool(tool, change) for tool in conversation.tools]
+    return messages, tools
 
 
 def _occurs(part: str, text: str) -> bool:
-    """A template may escape or lay out a part, so it is enough that all its words are there."""
+    """Tells whether all the words of a part are in a text, since a template may escape or lay them out."""
     if part.strip() in text:
         return True
     words = set(re.findall(r"\w+", part)) - set(re.findall(r"\w+", text))
@@ -106,7 +107,10 @@ class Omissions:
         replies: list[Reply],
         find_replies: Callable[[Conversation], list[Reply] | None],
     ) -> Iterator[Notice]:
-        """`replies` are those that train. The turns of any later ones have been counted as cut."""
+        """Yields a notice for each part that the template leaves out.
+
+        `replies` are the replies that train. The turns of any later ones have been counted as cut.
+        """
         last = conversation.replies[len(replies) - 1]
         if last < len(conversation.messages) - 1:
             if last == conversation.replies[-1]:
@@ -123,7 +127,8 @@ class Omissions:
         text = _text_of(replies)
         missing = [description for description, part in parts if not _occurs(part, text)]
         roles = [message["role"] for message in conversation.messages]
-        shape = (*roles, *conversation.replies, *(each for each, _ in parts), str(conversation.variables))
+        descriptions = [description for description, _ in parts]
+        shape = (*roles, *conversation.replies, *descriptions, str(conversation.variables))
         if shape not in self._by_shape:
             if len(self._by_shape) == MOST_SHAPES:
                 self._by_shape.clear()
@@ -141,7 +146,7 @@ class Omissions:
         return Notice(text, logging.INFO if description in (_ID, _TOOL_NAME) else logging.WARNING)
 
     def _never_read(self, conversation: Conversation) -> Iterator[Notice]:
-        """A value that is no text leaves no trace to look for, but a template that reads it must name it."""
+        """Notes the values that are not text and that the template never names, as they leave no trace."""
         turns = (message for message in conversation.messages if len(message) > 2)
         keys = [key for turn in turns for key in _other_keys(turn) if not isinstance(turn[key], str)]
         for names, owner in (keys, " in a turn"), (conversation.variables, " in chat_template_kwargs"):
@@ -152,7 +157,7 @@ class Omissions:
 def _missing_markers(
     conversation: Conversation, find_replies: Callable[[Conversation], list[Reply] | None]
 ) -> list[str]:
-    """The descriptions of the parts that are left out of every conversation of this shape."""
+    """Describes the parts that the template leaves out of every conversation of this shape."""
     descriptions: dict[str, str] = {}
     ids: dict[str, str] = {}
 

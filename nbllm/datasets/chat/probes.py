@@ -26,9 +26,6 @@ CALL: Message = {
 RESULT: Message = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "R"}
 
 
-# The shape in which a template takes tool calls. Templates disagree, so each is tried on a made-up call.
-
-
 def _reshaped(message: Message, has_null_content: bool, has_text_arguments: bool) -> Message:
     def reshaped(call: Message) -> Message:
         function = call["function"]
@@ -42,16 +39,18 @@ def _reshaped(message: Message, has_null_content: bool, has_text_arguments: bool
 
 
 class CallShape:
+    """The shape in which a template takes tool calls, found by trying each on a made-up call."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
     @functools.cached_property
     def _shape(self) -> tuple[bool, bool] | None:
-        for shape in itertools.product((False, True), (False, True)):
+        for has_null_content, has_text_arguments in itertools.product((False, True), (False, True)):
             with suppress(RecordError):
-                messages = [QUESTION, _reshaped(CALL, shape[0], shape[1])]
+                messages = [QUESTION, _reshaped(CALL, has_null_content, has_text_arguments)]
                 if ARGUMENT in self._template.render(messages, TOOLS):
-                    return shape[0], shape[1]
+                    return has_null_content, has_text_arguments
         return None
 
     def fitted(self, message: Message) -> Message:

@@ -36,51 +36,53 @@ class Question:
 
     @property
     def text(self) -> str:
-        """The last turn, without the template's markup."""
+        """Returns the last turn, without the template's markup."""
         return str(self.messages[-1]["content"] or "") if self.messages else ""
 
     @property
     def is_conversational(self) -> bool:
-        """The record has its prompt as a list of turns."""
+        """Tells whether the record has its prompt as a list of turns."""
         return any(isinstance(x, list) and x and is_turn(x[0]) for x in self.record.values())
 
     def answer_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
-        """What a model has written, without its reasoning and the template's markup."""
+        """Decodes what a model has written, without its reasoning and the template's markup."""
         text = tokenizer.decode(tokens, with_markers=True)
         tag = _LAST_TAG.search(self.lead)
         for end in filter(None, (self.thought_end, tag and tag[1])):
             text = text.rpartition(end)[2]
-        for marker in {
-            tokenizer.special.spellings[x] for x in tokenizer.special.control.intersection(tokens)
-        }:
-            text = text.replace(marker, "")
+        for token in tokenizer.special.control.intersection(tokens):
+            text = text.replace(tokenizer.special.spellings[token], "")
         return split_reasoning(text.removeprefix(self.lead))[1].strip()
 
 
 def question_of(sample: Sample, reader: SampleReader) -> Question:
-    assert sample.last_reply
-    record, conversation, at, reply, prompt_tokens, reply_tokens = sample.last_reply
-    message = conversation.messages[at]
+    last = sample.last_reply
+    assert last
+    message = last.conversation.messages[last.at]
+    rendered = last.reply.text
     thought_end = reader.finder.thoughts.closing_tag
     expected = split_reasoning(message["content"] or "")[1].strip()
-    before, found, _ = reply.text.rpartition(expected) if expected else ("", "", "")
-    lead = before.rpartition(message.get("reasoning_content", "").strip() or ANSWER)[2]
-    if "tool_calls" in message or not found:  # then it can only be as the template writes it
-        expected = (reply.text.rpartition(thought_end)[2] if thought_end else reply.text).strip()
+    if expected and expected in rendered and "tool_calls" not in message:
+        reasoning = message.get("reasoning_content", "").strip()
+        before = rendered.rpartition(expected)[0]
+        lead = before.rpartition(reasoning or ANSWER)[2]
+    else:  # the reply can only be expected as the template writes it
+        expected = (rendered.rpartition(thought_end)[2] if thought_end else rendered).strip()
         lead = ""
+    record = last.record
+    if not isinstance(record, dict):
+        record = {"prompt" if isinstance(record, str) else "messages": record}
     tokens = unmarked(np.concatenate(list(sample.sequences[-1])))
     return Question(
         origin=sample.origin,
-        messages=conversation.messages[:at],
-        tools=conversation.tools,
-        prompt=tokens[:prompt_tokens].tolist(),
+        messages=last.conversation.messages[: last.at],
+        tools=last.conversation.tools,
+        prompt=tokens[: last.prompt_tokens].tolist(),
         expected=None if expected == ANSWER else expected,
-        reply_tokens=reply_tokens,
+        reply_tokens=last.tokens,
         lead=lead,
         thought_end=thought_end,
-        record=record
-        if isinstance(record, dict)
-        else {"prompt" if isinstance(record, str) else "messages": record},
+        record=record,
     )
 
 

@@ -40,6 +40,7 @@ _INLINE = reinterpreted("has a <think> block, which is read as its reasoning", l
 _RESHAPED = reinterpreted(
     "has tool calls that are passed in the shape that the template takes", logging.DEBUG
 )
+_BORDER = reinterpreted("has a reply that is tokenized apart from its prompt, as when served", logging.DEBUG)
 _COMPOSED = reinterpreted("has a reply that continues the prompt's thought block, or gets one", logging.DEBUG)
 
 
@@ -63,7 +64,7 @@ class ReplyFinder:
         self.endings = Endings(model, template, tokenizer)
 
     def fitted(self, conversation: Conversation, note: Note) -> Conversation:
-        """With its reasoning and its tool calls where this template looks for them."""
+        """Moves a conversation's reasoning and tool calls to where this template looks for them."""
         if not self._template.exists:
             return conversation
         messages = [self._fitted(x, note) if x["role"] == "assistant" else x for x in conversation.messages]
@@ -74,7 +75,8 @@ class ReplyFinder:
             reasoning, answer = split_reasoning(message["content"])
             message = with_reasoning(message | {"content": answer}, reasoning)
             note(_INLINE)
-        if (reshaped := self._calls.fitted(message)) != message:
+        reshaped = self._calls.fitted(message)
+        if reshaped != message:
             note(_RESHAPED)
         return reshaped
 
@@ -82,14 +84,19 @@ class ReplyFinder:
         """Begins the renderings that most conversations need."""
         if not (conversations and self._template.exists):
             return lambda: [{} for _ in conversations]
-        wanted = [
-            (each, [cut for at in each.replies[:REPLIES_AHEAD] for cut in ((at, True), (at + 1, False))])
-            for each in conversations
-        ]
+        wanted = []
+        for conversation in conversations:
+            cuts = []
+            for at in conversation.replies[:REPLIES_AHEAD]:
+                cuts += [(at, True), (at + 1, False)]  # the prompt, and the same with its reply
+            wanted.append((conversation, cuts))
         return self._template.start(wanted)
 
     def replies(self, conversation: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
-        """Up to any that is far too long. None if the template's prompt does not lead to one of them."""
+        """Finds the replies before the first that is far too long.
+
+        The result is None if the template's prompt does not lead to one of them.
+        """
         replies = list[Reply]()
         next_count = self._limit
         for at in conversation.replies:
@@ -112,6 +119,7 @@ class ReplyFinder:
         return replies
 
     def untemplated(self, conversation: Conversation, has_headings: bool, note: Note) -> list[Reply]:
+        """Makes the one reply of a prompt and its completion, with no chat template."""
         *asked, reply = conversation.messages
         texts = [message["content"] for message in asked]
         if has_headings:
@@ -174,11 +182,6 @@ class ReplyFinder:
         return self.thoughts.before_block(self._template.render([QUESTION], prompt=True))[-ANCHOR:]
 
 
-# Tokenizes replies, each after the very tokens that a server makes of its prompt.
-
-_BORDER = reinterpreted("has a reply that is tokenized apart from its prompt, as when served", logging.DEBUG)
-
-
 @dataclass
 class _Sequence:
     tokens: list[int]
@@ -188,7 +191,7 @@ class _Sequence:
 
 
 class ReplyEncoder:
-    """For one batch of replies, whose texts are encoded together."""
+    """Tokenizes a batch of replies, each after the very tokens that a server makes of its prompt."""
 
     def __init__(self, tokenizer: Tokenizer, replies: Sequence[Reply], parse_special: bool) -> None:
         self._tokenizer = tokenizer
@@ -198,11 +201,13 @@ class ReplyEncoder:
         self._encoded = dict(zip(texts, tokenizer.encode_many(texts, parse_special), strict=True))
 
     def _encode_trailer(self, stop: int, trailer: str) -> list[int]:
-        text = self._tokenizer.tokens[stop] + trailer
-        return list(self._tokenizer.encode(text, parse_special=True)[1:].tolist()) if trailer else []
+        if not trailer:
+            return []
+        tokens = self._tokenizer.encode(self._tokenizer.tokens[stop] + trailer, parse_special=True)
+        return list(tokens[1:].tolist())
 
     def tokens(self, reply: Reply, note: Note) -> tuple[list[int], list[int]]:
-        """The prompt's, and those with the reply's after them."""
+        """Returns the tokens of a reply's prompt, and those of the prompt followed by the reply."""
         prompt = self._encoded[reply.prompt]
         whole = self._encoded[reply.prompt + reply.text]
         if whole[: len(prompt)] != prompt:  # a token spans the border, which a model could never write
@@ -216,7 +221,7 @@ class ReplyEncoder:
     def sequences(
         self, replies: Sequence[Reply], limit: int, trains_prompts: bool, note: Note
     ) -> tuple[list[Array], int]:
-        """Those of one conversation, and the number of its replies that fit `limit` inputs.
+        """Returns one conversation's sequences, and the number of its replies that fit `limit` inputs.
 
         Replies share a sequence wherever a later prompt begins with all that came before.
         """

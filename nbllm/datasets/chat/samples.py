@@ -20,7 +20,8 @@ from nbllm.datasets.notices import Note, Notice, RecordError, Tally, reinterpret
 from nbllm.datasets.read.files import DataFile
 from nbllm.datasets.read.layouts import FORMAT_NAMES, doubt_about_text, format_of, records_of
 from nbllm.datasets.read.messages import Conversation
-from nbllm.datasets.read.records import Labelled, Pair, Schema
+from nbllm.datasets.read.pairs import SAME_REPLIES, Labelled, Pair, main_content
+from nbllm.datasets.read.records import Schema
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import ChatFormat
@@ -50,24 +51,21 @@ _COSTLY = Notice(
     f"If there is too little, -c {LONGEST_DEFAULT_CONTEXT} cuts such samples or leaves them out"
 )
 _UNREACHABLE = Notice("is left out because the chat template's prompt does not lead to the reply")
-_BAD = reinterpreted(
-    "is labelled false and left out; only the rows that are labelled true train", logging.WARNING
-)
 _FRAMED = reinterpreted("has its own BOS or EOS, so none is added", logging.DEBUG)
 
 
 @dataclass
 class Sample:
-    """A token that is only context, and no target, is stored as its complement: ~token."""
+    """The tokens of one record or text. A token that is only context is stored as ~token."""
 
     file: str
     origin: str
-    #: Each is one run of attention, in pieces. A conversation may need several, and all else has one.
+    #: A sequence is one run of attention, in pieces. A conversation may need several, and a text has one.
     sequences: Sequence[Iterable[Array]]
     is_record: bool = True
     last_reply: "LastReply | None" = None
-    #: Its last sequence has a reply that was rejected, or labelled false.
-    is_rejected: bool = False
+    #: The last sequence is a negative example: a reply that the model should learn to avoid.
+    is_negative: bool = False
 
 
 class LastReply(NamedTuple):
@@ -75,7 +73,7 @@ class LastReply(NamedTuple):
 
     record: Any
     conversation: Conversation
-    #: Its place among the messages.
+    #: The reply's index among the messages.
     at: int
     reply: Reply
     #: How many of the tokens of the sample's last sequence are its prompt's, and how many its own.
@@ -88,27 +86,29 @@ class _Item:
     """A record on its way to being a sample."""
 
     origin: str
-    #: Among all the records and texts of the files.
+    #: The record's number among all the records and texts of the files.
     number: int
     record: Any
     kind: str = ""
-    #: None once it is left out.
+    #: None once the record is left out.
     content: str | Conversation | None = None
     replies: list[Reply] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     error: Exception | None = None
     last_reply: LastReply | None = None
-    #: A pair's other reply, which goes the same way.
-    rejected: "_Item | None" = None
-    is_bad: bool = False
+    #: A record's second conversation, which goes through the same steps and shares the notices.
+    second: "_Item | None" = None
+    is_negative: bool = False
 
 
 def _chats(items: list[_Item]) -> list[tuple[_Item, Conversation]]:
-    sides = (side for item in items for side in (item, item.rejected) if side)
+    sides = (side for item in items for side in (item, item.second) if side)
     return [(side, side.content) for side in sides if isinstance(side.content, Conversation)]
 
 
 class SampleReader:
+    """Reads files into samples, with one model's tokenizer and chat template."""
+
     def __init__(
         self, model: ModelFile, settings: TextSettings, limit: int, today: date, is_earlier: bool = False
     ) -> None:
@@ -130,23 +130,25 @@ class SampleReader:
         self._markers = TypedMarkers(self.tokenizer, self.template, settings, is_earlier)
 
     def is_one_text(self, files: Sequence[DataFile]) -> bool:
-        """A job that writes replies reads a text as a list of prompts."""
+        """Tells whether the files are one plain text. A job that writes replies reads one as prompts."""
         return len(files) == 1 and format_of(files[0], self.settings) == "text" and not self.settings.asks_for
 
     def text_pieces(self, file: DataFile, keep_final_newline: bool = False) -> Iterator[Array]:
         chunks: Iterable[str] = file.chunks(keep_final_newline)
         if self.settings.escape:
             chunks = [expand_escapes("".join(chunks), file.name)]
-        return encode_in_pieces(self.tokenizer, chunks, self._parses_markers(file, lambda _: None), file.name)
+        parse_special = self._parses_markers(file, lambda _: None)
+        return encode_in_pieces(self.tokenizer, chunks, parse_special, file.name)
 
     def notices_of(self, file: DataFile) -> list[Notice]:
-        """Those that concern it as a whole."""
+        """Returns the notices about a file as a whole, or refuses the file."""
         if file.refusal and not self.is_earlier:
             raise NbllmError(file.refusal)
         if format_of(file, self.settings) != "text":
             return file.notices
-        doubt = doubt_about_text(file, self.settings, self.is_earlier)
-        notices = [*file.notices, *filter(None, [doubt])]
+        notices = list(file.notices)
+        if doubt := doubt_about_text(file, self.settings, self.is_earlier):
+            notices.append(doubt)
         if not self.settings.asks_for:  # otherwise its lines are prompts
             self._parses_markers(file, notices.append)
         return notices
@@ -164,7 +166,7 @@ class SampleReader:
         return self.tokenizer.require_eos()
 
     def _framed(self, pieces: Iterable[Array], eos: int | None, note: Note) -> Iterator[Array]:
-        """A text that spells its own BOS or EOS gets no second one."""
+        """Adds BOS and EOS around a text's tokens, unless the text spells its own."""
         last = None
         for piece in filter(len, pieces):
             if last is None and self.tokenizer.bos is not None:
@@ -182,7 +184,7 @@ class SampleReader:
     def read(
         self, files: Sequence[DataFile], tally: Tally, wanted: Container[int] | None = None
     ) -> Iterator[Sample]:
-        """One text alone is framed as llama.cpp frames it. Among others, each ends with EOS.
+        """Yields the samples. One text alone is framed as in llama.cpp, and among others ends with EOS.
 
         `wanted` chooses records and texts by their numbers.
         """
@@ -198,7 +200,7 @@ class SampleReader:
                     continue
                 tally.kinds[file.kind or FORMAT_NAMES[layout]] += 1
                 number = tally.read
-                tally.read = tally.read + 1
+                tally.read += 1
                 if not any(chunk.strip() for chunk in file.chunks()):
                     note(_EMPTY)
                     tally.left_out.append(number)
@@ -212,16 +214,17 @@ class SampleReader:
     def _records(
         self, file: DataFile, layout: str, tally: Tally, wanted: Container[int] | None
     ) -> Iterator[Sample]:
-        """Three batches are under way at once: in the template's process, in the tokenizer and here."""
+        """Pipelines three batches: one in the template's process, one in the tokenizer and one here."""
         schema, records = records_of(file, layout, self.settings, tally, self.is_earlier)
 
-        def chosen() -> Iterator[_Item]:
+        def wanted_items() -> Iterator[_Item]:
             for place, record in records:
+                number = tally.read
                 tally.read += 1
-                if wanted is None or tally.read - 1 in wanted:
-                    yield self._parsed(_Item(f"{file.name}, {place}", tally.read - 1, record), schema)
+                if wanted is None or number in wanted:
+                    yield self._parsed(_Item(f"{file.name}, {place}", number, record), schema)
 
-        batches = _in_batches(chosen())
+        batches = _in_batches(wanted_items())
         with ThreadPoolExecutor(1) as thread:
             rendering = _one_ahead((items, self._start_rendering(items)) for items in batches)
             encoding = _one_ahead(
@@ -240,40 +243,34 @@ class SampleReader:
         for item, ready in zip(chats, rendered, strict=True):
             self._find_replies(item, ready)
         parse_special = self.template.exists or self.settings.parse_special
-        return thread.submit(
-            ReplyEncoder, self.tokenizer, [x for item in chats for x in item.replies], parse_special
-        )
+        replies = [reply for item in chats for reply in item.replies]
+        return thread.submit(ReplyEncoder, self.tokenizer, replies, parse_special)
 
     def _parsed(self, item: _Item, schema: Schema) -> _Item:
+        note = item.notices.append
         try:
             if isinstance(item.record, RecordError):
                 raise item.record
-            item.kind, content = schema.read(item.record, item.notices.append)
+            item.kind, record = schema.read(item.record, note)
         except RecordError as error:
             item.error = error
             return item
-        if isinstance(content, Pair):
-            if self.settings.record_kind == "plain":
-                raise NbllmError(
-                    f"{item.origin} is a preference pair, and the data does not begin with one. Give "
-                    "--objective dpo if it is all pairs, or --objective sft to use the chosen replies alone."
-                )
-            item.kind = _PLAIN_PAIR if content.is_plain_text else item.kind
-            rejected = self.finder.fitted(content.rejected, item.notices.append)
-            item.rejected = replace(item, content=rejected, replies=[])
-            content = content.chosen
-        if isinstance(content, Labelled):
-            item.is_bad = not content.is_good and self.settings.record_kind == "labels"
-            if not (content.is_good or item.is_bad):
-                item.notices.append(_BAD)
-                return item
-            content = content.conversation
+        if not schema.pairs.admits(record, item.origin, note):
+            return item
+        if isinstance(record, Pair):
+            if record.is_plain_text:
+                item.kind = _PLAIN_PAIR
+            item.second = replace(item, content=self.finder.fitted(record.sides[1], note), replies=[])
+            item.is_negative = True
+        elif isinstance(record, Labelled):
+            item.is_negative = not record.is_good
+        content = main_content(record)
         if not (content.strip() if isinstance(content, str) else content.replies):
-            item.notices.append(_EMPTY)
+            note(_EMPTY)
         elif isinstance(content, str):
             item.content = content
         else:
-            item.content = self.finder.fitted(content, item.notices.append)
+            item.content = self.finder.fitted(content, note)
         return item
 
     def _samples(
@@ -281,8 +278,8 @@ class SampleReader:
     ) -> Iterator[Sample]:
         for item in items:
             sequences = self._tokenized(item, encoder)
-            if item.rejected:
-                sequences = _paired(item, sequences, self._tokenized(item.rejected, encoder))
+            if item.second:
+                sequences = _paired(item, sequences, self._tokenized(item.second, encoder))
             if not sequences:
                 tally.left_out.append(item.number)
             if item.error:
@@ -296,8 +293,13 @@ class SampleReader:
             for notice in dict.fromkeys(item.notices):
                 tally.note(notice, item.origin)
             if sequences:
-                is_rejected = item.is_bad or item.rejected is not None
-                yield Sample(file.name, item.origin, sequences, True, item.last_reply, is_rejected)
+                yield Sample(
+                    file.name,
+                    item.origin,
+                    sequences,
+                    last_reply=item.last_reply,
+                    is_negative=item.is_negative,
+                )
 
     def _kind_name(self, kind: str) -> str:
         if kind in ("text", _PLAIN_PAIR):
@@ -366,31 +368,33 @@ class SampleReader:
             item.notices += self._omissions.of(content, item.replies[:fitting], find)
             reply = item.replies[fitting - 1]
             at = content.replies[fitting - 1]
-            prompt, whole = map(len, encoder.tokens(reply, note))
-            item.last_reply = LastReply(item.record, content, at, reply, prompt, whole - prompt)
+            prompt, whole = encoder.tokens(reply, note)
+            reply_tokens = len(whole) - len(prompt)
+            item.last_reply = LastReply(item.record, content, at, reply, len(prompt), reply_tokens)
         return [[tokens] for tokens in sequences]
 
 
-def _paired(item: _Item, chosen: list[list[Array]], rejected: list[list[Array]]) -> list[list[Array]]:
-    """A pair is used whole or not at all. Its two items have one list of notices."""
-    assert item.rejected
-    item.error = item.error or item.rejected.error
+def _paired(item: _Item, first: list[list[Array]], second: list[list[Array]]) -> list[list[Array]]:
+    """Joins the sequences of a record's two conversations, which are used together or not at all."""
+    assert item.second
+    item.error = item.error or item.second.error
     if _CUT in item.notices or _LONG in item.notices:
-        item.notices[:] = [*(each for each in item.notices if each not in (_CUT, _LONG)), _LONG_PAIR]
+        others = [notice for notice in item.notices if notice not in (_CUT, _LONG)]
+        item.notices[:] = [*others, _LONG_PAIR]
         return []
-    if not (chosen and rejected):
+    if not (first and second):
         return []
-    if len(chosen) + len(rejected) > 2:
+    if len(first) + len(second) > 2:
         item.error = RecordError(
             "a side has several replies, and the chat template rewrites the earlier ones"
         )
-    elif np.array_equal(chosen[0][0], rejected[0][0]):
-        item.error = RecordError("its chosen and rejected replies are the same")
-    return [] if item.error else chosen + rejected
+    elif np.array_equal(first[0][0], second[0][0]):
+        item.error = RecordError(SAME_REPLIES)
+    return [] if item.error else first + second
 
 
 def _one_ahead(started: Iterable[Work]) -> Iterator[Work]:
-    """Gives each only once the next has been started."""
+    """Yields each piece of work only once the next has been started."""
     waiting: list[Work] = []
     for work in started:
         yield from waiting
@@ -413,8 +417,9 @@ def _in_batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
 
 
 def begins_with_pair(file: DataFile, settings: TextSettings) -> bool:
-    """By the first of its records that is of any kind."""
-    if (layout := format_of(file, settings)) == "text":
+    """Tells whether the first record of a file that is of any known kind is a pair."""
+    layout = format_of(file, settings)
+    if layout == "text":
         return False
     schema, records = records_of(file, layout, settings, Tally())
     for _, record in itertools.islice(records, BATCH_RECORDS):

@@ -29,17 +29,17 @@ from nbllm.settings import ReadingSettings, TextSettings
 from nbllm.text.reading import LONGEST_RECORD, TextFile
 from nbllm.text.tokenizer import Tokenizer
 
-#: For one request, which is one rendering or a batch of small ones.
+#: The limits on one request, which is one rendering or a batch of small ones.
 LIMITS = {"seconds": 10, "characters": 2 * LONGEST_RECORD, "memory": 2**30}
 
 #: How many of a conversation's messages are rendered, and whether the prompt for a reply follows them.
 Cut: TypeAlias = tuple[int, bool]
-#: Each is a text, or the template's refusal.
+#: The text of each cut, or the template's refusal of it.
 Rendered: TypeAlias = dict[Cut, str | dict[str, str]]
 
 
 def given_template(settings: ReadingSettings) -> str | None:
-    """The source of the template that the settings name. It is empty for "none"."""
+    """Returns the source of the template that the settings name, which is empty for "none"."""
     if settings.chat_template is None:
         return None
     given = os.fspath(settings.chat_template)
@@ -62,7 +62,7 @@ def given_format(settings: TextSettings) -> ChatFormat:
 
 
 class ChatTemplate:
-    """It is rendered as a server renders it: with the server's variables, and the model's own defaults."""
+    """A chat template, rendered with a server's variables and the model's own defaults."""
 
     def __init__(
         self, model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings, today: date
@@ -83,9 +83,9 @@ class ChatTemplate:
         tuned = ChatFormat.of_model(model)
         system = (serving.system or None) if tuned.system_prompt is None else tuned.system_prompt
         served = {name: each for name, each in server_variables(today).items() if self.mentions(name)}
-        chosen = {**served, **tuned.variables, **settings.chat_template_kwargs}
+        variables = {**served, **tuned.variables, **settings.chat_template_kwargs}
         defined = {
-            name: each for name, each in chosen.items() if each is not None or name not in SERVER_NAMES
+            name: each for name, each in variables.items() if each is not None or name not in SERVER_NAMES
         }
         #: Everything that a rendering depends on, beside the conversation.
         self.setup: dict[str, Any] = {
@@ -95,8 +95,8 @@ class ChatTemplate:
             "now": (today if "strftime_now" in str(self._sources) else date.min).isoformat(),
         }
         self._worker: subprocess.Popen[str] | None = None
-        #: It waits for the worker, so that the caller can tokenize one batch while the next is rendered.
-        self._courier: ThreadPoolExecutor | None = None
+        #: A thread waits for the worker, so that the caller can tokenize one batch while the next renders.
+        self._waiter: ThreadPoolExecutor | None = None
 
     @property
     def exists(self) -> bool:
@@ -115,31 +115,35 @@ class ChatTemplate:
 
     def _ask(self, request: list[Any]) -> Future[str]:
         lines: list[Any] = [request]
-        if self._worker is None or self._courier is None:
+        if self._worker is None or self._waiter is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
             pipe = subprocess.PIPE
             lines = [self.setup | LIMITS, request]
             self._worker = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="ascii"
             )
-            self._courier = ThreadPoolExecutor(1)
+            self._waiter = ThreadPoolExecutor(1)
         text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
-        return self._courier.submit(_exchange, self._worker, text)
+        return self._waiter.submit(_exchange, self._worker, text)
 
     def _request(self, conversation: Conversation, cuts: Sequence[Cut]) -> list[Any]:
         messages = conversation.messages
         tools = conversation.tools
-        system, opening = self.setup["opening"]  # which a server puts before every conversation
+        system, opening = self.setup["opening"]  # a server puts these before every conversation
         if system is not None and not (messages and messages[0]["role"] == "system"):
             opening = [{"role": "system", "content": system}, *opening]
         variables = {**conversation.variables, "messages": [*opening, *messages]}
         if tools or not ("tools" in self.setup["variables"] or "tools" in variables):
             variables["tools"] = tools
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        return [name, variables, [(len(opening) + count, is_prompt) for count, is_prompt in cuts]]
+        shifted_cuts = [(len(opening) + count, is_prompt) for count, is_prompt in cuts]
+        return [name, variables, shifted_cuts]
 
     def start(self, wanted: Sequence[tuple[Conversation, Sequence[Cut]]]) -> Callable[[], list[Rendered]]:
-        """Renders in the background. The result waits for the texts, of which the last may be missing."""
+        """Starts rendering in the background, and returns a function that waits for the texts.
+
+        The last texts of a large answer may be missing.
+        """
         if self._is_unknown:
             raise NbllmError(
                 f"{self._model_name}: the file has no Jinja template for Ollama's chat format. "
@@ -166,18 +170,19 @@ class ChatTemplate:
         prompt: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """With `prompt`, the text ends with what asks the model for its reply."""
+        """Renders messages. `prompt` adds the text that asks the model for its reply."""
         cut = len(messages), prompt
         (rendered,) = self.start([(Conversation(messages, [], tools, variables or {}), [cut])])()
         return text_of(rendered[cut])
 
     def close(self) -> None:
-        if self._worker and self._courier:
+        if self._worker and self._waiter:
             self._worker.kill()
-            self._courier.shutdown()
+            self._waiter.shutdown()
             with suppress(OSError):
                 self._worker.communicate()
-            self._worker = self._courier = None
+            self._worker = None
+            self._waiter = None
 
 
 def _exchange(worker: subprocess.Popen[str], request: str) -> str:

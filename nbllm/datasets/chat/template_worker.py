@@ -51,7 +51,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter would escape HTML and sort the keys."""
+    """Replaces Jinja's own filter, which would escape HTML and sort the keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -76,9 +76,8 @@ def _serve(setup: dict[str, Any]) -> None:
     @functools.cache
     def compiled(name: str) -> jinja2.Template:
         template = sandbox.from_string(setup["templates"][name])
-        template.globals = dict(
-            template.globals
-        )  # every rendering copies them, which is slow from a ChainMap
+        # Every rendering copies the globals, which is slow from a ChainMap.
+        template.globals = dict(template.globals)
         return template
 
     def render(name: str, variables: dict[str, Any], longest: int) -> str | dict[str, str]:
@@ -87,7 +86,8 @@ def _serve(setup: dict[str, Any]) -> None:
         try:
             for part in compiled(name).generate(variables):
                 parts.append(part)
-                if (size := size + len(part)) > longest:
+                size += len(part)
+                if size > longest:
                     raise MemoryError
         except _FAULTS:
             raise
@@ -96,7 +96,7 @@ def _serve(setup: dict[str, Any]) -> None:
         return "".join(parts)
 
     def render_all(request: str) -> list[list[Any]]:
-        """Once the answer is large, the remaining renderings are left to be asked for one by one."""
+        """Renders a request until the answer is large. The rest is then asked for one by one."""
         answers = []
         room = setup["characters"]
         longest = min(room, _OWN_TEXT + _GROWTH * (len(request) + setup_size))

@@ -17,12 +17,12 @@ from nbllm.datasets.notices import RecordError, Tally
 from nbllm.datasets.read.files import DataFile
 from nbllm.datasets.read.layouts import format_of, records_of
 from nbllm.datasets.read.messages import ANSWER, Conversation, Message, plain_reply, with_reasoning
-from nbllm.datasets.read.records import Labelled, Pair
+from nbllm.datasets.read.pairs import main_content
 from nbllm.settings import TextSettings
 
 
 class Block(NamedTuple):
-    """Both have the white space that their models put around them."""
+    """The tags around a thought block, each with the white space that its models put around it."""
 
     opening: str
     closing: str
@@ -47,7 +47,9 @@ class Thoughts:
         self._template = template
         known = (block for block in _BLOCKS if all(tag.strip() in template.source for tag in block))
         self._block = next(known, None)
-        opening, closing = (re.escape(tag.strip()) for tag in self._block or _THINK)
+        block = self._block or _THINK
+        opening = re.escape(block.opening.strip())
+        closing = re.escape(block.closing.strip())
         self._prompt_ending = re.compile(rf"(?:{opening}\s*)?(?P<closed>{closing}\s*)?\Z")
         self._empty_block = re.compile(rf"\s*(?:{opening}\s*)?{closing}")
         self._switch = functools.lru_cache(maxsize=64)(self._find_switch)
@@ -59,14 +61,15 @@ class Thoughts:
 
     @functools.cached_property
     def _own_closing(self) -> str | None:
-        """What the template itself writes between a reply's reasoning and its answer, if it writes both."""
+        """Finds what the template writes between a reply's reasoning and its answer, if it writes both."""
         reply = with_reasoning(plain_reply(ANSWER), THOUGHT)
-        found = re.search(f"{THOUGHT}(.*){ANSWER}", self._probe(reply, dict.fromkeys(_SWITCHES, True)), re.S)
+        text = self._probe(reply, dict.fromkeys(_SWITCHES, True))
+        found = re.search(f"{THOUGHT}(.*){ANSWER}", text, re.DOTALL)
         return found[1] if found else None
 
     @functools.cached_property
     def leaves_inline(self) -> bool:
-        """Whether a thought block at the start of a reply is best trained just as the data has it."""
+        """Tells whether a thought block at the start of a reply trains just as the data has it."""
         if self._own_closing is not None:
             return False
         if self._block is not _THINK:
@@ -86,11 +89,11 @@ class Thoughts:
         return None
 
     def switch(self, variables: Mapping[str, Any]) -> str | None:
-        """The variable that would turn thinking on, if it is off."""
+        """Names the template variable that would turn thinking on, if it is off."""
         return self._switch(json.dumps(dict(variables), default=str))
 
     def _ending_of(self, prompt: str) -> tuple[str, bool]:
-        """The part of a thought block with which the prompt ends, and whether that closes the block."""
+        """Returns the part of a thought block that ends a prompt, and whether it closes the block."""
         found = self._block and self._prompt_ending.search(prompt, max(0, len(prompt) - 100))
         return (found[0], bool(found["closed"])) if found else ("", False)
 
@@ -111,7 +114,7 @@ class Thoughts:
         return answer[found.end() :] if found else answer
 
     def reply_after(self, prompt: str, reasoning: str, answer: str, variables: Mapping[str, Any]) -> str:
-        """`answer` is the template's rendering of the reply without its reasoning."""
+        """Composes the text after a prompt. `answer` is the reply as rendered without its reasoning."""
         ending, is_closed = self._ending_of(prompt)
         if self._block is None or not (ending or reasoning):
             return answer
@@ -128,14 +131,17 @@ class Thoughts:
 
 
 def has_reasoning(file: DataFile, settings: TextSettings) -> bool:
+    """Tells whether any reply in a file has reasoning, as a field or as a thought block."""
     schema, records = records_of(file, format_of(file, settings), settings, Tally())
     for _, record in records:
-        with suppress(RecordError):
-            content = None if isinstance(record, RecordError) else schema.read(record, lambda _: None)[1]
-            content = content.chosen if isinstance(content, Pair) else content
-            content = content.conversation if isinstance(content, Labelled) else content
-            messages = content.messages if isinstance(content, Conversation) else []
-            replies = (each for each in messages if each["role"] == "assistant")
-            if any(each.get("reasoning_content") or "</think>" in each["content"] for each in replies):
+        if isinstance(record, RecordError):
+            continue
+        try:
+            content = main_content(schema.read(record, lambda _: None)[1])
+        except RecordError:
+            continue
+        if isinstance(content, Conversation):
+            replies = (message for message in content.messages if message["role"] == "assistant")
+            if any(reply.get("reasoning_content") or "</think>" in reply["content"] for reply in replies):
                 return True
     return False

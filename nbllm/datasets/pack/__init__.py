@@ -1,1 +1,1 @@
-"""From tokens to batches: the cached corpus, its division, and its windows."""
+"""Turns tokens into batches: the cached corpus, its held-out split, and its windows."""

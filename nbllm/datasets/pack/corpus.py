@@ -57,7 +57,7 @@ class Corpus:
         about = json.loads(mapped.bytes[start:end])
         self.sequences: Array = np.frombuffer(mapped.bytes[4 * about["tokens"] : start], SEQUENCE)
         self.tally = Tally.described(about["tally"])
-        #: It is one plain text, which has no samples to keep apart.
+        #: The corpus is one plain text, which has no samples to keep apart.
         self.is_one_text: bool = about["is_one_text"]
         #: The window that its records call for. A document can be split, so it asks for no very long one.
         self.longest_record: int = about["longest_record"]
@@ -65,10 +65,9 @@ class Corpus:
         self.files: dict[str, int] = about["files"]
         #: Where each sequence starts whose reply was rejected, or labelled false.
         self.rejected_starts: Array = np.array(about["rejected"], np.int64)
-        #: Where prompts train too, no mark shows where a reply begins. This has that, by its sequence's
-        #: start.
+        #: The length of each prompt, by its sequence's start, if prompts train and so have no marks.
         self.prompt_lengths: dict[int, int] = dict(about["prompt_lengths"])
-        #: Stands for the tokens, their marks and their sequences, however the files spelt them.
+        #: A hash of the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
         self._tokens: int = about["tokens"]
 
@@ -76,13 +75,13 @@ class Corpus:
         return self._tokens
 
     def with_sequences(self, sequences: Array) -> "Corpus":
-        """The same tokens, of which only these are to be used."""
+        """Returns a view of the same tokens, of which only these sequences are to be used."""
         part = copy.copy(self)
         part.sequences = sequences
         return part
 
     def read(self, start: int, count: int) -> Array:
-        """A copy, so that the mapped pages are released."""
+        """Copies tokens out of the file, so that the mapped pages are released."""
         return self._mapped.view(4 * start, (count,), DType.I32).copy()
 
 
@@ -110,8 +109,9 @@ def _write(
                     piece = piece[: (piece >= 0).nonzero()[0][-1] + 1]
                 file.write(piece.data)
                 fingerprint.update(piece.data)
-                context_only += int(np.count_nonzero(piece[int(written == start) :] < 0))
-                written = written + len(piece)
+                predicted = piece[1:] if written == start else piece
+                context_only += int(np.count_nonzero(predicted < 0))
+                written += len(piece)
                 checksum = zlib.crc32(piece.data, checksum)
                 if on_reading and time.monotonic() - reported > 0.2:
                     on_reading(min(size - 1, sum(each.position for each in files)), size, written)
@@ -123,7 +123,7 @@ def _write(
                 longest = max(longest, count - 1)
             elif sample.is_record:
                 longest = max(longest, min(count - 1, LONGEST_DEFAULT_CONTEXT))
-        if sample.is_rejected:
+        if sample.is_negative:
             rejected.append(start)
         if sample.last_reply and reader.settings.train_on_prompts:
             prompt_lengths.append((start, sample.last_reply.prompt_tokens))
@@ -148,7 +148,7 @@ def _write(
 
 
 def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
-    """Of the contents and of all that bears on the tokens, this code included."""
+    """Hashes the files' contents and all else that bears on their tokens, this code included."""
     package = Path(__file__).parents[2]
     settings = reader.settings
     code = sorted([*package.glob("datasets/**/*.py"), *package.glob("text/*.py")])
@@ -158,13 +158,13 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     metadata = reader.model.metadata
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
-    chosen = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
-    chosen += [settings.asks_for, settings.record_kind, reader.is_earlier]
+    options = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
+    options += [settings.asks_for, settings.record_kind, reader.is_earlier]
     names = [(each.name, each.verbatim, each.notices, each.refusal) for each in files]
     about: list[object] = [
         names,
         vocabulary,
-        chosen,
+        options,
         reader.template.setup,
         sorted(reader.finder.endings.untrained),
     ]
@@ -175,12 +175,12 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
 
 
 def _is_whole(path: Path) -> bool:
-    """Kernels trust token ids, so a cached file is checked before it is used."""
+    """Verifies a cached file's checksum, since kernels trust token ids."""
     with suppress(OSError), path.open("rb") as file:
         left = path.stat().st_size - 4
         checksum = 0
         while left > 0 and (chunk := file.read(min(left, 2**20))):
-            left = left - len(chunk)
+            left -= len(chunk)
             checksum = zlib.crc32(chunk, checksum)
         return file.tell() > 0 and file.read() == struct.pack("<I", checksum)
     return False
@@ -197,7 +197,7 @@ def _cache_folder() -> Path | None:
 
 
 def _prune_cache() -> None:
-    """The corpus that was used last stays whatever its size, since a run may be about to read it."""
+    """Removes old corpora. The last used stays whatever its size, since a run may be about to read it."""
     folder = host.cache_folder() / "corpora"
     with suppress(OSError):  # another run may be pruning too
         newest_first = sorted(folder.glob("*.tokens"), key=_age)
@@ -223,13 +223,14 @@ def _cached(
             _write(new, files, reader, on_reading)
         _prune_cache()
     with writing(path), path.open("rb") as file:
-        os.utime(path)  # which is why it is not watched as an input is
+        os.utime(path)  # marks it as used, so it cannot be watched for changes as an input is
         return MappedFile(file)
 
 
 def _mapped(files: Sequence[DataFile], reader: SampleReader, on_reading: OnReading | None) -> MappedFile:
     is_large = sum(file.path.stat().st_size for file in files) >= LARGE_BYTES
-    if folder := _cache_folder() if is_large else None:
+    folder = _cache_folder() if is_large else None
+    if folder:
         try:
             return _cached(folder / f"{_key(files, reader)}.tokens", files, reader, on_reading)
         except WriteError as error:

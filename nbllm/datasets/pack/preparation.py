@@ -26,17 +26,20 @@ log = logging.getLogger(__name__)
 
 
 def model_length(model: ModelFile) -> int:
-    """A vocabulary-only file may not say."""
+    """Returns the model's context length, or a default for a vocabulary-only file that gives none."""
     return max(1, model.get(f"{model.architecture}.context_length", int, LONGEST_DEFAULT_CONTEXT))
 
 
 def sample_limit(model: ModelFile, settings: InputSettings) -> int:
-    """The most inputs that a window can come to have."""
+    """Returns the most inputs that a window can come to have."""
     return settings.context or model_length(model)
 
 
 def _reporter(on_progress: OnProgress | None, settings: TextSettings) -> OnReading:
-    """It also holds the work to --max-memory. If that was too little before, the plan says by how much."""
+    """Makes the callback that reports progress and holds the reading to --max-memory.
+
+    A limit that is passed already is left to the plan, which says how much is needed.
+    """
     started = time.monotonic()
     limit = settings.max_memory if isinstance(settings, MachineSettings) else None
     if limit and host.resident_memory() > limit:
@@ -60,7 +63,8 @@ def _reporter(on_progress: OnProgress | None, settings: TextSettings) -> OnReadi
 
 
 def note_long_context(model: ModelFile, context: int) -> None:
-    if context > (length := model_length(model)):
+    length = model_length(model)
+    if context > length:
         log.warning(
             "A window of %d tokens is longer than the %d that the model was made for.", context, length
         )
@@ -89,20 +93,21 @@ def prepare_data(
     only_scored: int | None = None,
     is_earlier: bool = False,
 ) -> tuple[list[Corpus], SampleReader, int]:
-    """A corpus for each group that has files, their reader, and the context.
+    """Returns a corpus for each group that has files, their reader, and the context.
 
-    The group with the number `only_scored` is ordinary data, though the others are preferences or prompts.
+    The group with the number `only_scored` is ordinary data, whatever kind of record the job learns from.
     `is_earlier` is as for `SampleReader`.
     """
     context = sample_limit(model, settings)
     if is_earlier and settings.context is None:
         context = min(context, LONGEST_DEFAULT_CONTEXT)
     note_long_context(model, context)
-    reader = SampleReader(model, settings, context, today or date.today(), is_earlier)
+    today = today or date.today()
+    reader = SampleReader(model, settings, context, today, is_earlier)
     corpora = []
     for number, files in enumerate(groups):
         if files:
-            own = _ordinary(reader, today or date.today()) if number == only_scored else reader
+            own = _ordinary(reader, today) if number == only_scored else reader
             corpora.append(load_corpus(files, own, _reporter(on_progress, settings)))
     require_fields_applied([corpus.tally for corpus in corpora], settings)
     if settings.context is None:
@@ -113,7 +118,7 @@ def prepare_data(
 def questions_among(
     samples: Collection[int], corpus: Corpus, reader: SampleReader, files: Sequence[DataFile]
 ) -> dict[int, Question]:
-    """By their numbers in the corpus, which keeps only tokens. So those records are read once more."""
+    """Returns the questions of some samples, by number. A corpus keeps only tokens, so they are reread."""
     if not corpus.tally.has_replies or not samples:
         return {}
     record_numbers = np.delete(np.arange(corpus.tally.read), corpus.tally.left_out)

@@ -13,7 +13,7 @@ from nbllm.errors import NbllmError
 
 log = logging.getLogger(__name__)
 
-#: One to read and one to predict.
+#: A sequence needs one token to read and one to predict.
 LEAST_TOKENS = 2
 DEFAULT_SHARE = 0.05
 #: By default so many replies are held out, as long as that takes no more than this share.
@@ -30,7 +30,7 @@ def require_targets(*corpora: Corpus | None) -> None:
 def split(
     corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, by_prompt: bool = True
 ) -> tuple[Array, Array]:
-    """The sequences of each part. Those that are held out are `val_corpus`'s, if there is one.
+    """Returns the training and the held-out sequences. The latter are `val_corpus`'s, if there is one.
 
     No prompt or document is in both. Without `by_prompt`, a sample is only kept from itself.
     """
@@ -49,11 +49,13 @@ def split(
 
 def _of_last_sequence(sequences: Array, values: Array) -> Array:
     """Gives each sequence the value of its sample's last."""
-    return np.asarray(values[np.searchsorted(sequences["sample"], sequences["sample"], "right") - 1])
+    samples = sequences["sample"]
+    lasts = np.searchsorted(samples, samples, "right") - 1
+    return np.asarray(values[lasts])
 
 
 def _without_copies(held_out: Array) -> Array:
-    """Copies would count as further evidence, and make an interval too narrow."""
+    """Drops repeated samples, which would count as further evidence and narrow an interval."""
     firsts = np.unique(_of_last_sequence(held_out, held_out["fingerprint"]), return_index=True)[1]
     if copies := len(np.unique(held_out["sample"])) - len(firsts):
         log.info("Copies of held-out samples, which neither train nor are scored: %s.", f"{copies:,}")
@@ -65,7 +67,7 @@ def _key_of(tokens: Array) -> int:
 
 
 def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
-    """The tokens before a sequence's last reply, and that reply. A document is all reply."""
+    """Returns the tokens before a sequence's last reply, and that reply. A document is all reply."""
     start = int(sequence["start"])
     marked = corpus.read(start, int(sequence["tokens"]))
     after_context = int(np.flatnonzero(marked < 0).max(initial=-1)) + 1
@@ -74,7 +76,7 @@ def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
 
 
 def _exchange_keys(corpus: Corpus, side: int) -> Array:
-    """For each sequence, a number that stands for one side of its sample's last exchange, or its document."""
+    """Gives each sequence a hash of one side of its sample's last exchange, or of its document."""
     sequences = corpus.sequences
     keys = sequences["fingerprint"].copy()
     has_context = sequences["targets"] < sequences["tokens"] - 1
@@ -93,7 +95,7 @@ def reply_keys(corpus: Corpus) -> Array:
 
 
 def _groups(corpus: Corpus) -> Array:
-    """Samples with the same prompt share a number. The numbers rise in the order of the data."""
+    """Numbers the groups of samples that have the same prompt, in the order of the data."""
     keys = _question_keys(corpus)
     if (keys == keys[0]).all():  # the replies are all that there is to learn, as for "Write a poem"
         keys = _of_last_sequence(corpus.sequences, corpus.sequences["fingerprint"])
@@ -102,18 +104,17 @@ def _groups(corpus: Corpus) -> Array:
 
 
 def _is_the_text(corpus: Corpus, text: Corpus) -> Array:
-    """Which sequences are that one text, which gets an EOS only where it is among others."""
+    """Marks the sequences that equal one plain text, which gets an EOS only among others."""
     length = len(text)
     result = np.isin(corpus.sequences["tokens"], (length, length + 1))
     for at in np.flatnonzero(result):
-        result[at] = np.array_equal(
-            corpus.read(int(corpus.sequences["start"][at]), length), text.read(0, length)
-        )
+        start = int(corpus.sequences["start"][at])
+        result[at] = np.array_equal(corpus.read(start, length), text.read(0, length))
     return result
 
 
 def is_among(corpus: Corpus, other: Corpus, others_sequences: Array) -> Array:
-    """Which of the corpus's sequences have the prompt or the text of one of those of the other."""
+    """Marks the corpus's sequences that have the prompt or the text of one of `others_sequences`."""
     if other.is_one_text:
         return _is_the_text(corpus, other)
     keys = _question_keys(other)[np.isin(other.sequences["sample"], others_sequences["sample"])]
@@ -136,7 +137,7 @@ def _without(corpus: Corpus, val_corpus: Corpus, is_held_out: Array) -> Array:
 
 
 def _prompt_keys(corpus: Corpus) -> Array:
-    """For each sequence, a number that stands for its tokens before the first target."""
+    """Gives each sequence a hash of its sample's tokens before the first target."""
     keys = []
     for start, count in corpus.sequences[["start", "tokens"]].tolist():
         marked = corpus.read(start, count)
@@ -149,13 +150,17 @@ def _prompt_keys(corpus: Corpus) -> Array:
 def split_by_prompt(
     corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, keeps_repeats: bool = False
 ) -> tuple[Array, Array]:
-    """For preferences and rewards. With `keeps_repeats`, the prompts of `val_corpus` may train too."""
+    """Splits the data so that all the replies to one prompt stay together.
+
+    `keeps_repeats` lets the prompts of `val_corpus` train too.
+    """
     keys = _prompt_keys(corpus)
     if val_corpus is None:
         return _split_groups(corpus, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
     if keeps_repeats:
         return corpus.sequences, val_corpus.sequences
-    return _without(corpus, val_corpus, np.isin(keys, _prompt_keys(val_corpus))), val_corpus.sequences
+    is_held_out = np.isin(keys, _prompt_keys(val_corpus))
+    return _without(corpus, val_corpus, is_held_out), val_corpus.sequences
 
 
 def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
@@ -171,7 +176,7 @@ def _split_text(corpus: Corpus, share: float) -> tuple[Array, Array]:
     parts["tokens"] = tokens - held_out, held_out
     parts["targets"] = parts["tokens"] - 1
     parts["fingerprint"] = 0, 1
-    return parts[:1], parts[1 : 1 + bool(held_out)]
+    return parts[:1], (parts[1:] if held_out else parts[:0])
 
 
 def _default_share(corpus: Corpus, groups: int) -> float:
@@ -189,9 +194,8 @@ def _by_label(order: Array, labels: Array) -> Array:
     if 2 * len(sizes) > len(order):  # the replies are no closed set
         return order
     ranks = np.empty(len(order))
-    ranks[np.argsort(kinds, kind="stable")] = np.arange(len(order)) - np.repeat(
-        np.cumsum(sizes) - sizes, sizes
-    )
+    first_of_label = np.repeat(np.cumsum(sizes) - sizes, sizes)
+    ranks[np.argsort(kinds, kind="stable")] = np.arange(len(order)) - first_of_label
     places = np.where(ranks == sizes[kinds] - 1, 1, ranks / sizes[kinds])
     return np.asarray(order[np.argsort(places, kind="stable")])
 
@@ -199,7 +203,7 @@ def _by_label(order: Array, labels: Array) -> Array:
 def _split_groups(
     corpus: Corpus, groups: Array, share: float | None, seed: int, noun: str, labels: Array | None = None
 ) -> tuple[Array, Array]:
-    """`groups` and `labels` have a number for each sequence. Those of one group stay together."""
+    """Holds out whole groups at random. `groups` and `labels` have a number for each sequence."""
     sequences = corpus.sequences
     sizes = np.bincount(groups, sequences["tokens"])
     if share is None:
@@ -214,11 +218,11 @@ def _split_groups(
         order = _by_label(order, labels[np.unique(groups, return_index=True)[1]])
     # One huge document among small ones must not take most of the text out of training.
     is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
-    chosen = order[np.argsort(is_huge, kind="stable")][:count]
-    if sizes[chosen].sum() > max(0.2, 3 * share) * sizes.sum():
+    held_out = order[np.argsort(is_huge, kind="stable")][:count]
+    if sizes[held_out].sum() > max(0.2, 3 * share) * sizes.sum():
         log.warning(
             "Samples are held out whole, which takes %.0f%% of the tokens. See -val-split and --val-file.",
-            100 * sizes[chosen].sum() / sizes.sum(),
+            100 * sizes[held_out].sum() / sizes.sum(),
         )
-    is_held_out = np.isin(groups, chosen)
+    is_held_out = np.isin(groups, held_out)
     return sequences[~is_held_out], sequences[is_held_out]

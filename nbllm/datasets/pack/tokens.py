@@ -1,4 +1,4 @@
-"""Runs of tokens that windows can be cut from. One that is only context is stored as ~token."""
+"""Runs of tokens that windows can be cut from. A token that is only context is stored as ~token."""
 
 import bisect
 import itertools
@@ -26,7 +26,7 @@ class HeldTokens:
 
 
 class JoinedTokens:
-    """No reading may cross from one part to the next."""
+    """Several runs of tokens, end to end. No read may cross from one part to the next."""
 
     def __init__(self, parts: Sequence[Tokens]) -> None:
         self._parts = parts

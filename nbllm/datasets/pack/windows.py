@@ -19,7 +19,10 @@ SAMPLED_WINDOWS = 16
 
 
 def _cut(sequences: Array, context: int, stride: int, once: bool) -> Array:
-    """Piece i predicts tokens i·stride + 1 … i·stride + context. With `once`, only the new ones count."""
+    """Cuts sequences into segments, of which number i predicts tokens i·stride + 1 … i·stride + context.
+
+    `once` scores only the tokens that no earlier segment has scored.
+    """
     inputs = sequences["tokens"] - 1
     counts = np.minimum(inputs - 1, np.maximum(0, inputs - 1 - context + stride)) // stride + 1
     owners = np.repeat(np.arange(len(sequences)), counts)
@@ -27,7 +30,8 @@ def _cut(sequences: Array, context: int, stride: int, once: bool) -> Array:
     segments = np.zeros(len(owners), SEGMENT)
     segments["start"] = sequences["start"][owners] + offsets
     segments["inputs"] = np.minimum(context, inputs[owners] - offsets)
-    segments["skipped"] = (offsets > 0) * once * (context - stride)
+    if once:
+        segments["skipped"] = np.where(offsets > 0, context - stride, 0)
     # Only a sequence that fits one window has inputs with no target.
     segments["targets"] = segments["inputs"] - segments["skipped"] - (inputs - sequences["targets"])[owners]
     first_of_sample = np.searchsorted(sequences["sample"], sequences["sample"])
@@ -36,7 +40,7 @@ def _cut(sequences: Array, context: int, stride: int, once: bool) -> Array:
 
 
 def _best_fit(lengths: Array, capacity: int) -> Array:
-    """Each length's window: the fullest that has room for it."""
+    """Assigns each length to the fullest window that has room for it."""
     rooms: list[int] = []
     with_room: dict[int, list[int]] = defaultdict(list)
     windows = np.empty(len(lengths), np.int64)
@@ -46,7 +50,7 @@ def _best_fit(lengths: Array, capacity: int) -> Array:
         if found == len(rooms):
             window = count
             room = capacity
-            count = count + 1
+            count += 1
         else:
             room = rooms[found]
             window = with_room[room].pop()
@@ -61,7 +65,7 @@ def _best_fit(lengths: Array, capacity: int) -> Array:
 
 
 class Windows:
-    """Only a table is held. A window's tokens are read when it is used."""
+    """A table of segments packed into windows. A window's tokens are read only when it is used."""
 
     def __init__(self, tokens: Tokens, bos: int | None, segments: Array, windows: Array) -> None:
         """`windows` has each segment's window."""
@@ -86,7 +90,7 @@ class Windows:
         seed: int | None = None,
         once: bool = False,
     ) -> "Windows":
-        """With a seed the longest go first, which packs tightest. Without, they go in the files' order."""
+        """Packs sequences by best fit: longest first with a seed, and in the files' order without."""
         segments = _cut(sequences, context, stride, once)
         if seed is not None and len(sequences) > 1:
             segments = segments[np.random.default_rng(seed).permutation(len(segments))]
@@ -95,17 +99,18 @@ class Windows:
 
     @classmethod
     def by_sample(cls, tokens: Tokens, sequences: Array, bos: int | None, context: int) -> "Windows":
-        """Each has one sample, whose sequences must each fit the context."""
+        """Makes a window of each sample, whose sequences must each fit the context."""
         samples = np.unique(sequences["sample"], return_inverse=True)[1]
         return cls(tokens, bos, _cut(sequences, context, context, once=False), samples)
 
     @classmethod
     def chunks(cls, tokens: Tokens, bos: int | None, context: int) -> "Windows":
-        """llama-perplexity's: whole ones only, each scored on its second half."""
+        """Cuts a text as llama-perplexity does: into whole windows, each scored on its second half."""
         numbers = np.arange(len(tokens) // context)
         each = np.array((0, context - 1, (context - 1) // 2, context // 2, 0), SEGMENT)
         segments = np.full(len(numbers), each)
-        segments["start"] = segments["unit"] = numbers * context
+        segments["start"] = numbers * context
+        segments["unit"] = segments["start"]
         return cls(tokens, bos, segments, numbers)
 
     @classmethod
@@ -127,12 +132,12 @@ class Windows:
         return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept] - start)
 
     def dealt(self, rank: int, ranks: int) -> "Windows":
-        """Those that one of several ranks gets, when they are dealt in turn."""
+        """Returns the windows that one of several ranks gets, when they are dealt in turn."""
         kept = self._windows % ranks == rank
         return Windows(self.tokens, self._bos, self.table[kept], self._windows[kept] // ranks)
 
     def targets_dealt(self, rank: int, ranks: int) -> Array:
-        """The numbers that their targets have among all."""
+        """Returns the indices, among all targets, of those in one rank's windows."""
         return np.flatnonzero(np.repeat(np.arange(len(self)) % ranks == rank, self.targets))
 
     def __len__(self) -> int:
@@ -150,12 +155,12 @@ class Windows:
 
     @property
     def units(self) -> Array:
-        """That of each target."""
+        """The unit that each target belongs to."""
         return np.repeat(self.table["unit"], self.table["targets"])
 
     @property
     def common_prefix(self) -> int:
-        """The inputs that a typical segment could share with others."""
+        """The number of inputs that a typical segment could share with others."""
         sample = range(0, len(self), max(1, len(self) // SAMPLED_WINDOWS))
         places = layout(self.segments(sample), self.longest)
         return int(np.median([place.shared for place in places]))
@@ -163,14 +168,14 @@ class Windows:
     def batches(
         self, windows: Sequence[int], capacity: int, sharing_limit: int
     ) -> Iterator[tuple[Batch, int]]:
-        """The windows in their order, in batches of as many as fit, each with that number."""
+        """Yields the windows in order, in batches of as many as fit, each with that number."""
         while len(windows):
             count = self._fitting(windows, capacity, sharing_limit)
             yield Batch(self.segments(windows[:count]), capacity, sharing_limit), count
             windows = windows[count:]
 
     def _fitting(self, windows: Sequence[int], capacity: int, sharing_limit: int) -> int:
-        """Only a layout tells what sharing saves, so this searches: first by doubling, then by halves."""
+        """Counts the windows that fit a batch. Only a layout tells what sharing saves, so this searches."""
 
         def overflows(count: int) -> bool:
             if self.lengths[windows[:count]].sum() <= capacity:
@@ -184,7 +189,7 @@ class Windows:
         return fitting + bisect.bisect_left(untried, True, key=overflows)
 
     def rows_of(self, windows: Iterable[int]) -> list[int]:
-        """The places of their segments in the table."""
+        """Returns the table's rows for the segments of these windows."""
         return [row for at in windows for row in range(self._bounds[at], self._bounds[at + 1])]
 
     def segments(self, windows: Iterable[int]) -> list[Segment]:

@@ -1,1 +1,1 @@
-"""From sources to records: files, folders and the hub, their formats, and the fields of a record."""
+"""Turns sources into records: files, folders and the hub, their formats, and the fields of a record."""

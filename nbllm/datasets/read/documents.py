@@ -15,12 +15,13 @@ from nbllm.settings import TextSettings
 from nbllm.text.reading import BinaryFileError
 from nbllm.units import format_bytes
 
-#: Of a document's markup, unpacked. The libraries hold all of it as a tree.
+#: The most bytes of unpacked markup in a document. The libraries hold all of it as a tree.
 LARGEST_MARKUP = 2**26
 _INSTALL = "pip install '.[documents]'"
 _LIBRARIES = {"PDF": ("pypdf",), "DOCX": ("mammoth", "inscriptis"), "HTML": ("inscriptis",)}
 _EXTRACTED = reinterpreted("is a document, of which the text is read", logging.DEBUG, "file")
 _IMAGES = Notice("has images, which are left out", logging.INFO, subject="file")
+_MARGINS = Notice("has page headers, footers or comments, which are left out", logging.INFO, subject="file")
 _BLANK_PAGE = Notice("has no text, as a scan has none, and is left out", subject="page")
 
 
@@ -34,9 +35,10 @@ def _kind_of(file: DataFile, settings: TextSettings) -> str | None:
         with zipfile.ZipFile(file.path) as archive:
             return "DOCX" if any(name.startswith("word/") for name in archive.namelist()) else None
     suffix = suffix_of(file.name)
-    is_html = suffix in (".html", ".htm", ".xhtml") or (
-        not suffix and re.match(rb"(?i)\s*<!doctype html", start)
-    )
+    if suffix:
+        is_html = suffix in (".html", ".htm", ".xhtml")
+    else:
+        is_html = bool(re.match(rb"(?i)\s*<!doctype html", start))
     return "HTML" if is_html and settings.data_format is None else None
 
 
@@ -61,16 +63,14 @@ def _html(file: DataFile, note: Note) -> Iterator[str]:
 
 
 def _docx(file: DataFile, note: Note) -> Iterator[str]:
-    """By way of HTML, which keeps its lists, tables and footnotes."""
+    """Converts a DOCX file by way of HTML, which keeps its lists, tables and footnotes."""
     import mammoth
 
     with zipfile.ZipFile(file.path) as archive:
         parts = [each for each in archive.infolist() if each.filename.endswith((".xml", ".rels"))]
         _require_size(file, sum(each.file_size for each in parts))
     if any(re.match(r"word/(header|footer|comments)", each.filename) for each in parts):
-        note(
-            Notice("has page headers, footers or comments, which are left out", logging.INFO, subject="file")
-        )
+        note(_MARGINS)
     with file.path.open("rb") as stream:
         html = mammoth.convert_to_html(stream, convert_image=mammoth.images.img_element(lambda _: {})).value
     yield _html_text(html, note)
@@ -89,7 +89,7 @@ def _pdf(file: DataFile, note: Note) -> Iterator[str]:
 
 
 def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]) -> DataFile:
-    """If the file is a document, its text is written to a new path. Any other is returned as it is."""
+    """Writes a document's text to a new file and returns that. Any other file is returned as it is."""
     try:
         kind = _kind_of(file, settings)
     except zipfile.BadZipFile:
@@ -116,8 +116,9 @@ def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]
 
 
 def _parts(file: DataFile, kind: str, note: Note) -> Iterator[str]:
+    extract = {"PDF": _pdf, "DOCX": _docx, "HTML": _html}[kind]
     try:
-        for part in {"PDF": _pdf, "DOCX": _docx, "HTML": _html}[kind](file, note):
+        for part in extract(file, note):
             yield re.sub(r"[\x00-\x08\x0e-\x1f]", "\ufffd", part)  # glyphs that a font maps to no letter
     except NbllmError:
         raise

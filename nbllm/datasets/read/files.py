@@ -27,15 +27,15 @@ RECORD_SUFFIXES = {
 
 @dataclass
 class DataFile(TextFile):
-    #: Its format, where that is certain.
+    #: The format, where that is certain.
     layout: str | None = None
-    #: What it is called in messages, if it holds the text of a document.
+    #: The kind of document whose text the file holds, for messages.
     kind: str | None = None
     #: "train", "valid" or "test", if its folder has files for those.
     split: str | None = None
     notices: list[Notice] = field(default_factory=list)
-    #: Why it, or the folder that it begins, cannot be read rightly. `SampleReader` raises this, as only that
-    #: knows whether a checkpoint needs the file as it is.
+    #: The reason why the file, or the folder that it begins, cannot be read rightly. `SampleReader` raises
+    #: it, as only the reader knows whether a checkpoint needs the file as it is.
     refusal: str | None = None
 
 
@@ -53,13 +53,14 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def data_file(name: str, path: Path, settings: TextSettings) -> DataFile:
-    """With the encoding that the settings give for its name, or for all files."""
+    """Makes a `DataFile` with the encoding that the settings give for its name, or for all files."""
     encodings = encodings_by_file(settings.encoding)
     parts = PurePath(name).parts
-    named = (
-        each for file, each in encodings.items() if file and parts[-len(x := PurePath(file).parts) :] == x
-    )
-    return DataFile(name, path, next(named, encodings.get("")), settings.verbatim)
+    for named_file, encoding in encodings.items():
+        ending = PurePath(named_file).parts
+        if named_file and parts[-len(ending) :] == ending:
+            return DataFile(name, path, encoding, settings.verbatim)
+    return DataFile(name, path, encodings.get(""), settings.verbatim)
 
 
 def require_data(file: TextFile, settings: TextSettings) -> None:
@@ -77,11 +78,14 @@ def require_data(file: TextFile, settings: TextSettings) -> None:
 
 
 def note_shared_encoding(files: Sequence[DataFile], settings: TextSettings) -> None:
-    """An encoding is never guessed, so a UTF-8 file among older ones is misread unless the user is told."""
+    """Warns that one --encoding applies to several files, as a UTF-8 file among them is misread."""
     encoding = encodings_by_file(settings.encoding).get("")
     names = [file.name for file in files if encoding and file.codec() == encoding]
     if len(names) > 1:
         log.warning(
             "--encoding %s is applied to %s. To apply it to one file only, give --encoding %s=%s.",
-            *(encoding, some_of(names), names[0], encoding),
+            encoding,
+            some_of(names),
+            names[0],
+            encoding,
         )

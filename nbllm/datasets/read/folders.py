@@ -16,7 +16,7 @@ _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGN
 
 
 def walk(folder: Path, skipped: list[str]) -> list[str]:
-    """The regular files' names within the folder, in order. The others are added to `skipped`."""
+    """Lists the regular files within a folder, in order. The others are added to `skipped`."""
 
     def refuse(error: OSError) -> None:
         raise NbllmError(f"Cannot read {error.filename}: {error.strerror}.")
@@ -24,7 +24,8 @@ def walk(folder: Path, skipped: list[str]) -> list[str]:
     files = []
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # a link may lead back up
+        real = Path(parent).resolve()
+        if real in seen:  # a link may lead back up
             folders.clear()
             continue
         seen.add(real)
@@ -39,17 +40,18 @@ def walk(folder: Path, skipped: list[str]) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
-    """In the name of a text, the word must stand alone: the-night-train.txt is no split."""
+    """Finds the split in a file's name. A text's name must be the word alone, unlike the-night-train.txt."""
     path = PurePosixPath(name.lower().removesuffix(".gz"))
-    words = re.split(r"[-_. \d]+" if path.suffix in RECORD_SUFFIXES else r"[-_ ]?\d+|\.", path.stem)
+    between_words = r"[-_. \d]+" if path.suffix in RECORD_SUFFIXES else r"[-_ ]?\d+|\."
+    words = re.split(between_words, path.stem)
     return next((SPLITS[word] for word in (*words, *reversed(path.parent.parts)) if word in SPLITS), None)
 
 
-def stray_held_out(chosen: Mapping[str, str | None]) -> list[str]:
-    """The validation and test files that would be read with the others, since none is named for training."""
-    if any(chosen.values()):
+def stray_held_out(selected: Mapping[str, str | None]) -> list[str]:
+    """Lists the validation and test files that would train, since no file is named for training."""
+    if any(selected.values()):
         return []
-    records = [name for name in chosen if suffix_of(name) in RECORD_SUFFIXES]
+    records = [name for name in selected if suffix_of(name) in RECORD_SUFFIXES]
     held_out = [name for name in records if split_of(name) in ("valid", "test")]
     return held_out if len(held_out) < len(records) else []
 
@@ -62,7 +64,7 @@ def reason_to_skip(name: str, has_records: bool) -> str | None:
 
 
 def choose(names: Sequence[str], wanted: Collection[str]) -> tuple[dict[str, str | None], dict[str, str]]:
-    """The files to read, each with its split if the folder has splits; and the others, each with the reason.
+    """Returns the files to read, each with its split if any, and the others, each with the reason.
 
     Where only "valid" is wanted and there is none, the test files stand in.
     """

@@ -16,14 +16,14 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 
 
 def is_on_hub(source: object) -> bool:
-    """A bare OWNER/NAME counts unless it is more likely a slip in a path."""
+    """Tells whether a source names a hub data set. OWNER/NAME does, unless it looks like a mistyped path."""
     if not isinstance(source, str) or os.path.lexists(source):
         return False
     return source.startswith("hf:") or may_be_hub_id(source.partition(":")[0])
 
 
 def _listing(repository: str, offline: bool) -> list[str]:
-    """Without the network, it is that of the files on disk."""
+    """Lists a data set's files, or those on disk if the hub is not asked or does not answer."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     with suppress(OSError, ValueError):
@@ -35,13 +35,13 @@ def _listing(repository: str, offline: bool) -> list[str]:
 
 
 def _named_split(name: str) -> str:
-    """The split as the hub spells it, which may be more than train, valid or test: train_sft."""
+    """Returns a file's split as the hub spells it, which may be a longer name such as train_sft."""
     path = PurePosixPath(name.removesuffix(".gz"))
     return path.parent.name if path.stem.isdecimal() else _SHARD.sub("", path.stem)
 
 
 def _subset(name: str) -> str:
-    """The folder that holds all the splits of one of the data set's configurations."""
+    """Returns the folder that holds all the splits of one of the data set's configurations."""
     folders = PurePosixPath(name).parent.parts
     return "/".join(each for each in folders if each not in (*SPLITS, "data", _named_split(name)))
 
@@ -50,63 +50,61 @@ def _label(name: str) -> str:
     return f"{_subset(name)}/{_named_split(name)}".removeprefix("/")
 
 
-def _chosen(names: list[str], split: str | None, wanted: Collection[str]) -> dict[str, str | None]:
+def _select(names: list[str], split: str | None, wanted: Collection[str]) -> dict[str, str | None]:
     if split is None or any(_subset(name) == split for name in names):
         return choose([name for name in names if split in (None, _subset(name))], wanted)[0]
     if split == "train" and not any(map(split_of, names)):  # as on the hub, it is then all of them
         return dict.fromkeys(names)
     subset, _, last = split.rpartition("/")
     within = [name for name in names if subset in ("", _subset(name))]
-    exact = [name for name in names if split == name] or [
-        name for name in within if _named_split(name) == last
-    ]
+    exact = [split] if split in names else [name for name in within if _named_split(name) == last]
     return dict.fromkeys(exact or [name for name in within if split_of(name) == SPLITS.get(last, last)])
 
 
-def _is_ambiguous(chosen: dict[str, str | None]) -> bool:
+def _is_ambiguous(selected: dict[str, str | None]) -> bool:
     """Two configurations, or one split in two formats or variants, would train the same rows twice."""
-    shards = [name for name in chosen if _SHARD.search(name)]
-    variants = {(chosen[name], _named_split(name)) for name in shards}
-    formats = {suffix_of(name) == ".parquet" for name in chosen}
-    return len(set(map(_subset, chosen))) > 1 or len(variants) > len(dict(variants)) or len(formats) > 1
+    shards = [name for name in selected if _SHARD.search(name)]
+    variants = {(selected[name], _named_split(name)) for name in shards}
+    formats = {suffix_of(name) == ".parquet" for name in selected}
+    return len(set(map(_subset, selected))) > 1 or len(variants) > len(dict(variants)) or len(formats) > 1
 
 
 def download(
     source: str, wanted: Collection[str], offline: bool, skipped: list[str]
 ) -> list[tuple[str, Path, str | None]]:
-    """Each file's name for messages, its path and its split."""
+    """Downloads the wanted files, and returns each one's name for messages, its path and its split."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if not (found := _REFERENCE.fullmatch(source.removeprefix("hf:"))):
+    found = _REFERENCE.fullmatch(source.removeprefix("hf:"))
+    if not found:
         raise NbllmError(f"{source} should be hf:OWNER/NAME or hf:OWNER/NAME:SPLIT.")
     repository = found["repository"]
     split = found["split"]
-    visible = [
-        x for x in _listing(repository, offline) if not x.startswith(".") and not reason_to_skip(x, True)
-    ]
+    listing = _listing(repository, offline)
+    visible = [name for name in listing if not name.startswith(".") and not reason_to_skip(name, True)]
     names = [name for name in visible if suffix_of(name) in RECORD_SUFFIXES]
     others = (name for name in visible if suffix_of(name) not in RECORD_SUFFIXES)
     skipped += [f"{repository}/{name} (not Parquet, JSON or CSV)" for name in others]
     if not names:
         raise NbllmError(f"{repository} has no Parquet, JSON or CSV file. nbllm runs no loading script.")
-    chosen = _chosen(names, split, wanted)
-    if not chosen or _is_ambiguous(chosen):
+    selected = _select(names, split, wanted)
+    if not selected or _is_ambiguous(selected):
         labels = sorted(set(map(_label, names)))
-        problem = "has several sets of data" if chosen else f"has no split {split!r}"
+        problem = "has several sets of data" if selected else f"has no split {split!r}"
         choices = labels if len(labels) > 1 and len(set(map(suffix_of, names))) == 1 else names
         raise NbllmError(
             f"{repository} {problem}. Give hf:{repository}:SPLIT with one of {some_of(choices)}."
         )
     if split is None:
-        skipped += [f"{repository}/{name} (another split)" for name in names if name not in chosen]
+        skipped += [f"{repository}/{name} (another split)" for name in names if name not in selected]
 
     def fetched(name: str) -> Path:
         """The library asks the hub for a newer file, and uses the one on disk if it gets no answer."""
-        if offline and isinstance(
-            cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str
-        ):
-            return Path(cached)
+        if offline:
+            cached = try_to_load_from_cache(repository, name, repo_type="dataset")
+            if isinstance(cached, str):
+                return Path(cached)
         with fetching(f"{repository}/{name}", offline, "data set"):
             return Path(hf_hub_download(repository, name, repo_type="dataset"))
 
-    return [(f"{repository}/{name}", fetched(name), each) for name, each in chosen.items()]
+    return [(f"{repository}/{name}", fetched(name), each) for name, each in selected.items()]

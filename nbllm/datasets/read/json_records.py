@@ -39,14 +39,16 @@ def _not_json(error: Exception) -> str:
 
 
 def json_lines(file: TextFile, unit: str = "line") -> Iterator[tuple[str, Any]]:
-    """Each record's place, and its value or its `RecordError`."""
+    """Yields each record's place, with its value or its `RecordError`."""
     for number, line in enumerate(file.lines(), 1):
-        if line := line.strip(PADDING).removesuffix(","):  # a comma stays where an array was cut into lines
-            try:
-                value = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                value = RecordError(_not_json(error))
-            yield f"{unit} {number}", value
+        text = line.strip(PADDING).removesuffix(",")  # a comma stays where an array was cut into lines
+        if not text:
+            continue
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            value = RecordError(_not_json(error))
+        yield f"{unit} {number}", value
 
 
 def _standard(lexeme: re.Match[str]) -> str:
@@ -70,7 +72,10 @@ class Parser:
         self.events = self._events()
 
     def _pieces(self) -> Iterator[str]:
-        """None ends inside a string. What is held doubles, so a long string is scanned only a few times."""
+        """Yields pieces that never end inside a string.
+
+        The text that is held back doubles before each new scan, so a long string is scanned only a few times.
+        """
         held = ""
         wanted = 0
         for chunk in self._file.chunks():
@@ -111,7 +116,7 @@ class Parser:
         yield from events
 
     def value(self, first: tuple[str, Any]) -> Any:
-        """The value that begins with the event `first`."""
+        """Builds the JSON value that begins with the event `first`."""
         self._value_line = self.line
         builder = ijson.ObjectBuilder()
         depth = 0
@@ -121,7 +126,8 @@ class Parser:
             elif isinstance(content, str) and content.startswith("\0"):
                 content = json.loads(content[1:])
             builder.event(event, content)
-            if (depth := depth + _NESTING.get(event, 0)) == 0:
+            depth += _NESTING.get(event, 0)
+            if depth == 0:
                 break
             if depth > sys.getrecursionlimit():
                 raise self._error("it has too deep a value")
@@ -131,16 +137,21 @@ class Parser:
 
 
 def _wrapped_key(value: Any, schema: Schema) -> str | None:
-    """Of the only list in an object that is no record itself."""
+    """Finds the key of the only list in an object that merely wraps its records."""
     if not isinstance(value, dict) or schema.knows(list(map(plain_name, value))):
         return None
     keys = [key for key, each in value.items() if isinstance(each, list)]
-    first = value[keys[0]][0] if len(keys) == 1 and value[keys[0]] else None
+    if len(keys) != 1 or not value[keys[0]]:
+        return None
+    first = value[keys[0]][0]
     return keys[0] if isinstance(first, dict) and not is_turn(first) else None
 
 
 def json_values(file: TextFile, schema: Schema, note: NoteAt = lambda *_: None) -> Iterator[tuple[str, Any]]:
-    """An array is opened, unless it is one conversation's turns. So is the only list of a wrapping object."""
+    """Yields the place and value of each record in a JSON file.
+
+    An array holds records, unless it is one conversation's turns. So does the only list of a wrapping object.
+    """
     if not any(chunk.strip(PADDING) for chunk in file.chunks()):
         return
     parser = Parser(file)
@@ -148,7 +159,8 @@ def json_values(file: TextFile, schema: Schema, note: NoteAt = lambda *_: None) 
         place = f"line {parser.line}"
         if first[0] != "start_array":
             value = parser.value(first)
-            if (key := _wrapped_key(value, schema)) is None:
+            key = _wrapped_key(value, schema)
+            if key is None:
                 yield place, value
                 continue
             if others := [name for name, each in value.items() if name != key and not is_empty(each)]:
@@ -157,7 +169,8 @@ def json_values(file: TextFile, schema: Schema, note: NoteAt = lambda *_: None) 
             continue
         turns: list[Any] = []
         parser.in_array = True
-        for number, event in enumerate(itertools.takewhile(lambda x: x[0] != "end_array", parser.events), 1):
+        starts = itertools.takewhile(lambda event: event[0] != "end_array", parser.events)
+        for number, event in enumerate(starts, 1):
             line = parser.line
             value = parser.value(event)
             if len(turns) == number - 1 and is_turn(value) and not schema.knows(list(value)):

@@ -24,10 +24,18 @@ from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
 from nbllm.text.reading import TextFile
 
-FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "parquet": "Parquet"}
-FORMAT_NAMES |= {"csv": "CSV", "tsv": "TSV", "records": "Python"}
+FORMAT_NAMES = {
+    "text": "plain text",
+    "jsonl": "JSON Lines",
+    "json": "JSON",
+    "parquet": "Parquet",
+    "csv": "CSV",
+    "tsv": "TSV",
+    "records": "Python",
+}
 #: The first records of a file tell which fields it has.
 RECORDS_SURVEYED = 8
+_COLUMNS = reinterpreted("is a set of columns, which is read as a row for each index", subject="record")
 
 
 def _starts_with_record(file: TextFile, schema: Schema) -> bool:
@@ -45,7 +53,7 @@ def looks_like_json_lines(file: TextFile) -> bool:
 
 
 def _header_in_text(file: TextFile, schema: Schema) -> Header | None:
-    """Only where there is no suffix to go by may a title stand above it, as a text can quote a table."""
+    """Finds a table's header in a text. A text can quote a table, so with a suffix only line 1 counts."""
     lines = next(file.chunks()).lstrip().split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
     header = find_header(lines[:1] if suffix_of(file.name) else lines, schema)
     if not header or len(header.names) < 2 or any(name.count("_") > 2 for name in header.names):
@@ -54,7 +62,7 @@ def _header_in_text(file: TextFile, schema: Schema) -> Header | None:
 
 
 def format_of(file: DataFile, settings: TextSettings) -> str:
-    """A file with another suffix is plain text, unless a program has plainly written records into it."""
+    """Names a file's format. An unknown suffix means plain text, unless the file plainly holds records."""
     if file.layout or settings.data_format or settings.verbatim:
         return file.layout or settings.data_format or "text"
     if file.start().startswith(PARQUET_MAGIC):
@@ -65,13 +73,16 @@ def format_of(file: DataFile, settings: TextSettings) -> str:
         # The content decides between the two, since each is often saved under the other's name.
         if looks_like_json_lines(file):
             return "jsonl"
-        return "json" if re.match(r"\[|\{\s*\n", next(file.chunks()).lstrip()) else found or "jsonl"
+        if re.match(r"\[|\{\s*\n", next(file.chunks()).lstrip()):
+            return "json"
+        return found or "jsonl"
     if found is None and (header := _header_in_text(file, schema)) and not header.is_spaced:
         return "tsv" if header.separator == "\t" else "csv"
     return found or "text"
 
 
 def doubt_about_text(file: DataFile, settings: TextSettings, is_earlier: bool) -> Notice | None:
+    """Returns a notice if a file that is read as plain text may hold records, or refuses the file."""
     if file.layout or settings.data_format or settings.verbatim:
         return None
     if looks_like_json_lines(file):
@@ -92,7 +103,8 @@ def _schema_for(
 ) -> Schema:
     schema = Schema(settings).fitted(names)
     columns = list(filter(is_named, names))
-    is_unclear = schema.kind_of(names) in ((None, "prompt") if settings.asks_for == "last reply" else (None,))
+    kind = schema.kind_of(names)
+    is_unclear = kind is None or (kind == "prompt" and settings.asks_for == "last reply")
     if not is_earlier and (label := schema.reply_to_text(names)):
         text = f"has a text and its {label!r}, which are read as the prompt and the reply"
         advice = "To read the texts as documents, give --data-kind text"
@@ -105,9 +117,9 @@ def _schema_for(
         tally.note(Notice(f"{text}. To choose otherwise, give --field", subject="file"), file.name)
         schema = Schema(settings, schema.fields | {"prompt": prompt, "completion": completion})
     given = {field: plain_name(name) for field, name in settings.fields.items()}
-    tally.fields_applied |= {
-        field for field, name in schema.fields.items() if given.get(field) == plain_name(name)
-    }
+    for field, name in schema.fields.items():
+        if given.get(field) == plain_name(name):
+            tally.fields_applied.add(field)
     tally.field_names = tally.field_names or names[:50]
     return schema
 
@@ -115,7 +127,7 @@ def _schema_for(
 def records_of(
     file: DataFile, layout: str, settings: TextSettings, tally: Tally, is_earlier: bool = False
 ) -> tuple[Schema, Iterator[tuple[str, Any]]]:
-    """The schema that fits the file, and each record's place with its value or its `RecordError`.
+    """Returns the schema that fits a file, and each record's place with its value or `RecordError`.
 
     `is_earlier` is as for `SampleReader`.
     """
@@ -130,24 +142,25 @@ def records_of(
         records = parquet_records(file, note)
     elif layout in ("jsonl", "records"):
         records = json_lines(file, "line" if layout == "jsonl" else "record")
+    elif layout == "json":
+        records = json_values(file, Schema(settings), note)
     else:
-        records = (json_values if layout == "json" else table_records)(file, Schema(settings), note)
+        records = table_records(file, Schema(settings), note)
     first = list(itertools.islice(records, RECORDS_SURVEYED))
     names = dict.fromkeys(
         plain_name(key) for _, record in first if isinstance(record, dict) for key in record
     )
-    schema = _schema_for(file, list(names), layout in ("csv", "tsv", "parquet"), settings, tally, is_earlier)
+    is_table = layout in ("csv", "tsv", "parquet")
+    schema = _schema_for(file, list(names), is_table, settings, tally, is_earlier)
 
     def rows() -> Iterator[tuple[str, Any]]:
         record: Any
         for place, record in itertools.chain(first, records):
-            if (columns := schema.columns_of(record)) is None:
+            columns = schema.columns_of(record)
+            if columns is None:
                 yield place, record
                 continue
-            note(
-                reinterpreted("is a set of columns, which is read as a row for each index", subject="record"),
-                place,
-            )
+            note(_COLUMNS, place)
             for at, values in enumerate(zip(*columns.values(), strict=True)):
                 yield f"{place}, index {at}", record | dict(zip(columns, values, strict=True))
 

@@ -52,6 +52,12 @@ class Turn(NamedTuple):
     message: Message
     may_train: bool = True
 
+    @property
+    def is_reply(self) -> bool:
+        """Tells whether the turn is an assistant's, has something in it, and may train."""
+        has_body = bool(self.message["content"].strip()) or "tool_calls" in self.message
+        return self.may_train and self.message["role"] == "assistant" and has_body
+
 
 def plain_reply(content: str) -> Message:
     return {"role": "assistant", "content": content}
@@ -62,7 +68,7 @@ def is_turn(value: Any) -> bool:
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """The thought block at the start of a reply, if it has one, and the rest."""
+    """Splits a reply into the thought block at its start, which may be empty, and the rest."""
     found = _INLINE_REASONING.match(content)
     return (found[1].strip(), content[found.end() :]) if found else ("", content)
 
@@ -73,7 +79,7 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
 
 
 def _tool_call(call: Any, note: Note) -> Message:
-    """Most templates expect the arguments as an object, and OpenAI's format has them as a string."""
+    """Normalizes a tool call. OpenAI has the arguments as a string, and most templates expect an object."""
     outer = Fields(call if isinstance(call, dict) else {}, note)
     given = outer.take("function")
     inner = Fields(given, note) if isinstance(given, dict) else outer
@@ -91,15 +97,17 @@ def _tool_call(call: Any, note: Note) -> Message:
 
 
 def _may_train(fields: Fields, note: Note) -> bool:
-    """A flag with another value, such as a weight of 0.5, is left to be reported as unused."""
+    """Reads a reply's training flags. Another value, such as a weight of 0.5, is reported as unused."""
     may_train = True
     for name in _TRAINING_FLAGS:
         value = fields.peek(name)
-        if value is not None and (flag := bool(value) if value in (0, 1) else as_flag(value)) is not None:
-            fields.take(name)
-            may_train &= flag
-            if not flag and name != "weight":
-                note(_FLAGGED)
+        flag = bool(value) if value in (0, 1) else as_flag(value)
+        if flag is None:
+            continue
+        fields.take(name)
+        may_train &= flag
+        if not flag and name != "weight":
+            note(_FLAGGED)
     return may_train
 
 
@@ -129,11 +137,11 @@ def _reply(fields: Fields, content: Any, is_call: bool, place: str, note: Note) 
 
 
 def _turn(given: Any, place: str, note: Note) -> Turn:
-    """Keys that mean nothing here stay in the message, as the template may read them."""
+    """Normalizes one turn. Unknown keys stay in the message, as the template may read them."""
     if not isinstance(given, dict):
         raise RecordError(f"{place} should be an object, and is {reprlib.repr(given)}")
     if len(given) == 2 and given.get("role") in ("user", "assistant") and type(given.get("content")) is str:
-        return Turn(dict(given))  # as nearly all are
+        return Turn(dict(given))  # nearly all turns are in this form already
     fields = Fields(given, note)
     name = plain_name(str(fields.take("role", "from") or ""))
     if name not in _ROLES:
@@ -147,7 +155,7 @@ def _turn(given: Any, place: str, note: Note) -> Turn:
     if role == "tool" and isinstance(content, dict):  # a result is JSON in every format
         content = json.dumps(content, ensure_ascii=False, default=str)
     for flag in _TRAINING_FLAGS:
-        if fields.peek(flag) == 0 or as_flag(fields.peek(flag)) is False:  # which such a turn never does
+        if fields.peek(flag) == 0 or as_flag(fields.peek(flag)) is False:  # only replies train anyway
             fields.take(flag)
     return Turn(fields.take_rest() | {"role": role, "content": as_text(content, place, note)})
 
@@ -157,7 +165,7 @@ def turns_of(given: list[Any], note: Note) -> list[Turn]:
 
 
 def turns_in(value: Any, role: str, name: str, note: Note) -> list[Turn]:
-    """Of a field that holds one turn's text, one turn, or a list of them."""
+    """Reads a field that holds one turn's text, one turn, or a list of turns."""
     if is_turn(value) and {"content", "value"} & set(map(plain_name, value)):
         return turns_of([value], note)
     if isinstance(value, list) and value and all(map(is_turn, value)) and _has_known_role(value[0]):

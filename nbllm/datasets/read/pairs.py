@@ -1,17 +1,150 @@
-"""Finds the prompt of a preference pair, which may stand apart, within both replies, or in both places."""
+"""Reads preference records: pairs of a chosen and a rejected reply, and replies labelled true or false.
 
+A pair's prompt may stand apart, within both replies, or in both places.
+"""
+
+import logging
 import os
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
-from nbllm.datasets.notices import Note, Notice, RecordError
-from nbllm.datasets.read.messages import Turn
+from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
+from nbllm.datasets.read.messages import Conversation, Turn, plain_reply, turns_in
+from nbllm.datasets.read.values import Fields, as_flag
+from nbllm.errors import NbllmError
+from nbllm.settings import TextSettings
+
+PAIR_FIELDS: dict[str, tuple[str, ...]] = {"chosen": ("chosen",), "rejected": ("rejected",)}
+SAME_REPLIES = "its chosen and rejected replies are the same"
+_LABEL_FIELDS = ("label", "kto_tag")
+_ONLY_CHOSEN = "has a chosen and a rejected reply, and only the chosen one is used"
+_LAST_LABELLED = Notice("has several replies, and its label is taken to be about the last", logging.INFO)
+_LABELLED_FALSE = reinterpreted(
+    "is labelled false and left out; only the rows that are labelled true train", logging.WARNING
+)
 
 
-class Sides(NamedTuple):
+@dataclass(frozen=True)
+class Pair:
+    """A preferred reply and a worse one, to the same prompt."""
+
+    chosen: Conversation
+    rejected: Conversation
+    #: The record has two whole texts, to which no chat template is applied.
+    is_plain_text: bool = False
+
+    @property
+    def sides(self) -> tuple[Conversation, Conversation]:
+        return self.chosen, self.rejected
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A reply that is marked as good or as bad."""
+
+    conversation: Conversation
+    is_good: bool
+
+
+Record: TypeAlias = str | Conversation | Pair | Labelled
+#: Makes a conversation from the turns of a prompt and those after it, with the record's other fields.
+Assemble: TypeAlias = Callable[[list[Turn], list[Turn]], Conversation]
+
+
+class PairReader:
+    """Reads pairs and labels in the way that the job's objective needs them."""
+
+    def __init__(self, settings: TextSettings, given: Mapping[str, tuple[str, ...]]) -> None:
+        """`given` has the names from --field."""
+        self._record_kind = settings.record_kind
+        #: The job learns from preferences, so every record must state one.
+        self.is_required = settings.record_kind in ("pairs", "labels")
+        #: --field completion=chosen asks for the good replies of pairs.
+        self.wants_one_side = ("chosen",) in (given.get("completion"), given.get("output"))
+
+    def require_both_sides(self, fields: Fields) -> None:
+        missing = [name for name in PAIR_FIELDS if name not in fields]
+        if self.is_required and len(missing) == 1:
+            raise RecordError(f"it has no {missing[0]} reply")
+
+    def read(self, prompt: list[Turn], fields: Fields, assemble: Assemble, note: Note) -> Pair | Conversation:
+        """Reads a pair, or only its chosen reply if the job has no use for the other."""
+        chosen = turns_in(fields.take("chosen"), "assistant", "chosen", note)
+        if self.wants_one_side or self._record_kind is None:
+            note(reinterpreted(_ONLY_CHOSEN, logging.INFO if self.wants_one_side else logging.WARNING))
+            fields.take("rejected")
+            return assemble(*_prompt_and_reply(prompt, chosen, note))
+        rejected = turns_in(fields.take("rejected"), "assistant", "rejected", note)
+        sides = _sides_of(prompt, chosen, rejected, note)
+        context = assemble(sides.prompt, [])
+        return Pair(
+            _answered(context, sides.chosen, "chosen"),
+            _answered(context, sides.rejected, "rejected"),
+            sides.is_plain_text,
+        )
+
+    def with_label(self, conversation: Conversation, fields: Fields) -> Conversation | Labelled:
+        """Attaches the record's label, if it has one of true or false."""
+        for name in _LABEL_FIELDS:
+            label = fields.peek(name)
+            if self.is_required and label in (0, 1, "0", "1"):  # in other jobs a number may be a class
+                label = bool(int(label))
+            is_good = as_flag(label)
+            if is_good is not None:
+                fields.take(name)
+                return Labelled(conversation, is_good)
+        return conversation
+
+    def checked(self, content: Record, note: Note) -> Record:
+        """Refuses a record that states no preference, if the job needs one."""
+        if not self.is_required or isinstance(content, Pair):
+            return content
+        if self._record_kind == "pairs":
+            suggestion = " (--objective kto trains on labelled rows)" if isinstance(content, Labelled) else ""
+            raise RecordError(f"it is no pair of a chosen and a rejected reply{suggestion}")
+        if not isinstance(content, Labelled):
+            raise RecordError(
+                "it has no label of true or false, and is no pair of a chosen and a rejected reply"
+            )
+        replies = content.conversation.replies
+        if len(replies) > 1:
+            note(_LAST_LABELLED)
+        return replace(content, conversation=replace(content.conversation, replies=replies[-1:]))
+
+    def admits(self, content: Record, origin: str, note: Note) -> bool:
+        """Tells whether the job uses a record. A pair among supervised records stops the job."""
+        if isinstance(content, Pair) and self._record_kind == "plain":
+            raise NbllmError(
+                f"{origin} is a preference pair, and the data does not begin with one. Give "
+                "--objective dpo if it is all pairs, or --objective sft to use the chosen replies alone."
+            )
+        if isinstance(content, Labelled) and not content.is_good and self._record_kind != "labels":
+            note(_LABELLED_FALSE)
+            return False
+        return True
+
+
+def main_content(content: Record) -> str | Conversation:
+    """Returns a record's document or conversation, which for a pair is the one with the chosen reply."""
+    if isinstance(content, Pair):
+        return content.chosen
+    return content.conversation if isinstance(content, Labelled) else content
+
+
+class _Sides(NamedTuple):
     prompt: list[Turn]
     chosen: list[Turn]
     rejected: list[Turn]
     is_plain_text: bool = False
+
+
+def _answered(context: Conversation, side: list[Turn], name: str) -> Conversation:
+    replies = [len(context.messages) + at for at, turn in enumerate(side) if turn.is_reply]
+    if not replies:
+        raise RecordError(f"its {name} reply is empty")
+    messages = context.messages + [turn.message for turn in side]
+    return replace(context, messages=messages, replies=replies)
 
 
 def _is_whole_conversation(side: list[Turn]) -> bool:
@@ -22,8 +155,8 @@ def _has_text(turns: list[Turn]) -> bool:
     return any(turn.message["content"].strip() for turn in turns)
 
 
-def prompt_once(prompt: list[Turn], reply: list[Turn], note: Note) -> tuple[list[Turn], list[Turn]]:
-    """A pair's reply may come as a whole conversation, which then repeats the prompt."""
+def _prompt_and_reply(prompt: list[Turn], reply: list[Turn], note: Note) -> tuple[list[Turn], list[Turn]]:
+    """Parts the two where a reply comes as a whole conversation, which repeats the prompt."""
     if not _is_whole_conversation(reply):
         return prompt, reply
     repeated = [turn.message["content"] for turn in reply]
@@ -32,41 +165,43 @@ def prompt_once(prompt: list[Turn], reply: list[Turn], note: Note) -> tuple[list
     return reply[:-1], reply[-1:]
 
 
-def _of_two_texts(chosen: str, rejected: str) -> Sides:
-    """As in TRL, the prompt is what they begin with, and a space at its end goes with the replies."""
+def _sides_of_texts(chosen: str, rejected: str) -> _Sides:
+    """Takes the common prefix for the prompt, as TRL does. A space at its end goes with the replies."""
     prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071  (these are no paths)
     if not prompt.strip():
         raise RecordError("it has no prompt, and its two texts do not begin alike")
-    replies = ([Turn({"role": "assistant", "content": x.removeprefix(prompt)})] for x in (chosen, rejected))
-    return Sides(
-        [Turn({"role": "user", "content": prompt})], next(replies), next(replies), is_plain_text=True
+    return _Sides(
+        prompt=[Turn({"role": "user", "content": prompt})],
+        chosen=[Turn(plain_reply(chosen.removeprefix(prompt)))],
+        rejected=[Turn(plain_reply(rejected.removeprefix(prompt)))],
+        is_plain_text=True,
     )
 
 
-def _of_two_conversations(chosen: list[Turn], rejected: list[Turn]) -> Sides:
+def _sides_of_conversations(chosen: list[Turn], rejected: list[Turn]) -> _Sides:
     are_equal = [ours.message == theirs.message for ours, theirs in zip(chosen, rejected, strict=False)]
     shared = [*are_equal, False].index(False)
-    sides = chosen[shared:], rejected[shared:]
-    if not all(sides) or any(map(_is_whole_conversation, sides)):
+    rests = chosen[shared:], rejected[shared:]
+    if not all(rests) or any(map(_is_whole_conversation, rests)):
         raise RecordError("its chosen and rejected conversations are not two replies to the same turns")
-    return Sides(chosen[:shared], *sides)
+    return _Sides(chosen[:shared], *rests)
 
 
-def sides_of(prompt: list[Turn], chosen: list[Turn], rejected: list[Turn], note: Note) -> Sides:
+def _sides_of(prompt: list[Turn], chosen: list[Turn], rejected: list[Turn], note: Note) -> _Sides:
     for name, side in (("chosen", chosen), ("rejected", rejected)):
         if not (_has_text(side) or "tool_calls" in side[-1].message):
             raise RecordError(f"its {name} reply is empty")
     if chosen == rejected:
-        raise RecordError("its chosen and rejected replies are the same")
+        raise RecordError(SAME_REPLIES)
     if _is_whole_conversation(chosen) and _is_whole_conversation(rejected):
-        prompt_once(prompt, chosen, note)  # for its notice
-        return _of_two_conversations(chosen, rejected)
-    prompt, chosen = prompt_once(prompt, chosen, note)
-    prompt, rejected = prompt_once(prompt, rejected, note)
+        _prompt_and_reply(prompt, chosen, note)  # for its notice
+        return _sides_of_conversations(chosen, rejected)
+    prompt, chosen = _prompt_and_reply(prompt, chosen, note)
+    prompt, rejected = _prompt_and_reply(prompt, rejected, note)
     if prompt and prompt[-1].message == chosen[-1].message:  # it is the chosen conversation, whole
         prompt = prompt[:-1]
     if _has_text(prompt):
-        return Sides(prompt, chosen, rejected)
+        return _Sides(prompt, chosen, rejected)
     if prompt or len(chosen) + len(rejected) > 2:
         raise RecordError("its prompt is empty")
-    return _of_two_texts(chosen[0].message["content"], rejected[0].message["content"])
+    return _sides_of_texts(chosen[0].message["content"], rejected[0].message["content"])

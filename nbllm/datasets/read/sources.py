@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 #: A file with one of these was meant to be read, so leaving it out deserves a warning.
 _DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".md", ".rtf", ".pdf", ".docx")
-_CHOSEN = reinterpreted(
+_OTHERS_SKIPPED = reinterpreted(
     "is from a folder whose other splits or descriptions do not train", logging.DEBUG, "file"
 )
 
@@ -47,13 +47,13 @@ def _is_record(value: object) -> bool:
 
 
 def listed(source: DataSource | None) -> list[Any]:
-    """The sources, of which a list of records is one. It takes nothing from an iterator."""
+    """Lists the sources without consuming an iterator. A list of records is one source."""
     if isinstance(source, list | tuple) and not (source and _is_record(source[0])):
         return list(source)
     return [] if source is None else [source]
 
 
-def _plain_value(value: Any) -> Any:
+def _to_json_type(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, datetime.date | datetime.time):
@@ -71,9 +71,8 @@ class _Opener:
         self._numbers = itertools.count()
 
     def _new_path(self) -> Path:
-        self.scratch = self.scratch or tempfile.TemporaryDirectory(
-            prefix="nbllm-", ignore_cleanup_errors=True
-        )
+        if self.scratch is None:
+            self.scratch = tempfile.TemporaryDirectory(prefix="nbllm-", ignore_cleanup_errors=True)
         return Path(self.scratch.name, str(next(self._numbers)))
 
     def open(self, source: Any) -> list[DataFile]:
@@ -104,9 +103,8 @@ class _Opener:
         start = stream.read(CHUNK_SIZE)
         path = self._new_path()
         with writing(path), path.open("wb") as copy:
-            if isinstance(
-                start, str
-            ):  # an argument can hold bytes that are not text, which reading then names
+            if isinstance(start, str):
+                # An argument can hold bytes that are not text, which reading then names.
                 copy.write((start + stream.read()).encode(errors="surrogatepass"))
                 return DataFile(name, path, verbatim=True)
             copy.write(start)
@@ -121,9 +119,10 @@ class _Opener:
         files = []
         skipped = list[str]()
         unreadable = []
-        chosen, others = folders.choose(folders.walk(folder, skipped), self._splits)
+        names = folders.walk(folder, skipped)
+        selected, others = folders.choose(names, self._splits)
         skipped += [f"{folder / name} ({reason})" for name, reason in others.items()]
-        for name, split in chosen.items():
+        for name, split in selected.items():
             try:
                 files.append(self._file(str(folder / name), folder / name, split))
             except BinaryFileError as error:
@@ -139,9 +138,9 @@ class _Opener:
                 log.warning("%s It is left out.", cause)
         elif unreadable:
             files[0].refusal = f"{unreadable[0]} --skip-invalid leaves such files out."
-        self._refuse_stray_held_out(files[0], str(folder), chosen, "Give each file with -f or --val-file.")
+        self._refuse_stray_held_out(files[0], str(folder), selected, "Give each file with -f or --val-file.")
         if others:
-            files[0].notices.append(_CHOSEN)
+            files[0].notices.append(_OTHERS_SKIPPED)
         return files
 
     def _hub(self, source: str) -> list[DataFile]:
@@ -152,21 +151,21 @@ class _Opener:
         files = [self._file(*each) for each in fetched]
         if ":" not in source.removeprefix("hf:"):
             # The repository's own name may have a split's in it.
-            chosen = {name.split("/", 2)[2]: split for name, _, split in fetched}
-            self._refuse_stray_held_out(files[0], source, chosen, f"Choose a file, as in {source}:FILE.")
+            selected = {name.split("/", 2)[2]: split for name, _, split in fetched}
+            self._refuse_stray_held_out(files[0], source, selected, f"Choose a file, as in {source}:FILE.")
         return files
 
     def _refuse_stray_held_out(
-        self, first: DataFile, source: str, chosen: Mapping[str, str | None], advice: str
+        self, first: DataFile, source: str, selected: Mapping[str, str | None], advice: str
     ) -> None:
-        if "train" in self._splits and (stray := folders.stray_held_out(chosen)):
+        if "train" in self._splits and (stray := folders.stray_held_out(selected)):
             first.refusal = (
                 f"{source} has no file that is named for training, so {some_of(stray)} would be trained on "
                 f"with the rest. {advice}"
             )
 
     def _iterable(self, source: Any) -> list[DataFile]:
-        """Of records, or of other sources, such as the paths that a glob finds."""
+        """Opens an iterable of records, or of other sources, such as the paths that a glob finds."""
         if isinstance(source, Mapping) and any(hasattr(each, "features") for each in source.values()):
             splits = dict(source)
             raise NbllmError(f"The data has the splits {', '.join(splits)}. Give one, as in data['train'].")
@@ -188,7 +187,7 @@ class _Opener:
             for number, record in enumerate(records, 1):
                 try:
                     plain = without_padding(record, notices.append) if is_padded else record
-                    line = json.dumps(plain, default=_plain_value)
+                    line = json.dumps(plain, default=_to_json_type)
                 except (TypeError, ValueError, RecursionError) as error:
                     raise NbllmError(f"The data, record {number} cannot be read: {error}.") from None
                 with writing(path):
@@ -200,9 +199,9 @@ class _Opener:
 def opened(
     source: DataSource | None, settings: TextSettings, splits: Sequence[str] = ("train",)
 ) -> Iterator[list[DataFile]]:
-    """What cannot be read twice is copied to a temporary file. A text stream is taken exactly as it is.
+    """Opens sources as files. A stream is copied to a temporary file, and a text stream is taken verbatim.
 
-    Of a folder or a hub data set that has splits, only the files of `splits` are given.
+    A folder or a hub data set that has splits gives only the files of `splits`.
     """
     opener = _Opener(settings, splits)
     try:
@@ -221,7 +220,7 @@ def opened(
 def opened_with_held_out(
     text: DataSource | None, val_file: DataSource | None, val_split: float | None, settings: TextSettings
 ) -> Iterator[tuple[list[DataFile], list[DataFile]]]:
-    """The files to learn from, and those to hold out: `val_file`, or else the data's own validation split."""
+    """Opens the training files and the held-out ones: `val_file`, or the data's validation split."""
     splits = ("train", "valid") if val_file is None and val_split != 0 else ("train",)
     with opened(text, settings, splits) as given, opened(val_file, settings, ("valid",)) as named:
         own = [file for file in given if file.split == "valid"]

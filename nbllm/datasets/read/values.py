@@ -79,7 +79,7 @@ class Fields:
         return self._values.get(name) if name else None
 
     def take(self, *names: str) -> Any:
-        """The first value under one of these names that is not empty."""
+        """Removes and returns the first value under one of these names that is not empty."""
         value = None
         for name in names:
             if name in self._values and is_empty(value):
@@ -103,7 +103,7 @@ class Fields:
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas writes it. NumPy leaves out the commas."""
+    """Parses a cell that holds a list as JSON, or as pandas writes it. NumPy leaves out the commas."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -120,7 +120,7 @@ def as_list(value: Any, field: str) -> list[Any]:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None if it is neither true nor false."""
+    """Reads true or false, and returns None for any other value."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
@@ -142,7 +142,10 @@ def _joined_parts(parts: list[Any], field: str, note: Note) -> tuple[str, str]:
         value = fields.take("text", *_THINKING_PARTS)
         if kind not in (*_TEXT_PARTS, *_THINKING_PARTS) or not isinstance(value, str):
             raise RecordError(f"{field} has a part that is not text: {reprlib.repr(part)}")
-        (texts if kind in _TEXT_PARTS else thoughts).append(value)
+        if kind in _TEXT_PARTS:
+            texts.append(value)
+        else:
+            thoughts.append(value)
         fields.finish(" in a part of a message")
     return "".join(texts), "".join(thoughts)
 
@@ -154,16 +157,14 @@ def _as_json(value: Any, field: str, note: Note) -> str:
         raise RecordError(f"{field} should be text, and is {reprlib.repr(value)}") from None
     subject = "a message" if field.startswith("message") else repr(field)
     if isinstance(value, int | float):
-        note(
-            Notice(f"has a number or a truth value for {subject}, which is written as in JSON", logging.INFO)
-        )
+        finding = f"has a number or a truth value for {subject}, which is written as in JSON"
+        note(Notice(finding, logging.INFO))
     elif isinstance(value, list) and all(isinstance(item, str) for item in value):
         advice = "If its items are alternative answers, keep one, or give each a record of its own"
         note(reinterpreted(f"has a list for {subject}, which is written as JSON. {advice}", logging.WARNING))
     else:
-        note(
-            reinterpreted(f"has a list or an object for {subject}, which is written as JSON", logging.WARNING)
-        )
+        finding = f"has a list or an object for {subject}, which is written as JSON"
+        note(reinterpreted(finding, logging.WARNING))
     return text
 
 
@@ -185,7 +186,7 @@ def as_text(value: Any, field: str, note: Note) -> str:
 
 
 def without_padding(row: Mapping[str, Any], note: Note) -> dict[str, Any]:
-    """Arrow gives every object in a column the keys of all the others, with null for their values."""
+    """Drops the nulls with which Arrow gives every object in a column the keys of all the others."""
     is_padded = False
 
     def cleaned(value: Any) -> Any:
