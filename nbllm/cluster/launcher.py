@@ -20,9 +20,12 @@ _IS_JOINED = contextvars.ContextVar("is_joined", default=False)
 
 
 def launched() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as its launcher tells it."""
-    for names in _VARIABLES if os.environ.get("NBLLM_MPI") != "0" else ():
-        rank, size = (os.environ.get(name, "") for name in names)
+    """Returns this process's rank and the number of ranks, as its launcher tells them."""
+    if os.environ.get("NBLLM_MPI") == "0":
+        return 0, 1
+    for rank_variable, size_variable in _VARIABLES:
+        rank = os.environ.get(rank_variable, "")
+        size = os.environ.get(size_variable, "")
         if rank.isdecimal() and size.isdecimal():
             return int(rank), int(size)
     return 0, 1
@@ -55,7 +58,9 @@ def joined() -> Iterator[Ranks]:
     with ExitStack() as stack:
         if size > 1 and not _IS_JOINED.get():
             stack.callback(_IS_JOINED.reset, _IS_JOINED.set(True))
-            if not stack.enter_context(as_current(stack.enter_context(_mpi_job(size)))).is_first:
+            ranks = stack.enter_context(_mpi_job(size))
+            stack.enter_context(as_current(ranks))
+            if not ranks.is_first:
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.CRITICAL)
         yield current()

@@ -23,8 +23,6 @@ from numpy.typing import NDArray
 from nbllm.cluster.ranks import Ranks, Value
 from nbllm.errors import LostRankError, NbllmError
 
-# Tells a rank that cannot be reached from one that is only busy. MPI would wait for both for ever.
-
 DEFAULT_TIMEOUT = 120
 BEATS_PER_TIMEOUT = 20
 #: A longer gap between two looks at the clock means that this rank was itself busy or suspended.
@@ -32,7 +30,7 @@ LONGEST_GAP = 1.0
 
 
 def timeout_seconds() -> int:
-    """How long a rank may be silent. 0 is for ever."""
+    """Returns how many seconds a rank may be silent, where 0 means for ever."""
     value = os.environ.get("NBLLM_MPI_TIMEOUT") or str(DEFAULT_TIMEOUT)
     if not value.isdecimal() or len(value) > 6:
         raise NbllmError(f"NBLLM_MPI_TIMEOUT is {value!r}; it must be a number of seconds up to 999999.")
@@ -40,7 +38,10 @@ def timeout_seconds() -> int:
 
 
 class Heartbeat:
-    """Calls `beat` from a thread, which runs while kernels do, and times the other ranks' silence."""
+    """Tells a rank that cannot be reached from one that is only busy. MPI would wait for both for ever.
+
+    A thread, which runs while kernels do, calls `beat`, and each other rank's silence is timed.
+    """
 
     def __init__(self, timeout: int, beat: Callable[[], None], others: Iterable[int]) -> None:
         self.timeout = timeout
@@ -64,11 +65,11 @@ class Heartbeat:
             self._silence[rank] = 0.0
 
     def forget(self, rank: int) -> None:
-        """It has ended its part, and sends no more."""
+        """Stops timing a rank that has ended its part and sends no more."""
         self._silence.pop(rank, None)
 
     def silent_rank(self) -> int | None:
-        """To be called often while this rank waits and listens."""
+        """Returns a rank that has been silent too long. A waiting rank must call this often."""
         now = time.monotonic()
         gap = min(now - self._last_look, LONGEST_GAP)
         self._last_look = now
@@ -83,8 +84,8 @@ _FAILED = 2
 #: The tag of the heartbeats that come before it.
 _ALIVE = 3
 #: After so many seconds, a rank sleeps between polls.
-PATIENCE = 0.05
-NAP = 2e-4
+SPIN_SECONDS = 0.05
+POLL_INTERVAL = 2e-4
 LONGEST_MESSAGE = 4000
 ABORT_SECONDS = 5
 #: MPI cannot cancel a collective, so its buffers must outlive the failure.
@@ -119,7 +120,7 @@ class MpiRanks(Ranks):
         _raise_any_loss()
         # Without threads there are no heartbeats, and so no silence can be judged.
         timeout = timeout_seconds() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else 0
-        # A job's own, so that what a failed one left unfinished cannot meet the next.
+        # Each job has its own communicator, so that what a failed one left unfinished cannot meet the next.
         self._world = MPI.COMM_WORLD.Dup()
         self.rank = self._world.rank
         self.size = self._world.size
@@ -129,7 +130,8 @@ class MpiRanks(Ranks):
         self._heartbeat: Heartbeat | None = None
         self._machine = MPI.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        self._machines, all_cores, timeouts = zip(*self.gather((self._machine, cores, timeout)), strict=True)
+        gathered = self.gather((self._machine, cores, timeout))
+        self._machines, all_cores, timeouts = zip(*gathered, strict=True)
         local = [rank for rank, machine in enumerate(self._machines) if machine == self._machine]
         self.local_rank = local.index(self.rank)
         self.local_size = len(local)
@@ -152,7 +154,8 @@ class MpiRanks(Ranks):
             else:
                 self._endings[status.source] = content
                 self._heartbeat.forget(status.source)
-        if (lost := self._heartbeat.silent_rank()) is not None:
+        lost = self._heartbeat.silent_rank()
+        if lost is not None:
             _give_up(
                 f"Rank {self.rank}, on {self._machine}, has heard nothing from rank {lost}, on "
                 f"{self._machines[lost]}, for {self._heartbeat.timeout} seconds. That machine or the link "
@@ -168,10 +171,10 @@ class MpiRanks(Ranks):
         started = time.monotonic()
         try:
             while not request.Test():
-                if time.monotonic() - started > PATIENCE:
+                if time.monotonic() - started > SPIN_SECONDS:
                     self._listen()
                     self._raise_any_failure()
-                    time.sleep(NAP)
+                    time.sleep(POLL_INTERVAL)
                 elif hasattr(os, "sched_yield"):  # the awaited rank may need this core
                     os.sched_yield()
         except MPI.Exception as error:
@@ -203,14 +206,14 @@ class MpiRanks(Ranks):
         try:
             while len(self._endings) < len(self._others) or not MPI.Request.Testall(sent + self._beats):
                 self._listen()
-                time.sleep(NAP)
+                time.sleep(POLL_INTERVAL)
         except LostRankError:  # the job's own error, if it has one, is the one to report
             pass
         except BaseException:  # a second signal
             self._world.Abort(1)
 
     def gather(self, value: Value) -> list[Value]:
-        self._raise_any_failure()  # after which the ranks' collectives no longer match
+        self._raise_any_failure()  # after a failure the ranks' collectives no longer match
         own = pickle.dumps(value)
         sizes = np.empty(self.size, np.int64)
         self.wait(self._world.Iallgather(np.array([len(own)], np.int64), sizes))
@@ -220,19 +223,19 @@ class MpiRanks(Ranks):
         return [pickle.loads(part.data) for part in np.split(received, np.cumsum(sizes)[:-1])]
 
     def broadcast(self, values: NDArray[Any]) -> None:
-        """Overwrites them with the first rank's."""
+        """Overwrites an array with the first rank's."""
         self.wait(self._world.Ibcast(values))
 
     def collect(self, own: NDArray[Any], sizes: Sequence[int]) -> list[NDArray[Any]]:
         """Gives the first rank every rank's vector, and the others empty ones."""
-        received = np.empty(sum(sizes) * self.is_first, own.dtype)
+        received = np.empty(sum(sizes) if self.is_first else 0, own.dtype)
         self.wait(self._world.Igatherv(own, [received, sizes] if self.is_first else None))
         return np.split(received, np.cumsum(sizes)[:-1])
 
     def start_summing(self, own_sum: NDArray[np.float32], rows: NDArray[np.float32]) -> MPI.Request:
-        """Each rank offers a row for every rank, and gets the sum of those that are meant for it."""
+        """Starts a reduce-scatter: each rank offers a row for every rank, and gets the sum of its own."""
         return self._world.Ireduce_scatter_block(rows, own_sum)
 
     def start_sharing(self, rows: NDArray[Any]) -> MPI.Request:
-        """Each rank has filled its own row, and gets the others."""
+        """Starts an all-gather: each rank has filled its own row, and gets the others."""
         return self._world.Iallgather(MPI.IN_PLACE, rows)

@@ -1,4 +1,4 @@
-"""What a job may ask of its ranks. By itself this is a single process, so jobs need no second path."""
+"""The collective operations of a job's ranks, here for a single process, so jobs need no second path."""
 
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
@@ -12,13 +12,14 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """Every rank must call the same methods in the same order."""
+    """The processes that share a job. Every rank must call the same methods in the same order."""
 
     rank = 0
     size = 1
-    #: Among the ranks of this machine: its place, their number, and those that may use its cores.
+    #: This rank's place among the ranks of its machine, and their number.
     local_rank = 0
     local_size = 1
+    #: The number of ranks that may use this rank's cores, itself included.
     core_sharers = 1
 
     @property
@@ -30,15 +31,15 @@ class Ranks:
         return max(1, host.default_threads() // self.core_sharers)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in their order."""
+        """Returns every rank's value, in the order of the ranks."""
         return [value]
 
     def agreed(self, value: Value) -> Value:
-        """The first rank's, for whatever depends on a clock."""
+        """Returns the first rank's value, so that all agree on what depends on a clock."""
         return self.gather(value)[0]
 
     def on_first(self, work: Callable[[], Value]) -> Value:
-        """The first rank does this by itself, and all get its result or its error."""
+        """Runs the work on the first rank alone, and gives every rank its result or its error."""
         outcome: Any = None
         if self.is_first:
             try:
@@ -52,7 +53,7 @@ class Ranks:
         return shared  # type: ignore[no-any-return]
 
     def on_each(self, work: Callable[[], Value]) -> list[Value]:
-        """Every rank does this, and all get every result, or the first error."""
+        """Runs the work on every rank, and gives each all the results, or the first error."""
         outcome: Any
         try:
             outcome = work()
@@ -65,7 +66,7 @@ class Ranks:
         return outcomes
 
     def cancellable(self, callback: Callable[[Value], object] | None) -> Callable[[Value], None]:
-        """If the callback raises `Cancel` on any rank, the result raises it on all."""
+        """Wraps a callback so that `Cancel` on any rank is raised on all."""
 
         def call(value: Value) -> None:
             try:
@@ -80,7 +81,7 @@ class Ranks:
         return call
 
     def require_same(self, facts: Callable[[], Mapping[str, object]]) -> None:
-        """The keys are the words of the message. One process skips the work of finding the facts."""
+        """Refuses ranks whose facts differ, naming the keys. A single process does not compute them."""
         first, *others = self.gather(dict(facts()) if self.size > 1 else {})
         for rank, theirs in enumerate(others, 1):
             if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
@@ -105,5 +106,5 @@ def as_current(ranks: Ranks) -> Iterator[Ranks]:
 
 
 def alone() -> AbstractContextManager[Ranks]:
-    """For work that one rank does as if there were no others."""
+    """Makes a context in which one rank works as if there were no others."""
     return as_current(Ranks())

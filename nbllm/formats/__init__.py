@@ -1,1 +1,1 @@
-"""Model files: GGUF and safetensors in, GGUF out."""
+"""Reads and writes model files: GGUF, safetensors, and the files that llama.cpp and Ollama keep."""

@@ -34,15 +34,15 @@ _CHECKSUM = "nbllm.adapter.base_vectors_crc32"
 #: An adapter that trains on keeps the origin of the one that it began as. A model lists those that it holds.
 _ORIGIN = "nbllm.adapter.origin"
 _MERGED = "nbllm.merged_adapters"
-#: By the samples' cosine. Two-bit quantization keeps about 0.95, and unrelated weights give about 0.
-_LEAST_LIKENESS = 0.5
+#: The least cosine similarity of two samples. Two-bit quantization keeps about 0.95, and unrelated weights 0.
+_LEAST_SIMILARITY = 0.5
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A weight becomes weight + scale · b · a. For the embedding, it becomes weight + scale · a · bᵀ.
+    """The two halves of one adapted weight, which becomes weight + scale · b · a.
 
-    The halves for a mixture's weight have a matrix for each expert.
+    The embedding becomes weight + scale · a · bᵀ. The halves for a mixture have a matrix for each expert.
     """
 
     a: StoredTensor
@@ -57,7 +57,7 @@ class Pair:
 @dataclass(frozen=True)
 class Adapter:
     file: ModelFile
-    #: By the name of the base's tensor.
+    #: The pairs by the name of the base's tensor.
     pairs: dict[str, Pair]
 
 
@@ -69,12 +69,12 @@ def pair_shapes(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
 
 
 def _sample(base: ModelFile, names: Iterable[str]) -> Array:
-    """A few weights, by which to know the base in any quantization."""
+    """Takes a few weights, by which to know the base in any quantization."""
     return np.concatenate([next(base.tensors[name].float_pieces())[0, :64] for name in sorted(names)[:8]])
 
 
 def _checksum(base: ModelFile) -> int:
-    """Quantizing leaves the norms as they are, and a full fine-tune does not."""
+    """Hashes the norms' weights, which quantizing leaves as they are and a full fine-tune does not."""
     norms = sorted(name for name in base.tensors if name.endswith("_norm.weight"))
     return zlib.crc32(b"".join(base.tensors[name].floats().tobytes() for name in norms))
 
@@ -95,14 +95,15 @@ def new_adapter_file(
         writer.add_uint32(_CHECKSUM, _checksum(base))
     # With the base's settings, the adapter can be rearranged for PEFT by itself.
     settings = {key: value for key, value in base.metadata.items() if key.startswith(f"{base.architecture}.")}
-    tensors = {
-        name + end: half for name, pair in halves.items() for end, half in zip(HALVES, pair, strict=True)
-    }
+    tensors = {}
+    for name, (a, b) in halves.items():
+        tensors[name + HALVES[0]] = a
+        tensors[name + HALVES[1]] = b
     return ModelFile("The new adapter", writer.kv_data[0] | settings, tensors)
 
 
 def _origin(file: ModelFile) -> str:
-    """One that has not trained on is known by its values, in a form that a change of their type keeps."""
+    """Identifies an adapter by its recorded origin, or by its values' signs, which any type keeps."""
     if origin := file.get(_ORIGIN, str, ""):
         return origin
     name = min(name for name in file.tensors if name.endswith(HALVES[1]))
@@ -111,7 +112,7 @@ def _origin(file: ModelFile) -> str:
 
 
 def trained_on(file: ModelFile) -> ModelFile:
-    """An existing adapter's file, marked so that what it becomes is known to contain it."""
+    """Marks an existing adapter's file, so that what it becomes is known to contain it."""
     origin = gguf.GGUFValue(_origin(file), gguf.GGUFValueType.STRING)
     return replace(file, metadata=file.metadata | {_ORIGIN: origin})
 
@@ -121,17 +122,17 @@ def _merged_origins(model: ModelFile) -> list[str]:
 
 
 def with_merged(model: ModelFile, adapters: Iterable[Adapter]) -> ModelFile:
-    """Notes in its metadata that it is to hold these adapters."""
+    """Records in a model's metadata that it is to hold these adapters."""
     origins = " ".join([*_merged_origins(model), *(_origin(each.file) for each in adapters)])
-    return replace(
-        model, metadata=model.metadata | {_MERGED: gguf.GGUFValue(origins, gguf.GGUFValueType.STRING)}
-    )
+    value = gguf.GGUFValue(origins, gguf.GGUFValueType.STRING)
+    return replace(model, metadata=model.metadata | {_MERGED: value})
 
 
 def _check_kind(file: ModelFile) -> None:
     if file.get("general.type", str, "model") != "adapter":
         raise file.error("this is not an adapter. A whole model goes after -m, and its adapter after --lora.")
-    if (kind := file.get("adapter.type", str)) != "lora":
+    kind = file.get("adapter.type", str)
+    if kind != "lora":
         raise file.error(f"it is an adapter of type {kind!r}, and nbllm applies only 'lora'.")
     if "adapter.alora.invocation_tokens" in file.metadata:
         raise file.error(
@@ -156,9 +157,8 @@ def _mismatch(file: ModelFile, base: ModelFile, names: list[str]) -> str | None:
     if _SAMPLE in file.metadata:
         theirs = np.array(file.get_list(_SAMPLE, float))
         ours = _sample(base, names).astype(np.float64)
-        if len(theirs) != len(ours) or (
-            theirs @ ours < _LEAST_LIKENESS * np.linalg.norm(theirs) * np.linalg.norm(ours)
-        ):
+        least_product = _LEAST_SIMILARITY * np.linalg.norm(theirs) * np.linalg.norm(ours)
+        if len(theirs) != len(ours) or theirs @ ours < least_product:
             return "the shapes fit, but it was trained on unrelated weights"
     return None
 
@@ -174,12 +174,15 @@ def as_adapter(file: ModelFile, strength: float = 1.0) -> Adapter:
         elif not tensor.endswith(HALVES) or any(name + end not in file.tensors for end in HALVES):
             raise file.error(f"{tensor} is not one half of a lora_a and lora_b pair.")
         elif tensor.endswith(HALVES[0]):
-            a, b = (file.tensors[name + end] for end in HALVES)
-            if min(len(a.shape), len(b.shape)) < 2 or b.shape[-1] != a.shape[-1 if name == EMBEDDING else -2]:
+            a = file.tensors[name + HALVES[0]]
+            b = file.tensors[name + HALVES[1]]
+            rank_axis = -1 if name == EMBEDDING else -2
+            if min(len(a.shape), len(b.shape)) < 2 or b.shape[-1] != a.shape[rank_axis]:
                 raise file.error(
                     f"the halves {list(a.shape)} and {list(b.shape)} do not fit each other, for {name}."
                 )
-            pairs[name] = Pair(a, b, strength * (alpha / b.shape[-1] if alpha else 1.0))
+            scale = alpha / b.shape[-1] if alpha else 1.0
+            pairs[name] = Pair(a, b, strength * scale)
     if not pairs:
         raise file.error("this adapter changes no tensor.")
     return Adapter(file, pairs)

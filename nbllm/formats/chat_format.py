@@ -1,4 +1,8 @@
-"""How a tuned model expects to be prompted and stopped. It travels in a model's or an adapter's metadata."""
+"""The way in which a tuned model is prompted and stopped, kept in a model's or an adapter's metadata.
+
+A server reads only the chat template, so a tuning's system prompt and variables are also written into that.
+They take one line of Jinja before the template, in the part of the language that llama.cpp also has.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,17 +15,13 @@ import gguf
 
 from nbllm.formats.model_file import ModelFile
 
-# Writes a tuning's system prompt and variables into a chat template, which is all that a server reads.
-#
-# They take one line of Jinja before the template, in the part of the language that llama.cpp also has.
-
 THINKING = "enable_thinking"
 _MARK = "{#- nbllm: the defaults that this model was tuned with -#}"
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 def server_variables(today: date) -> dict[str, Any]:
-    """Those that llama-server gives every template. Ollama turns thinking on too."""
+    """Returns the variables that llama-server gives every template. Ollama turns thinking on too."""
     return {
         THINKING: True,
         "date_string": today.strftime("%d %b %Y"),
@@ -63,7 +63,7 @@ def without_defaults(template: str) -> str:
 
 
 def with_defaults(template: str, system_prompt: str | None, variables: Mapping[str, Any]) -> str:
-    """A chat's own system turn still wins."""
+    """Puts a system prompt and variables before a template. A chat's own system turn still wins."""
     statements = [_setting(name, value) for name, value in variables.items() if name.isidentifier()]
     if system_prompt is not None:
         statements.append(_system_turn(system_prompt))
@@ -85,11 +85,11 @@ CHATML = (
 
 @dataclass(frozen=True)
 class ChatFormat:
-    #: Empty if it is the model's own.
+    #: The template's source, or empty for the model's own.
     template: str = ""
-    #: For a chat that has none.
+    #: The system prompt for a chat that has none.
     system_prompt: str | None = None
-    #: Those of the template.
+    #: The template's variables.
     variables: Mapping[str, Any] = field(default_factory=dict)
     #: The tokens that end a reply under that template, for an adapter that is exported without its base.
     end_ids: tuple[int, ...] = ()
@@ -98,12 +98,12 @@ class ChatFormat:
 
     @classmethod
     def of_model(cls, file: ModelFile) -> "ChatFormat":
-        """The defaults that an earlier tuning left in it."""
+        """Reads the defaults that an earlier tuning left in a file."""
         system_prompt = file.get(_SYSTEM_KEY, str) if _SYSTEM_KEY in file.metadata else None
         return cls(system_prompt=system_prompt, variables=_variables(file))
 
     def with_adapters(self, adapters: Iterable[ModelFile]) -> "ChatFormat":
-        """Where they disagree, the last one counts."""
+        """Adds the formats that adapters were tuned with. Where they disagree, the last one counts."""
         chat = self
         for file in adapters:
             theirs = replace(
@@ -125,7 +125,7 @@ class ChatFormat:
         )
 
     def applied_to(self, file: ModelFile) -> ModelFile:
-        """A server then prompts the model as training did. These defaults replace any that it has."""
+        """Writes this format into a file in place of its own, so that a server prompts as training did."""
         writer = gguf.GGUFWriter(None, file.architecture)
         writer.add_string(TEMPLATE_KEY, self.template)  # the writer leaves out what is empty
         as_json = json.dumps(self.variables, default=str)
@@ -136,7 +136,9 @@ class ChatFormat:
             writer.add_key_value(_SYSTEM_KEY, self.system_prompt, gguf.GGUFValueType.STRING)
         added = {key: each for key, each in writer.kv_data[0].items() if key != "general.architecture"}
 
-        replaced = (_SYSTEM_KEY, _VARIABLES_KEY, *([TEMPLATE_KEY] if self.template else []))
+        replaced: tuple[str, ...] = (_SYSTEM_KEY, _VARIABLES_KEY)
+        if self.template:
+            replaced += (TEMPLATE_KEY,)
         metadata = {key: each for key, each in file.metadata.items() if not key.startswith(replaced)} | added
         variables = json.loads(as_json)  # so the template has just what the key has
         for key, each in metadata.items():
@@ -148,7 +150,10 @@ class ChatFormat:
 
 
 def bare_template(file: ModelFile, key: str = TEMPLATE_KEY) -> str:
-    """Without the defaults that the file also has keys for. An export and an import leave it no such keys."""
+    """Returns a file's template without the defaults for which the file also has keys.
+
+    An export and an import leave a file no such keys, and its template then keeps the defaults.
+    """
     template = file.get(key, str, "")
     return template if ChatFormat.of_model(file) == ChatFormat() else without_defaults(template)
 
@@ -159,6 +164,7 @@ def _ids(file: ModelFile, key: str) -> tuple[int, ...]:
 
 def _variables(file: ModelFile) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
-        if isinstance(variables := json.loads(file.get(_VARIABLES_KEY, str, "{}")), dict):
+        variables = json.loads(file.get(_VARIABLES_KEY, str, "{}"))
+        if isinstance(variables, dict):
             return variables
     raise file.error(f"its {_VARIABLES_KEY} is not a JSON object.")

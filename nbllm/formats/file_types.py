@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import gguf
 import numpy as np
@@ -32,7 +33,7 @@ from nbllm.units import format_bytes
 log = logging.getLogger(__name__)
 
 _FILE_TYPE = "general.file_type"
-#: For rows that blocks of 256 do not divide. Rows that blocks of 32 do not divide either become F16.
+#: The types for rows that blocks of 256 do not divide. Rows that 32 does not divide either become F16.
 _FALLBACKS = {
     DType.Q2_K: DType.Q4_0,
     DType.Q3_K: DType.Q4_0,
@@ -46,18 +47,22 @@ _VALUE_WEIGHTS = tuple(f".{kind}.weight" for kind in _VALUES)
 
 
 def _is_sensitive(block: int, blocks: int) -> bool:
-    """The first and last eighth, and every third between."""
+    """Tells whether a block gets more bits: the first and last eighth do, and every third between."""
     return not blocks // 8 <= block < 7 * blocks // 8 or (block - blocks // 8) % 3 == 2
 
 
+def _of_first_block(model: ModelFile, setting: str) -> Any:
+    """Reads a setting that may have an entry for each block. A missing one is 0."""
+    key = f"{model.architecture}.{setting}"
+    return np.ravel(model.metadata[key].value)[0] if key in model.metadata else 0
+
+
 def _values_type(model: ModelFile, block: int, file_type: str) -> DType | None:
-    """Not every block need have values, and only those that do are counted."""
+    """Chooses the type of a block's value matrix, counting only the blocks that have one."""
     having = [block_of(x) or 0 for x in model.tensors if x.endswith(_VALUE_WEIGHTS)]
     place = sum(each < block for each in having)
-    heads, kv_heads = (
-        np.ravel(model.metadata[key].value)[0] if key in model.metadata else 0
-        for key in (f"{model.architecture}.attention.head_count{end}" for end in ("", "_kv"))
-    )
+    heads = _of_first_block(model, "attention.head_count")
+    kv_heads = _of_first_block(model, "attention.head_count_kv")
     is_small = kv_heads and heads // kv_heads >= 4  # so more bits cost little
     if file_type == "q2_k":
         return DType.Q4_K if is_small else DType.Q3_K
@@ -91,10 +96,11 @@ def _down_type(model: ModelFile, block: int, file_type: str, is_calibrated: bool
 
 
 def _wider_type(model: ModelFile, name: str, file_type: str, is_calibrated: bool) -> DType | None:
-    """The type of a tensor that gets more bits than most."""
+    """Returns the type of a tensor that gets more bits than most, or None for any other."""
     is_falcon = model.architecture == "falcon"
     block = block_of(name)
-    if name in ((HEAD,) if HEAD in model.tensors else (EMBEDDING, PER_LAYER_EMBEDDING)):
+    head_names = (HEAD,) if HEAD in model.tensors else (EMBEDDING, PER_LAYER_EMBEDDING)
+    if name in head_names:
         return DType.Q8_0 if is_falcon or file_type == "q8_0" else DType.Q6_K
     if block is None:
         return None
@@ -135,7 +141,7 @@ def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: boo
 
 
 def nearest_writable(dtype: DType) -> DType:
-    """The type itself, or else the smallest one that nbllm writes with at least its bits and its rows."""
+    """Returns a type itself, or the smallest that nbllm writes with at least its bits and its rows."""
     if dtype in FLOAT_TYPES or dtype in LAYOUTS:
         return dtype
     block = gguf.GGML_QUANT_SIZES[dtype][0]
@@ -146,6 +152,7 @@ def nearest_writable(dtype: DType) -> DType:
 
 
 def labelled(model: ModelFile, file_type: str) -> ModelFile:
+    """Sets general.file_type, and the quantization version if the model is quantized."""
     number = gguf.LlamaFileType["ALL_F32" if file_type == "f32" else f"MOSTLY_{file_type.upper()}"]
     keys = {_FILE_TYPE: int(number)}
     if model.is_quantized:
@@ -161,7 +168,7 @@ def _elements(tensors: Mapping[str, StoredTensor]) -> int:
 def with_tensors(
     model: ModelFile, changed: Mapping[str, StoredTensor], file_type: str, is_calibrated: bool = False
 ) -> ModelFile:
-    """The model with the changed tensors in `file_type`, rounded to the nearest. The others keep their bytes.
+    """Puts changed tensors into a model in `file_type`, rounded to the nearest. Others keep their bytes.
 
     general.file_type names the type that most of the result has. `is_calibrated` asks for the mix that
     llama-quantize makes when it has an importance matrix.
@@ -180,7 +187,7 @@ def as_file_type(model: ModelFile, file_type: str, is_calibrated: bool = False) 
 
 
 def with_own_types(model: ModelFile) -> ModelFile:
-    """Every tensor keeps its bytes, but for the few that llama.cpp takes only as float32."""
+    """Keeps every tensor's bytes, but for the few that llama.cpp takes only as float32."""
     widened = {
         name: tensor.as_type(DType.F32)
         for name, tensor in model.tensors.items()
@@ -190,14 +197,14 @@ def with_own_types(model: ModelFile) -> ModelFile:
 
 
 def file_type_of(model: ModelFile) -> str:
-    """As the file names it, or else the type of most of its weights."""
+    """Returns the file type that a model names, or else the type of most of its weights."""
     with suppress(NbllmError, ValueError):
         return gguf.LlamaFileType(model.get(_FILE_TYPE, int)).name.partition("_")[2].lower()
     return next(iter(shares_by_type(model.tensors))).lower()
 
 
 def shares_by_type(tensors: Mapping[str, StoredTensor]) -> dict[str, float]:
-    """Of the weights, with the largest share first."""
+    """Returns each type's share of the weights, the largest first."""
     counts = Counter[str]()
     for tensor in tensors.values():
         counts[tensor.dtype.name] += math.prod(tensor.shape)
@@ -205,7 +212,7 @@ def shares_by_type(tensors: Mapping[str, StoredTensor]) -> dict[str, float]:
 
 
 def note_larger_tensors(model: ModelFile, file_type: str) -> None:
-    """Someone who asks for a small type may expect it of the unchanged tensors too."""
+    """Says what converting the unchanged tensors too would save, as a user may have expected that."""
     converted = as_file_type(model, file_type).tensors
     saving = sum(max(0, tensor.nbytes - converted[name].nbytes) for name, tensor in model.tensors.items())
     if saving:

@@ -38,7 +38,7 @@ class Source(Protocol):
     size: int
 
     def reach(self, end: int) -> None:
-        """Makes `bytes` hold at least so many."""
+        """Makes `bytes` hold the file up to the offset `end`."""
 
     def tensor(self, offset: int, shape: Shape, dtype: DType) -> StoredTensor: ...
 
@@ -70,7 +70,7 @@ class _Header:
 
     def numbers(self, code: str, count: int) -> list[Any]:
         start = self.at
-        self.at = self.at + count * struct.calcsize(f"<{code}")
+        self.at += count * struct.calcsize(f"<{code}")
         self.require(self.at)
         return list(struct.unpack_from(f"<{count}{code}", self.data, start))
 
@@ -83,9 +83,11 @@ class _Header:
         at = self.at
         strings = []
         for _ in range(count):
-            if (start := at + 8) > len(data):
+            start = at + 8
+            if start > len(data):
                 self.require(start)
-            if (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+            at = start + _LENGTH.unpack_from(data, at)[0]
+            if at > len(data):
                 self.require(at)
             strings.append(data[start:at].decode(errors="surrogateescape"))  # so any bytes are written back
         self.at = at
@@ -98,17 +100,20 @@ class _Header:
         except ValueError:
             raise NbllmError(f"{self.path}: {owner} has type {number}, which nbllm does not know.") from None
 
+    def items(self, kind: GGUFValueType, count: int) -> list[Any]:
+        if kind is GGUFValueType.STRING:
+            return self.strings(count)
+        return self.numbers(SCALAR_FORMATS[kind], count)
+
     def value(self, key: str) -> GGUFValue:
-        kind = element = self.member_of(GGUFValueType, key)
-        count = 1
-        if kind is GGUFValueType.ARRAY:
-            element = self.member_of(GGUFValueType, key)
-            count = self.number("Q")
-            if element is GGUFValueType.ARRAY:
-                raise NbllmError(f"{self.path}: {key} is an array of arrays, which llama.cpp refuses too.")
-        is_text = element is GGUFValueType.STRING
-        values = self.strings(count) if is_text else self.numbers(SCALAR_FORMATS[element], count)
-        return GGUFValue(values, kind, element) if kind is GGUFValueType.ARRAY else GGUFValue(values[0], kind)
+        kind = self.member_of(GGUFValueType, key)
+        if kind is not GGUFValueType.ARRAY:
+            return GGUFValue(self.items(kind, 1)[0], kind)
+        element = self.member_of(GGUFValueType, key)
+        count = self.number("Q")
+        if element is GGUFValueType.ARRAY:
+            raise NbllmError(f"{self.path}: {key} is an array of arrays, which llama.cpp refuses too.")
+        return GGUFValue(self.items(element, count), kind, element)
 
     def tensor(self, name: str) -> tuple[int, Shape, DType]:
         dimensions = self.number("I")
@@ -165,8 +170,9 @@ def _read_file(path: Path, source: Source) -> ModelFile:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """The files of the model that this one belongs to, as their names tell."""
-    if not (part := PART.search(path.name)):
+    """Lists the files of the model that a file belongs to, as their names tell."""
+    part = PART.search(path.name)
+    if not part:
         return [path]
     stem = path.name[: part.start()]
     count = int(part[1])
@@ -178,7 +184,7 @@ def read_gguf(
     open_file: Callable[[Path], Source] = MappedFile.at,
     exists: Callable[[Path], bool] = Path.exists,
 ) -> ModelFile:
-    """Any part of a split model stands for the whole."""
+    """Reads a GGUF model. Any part of a split model stands for the whole."""
     given = _read_file(path, open_file(path))
     count = given.get("split.count", int, 1)
     paths = parts_of(path)

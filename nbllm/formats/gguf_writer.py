@@ -18,7 +18,7 @@ def _pack_string(text: str | bytes) -> bytes:
 
 
 class _Writer(gguf.GGUFWriter):
-    """Also writes the two things that the package refuses: empty arrays, and strings that are not UTF-8.
+    """The package's writer, extended to empty arrays and to strings that are not UTF-8.
 
     It packs a vocabulary's arrays at once, where the package takes several calls for each item.
     """
@@ -44,7 +44,8 @@ def write_gguf(model: ModelFile, path: Path) -> None:
     model = model.as_stored()
     writer = _Writer(None, "")
     writer.kv_data = [dict(model.metadata)]
-    writer.data_alignment = alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment = model.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
+    writer.data_alignment = alignment
     for name, tensor in model.tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.dtype)
     with atomic_write(path) as temporary:

@@ -1,4 +1,8 @@
-"""The values that a quantized matrix can hold: choosing its scales, rounding onto them, and packing."""
+"""Block quantization: each type's layout in bytes, choosing scales, rounding onto their grid, and packing.
+
+Every type stores value = level · scale + offset. A group of 16 or 32 values shares a scale and an offset.
+`dtypes.decoders` reads the blocks, and lists their fields.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ _FLOAT16_COUNTS = -2047, 2047
 
 
 class Fields(NamedTuple):
-    """Each has a row of bytes for each block. A count is of its unit, which is a float16."""
+    """The fields of some blocks, each with a row of bytes a block. A scale is a count of a float16 unit."""
 
     levels: Array
     unit: Array
@@ -30,6 +34,8 @@ class Fields(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """A block type's ranges and group size, and the function that lays its fields out in bytes."""
+
     parts: Callable[[Fields], list[Array]]
     levels: tuple[int, int]
     group: int = 32
@@ -48,9 +54,10 @@ class Layout:
 
 
 def _packed(codes: Array, bits: int, distance: int) -> Array:
-    """Each byte takes the low `bits` of codes that lie `distance` apart, the first in its lowest bits."""
-    fields = (codes & (1 << bits) - 1).reshape(len(codes), -1, 8 // bits, distance)
-    shifted = (fields[:, :, at] << at * bits for at in range(8 // bits))
+    """Packs the low `bits` of codes that lie `distance` apart into each byte, the first lowest."""
+    mask = (1 << bits) - 1
+    low_bits = (codes & mask).reshape(len(codes), -1, 8 // bits, distance)
+    shifted = (low_bits[:, :, at] << (at * bits) for at in range(8 // bits))
     packed: Array = functools.reduce(np.bitwise_or, shifted)
     return packed.reshape(len(codes), -1)
 
@@ -65,49 +72,64 @@ def _uneven_nibbles(levels: Array) -> Array:
     return _packed(index_of_byte[levels], 4, 16)
 
 
-def _q2_k(x: Fields) -> list[Array]:
-    return [x.counts | x.offset_counts << 4, _packed(x.levels, 2, 32), x.unit, x.offset_unit]
+def _q2_k(fields: Fields) -> list[Array]:
+    return [
+        fields.counts | fields.offset_counts << 4,
+        _packed(fields.levels, 2, 32),
+        fields.unit,
+        fields.offset_unit,
+    ]
 
 
-def _q3_k(x: Fields) -> list[Array]:
-    codes = x.levels + 4
-    counts = x.counts + 32
+def _q3_k(fields: Fields) -> list[Array]:
+    codes = fields.levels + 4
+    counts = fields.counts + 32
     scales = _packed(counts, 4, 8), _packed(counts >> 4, 2, 4)
-    return [_packed(codes >> 2, 1, 32), _packed(codes, 2, 32), *scales, x.unit]
+    return [_packed(codes >> 2, 1, 32), _packed(codes, 2, 32), *scales, fields.unit]
 
 
-def _six_bit_counts(x: Fields) -> list[Array]:
-    firsts = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (x.counts, x.offset_counts)]
-    return [x.unit, x.offset_unit, *firsts, x.counts[:, 4:] & 15 | x.offset_counts[:, 4:] << 4]
+def _six_bit_counts(fields: Fields) -> list[Array]:
+    """Packs eight scales and eight offsets of six bits each into twelve bytes, after their two units."""
+    scales = fields.counts
+    offsets = fields.offset_counts
+    # The first four of each have a byte, whose top two bits hold the top two of one of the last four.
+    first_scales = scales[:, :4] | (scales[:, 4:] >> 4 << 6)
+    first_offsets = offsets[:, :4] | (offsets[:, 4:] >> 4 << 6)
+    last_nibbles = (scales[:, 4:] & 15) | (offsets[:, 4:] << 4)
+    return [fields.unit, fields.offset_unit, first_scales, first_offsets, last_nibbles]
 
 
-def _q4_k(x: Fields) -> list[Array]:
-    return [*_six_bit_counts(x), _packed(x.levels, 4, 32)]
+def _q4_k(fields: Fields) -> list[Array]:
+    return [*_six_bit_counts(fields), _packed(fields.levels, 4, 32)]
 
 
-def _q5_k(x: Fields) -> list[Array]:
-    return [*_six_bit_counts(x), _packed(x.levels >> 4, 1, 32), _packed(x.levels, 4, 32)]
+def _q5_k(fields: Fields) -> list[Array]:
+    return [*_six_bit_counts(fields), _packed(fields.levels >> 4, 1, 32), _packed(fields.levels, 4, 32)]
 
 
-def _q6_k(x: Fields) -> list[Array]:
-    codes = x.levels + 32
-    return [_packed(codes, 4, 64), _packed(codes >> 4, 2, 32), x.counts, x.unit]
+def _q6_k(fields: Fields) -> list[Array]:
+    codes = fields.levels + 32
+    return [_packed(codes, 4, 64), _packed(codes >> 4, 2, 32), fields.counts, fields.unit]
 
 
-def _iq4_xs(x: Fields) -> list[Array]:
-    counts = x.counts + 32
-    return [x.unit, _packed(counts >> 4, 2, 1), _packed(counts, 4, 1), _uneven_nibbles(x.levels)]
+def _iq4_xs(fields: Fields) -> list[Array]:
+    counts = fields.counts + 32
+    return [fields.unit, _packed(counts >> 4, 2, 1), _packed(counts, 4, 1), _uneven_nibbles(fields.levels)]
 
 
 _UNEVEN = IQ4_NL.kvalues[0], IQ4_NL.kvalues[-1]
 LAYOUTS = {
-    DType.Q4_0: Layout(lambda x: [x.unit, _packed(x.levels + 8, 4, 16)], (-8, 7)),
-    DType.Q4_1: Layout(lambda x: [x.unit, x.offset_unit, _packed(x.levels, 4, 16)], (0, 15)),
-    DType.Q5_0: Layout(lambda x: [x.unit, *_five_bits(x.levels + 16)], (-16, 15)),
-    DType.Q5_1: Layout(lambda x: [x.unit, x.offset_unit, *_five_bits(x.levels)], (0, 31)),
+    DType.Q4_0: Layout(lambda fields: [fields.unit, _packed(fields.levels + 8, 4, 16)], (-8, 7)),
+    DType.Q4_1: Layout(
+        lambda fields: [fields.unit, fields.offset_unit, _packed(fields.levels, 4, 16)], (0, 15)
+    ),
+    DType.Q5_0: Layout(lambda fields: [fields.unit, *_five_bits(fields.levels + 16)], (-16, 15)),
+    DType.Q5_1: Layout(lambda fields: [fields.unit, fields.offset_unit, *_five_bits(fields.levels)], (0, 31)),
     # llama.cpp's products negate a code, which −128 does not survive.
-    DType.Q8_0: Layout(lambda x: [x.unit, x.levels], (-127, 127)),
-    DType.IQ4_NL: Layout(lambda x: [x.unit, _uneven_nibbles(x.levels)], _UNEVEN, is_uneven=True),
+    DType.Q8_0: Layout(lambda fields: [fields.unit, fields.levels], (-127, 127)),
+    DType.IQ4_NL: Layout(
+        lambda fields: [fields.unit, _uneven_nibbles(fields.levels)], _UNEVEN, is_uneven=True
+    ),
     DType.IQ4_XS: Layout(_iq4_xs, _UNEVEN, counts=(-32, 31), is_uneven=True),
     DType.Q2_K: Layout(_q2_k, (0, 3), group=16, counts=(0, 15)),
     DType.Q3_K: Layout(_q3_k, (-4, 3), group=16, counts=(-32, 31)),
@@ -123,7 +145,7 @@ def _ratio(a: Array, b: Array) -> Array:
 
 
 def _extreme(values: Array, axis: int) -> Array:
-    """The value that is furthest from zero."""
+    """Returns the value that is furthest from zero along an axis."""
     low = values.min(axis)
     high = values.max(axis)
     extreme: Array = np.where(-low > high, low, high)
@@ -135,7 +157,7 @@ def _half(values: Array) -> Array:
 
 
 def _storable(values: Array, layout: Layout) -> tuple[Array, Array]:
-    """The nearest scales or offsets that a block can hold, and the unit of each."""
+    """Returns the nearest scales or offsets that a block can hold, and the unit of each."""
     if layout.groups_in_block == 1:
         return _half(values), np.spacing(np.abs(values).astype(np.float16)).astype(np.float32)
     # The side with more counts gets the extreme value.
@@ -150,7 +172,7 @@ def _as_bytes(whole_numbers: Array) -> Array:
 
 @dataclass(frozen=True)
 class Grid:
-    """Each array has an entry for each group of each row. Scales and offsets are whole numbers of units."""
+    """The scale and offset of each group of each row of a matrix. Both are whole numbers of their units."""
 
     dtype: DType
     scales: Array
@@ -164,7 +186,7 @@ class Grid:
 
     @classmethod
     def searched(cls, values: Array, dtype: DType, importance: Array | None, cpu: CpuBackend) -> Grid:
-        """It has the least squared error, weighted by `importance`, which is for each value or column."""
+        """Finds the grid with the least squared error, weighted by each value's or column's importance."""
         layout = LAYOUTS[dtype]
         groups = np.ascontiguousarray(values.reshape(-1, layout.group).T)
         if importance is None:  # large weights matter more
@@ -188,7 +210,7 @@ class Grid:
         return levels
 
     def packed(self, levels: Array) -> Array:
-        """The rows as a file has them."""
+        """Packs levels and scales into rows of bytes, as a file has them."""
         layout = self.layout
         groups = self.layout.groups_in_block
 

@@ -17,8 +17,6 @@ from nbllm.formats.huggingface import GENERATION_FILE, shards_of
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import StoredTensor
 
-# Reads the header of a GGUF on the hub, so that a model can be refused before its weights are fetched.
-
 log = logging.getLogger(__name__)
 
 #: A header with a large vocabulary has about 15 MiB.
@@ -27,6 +25,8 @@ LARGEST_HEADER = 2**27
 
 
 class _RemoteFile:
+    """The start of a GGUF on the hub, so that a model can be refused before its weights are fetched."""
+
     def __init__(self, repository: str, path: Path) -> None:
         from huggingface_hub import hf_hub_url
 
@@ -60,7 +60,7 @@ class _RemoteFile:
 
 
 def read_header(repository: str, file: str, listed: Collection[str]) -> ModelFile | None:
-    """The model with placeholders for its tensors, or None if the server does not give a part of a file."""
+    """Reads a model with placeholders for its tensors. The result is None if range requests fail."""
     try:
         return read_gguf(
             Path(file), lambda path: _RemoteFile(repository, path), lambda path: path.as_posix() in listed
@@ -79,14 +79,20 @@ _EXTENSION = re.compile(r"\.[A-Za-z]+\d?$")
 DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 #: These mark the files that only draft tokens for a model beside them.
 _DRAFT = re.compile("(mtp|eagle3|dflash|dspark)-")
-# Never code and never pickles.
-_DESCRIPTIONS = ["config.json", "tokenizer*.json", "tokenizer.model", "added_tokens.json", "chat_template.*"]
-_DESCRIPTIONS += [GENERATION_FILE]
+# These patterns fetch no code and no pickles.
+_DESCRIPTIONS = [
+    "config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "added_tokens.json",
+    "chat_template.*",
+    GENERATION_FILE,
+]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def may_be_hub_id(name: str) -> bool:
-    """Whether a name that is no file here may be sent to the hub. A mistyped path must stay private."""
+    """Tells whether a name that is no file may be sent to the hub. A mistyped path must stay private."""
     is_like_a_path = _EXTENSION.search(name) or os.path.lexists(name.partition("/")[0])
     return bool(re.fullmatch(HUB_ID, name, re.ASCII)) and not is_like_a_path
 
@@ -110,7 +116,7 @@ def fetching(repository: str, offline: bool, kind: str = "model") -> Iterator[No
 
 
 def current_commit(repository: str, offline: bool, repo_type: str = "model") -> str | None:
-    """None if the hub is not asked, or gives no answer. Its client then uses the cache too."""
+    """Asks the hub for a repository's latest commit. Without an answer the result is None."""
     from huggingface_hub import constants, repo_info
 
     if offline or constants.HF_HUB_OFFLINE:
@@ -124,7 +130,7 @@ def current_commit(repository: str, offline: bool, repo_type: str = "model") -> 
 
 
 def _is_current(repository: str, cached: Path, commit: str | None) -> bool:
-    """The cache has a folder for each commit."""
+    """Tells whether a cached file lies in the cache's folder for the latest commit."""
     if commit is None or commit in cached.parts:
         return True
     log.info(
@@ -151,7 +157,7 @@ def _cached_folder(repository: str, offline: bool, weights: bool) -> Path | None
 
 
 def download_folder(repository: str, offline: bool, weights: bool, check: Callable[[Path], None]) -> Path:
-    """`check` sees the folder before any weights are fetched into it."""
+    """Fetches a transformers folder. `check` sees it before any weights are fetched into it."""
     from huggingface_hub import snapshot_download
 
     cached = _cached_folder(repository, offline, weights)
@@ -166,7 +172,7 @@ def download_folder(repository: str, offline: bool, weights: bool, check: Callab
 
 
 def _models_among(files: Iterable[str]) -> dict[str, str]:
-    """Each model's name, without its ending, and one of its files."""
+    """Maps each model's name, without its ending, to one of its files."""
     return {
         PART.sub(".gguf", file).removesuffix(".gguf"): file
         for file in files
@@ -177,12 +183,12 @@ def _models_among(files: Iterable[str]) -> dict[str, str]:
 
 
 def _without_drafts(files: list[str]) -> list[str]:
-    """A mark within a name may also mean a whole model that can draft, so it only decides among several."""
+    """Drops the files marked as drafts, unless all are: the mark may also mean a model that can draft."""
     return [file for file in files if not _DRAFT.search(Path(file).name)] or files
 
 
 def _matching(models: dict[str, str], quantization: str) -> list[str]:
-    """Those that it names whole, or failing that those that it ends, or those in which it is a word."""
+    """Finds the models that a quantization names whole, or else as their ending, or else as a word."""
     word = re.escape(quantization.removesuffix(".gguf"))
     for pattern in (f"(^|/){word}$", f"(^|[-._/]){word}$", f"(^|[-._/]){word}[-.]"):
         if found := [file for name, file in models.items() if re.search(pattern, name, re.IGNORECASE)]:
@@ -191,11 +197,15 @@ def _matching(models: dict[str, str], quantization: str) -> list[str]:
 
 
 def _default(models: dict[str, str]) -> list[str]:
-    """As in llama.cpp, it is the first of the usual types that is there, or else the first model."""
+    """Picks the first of the usual types that is there, or else the first model, as llama.cpp does."""
     whole = _without_drafts(sorted(models.values()))
     candidates = {name: file for name, file in models.items() if file in whole}
     matches = (_matching(candidates, each) for each in DEFAULT_QUANTIZATIONS)
     return next(filter(None, matches), whole[:1])
+
+
+def _select(models: dict[str, str], quantization: str | None) -> list[str]:
+    return _matching(models, quantization) if quantization else _default(models)
 
 
 def _cached_gguf(repository: str, quantization: str | None) -> Path | None:
@@ -209,7 +219,7 @@ def _cached_gguf(repository: str, quantization: str | None) -> Path | None:
                 newest = sorted(paths, key=lambda path: path.lstat().st_mtime)
                 by_name = {"/".join(path.relative_to(cached.repo_path).parts[2:]): path for path in newest}
                 models = _models_among(by_name)
-                found = _matching(models, quantization) if quantization else _default(models)
+                found = _select(models, quantization)
                 if len(found) == 1 and all(part.exists() for part in parts_of(by_name[found[0]])):
                     return by_name[found[0]]
     return None
@@ -218,7 +228,7 @@ def _cached_gguf(repository: str, quantization: str | None) -> Path | None:
 def download_gguf(
     repository: str, quantization: str | None, offline: bool, check: Callable[[ModelFile], None]
 ) -> Path:
-    """`check` sees the model's header before its weights are fetched."""
+    """Fetches a GGUF model. `check` sees its header before its weights are fetched."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     if cached := _cached_gguf(repository, quantization):
@@ -234,7 +244,7 @@ def download_gguf(
             raise NbllmError(
                 f"{repository} has no GGUF model. For a transformers model, use -m {repository}."
             )
-        found = _matching(models, quantization) if quantization else _default(models)
+        found = _select(models, quantization)
         if len(found) != 1:
             raise NbllmError(
                 f"{repository} has {len(found) or 'no'} {quantization or 'GGUF'} models. "

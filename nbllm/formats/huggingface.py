@@ -46,7 +46,10 @@ def shards_of(folder: Path) -> list[Path]:
 
 
 def read_safetensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    """The library reads and checks the header. It can neither map a tensor nor give NumPy a BF16 one."""
+    """Maps the tensors of safetensors files.
+
+    The library only reads and checks the header. It can neither map a tensor nor give NumPy a BF16 one.
+    """
     tensors = {}
     for path in paths:
         mapped = MappedFile.at(path)
@@ -75,7 +78,7 @@ def as_json(content: Any) -> bytes:
 
 @dataclass(frozen=True)
 class Folder:
-    """What is to be written: some small files by name, and one of tensors."""
+    """The contents of a folder to write: some small files by name, and one file of tensors."""
 
     files: dict[str, bytes]
     weights_file: str
@@ -87,14 +90,14 @@ class Folder:
 
 
 def write_folder(folder: Folder, path: Path) -> None:
-    """The safetensors library would want every tensor in memory at once, so the header is made here."""
+    """Writes a folder, with a header made here, as the safetensors library wants all tensors in memory."""
     # Wider types go first, which keeps every tensor aligned.
     tensors = dict(sorted(folder.tensors.items(), key=lambda item: item[1].dtype is not DType.F32))
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         start = end
-        end = end + tensor.nbytes
+        end += tensor.nbytes
         entries[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)

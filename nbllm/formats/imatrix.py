@@ -27,7 +27,7 @@ class Importance:
     counts: Array
 
     def mean_squares(self, expert: int) -> Array | None:
-        """None if no token reached the expert."""
+        """Returns the mean square of each input, or None if no token reached the expert."""
         is_known = self.counts[expert] > 0 and self.sums[expert].any()
         return self.sums[expert] / self.counts[expert] if is_known else None
 
@@ -41,17 +41,20 @@ def _from_gguf(path: Path) -> dict[str, Importance]:
         if name + COUNTS not in file.tensors:
             raise file.error(f"the tensor {name}{COUNTS} is missing.")
         file.require_readable_tensors()
-        entries[name] = Importance(*(np.array(file.tensors[name + end].floats()) for end in (SUMS, COUNTS)))
+        sums = np.array(file.tensors[name + SUMS].floats())
+        counts = np.array(file.tensors[name + COUNTS].floats())
+        entries[name] = Importance(sums, counts)
     return entries
 
 
 def _from_dat(path: Path, mapped: MappedFile) -> dict[str, Importance]:
-    """The format before GGUF: a count, and then each entry's name, number of calls, and values."""
+    """Reads the format before GGUF: a count, and then each entry's name, number of calls, and values."""
     entries = {}
     data = mapped.bytes
     at = 4
     try:
-        for _ in range(*struct.unpack_from("<I", data)):
+        (count,) = struct.unpack_from("<I", data)
+        for _ in range(count):
             (length,) = struct.unpack_from("<I", data, at)
             name, calls, size = struct.unpack_from(f"<{length}sII", data, at + 4)
             at += 12 + length
@@ -64,7 +67,7 @@ def _from_dat(path: Path, mapped: MappedFile) -> dict[str, Importance]:
 
 
 def read_imatrix(path: Path, model: ModelFile) -> dict[str, Importance]:
-    """The entries for the model's matrices."""
+    """Reads an importance matrix, and checks that its entries fit the model's matrices."""
     mapped = MappedFile.at(path)
     entries = _from_gguf(path) if mapped.bytes[:4] == b"GGUF" else _from_dat(path, mapped)
     fitting = {}

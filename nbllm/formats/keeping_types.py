@@ -14,8 +14,6 @@ from nbllm.formats.file_types import labelled, nearest_writable, shares_by_type,
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor
 
-# Measures, weight by weight, what storing a tuned model in a narrow type does to the tuning.
-
 log = logging.getLogger(__name__)
 
 WORTH_A_WARNING = 0.2
@@ -24,7 +22,10 @@ MOST = 0.5
 
 @dataclass(frozen=True)
 class RoundingLoss:
-    """With the tuning Δ = tuned − base and the error e = written − tuned."""
+    """The damage that a narrow type does to a tuning, measured weight by weight.
+
+    The tuning is Δ = tuned − base, and the error is e = written − tuned.
+    """
 
     #: −e·Δ / Δ·Δ: 1 where every weight snaps back to the base's value, and 0 for an unrelated error.
     tuning_lost: float = 0.0
@@ -39,8 +40,10 @@ class RoundingLoss:
 
     @classmethod
     def of_tensors(cls, triples: Iterable[tuple[StoredTensor, StoredTensor, StoredTensor]]) -> "RoundingLoss":
-        """Each triple is a tensor as it is in the base, as it was tuned, and as it is written."""
-        squared_tuning = undone = squared_error = 0.0
+        """Measures the loss from triples of a tensor in the base, as tuned, and as written."""
+        squared_tuning = 0.0
+        undone = 0.0
+        squared_error = 0.0
         for triple in triples:
             pieces = (each.float_pieces() for each in triple)
             for before, after, rounded in zip(*pieces, strict=True):
@@ -57,12 +60,15 @@ class RoundingLoss:
     def loses_tuning(self) -> bool:
         return self.tuning_lost > WORTH_A_WARNING
 
-    def warn(self, way_out: str) -> None:
-        """For rounding to the nearest only. Error feedback keeps the outputs while it undoes most changes."""
+    def warn(self, suggestion: str) -> None:
+        """Warns if rounding to the nearest has undone much of the tuning.
+
+        The measure says nothing of error feedback, which keeps the outputs while it undoes most changes.
+        """
         if self.loses_tuning:
             loses = "loses most" if self.tuning_lost > MOST else "may lose some"
             undone = f"rounding undid {self.tuning_lost:.0%} of the change to the weights"
-            log.warning("The file %s of the tuning: %s. %s", loses, undone, way_out)
+            log.warning("The file %s of the tuning: %s. %s", loses, undone, suggestion)
 
 
 #: Rounding may undo this share of the tuning. It is measured on a sample, so it is far from the warning.
@@ -80,7 +86,7 @@ def _bits(dtype: DType) -> float:
 
 
 def _choices(name: str, own: DType, tuned: StoredTensor, may_quantize: bool) -> list[DType]:
-    """The types to try, the smallest first. The last is that of the tuned values, which loses nothing."""
+    """Lists the types to try, the smallest first. The last is the tuned values' own, which loses nothing."""
     if takes_only_float32(name, tuned.shape):
         return [DType.F32]
     if own in _FLOATS:  # F16 has the size of BF16, and steps that are an eighth as wide
@@ -94,7 +100,7 @@ def _choices(name: str, own: DType, tuned: StoredTensor, may_quantize: bool) -> 
 
 
 def _first_change(base: StoredTensor, tuned: StoredTensor) -> tuple[StoredTensor, StoredTensor] | None:
-    """The first piece that differs, before and after. Rounding whole tensors to each type would be slow."""
+    """Returns the first piece that differs, before and after, as rounding whole tensors would be slow."""
     for before, after in zip(base.float_pieces(), tuned.float_pieces(), strict=True):
         if (before != after).any():
             return StoredTensor.of(before), StoredTensor.of(after)
@@ -121,7 +127,7 @@ def _commonest_type(model: ModelFile) -> DType:
 def with_tuning_kept(
     base: ModelFile, tuned: Mapping[str, StoredTensor], may_quantize: bool = True, has_changed: bool = True
 ) -> ModelFile:
-    """The model with the tuned tensors in their own types, or in the next wider ones that keep the tuning.
+    """Puts tuned tensors into a model in their own types, or in the next wider that keep the tuning.
 
     No values are read unless `has_changed`.
     """

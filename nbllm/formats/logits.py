@@ -35,7 +35,10 @@ def _size(context: int, vocabulary: int, chunks: int) -> int:
 
 @contextmanager
 def logits_writer(path: Path, tokens: Array, vocabulary: int) -> Iterator[Callable[[Array], None]]:
-    """`tokens` has a row for each chunk. The function takes each scored token's log-probabilities."""
+    """Opens a logits file, and yields a function that writes one scored token's log-probabilities.
+
+    `tokens` has a row for each chunk.
+    """
     chunks, context = tokens.shape
     check_space(path, _size(context, vocabulary, chunks))
     record = np.zeros((), _record(vocabulary))
@@ -43,7 +46,8 @@ def logits_writer(path: Path, tokens: Array, vocabulary: int) -> Iterator[Callab
     def write(row: Array) -> None:
         floor = max(row.min(), row.max() - RANGE)
         record["floor"] = floor
-        record["scale"] = (scale := (row.max() - floor) / _LARGEST_CODE)
+        scale = (row.max() - floor) / _LARGEST_CODE
+        record["scale"] = scale
         record["codes"][:vocabulary] = np.rint(np.maximum(row - floor, 0) / scale) if scale else 0
         file.write(record.tobytes())
 
@@ -54,7 +58,7 @@ def logits_writer(path: Path, tokens: Array, vocabulary: int) -> Iterator[Callab
 
 class LogitsFile:
     def __init__(self, path: Path, vocabulary: int) -> None:
-        """`vocabulary` is the size of that of the model which is to be compared with it."""
+        """Opens the file for a comparison with a model that has `vocabulary` tokens."""
         self.name = str(path)
         self._mapped = MappedFile.at(path)
         self._vocabulary = vocabulary
@@ -72,7 +76,8 @@ class LogitsFile:
             raise NbllmError(
                 f"{path} comes from a model with another vocabulary: {theirs:,} tokens, not {vocabulary:,}."
             )
-        if self.size != (expected := _size(self.context, vocabulary, self.chunks)):
+        expected = _size(self.context, vocabulary, self.chunks)
+        if self.size != expected:
             raise NbllmError(
                 f"{path} is {'truncated' if self.size < expected else 'damaged'}: it has {self.size:,} "
                 f"bytes, and its header implies {expected:,}. Write it again."
@@ -85,7 +90,7 @@ class LogitsFile:
         return NbllmError(f"{self.name} is damaged: {cause}. Write it again.")
 
     def log_probabilities(self, number: int) -> Array:
-        """Those of one scored token."""
+        """Decodes the log-probabilities of the whole vocabulary at one scored token."""
         kind = _record(self._vocabulary)
         offset = _HEADER.size + self.tokens.nbytes + number * kind.itemsize
         (record,) = self._mapped.view(offset, (kind.itemsize,), DType.I8).view(kind)

@@ -33,21 +33,21 @@ ROPE_FACTORS = "rope_"
 
 
 def block_of(name: str) -> int | None:
-    """The number of the transformer block that a tensor belongs to."""
+    """Returns the number of the transformer block that a tensor belongs to."""
     block = re.match(r"blk\.(\d+)\.", name)
     return int(block[1]) if block else None
 
 
 def stays_float32(name: str, shape: Shape) -> bool:
-    """llama.cpp takes vectors, biases and convolutions in no other type."""
+    """Tells whether a tensor is a vector, bias or convolution, which llama.cpp takes only as float32."""
     return len(shape) == 1 or name.endswith((".bias", SHARED_GATE, *CONVOLUTIONS))
 
 
 @dataclass(frozen=True)
 class Serving:
-    """What Ollama keeps beside a model's GGUF."""
+    """The template, system prompt and other settings that Ollama keeps beside a model's GGUF."""
 
-    #: In Go's template language.
+    #: The chat template, in Go's template language.
     template: str | None = None
     system: str | None = None
     #: Turns that begin every conversation.
@@ -57,29 +57,29 @@ class Serving:
     projectors: list[Path] = field(default_factory=list)
     #: Models that propose tokens for this one to check.
     drafts: list[Path] = field(default_factory=list)
-    #: Its built-in renderer and parser, and the version that it requires.
+    #: The names of Ollama's built-in renderer and parser, and the version of Ollama that is required.
     named: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Respelling:
-    """How a file had what nbllm reads in another way. A copy is written in the same way."""
+    """A file's own spelling of what nbllm reads in another way. A copy is written in that spelling."""
 
-    #: None for a key that it lacked.
+    #: The file's own values, with None for a key that it lacked.
     metadata: dict[str, GGUFValue | None]
-    #: By our name.
+    #: The file's name for each tensor, by llama.cpp's name.
     tensor_names: dict[str, str]
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    #: What the user called it, for messages.
+    #: The name that the user gave, for messages.
     name: str
     metadata: dict[str, GGUFValue]
     tensors: dict[str, StoredTensor]
-    #: The files behind it, which no output may replace.
+    #: The model's files, which no output may replace.
     paths: list[Path] = field(default_factory=list)
-    #: Those that are no part of the text model. They are never read, only copied.
+    #: The tensors that are no part of the text model. They are never read, only copied.
     other_tensors: dict[str, StoredTensor] = field(default_factory=dict)
     respelling: Respelling | None = None
     serving: Serving | None = None
@@ -87,7 +87,7 @@ class ModelFile:
     ignored: dict[str, GGUFValue] = field(default_factory=dict)
 
     def as_stored(self) -> ModelFile:
-        """As it is to be written."""
+        """Returns the model as it is written: in its own spelling, with all its tensors and keys."""
         spelling = self.respelling or Respelling({}, {})
         respelt = self.metadata | self.ignored | spelling.metadata
         metadata = {key: each for key, each in respelt.items() if each is not None}
@@ -112,7 +112,7 @@ class ModelFile:
         return NbllmError(f"{self.name}: {problem}")
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
-        """A metadata value, checked to be of `kind`. The key must exist unless there is a default."""
+        """Returns a metadata value, checked to be of `kind`. The key must exist unless there is a default."""
         if key not in self.metadata:
             if default is None:
                 raise self.error(f"the metadata has no {key}.")
@@ -142,12 +142,14 @@ class ModelFile:
 
 
 def with_scales_attached(model: ModelFile) -> ModelFile:
+    """Folds each NVFP4 weight's scale tensors into it. `as_stored` parts them again."""
     tensors = dict(model.tensors)
     for name, weight in model.tensors.items():
         if weight.dtype is not DType.NVFP4 or not name.endswith(".weight"):
             continue
-        scale, input_scale = (name.removesuffix("weight") + each for each in ("scale", "input_scale"))
-        # In Gemma 4 that one is a parameter of its own, into which the converter has multiplied NVFP4's.
+        scale = name.removesuffix("weight") + "scale"
+        input_scale = name.removesuffix("weight") + "input_scale"
+        # In Gemma 4 this scale is a parameter of its own, into which the converter has multiplied NVFP4's.
         is_parameter = model.architecture == "gemma4" and name.endswith("ffn_down_exps.weight")
         names = [input_scale] if is_parameter else [scale, input_scale]
         beside = {each: tensors.pop(each) for each in names if each in tensors}

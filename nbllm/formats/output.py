@@ -23,7 +23,7 @@ from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-#: For each staged result, the file that it may replace. It has that file's permissions from the start.
+#: The file that each staged result may replace, and whose permissions it has from the start.
 STAGED_FOR: dict[Path, Path] = {}
 
 
@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def side_output() -> Iterator[None]:
-    """A failure to write within must not cost the job its result."""
+    """Turns a failure to write into a warning, so that it does not cost the job its result."""
     try:
         yield
     except WriteError as error:
@@ -46,7 +46,7 @@ def side_output() -> Iterator[None]:
 
 
 def _is_same_file(other: object, target: Path) -> bool:
-    """`other` may be a path or an open stream, such as a standard input that was redirected."""
+    """Tells whether a path or an open stream, such as a redirected standard input, is the target."""
     if isinstance(other, str | os.PathLike):
         with suppress(OSError, ValueError):  # it is missing, or no name of a file at all
             return Path(other).resolve() == target or target.samefile(other)
@@ -66,7 +66,7 @@ def refuse_ollamas_folder(path: Path, inputs: Sequence[object]) -> None:
 
 
 def rehearse_writing(target: Path) -> None:
-    """Raises what the last write would. Some systems refuse a name only when a file is given it."""
+    """Tries the last step of a write early, as some systems refuse a name only when a file gets it."""
     trial = partial_name(target)
     trial.mkdir()
     try:
@@ -99,7 +99,7 @@ def check_output(path: Path, others: Sequence[object] = ()) -> None:
 def claim_outputs(
     paths: Sequence[PathLike | None], inputs: Sequence[object], data: Sequence[object] = ()
 ) -> None:
-    """Checks them, and keeps other runs from them. They must differ, and lie in no folder of `data`."""
+    """Checks outputs and locks them against other runs. They must differ, and lie in no data folder."""
     for at, path in enumerate(paths):
         if path is not None:
             check_output(Path(path), [*inputs, *paths[:at]])
@@ -111,7 +111,7 @@ def claim_outputs(
 
 
 def unused_name(path: Path, may_reuse: Callable[[Path], bool] = lambda _: False) -> Path:
-    """For an output that the user did not name: `path`, or else NAME-2, NAME-3 and so on."""
+    """Names an output that the user did not name: `path`, or else NAME-2, NAME-3 and so on."""
     name = path
     number = 1
     while os.path.lexists(name) and not may_reuse(name):
@@ -145,7 +145,7 @@ def claim_new_folder(path: Path, inputs: Sequence[object] = ()) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """So that the new name survives a loss of power. Not every system can."""
+    """Flushes a folder, where the system can, so that a new name survives a loss of power."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -166,7 +166,7 @@ def keep_permissions(replaced: Path, new: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """A temporary name to write under. The file takes the name `path` only once it is whole and synced."""
+    """Yields a temporary path, whose file takes the name `path` only once it is whole and synced."""
     target = path.resolve()
     temporary = partial_name(target)
     replaced = STAGED_FOR.get(target, target)
@@ -187,7 +187,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder of files. It replaces nothing but an empty folder."""
+    """Yields a temporary folder that takes the name `path` once whole. It replaces only an empty one."""
     target = path.resolve()
     temporary = partial_name(target)
     with writing(path):
@@ -219,15 +219,12 @@ def write_tensor(file: BinaryIO, name: str, tensor: StoredTensor, path: Path) ->
         ) from None
 
 
-# A result that is still to be judged is written beside an existing file, and replaces it only if good.
-
-
 #: With what is added to it, a stem of so many bytes stays within the 255 that systems allow.
 _LONGEST_STEM = 220
 
 
 def unused_sibling(path: Path, label: str) -> Path:
-    """NAME-label beside `path`, or else NAME-label-2 and so on, with the same suffix."""
+    """Finds a free name beside a file: NAME-label, or else NAME-label-2 and so on, with its suffix."""
     stem = os.fsencode(path.stem)[:_LONGEST_STEM].decode(errors="ignore")
     name = path.with_name(f"{stem}-{label}{path.suffix}")
     number = 1
@@ -238,12 +235,12 @@ def unused_sibling(path: Path, label: str) -> Path:
 
 
 def _beside_target(final: Path) -> Path:
-    """A link may lead to another disk, and a file cannot be renamed across disks."""
+    """Follows a link to its target's folder, since a file cannot be renamed across disks."""
     return final.resolve().with_name(final.name) if final.is_symlink() else final
 
 
 def staging_path(final: Path) -> Path:
-    """Where to write a result that may prove too bad to replace the file at `final`."""
+    """Returns where to write a result that must be judged before it replaces the file at `final`."""
     if not final.is_file():
         return final
     staged = unused_sibling(_beside_target(final), "new")

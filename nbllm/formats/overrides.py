@@ -13,17 +13,21 @@ from nbllm.formats.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 
-_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
-_TYPES |= {bool: GGUFValueType.BOOL, str: GGUFValueType.STRING}
+_TYPES = {
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    bool: GGUFValueType.BOOL,
+    str: GGUFValueType.STRING,
+}
 
 
 def typed(value: float | str) -> GGUFValue:
-    """In the type that llama.cpp expects of most keys."""
+    """Wraps a value in the GGUF type that llama.cpp expects of most keys."""
     return GGUFValue(value, _TYPES[type(value)])
 
 
 def _in_place_of(model: ModelFile, key: str, value: float | str) -> GGUFValue:
-    """llama.cpp refuses a key of another type than it expects, so the file's own is kept."""
+    """Wraps a new value in the key's own type, since llama.cpp refuses a key of another type."""
     old = model.metadata.get(key, typed(value))
     if type(old.value) is not type(value):
         raise model.error(
@@ -39,7 +43,7 @@ def _in_place_of(model: ModelFile, key: str, value: float | str) -> GGUFValue:
 
 
 def overridden(model: ModelFile, values: Mapping[str, float | str]) -> ModelFile:
-    """A copy is written with the new values, as it was trained with them."""
+    """Overrides metadata values. A copy is written with the new ones, as it was trained with them."""
     changes = {key: _in_place_of(model, key, value) for key, value in values.items()}
     for key, value in values.items():
         was = reprlib.repr(model.metadata[key].value) if key in model.metadata else "no such key"
@@ -54,6 +58,7 @@ def overridden(model: ModelFile, values: Mapping[str, float | str]) -> ModelFile
 
 
 def ignoring(model: ModelFile, keys: Collection[str]) -> ModelFile:
+    """Hides metadata keys from the readers, and keeps them for a copy."""
     ignored = {key: each for key, each in model.metadata.items() if key in keys}
     metadata = {key: each for key, each in model.metadata.items() if key not in keys}
     return replace(model, metadata=metadata, ignored=model.ignored | ignored)

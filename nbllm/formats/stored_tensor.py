@@ -21,7 +21,7 @@ _EXPONENT_BITS = {DType.F16: 0x7C00, DType.BF16: 0x7F80}
 
 
 def piece_rows(shape: Shape) -> Iterator[range]:
-    """The rows of each piece. They depend on the shape alone, so two tensors' pieces can be paired."""
+    """Yields the rows of each piece. They depend on the shape alone, so two tensors' pieces pair up."""
     rows = math.prod(shape[:-1])
     step = max(1, PIECE_ELEMENTS // shape[-1])
     return (range(start, min(start + step, rows)) for start in range(0, rows, step))
@@ -32,7 +32,7 @@ class NotFiniteTensorError(NbllmError):
 
 
 def require_finite(piece: Array, dtype: DType) -> None:
-    """Block types are checked as they are made, in `encode`."""
+    """Refuses infinities and NaN in a float type. `encode` checks block types as it makes them."""
     if dtype in _EXPONENT_BITS:
         finite = (piece & _EXPONENT_BITS[dtype]).max() < _EXPONENT_BITS[dtype]
     else:
@@ -42,7 +42,7 @@ def require_finite(piece: Array, dtype: DType) -> None:
 
 
 def fits_a_block(values: Array) -> bool:
-    """The scales of a block are float16."""
+    """Tells whether values are within the range of float16, which a block's scales have."""
     return bool(np.abs(values).max() <= np.finfo(np.float16).max)
 
 
@@ -75,7 +75,7 @@ class StoredTensor:
 
     @classmethod
     def placeholder(cls, shape: Shape, dtype: DType = DType.F32) -> StoredTensor:
-        """Ones, in place of a tensor that has not been downloaded. They pass any check of its values."""
+        """Makes a tensor of ones, which pass any check, in place of one that is not downloaded."""
         return cls(shape, dtype, lambda: from_float32(np.ones(shape, np.float32), dtype))
 
     @classmethod
@@ -110,7 +110,7 @@ class StoredTensor:
         return self.as_type(DType.F32).load()
 
     def reshaped(self, shape: Shape) -> StoredTensor:
-        """The same rows, grouped in another way."""
+        """Groups the same rows in another way."""
         return StoredTensor(shape, self.dtype, lambda: self.load().reshape(*shape[:-1], -1), self.stream)
 
     def as_type(self, dtype: DType) -> StoredTensor:
@@ -129,7 +129,7 @@ class ScaledTensor(StoredTensor):
 
     #: One factor, or one for each expert.
     scale: StoredTensor | None = None
-    #: That, and the `.input_scale` which only matters where activations are quantized too.
+    #: The scale by its name, and the `.input_scale` which only matters where activations are quantized too.
     beside: dict[str, StoredTensor] = field(default_factory=dict)
 
     @property

@@ -1,1 +1,1 @@
-"""From files to batches: reading, tokenizing and cutting into windows."""
+"""Reads and tokenizes text, and lays tokens out in batches."""

@@ -19,10 +19,10 @@ SHORTEST_PREFIX = 4
 
 @dataclass(frozen=True)
 class Segment:
-    """Each token but the last is an input that predicts the next, and sees nothing outside its segment."""
+    """A run of tokens that sees nothing outside itself. Each but the last predicts the next."""
 
     tokens: Array
-    #: For each input, whether its prediction counts.
+    #: One flag an input, which says whether its prediction counts.
     scored: Array
 
     @property
@@ -51,7 +51,7 @@ def in_groups(windows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
 
 
 def _shareable(segment: Segment, leader: Segment, sharing_limit: int) -> int:
-    """The prefix ends before the first scored input, so every target has a row of its own."""
+    """Measures the prefix that a segment can share. It ends before the first scored input."""
     length = min(int(segment.scored.argmax()), leader.inputs)
     if length < SHORTEST_PREFIX or segment.inputs > sharing_limit:
         return 0
@@ -61,7 +61,7 @@ def _shareable(segment: Segment, leader: Segment, sharing_limit: int) -> int:
 
 
 def layout(segments: Sequence[Segment], sharing_limit: int) -> list[Place]:
-    """The segments in the order of their rows. One with more inputs than the limit follows no leader."""
+    """Orders the segments by their rows. A segment with more inputs than the limit follows no leader."""
     # Sorting makes neighbours of those that begin alike.
     order = sorted(range(len(segments)), key=lambda at: segments[at].tokens.tobytes())
     places: list[Place] = []
@@ -87,27 +87,30 @@ class Batch:
 
     def __init__(self, segments: Sequence[Segment], capacity: int, sharing_limit: int = 0) -> None:
         self.segments = segments
-        self.tokens, self.positions = np.zeros((2, capacity), np.int32)
+        self.tokens = np.zeros(capacity, np.int32)
+        self.positions = np.zeros(capacity, np.int32)
         #: A row attends to its own segment from `starts` on, and to a range of its leader's rows.
         self.starts = np.arange(capacity, dtype=np.int32)
-        self.prefix_starts, self.prefix_stops = self.starts.copy(), self.starts.copy()
+        self.prefix_starts = self.starts.copy()
+        self.prefix_stops = self.starts.copy()
         #: The rows before the padding, and those that there would be without sharing.
         self.length = 0
         self.inputs = sum(segment.inputs for segment in segments)
         origins = self._lay_out(segments, sharing_limit)
 
         #: The first `count` entries of these two name each scored row and its target, in the segments' order.
-        self.scored_rows, self.targets = np.zeros((2, capacity), np.int32)
+        self.scored_rows = np.zeros(capacity, np.int32)
+        self.targets = np.zeros(capacity, np.int32)
         self.count = 0
         for at, segment in enumerate(segments):
-            chosen = np.flatnonzero(segment.scored)
-            scored = slice(self.count, self.count + len(chosen))
-            self.scored_rows[scored] = origins[at] + chosen
-            self.targets[scored] = segment.tokens[chosen + 1]
+            positions = np.flatnonzero(segment.scored)
+            scored = slice(self.count, self.count + len(positions))
+            self.scored_rows[scored] = origins[at] + positions
+            self.targets[scored] = segment.tokens[positions + 1]
             self.count = scored.stop
 
     def _lay_out(self, segments: Sequence[Segment], sharing_limit: int) -> dict[int, int]:
-        """Gives what each segment adds to a position to get its row."""
+        """Fills the rows, and returns what each segment adds to a position to get its row."""
         origins = {}
         leader_start = 0
         for at, shared in layout(segments, sharing_limit):
@@ -126,7 +129,7 @@ class Batch:
         return origins
 
     def input(self, name: str, window: int = 0) -> Array:
-        """The values for a body's input. With a `window`, each row sees no more than so many rows."""
+        """Returns the values of one of a body's inputs. A `window` limits the rows that each row sees."""
         is_shared = self.length < self.inputs
         # Empty prefixes move along with the window, which tells a kernel where it can stop looking.
         if window and (name == "starts" or not is_shared):
@@ -135,7 +138,7 @@ class Batch:
 
 
 def batches_of(groups: Iterable[Sequence[Segment]], capacity: int, sharing_limit: int) -> Iterator[Batch]:
-    """The segments in their order. A group has one prompt, so it lies in one batch if it can."""
+    """Batches the segments in order. A group has one prompt, so it lies in one batch if it can."""
     held: list[Segment] = []
     for group in groups:
         is_whole = rows_needed(group, sharing_limit) <= capacity

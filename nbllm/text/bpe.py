@@ -1,4 +1,7 @@
-"""The two kinds of BPE that the tokenizers library runs: over bytes, and over characters."""
+"""Byte-pair encoding in its three kinds: over bytes, over characters, and SentencePiece's.
+
+Byte-level vocabularies first split a text with a pre-tokenizer, which a GGUF names by its family.
+"""
 
 import logging
 import re
@@ -14,10 +17,14 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from nbllm.dtypes import Array
 from nbllm.formats.model_file import ModelFile
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    #: Applied in turn. What a pattern does not match stays a piece too.
+    """The rules by which a family of byte-level vocabularies splits text before merging."""
+
+    #: The patterns are applied in turn. What a pattern does not match stays a piece too.
     patterns: tuple[str, ...]
     #: A piece that is a token is taken whole, whatever the merges would make of it.
     whole_words: bool = False
@@ -48,7 +55,7 @@ _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 
 def _any_of(ranges: str) -> str:
-    """A class of characters, from their code points in hexadecimal."""
+    """Makes a regular expression's character class from code points in hexadecimal."""
     return "[" + re.sub(r"(\w+) ?", r"\\x{\1}", ranges) + "]"
 
 
@@ -135,8 +142,6 @@ _FAMILIES = {
 PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}
 
 
-log = logging.getLogger(__name__)
-
 #: The printable letter that stands for each byte in the vocabulary.
 BYTE_LETTERS: dict[int, str] = bytes_to_unicode()
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
@@ -144,12 +149,15 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def checked_merges(model: ModelFile, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """The library crashes on some merges that it should refuse."""
-    listed = model.get_list("tokenizer.ggml.merges", str)
-    merges = [(merge[: (space := merge.find(" ", 1))], merge[space + 1 :]) for merge in listed]
-    for left, right in merges:
+    """Returns the merges after checking them, as the library crashes on some that it should refuse."""
+    merges = []
+    for merge in model.get_list("tokenizer.ggml.merges", str):
+        space = merge.find(" ", 1)  # the left token may itself be a space
+        left = merge[:space]
+        right = merge[space + 1 :]
         if left not in ids or right not in ids or left + right not in ids:
             raise model.error(f"its merge of {left!r} and {right!r} does not fit its vocabulary.")
+        merges.append((left, right))
     return merges
 
 
@@ -162,7 +170,8 @@ def byte_level_tokenizer(model: ModelFile, ids: dict[str, int], family: PreToken
 class BytePairEncoder:
     """Byte-level BPE, as in GPT-2, Llama 3 and SmolLM."""
 
-    default_bos = default_eos = 11
+    default_bos = 11
+    default_eos = 11
     prefix = ""
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
@@ -217,23 +226,26 @@ class CharacterPairEncoder:
     spell = staticmethod(spell_piece)
 
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
-        self._ids = ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        self._ids = ids
         if missing := [byte for byte in range(256) if f"<0x{byte:02X}>" not in ids]:
             raise model.error(f"its vocabulary has no token for the byte {missing[0]:#04x}.")
         self._tokenizer = Tokenizer(models.BPE(ids, checked_merges(model, ids), byte_fallback=True))
 
     def _encode_one(self, text: str) -> Array:
-        """As in llama.cpp, nothing merges across a line's end, and a run of newlines is taken whole."""
+        """Encodes as llama.cpp does: nothing merges across a line end, and a run of newlines is one piece."""
         pieces = re.findall(r"[^\n]+|\n+", text.replace(" ", "▁"))
-        encoded = zip(pieces, self._tokenizer.encode_batch_fast(pieces), strict=True)
-        ids = ([self._ids[x]] if x[0] == "\n" and x in self._ids else each.ids for x, each in encoded)
-        return np.array([number for each in ids for number in each], np.int32)
+        ids = []
+        for piece, encoding in zip(pieces, self._tokenizer.encode_batch_fast(pieces), strict=True):
+            if piece[0] == "\n" and piece in self._ids:
+                ids.append(self._ids[piece])
+            else:
+                ids += encoding.ids
+        return np.array(ids, np.int32)
 
     def encode(self, texts: list[str]) -> list[Array]:
         return [self._encode_one(text) for text in texts]
 
-
-# SentencePiece BPE with byte fallback, as in Llama 2 and Mistral, run by the sentencepiece library.
 
 _Piece = ModelProto.SentencePiece
 
@@ -254,6 +266,8 @@ def empty_description(adds_space: bool) -> ModelProto:
 
 
 class SentencePieceEncoder:
+    """SentencePiece BPE with byte fallback, as in Llama 2 and Mistral, run by its own library."""
+
     default_bos = 1
     default_eos = 2
     adds_bos = True

@@ -7,7 +7,14 @@ from tokenizers import AddedToken, decoders, models, normalizers, processors
 from nbllm.formats.chat_format import TEMPLATE_KEY
 from nbllm.formats.huggingface import GENERATION_FILE, as_json
 from nbllm.formats.model_file import ModelFile
-from nbllm.text.bpe import BytePairEncoder, CharacterPairEncoder, byte_level_tokenizer, checked_merges
+from nbllm.text.bpe import (
+    BytePairEncoder,
+    CharacterPairEncoder,
+    byte_level_tokenizer,
+    checked_merges,
+    empty_description,
+    scores_of,
+)
 from nbllm.text.special import token_types
 from nbllm.text.tokenizer import Tokenizer
 
@@ -24,9 +31,7 @@ def _by_characters(ids: dict[str, int], merges: list[tuple[str, str]], prefixes:
 def _sentencepiece(
     model: ModelFile, ids: dict[str, int], ours: Tokenizer
 ) -> tuple[tokenizers.Tokenizer, bytes]:
-    """The second result is tokenizer.model, which alone can hold the scores."""
-    from nbllm.text.bpe import empty_description, scores_of
-
+    """Returns the tokenizer, and the bytes of tokenizer.model, which alone can hold the scores."""
     scores = scores_of(model, len(ours.tokens))
     kinds = token_types(model, len(ours.tokens))
     description = empty_description(adds_space=bool(ours.encoder.prefix))
@@ -43,11 +48,15 @@ def _templates(model: ModelFile) -> str | list[dict[str, str]] | None:
     names = [key[len(TEMPLATE_KEY) + 1 :] for key in model.metadata if key.startswith(f"{TEMPLATE_KEY}.")]
     default = model.get(TEMPLATE_KEY, str, "") or None
     named = [{"name": name, "template": model.get(f"{TEMPLATE_KEY}.{name}", str)} for name in names]
-    return [*([{"name": "default", "template": default}] if default else []), *named] if named else default
+    if not named:
+        return default
+    if default:
+        named.insert(0, {"name": "default", "template": default})
+    return named
 
 
 def export_vocabulary(model: ModelFile) -> tuple[dict[str, bytes], dict[str, int | None]]:
-    """The files by name, and the ids that config.json repeats."""
+    """Returns the tokenizer's files by name, and the token ids that config.json repeats."""
     ours = Tokenizer(model)
     files = {}
     ids = {token: number for number, token in enumerate(ours.tokens)}

@@ -11,7 +11,7 @@ from nbllm.errors import NbllmError
 from nbllm.text.tokenizer import Tokenizer
 
 PIECE = 2**15
-#: In characters. Tokenizing takes about a hundred bytes for each of a word's characters.
+#: The most characters in a word. Tokenizing takes about a hundred bytes for each.
 LONGEST_WORD = 2**20
 #: A text with more characters for each token that is allowed is unlikely to fit.
 _USUAL_TOKEN = 8
@@ -43,10 +43,12 @@ def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], parse_special: bool, na
                 yield text[start:cut]
                 start = cut
                 searched = cut + PIECE
-            elif (searched := searched + MARGIN) - start > LONGEST_WORD:
+                continue
+            searched += MARGIN
+            if searched - start > LONGEST_WORD:
                 raise NbllmError(f"{name} runs for over {LONGEST_WORD:,} characters with no end of a word.")
         text = text[start:]
-        searched = searched - start
+        searched -= start
     yield text
 
 
@@ -60,7 +62,7 @@ def encode_in_pieces(
 
 
 def is_far_too_long(tokenizer: Tokenizer, text: str, limit: int, parse_special: bool) -> bool:
-    """If so, it has more than `limit` tokens. This tokenizes little more than that many to find out."""
+    """Tells whether a text is sure to have over `limit` tokens, by tokenizing little more than that."""
     if len(text) <= _USUAL_TOKEN * limit:
         return False
     if len(text) > limit * tokenizer.longest_token:

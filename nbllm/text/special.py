@@ -41,6 +41,19 @@ def token_types(model: ModelFile, count: int) -> list[int]:
     return model.get_list("tokenizer.ggml.token_type", int, length=count)
 
 
+def _cut_at(parts: list[Part], token: str, number: int) -> list[Part]:
+    cut: list[Part] = []
+    for part in parts:
+        if not isinstance(part, str):
+            cut.append(part)
+            continue
+        first, *rest = part.split(token)
+        cut.append(first)
+        for piece in rest:
+            cut += [number, piece]
+    return cut
+
+
 class SpecialTokens:
     def __init__(self, model: ModelFile, tokens: list[str]) -> None:
         # In Gemma 4, which this token tells, </s> is only HTML.
@@ -52,9 +65,9 @@ class SpecialTokens:
                 promoted.update(markers.split())
         controls = {int(TokenType.CONTROL), int(TokenType.UNKNOWN)}
         user_defined = int(TokenType.USER_DEFINED)
-        #: By id.
+        #: The text of each special token, by its id.
         self.spellings: dict[int, str] = {}
-        #: Those that are recognized only on request.
+        #: The control tokens, which are recognized in a text only on request.
         self.control: set[int] = set()
         for number, (token, kind) in enumerate(zip(tokens, token_types(model, len(tokens)), strict=True)):
             is_control = (kind in controls or token in promoted) and token not in _ALWAYS_USER_DEFINED
@@ -75,23 +88,18 @@ class SpecialTokens:
             self._by_start.setdefault(token[:4], []).append((-len(token.encode()), number))
 
     def cut(self, text: str, parse_control: bool) -> list[Part]:
-        """Longest first. Together the parts spell the text."""
+        """Cuts a text at its special tokens, the longest first. Together the parts spell the text."""
         text.encode()  # half of a surrogate pair raises here, and not somewhere in a library
         parts: list[Part] = [text]
         possible = (each for start, group in self._by_start.items() if start in text for each in group)
         for _, number in sorted(possible):
             token = self.spellings[number]
             if (parse_control or number not in self.control) and token in text:
-                cut: list[Part] = []
-                for part in parts:
-                    for piece in part.split(token) if isinstance(part, str) else [part]:
-                        cut += [piece, number]
-                    cut.pop()
-                parts = cut
+                parts = _cut_at(parts, token, number)
         return [part for part in parts if part != ""]
 
     def after_swallowing(self, parts: list[Part]) -> list[Part]:
-        """As many parts, of which some may now be empty."""
+        """Strips the white space after each token that swallows it. Some parts may become empty."""
         if not self.swallowing:
             return parts
         return [

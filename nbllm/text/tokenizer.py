@@ -33,8 +33,11 @@ def _joined(pieces: Sequence[Array]) -> Array:
 
 
 def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the common prefix."""
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """Returns the length of the common prefix of two sequences."""
+    for at, (ours, theirs) in enumerate(zip(a, b, strict=False)):
+        if ours != theirs:
+            return at
+    return min(len(a), len(b))
 
 
 class Encoder(Protocol):
@@ -43,7 +46,7 @@ class Encoder(Protocol):
     adds_bos: bool
     default_bos: int
     default_eos: int
-    #: Goes before each stretch of text.
+    #: The text that goes before each stretch between special tokens.
     prefix: str
 
     def encode(self, texts: list[str]) -> list[Array]: ...
@@ -81,7 +84,8 @@ class Tokenizer:
         self._model = model
         self.encoder = _make_encoder(model, self.tokens)
         #: The ids that go before and after a whole text, or None where the vocabulary adds none.
-        self.bos, self.eos = self._added_id("bos", self.encoder.adds_bos), self._added_id("eos", False)
+        self.bos = self._added_id("bos", self.encoder.adds_bos)
+        self.eos = self._added_id("eos", False)
         self.special = SpecialTokens(model, self.tokens)
 
     def named_id(self, role: str) -> int | None:
@@ -101,7 +105,8 @@ class Tokenizer:
     def _added_id(self, role: str, added: bool) -> int | None:
         is_added = self._model.get(f"tokenizer.ggml.add_{role}_token", bool, added)
         # Some Gemma 4 files say that they add no BOS. The model needs it, so llama.cpp overrules them.
-        is_added |= role == "bos" and self._model.get("tokenizer.ggml.model", str) == "gemma4"
+        if role == "bos" and self._model.get("tokenizer.ggml.model", str) == "gemma4":
+            is_added = True
         return self._required_id(role) if is_added else None
 
     def require_eos(self) -> int:
@@ -109,7 +114,7 @@ class Tokenizer:
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """No token stands for more characters than it is spelt with."""
+        """The most characters that one token can stand for."""
         return max(map(len, self.tokens))
 
     @functools.cached_property
@@ -126,15 +131,17 @@ class Tokenizer:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """The variables that a chat template knows them by."""
+        """The special tokens under the names by which a chat template knows them."""
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
         ids = {name: self.named_id(role) for name, role in roles.items()}
         return {f"{name}_token": self.tokens[number] for name, number in ids.items() if number is not None}
 
     def _encode_parts(self, parts: Sequence[Part], bare: Collection[int] = ()) -> list[Array]:
-        """Some vocabularies put a space before each stretch of text. Those at the indices `bare` get none."""
-        prefix = self.encoder.prefix
-        texts = [x and prefix * (at not in bare) + x for at, x in enumerate(parts) if isinstance(x, str)]
+        """Encodes parts, with the vocabulary's prefix before each text but those at the indices `bare`."""
+        texts = []
+        for at, part in enumerate(parts):
+            if isinstance(part, str):
+                texts.append(self.encoder.prefix + part if part and at not in bare else part)
         plain = itertools.chain.from_iterable(map(self.encoder.encode, _in_calls(texts)))
         return [next(plain) if isinstance(part, str) else np.array([part], np.int32) for part in parts]
 
@@ -142,11 +149,11 @@ class Tokenizer:
         return self.special.after_swallowing(self.special.cut(text, parse_special))
 
     def encode(self, text: str, parse_special: bool = False) -> Array:
-        """The text's ids, with nothing added."""
+        """Encodes a text, with no BOS or EOS added."""
         return _joined(self._encode_parts(self._parts(text, parse_special)))
 
     def encode_many(self, texts: Sequence[str], parse_special: bool) -> list[list[int]]:
-        """As `encode` would, with each stretch between special tokens encoded only once."""
+        """Encodes several texts, working out each stretch between special tokens only once."""
         parts = [self._parts(text, parse_special) for text in texts]
         stretches = list(dict.fromkeys(x for each in parts for x in each if isinstance(x, str)))
         known = {x: ids.tolist() for x, ids in zip(stretches, self._encode_parts(stretches), strict=True)}
@@ -159,14 +166,14 @@ class Tokenizer:
         return encoded
 
     def encode_continuations(self, texts: Sequence[str], parse_special: bool) -> list[Array]:
-        """Each text as it is encoded after the end of a word."""
+        """Encodes each text as if it came after the end of a word."""
         parts = [self._parts(text, parse_special) for text in texts]
         starts = [0, *itertools.accumulate(map(len, parts))]
         encoded = self._encode_parts([part for each in parts for part in each], bare=set(starts))
         return [_joined(encoded[start:stop]) for start, stop in itertools.pairwise(starts)]
 
     def end_of_first_marker(self, text: str) -> int | None:
-        """The offset just past the text's first control token."""
+        """Returns the offset just past a text's first control token."""
         offset = 0
         for part in self.special.cut(text, parse_control=True):
             offset += len(part if isinstance(part, str) else self.tokens[part])
@@ -179,10 +186,10 @@ class Tokenizer:
         return token.encode() if number in self.special.spellings else self.encoder.spell(token)
 
     def spell_text(self, number: int) -> bytes:
-        """What the token adds to a text, which for a control token is nothing."""
+        """Returns the bytes that a token adds to a text, which for a control token are none."""
         return b"" if number in self.special.control else self.spell(number)
 
     def decode(self, numbers: Iterable[int], with_markers: bool = False) -> str:
-        """Control tokens are left out, unless it is `with_markers`."""
+        """Decodes ids to text. Control tokens are kept only `with_markers`."""
         spell = self.spell if with_markers else self.spell_text
         return b"".join(map(spell, numbers)).decode(errors="replace")

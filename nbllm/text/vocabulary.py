@@ -43,6 +43,10 @@ def _add_tokens(writer: gguf.GGUFWriter, entries: Entries, size: int, with_score
         writer.add_token_scores([float(score) for _, _, score in rows])
 
 
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def _merges(description: dict[str, Any]) -> list[list[str]]:
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in description["model"]["merges"]]
 
@@ -60,9 +64,10 @@ def _identify_pre_tokenizer(path: Path, description: dict[str, Any]) -> str:
 
     expected = pieces(theirs.pre_tokenizer)
     known = set(PRE_TOKENIZERS.values())
-    families = {
-        each for each in known if expected in (pieces(each.build()), pieces(each.build(original=True)))
-    }
+    families = set()
+    for family in known:
+        if expected in (pieces(family.build()), pieces(family.build(original=True))):
+            families.add(family)
     alike = [name for name, family in PRE_TOKENIZERS.items() if family in families]
     if not alike:
         raise NbllmError(f"{path} splits text in an unknown way. Known: {', '.join(sorted(PRE_TOKENIZERS))}.")
@@ -99,10 +104,8 @@ def _from_sentencepiece_json(description: dict[str, Any]) -> tuple[Entries, bool
 
 
 def _added_tokens(folder: Path, description: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    config, listed = (
-        read_json(path) if path.exists() else {}
-        for path in (folder / "tokenizer_config.json", folder / "added_tokens.json")
-    )
+    config = _optional_json(folder / "tokenizer_config.json")
+    listed = _optional_json(folder / "added_tokens.json")
     added = {number: {"content": token} for token, number in listed.items()}
     added |= {int(number): entry for number, entry in config.get("added_tokens_decoder", {}).items()}
     return added | {entry["id"]: entry for entry in description.get("added_tokens", [])}
@@ -119,10 +122,10 @@ def _added_entry(token: dict[str, Any], known: Entry | None) -> Entry:
     return content.replace("▁", " "), TokenType.USER_DEFINED, score  # it is sought in the text as it is
 
 
-def _heed_stripping(
+def _mark_stripping(
     writer: gguf.GGUFWriter, folder: Path, added: Collection[dict[str, Any]], tokens: set[str]
 ) -> None:
-    """GGUF has no flag for a token that swallows white space. llama.cpp goes by the model's name."""
+    """Marks a model whose tokens swallow white space. GGUF has no flag, so llama.cpp goes by its name."""
     name = writer.kv_data[0]["general.name"]
     if not any(token.get("rstrip") or token.get("lstrip") for token in added) or is_named_phi3(name.value):
         return
@@ -135,7 +138,7 @@ def _heed_stripping(
 
 
 def _special_tokens(folder: Path, description: dict[str, Any], size: int) -> gguf.SpecialVocab:
-    """The gguf package reads these from a folder, and fails on a byte-order mark, so it gets clean copies."""
+    """Reads the special tokens with the gguf package, from clean copies, as it fails on a BOM."""
     names = ("config.json", "tokenizer_config.json", "chat_template.json")
     texts = {name: json.dumps(read_json(folder / name)) for name in names if (folder / name).exists()}
     texts["tokenizer.json"] = json.dumps(description | {"model": {}})
@@ -153,7 +156,7 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
     model_path = folder / "tokenizer.model"
     if not json_path.exists() and not model_path.exists():
         raise NbllmError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
-    description = read_json(json_path) if json_path.exists() else {}
+    description = _optional_json(json_path)
     kind = description["model"].get("type", "BPE") if description else None
     if kind != "BPE" and not model_path.exists():
         raise NbllmError(f"{json_path} is a {kind} tokenizer; nbllm knows BPE.")
@@ -180,7 +183,7 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
         writer.add_add_space_prefix(adds_space)
     added = _added_tokens(folder, description)
     entries |= {number: _added_entry(token, entries.get(number)) for number, token in added.items()}
-    _heed_stripping(writer, folder, added.values(), {token for token, _, _ in entries.values()})
+    _mark_stripping(writer, folder, added.values(), {token for token, _, _ in entries.values()})
     if beyond := [entries[number] for number in entries if number >= size]:
         if any(entry[1] is TokenType.NORMAL for entry in beyond):
             raise NbllmError(
@@ -200,7 +203,7 @@ def import_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, architec
 
 
 def new_vocabulary(writer: gguf.GGUFWriter, size: int, text: str | None) -> None:
-    """Byte-level BPE, learnt from `text` if there is one, and padded with unused tokens to `size`."""
+    """Writes a byte-level BPE, learnt from `text` if given, and padded with unused tokens to `size`."""
     tokens = [END_OF_TEXT, *BYTE_LETTERS.values()]
     merges = []
     if text is not None:

@@ -1,4 +1,4 @@
-"""Ollama's own converter names and leaves out some things, and its engine makes up for that as it loads.
+"""Translates the GGUF files of Ollama's own converter, which renames some things and leaves out others.
 
 nbllm reads such a file as llama.cpp's converter would have written it, and writes it back as it was.
 """
@@ -13,20 +13,27 @@ from nbllm.formats.model_file import EMBEDDING, ModelFile, Respelling
 from nbllm.formats.ollama.store import ANOTHER_COPY
 from nbllm.formats.overrides import typed
 
-#: By key. None takes a key away, and a GGUFValue keeps its type.
+#: New metadata values by key. None takes a key away, and a GGUFValue keeps its type.
 Changes = dict[str, Any]
 
 _PRE = "tokenizer.ggml.pre"
 SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 _ARCHITECTURES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl"}
-#: What its engine assumes of a file that names no pre-tokenizer.
-_PRE_TOKENIZERS = {"mistral3": "tekken", "gpt-oss": "gpt-4o", "lfm2": "lfm2"}
-_PRE_TOKENIZERS |= dict.fromkeys(("qwen35", "qwen35moe"), "qwen35")
-_PRE_TOKENIZERS |= dict.fromkeys(("qwen3", "qwen3moe", "qwen2vl", "qwen3vl", "qwen3vlmoe"), "qwen2")
+#: The pre-tokenizer that Ollama's engine assumes where a file names none.
+_PRE_TOKENIZERS = {
+    "mistral3": "tekken",
+    "gpt-oss": "gpt-4o",
+    "lfm2": "lfm2",
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen2vl", "qwen3vl", "qwen3vlmoe"), "qwen2"),
+}
 _RENAMED_TENSORS = {
     "gemma4": {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"},
-    "gpt-oss": {r"\.attn_out\.": ".attn_output.", r"\.attn_sinks$": ".attn_sinks.weight"}
-    | {r"\.ffn_norm\.": ".post_attention_norm."},
+    "gpt-oss": {
+        r"\.attn_out\.": ".attn_output.",
+        r"\.attn_sinks$": ".attn_sinks.weight",
+        r"\.ffn_norm\.": ".post_attention_norm.",
+    },
     "lfm2": {r"^output_norm\.": "token_embd_norm."},
     **dict.fromkeys(("qwen35", "qwen35moe"), {r"\.ssm_dt$": ".ssm_dt.bias"}),  # noqa: RUF024
 }
@@ -40,8 +47,9 @@ _RENAMED_SETTINGS = {
     },
 }
 _MARKS = ("rope.mrope_interleaved", "ssm.v_head_reordered", "mm.tokens_per_image", "vision.block_count")
+#: The sizes of Gemma 3 are known by their numbers of blocks.
 _GEMMA3_1B = 26
-_GEMMA3_LARGER = 34, 48, 62  # by their blocks
+_GEMMA3_LARGER = 34, 48, 62
 
 
 def _gemma3(given: dict[str, Any], _: ModelFile) -> Changes:
@@ -52,7 +60,8 @@ def _gemma3(given: dict[str, Any], _: ModelFile) -> Changes:
             changes["final_logit_softcapping"] = None  # early files have Gemma 2's
         elif given.get("block_count") in _GEMMA3_LARGER:
             changes |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
-    if isinstance(sliding := given.get("attention.sliding_window_pattern"), list):
+    sliding = given.get("attention.sliding_window_pattern")
+    if isinstance(sliding, list):
         period = [*sliding, False].index(False) + 1
         if sliding == [(number + 1) % period > 0 for number in range(len(sliding))]:
             changes["attention.sliding_window_pattern"] = period
@@ -60,14 +69,14 @@ def _gemma3(given: dict[str, Any], _: ModelFile) -> Changes:
 
 
 def _mistral3(given: dict[str, Any], _: ModelFile) -> Changes:
-    """It writes zeros for what a model does not have."""
+    """Removes the zeros that Ollama writes for the settings that a model does not have."""
     unset = [key for key, value in given.items() if key.startswith("rope.scaling.") and not value]
     neutral = {"rope.scaling.mscale": 1, "rope.scaling.type": "default"}
     return dict.fromkeys(unset + [key for key, value in neutral.items() if given.get(key) == value])
 
 
 def _sections(given: dict[str, Any], usual: list[int]) -> Changes:
-    """It has several keys for the three sections, or none."""
+    """Finds the three sections of multimodal RoPE, for which Ollama has several keys, or none."""
     keys = "rope.dimension_sections", "mrope_sections", "rope.mrope_section"
     sections = next((given[key] for key in keys if given.get(key)), usual)
     four_sections = GGUFValue([*sections, 0][:4], GGUFValueType.ARRAY, GGUFValueType.INT32)
@@ -79,7 +88,8 @@ def _qwen35(given: dict[str, Any], _: ModelFile) -> Changes:
     is_reordered = given.get("ssm.v_head_reordered", True)
     if not is_reordered and given["ssm.group_count"] != given["ssm.time_step_rank"]:
         raise ValueError("ssm.v_head_reordered is false")
-    if isinstance(kv_heads := given.get("attention.head_count_kv"), list):
+    kv_heads = given.get("attention.head_count_kv")
+    if isinstance(kv_heads, list):
         changes["attention.head_count_kv"] = max(kv_heads)
     if given.get("norm_top_k_prob") is True:
         changes["norm_top_k_prob"] = None
@@ -95,11 +105,9 @@ def _qwen3vl(given: dict[str, Any], model: ModelFile) -> Changes:
     if gates := model.tensors.get("blk.0.ffn_gate_exps.weight"):
         changes["expert_feed_forward_length"] = gates.shape[1]
     stacked = len(given.get("vision.deepstack_visual_indexes", ()))
-    return (
-        changes
-        | _sections(given, [24, 20, 20])
-        | {"n_deepstack_layers": given.get("n_deepstack_layers", stacked)}
-    )
+    changes |= _sections(given, [24, 20, 20])
+    changes["n_deepstack_layers"] = given.get("n_deepstack_layers", stacked)
+    return changes
 
 
 def _gpt_oss(given: dict[str, Any], model: ModelFile) -> Changes:
@@ -110,17 +118,27 @@ def _gpt_oss(given: dict[str, Any], model: ModelFile) -> Changes:
 
 
 def _lfm2(given: dict[str, Any], model: ModelFile) -> Changes:
-    """Some files have the width from before transformers adjusts it."""
+    """Takes the feed-forward width from the weights, as some files have it before transformers adjusts it."""
     return {"feed_forward_length": model.tensors["blk.0.ffn_gate.weight"].shape[0]}
 
 
-_MENDS = {"gemma3": _gemma3, "mistral3": _mistral3, "qwen35": _qwen35, "qwen35moe": _qwen35, "lfm2": _lfm2}
-_MENDS |= {"qwen2vl": _qwen2vl, "qwen3vl": _qwen3vl, "qwen3vlmoe": _qwen3vl, "gpt-oss": _gpt_oss}
+_TRANSLATIONS = {
+    "gemma3": _gemma3,
+    "mistral3": _mistral3,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+    "lfm2": _lfm2,
+    "qwen2vl": _qwen2vl,
+    "qwen3vl": _qwen3vl,
+    "qwen3vlmoe": _qwen3vl,
+    "gpt-oss": _gpt_oss,
+}
 
 
 def _architecture(model: ModelFile) -> Changes:
     theirs = model.architecture
-    if not (ours := _ARCHITECTURES.get(theirs)):
+    ours = _ARCHITECTURES.get(theirs)
+    if not ours:
         return {}
     own = {key: each for key, each in model.metadata.items() if key.startswith(f"{theirs}.")}
     renamed = {ours + key.removeprefix(theirs): each for key, each in own.items()}
@@ -136,8 +154,8 @@ def _settings(model: ModelFile) -> Changes:
     changes: Changes = dict.fromkeys(renamed)
     changes |= {renamed[old]: stored[old] for old in renamed if old in stored}
     given = {renamed.get(key, key): each.value for key, each in stored.items()}
-    if mend := _MENDS.get(model.architecture):
-        changes |= mend(given, model)
+    if translate := _TRANSLATIONS.get(model.architecture):
+        changes |= translate(given, model)
     return {prefix + key: value for key, value in changes.items()}
 
 
@@ -146,7 +164,8 @@ def _vocabulary(model: ModelFile) -> Changes:
     tokens = model.get("tokenizer.ggml.tokens", list, [])
     if model.get(_PRE, str, "") in ("", "default") and model.get("tokenizer.ggml.model", str, "") == "gpt2":
         is_llama3 = model.architecture == "llama" and tokens[128_009:128_010] == ["<|eot_id|>"]
-        if name := "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(model.architecture):
+        name = "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(model.architecture)
+        if name:
             changes[_PRE] = name
     has_merges = "tokenizer.ggml.merges" in model.metadata
     if model.architecture == "gemma4" and has_merges and model.get("tokenizer.ggml.model", str) == "llama":
@@ -155,13 +174,14 @@ def _vocabulary(model: ModelFile) -> Changes:
         changes[SPACE_PREFIX] = False
     if model.architecture == "gemma3" and (embedding := model.tensors.get(EMBEDDING)):
         for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type")):
-            if len(values := model.get(key, list, [])) > embedding.shape[0]:  # an image's marker has no row
+            values = model.get(key, list, [])
+            if len(values) > embedding.shape[0]:  # an image's marker has no row
                 changes[key] = replace(model.metadata[key], value=values[: embedding.shape[0]])
     return changes
 
 
 def is_from_ollama(model: ModelFile) -> bool:
-    """A blob is still Ollama's when it is named by its path, and so is a tuned copy."""
+    """Recognizes a file of Ollama's converter, even as a blob named by its path or as a tuned copy."""
     marks = [*_MARKS, *_RENAMED_SETTINGS.get(model.architecture, ())]
     keys = ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"]
     keys += [f"{model.architecture}.{mark}" for mark in marks]
@@ -178,8 +198,13 @@ def _our_name(architecture: str, name: str) -> str:
 
 
 def _changed(model: ModelFile, changes: Changes) -> ModelFile:
-    values = {key: x if x is None or isinstance(x, GGUFValue) else typed(x) for key, x in changes.items()}
-    return replace(model, metadata={key: x for key, x in (model.metadata | values).items() if x is not None})
+    metadata = dict(model.metadata)
+    for key, value in changes.items():
+        if value is None:
+            metadata.pop(key, None)
+        else:
+            metadata[key] = value if isinstance(value, GGUFValue) else typed(value)
+    return replace(model, metadata=metadata)
 
 
 def as_in_llama_cpp(model: ModelFile) -> ModelFile:

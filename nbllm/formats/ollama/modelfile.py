@@ -12,7 +12,7 @@ from nbllm.formats.model_file import Serving
 
 
 def _quoted(what: str, text: str) -> str:
-    """A Modelfile has no escapes: a value ends at the first line that ends in its quotes."""
+    """Quotes a value. A Modelfile has no escapes, so a value ends at the first line that ends in quotes."""
     if re.search(r'"""\s*[\r\n]', text):
         raise NbllmError(
             f'A Modelfile cannot hold this {what}, as a line of it ends in """. Leave out --modelfile.'
@@ -27,7 +27,7 @@ def _word(what: str, text: str) -> str:
 
 
 def _location(path: Path, modelfile: Path) -> str:
-    """Relative if it lies with the Modelfile, so that they can be moved together."""
+    """Spells a path, relative if it lies with the Modelfile, so that the two can be moved together."""
     path = path.resolve()
     folder = modelfile.resolve().parent
     text = f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else os.fspath(path)
@@ -42,7 +42,7 @@ def _parameters(parameters: dict[str, Any]) -> Iterator[str]:
 
 
 def modelfile_text(path: Path, model: Path, serving: Serving) -> str:
-    """Without a template here, Ollama looks for one of its own that is like the GGUF's."""
+    """Makes a Modelfile. If it has no template, Ollama looks for one of its own like the GGUF's."""
     texts = [("TEMPLATE", serving.template), ("SYSTEM", serving.system)]
     texts += [(f"MESSAGE {_word('role', each['role'])}", each["content"]) for each in serving.messages]
     lines = [f"FROM {_location(each, path)}" for each in (model, *serving.projectors)]

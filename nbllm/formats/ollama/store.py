@@ -19,19 +19,20 @@ _LARGEST_TEXT = 2**24
 
 
 def store_folders() -> list[Path]:
-    """Without OLLAMA_MODELS: the user's own, and that of Linux's system service."""
+    """Lists Ollama's folders: OLLAMA_MODELS, or else the user's own and that of Linux's service."""
     if given := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(given)]
     return [Path("~/.ollama/models").expanduser(), Path("/usr/share/ollama/.ollama/models")]
 
 
 def _short_name(host: str, namespace: str, model: str, tag: str) -> str:
-    owners = [host, namespace] if host not in _OWN_HOSTS else [namespace] * (namespace != "library")
-    return "/".join([*owners, f"{model}:{tag}"])
+    if host not in _OWN_HOSTS:
+        return f"{host}/{namespace}/{model}:{tag}"
+    return f"{model}:{tag}" if namespace == "library" else f"{namespace}/{model}:{tag}"
 
 
 def _manifests() -> dict[str, Path]:
-    """By the names that `ollama list` shows."""
+    """Finds the manifests, by the names that `ollama list` shows."""
     found: dict[str, Path] = {}
     for folder in (store / each for store in store_folders() for each in _MANIFESTS):
         for path in sorted(folder.glob("*/*/*/[!.]*")):
@@ -40,14 +41,16 @@ def _manifests() -> dict[str, Path]:
 
 
 def _find(name: str) -> Path:
-    """As in Ollama, case does not matter."""
+    """Finds a model's manifest. Letter case does not matter, as in Ollama."""
     *owners, last = name.lower().split("/")
     model, _, tag = last.partition(":")
-    host, namespace = [_OWN_HOSTS[0], "library"][: max(0, 2 - len(owners))] + owners[-2:]
+    host = owners[-2] if len(owners) > 1 else _OWN_HOSTS[0]
+    namespace = owners[-1] if owners else "library"
     manifests = _manifests()
     wanted = _short_name(host, namespace, model, tag or "latest")
-    if path := next((path for known, path in manifests.items() if known.lower() == wanted), None):
-        return path
+    for known, path in manifests.items():
+        if known.lower() == wanted:
+            return path
     places = " or ".join(map(str, store_folders()))
     if manifests:
         raise NbllmError(f"Ollama has no model {name!r} in {places}. It has {', '.join(manifests)}.")
@@ -58,19 +61,21 @@ class _Model:
     def __init__(self, name: str) -> None:
         self._name = name
         path = _find(name)
-        self._blobs, self.manifest = path.parents[4] / "blobs", json.loads(self.text(path))
+        self._blobs = path.parents[4] / "blobs"
+        self.manifest = json.loads(self.text(path))
         # A list has a manifest for each engine. That for llama.cpp needs the least translating.
         by_runner = {each.get("runner"): each for each in self.manifest.get("manifests") or ()}
         if child := by_runner.get("llamacpp") or by_runner.get("ollama") or by_runner.get("ggml"):
-            self.manifest = (
-                child if "layers" in child else json.loads(self.text(self.blob(child, "manifest")))
-            )
+            if "layers" not in child:
+                child = json.loads(self.text(self.blob(child, "manifest")))
+            self.manifest = child
 
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{PREFIX}{self._name}: {problem}")
 
     def blob(self, layer: dict[str, Any], kind: str) -> Path:
-        if not (digest := re.fullmatch("sha256[:-]([0-9a-fA-F]{64})", layer["digest"])):
+        digest = re.fullmatch("sha256[:-]([0-9a-fA-F]{64})", layer["digest"])
+        if not digest:
             raise ValueError(f"{layer['digest']!r} is not a digest")
         path = self._blobs / f"sha256-{digest[1]}"
         if not path.is_file() or layer.get("size") not in (None, path.stat().st_size):
@@ -93,7 +98,8 @@ class _Model:
     def weights(self) -> Path:
         if adapters := self.layers("adapter"):
             raise self.error(f"it has an adapter. Name its base instead, and give {adapters[0]} as --lora.")
-        if len(weights := self.layers("model")) != 1:
+        weights = self.layers("model")
+        if len(weights) != 1:
             raise self.error(
                 f"it is not kept as one GGUF file, as cloud and MLX models are not. {ANOTHER_COPY}"
             )
@@ -103,9 +109,11 @@ class _Model:
         config = json.loads(self.text(self.blob(self.manifest["config"], "configuration")))
         parameters = {key: value for text in self.texts("params") for key, value in json.loads(text).items()}
         messages = [each for text in self.texts("messages") for each in json.loads(text)]
+        templates = self.texts("prompt") + self.texts("template")
+        system_prompts = self.texts("system")
         return Serving(
-            template=[None, *self.texts("prompt"), *self.texts("template")][-1],
-            system=[None, *self.texts("system")][-1],
+            template=templates[-1] if templates else None,
+            system=system_prompts[-1] if system_prompts else None,
             parameters=parameters,
             messages=[{"role": str(each["role"]), "content": str(each["content"])} for each in messages],
             licenses=self.texts("license"),
@@ -116,7 +124,7 @@ class _Model:
 
 
 def find_pulled(name: str) -> tuple[Path, Serving]:
-    """The GGUF of a model that Ollama has, and what Ollama serves it with."""
+    """Returns the GGUF of a model that Ollama has, and what Ollama serves it with."""
     try:
         model = _Model(name)
         return model.weights(), model.serving()

@@ -1,6 +1,6 @@
-"""Ollama renders chats with a Go template or with built-in code, and nbllm with Jinja.
+"""Jinja templates that stand in for Ollama's Go templates and built-in renderers.
 
-Where the GGUF has no Jinja template, these stand in for the formats that are known. They take plain turns.
+They serve where a GGUF has no Jinja template and Ollama's format is known. They take only plain turns.
 """
 
 import re
@@ -30,15 +30,15 @@ _GEMMA4 = (
 
 
 def _markers(template: str) -> set[str]:
-    """Those that begin a turn."""
+    """Finds the markers that begin a turn in a template."""
     known = r"<\|(?:im_start|start_header_id|start_of_role|user)\|>|<\|turn>|<start_of_turn>|\[INST\]"
     return set(re.findall(known, template))
 
 
 def template_as_served(model: ModelFile, own: str) -> str | None:
-    """A Jinja template for the turns that Ollama gives the model, or None if that is not known.
+    """Returns a Jinja template for the turns that Ollama gives the model, or None if they are unknown.
 
-    `own` is the file's, or empty. The result is empty if Ollama has no chat format either.
+    `own` is the file's template, or empty. The result is empty if Ollama has no chat format either.
     """
     assert model.serving
     go = model.serving.template or ""
