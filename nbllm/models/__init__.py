@@ -1,1 +1,1 @@
-"""From a model's name to its forward graph."""
+"""Turns a model's name into its forward graph."""

@@ -12,12 +12,15 @@ from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 from nbllm.models.weights import Weights
 from nbllm.runtime.program import Program
 
-#: Its converter writes these for any model with YaRN, and it reads them for none of our architectures.
+#: llama.cpp writes these for any model with YaRN, and reads them for none of our architectures.
 _UNREAD_IN_LLAMA_CPP = ("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
 
 
 def _sharing_limit(blocks: Blocks) -> int:
-    """A recurrent layer reads its rows in order, and a sliding window must reach a prefix's first token."""
+    """Returns the most inputs that a segment may have and still share a prefix.
+
+    A recurrent layer reads its rows in order, and a sliding window must reach a prefix's first token.
+    """
     if any(isinstance(node.op, recurrent.DeltaRule | recurrent.Convolution) for node in blocks.graph.nodes):
         return 0
     return min((window for _, window in blocks.inputs if window), default=int(blocks.rows))
@@ -48,7 +51,7 @@ def _refuse_unused(weights: Weights, size: Hyperparameters) -> None:
 
 
 class Body:
-    """Bodies that are given the same `Weights` can run in one program, which then holds each weight once."""
+    """A model's layers up to its head. Bodies with the same `Weights` share them within one program."""
 
     def __init__(
         self,
@@ -62,7 +65,8 @@ class Body:
         model = weights.model
         architecture = architecture_of(weights.model)
         model.require_readable_tensors()
-        self.blocks = blocks = Blocks(weights, rows, context, architecture.BIASED, cache)
+        blocks = Blocks(weights, rows, context, architecture.BIASED, cache)
+        self.blocks = blocks
         self.weights = weights
         self.rows = rows
         self.graph = blocks.graph
@@ -80,6 +84,6 @@ class Body:
         _refuse_unused(weights, blocks.size)
 
     def write_inputs(self, program: Program, values_of: Callable[[str, int], ArrayLike]) -> None:
-        """`values_of` gets each input's name, and the sliding window that limits it, or 0."""
+        """Fills the graph's inputs. `values_of` gets each one's name, and its sliding window or 0."""
         for (name, window), tensor in self.blocks.inputs.items():
             program.write(tensor, np.array(values_of(name, window), np.int32, ndmin=1))

@@ -13,24 +13,38 @@ PATTERN = "attention.sliding_window_pattern"
 RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 EPSILON = "attention.layer_norm_epsilon"
 #: Converters write these whether or not the architecture has a use for them.
-_HARMLESS = {"vocab_size", "tensor_data_layout", "feed_forward_length", "rope.scaling.finetuned"}
-_HARMLESS |= {"rope.dimension_count", "rope.freq_base", "rope.scaling.original_context_length"}
-_HARMLESS |= {RMS_EPSILON, EPSILON, "pooling_type"}
+_HARMLESS = {
+    "vocab_size",
+    "tensor_data_layout",
+    "feed_forward_length",
+    "rope.scaling.finetuned",
+    "rope.dimension_count",
+    "rope.freq_base",
+    "rope.scaling.original_context_length",
+    RMS_EPSILON,
+    EPSILON,
+    "pooling_type",
+}
 
 
 def new_metadata(architecture: str, name: str, settings: Mapping[str, Any]) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_type("model")
     writer.add_name(name)
-    adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    adders |= {bool: writer.add_bool, list: writer.add_array}
+    adders: dict[type, Any] = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        bool: writer.add_bool,
+        list: writer.add_array,
+    }
     for key, value in settings.items():
         adders[type(value)](f"{architecture}.{key}", value)
     return writer
 
 
 class Hyperparameters:
-    """It notes what has been asked for, so that no setting of the file is ignored in silence."""
+    """Reads a model's settings and notes which were asked for, so that none is ignored in silence."""
 
     def __init__(self, model: ModelFile) -> None:
         self.model = model
@@ -69,12 +83,12 @@ class Hyperparameters:
 
     @property
     def expert_width(self) -> int:
-        """Where the file does not say, llama.cpp has one rule for Mixtral and another for the rest."""
+        """An expert's hidden width. If it is not given, llama.cpp has a rule of its own for Mixtral."""
         if width := self.count("expert_feed_forward_length", 0, least=0):
             return width
-        return self.feed_forward // (
-            1 if self.model.architecture == "llama" else self.count("expert_used_count")
-        )
+        if self.model.architecture == "llama":
+            return self.feed_forward
+        return self.feed_forward // self.count("expert_used_count")
 
     def has(self, key: str) -> bool:
         return self._prefix + key in self.model.metadata
@@ -85,12 +99,12 @@ class Hyperparameters:
 
     def refuse(self, key: str, problem: str) -> Exception:
         given = self.model.metadata.get(self._prefix + key)
-        return self.model.error(
-            f"{self._prefix}{key} is {repr(given.value) if given else 'not set'}, {problem}."
-        )
+        value = repr(given.value) if given else "not set"
+        return self.model.error(f"{self._prefix}{key} is {value}, {problem}.")
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        if (value := self.get(key, int, default)) < least:
+        value = self.get(key, int, default)
+        if value < least:
             raise self.refuse(key, "and must be positive")
         return value
 
@@ -103,7 +117,7 @@ class Hyperparameters:
         return self.model.get_list(self._prefix + key, int, bool, length=length)
 
     def by_layer(self, key: str, least: int = 1, most: float = math.inf) -> list[int]:
-        """A count that is given for each block, or once for all."""
+        """Returns a count for each block, which the file gives as a list or once for all."""
         if self.is_list(key):
             values = self.numbers(key, self.count("block_count"))[: self.layers]
         else:
@@ -113,11 +127,13 @@ class Hyperparameters:
         return values
 
     def disregard(self, *beginnings: str) -> None:
+        """Marks the settings whose keys begin so as harmless."""
         keys = (key.removeprefix(self._prefix) for key in self.model.metadata)
         self._asked.update(key for key in keys if key.startswith(beginnings))
 
     def number(self, key: str, default: float | None = None) -> float:
-        if (value := self.get(key, float, default)) < 0:
+        value = self.get(key, float, default)
+        if value < 0:
             raise self.refuse(key, "and cannot be negative")
         return value
 
@@ -126,7 +142,7 @@ class Hyperparameters:
             raise self.refuse(key, f"and nbllm supports only {supported!r}")
 
     def unused_keys(self) -> list[str]:
-        """The settings that nothing has asked for, apart from those that are off."""
+        """Lists the settings that nothing has asked for, apart from those that are off."""
         in_effect = [key for key, given in self.model.metadata.items() if given.value not in (0, "none")]
         own = [key.removeprefix(self._prefix) for key in in_effect if key.startswith(self._prefix)]
         return [key for key in own if key not in self._asked]

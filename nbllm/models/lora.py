@@ -15,7 +15,7 @@ from nbllm.formats.stored_tensor import StoredTensor, piece_rows
 
 
 def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float, seed: int) -> Adapter:
-    """As in PEFT, one half is random and the other zero, so the model starts unchanged."""
+    """Starts an adapter with one half random and the other zero, as PEFT does, so nothing changes yet."""
 
     def halves(name: str) -> tuple[StoredTensor, StoredTensor]:
         a, b = pair_shapes(name, base.tensors[name].shape, rank)
@@ -25,13 +25,15 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
             limit = a[-1] ** -0.5
             return generator.uniform(-limit, limit, a).astype(np.float32)
 
-        return StoredTensor(a, DType.F32, draw), StoredTensor(b, DType.F32, lambda: np.zeros(b, np.float32))
+        random_half = StoredTensor(a, DType.F32, draw)
+        zero_half = StoredTensor(b, DType.F32, lambda: np.zeros(b, np.float32))
+        return random_half, zero_half
 
     return adapter_for(base, new_adapter_file(base, {name: halves(name) for name in targets}, alpha))
 
 
 def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
-    """The base's tensor with the adapters folded in, as float32."""
+    """Returns one of the base's tensors with the adapters folded in, as float32."""
     weight = base.tensors[name]
     pairs = [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
 
@@ -62,5 +64,5 @@ def chat_format_of(model: ModelFile, adapters: Sequence[Adapter]) -> ChatFormat:
 
 
 def merged_tensors(base: ModelFile, adapters: Sequence[Adapter]) -> dict[str, StoredTensor]:
-    """Those that the adapters change."""
+    """Returns the tensors that the adapters change, with the adapters folded in."""
     return {name: merged(base, name, adapters) for adapter in adapters for name in adapter.pairs}

@@ -16,7 +16,9 @@ STANDARD_DEVIATION = 0.02
 
 
 def _shapes(settings: InitSettings) -> dict[str, Shape]:
-    width, feed_forward, vocabulary = map(settings.dimension, ("width", "feed_forward", "vocabulary"))
+    width = settings.dimension("width")
+    feed_forward = settings.dimension("feed_forward")
+    vocabulary = settings.dimension("vocabulary")
     kv_width = width // settings.dimension("heads") * settings.dimension("kv_heads")
     block = {
         "attn_norm": (width,),

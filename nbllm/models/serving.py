@@ -28,7 +28,7 @@ def _stop_strings(tokenizer: Tokenizer) -> list[str]:
 
 
 def _default_system_prompt(template: ChatTemplate) -> str | None:
-    """What the Jinja template adds to a chat that has none. Training saw it, and Ollama would not add it."""
+    """Finds the system prompt that a template adds by itself. Training saw it, and Ollama lacks it."""
     with suppress(RecordError):
         bare = template.render([QUESTION], prompt=True)
         probed = template.render([{"role": "system", "content": ANSWER}, QUESTION], prompt=True)
@@ -39,7 +39,7 @@ def _default_system_prompt(template: ChatTemplate) -> str | None:
 
 
 def _around_turns(template: ChatTemplate, *roles: str) -> list[str]:
-    """The texts before, between and after the turns of such a prompt. There are none if it is refused."""
+    """Returns the texts before, between and after a prompt's turns, or none if the template refuses it."""
     with suppress(RecordError):
         prompt = template.render([{"role": role, "content": ANSWER} for role in roles], prompt=True)
         if prompt.count(ANSWER) == len(roles):
@@ -48,7 +48,7 @@ def _around_turns(template: ChatTemplate, *roles: str) -> list[str]:
 
 
 def _go_template(template: ChatTemplate, bos: str) -> str | None:
-    """The same format for plain turns, in Ollama's language. None if its turns depend on their place."""
+    """Translates a template's plain turns to Go. The result is None if a turn depends on its place."""
     longest = _around_turns(template, "user", "assistant", "user", "assistant", "user")
     if not longest:
         return None
@@ -71,7 +71,7 @@ def _go_template(template: ChatTemplate, bos: str) -> str | None:
 
 
 def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokenizer) -> Serving:
-    bos = "" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos]  # which Ollama adds itself
+    bos = "" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos]  # Ollama adds it itself
     go = _go_template(template, bos)
     if go is None:
         raise NbllmError(
@@ -84,7 +84,7 @@ def _with_own_format(serving: Serving, template: ChatTemplate, tokenizer: Tokeni
 
 
 def modelfile_for(base: ModelFile, chat: ChatFormat, context: int, result: Path, modelfile: Path) -> str:
-    """Its text. Making it before the work finds what a Modelfile cannot say."""
+    """Makes a Modelfile's text. Doing so before the work finds what a Modelfile cannot say."""
     tokenizer = Tokenizer(base)
     serving = base.serving or Serving(parameters={"stop": _stop_strings(tokenizer)})
     # The Modelfile has lines of its own for the turns that open a chat.

@@ -1,4 +1,4 @@
-"""One file per architecture, named as GGUF names it, with underscores for hyphens."""
+"""The architectures, each in a file that is named as GGUF names it, with underscores for hyphens."""
 
 import importlib
 import pkgutil
@@ -11,15 +11,15 @@ from nbllm.models.counterparts.counterpart import Counterpart
 
 
 class Architecture(Protocol):
-    """What each file here defines."""
+    """The names that each architecture's file defines."""
 
     #: The linear layers that may have a bias.
     BIASED: tuple[str, ...]
-    #: Its forms in transformers. An import or an export takes the first that suits the model.
+    #: The forms in transformers. An import or an export takes the first that suits the model.
     COUNTERPARTS: tuple[Counterpart, ...]
 
     def forward(self, blocks: Blocks) -> Tensor:
-        """The hidden state that goes to the output head."""
+        """Adds the model's layers to the graph, and returns the hidden state for the output head."""
 
 
 def architectures() -> dict[str, Architecture]:

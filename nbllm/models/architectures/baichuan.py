@@ -55,8 +55,10 @@ COUNTERPARTS = (
     Counterpart(
         "baichuan",
         "BaichuanForCausalLM",
-        settings=without(SETTINGS, "attention.head_count_kv", "attention.key_length")
-        | {"context_length": "model_max_length max_sequence_length max_position_embeddings"},
+        settings={
+            **without(SETTINGS, "attention.head_count_kv", "attention.key_length"),
+            "context_length": "model_max_length max_sequence_length max_position_embeddings",
+        },
         block_modules=BLOCK_MODULES | dict.fromkeys(("attn_q", "attn_k", "attn_v"), "self_attn.W_pack"),
         layouts=_layouts,
         read=_read,

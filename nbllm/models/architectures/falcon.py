@@ -16,10 +16,12 @@ def forward(blocks: Blocks) -> Tensor:
     x = blocks.embedding()
     rope = Rope(blocks, halves=True)
     for layer in blocks.layers():
-        normed = for_attention = blocks.layer_norm(f"{layer}.attn_norm", x)
+        normed = blocks.layer_norm(f"{layer}.attn_norm", x)
+        for_attention = normed
         if blocks.has(f"{layer}.attn_norm_2"):
             for_attention = blocks.layer_norm(f"{layer}.attn_norm_2", x)
-        x = feed_forward(blocks, layer, normed, self_attention(blocks, layer, for_attention, x, rope))
+        x = self_attention(blocks, layer, for_attention, x, rope)
+        x = feed_forward(blocks, layer, normed, x)
     return blocks.layer_norm("output_norm", x)
 
 
@@ -31,7 +33,7 @@ def _read(config: Config) -> Entries:
 
 
 def _write(size: Hyperparameters) -> Entries:
-    norms = 1 + ("blk.0.attn_norm_2.weight" in size.model.tensors)
+    norms = 2 if "blk.0.attn_norm_2.weight" in size.model.tensors else 1
     is_new = norms == 2 or size.kv_heads > 1
     return {
         "new_decoder_architecture": is_new,

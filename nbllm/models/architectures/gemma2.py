@@ -22,7 +22,7 @@ from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
 BIASED = QKV
 _PERIOD = 2
 _WINDOW = 4096
-#: With the values that llama.cpp assumes. It has no way to turn either off.
+#: The soft caps, with the values that llama.cpp assumes. It has no way to turn either off.
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 
@@ -36,7 +36,7 @@ def _caps(size: Hyperparameters) -> Entries:
 
 
 def after_attention(blocks: Blocks, layer: str, x: Tensor, attended: Tensor) -> Tensor:
-    """The rest of a block. Each half's output is normalized before it joins the residual."""
+    """Adds the rest of a block. Each half's output is normalized before it joins the residual."""
     x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", attended), x)
     y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None, Curve.GELU)
     return blocks.add(blocks.rms_norm(f"{layer}.post_ffw_norm", y), x)
@@ -46,7 +46,9 @@ def forward(blocks: Blocks) -> Tensor:
     size = blocks.size
     wide = Rope(blocks, halves=True)
     local = local_rope(blocks, wide)
-    cap, blocks.logit_cap = _caps(size).values()
+    caps = _caps(size)
+    cap = caps["attn_logit_softcapping"]
+    blocks.logit_cap = caps["final_logit_softcapping"]
     scale = _score_divisor(size.layers, size.width, size.heads, size.head_size) ** -0.5
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
     for layer, window in zip(blocks.layers(), windows(size, _PERIOD, _WINDOW), strict=True):
@@ -65,7 +67,8 @@ def _read(config: Config) -> Entries:
 
 def _write(size: Hyperparameters) -> Entries:
     require_one_rope(size)
-    return _caps(size) | {
+    return {
+        **_caps(size),
         "query_pre_attn_scalar": _score_divisor(size.layers, size.width, size.heads, size.head_size),
         "layer_types": layer_types(windows(size, _PERIOD, _WINDOW)),
     }
@@ -78,11 +81,20 @@ COUNTERPARTS = (
         "gemma2",
         "Gemma2ForCausalLM",
         settings=SETTINGS | {WINDOW: "sliding_window"},
-        defaults=_CAPS
-        | {"head_dim": 256, "query_pre_attn_scalar": 256, "num_key_value_heads": 4}
-        | {"max_position_embeddings": 8192, "sliding_window": _WINDOW, "tie_word_embeddings": True},
-        fixed={"hidden_activation": TANH_GELU, "attention_bias": (False,)}
-        | {"use_bidirectional_attention": (None, False)},
+        defaults={
+            **_CAPS,
+            "head_dim": 256,
+            "query_pre_attn_scalar": 256,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 8192,
+            "sliding_window": _WINDOW,
+            "tie_word_embeddings": True,
+        },
+        fixed={
+            "hidden_activation": TANH_GELU,
+            "attention_bias": (False,),
+            "use_bidirectional_attention": (None, False),
+        },
         block_modules=_MODULES,
         layouts=lambda _: dict.fromkeys(_NORMS, Layout(offset=1)),
         read=_read,

@@ -70,11 +70,24 @@ _TEXT = Counterpart(
     "gemma3_text",
     "Gemma3ForCausalLM",
     settings=SETTINGS | {WINDOW: "sliding_window", "final_logit_softcapping": "final_logit_softcapping"},
-    defaults={"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-    | {"query_pre_attn_scalar": 256, "max_position_embeddings": 131_072, "sliding_window": 4096}
-    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "tie_word_embeddings": True},
-    fixed={"hidden_activation": TANH_GELU, "attn_logit_softcapping": (None,)}
-    | {"attention_bias": (False,), "use_bidirectional_attention": (False,)},
+    defaults={
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "tie_word_embeddings": True,
+    },
+    fixed={
+        "hidden_activation": TANH_GELU,
+        "attn_logit_softcapping": (None,),
+        "attention_bias": (False,),
+        "use_bidirectional_attention": (False,),
+    },
     block_modules=GEMMA_MODULES,
     layouts=lambda _: dict.fromkeys(_NORMS, Layout(offset=1)),
     read=_read,

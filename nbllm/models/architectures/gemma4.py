@@ -30,10 +30,11 @@ COUNTERPARTS = settings.COUNTERPARTS
 
 
 def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
-    """For the wide blocks and the sliding ones."""
+    """Returns the RoPE of the wide blocks, and that of the sliding ones."""
     size = blocks.size
     wide = Rope(blocks, halves=True, factors=True)
-    if (head := size.count(LOCAL_HEAD)) % 2 or head > 1024:
+    head = size.count(LOCAL_HEAD)
+    if head % 2 or head > 1024:
         raise size.refuse(LOCAL_HEAD, "which cannot be right")
     size.require("attention.value_length_swa", head)
     size.require("rope.dimension_count_swa", head)
@@ -44,19 +45,25 @@ def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
 def _per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
     size = blocks.size
     table = blocks.weights.take(PER_LAYER_EMBEDDING, size.vocabulary, size.layers * width)
-    own = blocks.apply(ops.Copy(width**0.5), blocks.apply(ops.GetRows(), table, blocks.input("tokens")))
+    own = blocks.apply(ops.GetRows(), table, blocks.input("tokens"))
+    own = blocks.apply(ops.Copy(width**0.5), own)
     projection = blocks.weights.take(PER_LAYER_PROJECTION, size.layers * width, size.width)
     y = blocks.apply(ops.Linear(), x, projection)
-    y = blocks.rms_norm("per_layer_proj_norm", blocks.apply(ops.Copy(size.width**-0.5), y), width)
-    return blocks.split(blocks.apply(ops.Copy(0.5**0.5), blocks.add(y, own)), *[width] * size.layers)
+    y = blocks.apply(ops.Copy(size.width**-0.5), y)
+    y = blocks.rms_norm("per_layer_proj_norm", y, width)
+    y = blocks.apply(ops.Copy(0.5**0.5), blocks.add(y, own))
+    return blocks.split(y, *[width] * size.layers)
 
 
 def _projections(blocks: Blocks, layer: str, x: Tensor, widths: list[int], has_own_kv: bool) -> list[Tensor]:
-    """Where there is no matrix for the values, that of the keys serves both."""
+    """Projects to queries, and to keys and values if the block has its own. One matrix may serve both."""
     if blocks.has(f"{layer}.attn_qkv") or (has_own_kv and blocks.has(f"{layer}.attn_v")):
         return project(blocks, layer, x, widths)
     q = blocks.linear(f"{layer}.attn_q", x, widths[0])
-    return [q, *[blocks.linear(f"{layer}.attn_k", x, widths[1])] * 2] if has_own_kv else [q]
+    if not has_own_kv:
+        return [q]
+    k = blocks.linear(f"{layer}.attn_k", x, widths[1])
+    return [q, k, k]
 
 
 def _keys_and_values(blocks: Blocks, layer: str, rope: Rope, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,14 +82,15 @@ def _experts(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
     normed = blocks.apply(ops.Norm(size.number(RMS_EPSILON)), x, scale)
     seen = blocks.apply(ops.Copy(size.width**-0.5), normed)
     routes = route(blocks, layer, seen)
-    rows = through_experts(
-        blocks, layer, blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x), routes, width, _geglu
-    )
+    y = blocks.rms_norm(f"{layer}.pre_ffw_norm_2", x)
+    rows = through_experts(blocks, layer, y, routes, width, _geglu)
 
     by_expert = blocks.weights.take(f"{layer}.ffn_down_exps.scale", size.count("expert_count"))
     weights = blocks.repeated(by_expert, 1)
-    weights = blocks.apply(ops.GetRows(), blocks.apply(ops.Reshape(1), weights), routes.experts)
-    shares = blocks.multiply(routes.shares, blocks.apply(ops.Reshape(routes.shares.shape[1]), weights))
+    weights = blocks.apply(ops.Reshape(1), weights)
+    weights = blocks.apply(ops.GetRows(), weights, routes.experts)
+    weights = blocks.apply(ops.Reshape(routes.shares.shape[1]), weights)
+    shares = blocks.multiply(routes.shares, weights)
     mixed = blocks.apply(experts.MixExperts(), rows, shares, routes.places)
     return blocks.rms_norm(f"{layer}.post_ffw_norm_2", mixed)
 
@@ -107,25 +115,28 @@ def forward(blocks: Blocks) -> Tensor:
         raise size.refuse(SHARED, "and llama.cpp needs a sliding and then a wide block just before those")
     blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
-    inputs = _per_layer_inputs(blocks, x, each) if (each := size.count(PER_LAYER, 0, least=0)) else []
+    input_width = size.count(PER_LAYER, 0, least=0)
+    inputs = _per_layer_inputs(blocks, x, input_width) if input_width else []
+    sliding_window = size.count(WINDOW)
     for number, layer in enumerate(blocks.layers()):
-        kind = sliding[number]
+        slides = sliding[number]
         y = blocks.rms_norm(f"{layer}.attn_norm", x)
-        rope = ropes[kind]
-        window = size.count(WINDOW) * kind
+        rope = ropes[slides]
+        window = sliding_window if slides else 0
         heads = size.heads, kv_heads[number], kv_heads[number]
-        q, *kv = _projections(blocks, layer, y, [count * rope.head_size for count in heads], number < own_kv)
+        qkv_widths = [count * rope.head_size for count in heads]
+        q, *kv = _projections(blocks, layer, y, qkv_widths, has_own_kv=number < own_kv)
         q = rope(blocks.rms_norm(f"{layer}.attn_q_norm", q, rope.head_size))
         if number < own_kv:
-            latest[kind] = _keys_and_values(blocks, layer, rope, *kv)
+            latest[slides] = _keys_and_values(blocks, layer, rope, *kv)
         else:  # the released files have them all the same
             blocks.weights.unused -= {f"{layer}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
-        y = mix(blocks, layer, q, *latest[kind], window=window, scale=1.0, head_size=rope.head_size)
+        y = mix(blocks, layer, q, *latest[slides], window=window, scale=1.0, head_size=rope.head_size)
         y = blocks.linear(f"{layer}.attn_output", y, size.width)
         x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
         x = _feed_forward(blocks, layer, x, widths[number])
         if inputs:
-            gate = blocks.linear(f"{layer}.inp_gate", x, each)
+            gate = blocks.linear(f"{layer}.inp_gate", x, input_width)
             y = blocks.apply(ops.Activation(Curve.GELU), gate, inputs[number])
             y = blocks.linear(f"{layer}.proj", y, size.width)
             x = blocks.add(blocks.rms_norm(f"{layer}.post_norm", y), x)

@@ -36,8 +36,12 @@ COUNTERPARTS = (
             EPSILON: "layer_norm_epsilon",
         },
         defaults={"n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
-        fixed={"activation_function": TANH_GELU, "scale_attn_weights": (True,)}
-        | {"scale_attn_by_inverse_layer_idx": (False,), "add_cross_attention": (False,)},
+        fixed={
+            "activation_function": TANH_GELU,
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+            "add_cross_attention": (False,),
+        },
         modules={
             "token_embd": "transformer.wte",
             "position_embd": "transformer.wpe",

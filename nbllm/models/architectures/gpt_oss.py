@@ -60,15 +60,29 @@ COUNTERPARTS = (
     Counterpart(
         "gpt_oss",
         "GptOssForCausalLM",
-        settings=SETTINGS
-        | {WINDOW: "sliding_window", "expert_feed_forward_length": "intermediate_size"}
-        | {"expert_count": "num_local_experts num_experts", "expert_used_count": "num_experts_per_tok"},
-        defaults={"head_dim": 64, "num_key_value_heads": 8, "num_experts_per_tok": 4, "sliding_window": 128}
-        | {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-5}
-        | {"rope_theta": 150_000.0, "rope_parameters": _YARN},
+        settings={
+            **SETTINGS,
+            WINDOW: "sliding_window",
+            "expert_feed_forward_length": "intermediate_size",
+            "expert_count": "num_local_experts num_experts",
+            "expert_used_count": "num_experts_per_tok",
+        },
+        defaults={
+            "head_dim": 64,
+            "num_key_value_heads": 8,
+            "num_experts_per_tok": 4,
+            "sliding_window": 128,
+            "max_position_embeddings": 131_072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150_000.0,
+            "rope_parameters": _YARN,
+        },
         fixed={"swiglu_limit": (_LIMIT,), "swiglu_alpha": (ops.QUICK_GELU_SLOPE,), "attention_bias": (True,)},
-        block_modules=without(ATTENTION_MODULES, "ffn_norm")
-        | {"post_attention_norm": "post_attention_layernorm", "ffn_gate_inp": "mlp.router"},
+        block_modules={
+            **without(ATTENTION_MODULES, "ffn_norm"),
+            "post_attention_norm": "post_attention_layernorm",
+            "ffn_gate_inp": "mlp.router",
+        },
         block_tensors={"attn_sinks.weight": "self_attn.sinks"},
         experts=FusedExperts(is_transposed=True, is_interleaved=True, may_be_mxfp4=True),
         read=_read,

@@ -28,7 +28,7 @@ _SCALES = {
 
 
 def _scales(size: Hyperparameters) -> list[float]:
-    """Zero is a way to say that a scale is not there."""
+    """Returns the four scales. A file says with zero that a scale is not there."""
     usual = 1.0, size.head_size**-0.5, 1.0, 1.0
     return [size.number(key, 0.0) or default for key, default in zip(_SCALES, usual, strict=True)]
 
@@ -37,18 +37,18 @@ def forward(blocks: Blocks) -> Tensor:
     size = blocks.size
     rope = Rope(blocks, halves=False, factors=True)
     size.disregard("ssm.", "expert_shared_feed_forward_length")  # the converter for Granite 4 writes them
-    of_embedding, of_scores, of_residual, of_logits = _scales(size)
-    x = blocks.apply(ops.Copy(of_embedding), blocks.embedding())
+    embedding_scale, attention_scale, residual_scale, logit_divisor = _scales(size)
+    x = blocks.apply(ops.Copy(embedding_scale), blocks.embedding())
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         if size.get(_HAS_ROPE, bool, True):
             q = rope(q)
             k = rope(k)
-        y = attend(blocks, layer, q, k, v, scale=of_scores)
-        x = blocks.add(blocks.apply(ops.Copy(of_residual), y), x)
+        y = attend(blocks, layer, q, k, v, scale=attention_scale)
+        x = blocks.add(blocks.apply(ops.Copy(residual_scale), y), x)
         y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None)
-        x = blocks.add(blocks.apply(ops.Copy(of_residual), y), x)
-    return blocks.apply(ops.Copy(1 / of_logits), blocks.rms_norm("output_norm", x))
+        x = blocks.add(blocks.apply(ops.Copy(residual_scale), y), x)
+    return blocks.apply(ops.Copy(1 / logit_divisor), blocks.rms_norm("output_norm", x))
 
 
 def _write(size: Hyperparameters) -> Entries:
@@ -75,9 +75,11 @@ _FOURTH = replace(
     _THIRD,
     model_type="granitemoehybrid",
     settings=_THIRD.settings | {"feed_forward_length": "shared_intermediate_size"},
-    block_modules=ATTENTION_MODULES
-    | dict.fromkeys(("ffn_gate", "ffn_up"), "shared_mlp.input_linear")
-    | {"ffn_down": "shared_mlp.output_linear"},
+    block_modules={
+        **ATTENTION_MODULES,
+        **dict.fromkeys(("ffn_gate", "ffn_up"), "shared_mlp.input_linear"),
+        "ffn_down": "shared_mlp.output_linear",
+    },
     layouts=lambda size: rotating_neighbours(size) | stacked(size.feed_forward, "ffn_gate", "ffn_up"),
     read=_read_fourth,
 )

@@ -18,7 +18,7 @@ from nbllm.models.counterparts.layouts import Layout
 from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW, Hyperparameters
 
 BIASED = QKV
-#: It is 0 for a block with a convolution.
+#: The number of KV heads is 0 for a block with a convolution.
 _KV_HEADS = "attention.head_count_kv"
 
 
@@ -69,18 +69,36 @@ COUNTERPARTS = (
     Counterpart(
         "lfm2",
         "Lfm2ForCausalLM",
-        settings=without(SETTINGS, _KV_HEADS, "feed_forward_length")
-        | {RMS_EPSILON: "norm_eps", "shortconv.l_cache": "conv_L_cache"},
-        defaults={"num_key_value_heads": 8, "norm_eps": 1e-5, "conv_L_cache": 3, "rope_theta": 1e6}
-        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}
-        | {"max_position_embeddings": 128_000, "tie_word_embeddings": True},
+        settings={
+            **without(SETTINGS, _KV_HEADS, "feed_forward_length"),
+            RMS_EPSILON: "norm_eps",
+            "shortconv.l_cache": "conv_L_cache",
+        },
+        defaults={
+            "num_key_value_heads": 8,
+            "norm_eps": 1e-5,
+            "conv_L_cache": 3,
+            "rope_theta": 1e6,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 256,
+            "max_position_embeddings": 128_000,
+            "tie_word_embeddings": True,
+        },
         fixed={"conv_bias": (False,)},
         modules=without(MODULES, "output_norm") | {"token_embd_norm": "model.embedding_norm"},
-        block_modules=ATTENTION_MODULES
-        | {"attn_norm": "operator_norm", "ffn_norm": "ffn_norm", "attn_output": "self_attn.out_proj"}
-        | {"attn_q_norm": "self_attn.q_layernorm", "attn_k_norm": "self_attn.k_layernorm"}
-        | {f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")}
-        | {"ffn_gate": "feed_forward.w1", "ffn_down": "feed_forward.w2", "ffn_up": "feed_forward.w3"},
+        block_modules={
+            **ATTENTION_MODULES,
+            "attn_norm": "operator_norm",
+            "ffn_norm": "ffn_norm",
+            "attn_output": "self_attn.out_proj",
+            "attn_q_norm": "self_attn.q_layernorm",
+            "attn_k_norm": "self_attn.k_layernorm",
+            **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+            "ffn_gate": "feed_forward.w1",
+            "ffn_down": "feed_forward.w2",
+            "ffn_up": "feed_forward.w3",
+        },
         layouts=lambda _: {"shortconv.conv": Layout(has_middle_axis=True)},
         read=_read,
         write=_write,

@@ -34,8 +34,8 @@ _MIXTRAL = replace(
     suits=lambda config: bool(config.get("num_local_experts")),
     settings=SETTINGS | {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"},
     defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    block_modules=ATTENTION_MODULES
-    | {
+    block_modules={
+        **ATTENTION_MODULES,
         "ffn_gate_inp": "block_sparse_moe.gate",
         "ffn_gate_exps": "block_sparse_moe.experts.{expert}.w1",
         "ffn_down_exps": "block_sparse_moe.experts.{expert}.w2",

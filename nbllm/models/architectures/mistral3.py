@@ -1,6 +1,7 @@
 """Ministral 3 and Mistral Small 3: a Llama whose queries grow in texts longer than its original context."""
 
 import functools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +22,9 @@ _SCALINGS = ("mscale",)
 
 
 def _growth(blocks: Blocks, original: int, width: int) -> Tensor | None:
-    """Each query's factor, in every column: 1 + beta · log(1 + the original contexts that lie before it)."""
+    """Returns each query's factor in every column: 1 + beta · log(1 + the original contexts before it)."""
     beta = blocks.size.number(TEMPERATURE, 0.0)
-    spans = -(-blocks.context // original)
+    spans = math.ceil(blocks.context / original)
     if not beta or spans == 1:
         return None
     factors = np.repeat(1 + beta * np.log1p(np.arange(spans)), original)[:, None]
@@ -39,7 +40,9 @@ def forward(blocks: Blocks) -> Tensor:
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
         growth = growth_of(q.shape[1])
-        x = attend(blocks, layer, rope(blocks.multiply(q, growth) if growth else q), rope(k), v, x)
+        if growth:
+            q = blocks.multiply(q, growth)
+        x = attend(blocks, layer, rope(q), rope(k), v, x)
         x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
     return blocks.rms_norm("output_norm", x)
 
@@ -51,7 +54,8 @@ def _read(config: Config) -> Entries:
 
 def _write(size: Hyperparameters) -> Entries:
     own = {_BETA: size.number(TEMPERATURE, 0.0), ORIGINAL: RopeSettings.read(size).original_context}
-    return {"rope_scaling": (write_rope(size, _SCALINGS)["rope_scaling"] or {"rope_type": "default"}) | own}
+    scaling = write_rope(size, _SCALINGS)["rope_scaling"] or {"rope_type": "default"}
+    return {"rope_scaling": scaling | own}
 
 
 _TEXT = Counterpart(

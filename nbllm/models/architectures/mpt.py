@@ -22,7 +22,10 @@ def forward(blocks: Blocks) -> Tensor:
     for layer in blocks.layers():
         q, k, v = project(blocks, layer, blocks.layer_norm(f"{layer}.attn_norm", x))
         if limit:
-            q, k, v = (blocks.apply(ops.Activation(Curve.CLAMP, limit), each) for each in (q, k, v))
+            clamp = ops.Activation(Curve.CLAMP, limit)
+            q = blocks.apply(clamp, q)
+            k = blocks.apply(clamp, k)
+            v = blocks.apply(clamp, v)
         if blocks.has(f"{layer}.attn_q_norm"):
             q = blocks.layer_norm(f"{layer}.attn_q_norm", q)
             k = blocks.layer_norm(f"{layer}.attn_k_norm", k)
@@ -85,9 +88,16 @@ COUNTERPARTS = (
         fixed={"norm_type": ("low_precision_layernorm", "layernorm"), "logit_scale": (None,)},
         modules=gpt2.COUNTERPARTS[0].modules | {"output_norm": "transformer.norm_f"},
         block="transformer.blocks",
-        block_modules={"attn_norm": "norm_1", "attn_qkv": "attn.Wqkv", "attn_output": "attn.out_proj"}
-        | {"attn_q_norm": "attn.q_ln", "attn_k_norm": "attn.k_ln"}
-        | {"ffn_norm": "norm_2", "ffn_up": "ffn.up_proj", "ffn_down": "ffn.down_proj"},
+        block_modules={
+            "attn_norm": "norm_1",
+            "attn_qkv": "attn.Wqkv",
+            "attn_output": "attn.out_proj",
+            "attn_q_norm": "attn.q_ln",
+            "attn_k_norm": "attn.k_ln",
+            "ffn_norm": "norm_2",
+            "ffn_up": "ffn.up_proj",
+            "ffn_down": "ffn.down_proj",
+        },
         read=_read,
         write=_write,
         scalings=None,

@@ -46,7 +46,9 @@ def _periodic(layers: int, period: int) -> list[bool]:
 def _recurrent_blocks(size: Hyperparameters) -> list[bool]:
     """Newer files have a flag for each block, which overrules the period."""
     periodic = _periodic(size.layers, size.count(_PERIOD, 4))
-    return list(map(bool, size.by_layer(_RECURRENT, least=0, most=1))) if size.has(_RECURRENT) else periodic
+    if not size.has(_RECURRENT):
+        return periodic
+    return [bool(flag) for flag in size.by_layer(_RECURRENT, least=0, most=1)]
 
 
 def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Rope) -> Tensor:
@@ -58,8 +60,11 @@ def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Ro
     q, gate = blocks.split(blocks.apply(ops.Reshape(2 * head), both), head, head)
     q = blocks.apply(ops.Reshape(width), blocks.rms_norm(f"{layer}.attn_q_norm", q))
     k = blocks.rms_norm(f"{layer}.attn_k_norm", k, head)
-    y = mix(blocks, layer, rope(q), *with_earlier(blocks, layer, rope(k), v))
-    y = blocks.apply(ops.Activation(Curve.SIGMOID), blocks.apply(ops.Reshape(width), gate), y)
+    q = rope(q)
+    k, v = with_earlier(blocks, layer, rope(k), v)
+    y = mix(blocks, layer, q, k, v)
+    gate = blocks.apply(ops.Reshape(width), gate)
+    y = blocks.apply(ops.Activation(Curve.SIGMOID), gate, y)
     return blocks.linear(f"{layer}.attn_output", y, size.width, residual)
 
 
@@ -109,13 +114,15 @@ def _layouts(size: Hyperparameters) -> dict[str, Layout]:
 
     channels = np.concatenate([np.arange(2 * groups * head_size), 2 * groups * head_size + dealt(head_size)])
     norms = "attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "output_norm"
-    return (
-        dict.fromkeys(norms, Layout(offset=1))
-        | dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_dt.bias"), Layout(dealt(1)))
-        | {"attn_qkv": Layout(channels), "ssm_conv1d": Layout(channels, has_middle_axis=True)}
-        | {"attn_gate": Layout(dealt(head_size)), "ssm_out": Layout(columns=dealt(head_size))}
-        | {"ssm_a": Layout(dealt(1), is_log_of_negation=True)}
-    )
+    return {
+        **dict.fromkeys(norms, Layout(offset=1)),
+        **dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_dt.bias"), Layout(dealt(1))),
+        "attn_qkv": Layout(channels),
+        "ssm_conv1d": Layout(channels, has_middle_axis=True),
+        "attn_gate": Layout(dealt(head_size)),
+        "ssm_out": Layout(columns=dealt(head_size)),
+        "ssm_a": Layout(dealt(1), is_log_of_negation=True),
+    }
 
 
 _DELTA_SETTINGS = {
@@ -128,16 +135,29 @@ _TEXT = Counterpart(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     settings=SETTINGS | _DELTA_SETTINGS,
-    defaults=dict(zip(_DELTA_SETTINGS.values(), (4, 128, 16, 32), strict=True))
-    | {"linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 4, _PERIOD: 4}
-    | {"partial_rotary_factor": 0.25, "max_position_embeddings": 32_768},
+    defaults={
+        **dict(zip(_DELTA_SETTINGS.values(), (4, 128, 16, 32), strict=True)),
+        "linear_value_head_dim": 128,
+        "head_dim": 256,
+        "num_key_value_heads": 4,
+        _PERIOD: 4,
+        "partial_rotary_factor": 0.25,
+        "max_position_embeddings": 32_768,
+    },
     fixed={"hidden_act": ("silu", "swish"), "attention_bias": (False,)},
-    block_modules=without(BLOCK_MODULES, "ffn_norm")
-    | {"post_attention_norm": "post_attention_layernorm"}
-    | {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-    | {"attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z"}
-    | {"ssm_alpha": "linear_attn.in_proj_a", "ssm_beta": "linear_attn.in_proj_b"}
-    | {"ssm_conv1d": "linear_attn.conv1d", "ssm_norm": "linear_attn.norm", "ssm_out": "linear_attn.out_proj"},
+    block_modules={
+        **without(BLOCK_MODULES, "ffn_norm"),
+        "post_attention_norm": "post_attention_layernorm",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+    },
     block_tensors={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
     layouts=_layouts,
     read=_read,

@@ -18,12 +18,12 @@ _SHARED_WIDTH = "expert_shared_feed_forward_length"
 def _experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
     size = blocks.size
     width = size.count(_SHARED_WIDTH, 0, least=0) or size.feed_forward
-    gate, up = (blocks.linear(f"{layer}.ffn_{part}_shexp", x, width) for part in ("gate", "up"))
-    opening = blocks.widened(blocks.linear(f"{layer}.ffn_gate_inp_shexp", x, 1), size.width)
-    y = blocks.linear(
-        f"{layer}.ffn_down_shexp", blocks.apply(ops.Activation(Curve.SILU), gate, up), size.width
-    )
-    residual = blocks.add(blocks.apply(ops.Activation(Curve.SIGMOID), opening, y), residual)
+    gate = blocks.linear(f"{layer}.ffn_gate_shexp", x, width)
+    up = blocks.linear(f"{layer}.ffn_up_shexp", x, width)
+    shared_gate = blocks.widened(blocks.linear(f"{layer}.ffn_gate_inp_shexp", x, 1), size.width)
+    hidden = blocks.apply(ops.Activation(Curve.SILU), gate, up)
+    y = blocks.linear(f"{layer}.ffn_down_shexp", hidden, size.width)
+    residual = blocks.add(blocks.apply(ops.Activation(Curve.SIGMOID), shared_gate, y), residual)
     return mixture_of_experts(blocks, layer, x, residual, size.expert_width)
 
 
@@ -36,14 +36,18 @@ _TEXT = replace(
     _DENSE,
     model_type="qwen3_5_moe_text",
     model_class="Qwen3_5MoeForCausalLM",
-    settings=without(_DENSE.settings, "feed_forward_length")
-    | EXPERT_SETTINGS
-    | {_SHARED_WIDTH: "shared_expert_intermediate_size"},
+    settings={
+        **without(_DENSE.settings, "feed_forward_length"),
+        **EXPERT_SETTINGS,
+        _SHARED_WIDTH: "shared_expert_intermediate_size",
+    },
     defaults=_DENSE.defaults | {"num_key_value_heads": 2},
-    block_modules=without(_DENSE.block_modules, "ffn_gate", "ffn_up", "ffn_down")
-    | EXPERT_MODULES
-    | {f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")}
-    | {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"},
+    block_modules={
+        **without(_DENSE.block_modules, "ffn_gate", "ffn_up", "ffn_down"),
+        **EXPERT_MODULES,
+        **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    },
     experts=FusedExperts(),
 )
 COUNTERPARTS = (_TEXT, replace(_TEXT, model_type="qwen3_5_moe"))

@@ -23,8 +23,9 @@ EXPERT_SETTINGS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-EXPERT_MODULES = {"ffn_gate_inp": "mlp.gate"} | {
-    f"ffn_{part}_exps": f"mlp.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")
+EXPERT_MODULES = {
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{part}_exps": f"mlp.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")},
 }
 (_DENSE,) = qwen3.COUNTERPARTS
 COUNTERPARTS = (
@@ -33,8 +34,12 @@ COUNTERPARTS = (
         "Qwen3MoeForCausalLM",
         settings=SETTINGS | EXPERT_SETTINGS,
         defaults={"norm_topk_prob": False, "use_sliding_window": False},
-        fixed=_DENSE.fixed
-        | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+        fixed={
+            **_DENSE.fixed,
+            "norm_topk_prob": (True,),
+            "decoder_sparse_step": (1,),
+            "mlp_only_layers": ([],),
+        },
         block_modules=ATTENTION_MODULES | qwen3.HEAD_NORMS | EXPERT_MODULES,
     ),
 )

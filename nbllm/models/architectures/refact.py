@@ -22,7 +22,8 @@ def _layouts(size: Hyperparameters) -> dict[str, Layout]:
 
 
 def _read(config: Config) -> Entries:
-    return {"attention.head_count_kv": 1, "feed_forward_length": -(-(8 * config["n_embd"] // 3) // 256) * 256}
+    least_width = 8 * config["n_embd"] // 3
+    return {"attention.head_count_kv": 1, "feed_forward_length": (least_width + 255) // 256 * 256}
 
 
 COUNTERPARTS = (
@@ -40,9 +41,17 @@ COUNTERPARTS = (
         fixed={"multi_query": (True,)},
         modules={"token_embd": "transformer.wte", "output_norm": "ln_f", "output": "lm_head"},
         block="transformer.h",
-        block_modules={"attn_norm": "ln_1", "attn_q": "attn.q", "attn_k": "attn.kv", "attn_v": "attn.kv"}
-        | {"attn_output": "attn.c_proj", "ffn_norm": "ln_2", "ffn_down": "mlp.c_proj"}
-        | {"ffn_gate": "mlp.gate_up_proj", "ffn_up": "mlp.gate_up_proj"},
+        block_modules={
+            "attn_norm": "ln_1",
+            "attn_q": "attn.q",
+            "attn_k": "attn.kv",
+            "attn_v": "attn.kv",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+            "ffn_down": "mlp.c_proj",
+            "ffn_gate": "mlp.gate_up_proj",
+            "ffn_up": "mlp.gate_up_proj",
+        },
         layouts=_layouts,
         read=_read,
         scalings=None,

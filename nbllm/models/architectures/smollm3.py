@@ -35,8 +35,13 @@ COUNTERPARTS = (
     Counterpart(
         "smollm3",
         "SmolLM3ForCausalLM",
-        defaults={"rope_theta": 2e6, "num_key_value_heads": 4, "max_position_embeddings": 32_768}
-        | {"tie_word_embeddings": True, "use_sliding_window": False},
+        defaults={
+            "rope_theta": 2e6,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32_768,
+            "tie_word_embeddings": True,
+            "use_sliding_window": False,
+        },
         fixed={"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
         layouts=rotating_neighbours,
         read=_read,

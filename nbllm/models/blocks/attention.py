@@ -17,14 +17,14 @@ QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 
 
 def alibi_slopes(heads: int, largest_bias: float) -> Array:
-    """A geometric series over a power of two of the heads. Any others fall between its terms."""
-    whole = 1 << heads.bit_length() - 1
+    """Returns ALiBi's slopes: a geometric series for a power of two of the heads, and others between."""
+    whole = 1 << (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(whole) + 1.0, np.arange(heads - whole) + 0.5])
     return np.exp2(-largest_bias * steps / whole)
 
 
 def project(blocks: Blocks, layer: str, x: Tensor, widths: Sequence[int] = ()) -> list[Tensor]:
-    """The queries, keys and values, from three matrices or from one that stacks them."""
+    """Projects to queries, keys and values, with three matrices or with one that stacks them."""
     size = blocks.size
     widths = widths or [heads * size.head_size for heads in (size.heads, size.kv_heads, size.kv_heads)]
     if blocks.has(f"{layer}.attn_qkv"):
@@ -33,8 +33,9 @@ def project(blocks: Blocks, layer: str, x: Tensor, widths: Sequence[int] = ()) -
 
 
 def with_earlier(blocks: Blocks, layer: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """In generation, the cache's keys and values once these have joined them."""
-    if not (cache := blocks.cache):
+    """Appends keys and values to the KV cache and returns all that it holds, if there is a cache."""
+    cache = blocks.cache
+    if not cache:
         return k, v
     places = blocks.input("places")
     k = cache.extended(blocks.graph, f"{layer}.k", k, places)
@@ -56,8 +57,9 @@ def mix(
     cap: float = 0,
     has_sinks: bool = False,
 ) -> Tensor:
-    """`alibi` is ALiBi's largest bias, a token sees the last `window` tokens, and `cap` bounds the scores.
+    """Adds the attention op, which mixes the values by the scores of queries against keys.
 
+    `alibi` is ALiBi's largest bias, a token sees the last `window` tokens, and `cap` bounds the scores.
     Zero turns each of them off.
     """
     head_size = head_size or blocks.size.head_size
@@ -75,8 +77,10 @@ def mix(
     if blocks.cache:
         past = blocks.input("past")
         return blocks.apply(ops.CachedAttention(*fields), past, q, k, v, starts, by_head, name=name)
-    prefixes = blocks.input("prefix_starts", window), blocks.input("prefix_stops", window)
-    mixed = blocks.apply(ops.Attention(*fields), q, k, v, starts, *prefixes, by_head, name=name)
+    prefix_starts = blocks.input("prefix_starts", window)
+    prefix_stops = blocks.input("prefix_stops", window)
+    op = ops.Attention(*fields)
+    mixed = blocks.apply(op, q, k, v, starts, prefix_starts, prefix_stops, by_head, name=name)
     # After the last attention no row bears on another, so those that are not scored can be dropped.
     return blocks.scored(mixed) if blocks.is_in_last_layer else mixed
 
@@ -90,8 +94,9 @@ def attend(
     residual: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`options` are those of `mix`."""
-    mixed = mix(blocks, layer, q, *with_earlier(blocks, layer, k, v), **options)
+    """Applies attention and its output projection. `options` are those of `mix`."""
+    k, v = with_earlier(blocks, layer, k, v)
+    mixed = mix(blocks, layer, q, k, v, **options)
     return blocks.linear(f"{layer}.attn_output", mixed, blocks.size.width, residual)
 
 
@@ -105,25 +110,25 @@ def self_attention(
     return attend(blocks, layer, q, k, v, residual, **options)
 
 
-# Models in which blocks with a sliding window take turns with blocks that see every earlier token.
-
-
 def sliding_blocks(layers: int, period: int) -> list[bool]:
-    """The last block of each period sees everything."""
+    """Flags the blocks with a sliding window. The last block of each period sees every earlier token."""
     return [not period or number % period < period - 1 for number in range(layers)]
 
 
 def windows(size: Hyperparameters, usual_period: int, usual_window: int | None = None) -> list[int]:
-    """Each block's, or 0. The pattern is a period, or a flag for each block."""
+    """Returns each block's sliding window, or 0. A file's pattern is a period, or a flag for each block."""
     window = size.count(WINDOW, usual_window, least=0)
+    flags: Sequence[int]
     if size.is_list(PATTERN):
-        return [window * slides for slides in size.by_layer(PATTERN, least=0, most=1)]
-    period = size.count(PATTERN, usual_period, least=0)
-    return [window * slides for slides in sliding_blocks(size.layers, period)]
+        flags = size.by_layer(PATTERN, least=0, most=1)
+    else:
+        flags = sliding_blocks(size.layers, size.count(PATTERN, usual_period, least=0))
+    return [window if slides else 0 for slides in flags]
 
 
 def local_rope(blocks: Blocks, wide: Rope) -> Rope:
-    """For the sliding blocks, where they have the others' RoPE unless the file gives them a base."""
+    """Returns the sliding blocks' RoPE, which is that of the others unless the file gives it a base."""
     if not blocks.size.has(LOCAL_BASE):
         return wide
-    return Rope(blocks, halves=True, settings=replace(wide.settings, base=read_base(blocks.size, LOCAL_BASE)))
+    settings = replace(wide.settings, base=read_base(blocks.size, LOCAL_BASE))
+    return Rope(blocks, halves=True, settings=settings)

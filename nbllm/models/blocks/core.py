@@ -18,13 +18,13 @@ from nbllm.models.hyperparameters import EPSILON, RMS_EPSILON, Hyperparameters
 from nbllm.models.parametrization import Frozen, NegativeExponential
 from nbllm.models.weights import Weights
 
-# The output head, which turns a hidden state into logits.
-
 
 @dataclass(frozen=True)
 class Head:
+    """The output head, which turns a hidden state into logits."""
+
     layer: Frozen
-    #: Softly bounds the logits, unless it is zero.
+    #: The soft cap on the logits, or zero for none.
     cap: float
 
     @property
@@ -32,33 +32,34 @@ class Head:
         return self.layer.weight
 
     def logits(self, graph: Graph, x: Tensor) -> Tensor:
-        """For a few rows at a time: they take 4 bytes for each token of the vocabulary."""
+        """Computes logits. They take 4 bytes for each token of the vocabulary, so x should have few rows."""
         y = self.layer.apply(graph, ops.Linear(), x)
-        return graph.apply(ops.Activation(ops.Curve.SOFT_CAP, self.cap), y, name=y.name) if self.cap else y
+        if not self.cap:
+            return y
+        return graph.apply(ops.Activation(ops.Curve.SOFT_CAP, self.cap), y, name=y.name)
 
     def losses(
         self, graph: Graph, x: Tensor, *inputs: Tensor, teaching: ops.Teaching | None = None
     ) -> tuple[Tensor, ...]:
-        """Each row's loss and top choice. The other `inputs` are those that follow OutputLoss's weight."""
+        """Computes each row's loss and top choice. `inputs` are those that follow OutputLoss's weight."""
         op = ops.OutputLoss(self.cap, teaching)
         return graph.apply_all(op, x, self.layer.value(graph), *inputs, name="loss")
 
 
-# What is kept of earlier tokens. Only generation keeps it, so no gradient can be lost here.
-
-
 @dataclass(frozen=True)
 class KvCache:
+    """The state kept of earlier tokens. Only generation keeps it, so no gradient can be lost here."""
+
     rows: int
     #: A graph's rows are one token of each of several sequences, and not a stretch of one.
     is_decoding: bool = False
     #: Keys and values, with a row for each token.
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: Those of recurrent layers. They sum up one sequence so far, and no token can be taken out again.
+    #: The recurrent layers' states. They sum up one sequence so far, and no token can be taken out again.
     states: dict[str, Tensor] = field(default_factory=dict)
 
     def extended(self, graph: Graph, name: str, x: Tensor, places: Tensor) -> Tensor:
-        """The named matrix of the cache, once the rows of x have been written to their places."""
+        """Writes the rows of x to their places in one of the cache's matrices, and returns that matrix."""
         table = self.tensors.setdefault(name, Tensor(name, (self.rows, x.shape[1]), role=Role.STATE))
         graph.nodes.append(Node(ops.SetRows(), (table,), (x, places)))
         return table
@@ -68,6 +69,8 @@ class KvCache:
 
 
 class Blocks:
+    """Builds a forward graph layer by layer, finding each weight by its GGUF name."""
+
     def __init__(
         self, weights: Weights, rows: int, context: int, biased: Collection[str], cache: KvCache | None = None
     ) -> None:
@@ -81,7 +84,7 @@ class Blocks:
         self.graph = Graph()
         self.weights = weights
         self.cache = cache
-        #: By the name of what fills each, and the sliding window that limits it, if any.
+        #: The graph's inputs, by the name of what fills each and the sliding window that limits it, if any.
         self.inputs: dict[tuple[str, int], Tensor] = {}
         self.linear_weights: list[str] = []
         #: The names of the norms' weights, and of the layers' biases.
@@ -89,7 +92,7 @@ class Blocks:
         #: The nodes of each transformer block.
         self.spans: list[range] = []
         self.logit_cap = 0.0
-        #: By their shapes and bytes.
+        #: The graph's constants, by their shapes and bytes.
         self.constants: dict[bytes, Tensor] = {}
 
     def layers(self) -> Iterator[str]:
@@ -105,15 +108,16 @@ class Blocks:
     def input(self, name: str, window: int = 0, size: int | None = None) -> Tensor:
         if name in ("scored_rows", "targets"):
             size = ScoredRows(int(self.rows))
-        shape = (size or (1 if name in ("count", "past", "last_row") else self.rows),)
-        return self.inputs.setdefault((name, window), Tensor(name, shape, DType.I32, Role.INPUT))
+        elif not size:
+            size = 1 if name in ("count", "past", "last_row") else self.rows
+        return self.inputs.setdefault((name, window), Tensor(name, (size,), DType.I32, Role.INPUT))
 
     def constant(self, name: str, values: Array) -> Tensor:
         tensor = Tensor(name, values.shape, role=Role.WEIGHT, load=StoredTensor.of(values).load)
         return self.constants.setdefault(f"{values.shape}".encode() + values.tobytes(), tensor)
 
     def apply(self, op: Op, x: Tensor, *rest: Tensor | None, name: str = "") -> Tensor:
-        """Inputs that are None are left out."""
+        """Adds an op to the graph, leaving out the inputs that are None."""
         inputs = self._with_the_same_rows(x, *filter(None, rest))
         return self.graph.apply(op, *inputs, name=name or f"{x.name}.{op.name}")
 
@@ -122,14 +126,14 @@ class Blocks:
         return len(self.spans) == self.size.layers - 1
 
     def scored(self, x: Tensor) -> Tensor:
-        """The rows that are scored, of a matrix that has one for each token. Any other tensor as it is."""
+        """Selects the scored rows of a matrix that has a row for each token. Any other tensor stays whole."""
         if type(x.shape[0]) is not Rows:
             return x
         x.expect((self.rows, x.shape[1]))
         return self.graph.apply(ops.GetRows(), x, self.input("scored_rows"), name=f"{x.name}.scored")
 
     def _with_the_same_rows(self, *tensors: Tensor) -> list[Tensor]:
-        """Once only the scored rows are left, whatever joins them, such as a residual, is cut down too."""
+        """Cuts tensors, such as a residual, down to the scored rows if one has only those."""
         if any(isinstance(x.shape[0], ScoredRows) for x in tensors):
             return list(map(self.scored, tensors))
         return list(tensors)
@@ -138,7 +142,7 @@ class Blocks:
         return self.apply(ops.Add(), x, addend) if addend else x
 
     def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
-        """Element by element: a gated activation whose curve changes nothing."""
+        """Multiplies element by element, as a gated activation whose curve changes nothing."""
         return self.apply(ops.Activation(ops.Curve.CLAMP, math.inf), x, factors)
 
     def repeated(self, vector: Tensor, rows: int) -> Tensor:
@@ -147,7 +151,7 @@ class Blocks:
         return self.add(zeros, vector)
 
     def widened(self, column: Tensor, width: int) -> Tensor:
-        """So many copies of a single column."""
+        """Repeats a single column `width` times."""
         return self.apply(ops.Linear(), column, self.constant("ones", np.ones((width, 1))))
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
@@ -179,7 +183,8 @@ class Blocks:
         bias = self._bias(name, outputs) if name.rpartition(".")[2] in self._biased else None
         if residual:
             x, residual = self._with_the_same_rows(x, residual)
-        return layer.apply(self.graph, ops.Linear(), x, addend=self.add(residual, bias) if residual else bias)
+        addend = self.add(residual, bias) if residual else bias
+        return layer.apply(self.graph, ops.Linear(), x, addend=addend)
 
     def expert_linear(self, name: str, x: Tensor, outputs: int, routes: experts.Routes) -> Tensor:
         self.linear_weights.append(f"{name}.weight")
@@ -190,7 +195,7 @@ class Blocks:
         return layer.apply(self.graph, experts.ExpertLinear(int(self.rows)), x, routes.bounds, addend)
 
     def negative_rows(self, name: str, size: int) -> Tensor:
-        """A vector that must stay below zero, repeated for each token."""
+        """Repeats, for each token, a vector of weights that must stay below zero."""
         vector = self.weights.negative(name, size)
         rows = self.repeated(vector.weight, self.rows)
         if isinstance(vector, NegativeExponential):
@@ -198,7 +203,7 @@ class Blocks:
         return rows
 
     def rms_norm(self, name: str, x: Tensor, size: int | None = None) -> Tensor:
-        """Over each run of `size` columns; by default, over all."""
+        """Applies RMSNorm to each run of `size` columns, or by default to whole rows."""
         weight = self._vector(f"{name}.weight", size or x.shape[1])
         return self.apply(ops.Norm(self.size.number(RMS_EPSILON)), x, weight, name=name)
 

@@ -26,18 +26,19 @@ def gated_feed_forward(
     fused: bool = False,
     width: int | None = None,
 ) -> Tensor:
-    """If `fused`, the gate's matrix is the first half of ffn_up."""
+    """Adds a gated feed-forward layer. If `fused`, the gate's matrix is the first half of ffn_up."""
     width = width or blocks.size.feed_forward
     if fused:
         gate, up = blocks.split(blocks.linear(f"{layer}.ffn_up", x, 2 * width), width, width)
     else:
-        gate, up = (blocks.linear(f"{layer}.ffn_{part}", x, width) for part in ("gate", "up"))
+        gate = blocks.linear(f"{layer}.ffn_gate", x, width)
+        up = blocks.linear(f"{layer}.ffn_up", x, width)
     hidden = blocks.apply(ops.Activation(curve), gate, up, name=f"{layer}.ffn")
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
 
 def route(blocks: Blocks, layer: str, x: Tensor) -> Routes:
-    """Each token goes to the experts that the router ranks highest, and their shares sum to one."""
+    """Sends each token to the experts that the router ranks highest, with shares that sum to one."""
     count = blocks.size.count("expert_count")
     used = blocks.size.count("expert_used_count")
     if used > count:
@@ -57,7 +58,7 @@ Gating = Callable[[Blocks, Tensor, Tensor], Tensor]
 def through_experts(
     blocks: Blocks, layer: str, x: Tensor, routes: Routes, width: int, gating: Gating
 ) -> Tensor:
-    """A row for each route. The gate and up matrices may be stacked as one."""
+    """Runs the experts, with a row for each route. The gate and up matrices may be stacked as one."""
     rows = blocks.apply(ops.GetRows(), x, routes.tokens)
     if blocks.has(f"{layer}.ffn_gate_up_exps"):
         both = blocks.expert_linear(f"{layer}.ffn_gate_up_exps", rows, 2 * width, routes)
@@ -65,7 +66,8 @@ def through_experts(
     else:
         gate = blocks.expert_linear(f"{layer}.ffn_gate_exps", rows, width, routes)
         up = blocks.expert_linear(f"{layer}.ffn_up_exps", rows, width, routes)
-    return blocks.expert_linear(f"{layer}.ffn_down_exps", gating(blocks, gate, up), blocks.size.width, routes)
+    hidden = gating(blocks, gate, up)
+    return blocks.expert_linear(f"{layer}.ffn_down_exps", hidden, blocks.size.width, routes)
 
 
 def mixture_of_experts(
@@ -73,4 +75,5 @@ def mixture_of_experts(
 ) -> Tensor:
     routes = route(blocks, layer, x)
     rows = through_experts(blocks, layer, x, routes, width, gating)
-    return blocks.add(blocks.apply(experts.MixExperts(), rows, routes.shares, routes.places), residual)
+    mixed = blocks.apply(experts.MixExperts(), rows, routes.shares, routes.places)
+    return blocks.add(mixed, residual)

@@ -1,4 +1,4 @@
-"""The gated delta net: a recurrent layer that stands where attention would, at a cost linear in length."""
+"""Layers that stand where attention would, at a cost linear in length: short convolutions and delta nets."""
 
 import numpy as np
 
@@ -9,11 +9,15 @@ from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
 from nbllm.models.hyperparameters import Hyperparameters
 
-# Causal convolutions over a few tokens, with a filter for each channel.
+#: The epsilon under the root when a query or key is scaled to length one.
+LENGTH_EPSILON = 1e-6
 
 
 def convolved(blocks: Blocks, name: str, x: Tensor, taps: int) -> Tensor:
-    """In generation, the cache keeps the last rows for the tokens that follow."""
+    """Applies a causal convolution over a few tokens, with a filter for each channel.
+
+    In generation, the cache keeps the last rows for the tokens that follow.
+    """
     rows, channels = x.shape
     weight = blocks.weights.take(f"{name}.weight", channels, taps)
     nodes = blocks.graph.nodes
@@ -30,7 +34,7 @@ def convolved(blocks: Blocks, name: str, x: Tensor, taps: int) -> Tensor:
 
 
 def short_convolution(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
-    """It stands where attention would, with one gate before the convolution and one after."""
+    """Adds LFM2's convolution layer, which has one gate before the convolution and one after."""
     width = blocks.size.width
     taps = blocks.size.count("shortconv.l_cache", least=2)
     parts = blocks.linear(f"{layer}.shortconv.in_proj", x, 3 * width)
@@ -39,12 +43,8 @@ def short_convolution(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -
     return blocks.linear(f"{layer}.shortconv.out_proj", blocks.multiply(after, y), width, residual)
 
 
-#: Under the root, when a query or key is scaled to length one.
-LENGTH_EPSILON = 1e-6
-
-
 def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
-    """The groups that have queries and keys, the heads, and the size of each."""
+    """Returns the number of groups that have queries and keys, the number of heads, and their size."""
     groups = size.count("ssm.group_count")
     heads = size.count("ssm.time_step_rank")
     head_size = size.count("ssm.state_size")
@@ -56,7 +56,7 @@ def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
     return groups, heads, head_size
 
 
-def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int) -> Tensor:
+def _delta_rule(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int) -> Tensor:
     if not blocks.cache:
         return blocks.apply(recurrent.DeltaRule(), *inputs, blocks.input("starts"), name=name)
     y = inputs[2].like(name)
@@ -68,13 +68,14 @@ def _remembered(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int)
 
 
 def _two_products(blocks: Blocks, layer: str, x: Tensor, stacked: str, **widths: int) -> list[Tensor]:
-    """Newer files have the two matrices one below the other."""
+    """Applies two matrices, which newer files have one below the other."""
     if blocks.has(f"{layer}.{stacked}"):
         return blocks.split(blocks.linear(f"{layer}.{stacked}", x, sum(widths.values())), *widths.values())
     return [blocks.linear(f"{layer}.{name}", x, width) for name, width in widths.items()]
 
 
 def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
+    """Adds a gated delta net, the recurrent layer of Qwen3.5."""
     groups, heads, head_size = delta_heads(blocks.size)
     widths = groups * head_size, groups * head_size, heads * head_size
     mixed, gate = _two_products(blocks, layer, x, "attn_qkv_gate", attn_qkv=sum(widths), attn_gate=widths[2])
@@ -90,7 +91,7 @@ def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor
     g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.negative_rows(f"{layer}.ssm_a", heads))
     beta = blocks.apply(ops.Activation(Curve.SIGMOID), beta)
 
-    y = _remembered(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)
+    y = _delta_rule(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)
     y = blocks.rms_norm(f"{layer}.ssm_norm", y, head_size)
     y = blocks.apply(ops.Activation(Curve.SILU), gate, y)
     return blocks.linear(f"{layer}.ssm_out", y, blocks.size.width, residual)

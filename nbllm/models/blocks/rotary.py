@@ -26,14 +26,16 @@ CONTEXT_UNIT = 256
 
 
 def read_base(size: Hyperparameters, key: str) -> float:
-    if (base := size.number(key, 0.0) or 10_000.0) <= 1:
+    base = size.number(key, 0.0) or 10_000.0
+    if base <= 1:
         raise size.refuse(key, "and must be above 1")
     return base
 
 
 def still_pairs(sections: Sequence[int], pairs: int, interleaved: bool) -> tuple[int, ...]:
-    """A model with vision deals its pairs out to an image's three axes, which in a text are all the position.
+    """Lists the pairs that multimodal RoPE does not turn.
 
+    A model with vision deals its pairs out to an image's three axes, which in a text are all the position.
     In llama.cpp, a pair that gets none of the three does not turn. Qwen3-VL has two, among its slowest.
     """
     sections = [*sections, 0, 0, 0]
@@ -58,7 +60,7 @@ class RopeSettings:
 
     @classmethod
     def read(cls, size: Hyperparameters, damped: bool = False) -> "RopeSettings":
-        """Few architectures heed YARN_DAMPING in llama.cpp, so it is read only if `damped`."""
+        """Reads a model's RoPE. Few architectures heed YARN_DAMPING in llama.cpp, so `damped` asks for it."""
         columns = size.count("rope.dimension_count", size.head_size)
         scaling = size.get("rope.scaling.type", str, "linear")
         if size.head_size % 2 or columns % 2 or columns > size.head_size:
@@ -72,37 +74,40 @@ class RopeSettings:
         stretch = size.number("rope.scaling.factor", size.number("rope.scale_linear", 1.0)) or 1.0
         magnitude = size.number("rope.scaling.attn_factor", 1.0)
         if damped:
-            damping = size.number(YARN_DAMPING, 0.0) * (scaling == "yarn")
-            magnitude /= 1 + 0.1 * damping * math.log(max(1, stretch))
+            damping = size.number(YARN_DAMPING, 0.0)
+            if scaling == "yarn":
+                magnitude /= 1 + 0.1 * damping * math.log(max(1, stretch))
         base = read_base(size, "rope.freq_base")
         original = size.count("rope.scaling.original_context_length", 0, least=0) or size.context
         return cls(columns, base, scaling, 1.0 if scaling == "none" else stretch, magnitude, original)
 
     @property
     def frequencies(self) -> Array:
-        """Before any scaling."""
+        """The frequency of each pair before any scaling."""
         return np.asarray(self.base ** -(np.arange(0, self.columns, 2) / self.columns))
 
     @property
     def scaled_magnitude(self) -> float:
-        return self.magnitude * (1 + 0.1 * math.log(max(1, self.stretch)) * (self.scaling == "yarn"))
+        if self.scaling != "yarn":
+            return self.magnitude
+        return self.magnitude * (1 + 0.1 * math.log(max(1, self.stretch)))
+
+    def _pair_with(self, turns: float) -> float:
+        """Returns the fractional index of the pair that turns so many times in the original context."""
+        return self.columns / 2 * math.log(self.original_context / (turns * math.tau), self.base)
 
     @property
     def scaled_frequencies(self) -> Array:
         if self.scaling != "yarn":
             return self.frequencies / self.stretch
-        fast, slow = (
-            self.columns / 2 * math.log(self.original_context / (turns * math.tau), self.base)
-            for turns in (YARN_FAST, YARN_SLOW)
-        )
-        first = max(0, math.floor(fast))
-        last = min(self.columns - 1, math.ceil(slow))
+        first = max(0, math.floor(self._pair_with(YARN_FAST)))
+        last = min(self.columns - 1, math.ceil(self._pair_with(YARN_SLOW)))
         slowed = np.clip((np.arange(self.columns // 2) - first) / max(1e-3, last - first), 0, 1)
         return np.asarray(self.frequencies * (1 - slowed + slowed / self.stretch))
 
 
 class Rope:
-    """Call it on queries or keys. All its calls share one table of angles."""
+    """Applies rotary positions to queries or keys. All its calls share one table of angles."""
 
     def __init__(
         self,
@@ -128,8 +133,9 @@ class Rope:
     def _factors(self) -> Array | float:
         blocks = self._blocks
         if blocks.has("rope_factors_long"):
-            short, long = map(self._read_factors, ("rope_factors_short.weight", "rope_factors_long.weight"))
-            allocated = -(-blocks.context // CONTEXT_UNIT) * CONTEXT_UNIT
+            short = self._read_factors("rope_factors_short.weight")
+            long = self._read_factors("rope_factors_long.weight")
+            allocated = math.ceil(blocks.context / CONTEXT_UNIT) * CONTEXT_UNIT
             return long if allocated > self.settings.original_context else short
         return self._read_factors("rope_freqs.weight") if blocks.has("rope_freqs") else 1.0
 
@@ -143,8 +149,9 @@ class Rope:
     def _table(self) -> Tensor:
         blocks = self._blocks
         op = ops.RopeTable(self.head_size, self._distance, self.settings.scaled_magnitude)
-        inputs = blocks.input("positions"), blocks.constant("rope_freqs", self._frequencies)
-        return blocks.apply(op, *inputs, name="rope_table")
+        positions = blocks.input("positions")
+        frequencies = blocks.constant("rope_freqs", self._frequencies)
+        return blocks.apply(op, positions, frequencies, name="rope_table")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._blocks.apply(ops.Rope(self._distance), x, self._table)

@@ -19,7 +19,7 @@ _LONG = "rope_factors_long.weight"
 def _llama3_factors(
     frequencies: Array, factor: float, original: int, low: float = 1, high: float = 4
 ) -> Array:
-    """1 for short wavelengths and `factor` for long ones; between them, the frequency is blended."""
+    """Returns Llama 3's divisors: 1 for short wavelengths, `factor` for long ones, and a blend between."""
     unchanged = np.interp(original * frequencies / math.tau, [low, high], [0, 1])
     return np.asarray(1 / ((1 - unchanged) / factor + unchanged))
 
@@ -32,7 +32,10 @@ def _read_yarn(rope: Config, settings: RopeSettings, takes_mscale: bool) -> Entr
             "transformers lets YaRN's blend begin and end between two pairs. "
             "A GGUF rounds both ends to a whole pair, here and in llama.cpp."
         )
-    rope.require("mscale" if takes_mscale else "mscale_all_dim", int(takes_mscale))
+    if takes_mscale:
+        rope.require("mscale", 1)
+    else:
+        rope.require("mscale_all_dim", 0)
     entries = {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": settings.stretch,
@@ -46,7 +49,8 @@ def _read_yarn(rope: Config, settings: RopeSettings, takes_mscale: bool) -> Entr
 
 
 def _read_longrope(rope: Config, settings: RopeSettings) -> tuple[Entries, dict[str, Array]]:
-    short, long = (np.array(rope[key], np.float32) for key in ("short_factor", "long_factor"))
+    short = np.array(rope["short_factor"], np.float32)
+    long = np.array(rope["long_factor"], np.float32)
     usual = math.sqrt(1 + math.log(max(1, settings.stretch)) / math.log(settings.original_context))
     entries = {"rope.scaling.attn_factor": float(rope.get("attention_factor") or usual)}
     if np.array_equal(short, long):
@@ -62,7 +66,7 @@ def _read_longrope(rope: Config, settings: RopeSettings) -> tuple[Entries, dict[
 def read_rope(
     config: Config, scalings: tuple[str, ...], head_size: int, context: int
 ) -> tuple[Entries, dict[str, Array]]:
-    """GGUF's settings, and its tensors of factors."""
+    """Converts a configuration's RoPE to GGUF's settings and tensors of factors."""
     rope = config.rope()
     kind = "longrope" if rope.get("long_factor") else rope["rope_type"]  # it has had three names
     known = ["default", "linear", "yarn", *(each for each in scalings if each not in ("partial", "mscale"))]
@@ -81,8 +85,9 @@ def read_rope(
         case "yarn":
             return entries | _read_yarn(rope, settings, "mscale" in scalings), {}
         case "llama3":
-            bounds = rope.get("low_freq_factor") or 1, rope.get("high_freq_factor") or 4
-            return entries, {_PLAIN: _llama3_factors(settings.frequencies, stretch, original, *bounds)}
+            low = rope.get("low_freq_factor") or 1
+            high = rope.get("high_freq_factor") or 4
+            return entries, {_PLAIN: _llama3_factors(settings.frequencies, stretch, original, low, high)}
         case "longrope":
             more, factors = _read_longrope(rope, settings)
             return entries | more, factors
@@ -90,7 +95,7 @@ def read_rope(
 
 
 def _as_llama3(factors: Array, settings: RopeSettings) -> Entries | None:
-    """A GGUF keeps only the factors, so the usual settings are tried against them."""
+    """Recovers Llama 3's settings by trying the usual ones, as a GGUF keeps only the factors."""
     factor = float(factors.max())
     for original in (8192, *(2**power for power in range(4, 21))):
         if np.allclose(_llama3_factors(settings.frequencies, factor, original), factors, rtol=1e-5):
@@ -108,7 +113,8 @@ def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str,
         if "llama3" in scalings and is_plain and (found := _as_llama3(factors[0], settings)):
             return found
         slowing = settings.frequencies / settings.scaled_frequencies
-        short, long = ((each * slowing).tolist() for each in (factors[0], factors[-1]))
+        short = (factors[0] * slowing).tolist()
+        long = (factors[-1] * slowing).tolist()
         lists = {"short_factor": short, "long_factor": long, "attention_factor": settings.scaled_magnitude}
         return {"rope_type": "longrope", "factor": size.context / original, ORIGINAL: original} | lists
     if settings.scaling == "yarn":
@@ -120,7 +126,7 @@ def _scaling(size: Hyperparameters, settings: RopeSettings, scalings: tuple[str,
 
 
 def write_rope(size: Hyperparameters, scalings: tuple[str, ...]) -> Entries:
-    """In the spelling of transformers 4, which later versions read too."""
+    """Converts a GGUF's RoPE to the entries of transformers 4, which later versions read too."""
     settings = RopeSettings.read(size, damped="mscale" in scalings)
     scaling = _scaling(size, settings, scalings)
     entries = {"rope_theta": settings.base, "rope_scaling": scaling}
@@ -132,7 +138,8 @@ def write_rope(size: Hyperparameters, scalings: tuple[str, ...]) -> Entries:
 
 
 def read_period(config: Config, usual: int) -> int:
-    if not (kinds := config.get("layer_types")):
+    kinds = config.get("layer_types")
+    if not kinds:
         return usual
     layers = config["num_hidden_layers"]
     sliding = [kind == "sliding_attention" for kind in kinds]

@@ -21,16 +21,19 @@ ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Config:
-    #: Of the model, for messages.
+    """A config.json, or a part of one, with the defaults that transformers would fill in."""
+
+    #: The model's name, for messages.
     name: str
     entries: Mapping[str, Any]
 
     def get(self, keys: str) -> Any:
-        """The value of the first of these space-separated synonyms that has one."""
+        """Returns the value of the first of these space-separated synonyms that has one."""
         return next((self.entries[key] for key in keys.split() if self.entries.get(key) is not None), None)
 
     def __getitem__(self, keys: str) -> Any:
-        if (value := self.get(keys)) is None:
+        value = self.get(keys)
+        if value is None:
             raise self.error(f"its configuration gives no {keys.split()[0]}.")
         return value
 
@@ -38,7 +41,7 @@ class Config:
         return Config(self.name, defaults | (self.get(key) or {}))
 
     def rope(self, layer_type: str = "full_attention") -> Config:
-        """transformers 5 keeps it all in rope_parameters, maybe by layer type. Before, it was spread out."""
+        """Gathers RoPE's settings, which transformers 5 keeps in rope_parameters and 4 spreads out."""
         given = self.get("rope_scaling rope_parameters") or {}
         if layer_type != "full_attention":
             return Config(self.name, given.get(layer_type, {}))
@@ -54,14 +57,15 @@ class Config:
         return NbllmError(f"{self.name}: {problem}")
 
     def require(self, key: str, *supported: Any) -> None:
-        """A setting that is absent passes."""
-        if (value := self.get(key)) is not None and value not in supported:
+        """Refuses a setting that has none of the supported values. An absent one passes."""
+        value = self.get(key)
+        if value is not None and value not in supported:
             raise self.error(
                 f"{key} is {value!r}, and a GGUF can express only {' or '.join(map(repr, supported))}."
             )
 
     def note(self, difference: str) -> None:
-        """For where a GGUF computes something else than transformers does."""
+        """Warns that a GGUF computes something other than transformers does."""
         log.warning("%s: %s", self.name, difference)
 
     def note_exact_gelu(self) -> None:
@@ -116,7 +120,7 @@ def biases_of(size: Hyperparameters) -> Entries:
 
 
 def bare(name: str) -> str:
-    """Without what depends on the class, or the version of transformers, that saved the model."""
+    """Strips from a tensor's name what depends on the class, or the version, that saved the model."""
     unprefixed = re.sub(r"^((base_model|model|transformer|language_model)\.)+", "", name)
     return unprefixed.replace(".block_sparse_moe.", ".mlp.")
 
@@ -130,7 +134,7 @@ class Link:
     sources: list[str]
     layout: Layout
     has_experts: bool = False
-    #: Of the names of its tensors, on both sides.
+    #: The endings of its tensors' names, on both sides.
     endings: tuple[str, ...] = (".weight", ".bias")
 
 
@@ -140,9 +144,11 @@ def _nothing(_: Any) -> Entries:
 
 @dataclass(frozen=True)
 class Counterpart:
+    """A class of transformers that an architecture can be imported from and exported to."""
+
     model_type: str
     model_class: str
-    #: For each GGUF setting, its key in config.json and any synonyms.
+    #: The key in config.json, with any synonyms, of each GGUF setting.
     settings: dict[str, str] = field(default_factory=lambda: SETTINGS)
     #: What transformers assumes where config.json is silent, if it is not what it assumes for Llama.
     defaults: Entries = field(default_factory=dict)
@@ -151,7 +157,7 @@ class Counterpart:
     #: GGUF's settings from config.json, and the reverse, where renaming is not enough. Arrays are tensors.
     read: Callable[[Config], Entries] = _nothing
     write: Callable[[Hyperparameters], Entries] = _nothing
-    #: What it has of "partial", "llama3", "longrope" and YaRN's "mscale". None if `read` sees to any RoPE.
+    #: Its kinds among "partial", "llama3", "longrope" and YaRN's "mscale". None if `read` sees to RoPE.
     scalings: tuple[str, ...] | None = ()
     #: transformers' name for each module outside the blocks, for the list of blocks, and within each block.
     modules: dict[str, str] = field(default_factory=lambda: MODULES)
@@ -172,7 +178,7 @@ class Counterpart:
     has_own_code: bool = False
 
     def links(self, size: Hyperparameters) -> Iterator[Link]:
-        """Of every module that the model may have."""
+        """Yields a link for every module that the model may have."""
         layouts = self.layouts(size)
         experts = range(size.count("expert_count", 0, least=0))
         for module, source in self.modules.items():
@@ -188,7 +194,7 @@ class Counterpart:
                 yield Link(f"blk.{number}.{tensor}", [name], layouts.get(tensor, Layout()), endings=("",))
 
     def expert_parameters(self, size: Hyperparameters) -> Iterator[tuple[int, str, str]]:
-        """Each fused parameter's block, module and name. An import takes these from any mixture."""
+        """Yields each fused parameter's block, module and name. An import takes these from any mixture."""
         module = (self.experts or FusedExperts()).module
         if size.count("expert_count", 0, least=0):
             for number, parameter in itertools.product(range(size.layers), PARAMETERS):

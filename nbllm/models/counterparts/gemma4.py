@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbllm.dtypes import Array
+from nbllm.models.blocks.attention import sliding_blocks
 from nbllm.models.blocks.rotary import LOCAL_BASE
 from nbllm.models.counterparts.counterpart import (
     GEMMA_MODULES,
@@ -47,9 +48,10 @@ def _once_if_equal(values: list[int]) -> int | list[int]:
 
 
 def _wide_heads(config: Config, sliding: list[bool]) -> tuple[int, int]:
-    """The head size and the KV heads of the blocks that do not slide."""
+    """Returns the head size and the number of KV heads of the blocks that do not slide."""
     usual = {"head_dim": config["head_dim"], "num_key_value_heads": config["num_key_value_heads"]}
-    if (given := config.get("per_layer_config")) is None:
+    given = config.get("per_layer_config")
+    if given is None:
         kv_heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
         return int(config["global_head_dim"]), int(kv_heads or usual["num_key_value_heads"])
     changes: dict[int, Any] = {int(number): each for number, each in given.items()}
@@ -60,7 +62,8 @@ def _wide_heads(config: Config, sliding: list[bool]) -> tuple[int, int]:
 
 
 def _read_rope(config: Config, head: int, local_head: int) -> Entries:
-    wide, local = (config.rope(kind) for kind in _KINDS)
+    wide = config.rope("full_attention")
+    local = config.rope("sliding_attention")
     wide.require("rope_type", "proportional")
     wide.require("factor", 1)
     local.require("rope_type", "default")
@@ -79,21 +82,25 @@ def _read(config: Config) -> Entries:
     layers = int(config["num_hidden_layers"])
     width = int(config["intermediate_size"])
     local_head = int(config["head_dim"])
-    kinds = config.get("layer_types") or [_KINDS[(number + 1) % 6 > 0] for number in range(layers)]
+    kinds = config.get("layer_types") or [_KINDS[slides] for slides in sliding_blocks(layers, 6)]
     sliding = [*(kind == "sliding_attention" for kind in kinds[:-1]), False]  # as transformers has it
     head, kv_heads = _wide_heads(config, sliding)
     shared = int(config["num_kv_shared_layers"])
     doubled = shared if config.get("use_double_wide_mlp") else 0
     if config["hidden_size_per_layer_input"]:
         config.require("vocab_size_per_layer_input", config["vocab_size"])
-    return (
-        {PATTERN: sliding, SHARED: shared, PER_LAYER: int(config["hidden_size_per_layer_input"])}
-        | {"attention.key_length": head, LOCAL_HEAD: local_head, "attention.value_length_swa": local_head}
-        | {_KV_HEADS: _once_if_equal([config["num_key_value_heads"] if x else kv_heads for x in sliding])}
-        | {"feed_forward_length": _once_if_equal([width] * (layers - doubled) + [2 * width] * doubled)}
-        | {key: int(config[name]) for key, name in _EXPERTS.items() if config.get("enable_moe_block")}
-        | _read_rope(config, head, local_head)
-    )
+    return {
+        PATTERN: sliding,
+        SHARED: shared,
+        PER_LAYER: int(config["hidden_size_per_layer_input"]),
+        "attention.key_length": head,
+        LOCAL_HEAD: local_head,
+        "attention.value_length_swa": local_head,
+        _KV_HEADS: _once_if_equal([config["num_key_value_heads"] if x else kv_heads for x in sliding]),
+        "feed_forward_length": _once_if_equal([width] * (layers - doubled) + [2 * width] * doubled),
+        **{key: int(config[name]) for key, name in _EXPERTS.items() if config.get("enable_moe_block")},
+        **_read_rope(config, head, local_head),
+    }
 
 
 def _write_rope(size: Hyperparameters) -> Entries:
@@ -137,26 +144,51 @@ def _write(size: Hyperparameters) -> Entries:
 _TEXT = Counterpart(
     "gemma4_text",
     "Gemma4ForCausalLM",
-    settings=without(SETTINGS, _KV_HEADS, "feed_forward_length")
-    | {WINDOW: "sliding_window", "final_logit_softcapping": "final_logit_softcapping"},
-    defaults={"vocab_size": 262_144, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-    | {"global_head_dim": 512, "max_position_embeddings": 131_072, "sliding_window": 512}
-    | {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0}
-    | {"rope_parameters": _ROPE, "tie_word_embeddings": True},
-    fixed={"hidden_activation": TANH_GELU, "attention_bias": (False,)}
-    | {"use_bidirectional_attention": (None, "vision")},
-    modules=MODULES
-    | {"per_layer_token_embd": "model.embed_tokens_per_layer"}
-    | {"per_layer_model_proj": "model.per_layer_model_projection"}
-    | {"per_layer_proj_norm": "model.per_layer_projection_norm"},
-    block_modules=GEMMA_MODULES
-    | {"inp_gate": "per_layer_input_gate", "proj": "per_layer_projection"}
-    | {"post_norm": "post_per_layer_input_norm", "ffn_gate_inp": "router.proj"}
-    | {"pre_ffw_norm_2": "pre_feedforward_layernorm_2"}
-    | {f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
-    block_tensors={"layer_output_scale.weight": "layer_scalar"}
-    | {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
-    | {"ffn_gate_up_exps.weight": "experts.gate_up_proj", "ffn_down_exps.weight": "experts.down_proj"},
+    settings={
+        **without(SETTINGS, _KV_HEADS, "feed_forward_length"),
+        WINDOW: "sliding_window",
+        "final_logit_softcapping": "final_logit_softcapping",
+    },
+    defaults={
+        "vocab_size": 262_144,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "num_kv_shared_layers": 0,
+        "rope_parameters": _ROPE,
+        "tie_word_embeddings": True,
+    },
+    fixed={
+        "hidden_activation": TANH_GELU,
+        "attention_bias": (False,),
+        "use_bidirectional_attention": (None, "vision"),
+    },
+    modules={
+        **MODULES,
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    block_modules={
+        **GEMMA_MODULES,
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "ffn_gate_inp": "router.proj",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
+    },
+    block_tensors={
+        "layer_output_scale.weight": "layer_scalar",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+        "ffn_down_exps.weight": "experts.down_proj",
+    },
     experts=FusedExperts("experts"),
     read=_read,
     write=_write,
@@ -167,8 +199,12 @@ _OTHER_PARTS = "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."
 _UNIFIED = replace(
     _TEXT,
     model_type="gemma4_unified_text",
-    defaults=_TEXT.defaults
-    | {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262_144, "sliding_window": 1024},
+    defaults={
+        **_TEXT.defaults,
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+    },
 )
 COUNTERPARTS = (
     _TEXT,

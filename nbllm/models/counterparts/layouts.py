@@ -1,4 +1,4 @@
-"""How tensors are arranged in transformers, where that differs from GGUF.
+"""The arrangement of tensors in transformers, where that differs from GGUF.
 
 A `Layout` describes one module's weight and bias. `FusedExperts` describes a mixture, for which
 transformers 5 has all of a block's experts in two parameters: gate_up_proj and down_proj.
@@ -16,7 +16,7 @@ from nbllm.models.hyperparameters import Hyperparameters
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    #: For each row in GGUF, the row in transformers.
+    #: The row in transformers of each row in GGUF.
     rows: Array | None = None
     #: The rows of transformers' tensor, if it holds other modules too.
     of: int = 0
@@ -25,7 +25,7 @@ class Layout:
     offset: float = 0
     #: transformers scales each row to length one as it runs, and GGUF stores the result.
     unit_rows: bool = False
-    #: For each column in GGUF, the column in transformers.
+    #: The column in transformers of each column in GGUF.
     columns: Array | None = None
     #: transformers has a convolution as (channels, 1, taps).
     has_middle_axis: bool = False
@@ -37,7 +37,7 @@ class Layout:
         return None if self.rows is None else self.of or len(self.rows)
 
     def fits(self, shape: Shape) -> bool:
-        """That of transformers' tensor."""
+        """Tells whether a tensor of transformers with this shape can have this layout."""
         if self.has_middle_axis and (len(shape) != 3 or shape[1] != 1):
             return False
         has_columns = self.columns is None or shape[1:] == self.columns.shape
@@ -73,13 +73,14 @@ def _with_columns(tensor: StoredTensor, columns: Array | None) -> StoredTensor:
 
 
 def _unit_rows(piece: Array) -> Array:
-    """Rows that have that length already keep their bits."""
+    """Scales rows to length one. Rows that have that length already keep their bits."""
     lengths = np.linalg.norm(piece, axis=1, keepdims=True)
-    return np.asarray(piece / np.where(abs(lengths - 1) < 1e-6, 1, np.maximum(lengths, 1e-12)), np.float32)
+    divisors = np.where(abs(lengths - 1) < 1e-6, 1, np.maximum(lengths, 1e-12))
+    return np.asarray(piece / divisors, np.float32)
 
 
 def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
-    """One of transformers' tensors, from the GGUF tensors that it holds. They have one float type."""
+    """Builds one of transformers' tensors from the GGUF tensors that it holds, all of one float type."""
     layout, first = parts[0]
     if layout.offset:
         return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
@@ -95,7 +96,9 @@ def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
         whole = np.zeros(shape, loaded[0].dtype)
         for (each, _), values in zip(parts, loaded, strict=True):
             whole[each.rows] = values
-        return np.log(-whole.astype(np.float64)).astype(np.float32) if layout.is_log_of_negation else whole
+        if layout.is_log_of_negation:
+            return np.log(-whole.astype(np.float64)).astype(np.float32)
+        return whole
 
     joined = StoredTensor(shape, first.dtype, load)
     return joined.reshaped((shape[0], 1, shape[1])) if layout.has_middle_axis else layout._turned(joined)
@@ -121,7 +124,7 @@ def parts_from_groups(size: Hyperparameters) -> Array:
 
 
 def stacked(height: int, *modules: str) -> dict[str, Layout]:
-    """For modules that transformers has one below the other."""
+    """Lays out modules that transformers has one below the other."""
     total = len(modules) * height
     return {name: Layout(at * height + np.arange(height), total) for at, name in enumerate(modules)}
 
@@ -135,13 +138,13 @@ def gguf_module(block: int, *parts: str) -> str:
 
 
 def matrix_shape(size: Hyperparameters, parameter: str) -> tuple[int, int]:
-    """One expert's outputs and inputs."""
+    """Returns the numbers of outputs and inputs of one expert's matrix."""
     hidden = size.expert_width
     return (size.width, hidden) if parameter == "down_proj" else (2 * hidden, size.width)
 
 
 def turned(tensor: StoredTensor) -> StoredTensor:
-    """With each expert's matrix transposed. It loads as a view."""
+    """Transposes each expert's matrix. The result loads as a view."""
     count, rows, columns = tensor.shape
     return StoredTensor((count, columns, rows), tensor.dtype, lambda: tensor.load().swapaxes(1, 2))
 
@@ -162,7 +165,7 @@ def from_mxfp4(blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
 
 @dataclass(frozen=True)
 class FusedExperts:
-    #: Within a block.
+    #: The module's name within a block.
     module: str = "mlp.experts"
     #: The parameters are (experts, inputs, outputs).
     is_transposed: bool = False
@@ -171,12 +174,12 @@ class FusedExperts:
     may_be_mxfp4: bool = False
 
     def rows(self, part: int, parts: int, outputs: int) -> slice:
-        """Those of one part, among a parameter's outputs."""
+        """Returns the rows of one part among a parameter's outputs."""
         height = outputs // parts
         return slice(part, None, parts) if self.is_interleaved else slice(part * height, (part + 1) * height)
 
     def split(self, tensor: StoredTensor, parts: int) -> list[StoredTensor]:
-        """The tensor's first two axes are the experts and their outputs."""
+        """Splits a tensor, whose first two axes are the experts and their outputs, into its parts."""
         count, outputs, *rest = tensor.shape
 
         def part(rows: slice) -> StoredTensor:
@@ -186,7 +189,7 @@ class FusedExperts:
         return [part(self.rows(number, parts, outputs)) for number in range(parts)]
 
     def joined(self, parts: list[StoredTensor]) -> StoredTensor:
-        """The reverse. They have one float type."""
+        """Joins parts of one float type into a fused parameter, undoing `split`."""
         count, height, *rest = parts[0].shape
         shape = (count, len(parts) * height, *rest)
 

@@ -35,6 +35,8 @@ def with_vision(
     interleaved: bool,
     **defaults: Any,
 ) -> tuple[Counterpart, ...]:
+    """Derives the counterparts of a vision family from that of its sibling without vision."""
+
     def read(config: Config) -> Entries:
         stacked = config.section("vision_config").get("deepstack_visual_indexes")
         count = len(stacked) if stacked else config.get(DEEPSTACK)

@@ -1,1 +1,1 @@
-"""To and from the folders that transformers and PEFT save. Neither library is needed."""
+"""Converts to and from the folders that transformers and PEFT save. Neither library is needed."""

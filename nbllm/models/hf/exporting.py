@@ -21,7 +21,7 @@ _TORCH_TYPES = {DType.F32: "float32", DType.F16: "float16", DType.BF16: "bfloat1
 
 
 def by_source(link: Link, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    """transformers saves each expert's matrix by itself."""
+    """Yields a link's tensor under each of its names, as transformers saves each expert by itself."""
 
     def of_expert(number: int) -> StoredTensor:
         return StoredTensor(tensor.shape[1:], tensor.dtype, lambda: tensor.load()[number])
@@ -33,13 +33,14 @@ def by_source(link: Link, tensor: StoredTensor) -> Iterator[tuple[str, StoredTen
 def _fused_experts(
     counterpart: Counterpart, size: Hyperparameters, left: dict[str, StoredTensor], dtype: DType
 ) -> Iterator[tuple[str, StoredTensor]]:
-    """Of the experts' tensors that no link has taken, which it removes from `left`."""
+    """Fuses the experts' tensors that no link has taken, and removes them from `left`."""
     fused = counterpart.experts or FusedExperts()
     for number, module, parameter in counterpart.expert_parameters(size):
         parts = PARAMETERS[parameter]
         for ending, suffix, own_type in ((".weight", "", dtype), (".bias", "_bias", DType.F32)):
             names = [gguf_module(number, part) + ending for part in parts]
-            if (whole := gguf_module(number, *parts) + ending) in left:
+            whole = gguf_module(number, *parts) + ending
+            if whole in left:
                 tensor = left.pop(whole).as_type(own_type)
             elif all(name in left for name in names):
                 tensor = fused.joined([left.pop(name).as_type(own_type) for name in names])
@@ -50,23 +51,25 @@ def _fused_experts(
 
 
 def export_model(model: ModelFile, dtype: DType) -> Folder:
-    """Matrices become `dtype`. Vectors stay float32, so that nothing of them is lost."""
+    """Converts a model to a folder. Matrices become `dtype`, and vectors stay float32 to lose nothing."""
     size = Hyperparameters(model)
     counterpart = counterpart_of(size)
     config = write_settings(counterpart, size)
     left = {name: tensor for name, tensor in unstacked(size).items() if not name.startswith(ROPE_FACTORS)}
     parts = defaultdict(list)
     is_fused = counterpart.experts or "blk.0.ffn_gate_up_exps.weight" in left
-    for link in (each for each in counterpart.links(size) if not (each.has_experts and is_fused)):
+    for link in counterpart.links(size):
+        if link.has_experts and is_fused:
+            continue
         for ending in link.endings:
-            if tensor := left.pop(link.module + ending, None):
-                if link.layout.is_log_of_negation and not (tensor.floats() < 0).all():
-                    raise model.error(
-                        f"{link.module} is not all negative, which transformers cannot express."
-                    )
-                own_type = DType.F32 if stays_float32(link.module + ending, tensor.shape) else dtype
-                for source, part in by_source(link, tensor):
-                    parts[source + ending].append((link.layout, part.as_type(own_type)))
+            tensor = left.pop(link.module + ending, None)
+            if tensor is None:
+                continue
+            if link.layout.is_log_of_negation and not (tensor.floats() < 0).all():
+                raise model.error(f"{link.module} is not all negative, which transformers cannot express.")
+            own_type = DType.F32 if stays_float32(link.module + ending, tensor.shape) else dtype
+            for source, part in by_source(link, tensor):
+                parts[source + ending].append((link.layout, part.as_type(own_type)))
     tensors = {name: from_gguf(each) for name, each in parts.items()}
     tensors.update(_fused_experts(counterpart, size, left, dtype))
     if left:

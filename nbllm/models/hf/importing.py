@@ -33,7 +33,7 @@ _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 @contextmanager
 def reading_folder(name: str) -> Iterator[None]:
-    """Its JSON can hold anything, anywhere."""
+    """Turns the errors that malformed JSON can cause anywhere into a message about the folder."""
     try:
         yield
     except KeyError as error:
@@ -51,7 +51,7 @@ class Sources:
         self._left = {bare(key): key for key in tensors}
 
     def take(self, link: Link, ending: str) -> StoredTensor | None:
-        """The link's tensor in GGUF's layout, if the folder has it."""
+        """Takes a link's tensor in GGUF's layout, if the folder has it."""
         names = [bare(source) + ending for source in link.sources]
         if not any(name in self._tensors for name in names):
             return None
@@ -70,7 +70,7 @@ class Sources:
         return StoredTensor(shape, dtype, lambda: np.stack([x.as_type(dtype).load() for x in parts]))
 
     def pop(self, name: str) -> StoredTensor | None:
-        """As it is, unless it has been taken already."""
+        """Takes a tensor as the folder has it, unless it has been taken already."""
         return self._tensors[bare(name)] if self._left.pop(bare(name), None) else None
 
     def drop(self, unwanted: Callable[[str], bool]) -> int:
@@ -88,7 +88,7 @@ class Sources:
 
 
 def _fused_weight(sources: Sources, name: str, shape: Shape, fused: FusedExperts) -> StoredTensor | None:
-    """As (experts, outputs, inputs)."""
+    """Takes a fused parameter in the shape (experts, outputs, inputs)."""
     blocks = sources.pop(f"{name}_blocks")
     scales = sources.pop(f"{name}_scales")
     if blocks or scales:
@@ -97,7 +97,9 @@ def _fused_weight(sources: Sources, name: str, shape: Shape, fused: FusedExperts
         return from_mxfp4(blocks, scales)
     tensor = sources.pop(name)
     # Qwen3-VL was published the other way round than transformers now has it, which goes by the shape too.
-    return turned(tensor) if tensor and (fused.is_transposed or tensor.shape != shape) else tensor
+    if tensor and (fused.is_transposed or tensor.shape != shape):
+        return turned(tensor)
+    return tensor
 
 
 def _fused_experts(

@@ -1,4 +1,4 @@
-"""PEFT folders: how they name and arrange an adapter's halves, and the way from one to a GGUF."""
+"""Converts LoRA adapters between PEFT's folders and GGUF, which name and arrange the halves differently."""
 
 import logging
 import re
@@ -47,26 +47,30 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def adapter_links(base: ModelFile) -> dict[str, Link]:
-    """By weight."""
+    """Returns the link of each weight that an adapter may change, by the weight's name."""
     size = Hyperparameters(base)
     links = counterpart_of(size).links(size)
     return {f"{link.module}.weight": link for link in links if ".weight" in link.endings}
 
 
 def other_parts(base: ModelFile) -> tuple[str, ...]:
-    """How the names begin of the modules for images and sound, in the classes that have them."""
+    """Returns the name prefixes of the modules for images and sound, in the classes that have them."""
     counterparts = architecture_of(base).COUNTERPARTS
     return tuple(dict.fromkeys(part for each in counterparts for part in each.other_parts))
 
 
 def halves_of(link: Link) -> tuple[Link, Link]:
-    """A has the weight's columns and B its rows. Neither is transposed where the weight is."""
+    """Returns the links of A, with the weight's columns, and B, with its rows.
+
+    Neither half is transposed where the weight is.
+    """
     is_embedding = f"{link.module}.weight" == EMBEDDING
-    a, b = (f".lora_embedding_{half}" if is_embedding else f".lora_{half}.weight" for half in "AB")
-    return (
-        replace(link, layout=Layout(columns=link.layout.columns, transposed=is_embedding), endings=(a,)),
-        replace(link, layout=Layout(link.layout.rows, link.layout.of), endings=(b,)),
-    )
+    ending = ".lora_embedding_{}" if is_embedding else ".lora_{}.weight"
+    a_layout = Layout(columns=link.layout.columns, transposed=is_embedding)
+    b_layout = Layout(link.layout.rows, link.layout.of)
+    a = replace(link, layout=a_layout, endings=(ending.format("A"),))
+    b = replace(link, layout=b_layout, endings=(ending.format("B"),))
+    return a, b
 
 
 def times(tensor: StoredTensor, factor: float) -> StoredTensor:
@@ -98,12 +102,15 @@ def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Foun
     for name, link in adapter_links(base).items():
         if present and name not in present:
             continue
-        a, b = (sources.take(half, *half.endings) for half in halves_of(link))
+        a_link, b_link = halves_of(link)
+        a = sources.take(a_link, *a_link.endings)
+        b = sources.take(b_link, *b_link.endings)
         if a and b:
             yield name, link.sources[0], a, b
         elif a or b:
             raise config.error(f"it has only one half of the pair for {link.sources[0]}.")
-        if (copy := sources.take(link, ".base_layer.weight")) and not _is_unchanged(copy, base, name):
+        copy = sources.take(link, ".base_layer.weight")
+        if copy and not _is_unchanged(copy, base, name):
             raise config.error(f"it replaces {link.sources[0]}, which an adapter in GGUF cannot do.")
 
 
@@ -113,15 +120,18 @@ def _expert_pairs(
     """PEFT wraps a module's two parameters in either order, so only the shapes tell which a pair is for."""
     for number, module, parameter in counterpart_of(size).expert_parameters(size):
         wrapper = module if parameter == "down_proj" else f"{module}.base_layer"
-        a, b = (sources.pop(f"{wrapper}.lora_{half}.weight") for half in "AB")
+        a = sources.pop(f"{wrapper}.lora_A.weight")
+        b = sources.pop(f"{wrapper}.lora_B.weight")
         if not a and not b:
             continue
         by_shape = {matrix_shape(size, name): name for name in PARAMETERS}
-        if not a or not b or not (name := by_shape.get((b.shape[0], a.shape[-1]))):
+        name = by_shape.get((b.shape[0], a.shape[-1])) if a and b else None
+        if not (a and b and name):
             raise config.error(f"its pair for {module} does not fit the model's experts.")
         count = size.count("expert_count")
         first = a.floats().reshape(count, -1, a.shape[-1])
-        yield number, module, name, first, b.floats().reshape(b.shape[0], -1, count).transpose(2, 0, 1)
+        second = b.floats().reshape(b.shape[0], -1, count).transpose(2, 0, 1)
+        yield number, module, name, first, second
 
 
 def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterator[Found]:
@@ -132,9 +142,8 @@ def _fused_experts(sources: Sources, base: ModelFile, config: Config) -> Iterato
         whole = f"{gguf_module(number, *parts)}.weight"
         names = [f"{gguf_module(number, x)}.weight" for x in parts]
         # Without the base's tensors, it is taken to be as an import would make it.
-        if whole in base.tensors or (
-            not base.tensors and whole.split(".", 2)[2] in counterpart.block_tensors
-        ):
+        is_imported_whole = whole.split(".", 2)[2] in counterpart.block_tensors
+        if whole in base.tensors or (not base.tensors and is_imported_whole):
             names = [whole]
         seconds = (counterpart.experts or FusedExperts()).split(StoredTensor.of(b), len(names))
         for name, second in zip(names, seconds, strict=True):
@@ -157,9 +166,9 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
     usual = alpha / config["r"]
     for name, module, a, b in (*_modules(sources, base, config), *_fused_experts(sources, base, config)):
         halves[name] = a, times(b, _scale(config, module, b.shape[-1]) / usual)
-    halves = {
-        name: (a, times(b, b.shape[-1] / config["r"])) for name, (a, b) in restacked(base, halves).items()
-    }
+    halves = restacked(base, halves)
+    for name, (a, b) in halves.items():
+        halves[name] = a, times(b, b.shape[-1] / config["r"])
     if skipped := sources.drop(lambda name: name.startswith(other_parts(base))):
         log.warning(
             "%s: %d of its tensors are for images or sound. They are left out, as llama.cpp leaves them out.",
@@ -176,8 +185,9 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
 
 
 def _is_unchanged(copy: StoredTensor, base: ModelFile, name: str) -> bool:
-    """PEFT saves the embedding and head beside an adapter on them. Quantizing may have blurred ours."""
-    if not (own := base.tensors.get(name)):
+    """Compares a weight that PEFT saved beside its adapter with the base's, which may be quantized."""
+    own = base.tensors.get(name)
+    if not own:
         raise base.error(f"the adapter holds a copy of {name}. To check it, give -m BASE --lora ADAPTER.")
     if copy.shape != own.shape:
         return False
@@ -187,14 +197,14 @@ def _is_unchanged(copy: StoredTensor, base: ModelFile, name: str) -> bool:
 
 
 def named_base(folder: Path) -> str | None:
-    """What an adapter's folder says of its base. None if it is no such folder."""
+    """Returns the base that an adapter's folder names, or None if the folder holds no adapter."""
     if (folder / "config.json").exists() or not (folder / CONFIG_FILE).exists():
         return None
     return str(read_json(folder / CONFIG_FILE).get("base_model_name_or_path") or "")
 
 
 def import_adapter(folder: Path, base: ModelFile) -> ModelFile:
-    """The base's settings are enough, without its tensors."""
+    """Reads a PEFT folder as a GGUF adapter. The base's settings are enough, without its tensors."""
     if not (folder / CONFIG_FILE).exists():
         raise NbllmError(f"{folder}: it has no {CONFIG_FILE}. An adapter is a GGUF file or a PEFT folder.")
     with reading_folder(str(folder)):
@@ -209,13 +219,14 @@ Pairs = dict[str, tuple[Array, Array]]
 
 
 def _joined(parts: list[tuple[Layout, Array, Array]]) -> tuple[Array, Array]:
-    """Where transformers has one matrix for several of GGUF's, their pairs become one of the summed rank."""
+    """Joins the pairs of several GGUF matrices, which transformers has as one, into one of summed rank."""
     a = np.vstack([a for _, a, _ in parts])
-    return a, np.hstack([from_gguf([(layout, StoredTensor.of(b))]).load() for layout, _, b in parts])
+    b = np.hstack([from_gguf([(layout, StoredTensor.of(b))]).load() for layout, _, b in parts])
+    return a, b
 
 
 def _padded(a: Array, b: Array, rank: int) -> tuple[Array, Array]:
-    """The halves of fused experts have the experts as their first axis."""
+    """Pads a pair with zeros to a rank. The halves of fused experts have the experts as their first axis."""
     experts = [(0, 0)] * (a.ndim - 2)
     extra = 0, rank - a.shape[-2]
     return np.pad(a, [*experts, extra, (0, 0)]), np.pad(b, [*experts, (0, 0), extra])
@@ -233,9 +244,10 @@ def _module_pairs(pairs: Pairs, links: dict[str, Link]) -> Pairs:
 
 
 def _take_expert_pairs(pairs: Pairs, counterpart: Counterpart, size: Hyperparameters) -> Pairs:
-    """Removes those of the experts, where PEFT has them on the fused parameters."""
+    """Takes the experts' pairs out of `pairs`, if PEFT has them on the fused parameters."""
     found: Pairs = {}
-    if not (fused := counterpart.experts):
+    fused = counterpart.experts
+    if not fused:
         return found
     for number, module, parameter in counterpart.expert_parameters(size):
         parts = PARAMETERS[parameter]
@@ -266,7 +278,7 @@ def _expert_tensors(pairs: Pairs, rank: int) -> Iterator[tuple[str, Array]]:
 
 
 def _public_name(base: ModelFile) -> str | None:
-    """The hub id of a transformers model, or its folder's name without the user's private path."""
+    """Returns a transformers model's hub id, or its folder's name without the user's private path."""
     if not any(path.name == "config.json" for path in base.paths):
         return None
     folder = Path(base.name)
@@ -274,18 +286,18 @@ def _public_name(base: ModelFile) -> str | None:
 
 
 def _targets(adapter: Adapter, names: Collection[str], links: dict[str, Link]) -> Entries:
-    """By kind and block if that says it exactly, as PEFT finds a mixture's experts in no other way."""
+    """Names the targets by kind and block if that is exact, as PEFT finds experts in no other way."""
     kinds = {name: link.sources[0].rpartition(".")[2] for name, link in links.items() if link.sources}
-    chosen = {kinds[name] for name in names}
+    adapted_kinds = {kinds[name] for name in names}
     blocks = set(map(block_of, names))
-    implied = {name for name, kind in kinds.items() if kind in chosen and block_of(name) in blocks}
+    implied = {name for name, kind in kinds.items() if kind in adapted_kinds and block_of(name) in blocks}
     modules = {links[name].sources[0] for name in names}
     if names and modules == {links[name].sources[0] for name in implied}:
         if blocks >= {block_of(name) for name in links} - {None}:
-            return {"target_modules": sorted(chosen)}
+            return {"target_modules": sorted(adapted_kinds)}
         if None not in blocks:
             numbers = sorted(x for x in blocks if x is not None)
-            return {"target_modules": sorted(chosen), "layers_to_transform": numbers}
+            return {"target_modules": sorted(adapted_kinds), "layers_to_transform": numbers}
     if any(links[name].has_experts for name in names):
         raise adapter.file.error(
             "PEFT needs the same kinds of tensor to be adapted in each block of a mixture."

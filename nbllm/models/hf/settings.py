@@ -1,4 +1,4 @@
-"""A whole config.json as a GGUF's settings, and the reverse."""
+"""Converts a whole config.json to a GGUF's settings, and back."""
 
 import math
 
@@ -13,8 +13,15 @@ from nbllm.models.counterparts.counterpart import TANH_GELU, Config, Counterpart
 from nbllm.models.hyperparameters import WINDOW, Hyperparameters
 
 _DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
-_LIMITS = {"vocab_size": 2**22, "block_count": 2**14, "attention.key_length": 1024, "expert_count": 2**14}
-_LIMITS |= dict.fromkeys(("embedding_length", "feed_forward_length", "attention.head_count"), 2**20)
+_LIMITS = {
+    "vocab_size": 2**22,
+    "block_count": 2**14,
+    "attention.key_length": 1024,
+    "expert_count": 2**14,
+    "embedding_length": 2**20,
+    "feed_forward_length": 2**20,
+    "attention.head_count": 2**20,
+}
 _TIED = "tie_word_embeddings"
 _OPTIONAL = (
     "feed_forward_length",
@@ -30,11 +37,11 @@ def _is_fraction(key: str) -> bool:
 
 
 def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config]:
-    """The GGUF architecture of a config.json, its counterpart, and the text model's entries."""
+    """Returns a config.json's GGUF architecture, its counterpart, and the text model's entries."""
     known = [(key, each) for key, module in architectures().items() for each in module.COUNTERPARTS]
     suitable = [(key, each) for key, each in known if not each.marker or each.marker in given]
     for architecture, counterpart in sorted(suitable, key=lambda pair: not pair[1].marker):
-        text = given.get("text_config") or {} if counterpart.other_parts else {}
+        text = (given.get("text_config") or {}) if counterpart.other_parts else {}
         tied = {_TIED: True} if given.get(_TIED) else {}  # either part may say so
         config = Config(name, _DEFAULTS | counterpart.defaults | given | text | tied)
         if counterpart.model_type == given.get("model_type") and counterpart.suits(config):
@@ -45,9 +52,8 @@ def counterpart_for(name: str, given: Entries) -> tuple[str, Counterpart, Config
 
 def _check_fixed(counterpart: Counterpart, config: Config) -> None:
     is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
-    if config.get("quantization_config") and not (
-        is_mxfp4 and counterpart.experts and counterpart.experts.may_be_mxfp4
-    ):
+    takes_mxfp4 = counterpart.experts and counterpart.experts.may_be_mxfp4
+    if config.get("quantization_config") and not (is_mxfp4 and takes_mxfp4):
         raise config.error("its weights are quantized for transformers. Give the original, or a GGUF.")
     for key, supported in counterpart.fixed.items():
         if supported is TANH_GELU and config.get(key) == "gelu":
@@ -57,11 +63,12 @@ def _check_fixed(counterpart: Counterpart, config: Config) -> None:
 
 
 def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, dict[str, Array]]:
-    """GGUF's settings, and any tensors that it holds in place of settings."""
+    """Converts a configuration to GGUF's settings, and any tensors that GGUF has in place of settings."""
     _check_fixed(counterpart, config)
     settings: Entries = {"vocab_size": int(config["vocab_size"])}
     for key, names in counterpart.settings.items():
-        if (value := config.get(names) if key in _OPTIONAL else config[names]) is not None:
+        value = config.get(names) if key in _OPTIONAL else config[names]
+        if value is not None:
             settings[key] = float(value) if _is_fraction(key) else int(value)
     if settings.get("block_count", 0) >= _LIMITS["block_count"]:  # `read` may list the blocks
         raise config.error(f"its configuration has {settings['block_count']} blocks, which cannot be right.")
@@ -74,7 +81,8 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
     settings.setdefault("feed_forward_length", 4 * width)
     settings.setdefault("attention.head_count_kv", heads)
     head_size = int(settings.get("attention.key_length") or width // heads)
-    settings["attention.key_length"] = settings["attention.value_length"] = head_size
+    settings["attention.key_length"] = head_size
+    settings["attention.value_length"] = head_size
     if counterpart.scalings is not None:
         rope, factors = read_rope(config, counterpart.scalings, head_size, context)
         settings |= rope
@@ -94,8 +102,11 @@ def read_settings(counterpart: Counterpart, config: Config) -> tuple[Entries, di
 
 
 def _written(counterpart: Counterpart, size: Hyperparameters) -> Entries:
-    implied = {"attention.head_count_kv": size.kv_heads, "attention.key_length": size.head_size}
-    implied["block_count"] = size.layers
+    implied = {
+        "attention.head_count_kv": size.kv_heads,
+        "attention.key_length": size.head_size,
+        "block_count": size.layers,
+    }
     config: Entries = {"architectures": [counterpart.model_class], "model_type": counterpart.model_type}
     config[_TIED] = HEAD not in size.model.tensors
     for key, names in counterpart.settings.items():
@@ -121,8 +132,10 @@ def write_settings(counterpart: Counterpart, size: Hyperparameters) -> Entries:
     *_, config = counterpart_for(size.model.name, written)
     for key, value in read_settings(counterpart, config)[0].items():
         given = size.model.metadata.get(f"{size.model.architecture}.{key}")
-        ours = size.layers if key == "block_count" else given.value if given else value
-        if key == "attention.head_count_kv" and isinstance(ours, list) and not isinstance(value, list):
+        ours = given.value if given else value
+        if key == "block_count":
+            ours = size.layers
+        elif key == "attention.head_count_kv" and isinstance(ours, list) and not isinstance(value, list):
             ours = size.kv_heads
         elif isinstance(ours, list) and isinstance(value, list):
             ours = ours[: len(value)]  # the rest is for draft blocks

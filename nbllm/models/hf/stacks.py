@@ -31,14 +31,14 @@ def _heights(size: Hyperparameters, block: int, kind: str, rows: int) -> dict[st
 
 
 def parts_of_stack(size: Hyperparameters, name: str, rows: int) -> dict[str, slice]:
-    """The name and the rows of each part. A tensor that is no stack is its own one part."""
+    """Returns the name and the rows of each part. A tensor that is no stack is its own one part."""
     block = block_of(name)
     words = name.split(".")
     heights = _heights(size, block, words[2], rows) if block is not None and len(words) == 4 else {}
     spans = itertools.pairwise([0, *itertools.accumulate(heights.values())])
-    parts = {
-        f"blk.{block}.{kind}.{words[-1]}": slice(*span) for kind, span in zip(heights, spans, strict=True)
-    }
+    parts = {}
+    for kind, (start, stop) in zip(heights, spans, strict=True):
+        parts[f"blk.{block}.{kind}.{words[-1]}"] = slice(start, stop)
     return parts or {name: slice(None)}
 
 
@@ -49,7 +49,7 @@ def _rows_of(tensor: StoredTensor, rows: slice) -> StoredTensor:
 
 
 def unstacked(size: Hyperparameters) -> dict[str, StoredTensor]:
-    """All the model's tensors."""
+    """Returns all the model's tensors, with each stack taken apart."""
     return {
         part: _rows_of(tensor, rows)
         for name, tensor in size.model.tensors.items()
@@ -61,7 +61,7 @@ Halves = tuple[StoredTensor, StoredTensor]
 
 
 def restacked(base: ModelFile, pairs: Mapping[str, Halves]) -> dict[str, Halves]:
-    """An adapter's pairs for the parts of a stack become one of the summed rank. B holds any scale."""
+    """Joins an adapter's pairs for the parts of a stack into one of the summed rank. B holds any scale."""
     size = Hyperparameters(base)
     result = dict(pairs)
     for name, tensor in base.tensors.items():
