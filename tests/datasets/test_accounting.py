@@ -20,7 +20,9 @@ class RandomRecord:
     """`marks` has each marker, and the words of which a notice must have one if the tokens lack it."""
 
     def __init__(self, seed):
-        self.random, self.marks, self.numbers = random.Random(seed), {}, itertools.count()
+        self.random = random.Random(seed)
+        self.marks = {}
+        self.numbers = itertools.count()
         self.record = self.random.choice(
             [self.chat, self.sharegpt, self.alpaca, self.completion, self.text]
         )()
@@ -91,7 +93,8 @@ class RandomRecord:
     "template", [*TEMPLATES.values(), DROPS_SYSTEM, KEEPS_LAST_TWO], ids=[*TEMPLATES, "no system", "last two"]
 )
 def test_every_marker_is_in_the_tokens_or_its_part_is_in_a_notice(chat_model, monkeypatch, template):
-    notices, tokens = defaultdict(str), defaultdict(str)
+    notices = defaultdict(str)
+    tokens = defaultdict(str)
 
     def note(_, notice, origin):
         notices[origin.partition(":")[0]] += f"{notice.text}. "

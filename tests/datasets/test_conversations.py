@@ -1,4 +1,4 @@
-"""Which tokens of a conversation train, under each kind of template."""
+"""Checks which tokens of a conversation train, under each kind of template."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What trains is what the model must write after the served prompt, up to a token on which servers stop."""
+"""Checks that a reply trains as it follows the served prompt, up to a token on which servers stop."""
 
 import json
 import logging
@@ -15,7 +15,8 @@ from tests.datasets.templates import MARKERS, TEMPLATES
 from tests.support import SHAPES, TINY, chat, edited, replies_of, weights_of
 
 IM_START, IM_END = (261 + MARKERS.index(name) for name in ("<|im_start|>", "<|im_end|>"))
-PLAIN, REASONED = {"messages": chat("Q?", "42")}, json.loads((SHAPES / "reasoning-field.jsonl").read_text())
+PLAIN = {"messages": chat("Q?", "42")}
+REASONED = json.loads((SHAPES / "reasoning-field.jsonl").read_text())
 THOUGHT = "Six sevens make forty-two."
 CLOSED = TEMPLATES["chatml"] + (
     "{{ '<|channel>thought\\n<channel|>' if add_generation_prompt and not enable_thinking }}"

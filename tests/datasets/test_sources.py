@@ -98,7 +98,7 @@ def test_without_the_extra_its_name_is_given(small_model, tmp_path, monkeypatch)
 
 
 class Dataset:
-    """As datasets.Dataset: no list, with features, and with the keys of every row in each."""
+    """A stand-in for datasets.Dataset: no list, with features, and with the keys of every row in each."""
 
     features = None
 

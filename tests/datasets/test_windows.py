@@ -190,7 +190,8 @@ def cache(tmp_path, monkeypatch, caplog):
 
 
 def test_a_large_corpus_is_cached_with_its_counts_and_reports_progress(tmp_path, chat_model, cache, caplog):
-    data, reports = json_lines(tmp_path / "a.jsonl", [*short_chats(3), {"text": ""}]), []
+    data = json_lines(tmp_path / "a.jsonl", [*short_chats(3), {"text": ""}])
+    reports = []
     first, second = (corpus_of(chat_model, data, lambda *report: reports.append(report)) for _ in range(2))
     assert reports[-1] == (data.stat().st_size, data.stat().st_size, first.sequences["tokens"].sum())
     assert first.digest == second.digest

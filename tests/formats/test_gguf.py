@@ -60,7 +60,8 @@ def test_converting_rounds_the_matrices_and_keeps_vectors_f32(
     tmp_path, small_model, name, file_type, precision
 ):
     nbllm.convert(small_model, tmp_path / "out.gguf", nbllm.ConvertSettings(type=name))
-    reader, original = gguf.GGUFReader(tmp_path / "out.gguf"), weights_of(small_model)
+    reader = gguf.GGUFReader(tmp_path / "out.gguf")
+    original = weights_of(small_model)
     assert reader.fields["general.file_type"].contents() == file_type
     for tensor in reader.tensors:
         assert tensor.tensor_type.name == ("F32" if len(tensor.shape) == 1 else name.upper())
@@ -70,7 +71,8 @@ def test_converting_rounds_the_matrices_and_keeps_vectors_f32(
 
 def test_a_weight_too_large_for_f16_leaves_the_old_output_alone(tmp_path, small_model):
     huge = {"blk.1.attn_q.weight": StoredTensor.of(np.full((24, 24), 7e4))}
-    source, output = edited(small_model, tmp_path / "in.gguf", tensors=huge), tmp_path / "out.gguf"
+    source = edited(small_model, tmp_path / "in.gguf", tensors=huge)
+    output = tmp_path / "out.gguf"
     output.write_text("old")
     with pytest.raises(NbllmError, match=r"blk\.1\.attn_q\.weight.*try bf16"):
         nbllm.convert(source, output, nbllm.ConvertSettings(type="f16"))
@@ -107,8 +109,10 @@ def test_a_foreign_file_is_named_for_what_it_is(tmp_path, content, message):
 
 
 def test_a_corrupted_header_loads_or_is_refused_cleanly(tmp_path, small_model):
-    whole, random = small_model.read_bytes(), np.random.default_rng(0)
-    header_size, loaded = gguf.GGUFReader(small_model).data_offset, 0
+    whole = small_model.read_bytes()
+    random = np.random.default_rng(0)
+    header_size = gguf.GGUFReader(small_model).data_offset
+    loaded = 0
     for case in range(600):
         damaged = bytearray(whole)
         damaged[random.integers(header_size)] = random.choice([0, 1, 2, 9, 65, 127, 255])

@@ -73,7 +73,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         commit = self.server.commit
         is_api = route[0] == "api"
         route = route[route[0] == "datasets" :]
-        repository, body = self.server.root.joinpath(*route[2 * is_api :][:2]), None
+        repository = self.server.root.joinpath(*route[2 * is_api :][:2])
+        body = None
         if is_api and repository.is_dir() and route[2:]:
             files = [x.relative_to(repository).as_posix() for x in repository.rglob("*") if x.is_file()]
             tree = [{"type": "file", "path": x, "size": 1, "oid": commit} for x in files]
@@ -81,7 +82,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(tree if "tree" in route else about).encode()
         elif route[2:3] == ["resolve"] and (file := repository.joinpath(*route[4:])).is_file():
             body = file.read_bytes()
-        status, body = 404 if body is None else 200, body or b""
+        status = 404 if body is None else 200
+        body = body or b""
         headers = {
             "Content-Length": len(body),
             "ETag": hashlib.sha1(body).hexdigest(),
@@ -92,10 +94,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
             and "gated" not in route
             and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")))
         ):
-            status, whole, body = 206, len(body), body[int(asked[1]) : int(asked[2]) + 1]
+            status = 206
+            whole = len(body)
+            body = body[int(asked[1]) : int(asked[2]) + 1]
             headers |= {"Content-Length": len(body), "Content-Range": f"bytes {asked[1]}-{asked[2]}/{whole}"}
         elif "gated" in route and "resolve" in route:
-            status, body = 403, b""
+            status = 403
+            body = b""
             headers = {"Content-Length": 0, "X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
         elif self.command == "GET" and "resolve" in route:
             self.server.downloads.append(route[-1])
@@ -115,10 +120,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.requests, server.downloads = tmp_path_factory.mktemp("hub"), [], []
+    server.root = tmp_path_factory.mktemp("hub")
+    server.requests = []
+    server.downloads = []
     server.commit = COMMIT
     server.is_down = False
-    several, one = server.root / "owner" / "tiny-GGUF", server.root / "owner" / "one"
+    several = server.root / "owner" / "tiny-GGUF"
+    one = server.root / "owner" / "one"
     for folder in (several / "F32", one):
         folder.mkdir(parents=True)
     for file_type in ("q4_k_m", "q8_0", "bf16", "f16"):

@@ -184,7 +184,8 @@ SPELLINGS = {
 
 
 def both_spellings(tmp_path, name, **more):
-    (before, after, renamed), architecture = SPELLINGS[name], name.partition("-")[0]
+    before, after, renamed = SPELLINGS[name]
+    architecture = name.partition("-")[0]
     plain = random_gguf(
         tmp_path / "plain.gguf", architecture if architecture == "gemma3" else name, 32, **before
     )
@@ -205,7 +206,8 @@ def test_ollamas_spelling_trains_the_same_and_is_written_back(store, tmp_path, c
         score(tuned) == score(tune(plain, tmp_path / "expected.gguf", out_type="f16").output) < score(plain)
     )
 
-    before, after = read_gguf(theirs), read_gguf(tmp_path / "tuned.gguf")
+    before = read_gguf(theirs)
+    after = read_gguf(tmp_path / "tuned.gguf")
     assert before.tensors.keys() == after.tensors.keys()
     assert after.metadata == before.metadata | {"general.file_type": after.metadata["general.file_type"]}
     assert all(stored_bytes(tuned)[each] == stored_bytes(theirs)[each] for each in VISION)
@@ -224,10 +226,8 @@ def test_an_unknown_variant_is_refused_with_a_way_out(store, tmp_path, name, set
 
 
 def test_draft_blocks_pass_through_training_and_quantizing(tmp_path):
-    plain, draft = (
-        random_gguf(tmp_path / "plain.gguf", "qwen35"),
-        {"blk.3.nextn.eh_proj.weight": VISION["a.w"]},
-    )
+    plain = random_gguf(tmp_path / "plain.gguf", "qwen35")
+    draft = {"blk.3.nextn.eh_proj.weight": VISION["a.w"]}
     model = edited(
         plain, tmp_path / "model.gguf", {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}, draft
     )

@@ -74,10 +74,8 @@ def test_a_value_that_a_block_cannot_hold_is_refused(tmp_path, wide_model, file_
 
 def test_a_type_with_no_kernel_loads_through_the_gguf_package(tmp_path, caplog):
     caplog.set_level(logging.INFO, "nbllm")
-    name, settings = (
-        "blk.1.ffn_up.weight",
-        nbllm.FinetuneSettings(context=8, steps=1, full=True, last_layers=1),
-    )
+    name = "blk.1.ffn_up.weight"
+    settings = nbllm.FinetuneSettings(context=8, steps=1, full=True, last_layers=1)
     shape = read_gguf(TINY).tensors[name].shape
     blocks = random_blocks(np.random.default_rng(0), shape, DType.NVFP4, limit=500)
     tensor = StoredTensor(shape, DType.NVFP4, blocks.copy)

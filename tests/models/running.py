@@ -28,7 +28,8 @@ class Passes:
         self.weights = Weights(model, Tuning(trained=frozenset(model.tensors)))
         self.forward = forward = TokenLosses(Body(self.weights, count + 3, context))
         self.upstream = np.random.default_rng(0).normal(size=count).astype(np.float32)
-        upstream, loss = forward.losses.like("upstream", Role.INPUT), forward.graph.nodes[-1]
+        upstream = forward.losses.like("upstream", Role.INPUT)
+        loss = forward.graph.nodes[-1]
         sums = {weight: weight.like("gradient", Role.STATE) for weight in self.weights.values()}
         graph, _ = differentiate(forward.graph, forward.losses, upstream, list(sums), sums)
         logits = graph.apply(ops.Linear(), *loss.inputs[:2], name="logits")
@@ -38,7 +39,8 @@ class Passes:
         )
         program.write(upstream, np.pad(self.upstream, (0, 3)))
         self.losses, _ = forward.run(program, "both", self.batch)
-        self.logits, cap = program.read(logits)[:count], loss.op.cap
+        self.logits = program.read(logits)[:count]
+        cap = loss.op.cap
         self.logits = cap * np.tanh(self.logits / cap) if cap else self.logits
         self.gradients = {x.name: program.read(sums[x]).reshape(model.tensors[x.name].shape) for x in sums}
 

@@ -21,7 +21,8 @@ from tests.support import (
     weights_of,
 )
 
-Q, DOWN = "blk.0.attn_q.weight", "blk.1.ffn_down.weight"
+Q = "blk.0.attn_q.weight"
+DOWN = "blk.1.ffn_down.weight"
 
 
 def score(model, lora=()):
@@ -55,7 +56,8 @@ def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
     for base, expected in ((quantized_model, DType.Q8_0), (TINY, DType.F16)):
         adapter = random_adapter(tmp_path / "a.gguf", base, [Q, DOWN], spread=0.008)
         result = merge(base, adapter, tmp_path / "out.gguf")
-        before, after = stored_bytes(base), stored_bytes(result.output)
+        before = stored_bytes(base)
+        after = stored_bytes(result.output)
         assert {name: after[name][0] for name in before if before[name] != after[name]} == {
             Q: expected,
             DOWN: expected,
@@ -86,7 +88,8 @@ def test_a_merge_reports_the_tuning_that_rounding_loses(tmp_path, wide_model, ca
 
 
 def test_an_adapter_knows_its_base_in_any_quantization(tmp_path, wide_model, quantized_model, caplog):
-    adapter, other = tmp_path / "a.gguf", tmp_path / "other.gguf"
+    adapter = tmp_path / "a.gguf"
+    other = tmp_path / "other.gguf"
     nbllm.finetune(quantized_model, HARBOUR, adapter, nbllm.FinetuneSettings(context=8, steps=1))
     score(wide_model, adapter)
     assert caplog.text == ""
@@ -137,7 +140,8 @@ def test_a_bad_adapter_is_refused(tmp_path, metadata, tensors, message):
 
 
 def test_an_adapter_is_neither_a_model_nor_an_output(tmp_path):
-    adapter, output = random_adapter(tmp_path / "a.gguf", TINY, [Q]), tmp_path / "out.gguf"
+    adapter = random_adapter(tmp_path / "a.gguf", TINY, [Q])
+    output = tmp_path / "out.gguf"
     for job in (
         lambda: score(adapter),
         lambda: merge(adapter, TINY, output),

@@ -76,7 +76,8 @@ def test_every_method_trains(tmp_path, name):
     )
     assert max(score(full.output), score(last.output)) < score(base)
 
-    quantized, merged = tmp_path / "q4_0.gguf", tmp_path / "merged.gguf"
+    quantized = tmp_path / "q4_0.gguf"
+    merged = tmp_path / "merged.gguf"
     nbllm.convert(base, quantized, nbllm.ConvertSettings(type="q4_0"))
     adapter = tune(quantized, "adapter.gguf").output
     nbllm.merge(quantized, adapter, merged, nbllm.MergeSettings(type="f32"))
@@ -86,7 +87,8 @@ def test_every_method_trains(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen35", "lfm2"])
 def test_a_recurrent_sample_has_the_same_losses_alone_and_packed(tmp_path, name):
-    model, random = read_gguf(random_gguf(tmp_path / "model.gguf", name)), np.random.default_rng(0)
+    model = read_gguf(random_gguf(tmp_path / "model.gguf", name))
+    random = np.random.default_rng(0)
     samples = [random.integers(261, size=length) for length in (3, 90, 2, 38, 70)]
     alone = np.concatenate([Passes(model, [sample]).losses for sample in samples])
     np.testing.assert_allclose(Passes(model, samples).losses, alone, rtol=2e-6)
@@ -137,7 +139,8 @@ def test_a_round_trip_through_transformers_keeps_every_tensor(tmp_path, name):
         base = edited(base, base, tensors={x: None for x in read_gguf(base).tensors if x.endswith(".bias")})
     nbllm.convert(base, tmp_path / "hf", nbllm.ConvertSettings(to="hf"))
     nbllm.convert(tmp_path / "hf", tmp_path / "back.gguf")
-    before, after = stored_bytes(base), stored_bytes(tmp_path / "back.gguf")
+    before = stored_bytes(base)
+    after = stored_bytes(tmp_path / "back.gguf")
     assert before.keys() == after.keys()
     assert [x for x in before if before[x] != after[x] and not re.match(RESPELT, f"{name} {x}")] == []
     assert score(tmp_path / "back.gguf") == pytest.approx(score(base), rel=1e-6)

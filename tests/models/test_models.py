@@ -59,7 +59,8 @@ def test_a_fused_qkv_matrix_trains_like_its_parts(tmp_path):
     )
     nbllm.finetune(TINY, HARBOUR, tmp_path / "a.gguf", settings)
     nbllm.finetune(fused_path, HARBOUR, tmp_path / "b.gguf", settings)
-    expected, actual = fuse(weights_of(tmp_path / "a.gguf")), weights_of(tmp_path / "b.gguf")
+    expected = fuse(weights_of(tmp_path / "a.gguf"))
+    actual = weights_of(tmp_path / "b.gguf")
     for name, before in weights_of(fused_path).items():
         assert relative_error(actual[name] - before, expected[name] - before) < 1e-3
 

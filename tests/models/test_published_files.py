@@ -1,4 +1,4 @@
-"""What converters and quantizers put into the files that people download."""
+"""Checks what converters and quantizers put into the files that people download."""
 
 import json
 import sys
@@ -34,7 +34,8 @@ def test_a_flag_for_each_block_overrules_the_period(tmp_path):
 
 def stacked(source, target, stacks):
     """Each block that has all the parts of a stack gets the stack in their place."""
-    tensors, changes = weights_of(source), {}
+    tensors = weights_of(source)
+    changes = {}
     for block in range(4):
         for stack, kinds in stacks.items():
             parts = [f"blk.{block}.{kind}.weight" for kind in kinds]
@@ -70,7 +71,8 @@ def test_stacked_matrices_score_train_and_go_through_transformers_and_peft(tmp_p
 
 
 def test_the_shared_experts_gate_may_be_a_vector(tmp_path):
-    plain, name = random_gguf(tmp_path / "plain.gguf", "qwen35moe"), "blk.0.ffn_gate_inp_shexp.weight"
+    plain = random_gguf(tmp_path / "plain.gguf", "qwen35moe")
+    name = "blk.0.ffn_gate_inp_shexp.weight"
     model = edited(
         plain, tmp_path / "model.gguf", tensors={name: StoredTensor.of(weights_of(plain)[name][0])}
     )
@@ -109,10 +111,8 @@ def test_a_yarn_factor_that_llama_cpp_ignores_is_mentioned(tmp_path, caplog):
 
 
 def test_suppressed_tokens_are_never_written_and_survive_an_export(tmp_path):
-    plain, greedy = (
-        random_gguf(tmp_path / "plain.gguf", "gemma4"),
-        nbllm.GenerateSettings(temperature=0, max_tokens=6),
-    )
+    plain = random_gguf(tmp_path / "plain.gguf", "gemma4")
+    greedy = nbllm.GenerateSettings(temperature=0, max_tokens=6)
     usual = sorted(set(nbllm.generate(plain, "The", greedy).tokens))
     model = edited(plain, tmp_path / "model.gguf", {"tokenizer.ggml.suppress_tokens": [*usual, 10**6]})
     nbllm.convert(model, tmp_path / "hf", nbllm.ConvertSettings(to="hf"))
@@ -125,8 +125,10 @@ def test_suppressed_tokens_are_never_written_and_survive_an_export(tmp_path):
 @pytest.fixture
 def nvfp4(tmp_path):
     """A model with two such tensors, and the same with their values as floats."""
-    source, random = random_gguf(tmp_path / "source.gguf", "qwen3moe"), np.random.default_rng(0)
-    quantized, floats = {}, {}
+    source = random_gguf(tmp_path / "source.gguf", "qwen3moe")
+    random = np.random.default_rng(0)
+    quantized = {}
+    floats = {}
     for module in ("blk.0.attn_q", "blk.1.ffn_up_exps"):
         shape = read_gguf(source).tensors[f"{module}.weight"].shape
         blocks = random_blocks(random, shape, DType.NVFP4, limit=2000).reshape(*shape[:-1], -1)
@@ -196,7 +198,8 @@ def test_an_override_is_what_trains_and_what_is_written(tmp_path):
         "tokenizer.ggml.add_bos_token=bool:true",
         "general.name=str:a,b",
     ]
-    model, changed = edited(TINY, tmp_path / "model.gguf"), edited(TINY, tmp_path / "changed.gguf", values)
+    model = edited(TINY, tmp_path / "model.gguf")
+    changed = edited(TINY, tmp_path / "changed.gguf", values)
     assert score(model, override_kv=texts) == score(changed) != score(model)
     flags = "-o", tmp_path / "copy.gguf", "--type", "f16", "--override-kv", ",".join(texts)
     run(*NBLLM, "convert", "-m", model, *flags)
@@ -233,7 +236,8 @@ def test_a_table_of_more_than_2_to_the_31_elements_gives_the_right_rows(tmp_path
     """The last tokens' rows of Gemma 4's per-layer table lie beyond 2³¹ elements and 2³² bytes."""
     sizes = {"width": 32, "embedding_length_per_layer_input": 2176}
     small = random_gguf(tmp_path / "small.gguf", "gemma4", **sizes)
-    large, first = with_padded_vocabulary(small, tmp_path / "large.gguf", 2**18), 2**18 - 261
+    large = with_padded_vocabulary(small, tmp_path / "large.gguf", 2**18)
+    first = 2**18 - 261
     assert first * 4 * 2176 > 2**31
     tokens = np.random.default_rng(0).integers(261, size=20)
     np.testing.assert_array_equal(hidden_states(large, tokens + first), hidden_states(small, tokens))

@@ -15,7 +15,8 @@ from nbllm.models.weights import Weights
 from nbllm.text.vocabulary import new_vocabulary
 
 EXPERTS = {"expert_count": 8, "expert_used_count": 3}
-UNGROUPED, ONE_KV_HEAD = {"attention.head_count_kv": 4}, {"attention.head_count_kv": 1}
+UNGROUPED = {"attention.head_count_kv": 4}
+ONE_KV_HEAD = {"attention.head_count_kv": 1}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
 GEMMA = {"attention.sliding_window": 7, "attention.sliding_window_pattern": 2, "rope.freq_base_swa": 50.0}
 MPT = {"attention.max_alibi_bias": 5.0, "attention.clamp_kqv": 1.5}

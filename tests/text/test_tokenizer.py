@@ -61,7 +61,8 @@ def test_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch, name, parse_
     if name not in VOCABULARIES:
         path = edited(path, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": name})
     fragments = [*cases, "<s>", "<|endoftext|>", "1" * 700, "中文。\n" * 200, "it's", "\n\n", " " * 30]
-    text, tokenizer = "".join(random.Random(0).choices(fragments, k=400)), Tokenizer(read_gguf(path))
+    text = "".join(random.Random(0).choices(fragments, k=400))
+    tokenizer = Tokenizer(read_gguf(path))
     monkeypatch.setattr("nbllm.text.pieces.PIECE", 37)
     chunks = [text[at : at + 999] for at in range(0, len(text), 999)]
     pieces = list(encode_in_pieces(tokenizer, chunks, parse_special, "text"))

@@ -1,4 +1,4 @@
-"""Where a reply ends. Every reply that trains ends with a token on which servers stop."""
+"""Finds where a reply ends. Every reply that trains ends with a token on which servers stop."""
 
 import functools
 import itertools

@@ -29,7 +29,7 @@ _FIELDS = {
 
 @dataclass(frozen=True)
 class Task:
-    """Each candidate text is `before`, a choice and `after`."""
+    """A question with choices. Each candidate text is `before`, a choice and `after`."""
 
     origin: str
     before: str
