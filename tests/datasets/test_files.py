@@ -241,6 +241,8 @@ def test_a_bad_record_gives_its_file_line_and_cause(samples, tmp_path, caplog, l
         ("a.csv", "name,age,town\na,1,b\n", "begins with 'name,age,town', and its header needs .*--field"),
         ("a.csv", "prompt,completion\ra,b\r", "ends its lines with a carriage return alone"),
         ("a.jsonl", '{"text": "a"}\r{"text": "b"}\r', "ends its lines with a carriage return alone"),
+        ("a.csv", "prompt,completion,a;b\nc,d,e\n", "line 2: .*The header is split at ';'.*rename"),
+        ("a.csv", "prompt,completion,a;b;c\nd,e,f\n", "header needs .*The header is split at ';'.*rename"),
         ("a.csv", "text,Text\na,b\n", "two columns named 'text'"),
         ("a.csv", "prompt,completion\n", "is empty"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: it is not valid JSON"),

@@ -19,6 +19,8 @@ LINES_SEARCHED = 20
 #: A header that holds several of these is split at the first in this order.
 _SEPARATORS = "\t;,|"
 _LONGEST_HEADER = 10_000
+#: The sniffer sees only so many characters, as its time can grow with their square.
+_SNIFFED = 1000
 #: The separator for a table of one column, whose commas are text.
 _NO_SEPARATOR = "\x1f"
 _ABOVE_HEADER = Notice("is above the header, and is skipped", logging.INFO, subject="line")
@@ -50,7 +52,7 @@ def split_line(line: str) -> tuple[str, list[str]]:
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     try:
-        separator = sniffer.sniff(line[:_LONGEST_HEADER], _SEPARATORS).delimiter
+        separator = sniffer.sniff(line[:_SNIFFED], _SEPARATORS).delimiter
     except csv.Error:
         separator = _NO_SEPARATOR
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -128,11 +130,21 @@ def _uses_quotes(file: TextFile, header: Header) -> bool:
     return not any(isinstance(row, csv.Error) for _, row in _rows(file, header, quoted=True))
 
 
+def _separator_advice(separator: str, names: list[str]) -> str:
+    """Names the separator if the header holds another too, since it may be the wrong one."""
+    if separator == _NO_SEPARATOR or set(_SEPARATORS).isdisjoint("".join(names)):
+        return ""
+    return f". The header is split at {separator!r}; if that is part of a column's name, rename the column"
+
+
 def _header_of(file: TextFile, top: list[str], schema: Schema) -> Header:
     header = find_header(top, schema) or _header_of_two(top)
     if header is None:
         first = next(line for line in top if line.strip()).strip()[:100]
-        raise NbllmError(f"{file.name} begins with {first!r}, and its header needs {schema.expected()}.")
+        advice = "" if "\r" in first else _separator_advice(*split_line(first))
+        raise NbllmError(
+            f"{file.name} begins with {first!r}, and its header needs {schema.expected()}{advice}."
+        )
     for name in schema.fitted(header.names).names_read(header.names):
         if header.names.count(name) > 1:
             raise NbllmError(f"{file.name} has two columns named {name!r}. Rename one.")
@@ -185,7 +197,8 @@ def table_records(file: TextFile, schema: Schema, note: NoteAt) -> Iterator[tupl
             yield place, RecordError(f"its quotes are out of place ({row})")
         elif len(row) <= last_named or "".join(row[len(names) :]).strip():
             counts = f"it has {len(row)} cells and the header {len(names)}"
-            yield place, RecordError(f"{counts}; a cell with a separator needs quotes")
+            advice = _separator_advice(header.separator, names)
+            yield place, RecordError(f"{counts}; a cell with a separator needs quotes{advice}")
         else:
             has_spilled = any(re.match(r" \S", row[at]) for at in spill_columns if at < len(row))
             if has_spilled and header.separator == ",":
