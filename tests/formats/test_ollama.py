@@ -313,14 +313,15 @@ def test_a_text_that_would_end_its_quotes_is_refused_before_training(store, tmp_
         ("{{ raise_exception('no system turn') if messages[0].role == 'system' }}", None),
     ],
 )
-def test_a_modelfile_has_the_templates_own_system_prompt(tmp_path, small_model, system_turn, expected):
+def test_a_modelfile_has_the_templates_own_system_prompt(store, tmp_path, small_model, system_turn, expected):
     template = {"tokenizer.chat_template": system_turn + "<u>{{ messages[-1].content }}</u>"}
     model = edited(small_model, tmp_path / "model.gguf", template)
     adapter = random_adapter(tmp_path / "a.gguf", model, ["blk.0.attn_v.weight"])
-    nbllm.merge(model, adapter, tmp_path / "out.gguf", nbllm.MergeSettings(modelfile=tmp_path / "Modelfile"))
-    assert re.findall('^SYSTEM "(.*)"', (tmp_path / "Modelfile").read_text(), re.M) == [expected] * bool(
-        expected
-    )
+    store.add(model)  # any other base gets a Go template, which holds the system prompt itself
+    modelfile = tmp_path / "Modelfile"
+    nbllm.merge("ollama:base", adapter, tmp_path / "out.gguf", nbllm.MergeSettings(modelfile=modelfile))
+    found = re.findall('^SYSTEM "(.*)"', modelfile.read_text(), re.M)
+    assert found == ([expected] if expected else [])
 
 
 def test_a_draft_layer_stays_in_the_modelfile(store, tmp_path):
