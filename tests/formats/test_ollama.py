@@ -184,7 +184,8 @@ SPELLINGS = {
 
 
 def both_spellings(tmp_path, name, **more):
-    (before, after, renamed), architecture = SPELLINGS[name], name.partition("-")[0]
+    before, after, renamed = SPELLINGS[name]
+    architecture = name.partition("-")[0]
     plain = random_gguf(
         tmp_path / "plain.gguf", architecture if architecture == "gemma3" else name, 32, **before
     )
@@ -205,7 +206,8 @@ def test_ollamas_spelling_trains_the_same_and_is_written_back(store, tmp_path, c
         score(tuned) == score(tune(plain, tmp_path / "expected.gguf", out_type="f16").output) < score(plain)
     )
 
-    before, after = read_gguf(theirs), read_gguf(tmp_path / "tuned.gguf")
+    before = read_gguf(theirs)
+    after = read_gguf(tmp_path / "tuned.gguf")
     assert before.tensors.keys() == after.tensors.keys()
     assert after.metadata == before.metadata | {"general.file_type": after.metadata["general.file_type"]}
     assert all(stored_bytes(tuned)[each] == stored_bytes(theirs)[each] for each in VISION)
@@ -224,10 +226,8 @@ def test_an_unknown_variant_is_refused_with_a_way_out(store, tmp_path, name, set
 
 
 def test_draft_blocks_pass_through_training_and_quantizing(tmp_path):
-    plain, draft = (
-        random_gguf(tmp_path / "plain.gguf", "qwen35"),
-        {"blk.3.nextn.eh_proj.weight": VISION["a.w"]},
-    )
+    plain = random_gguf(tmp_path / "plain.gguf", "qwen35")
+    draft = {"blk.3.nextn.eh_proj.weight": VISION["a.w"]}
     model = edited(
         plain, tmp_path / "model.gguf", {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}, draft
     )
@@ -313,14 +313,15 @@ def test_a_text_that_would_end_its_quotes_is_refused_before_training(store, tmp_
         ("{{ raise_exception('no system turn') if messages[0].role == 'system' }}", None),
     ],
 )
-def test_a_modelfile_has_the_templates_own_system_prompt(tmp_path, small_model, system_turn, expected):
+def test_a_modelfile_has_the_templates_own_system_prompt(store, tmp_path, small_model, system_turn, expected):
     template = {"tokenizer.chat_template": system_turn + "<u>{{ messages[-1].content }}</u>"}
     model = edited(small_model, tmp_path / "model.gguf", template)
     adapter = random_adapter(tmp_path / "a.gguf", model, ["blk.0.attn_v.weight"])
-    nbllm.merge(model, adapter, tmp_path / "out.gguf", nbllm.MergeSettings(modelfile=tmp_path / "Modelfile"))
-    assert re.findall('^SYSTEM "(.*)"', (tmp_path / "Modelfile").read_text(), re.M) == [expected] * bool(
-        expected
-    )
+    store.add(model)  # any other base gets a Go template, which holds the system prompt itself
+    modelfile = tmp_path / "Modelfile"
+    nbllm.merge("ollama:base", adapter, tmp_path / "out.gguf", nbllm.MergeSettings(modelfile=modelfile))
+    found = re.findall('^SYSTEM "(.*)"', modelfile.read_text(), re.M)
+    assert found == ([expected] if expected else [])
 
 
 def test_a_draft_layer_stays_in_the_modelfile(store, tmp_path):
