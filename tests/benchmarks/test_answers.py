@@ -10,9 +10,9 @@ import pytest
 
 import nbllm
 from nbllm.inference.generator import load_generator
+from nbllm.inference.opening import open_models
 from nbllm.inference.sampling import Sampler
-from nbllm.models.weights import Weights
-from nbllm.text.tokenizer import Tokenizer
+from nbllm.planning.budget import Budget
 from tests.benchmarks.models import model_in
 from tests.benchmarks.turns import alternate, ratios, spread
 from tests.peers.tools import llama_server
@@ -82,10 +82,10 @@ def test_the_score_is_llama_servers(tuned, model):
 def test_the_speed_beside_one_by_one(benchmark, tuned, model):
     """One by one, the model stays loaded, and every fifth row stands for all. `evaluate` is timed whole."""
     rows, settings = banking("test", 10), nbllm.GenerateSettings(lora=tuned()[0].output, temperature=0)
-    (candidate,) = open_candidates(model, settings)
-    end_ids = Tokenizer(candidate.file).end_ids
+    (loaded,) = open_models(model, settings)
+    end_ids = loaded.tokenizer.end_ids
     prompts = [x.tokens[: x.trained.index(True)] for x in nbllm.tokenize(model, rows[::5]).samples]
-    generator = load_generator(Weights(candidate.file, candidate.tuning), 160, 48, settings)
+    generator = load_generator(loaded.new_weights(), 160, 48, Budget(settings))
 
     def one_by_one():
         started = time.perf_counter()

@@ -9,6 +9,7 @@ from nbllm.inference.generator import load_generator
 from nbllm.inference.sampling import Sampler
 from nbllm.models.loading import open_model
 from nbllm.models.weights import Weights
+from nbllm.planning.budget import Budget
 from tests.benchmarks.models import command, model_in
 from tests.benchmarks.turns import alternate, speedup, spread
 from tests.peers.tools import import_peer, llama_program
@@ -57,7 +58,7 @@ def test_many_sequences_at_once(benchmark, folder):
     model, settings = open_model(model_in(folder, "f32")), nbllm.GenerateSettings(temperature=0, devices=())
 
     def decoding(count):
-        generator = load_generator(Weights(model), 1 + TOKENS, 1, settings, count)
+        generator = load_generator(Weights(model), 1 + TOKENS, 1, Budget(settings), count)
         prompts, greedy = [[100 + number] for number in range(count)], [Sampler(settings)] * count
 
         def speed():

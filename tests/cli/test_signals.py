@@ -4,7 +4,6 @@ import ctypes
 import json
 import os
 import random
-import re
 import shlex
 import signal
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NBLLM, TINY, json_lines, run
+from tests.support import NBLLM, json_lines, run
 
 WINDOWS = sys.platform == "win32"
 posix = pytest.mark.skipif(WINDOWS, reason="sends signals that Windows lacks")
@@ -67,16 +66,6 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(nbllm, number, 
     assert (process.returncode, result["status"], result["output"]) == (code, "cancelled", None)
     assert f"add --resume --steps {result['steps']}." in stderr
     assert json.loads(nbllm(f"{line} --resume --steps {result['steps']}").stdout)["status"] == "completed"
-
-
-def test_a_signal_saves_the_steps_of_quantize_too(nbllm):
-    line = f"quantize -m '{TINY}' -f text.txt -c 32 -t 1 -ngl 0 --type q4_0 -o out.gguf --steps 1000000"
-    with started(line, until="step 1/") as process:
-        stderr = stopped(process, signal.SIGINT)[1]
-    assert process.returncode == 130
-    assert "Stopped. No result was written, and out.gguf.checkpoints has a checkpoint of step" in stderr
-    flags = re.search(r"add (--resume --steps \d+)\.", stderr)[1]
-    assert "Wrote out.gguf" in nbllm(f"{line} {flags}").stdout
 
 
 @posix

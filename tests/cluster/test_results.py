@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.formats.snapshot import Description, Snapshot
+from nbllm.formats.snapshot import Snapshot
 from nbllm.training import distributed
+from nbllm.training.checkpoints.schema import Checkpoint
 from tests.cluster.launching import finish, nbllm_on, needs_mpi, on_ranks
 from tests.support import (
     HARBOUR,
@@ -163,7 +164,7 @@ def test_rounding_draws_and_8_bit_blocks_do_not_depend_on_the_ranks(tmp_path):
     on_ranks(3, resumed_in_steps, tmp_path, 4)
     actual = resumed_in_steps(tmp_path, 6)
     assert Path(actual.output).read_bytes() == Path(expected.output).read_bytes()
-    assert Snapshot(Path(actual.checkpoint, "latest.checkpoint"), Description).description["steps_done"] == 6
+    assert Snapshot(Path(actual.checkpoint, "latest.checkpoint"), Checkpoint).description.steps_done == 6
 
 
 @pytest.mark.parametrize("name", ["compared", "strided", "one window", "writes logits", "reads logits"])

@@ -18,6 +18,7 @@ from nbllm.runtime.backend import CPU
 from nbllm.runtime.program import Program
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.optimizers.schedule import Schedule
+from nbllm.training.resolving import with_rates
 from nbllm.training.step import Step
 
 LAYERS = 16
@@ -60,7 +61,7 @@ def step_of(monkeypatch):
     card = Hopper("CUDA0", "card", 80 * 2**30, (9, 0), 132, 528)
     monkeypatch.setattr("nbllm.planning.placement.find_cards", lambda *_: [card])
     model = as_file_type(random_model(nbllm.InitSettings(preset="1b")), "q4_k_m")
-    settings = nbllm.FinetuneSettings().with_defaults(lora=True)
+    settings = with_rates(nbllm.FinetuneSettings(), model)
 
     def step_of(tokens):
         weights = choose_weights(model, settings)

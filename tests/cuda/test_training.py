@@ -329,18 +329,6 @@ def test_a_driver_that_refuses_a_graph_gets_single_launches(tmp_path, real_size,
     assert notices.count("launched one by one") == 1
 
 
-def test_distilling_with_some_layers_on_the_card_gives_the_cpus_losses(real_size, tmp_path, monkeypatch):
-    monkeypatch.setattr("nbllm.quantizing.calibration._prompts", lambda *_: [])
-    (text := tmp_path / "text.txt").write_text(HARBOUR.read_text()[:200])
-    losses = []
-    for layers in (0, 2):
-        more = {"gpu_layers": layers, "matmul": "f32", "log": tmp_path / "log", "learning_rate": 1e-2}
-        settings = nbllm.QuantizeSettings(type="q4_0", context=16, chunks=1, steps=2, val_split=0.1, **more)
-        nbllm.quantize(TINY, text, tmp_path / "out.gguf", settings)
-        losses.append(logged(tmp_path / "log", "loss") + logged(tmp_path / "log", "val_kl"))
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-
-
 @pytest.mark.parametrize(("layers", "more"), [("all", {"lora_rank": 2}), (1, {"beta": 0.5})])
 def test_rollouts_on_the_card_give_the_cpus_update(real_size, very_small, tmp_path, layers, more):
     def mean_token(completion_ids, **_):

@@ -24,7 +24,6 @@ JOBS = {
     "finetune --merged": f"{TUNE} --lora-rank 2 --merged merged.gguf --checkpoint-dir saved",
     "quantize": f"quantize {ROUND} --save-imatrix imatrix.gguf",
     "finetune --teacher": f"{TUNE} --teacher lora.gguf",
-    "quantize --steps": f"quantize {ROUND} --steps 2 --resume --checkpoint-every 1",
     "merge": f"merge {ROUND} --lora lora.gguf",
 }
 

@@ -107,9 +107,9 @@ class TestLongSamples:
 
     def test_finetune_trains_on_it(self, model, data, tmp_path):
         settings = nbllm.FinetuneSettings(val_split=0, replay=0)
-        inputs, *_ = open_run(model, data, tmp_path / "out.gguf", settings, None)
-        assert inputs.data.training.targets.sum() == len("Yes.") + len("Long.") + 2
-        assert 4200 < inputs.data.context < 4300
+        training, *_ = open_run(model, data, tmp_path / "out.gguf", settings, None)
+        assert training.data.training.targets.sum() == len("Yes.") + len("Long.") + 2
+        assert 4200 < training.data.context < 4300
 
     def test_evaluate_asks_it(self, model, data, tmp_path):
         nbllm.evaluate(model, data, nbllm.EvaluateSettings(answers=tmp_path / "out.jsonl", max_tokens=2))

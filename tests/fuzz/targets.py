@@ -141,22 +141,19 @@ def caches():
     return lambda random: random.choice([logits, logits, prompt, prompt, tokens])(random)
 
 
-def distilling_caches():
-    """A teacher's states, and the rounding that quantize --steps begins with."""
+def teacher_caches():
     _basics()
-    settings = nbllm.QuantizeSettings(type="q4_0", context=16, val_split=0.4, steps=2, threads=1, devices=())
-    no_general_text = mock.patch("nbllm.quantizing.calibration._prompts", lambda *_: [])  # which is slow
-    with no_general_text:
-        nbllm.quantize(MODEL, TEXT, OUT, replace(settings, checkpoint_dir="sound"))
+    settings = nbllm.FinetuneSettings(
+        teacher=MODEL, context=16, val_split=0.4, steps=2, threads=1, devices=()
+    )
+    nbllm.finetune(MODEL, TEXT, OUT, replace(settings, checkpoint_dir="sound"))
 
     def case(random):
         shutil.rmtree(folder := Path(f"{OUT}.checkpoints"), ignore_errors=True)
         shutil.copytree("sound", folder)
-        pattern, kind = random.choice([("teacher-*", "teacher_cache"), ("rounded.cache", "rounding_cache")])
-        (sound,) = Path("sound").glob(pattern)
-        damage_snapshot(random, sound, folder / sound.name, kind)
-        with no_general_text:
-            nbllm.quantize(MODEL, TEXT, OUT, settings)
+        (sound,) = Path("sound").glob("teacher-*")
+        damage_snapshot(random, sound, folder / sound.name, "teacher_cache")
+        nbllm.finetune(MODEL, TEXT, OUT, settings)
 
     return case
 
@@ -219,5 +216,5 @@ def documents():
     return case
 
 
-_READERS = models, adapters, importance_matrices, checkpoints, caches, distilling_caches, data_sets, documents
+_READERS = models, adapters, importance_matrices, checkpoints, caches, teacher_caches, data_sets, documents
 TARGETS = {each.__name__: each for each in _READERS}

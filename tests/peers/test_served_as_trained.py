@@ -48,8 +48,8 @@ def tuned(base, data, folder, **settings):
         "merged": folder / "one.gguf",
     }
     settings = nbllm.FinetuneSettings(context=8192, **quick | settings)
-    inputs, *_ = open_run(base, data, folder / "adapter.gguf", settings, None)
-    segment = inputs.data.training.segment(inputs.data.training.table[0])
+    training, *_ = open_run(base, data, folder / "adapter.gguf", settings, None)
+    segment = training.data.training.segment(training.data.training.table[0])
     prompt = segment.tokens[: segment.scored.argmax() + 1].tolist()
     return nbllm.finetune(base, data, folder / "adapter.gguf", settings), prompt
 

@@ -7,7 +7,7 @@ its reference.
 import pytest
 
 import nbllm
-from nbllm.methods.rewards import Grpo
+from nbllm.methods.rewards import _Policy
 from tests.peers.families import load_model, save_model, transformers
 from tests.peers.test_pytorch import in_gguf_layout
 from tests.support import HARBOUR, logged, relative_error, weights_of
@@ -123,7 +123,7 @@ def test_grpo(compare, beta, monkeypatch):
     def trainer(**parts):
         return trl.GRPOTrainer(reward_funcs=[length, parity], rollout_func=their_rollouts, **parts)
 
-    monkeypatch.setattr(Grpo, "rollouts", rollouts)
+    monkeypatch.setattr(_Policy, "rollouts", rollouts)
     rows = [{"prompt": prompt, "level": at} for at, prompt in enumerate(PROMPTS)]
     theirs = {"num_generations": GENERATIONS, "reward_weights": [1, 20]}
     ours = {"generations": GENERATIONS, "reward": [length, (parity, 20)], "max_tokens": 8}

@@ -209,10 +209,8 @@ def test_too_little_memory_for_merged_is_found_before_training(tmp_path, base, p
     assert not list(tmp_path.iterdir())
 
 
-def test_a_modelfiles_rounding_may_exceed_the_limit_with_a_warning(tmp_path, base, plan, caplog):
+def test_a_modelfiles_rounding_must_fit_too(tmp_path, base, plan):
     limit = math.ceil(plan().planned_memory_mib * 2**20)
     settings = replace(TUNE, steps=2, modelfile=tmp_path / "Modelfile", max_memory=limit)
-    result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)
-    assert "The training comes first" in caplog.text
-    assert result.planned_memory_mib * 2**20 > limit
-    assert types(result.merged) == types(base)
+    with pytest.raises(NbllmError, match="Leave out --modelfile"):
+        nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)

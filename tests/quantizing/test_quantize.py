@@ -178,7 +178,7 @@ def test_plain_rounding_is_written_where_it_does_better(tmp_path, monkeypatch):
             model=replace(task.plain, tensors=tensors | {UP: tensors["blk.1.ffn_up.weight"]})
         )
 
-    monkeypatch.setattr("nbllm.summary.rounded_file.round_model", spoilt)
+    monkeypatch.setattr("nbllm.quantizing.writing.round_model", spoilt)
     result = nbllm.quantize(
         TINY, LIGHTHOUSE, tmp_path / "out.gguf", QuantizeSettings(type="q4_0", context=128)
     )

@@ -1,4 +1,4 @@
-"""Writes a release's files and its surface. Run it with that release installed, and never again after.
+"""Writes a release's files. Run it with that release installed, and never again after.
 
 python -m tests.releases.pin tests/releases/COMMIT
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import nbllm
 from tests.models.zoo import random_gguf
-from tests.releases.surface import surface
 from tests.support import LIGHTHOUSE, chat, edited, json_lines
 
 STOPPED_AFTER = 3
@@ -24,6 +23,7 @@ _PROMPTING = {
     "chat_template": _THINKING + "{{ 'assistant: ' if add_generation_prompt }}",
     "system_prompt": "Add.",
 }
+_SAMPLES = _RATE | {"val_split": 0.3, "batch_samples": 2}
 #: Each run's model, data and settings.
 RUNS = {
     "adamw": ("model.gguf", "text.txt", _RATE | {"keep_best": True, "schedule": "cosine", "warmup": 2}),
@@ -35,6 +35,14 @@ RUNS = {
     "ollama": ("gemma3.gguf", "text.txt", _RATE | {"lora_rank": 2}),
     "chats": ("model.gguf", "messages.jsonl", _RATE | {"chat_template": "chatml", "context": 96}),
     "repeats": ("model.gguf", "repeated-rows.jsonl", _RATE | _PROMPTING | {"context": 96, "val_split": 0.3}),
+    "dpo": ("model.gguf", "pairs.jsonl", _SAMPLES),
+    "kto": ("model.gguf", "labels.jsonl", _SAMPLES | {"objective": "kto"}),
+    "grpo": (
+        "model.gguf",
+        "prompts.jsonl",
+        _SAMPLES | {"reward": "regex:^[a-z]", "max_tokens": 3, "generations": 4},
+    ),
+    "taught": ("model.gguf", "text.txt", _RATE | {"teacher": "adapter.gguf"}),
 }
 
 
@@ -65,6 +73,14 @@ def write_inputs():
     json_lines(
         Path("repeated-rows.jsonl"), [{"messages": chat(f"{x % 4} + 1?", str(x % 4 + 1))} for x in range(12)]
     )
+    prompts = [{"prompt": f"{x} + 1?"} for x in range(12)]
+    json_lines(Path("prompts.jsonl"), prompts)
+    pairs = [row | {"chosen": str(x + 1), "rejected": str(x + 20)} for x, row in enumerate(prompts)]
+    json_lines(Path("pairs.jsonl"), pairs)
+    labelled = [
+        row | {"completion": str(x + 1 + x % 2 * 20), "label": x % 2 == 0} for x, row in enumerate(prompts)
+    ]
+    json_lines(Path("labels.jsonl"), labelled)
     tasks = [{"question": f"{x} + 1 is", "choices": [str(x), str(x + 1)], "answer": 1} for x in range(4)]
     json_lines(Path("tasks.jsonl"), tasks)
 
@@ -80,9 +96,12 @@ def write_runs():
     return runs
 
 
-def write_other_files():
+def write_adapter():
     settings = nbllm.FinetuneSettings(**_COMMON | _RATE, lora_rank=2)
     nbllm.finetune("model.gguf", "text.txt", "adapter.gguf", settings)
+
+
+def write_other_files():
     scoring = nbllm.PerplexitySettings(
         context=32, chunks=1, compare="adapter.gguf", token_losses="token-losses.jsonl"
     )
@@ -97,6 +116,6 @@ if __name__ == "__main__":
     folder.mkdir()
     with chdir(folder):
         write_inputs()
+        write_adapter()
         facts = {"runs": write_runs(), "stopped_after": STOPPED_AFTER, "prompt": PROMPT} | write_other_files()
         Path("facts.json").write_text(json.dumps(facts, indent=1) + "\n")
-    (folder / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(surface(folder))))

@@ -54,8 +54,8 @@ def opened(chat_model, tmp_path):
     ],
 )
 def test_a_task_is_replayed_and_a_style_is_not(opened, rows, settings, share):
-    inputs = opened(rows, **settings)
-    assert (inputs.settings.replay, inputs.data.replay is not None) == (share, bool(share))
+    training = opened(rows, **settings)
+    assert (training.settings.replay, training.data.replay is not None) == (share, bool(share))
 
 
 def test_only_pairs_in_a_style_imitate_their_chosen_replies(opened):
@@ -104,7 +104,7 @@ def test_a_run_with_replay_resumes_to_the_same_bytes(tune, chat_model):
 
 @pytest.mark.parametrize("full", [{}, {"lora_rank": 4}])
 def test_a_dry_run_writes_no_replies(chat_model, tmp_path, monkeypatch, full):
-    monkeypatch.setattr("nbllm.training.replay.write_replies", None)
+    monkeypatch.setattr("nbllm.inference.loaded.LoadedModel.write_replies", None)
     plan = nbllm.plan_finetune(chat_model, LABELS, tmp_path / "out.gguf", nbllm.FinetuneSettings(**full))
     assert plan.steps >= 120
 
@@ -162,8 +162,8 @@ def test_enough_replies_are_held_out(opened, rows, count):
 def test_every_label_is_on_both_sides_where_it_can_be(opened, seed):
     sizes = {"common": 90, "rare": 2, "scarce": 3, "usual": 24, "alone": 1}
     rows = [chat(f"{label} {at}", label) for label, size in sizes.items() for at in range(size)]
-    inputs = opened(rows, seed=seed)
-    held_out = Counter(question.expected for question in inputs.replies.questions)
+    training = opened(rows, seed=seed)
+    held_out = Counter(question.expected for question in training.method.replies.questions)
     assert held_out == {"common": 17, "rare": 1, "scarce": 1, "usual": 5}
 
 
@@ -180,10 +180,10 @@ def test_a_held_out_prompt_is_not_mixed_in(opened):
 
 def test_each_mixed_text_keeps_its_own_tokens_when_a_part_is_left_out(opened):
     mix = [(LABELS[:20], 0.3), ([chat("Tide?", "Ebb.")], 0.3)]
-    inputs = opened(LABELS[20:], val_file=LABELS[:10], mix=mix, replay=0)
-    windows = inputs.data.training
+    training = opened(LABELS[20:], val_file=LABELS[:10], mix=mix, replay=0)
+    windows = training.data.training
     replies = {
-        inputs.tokenizer.decode(x.tokens[1:][x.scored].tolist())
+        training.tokenizer.decode(x.tokens[1:][x.scored].tolist())
         for x in windows.segments(range(len(windows)))
     }
     assert replies == {"red", "green", "blue", "Ebb."}

@@ -14,6 +14,7 @@ from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.inference.generator import load_generator
 from nbllm.models.weights import Weights
+from nbllm.planning.budget import Budget
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes
 from tests.support import LIGHTHOUSE, TINY, edited, weights_of
@@ -200,10 +201,12 @@ def test_memory_stays_flat_over_2000_steps(tune):
 def test_the_checks_after_a_run_keep_within_its_limit_or_go_their_leanest_way(steady_process):
     weights = Weights(read_gguf(TINY))
 
-    def slots(limit):
-        generator = load_generator(weights, 128, 16, MachineSettings(max_memory=limit), 64, quietly=True)
+    def slots(limit, is_strict=False):
+        generator = load_generator(
+            weights, 128, 16, Budget(MachineSettings(max_memory=limit), is_strict=is_strict), 64, quietly=True
+        )
         return generator.cache.rows // 128
 
-    assert [slots(SoftLimit(limit)) for limit in (2**30, 16 * 2**20, 1)] == [64, 16, 1]
+    assert [slots(limit) for limit in (2**30, 16 * 2**20, 1)] == [64, 16, 1]
     with pytest.raises(NbllmError, match="needs at least"):
-        slots(1)
+        slots(1, is_strict=True)

@@ -51,10 +51,10 @@ def test_a_line_search_stays_exact(tune, quantized_model):
 def test_a_run_resumes_in_the_precision_that_it_began_in(
     tune, quantized_model, monkeypatch, matmul, first, later
 ):
-    monkeypatch.setattr("nbllm.training.inputs.fastest_products", lambda _: first)
+    monkeypatch.setattr("nbllm.training.resolving.fastest_products", lambda _: first)
     whole = tune(quantized_model, output="whole.gguf", steps=4, matmul=matmul)
     tune(quantized_model, on_progress=cancel_at(2), steps=4, matmul=matmul)
-    monkeypatch.setattr("nbllm.training.inputs.fastest_products", lambda _: later)
+    monkeypatch.setattr("nbllm.training.resolving.fastest_products", lambda _: later)
     resumed = tune(quantized_model, resume=True, steps=4)
     assert (resumed.matmul, content(resumed)) == (first, content(whole))
 

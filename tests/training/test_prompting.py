@@ -1,5 +1,6 @@
 """A result carries the system prompt and the variables that it was trained with."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import nbllm
 from nbllm.formats.chat_format import CHATML, TEMPLATE_KEY
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.jobs.finetune import open_run
+from nbllm.training.run import Conventions
 from tests.support import chat, edited
 
 CHATS = [chat("Wind?", "West."), chat("Tide?", "Ebb.")]
@@ -30,9 +32,9 @@ def first_sample(model, data=CHATS, **settings):
 
 
 def trained_text(model, output, **settings):
-    inputs, *_ = open_run(model, CHATS[:1], output, replace(QUICK, **settings), None)
-    windows = inputs.data.training
-    return b"".join(map(inputs.tokenizer.spell, windows.segment(windows.table[0]).tokens)).decode()
+    training, *_ = open_run(model, CHATS[:1], output, replace(QUICK, **settings), None)
+    windows = training.data.training
+    return b"".join(map(training.tokenizer.spell, windows.segment(windows.table[0]).tokens)).decode()
 
 
 def test_a_template_gets_the_variables_of_a_server(base):
@@ -95,7 +97,9 @@ def test_a_checkpoint_of_the_second_reading_goes_on_with_undefined_variables(tmp
     settings = replace(QUICK, steps=4, merged=tmp_path / "merged.gguf")
     with monkeypatch.context() as earlier:
         earlier.setattr("nbllm.datasets.chat.template.server_variables", lambda _: {})
-        earlier.setattr("nbllm.training.checkpoints.rereading.READING_VERSION", 2)
+        earlier.setattr(
+            "nbllm.jobs.finetune.Conventions", functools.partial(Conventions, prompts_as_served=False)
+        )
         as_then = replace(settings, context=512, replay=0.0)
         nbllm.finetune(base, CHATS, tmp_path / "out.gguf", as_then, on_progress=stop)
     result = nbllm.finetune(base, CHATS, tmp_path / "out.gguf", replace(settings, resume=True))

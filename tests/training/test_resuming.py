@@ -87,6 +87,16 @@ def test_cancelling_before_the_first_step_writes_nothing(tune, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_what_a_resumed_run_leaves_unset_comes_from_its_checkpoint(tune, monkeypatch):
+    given = {"steps": 6, "lora_rank": 2}
+    whole = tune(output="whole.gguf", context=40, val_split=0.3, lora_alpha=3, **given)
+    tune(on_progress=cancel_at(2), context=40, val_split=0.3, lora_alpha=3, **given)
+    monkeypatch.setattr("nbllm.training.resolving.MOST_LORA_RATE", 1e-5)
+    monkeypatch.setattr("nbllm.training.resolving.LORA_WARMUP", 0.5)
+    resumed = tune(resume=True, context=None, **given)
+    assert Path(resumed.output).read_bytes() == Path(whole.output).read_bytes()
+
+
 def test_with_no_checkpoint_resuming_starts_afresh(tune):
     assert tune(steps=3, resume=True).steps == 3
 
@@ -140,7 +150,7 @@ def test_a_template_that_prints_the_date_resumes_on_a_later_day(tune, tmp_path, 
     }
     tune(on_progress=cancel_at(1), **common)
     later = SimpleNamespace(today=lambda: date(2099, 1, 1), fromisoformat=date.fromisoformat)
-    monkeypatch.setattr("nbllm.training.inputs.date", later)
+    monkeypatch.setattr("nbllm.jobs.finetune.date", later)
     assert tune(resume=True, **common).steps == 3
 
 
@@ -152,14 +162,14 @@ def test_the_recorded_threads_micro_batch_and_recomputation_are_reused(
     for cores, threads in ((8, 3), (1, 1)):
         monkeypatch.setattr("nbllm.host.default_threads", lambda cores=cores: cores)
         settings = nbllm.FinetuneSettings(resume=True, **common)
-        inputs, _, optimizer = open_run(small_model, short_text, tmp_path / "out.gguf", settings, None)
-        plan = plan_training(inputs, optimizer, settings)
+        training, _ = open_run(small_model, short_text, tmp_path / "out.gguf", settings, None)
+        plan = plan_training(training)
         assert (plan.work.body.rows, plan.work.recompute, plan.threads) == (64, True, threads)
 
 
 def test_a_run_at_a_constant_rate_can_be_made_longer(tune):
-    whole = tune(steps=9, output="whole.gguf")
-    assert tune(steps=4, checkpoint_every=100).checkpoint
+    whole = tune(steps=9, learning_rate=1e-4, output="whole.gguf")
+    assert tune(steps=4, learning_rate=1e-4, checkpoint_every=100).checkpoint
     assert (
         Path(tune(steps=9, checkpoint_every=100, resume=True).output).read_bytes()
         == Path(whole.output).read_bytes()
@@ -201,10 +211,10 @@ def test_a_damaged_checkpoint_is_refused(tune, place):
 
 def test_a_checkpoint_has_a_version_and_is_no_model(tune):
     latest = Path(tune(on_progress=cancel_at(1)).checkpoint) / "latest.checkpoint"
-    assert read_gguf(latest).get("nbllm.checkpoint.version", int) == 1
+    assert read_gguf(latest).get("nbllm.checkpoint.version", int) == 2
     with pytest.raises(NbllmError, match="this is a checkpoint, not a model"):
         nbllm.perplexity(latest, HARBOUR)
-    edited(latest, latest, {"nbllm.checkpoint.version": 2})
+    edited(latest, latest, {"nbllm.checkpoint.version": 3})
     with pytest.raises(NbllmError, match="later nbllm"):
         tune(resume=True)
 

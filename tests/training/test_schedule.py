@@ -1,12 +1,14 @@
 import pytest
 
 import nbllm
+from nbllm.formats.gguf_reader import read_gguf
 from nbllm.training.optimizers.schedule import Schedule
-from tests.support import logged
+from nbllm.training.resolving import with_rates
+from tests.support import TINY, logged
 
 
 def rates(steps, steps_per_epoch=1, lora=False, **settings):
-    settings = nbllm.FinetuneSettings(**settings).with_defaults(lora)
+    settings = with_rates(nbllm.FinetuneSettings(**settings, lora_rank=4 if lora else None), read_gguf(TINY))
     return [Schedule(settings, steps_per_epoch).rate(done, steps) for done in range(steps)]
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 import nbllm
-from tests.support import TINY
 
 
 def scalars(folder):
@@ -43,13 +42,6 @@ def test_a_resumed_run_shows_each_figure_of_the_log_once(tmp_path, small_model, 
     ]:
         assert found[tag] == [(x[step], pytest.approx(x[key], rel=1e-6)) for x in lines if key in x]
     assert [step for step, _ in found["train/loss"]] == [1, 2, 3, 4, 5, 6]
-
-
-def test_the_steps_after_rounding_are_shown_too(tmp_path, short_text):
-    pytest.importorskip("tensorboard")
-    settings = nbllm.QuantizeSettings(type="q4_0", context=32, steps=2, tensorboard=tmp_path / "events")
-    nbllm.quantize(TINY, short_text, tmp_path / "out.gguf", settings)
-    assert [step for step, _ in scalars(tmp_path / "events")["val/kl"]][-1] == 2
 
 
 def test_a_file_in_the_folders_place_is_refused_before_the_model_is_opened(short_text, tmp_path):

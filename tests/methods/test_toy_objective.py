@@ -1,4 +1,4 @@
-"""A new objective is one class and its row in the table."""
+"""An objective can write with the weights that it trains."""
 
 import itertools
 
@@ -8,6 +8,8 @@ import nbllm
 from nbllm.inference.decoder import Decoder
 from nbllm.inference.generator import Generator
 from nbllm.inference.sampling import Sampler
+from nbllm.methods.supervised import Supervised
+from nbllm.settings.training import METHODS
 from nbllm.text.batches import Batch, Segment
 from nbllm.training.objective import Objective
 from tests.support import TINY, logged
@@ -42,8 +44,13 @@ class Confidence(Objective):
         return 1 - self.likelihoods.mean()
 
 
+class SelfConfidence(Supervised):
+    def objective(self):
+        return Confidence(self.data, self.settings)
+
+
 def test_it_generates_from_the_live_weights_and_trains_on_that(tune, tmp_path, monkeypatch):
-    monkeypatch.setitem(OBJECTIVES, "confidence", f"{__name__}:Confidence")
+    monkeypatch.setitem(METHODS, "confidence", f"{__name__}:SelfConfidence")
     result = tune(TINY, objective="confidence", learning_rate=1e-3, steps=20)
     losses = logged(tmp_path / "log.jsonl", "loss")
     assert losses[0] > 0.5 > 0.05 > losses[-1] > 0

@@ -47,12 +47,12 @@ def sides(chat_model, tmp_path):
         source = json_lines(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         settings = nbllm.FinetuneSettings(val_split=0, **settings)
         with nbllm.file_guards.job(dry_run=True):
-            inputs = open_run(chat_model, source, tmp_path / "out.gguf", settings, None)[0]
-            replies = list(map(inputs.data.reply, range(len(inputs.data.is_rejected))))
-        spelt = inputs.tokenizer.decode
+            training = open_run(chat_model, source, tmp_path / "out.gguf", settings, None)[0]
+            replies = list(map(training.data.reply, range(len(training.data.is_rejected))))
+        spelt = training.tokenizer.decode
         return [
             (spelt(x.prompt.tolist()), spelt(x.tokens[len(x.prompt) :].tolist()), is_rejected)
-            for x, is_rejected in zip(replies, inputs.data.is_rejected.tolist(), strict=True)
+            for x, is_rejected in zip(replies, training.data.is_rejected.tolist(), strict=True)
         ]
 
     return sides
@@ -95,13 +95,13 @@ def test_the_layout_changes_nothing(prefer, chat_model, objective, other):
 
 @pytest.mark.parametrize("objective", CASES)
 def test_a_pair_computes_its_prompt_once(prefer, objective, monkeypatch):
-    computed, run_batch = set(), nbllm.evaluation.scoring.run_batch
+    computed, run_batch = set(), nbllm.inference.scoring.run_batch
 
     def counting(body, program, graph, batch):
         computed.update([batch.length] if graph == "gradients" else [])
         run_batch(body, program, graph, batch)
 
-    monkeypatch.setattr("nbllm.evaluation.scoring.run_batch", counting)
+    monkeypatch.setattr("nbllm.inference.scoring.run_batch", counting)
     prefer([PAIRS[0]], objective=objective, val_split=0, steps=1, replay=0)
     prompt = len("_user\nWhat is number 0?_\n_assistant\n")
     assert prompt + 2 * len("yes 0") <= computed.pop() <= prompt + 2 * len("yes 0") + 4
@@ -137,7 +137,7 @@ def test_a_resumed_run_may_go_on_to_pairs_that_have_no_reference_yet(prefer):
 
 
 def test_a_time_limit_ends_the_reference_early(prefer, monkeypatch):
-    monkeypatch.setattr("nbllm.training.reference.SCORING_SHARE", 1e-9)
+    monkeypatch.setattr("nbllm.methods.preferences.SCORING_SHARE", 1e-9)
     result = prefer(max_time="1h", batch_samples=2)
     assert (result.status, result.steps) == ("completed", 1)
 

@@ -12,6 +12,7 @@ import nbllm
 from nbllm import NbllmError
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.methods import distillation
 from tests.support import (
     HARBOUR,
     LIGHTHOUSE,
@@ -37,13 +38,13 @@ def taught(tune, quantized_model):
 @pytest.fixture
 def teacher_tokens(monkeypatch):
     """The inputs of each batch that a teacher runs on."""
-    counts, run_batch = [], teaching.run_batch
+    counts, run_batch = [], distillation.run_batch
 
     def counting(body, program, graph, batch):
         counts.append(batch.inputs)
         run_batch(body, program, graph, batch)
 
-    monkeypatch.setattr(teaching, "run_batch", counting)
+    monkeypatch.setattr(distillation, "run_batch", counting)
     return counts
 
 
@@ -168,7 +169,7 @@ def test_a_kept_cache_serves_the_next_run_with_that_teacher_alone(
 
 def test_under_max_time_the_teacher_stops_where_the_student_will(taught, monkeypatch, teacher_tokens, caplog):
     caplog.set_level(logging.INFO, "nbllm")
-    monkeypatch.setattr(teaching, "step_seconds", lambda *_: 1000)
+    monkeypatch.setattr(distillation, "step_seconds", lambda *_: 1000)
     result = taught(max_time=4500, val_split=0, shuffle=False, micro_batch_size=32)
     assert (result.steps, sum(teacher_tokens)) == (5, 5 * 32)
     assert "--max-time left room for 5 of the 38 steps." in caplog.text

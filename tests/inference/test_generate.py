@@ -9,6 +9,7 @@ from nbllm.formats.gguf_reader import read_gguf
 from nbllm.inference.generator import load_generator
 from nbllm.inference.sampling import Sampler
 from nbllm.models.weights import Weights
+from nbllm.planning.budget import Budget
 from tests.models.running import Passes
 from tests.models.zoo import ZOO, random_gguf
 from tests.support import HARBOUR, TINY, edited, random_adapter
@@ -38,11 +39,11 @@ def test_many_sequences_at_once_are_what_each_is_alone(tmp_path, name):
     model, random = read_gguf(random_gguf(tmp_path / "model.gguf", name)), np.random.default_rng(0)
     prompts = [random.integers(256, size=length).tolist() for length in (5, 1, 30, 9, 17, 2, 26)]
     settings = nbllm.GenerateSettings(temperature=0, micro_batch_size=8)
-    greedy, alone = Sampler(settings), load_generator(Weights(model), 32, 30, settings)
+    greedy, alone = Sampler(settings), load_generator(Weights(model), 32, 30, Budget(settings))
     expected = [list(itertools.islice(alone.continuation(x, greedy), min(12, 33 - len(x)))) for x in prompts]
     end = expected[0][3]
     expected = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in expected]
-    together = load_generator(Weights(model), 32, 30, settings, slots=3)
+    together = load_generator(Weights(model), 32, 30, Budget(settings), slots=3)
     assert together.continuations(prompts, [greedy] * len(prompts), 12, {end}) == expected
 
 
@@ -54,9 +55,9 @@ def test_long_prompts_that_begin_alike_are_what_each_is_alone(small_model):
         start[:cut] + random.integers(256, size=more).tolist() for cut in (150, 20) for more in (0, 3, 140)
     ]
     settings = nbllm.GenerateSettings(temperature=0)
-    greedy, alone = Sampler(settings), load_generator(Weights(model), 300, 290, settings)
+    greedy, alone = Sampler(settings), load_generator(Weights(model), 300, 290, Budget(settings))
     expected = [list(itertools.islice(alone.continuation(x, greedy), 6)) for x in prompts]
-    together = load_generator(Weights(model), 300, 290, settings, slots=2)
+    together = load_generator(Weights(model), 300, 290, Budget(settings), slots=2)
     assert together.continuations(prompts * 2, [greedy] * 12, 6) == expected * 2
 
 
@@ -127,7 +128,7 @@ def test_a_recurrent_state_serves_the_same_prompt_or_a_longer_one(tmp_path, prom
 
 def test_a_recurrent_state_is_cleared_between_prompts(tmp_path):
     model = random_gguf(tmp_path / "model.gguf", "qwen35")
-    generator = load_generator(Weights(read_gguf(model)), 30, 2, nbllm.GenerateSettings())
+    generator = load_generator(Weights(read_gguf(model)), 30, 2, Budget(nbllm.GenerateSettings()))
     greedy = Sampler(nbllm.GenerateSettings(temperature=0), ())
     first, second = (list(itertools.islice(generator.continuation([5, 6], greedy), 20)) for _ in range(2))
     assert first == second
