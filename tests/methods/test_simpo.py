@@ -15,7 +15,7 @@ MARGIN = 0.5
 
 
 class SimPo(Preference):
-    """−log σ(β · (the chosen reply's mean log-likelihood − the rejected one's) − γ). It needs no reference."""
+    """−log σ(β · (the chosen reply's mean log-likelihood − the rejected one's) − γ)."""
 
     has_reference = False
     default_beta = 2.0

@@ -74,7 +74,7 @@ def test_every_setting_in_a_checkpoint_is_still_compared(facts):
 @pytest.mark.parametrize("release", [SECOND], ids=[SECOND.name])
 @pytest.mark.parametrize("job", ["quantize", "merge"])
 def test_a_stopped_run_with_steps_gives_the_file_of_its_best_step(release, facts, job):
-    """Both were stopped after three steps. The quantizing's best step was the first, and the merge had none."""
+    """Both were stopped after three steps. Only the quantizing had a step that beat the rounding."""
     output = Path(f"{job}-steps.gguf")
     expected = stored_bytes(output)
     output.unlink()
