@@ -29,7 +29,7 @@ _HEADINGS = (
     "Judging the result",
     "Checking replies",
     "Learning from a teacher",
-    "Preferences and rewards",
+    "Rewards",
     "Checkpoints",
     "Scoring",
     "Comparing",

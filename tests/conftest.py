@@ -7,10 +7,30 @@ from hypothesis import settings
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
 from tests.datasets.templates import MARKERS, TEMPLATES
-from tests.support import EXACT_SITE, LIGHTHOUSE, SMALL, edited
+from tests.support import EXACT_SITE, LIGHTHOUSE, ROOT, SMALL, edited
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
 settings.load_profile("repeatable")
+
+
+#: The tests that start many processes, compile more kernels or need other programs.
+SLOW = """
+    backends/test_cpu.py backends/test_other_processors.py backends/test_tensor_cores.py
+    cli/test_flags.py cli/test_placement.py cli/test_signals.py cluster cuda faults formats/test_hub.py fuzz
+    models/test_architectures.py peers reports training/test_memory.py training/test_sharing.py
+""".split()  # noqa: SIM905
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+    parser.addoption("--slow", action="store_true", help="run only the slow tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_") and (config.option.quick or config.option.slow):
+        is_slow = any(collection_path.is_relative_to(ROOT / "tests" / path) for path in SLOW)
+        return is_slow != config.option.slow or None
+    return None
 
 
 def pytest_configure(config):

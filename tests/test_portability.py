@@ -95,7 +95,9 @@ def test_no_file_is_replaced_or_deleted_while_it_is_open_or_mapped(
     for name in ("replace", "unlink"):
         monkeypatch.setattr(Path, name, guarded(getattr(Path, name)))
     monkeypatch.chdir(tmp_path)
-    settings = nbllm.FinetuneSettings(context=32, keep_best=True, eval_every=1, resume=True, out_type="f16")
+    settings = nbllm.FinetuneSettings(
+        context=32, learning_rate=1e-5, keep_best=True, eval_every=1, resume=True, out_type="f16"
+    )
     for steps, every in (2, 1), (4, 1), (5, None):
         nbllm.finetune(
             small_model, short_text, "out.gguf", replace(settings, steps=steps, checkpoint_every=every)

@@ -59,9 +59,7 @@ class Supervised(Method):
     @classmethod
     def check(cls, settings: FinetuneSettings) -> None:
         for name in filter(settings.is_given, ("beta", "batch_samples")):
-            raise SettingError(
-                name, f"does not apply to {settings.chosen_objective}. See --objective and --reward"
-            )
+            raise SettingError(name, "needs pairs of replies to train on, labelled replies or --reward")
 
     def __init__(self, material: Material, run: Run, saved: Checkpoint | None) -> None:
         super().__init__(material, run, saved)

@@ -37,7 +37,7 @@ def test_llama_finetunes_command_lines_run_unchanged(nbllm, line, output):
 def test_progress_has_every_figure_and_names_the_device(nbllm):
     notices = nbllm(TUNE).stderr
     assert re.search(
-        r"step 1/36  loss [\d.]+ ± [\d.]+  token accuracy [\d.]+%  lr 1e-05  [\d,]+ tokens/s  0:00:\d\d left",
+        r"step 1/36  loss [\d.]+ ± [\d.]+  token accuracy [\d.]+%  lr 4e-06  [\d,]+ tokens/s  0:00:\d\d left",
         notices,
     )
     assert "Using CPU" in notices

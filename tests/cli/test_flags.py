@@ -80,7 +80,7 @@ ELSEWHERE = {
     "-hf": "formats/test_hub.py",
     "--offline": "formats/test_hub.py",
     "--text-only": "formats/test_ollama.py",
-    "--ignore-eos": "generation/test_generate.py",
+    "--ignore-eos": "inference/test_generate.py",
     "--max-time": "training/test_resuming.py",
     "--report-prompt": "reports/test_pages.py",
     "--check": "cli/test_placement.py",

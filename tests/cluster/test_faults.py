@@ -31,7 +31,7 @@ def rank_of(process, rank):
 
 
 def steps_in_checkpoint():
-    return CheckpointStore(Path("out.gguf"), nbllm.FinetuneSettings()).open(resume=True)["steps_done"]
+    return CheckpointStore(Path("out.gguf"), nbllm.FinetuneSettings()).open(resume=True).steps_done
 
 
 def test_only_the_first_rank_prints_and_ranks_share_the_cores():
@@ -133,7 +133,9 @@ def failing_jobs(other_model):
     is_odd, errors = cluster.launched()[0] == 1, {}
 
     def tune(model=TINY, text=HARBOUR, on_progress=None, **changes):
-        settings = nbllm.FinetuneSettings(**{"context": 32, "steps": 6, "devices": ()} | changes)
+        settings = nbllm.FinetuneSettings(
+            **{"context": 32, "steps": 6, "learning_rate": 1e-5, "devices": ()} | changes
+        )
         return nbllm.finetune(model, text, "out.gguf", settings, on_progress=on_progress)
 
     def fail_at_step_5(progress):
@@ -151,7 +153,7 @@ def failing_jobs(other_model):
         "job": lambda: nbllm.perplexity(TINY, HARBOUR) if is_odd else tune(),
         "scored model": lambda: nbllm.perplexity(other_model if is_odd else TINY, HARBOUR),
         "scored data": lambda: nbllm.perplexity(TINY, LIGHTHOUSE if is_odd else HARBOUR),
-        "lbfgs": lambda: tune(optimizer="lbfgs"),
+        "lbfgs": lambda: tune(optimizer="lbfgs", learning_rate=None),
         "divergence": lambda: tune(learning_rate=1e30),
         "bug": lambda: tune(checkpoint_every=2, on_progress=fail_at_step_5),
         "disk": fill_the_disk,

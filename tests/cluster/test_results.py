@@ -59,7 +59,7 @@ def all_jobs(folder, shared):
     results = {}
     for name, settings in (TRAININGS | STATES).items():
         data = shared / "samples.jsonl" if name == "uneven masks" else HARBOUR
-        data = shared / "pairs.jsonl" if settings.learns_from_feedback else data
+        data = shared / "pairs.jsonl" if not settings.method.packs_windows else data
         results[name] = nbllm.finetune(
             TINY, data, folder / name, replace(settings, log=folder / f"{name}.log")
         )

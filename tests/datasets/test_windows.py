@@ -18,7 +18,9 @@ from nbllm.datasets.pack.tokens import HeldTokens
 from nbllm.datasets.pack.windows import Windows
 from nbllm.datasets.read.sources import opened
 from nbllm.formats.gguf_reader import read_gguf
-from nbllm.training.data import TrainingData
+from nbllm.training.data import Corpora, TrainingData
+from nbllm.training.resolving import USUAL_LENGTH
+from nbllm.training.run import Choices, Conventions, Run
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, changes, chat, json_lines, relative_error
 
 WORDS = LIGHTHOUSE.read_text().split()
@@ -42,6 +44,11 @@ def short_chats(count):
         {"messages": chat(*(" ".join(choose.choices(WORDS, k=choose.randint(2, 9))) for _ in range(turns)))}
         for turns in choose.choices([2, 4], k=count)
     ]
+
+
+def arranged(corpora, context, **settings):
+    run = Run(nbllm.FinetuneSettings(**settings), Conventions(date.today()), Choices("f32", USUAL_LENGTH))
+    return TrainingData(Corpora(*corpora), None, context, run)
 
 
 def corpus_of(model, source, on_reading=None, **settings):
@@ -83,7 +90,7 @@ def test_perplexity_scores_255_tokens_of_each_whole_chunk_of_512():
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_short_chats_fill_their_windows(tmp_path, chat_model, shuffle):
     corpus = corpus_of(chat_model, json_lines(tmp_path / "data.jsonl", short_chats(400)))
-    data = TrainingData(corpus, None, None, None, 512, nbllm.FinetuneSettings(shuffle=shuffle))
+    data = arranged([corpus], 512, shuffle=shuffle)
     assert data.training.lengths.mean() >= 0.95 * 512
 
 
@@ -131,10 +138,7 @@ def test_samples_are_held_out_whole_and_by_the_seed(tmp_path, small_model):
     def letters(windows):
         return {int(token) for each in windows.segments(range(len(windows))) for token in each.tokens} - {0}
 
-    splits = [
-        TrainingData(corpus, None, None, None, 32, nbllm.FinetuneSettings(val_split=0.1, seed=x))
-        for x in (0, 1)
-    ]
+    splits = [arranged([corpus], 32, val_split=0.1, seed=x) for x in (0, 1)]
     assert [(len(letters(x.training)), len(letters(x.held_out))) for x in splits] == [(36, 4)] * 2
     assert letters(splits[0].held_out) != letters(splits[1].held_out)
 
@@ -142,12 +146,7 @@ def test_samples_are_held_out_whole_and_by_the_seed(tmp_path, small_model):
 def test_one_huge_document_is_not_the_one_held_out(small_model):
     corpus = corpus_of(small_model, [io.StringIO("x" * size) for size in (5000, 50, 60)])
     for seed in range(8):
-        assert (
-            TrainingData(
-                corpus, None, None, None, 32, nbllm.FinetuneSettings(seed=seed)
-            ).held_out.targets.sum()
-            <= 60
-        )
+        assert arranged([corpus], 32, seed=seed).held_out.targets.sum() <= 60
 
 
 def test_one_sample_trains_with_nothing_held_out(tmp_path, chat_model, caplog):
@@ -163,7 +162,7 @@ def test_samples_that_the_val_file_has_do_not_train(tmp_path, chat_model, caplog
     corpora = [
         corpus_of(chat_model, json_lines(tmp_path / "a.jsonl", x)) for x in (records[:4], records[2:5])
     ]
-    data = TrainingData(*corpora, None, None, 512, nbllm.FinetuneSettings())
+    data = arranged(corpora, 512)
     assert data.training.targets.sum() == corpora[0].sequences["targets"][:2].sum()
     assert "their prompt or text is held out: 2." in caplog.text
 

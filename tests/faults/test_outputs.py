@@ -76,7 +76,7 @@ def test_only_a_named_file_is_replaced_and_that_is_mentioned(nbllm, chat_model):
 
 def test_the_default_output_gets_an_unused_name_and_resumes_under_it(nbllm):
     Path("finetuned-model.gguf").write_text("mine")
-    assert tune(None, checkpoint_every=1).output == "finetuned-model-2.gguf"
+    assert tune(None, checkpoint_every=1, learning_rate=1e-4).output == "finetuned-model-2.gguf"
     longer = nbllm(f"{TUNE} --steps 4 --resume --json")
     assert "Resuming after step 3" in longer.stderr
     assert json.loads(longer.stdout)["output"] == "finetuned-model-2.gguf"

@@ -47,10 +47,10 @@ def opened(chat_model, tmp_path):
         ([chat(f"Note {at}", f'{{"note": {at}, "text": "It is so."}}') for at in range(40)], {}, 0.1),
         ([chat(f"Row {at}", f"SELECT name FROM people WHERE id = {at};") for at in range(40)], {}, 0.1),
         ([chat(f"{at} " + "word " * 30, f"It says word {at} times over.") for at in range(40)], {}, 0.1),
-        (STYLED, {}, None),
+        (STYLED, {}, 0),
         (STYLED, {"replay": 0.2}, 0.2),
-        (STYLED_PAIRS, {}, None),
-        (QUESTIONS, {"reward": "regex:^A", "max_tokens": 4}, None),
+        (STYLED_PAIRS, {}, 0),
+        (QUESTIONS, {"reward": "regex:^A", "max_tokens": 4}, 0),
     ],
 )
 def test_a_task_is_replayed_and_a_style_is_not(opened, rows, settings, share):
@@ -60,7 +60,7 @@ def test_a_task_is_replayed_and_a_style_is_not(opened, rows, settings, share):
 
 def test_only_pairs_in_a_style_imitate_their_chosen_replies(opened):
     runs = opened(STYLED_PAIRS), opened(STYLED_PAIRS, replay=0), opened(PAIRS)
-    assert [each.data.imitates_chosen for each in runs] == [True, False, False]
+    assert [each.method.run.choices.learns_a_style for each in runs] == [True, False, False]
 
 
 def test_a_model_that_cannot_chat_replays_nothing(opened):
@@ -82,7 +82,8 @@ def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
 
 
 @pytest.mark.parametrize("rows", [LABELS, PAIRS])
-def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows):
+def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows, monkeypatch):
+    monkeypatch.setattr("nbllm.training.replay.FREE_FALL", 0)  # a random model's losses hardly move that far
     settings = {"context": None, "lora_rank": 4, "steps": 40, "learning_rate": 1e-2, "keep_best": False}
     held, free = (
         tune(chat_model, rows, output=f"{share}.gguf", replay=share, **settings) for share in (0.5, 0)

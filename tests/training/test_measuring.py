@@ -25,8 +25,8 @@ def held_out_passes(monkeypatch):
             )
         return score_windows(token_losses, program, windows, phase, *more, **options)
 
-    for module in list(sys.modules.values()):
-        if module.__name__.startswith("nbllm") and vars(module).get("score_windows") is score_windows:
+    for name, module in list(sys.modules.items()):
+        if name.startswith("nbllm") and vars(module).get("score_windows") is score_windows:
             monkeypatch.setattr(module, "score_windows", counting)
     return passes
 

@@ -91,7 +91,7 @@ def test_prompts_that_train_count_for_every_sample(tune, samples):
 
 def test_a_run_resumes_to_the_same_bytes_and_may_stop_sharing(tune, samples, tmp_path):
     common = {"text": samples, "context": 96, "batch_size": 3 * 96, "micro_batch_size": 96}
-    common |= {"checkpoint_every": 1, "resume": True}
+    common |= {"learning_rate": 1e-5, "checkpoint_every": 1, "resume": True}
     straight = tune(output="straight.gguf", steps=4, **common)
     losses, tokens = (logged(tmp_path / "log.jsonl", key) for key in ("loss", "tokens_read"))
     for output in "resumed.gguf", "changed.gguf":

@@ -19,7 +19,14 @@ def test_a_resumed_run_shows_each_figure_of_the_log_once(tmp_path, small_model, 
     pytest.importorskip("tensorboard")
     folder, log = tmp_path / "runs" / "first", tmp_path / "log"
     settings = nbllm.FinetuneSettings(
-        context=32, steps=5, eval_every=2, checkpoint_every=2, resume=True, log=log, tensorboard=folder
+        context=32,
+        steps=5,
+        learning_rate=1e-5,
+        eval_every=2,
+        checkpoint_every=2,
+        resume=True,
+        log=log,
+        tensorboard=folder,
     )
 
     def crash(progress):
