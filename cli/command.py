@@ -121,8 +121,8 @@ class Command(click.Command):
         except NbllmError as error:
             raise click.ClickException(printable(str(error))) from None
         except MemoryError:
-            way_out = "Lower -c or -ub, or use a smaller model or text."
-            raise click.ClickException(f"Out of memory. {way_out}") from None
+            suggestion = "Lower -c or -ub, or use a smaller model or text."
+            raise click.ClickException(f"Out of memory. {suggestion}") from None
         except Signalled as stop:
             notes = " ".join(getattr(stop, "__notes__", ()))
             say(f"Stopped. {notes}" if notes else "Stopped before the end; no result was written.")

@@ -31,7 +31,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def heading(title: str) -> Decorator:
-    """In the help, it stands over the flags that follow it, up to the next heading."""
+    """Gives the help's heading for the flags that follow, up to the next one."""
 
     def decorate(command: Any) -> Any:
         for option in command.__click_params__:

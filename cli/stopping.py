@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Signalled(BaseException):
-    """It unwinds the job, so that a half-written file is removed. The argument is the signal."""
+    """Unwinds the job, so that a half-written file is removed. The argument is the signal."""
 
 
 def stop_now(number: int, _: object = None) -> NoReturn:

@@ -11,12 +11,12 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """For one line of a message, where even an invisible space should show."""
+    """Escapes a text for one line of a message, where even an invisible space should show."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def inert(text: str) -> str:
-    """For running text, which keeps its lines, and the joiners and spaces of its script."""
+    """Escapes running text, which keeps its lines, and the joiners and spaces of its script."""
     return _ACTIVE.sub(lambda match: printable(match[0]), text)
 
 

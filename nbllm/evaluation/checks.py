@@ -51,7 +51,7 @@ def is_structured(text: str) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """As JSON values. To Python, true would equal 1."""
+    """Compares two JSON values. To Python, true would equal 1."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):
@@ -60,7 +60,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def field_scores(expected: str | None, reply: str) -> dict[str, bool]:
-    """For each field of an expected JSON object, whether the reply has it right."""
+    """Says whether the reply has each field of an expected JSON object right."""
     wanted = _parsed(expected or "")
     given = _parsed(reply)
     if not isinstance(wanted, dict):

@@ -69,7 +69,7 @@ def _marked(task: Task, tokenizer: Tokenizer, is_winogrande: bool) -> list[Array
 
 
 class TaskSet:
-    """Those that are to be scored, with their tokens."""
+    """The tasks that are to be scored, with their tokens."""
 
     def __init__(self, source: DataSource, settings: ChoiceSettings) -> None:
         self._settings = settings

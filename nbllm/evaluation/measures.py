@@ -33,6 +33,14 @@ class Measure:
             figures["exact"] = sum(rights) / len(rights)
         return cls({"loss": scored.by_unit}, len(scored.windows), figures, list(rights))
 
+    def is_of_same_data(self, other: "Measure") -> bool:
+        if self.is_whole and other.is_whole:
+            sizes = [(each.windows, len(each.rights), each.units.keys()) for each in (self, other)]
+            if sizes[0] != sizes[1]:
+                return False
+        shared = self.units.keys() & other.units.keys()
+        return all(self.units[figure].counts == other.units[figure].counts for figure in shared)
+
     def change_to(self, later: "Measure", figure: str = "loss") -> Change:
         return Change.between(self.units[figure], later.units[figure])
 

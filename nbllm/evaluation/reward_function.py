@@ -52,7 +52,7 @@ class RewardFunction:
     def __call__(
         self, question: Question, replies: Sequence[str], tokens: Sequence[list[int]], **more: Any
     ) -> list[float | None]:
-        """None stands for a reply that the function does not apply to."""
+        """Scores the replies, with None for one that the function does not apply to."""
         row = {key: question.record.get(key) for key in self._columns}
         row["prompts"] = question.messages if question.is_conversational else question.text
         arguments = more | {key: [value] * len(replies) for key, value in row.items()}

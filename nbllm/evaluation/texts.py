@@ -42,7 +42,7 @@ class Texts:
 
     @property
     def places(self) -> Array:
-        """These three have an entry for each scored token, in the order of scoring."""
+        """The place of each scored token, in the order of scoring."""
         return np.asarray(self._targets[0])
 
     @property

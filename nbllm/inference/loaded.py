@@ -75,7 +75,7 @@ class _Resident:
 
 
 class LoadedModel:
-    """Its attributes and methods are internal. Give it to a job in place of a path."""
+    """A model that a job takes in place of a path. Its attributes and methods are internal."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class LoadedModel:
         return Weights(self.file, self.tuning)
 
     def stay_in_memory(self) -> None:
-        """From now on the model keeps its tokenizer, its chat template and its program for `generate`."""
+        """Makes the model keep its tokenizer, its chat template and its program for `generate`."""
         self.tokenizer = Tokenizer(self.served)
         self._resident = _Resident()
 

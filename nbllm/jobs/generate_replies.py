@@ -57,7 +57,7 @@ class _PromptSettings(TextSettings):
 
 
 def _record(question: Question, reply: str | None, has_template: bool) -> dict[str, Any]:
-    """Without a reply, nothing in the record trains."""
+    """Nothing in the record trains if it has no reply."""
     if not has_template:
         system = {"system": question.messages[0]["content"]} if len(question.messages) > 1 else {}
         return system | {"prompt": question.text} | ({} if reply is None else {"completion": reply})
@@ -73,7 +73,7 @@ def _record(question: Question, reply: str | None, has_template: bool) -> dict[s
 def _reply(
     question: Question, tokens: Sequence[int], tokenizer: Tokenizer, settings: GenerateSettings
 ) -> tuple[str, bool]:
-    """Its text, and whether it has ended, with an end marker or a stop string."""
+    """Gives a reply's text, and whether it has ended with an end marker or a stop string."""
     stream = TextStream(settings.stop)
     stream.add(question.answer_in(tokens, tokenizer).encode(), is_last=True)
     return stream.text, stream.is_stopped or tokens[-1] in tokenizer.end_ids

@@ -3,12 +3,14 @@
 The untrained model scores every reply once before the first step, so no run holds a second model.
 """
 
+import itertools
 import logging
 import math
 import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
@@ -18,9 +20,11 @@ from msgspec import Meta, Struct
 from numpy.typing import ArrayLike
 
 from nbllm import cluster
-from nbllm.datasets.chat.samples import begins_with_pair
+from nbllm.datasets.chat.samples import BATCH_RECORDS
+from nbllm.datasets.notices import RecordError, Tally
 from nbllm.datasets.pack.windows import Windows
 from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.layouts import format_of, records_of
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError, NotFiniteError, SettingError
 from nbllm.evaluation.intervals import Change, Interval, Verdict, describe_change, wilson_interval
@@ -472,7 +476,15 @@ class Dpo(Preference):
 
     @classmethod
     def suits(cls, file: DataFile, settings: FinetuneSettings) -> bool:
-        return begins_with_pair(file, settings)
+        """Tells whether the first record of a file that is of any known kind is a pair."""
+        layout = format_of(file, settings)
+        if layout == "text":
+            return False
+        schema, records = records_of(file, layout, settings, Tally())
+        for _, record in itertools.islice(records, BATCH_RECORDS):
+            with suppress(RecordError):
+                return schema.is_pair(record)
+        return False
 
 
 class _OrpoData(PreferenceData):
@@ -537,7 +549,7 @@ class _KtoData(PreferenceData):
         return max(super()._window_length(), min(self.context, any_reply))
 
     def mismatched(self, row: int) -> Segment:
-        """This row's prompt with the reply of the sample before it, on the same side if both are pairs."""
+        """Joins a row's prompt to the reply of the sample before it, on the same side if both are pairs."""
         table = self.training.table
         sides = int(np.count_nonzero(table["unit"][max(0, row - 1) : row + 2] == table["unit"][row]))
         other = self.reply((row - sides) % len(table))

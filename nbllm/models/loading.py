@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def _as_read(file: ModelFile) -> ModelFile:
-    """With the differences between converters evened out."""
+    """Evens out the differences between converters."""
     if "general.architecture" not in file.metadata or file.get("general.type", str, "model") != "model":
         return file
     file = with_scales_attached(set_apart(as_in_llama_cpp(file)))
@@ -62,7 +62,7 @@ def _quietly() -> Iterator[None]:
 
 
 class _AssumedWeights(Weights):
-    """Those of a model of which only the settings are known: each is as the architecture asks for it."""
+    """The weights of a model of which only the settings are known. Each is as the architecture asks."""
 
     def stored(self, name: str, shape: Shape) -> StoredTensor:
         return StoredTensor.placeholder(shape)
@@ -153,7 +153,7 @@ def _body(file: ModelFile) -> Body:
 
 
 def checked_model(file: ModelFile, weights: bool = True) -> ModelFile:
-    """With `weights`, it must be a model that can run."""
+    """Refuses a file that is no model, or with `weights` one that cannot run."""
     if is_adapter(file):
         raise file.error("this is an adapter, not a whole model. Give it as --lora, and its base as -m.")
     if file.get("general.type", str, "model") == "checkpoint":

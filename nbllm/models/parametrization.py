@@ -27,7 +27,7 @@ class Parametrization(Protocol):
         """x times the weight, plus any addend. `op` is Linear, or ExpertLinear with the experts' bounds."""
 
     def look_up(self, graph: Graph, rows: Tensor) -> Tensor:
-        """Those rows of the weight, as for an embedding."""
+        """Takes those rows of the weight, as for an embedding."""
 
     def export(self, read: Reader) -> dict[str, StoredTensor]:
         """What has trained, with the names and shapes that it has in a file."""

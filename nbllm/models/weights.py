@@ -33,7 +33,7 @@ class Tuning:
 
     @property
     def first_pair(self) -> Pair | None:
-        """Its rank and scale stand for the adapter's."""
+        """The pair whose rank and scale stand for the adapter's."""
         return next((pair for adapter in self.adapters for pair in adapter.pairs.values()), None)
 
     def adapter_digests(self) -> list[tuple[str, list[float]]]:

@@ -14,12 +14,12 @@ BAND = 192
 
 
 def zeros(*shape: int) -> Array:
-    """They start on a cache line."""
+    """Gives zeros that start on a cache line."""
     return CPU.allocate(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
 
 def as_panels(matrix: Array) -> Array:
-    """As the kernels take it. Rows of zeros fill the last panel."""
+    """Lays out a matrix as the kernels take it. Rows of zeros fill the last panel."""
     panels = zeros(-(-len(matrix) // PANEL_ROWS), matrix.shape[1], PANEL_ROWS)
     for panel, start in zip(panels, range(0, len(matrix), PANEL_ROWS), strict=True):
         rows = matrix[start : start + PANEL_ROWS]

@@ -77,7 +77,7 @@ def read_rounding_data(
 
 
 def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -> Iterator[Batch]:
-    """Without `chunks`, they have about ROUNDING_TOKENS rows. A prefix that samples share counts once."""
+    """Draws `chunks` windows, or else about ROUNDING_TOKENS rows. A shared prefix counts once."""
     order = np.random.default_rng(seed).permutation(len(windows))[:chunks].tolist()
     rows = 0
     for batch, _ in windows.batches(order, int(body.rows), body.sharing_limit):
@@ -88,7 +88,7 @@ def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -
 
 
 def _prompts(purpose: Purpose, model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
-    """As chats if the model has a template that takes a plain question, and otherwise as texts to go on."""
+    """Gives chats if the template takes a plain question, and otherwise texts to go on with."""
     chats = {}
     with suppress(RecordError):
         chats = general_prompts(purpose, model, tokenizer, ReadingSettings(), date.today())

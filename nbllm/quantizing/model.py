@@ -53,7 +53,7 @@ def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> N
 
 
 def require_roundable(task: Task) -> None:
-    """It comes before the long work."""
+    """Refuses values that no block can hold, before the long work."""
     for name in filter(task.needs_rounding, task.exact.tensors):
         for piece in task.exact.tensors[name].float_pieces():
             require_storable(name, piece)

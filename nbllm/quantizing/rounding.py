@@ -19,13 +19,13 @@ SWEEPS = 2
 
 
 def _as_feedback(triangle: Array) -> Array:
-    """In place. Solving with the triangle is then dividing by its diagonal, and `substitute`."""
+    """Rescales a triangle in place. Solving with it is then dividing by its diagonal, and `substitute`."""
     triangle /= -triangle.diagonal().copy()[:, None]
     return triangle
 
 
 class Rounder:
-    """For the matrices that read one input."""
+    """Rounds the matrices that read one input."""
 
     def __init__(self, moments: Array, algebra: Algebra) -> None:
         """`moments` is H, damped."""

@@ -122,7 +122,7 @@ def _annotated(declared: Option, annotation: Any) -> Option:
 
 
 def options_of(settings: type) -> Mapping[str, Option]:
-    """By the names of a settings class's fields. A field that a user's subclass adds is none of ours."""
+    """Gives a settings class's options by name. A field that a user's subclass adds is none of them."""
     return {x.name: _annotated(x.metadata[Option], x.type) for x in fields(settings) if Option in x.metadata}
 
 

@@ -35,7 +35,7 @@ LONGEST_DEFAULT_CONTEXT = 4096
 
 
 def encodings_by_file(text: str | None) -> dict[str, str]:
-    """Of a list such as "cp1252" or "a.txt=cp1252,b.csv=utf-16-le". The empty name stands for all others."""
+    """Parses "cp1252", "a.txt=cp1252,b.csv=utf-16-le" and the like. The empty name stands for all others."""
     entries = (entry.rpartition("=") for entry in text.split(",")) if text else ()
     return {name.strip(): encoding.strip() for name, _, encoding in entries}
 
@@ -220,7 +220,7 @@ class TextSettings(ReadingSettings):
 
     @property
     def asks_for(self) -> str | None:
-        """In a job that writes replies, a record needs only a prompt.
+        """The reply that a job writes for a record, which then needs only a prompt.
 
         It asks for its "last reply" if it has one, or for the "next reply" if it ends with a question.
         """
@@ -302,7 +302,7 @@ class MachineSettings(ThreadSettings):
 
     @property
     def products_on_tensor_cores(self) -> tuple[str, str]:
-        """Those of training steps, and those of scores."""
+        """The products of training steps, and those of scores."""
         products = {None: "bf16x3", "bf16": "bf16"}.get(self.matmul, "f32")
         return products, products
 

@@ -382,7 +382,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
 
     @property
     def record_kind(self) -> str | None:
-        """Without --objective, the data must be plain, or else it would have chosen another method."""
+        """The data must be plain if nothing has chosen a method, not even its own first record."""
         is_default = self.objective is None and self.chosen_objective == "sft"
         return "plain" if is_default else cast(str | None, self.method.record_kind)
 

@@ -94,7 +94,7 @@ class Exchange:
                 afterwards()
 
     def _layout(self, arrays: Sequence[Array]) -> Iterator[tuple[slice, list[Piece]]]:
-        """For each bucket, the bytes of a rank's stream that it carries, and what they are."""
+        """Gives the bytes of a rank's stream that each bucket carries, and what they are."""
         placed = []
         total = 0
         for flat in (array.reshape(-1) for array in arrays):

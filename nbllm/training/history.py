@@ -132,8 +132,7 @@ class History:
         self._add(line | {"grad_norm": outcome.gradient_norm, "seconds": seconds, **outcome.figures})
 
     def add_measure(self, track: Track, measure: Measure) -> None:
-        counts = measure.units[track.figure].counts
-        if any(earlier.units[track.figure].counts != counts for earlier in track.measures.values()):
+        if not all(map(measure.is_of_same_data, track.measures.values())):
             raise NbllmError("The checkpoint is damaged: its scores are of other windows.")
         figures = measure.figures | {"windows": measure.windows}
         self._add({"after_step": self.steps} | {f"{track.prefix}_{name}": x for name, x in figures.items()})

@@ -59,11 +59,8 @@ class Models:
         """Takes over the measures that the run made of this model."""
         for phase, track in self._history.tracks.items():
             measure = track.measures.get(step)
-            if (
-                measure
-                and measure.is_whole
-                and (self._training.method.measures_exactly or phase == "watched")
-            ):
+            is_exact = self._training.method.measures_exactly or phase == "watched"
+            if measure and measure.is_whole and measure.windows == track.windows and is_exact:
                 self._measures[name, phase] = measure
 
     def _loaded(self, name: str, file: ModelFile, adapters: Sequence[Adapter] = ()) -> LoadedModel:

@@ -62,11 +62,11 @@ class Objective(ABC):
 
     @abstractmethod
     def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
-        """This rank's share of the step that follows `done` others."""
+        """Gives this rank's share of the step that follows `done` others."""
 
     @abstractmethod
     def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
-        """For each of the batch's targets, the derivative of the step's loss by that token's."""
+        """Gives the derivative of the step's loss by the loss of each of the batch's targets."""
 
     def loss(self, score: Score) -> float:
         """The step's loss, once all its batches have run. `score` sums up their tokens' losses."""

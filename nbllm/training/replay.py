@@ -99,7 +99,7 @@ class Replay:
         self.base_losses = [*self.base_losses, *losses]
 
     def _own_segments(self, done: int) -> list[Replayed]:
-        """This rank's share of the step that follows `done` others."""
+        """Gives this rank's share of the step that follows `done` others."""
         first, stop = (math.ceil(steps * self._per_step) for steps in (done, done + 1))
         numbers = [turn % len(self.pairs) for turn in range(first, stop)]
         ranks = cluster.current()

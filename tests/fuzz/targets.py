@@ -92,9 +92,9 @@ def checkpoints():
     pairs = [{"prompt": f"{at}?", "chosen": "So.", "rejected": "No."} for at in range(5)]
     runs = [
         (TEXT, replace(common, keep_best=True, eval_every=1, watch_file=TEXT, learning_rate=1e-3)),
-        (TEXT, replace(common, optimizer="adamw8bit", dtype="bf16")),
+        (TEXT, replace(common, optimizer="adamw8bit", dtype="bf16", learning_rate=1e-3)),
         (TEXT, replace(common, optimizer="lbfgs", lbfgs_history=2)),
-        (pairs, replace(common, objective="kto", batch_samples=2)),
+        (pairs, replace(common, objective="kto", batch_samples=2, learning_rate=1e-3)),
     ]
     for number, (data, settings) in enumerate(runs):
         nbllm.finetune(MODEL, data, OUT, replace(settings, checkpoint_dir=str(number)))

@@ -1,11 +1,9 @@
 """Tokenizes files into samples, and counts what was cut, changed or left out."""
 
 import functools
-import itertools
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, NamedTuple, TypeVar
@@ -414,15 +412,3 @@ def _in_batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
             size = 0
     if batch:
         yield batch
-
-
-def begins_with_pair(file: DataFile, settings: TextSettings) -> bool:
-    """Tells whether the first record of a file that is of any known kind is a pair."""
-    layout = format_of(file, settings)
-    if layout == "text":
-        return False
-    schema, records = records_of(file, layout, settings, Tally())
-    for _, record in itertools.islice(records, BATCH_RECORDS):
-        with suppress(RecordError):
-            return schema.is_pair(record)
-    return False

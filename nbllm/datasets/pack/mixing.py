@@ -61,7 +61,7 @@ def apart_from_watched(mix: Mix, watch_corpus: Corpus, seed: int) -> tuple[Mix, 
 
 
 def _unseen(corpus: Mixable, held_out: Array) -> Array:
-    """Its sequences, without the samples that are held out."""
+    """Gives a corpus's sequences, without the samples that are held out."""
     sequences = corpus.sequences
     repeated = sequences[np.isin(sequences["fingerprint"], held_out["fingerprint"])]
     _note_left_out(repeated, corpus.name)

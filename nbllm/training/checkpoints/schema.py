@@ -112,10 +112,12 @@ class Checkpoint(BestWeights):
                     _require(score.after_step <= self.steps_done, "It has a score of a later step")
 
     def _check_measures(self) -> None:
-        counts: dict[tuple[str, str], list[int]] = {}
+        firsts: dict[str, Measure] = {}
         for text, _, measure in self.measures:
-            for figure, units in measure.units.items():
+            for units in measure.units.values():
                 msgspec.convert(vars(units), _Units)
                 _require(len(units.sums) == len(units.counts), "Its losses and counts differ in number")
-                first = counts.setdefault((text, figure), units.counts)
-                _require(units.counts == first, "Its scores are of different windows")
+            _require(
+                measure.is_of_same_data(firsts.setdefault(text, measure)),
+                "Its scores are of different windows",
+            )

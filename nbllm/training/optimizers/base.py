@@ -35,7 +35,7 @@ class Move(NamedTuple):
 
 
 class OptimizerStoppedError(Exception):
-    """It can take no further step. The argument is the run's status."""
+    """The optimizer can take no further step. The argument is the run's status."""
 
 
 class Optimizer(ABC):
@@ -92,7 +92,7 @@ class Optimizer(ABC):
 
 
 class OneOp(Optimizer):
-    """Its update is one of the ops in `graph.updates`."""
+    """An optimizer whose update is one of the ops in `graph.updates`."""
 
     sharding: Sharding = "tensors"
 
@@ -105,7 +105,7 @@ class OneOp(Optimizer):
     def op(self, weight: Tensor) -> updates.Update: ...
 
     def state(self, weight: Tensor, part: range | None = None) -> list[Tensor]:
-        """Of the whole weight, or of a `part` of its elements."""
+        """Gives the state of the whole weight, or of a `part` of its elements."""
         covered = weight if part is None else Tensor(weight.name, (len(part),), role=Role.WEIGHT)
         return [replace(tensor, beside=weight) for tensor in self.op(weight).state(covered)]
 
@@ -132,7 +132,7 @@ class OneOp(Optimizer):
 
 
 class ElementWise(OneOp):
-    """Its op treats each element by itself."""
+    """An optimizer whose op treats each element by itself."""
 
     sharding = "elements"
 

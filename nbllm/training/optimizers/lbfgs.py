@@ -80,7 +80,7 @@ class Lbfgs(Optimizer):
         self.step_length = self.gradient_norm = 0.0
 
     def update(self, weight: Tensor, gradient: Tensor) -> tuple[list[Node], list[Tensor]]:
-        """This only gathers the gradient. The weights move in the line search."""
+        """Only gathers the gradient. The weights move in the line search."""
         return [self._vectors.gathering(weight, gradient)], []
 
     def restore(self, memory: Mapping[str, Any]) -> bool:

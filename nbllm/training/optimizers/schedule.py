@@ -13,7 +13,7 @@ class Schedule:
         self.peak = None if settings.learning_rate == "auto" else settings.learning_rate
 
     def rate(self, done: int, steps: int) -> float:
-        """For the step after `done` of all the `steps`. Neither the first nor the last has a rate of zero."""
+        """Gives the rate of the step after `done` of all the `steps`. It is never zero."""
         settings = self._settings
         per_epoch = self._steps_per_epoch
         rate = self.peak
