@@ -1,6 +1,8 @@
 """What a job tells its caller as it goes."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -44,3 +46,33 @@ class Progress:
 
 
 OnProgress: TypeAlias = Callable[[Progress], object]
+
+
+class Stopwatch:
+    """Divides a run's wall time among its phases. It starts in the first."""
+
+    PHASES = "prepare", "train", "merge", "check"
+
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(self.PHASES, 0.0)
+        self._phase = self.PHASES[0]
+        self._since = time.perf_counter()
+
+    def switch_to(self, phase: str) -> None:
+        now = time.perf_counter()
+        self._seconds[self._phase] += now - self._since
+        self._phase = phase
+        self._since = now
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        outer = self._phase
+        self.switch_to(phase)
+        try:
+            yield
+        finally:
+            self.switch_to(outer)
+
+    def read(self) -> dict[str, float]:
+        self.switch_to(self._phase)
+        return dict(self._seconds)

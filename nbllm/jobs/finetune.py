@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from nbllm.models.loading import open_model
 from nbllm.models.selection import announce
 from nbllm.models.weights import note_widened_types
 from nbllm.planning.budget import Plan
-from nbllm.progress import OnProgress
+from nbllm.progress import OnProgress, Stopwatch
 from nbllm.quantizing.merging import MergedModel
 from nbllm.reports.command_line import command_line
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
@@ -55,6 +56,7 @@ def finetune(
     """
     with cluster.together("finetune", settings := settings or FinetuneSettings()) as ranks:
         started = time.monotonic()
+        stopwatch = Stopwatch()
         training, outputs = open_run(model, text, output, settings, on_progress)
         plan = plan_training(training)
         ranks.on_first(
@@ -62,7 +64,7 @@ def finetune(
         )
         prompts = [] if settings.report is None else _sample_prompts(training)  # a bad one should fail now
 
-        history = History(training.settings, training.method.judged_figure, training.saved)
+        history = History(training.settings, training.method.judged_figure, training.saved, stopwatch)
         status = train(training, outputs, plan, history, started, on_progress)
         command = (
             command_line("finetune", model, training.sources, settings, output) if settings.report else ""
@@ -168,7 +170,9 @@ def _summarize(
     one_file = None
     try:
         models = Models(training, outputs, history, plan.work.body.rows, on_progress)
-        one_file = write_one_file(training, outputs, models, on_progress)
+        history.stopwatch.switch_to("check")
+        with history.stopwatch.during("merge"):
+            one_file = write_one_file(training, outputs, plan, models, on_progress)
         if one_file and not (training.settings.asks_for_checkpoints or training.is_cut_short):
             with suppress(WriteError):  # one that stays only takes space
                 outputs.checkpoints.discard()
@@ -200,7 +204,7 @@ def _summarize(
             write_run_report(
                 Path(report), training, plan, history, result, samples, rollouts, judgement.replies, command
             )
-    return result
+    return replace(result, seconds_by_phase=history.stopwatch.read())
 
 
 def _are_good(outputs: Outputs, judgement: Judgement, one_file: MergedModel | None) -> dict[Path, bool]:

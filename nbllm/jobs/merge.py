@@ -21,7 +21,17 @@ from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import read_rounding_data
-from nbllm.quantizing.merging import Kept, MergedModel, Merging, kept_of_loss, settle_merged, write_merged
+from nbllm.quantizing.merging import (
+    MOST_NOISE,
+    MOST_NOISE_WITH_DATA,
+    Kept,
+    MergedModel,
+    Merging,
+    dithering_for,
+    kept_of_loss,
+    settle_merged,
+    write_merged,
+)
 from nbllm.quantizing.writing import stopped_run_of
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES, SAME
@@ -64,7 +74,13 @@ def merge(
     tuned = merged_tensors(base, adapters)
     file_type = settings.type or SAME
     suggestion = _suggestion(model, lora, output, file_type, had_data=data is not None)
-    if settings.type is None and not (data and base.is_quantized):  # data helps only to quantize
+    stopped_run = stopped_run_of(Path(output), settings)
+    dithering = None
+    if file_type == SAME and not stopped_run:
+        dithering = dithering_for(base, adapters, settings, MOST_NOISE_WITH_DATA if data else MOST_NOISE)
+    if settings.type is None and not (
+        dithering or (data and base.is_quantized)
+    ):  # data helps only to quantize
         plain = with_tuning_kept(base, tuned)
         file_type = file_type_of(plain)
     else:
@@ -82,9 +98,18 @@ def merge(
             written.name, *(Measure.of_text(each, data.replies.rights(each)) for each in scores)
         )
 
-    stopped_run = stopped_run_of(Path(output), settings)
     merging = Merging(
-        base, tuned, plain, file_type, unrounded, data, check, suggestion, settings.max_memory, stopped_run
+        base,
+        tuned,
+        plain,
+        file_type,
+        unrounded,
+        data,
+        check,
+        suggestion,
+        settings.max_memory,
+        stopped_run,
+        dithering,
     )
     staged = write_merged(merging, staging_path(Path(output)), settings, on_progress)
     result = settle_merged(staged, Path(output))

@@ -52,6 +52,8 @@ class FinetuneResult:
     findings: tuple[str, ...]
     #: Tokens read, targets or not, over the time in training steps.
     tokens_per_s: float
+    #: The wall time of "prepare", "train", "merge" and "check" since the run began or resumed.
+    seconds_by_phase: dict[str, float]
     planned_memory_mib: float
     peak_memory_mib: float
     #: Of the steps and the held-out passes since the run began or resumed.
@@ -73,9 +75,10 @@ class FinetuneResult:
     forgot: bool = False
     #: It was still improving when it ended.
     undertrained: bool = False
-    #: Of the merged file, or of a result with a quantized `out_type`: `merge`'s gain_kept and answers.
+    #: Of the merged file, or of a result with a quantized `out_type`: as in `merge`'s result.
     merged_gain_kept: float | None = None
     merged_answers: KeptAnswers | None = None
+    merged_rounding: str | None = None
     #: The verdict is "worse", or the quantized file loses most of the tuning. It then replaces no other file.
     failed: bool = False
     #: The Modelfile that was written.
@@ -127,6 +130,8 @@ def result_of(
         val_loss_before=change.loss_before if change else history.by_score("val_loss").get(0),
         val_loss_after=change.loss if change else None,
         best_step=history.held_out.best_step,
+        seconds_by_phase=history.stopwatch.read(),
+        merged_rounding=one_file.rounding if one_file else None,
         tokens_per_s=history.tokens_per_s,
         planned_memory_mib=max(plan.planned_bytes, one_file_bytes(training, outputs, plan)) / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,

@@ -34,7 +34,20 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
 
 def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
     """Returns one of the base's tensors with the adapters folded in, as float32."""
-    weight = base.tensors[name]
+    return _with_updates(base.tensors[name], name, adapters)
+
+
+def update_of(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
+    """Returns what the adapters add to one of the base's tensors."""
+    shape = base.tensors[name].shape
+
+    def zeros() -> Iterator[Array]:
+        return (np.zeros((len(rows), shape[-1]), np.float32) for rows in piece_rows(shape))
+
+    return _with_updates(StoredTensor.streamed(shape, DType.F32, zeros), name, adapters)
+
+
+def _with_updates(weight: StoredTensor, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
     pairs = [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
 
     def stream() -> Iterator[Array]:

@@ -7,7 +7,7 @@ from nbllm.errors import NbllmError
 from nbllm.evaluation.intervals import Change
 from nbllm.evaluation.measures import Measure
 from nbllm.inference.scoring import Score
-from nbllm.progress import Phase, Progress
+from nbllm.progress import Phase, Progress, Stopwatch
 from nbllm.runtime.program import Timing
 from nbllm.settings import FinetuneSettings
 from nbllm.training.checkpoints.schema import Checkpoint
@@ -52,7 +52,11 @@ class Track:
 
 
 class History:
-    def __init__(self, settings: FinetuneSettings, judged_figure: str, saved: Checkpoint | None) -> None:
+    def __init__(
+        self, settings: FinetuneSettings, judged_figure: str, saved: Checkpoint | None, stopwatch: Stopwatch
+    ) -> None:
+        #: The time since the run began or resumed.
+        self.stopwatch = stopwatch
         self.lines: list[Line] = []
         #: The held-out track decides the best step.
         self.held_out = Track("val", judged_figure)

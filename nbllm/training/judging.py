@@ -98,15 +98,19 @@ class Models:
         if (model.name, phase) not in self._measures:
             log.info("Scoring the %s data with %s as it is on disk.", phase, model.name)
             windows = self.windows(phase)
-            if phase == "held-out":
-                measure = self._training.method.measure(
-                    model, windows, self._history.steps, self._on_progress
-                )
-            else:
-                scorer = model.scorer(windows, self._training.data.context)
-                measure = Measure.of_text(scorer.run(self._on_progress, phase=phase))
+            with self._history.stopwatch.during("check"):
+                if phase == "held-out":
+                    measure = self._training.method.measure(
+                        model, windows, self._history.steps, self._on_progress
+                    )
+                else:
+                    scorer = model.scorer(windows, self._training.data.context)
+                    measure = Measure.of_text(scorer.run(self._on_progress, phase=phase))
             self._measures[model.name, phase] = measure
         return self._measures[model.name, phase]
+
+    def forget(self, model: LoadedModel) -> None:
+        self._measures.pop((model.name, "held-out"), None)
 
     def measures(self, phase: Phase) -> tuple[Measure, Measure] | None:
         """Gives the measures before and after the run, or None if there is no such data."""

@@ -50,6 +50,7 @@ class Loop:
         """Gives the run's status. The weights are then sound, and a cancelled run has its checkpoint."""
         try:
             self.prepare()
+            self.history.stopwatch.switch_to("train")
             status = self._until_stopped()
         except Cancel:
             status = "cancelled"

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,7 +15,15 @@ from nbllm.models.lora import merged_tensors
 from nbllm.planning.budget import PROCESS, Plan, host_limit
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
-from nbllm.quantizing.merging import Kept, MergedModel, Merging, write_merged
+from nbllm.quantizing.dithering import can_dither
+from nbllm.quantizing.merging import (
+    MOST_NOISE_WITH_DATA,
+    Kept,
+    MergedModel,
+    Merging,
+    dithering_for,
+    write_merged,
+)
 from nbllm.quantizing.model import rounding_bytes
 from nbllm.quantizing.stream import body_for
 from nbllm.settings import FinetuneSettings
@@ -29,8 +38,15 @@ from nbllm.units import format_bytes
 log = logging.getLogger(__name__)
 
 
+def _can_dither(training: Training, outputs: Outputs) -> bool:
+    adapters = training.weights.tuning.adapters
+    return bool(outputs.merged) and can_dither(
+        training.model, (name for each in adapters for name in each.pairs)
+    )
+
+
 def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> int:
-    """Gives the memory of the process while it rounds, or 0 if the run ends with no rounding."""
+    """Gives the memory of the process while it rounds with data, or 0 if the run cannot come to that."""
     base = training.model
     data = training.rounding_data
     if outputs.merged and base.is_quantized:
@@ -40,7 +56,8 @@ def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> in
     else:
         return 0
     body = body_for(base, data.context)
-    return plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
+    needed = plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
+    return 0 if _can_dither(training, outputs) and needed > host_limit(training.settings)[0] else needed
 
 
 def check_one_file_fits(needed: int, settings: FinetuneSettings, dry_run: bool = False) -> bool:
@@ -67,7 +84,7 @@ def check_one_file_fits(needed: int, settings: FinetuneSettings, dry_run: bool =
 
 
 def _write(
-    training: Training, outputs: Outputs, models: Models, on_progress: OnProgress | None
+    training: Training, outputs: Outputs, plan: Plan[Step], models: Models, on_progress: OnProgress | None
 ) -> MergedModel:
     base = outputs.chat.applied_to(training.model)
     method = training.method
@@ -87,9 +104,10 @@ def _write(
         suggestion = "An --out-type with more bits would keep the tuning."
 
     def check(written: LoadedModel) -> Kept:
+        models.forget(written)  # an earlier file may have had its name
         return method.kept(written.name, *map(models.measure, (models.before, unrounded, written)))
 
-    data = replace(training.rounding_data, windows=method.rounding_windows(unrounded, on_progress))
+    data = training.rounding_data
     given = training.settings
     settings = RoundingSettings(
         threads=given.threads,
@@ -99,17 +117,23 @@ def _write(
         devices=given.devices,
     )
     merging = Merging(base, tuned, plain, file_type, unrounded, data, check, suggestion)
+    if _can_dither(training, outputs):
+        only_dithers = not one_file_bytes(training, outputs, plan)
+        most_noise = math.inf if only_dithers else MOST_NOISE_WITH_DATA
+        dithering = dithering_for(base, unrounded.tuning.adapters, settings, most_noise)
+        merging = replace(merging, dithering=dithering, only_dithers=only_dithers)
+    merging = replace(merging, rounding_windows=lambda: method.rounding_windows(unrounded, on_progress))
     return write_merged(merging, outputs.staged(outputs.merged or outputs.result), settings, on_progress)
 
 
 def write_one_file(
-    training: Training, outputs: Outputs, models: Models, on_progress: OnProgress | None
+    training: Training, outputs: Outputs, plan: Plan[Step], models: Models, on_progress: OnProgress | None
 ) -> MergedModel | None:
     """Works from what the run has left on disk. Gives None without --merged or a quantized type."""
     if not outputs.is_quantized_next:
         return None
     try:
-        result = _write(training, outputs, models, on_progress)
+        result = _write(training, outputs, plan, models, on_progress)
     except BaseException:
         if outputs.unrounded:
             log.warning(

@@ -70,7 +70,8 @@ class Validator:
         history = self._history
         due = [phase for phase in self._data.scored if history.steps not in history.tracks[phase].losses]
         if due:
-            self._pace.evaluation_seconds = sum(map(self._validate, due))
+            with history.stopwatch.during("check"):
+                self._pace.evaluation_seconds = sum(map(self._validate, due))
             for timer in self._timers:
                 timer.restart()
 

@@ -189,12 +189,13 @@ def test_the_readmes_example_is_part_of_a_guide_that_the_peer_tests_run():
 
 def test_the_python_examples_run(tmp_path):
     shutil.copytree(ROOT / "data", tmp_path / "data")
-    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    *examples, loading = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     verdict, divergence, *written, statuses = run(
-        sys.executable, "-c", first + second, cwd=tmp_path
+        sys.executable, "-c", "".join(examples), cwd=tmp_path
     ).splitlines()
     assert (verdict.split()[0], float(divergence) > 0, any(written)) == ("better", True, True)
     assert statuses == "cancelled completed"
+    assert run(sys.executable, "-c", loading, cwd=tmp_path).strip()
 
 
 def test_a_profile_counts_each_ops_calls_and_work_and_changes_nothing(nbllm):

@@ -30,6 +30,11 @@ TRAIN, TEST = (ROOT / "data" / f"messages-{part}.csv" for part in ("train", "tes
 TUNE = nbllm.FinetuneSettings(context=128, epochs=1, learning_rate=3e-4, val_file=HARBOUR)
 
 
+@pytest.fixture
+def never_dithering(monkeypatch):
+    monkeypatch.setattr("nbllm.jobs.merge.dithering_for", lambda *_: None)
+
+
 def loss(model, lora=()):
     settings = nbllm.PerplexitySettings(context=128, stride=128, lora=lora)
     return math.log(nbllm.perplexity(model, HARBOUR, settings).perplexity)
@@ -70,7 +75,9 @@ def test_merge_with_the_runs_data_writes_the_same_file(tmp_path, base, tuned):
     assert (result.type, result.gain_kept, result.answers) == ("q4_0", tuned.merged_gain_kept, None)
 
 
-def test_a_merge_that_loses_the_tuning_says_so_first_with_a_command_that_keeps_it(tmp_path, base, tuned):
+def test_a_merge_that_loses_the_tuning_says_so_first_with_a_command_that_keeps_it(
+    tmp_path, base, tuned, never_dithering
+):
     words = ["merge", "-m", base, "--lora", tuned.output, "--type", "same", "-o", tmp_path / "my file.gguf"]
     first, *_, last = CliRunner().invoke(main, list(map(str, words))).output.splitlines()
     assert first.startswith("Warning: The file loses most of the tuning")
@@ -82,7 +89,7 @@ def test_a_merge_that_loses_the_tuning_says_so_first_with_a_command_that_keeps_i
     assert loss(tmp_path / "my file.gguf") < loss(base) - 0.9 * gain
 
 
-def test_the_check_notices_a_loss_of_tuning(tmp_path, base, tuned, monkeypatch, caplog):
+def test_the_check_notices_a_loss_of_tuning(tmp_path, base, tuned, monkeypatch, caplog, never_dithering):
     monkeypatch.setattr("nbllm.quantizing.layers.Quantizer.with_data", lambda *_: None)
     settings = MergeSettings(context=64, val_file=HARBOUR)
     result = nbllm.merge(base, tuned.output, tmp_path / "out.gguf", settings, text=LIGHTHOUSE)
@@ -178,7 +185,7 @@ def plan(tmp_path, base, steady_process):
     return lambda **changes: nbllm.plan_finetune(base, LIGHTHOUSE, tmp_path / "x", replace(TUNE, **changes))
 
 
-def test_a_plan_covers_what_the_rounding_allocates(tmp_path, base, tuned, plan):
+def test_a_plan_covers_what_the_rounding_allocates(tmp_path, base, tuned, plan, never_dithering):
     planned = plan(merged=tmp_path / "one.gguf").planned_memory_mib * 2**20
     assert planned > 2 * plan().planned_memory_mib * 2**20
     peaks = []
@@ -197,20 +204,23 @@ def test_a_plan_covers_what_the_rounding_allocates(tmp_path, base, tuned, plan):
 
 
 @pytest.mark.parametrize("is_stated", [True, False])
-def test_too_little_memory_for_merged_is_found_before_training(tmp_path, base, plan, monkeypatch, is_stated):
-    limit = math.ceil(plan().planned_memory_mib * 2**20)
+def test_too_little_memory_to_quantize_is_found_before_training(tmp_path, base, plan, monkeypatch, is_stated):
+    whole = {"full": True, "last_layers": 1, "optimizer": "sgd"}
+    limit = math.ceil(plan(**whole).planned_memory_mib * 2**20)
     if not is_stated:
         monkeypatch.setattr("nbllm.host.available_memory", lambda: limit)
-        assert not plan(merged=tmp_path / "one.gguf").fits
-    settings = replace(TUNE, merged=tmp_path / "one.gguf", max_memory=limit if is_stated else None)
+        assert not plan(**whole, out_type="q4_0").fits
+    settings = replace(TUNE, **whole, out_type="q4_0", max_memory=limit if is_stated else None)
     cause = "--max-memory is" if is_stated else "it can have"
-    with pytest.raises(NbllmError, match=rf"one file needs about .* {cause} .*nbllm merge .*--chunks"):
+    with pytest.raises(NbllmError, match=rf"one file needs about .* {cause} .*nbllm quantize .*--chunks"):
         nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x", settings)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_modelfiles_rounding_must_fit_too(tmp_path, base, plan):
+def test_a_merge_without_the_memory_for_error_feedback_is_dithered(tmp_path, base, plan):
     limit = math.ceil(plan().planned_memory_mib * 2**20)
-    settings = replace(TUNE, steps=2, modelfile=tmp_path / "Modelfile", max_memory=limit)
-    with pytest.raises(NbllmError, match="Leave out --modelfile"):
-        nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)
+    settings = replace(TUNE, steps=20, learning_rate=1e-2, merged=tmp_path / "one.gguf", max_memory=limit)
+    result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)
+    assert result.merged_rounding == "dithering"
+    assert result.planned_memory_mib * 2**20 <= limit
+    assert types(result.merged) == types(base)

@@ -1,5 +1,6 @@
 """Each model meets the held-out data once."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -38,6 +39,9 @@ def test_a_merged_run_with_a_report_scores_the_base_the_adapter_and_the_file_onc
     monkeypatch.setattr("nbllm.quantizing.calibration.REPLY_TOKENS", 2)
     monkeypatch.setattr("nbllm.quantizing.calibration.MIXED_PROMPTS", 2)
     monkeypatch.setattr("nbllm.quantizing.calibration.ROUNDING_TOKENS", 512)
+    monkeypatch.setattr(
+        "nbllm.quantizing.merging.LEAST_GAIN_KEPT", -math.inf
+    )  # so that only one file is made
     assert nbllm.finetune  # this imports the modules whose passes are counted
     passes = request.getfixturevalue("held_out_passes")
     outputs = {"merged": tmp_path / "merged.gguf", "report": tmp_path / "run.html"}
