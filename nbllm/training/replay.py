@@ -2,7 +2,7 @@
 
 A token of such a reply has the loss eᵈ − d − 1, where d is its log-probability minus the base's. That is the
 usual estimate of the KL divergence from the base. It needs one number a token from the base, and no second
-model. Only a fall of more than a margin counts, so it costs the task nothing while the reply is still likely.
+model. After the first token, only a fall of more than a margin counts, which spares the task.
 """
 
 import logging
@@ -29,9 +29,8 @@ log = logging.getLogger(__name__)
 
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
 REPLY_TOKENS = 6
-#: A token's log-probability may fall by so much for free. Beyond that, it pulls back so many times as hard.
+#: The log-probability of each token but the first may fall by so much for free.
 FREE_FALL = 0.5
-PULL = 1.5
 
 
 class _Recorder:
@@ -141,8 +140,9 @@ class Joined(Batch):
         """The derivative of the KL term by each replayed token's cross-entropy."""
         base_losses = np.concatenate([each.base_losses for each in self._replayed])
         shares = np.concatenate([np.full(len(each.base_losses), each.weight) for each in self._replayed])
+        margins = np.concatenate([FREE_FALL * (np.arange(len(x.base_losses)) > 0) for x in self._replayed])
         distances = base_losses - losses[self.own.count : self.count]
-        return np.asarray(-np.expm1(np.minimum(distances + FREE_FALL, 0)) * shares * PULL)
+        return np.asarray(-np.expm1(np.minimum(distances + margins, 0)) * shares)
 
 
 def own_part(batch: Batch) -> Batch:

@@ -1,6 +1,6 @@
 """Model-written questions and a marked style, to measure whether a tuned model still chats.
 
-The questions have nothing in common with the tasks, nor with the prompts that a run replays or checks.
+The questions are on other subjects than the tasks, and none is among the prompts that a run replays or checks.
 """
 
 import nbllm
@@ -11,7 +11,7 @@ Describe the life cycle of a butterfly.
 I'm learning to knit and keep dropping stitches.
 Compare electric cars with petrol cars.
 In chemistry, what does a catalyst do?
-Draft a two-line birthday message for my aunt.
+Draft a two-line notice for a lost parrot.
 Is it safe to swim right after eating?
 Summarize the plot of Hamlet.
 My sourdough starter smells like vinegar, should I worry?

@@ -52,7 +52,8 @@ def test_an_f32_merge_is_the_sum_and_scores_like_base_plus_adapter(tmp_path, qua
     assert score(result.output) != pytest.approx(score(quantized_model), rel=1e-3)
 
 
-def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
+def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model, monkeypatch):
+    monkeypatch.setattr("nbllm.jobs.merge.MOST_NOISE", 0)  # as for a tuning that is too large to dither
     for base, expected in ((quantized_model, DType.Q8_0), (TINY, DType.F16)):
         adapter = random_adapter(tmp_path / "a.gguf", base, [Q, DOWN], spread=0.008)
         result = merge(base, adapter, tmp_path / "out.gguf")
@@ -65,7 +66,8 @@ def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model):
         assert metadata_of(tmp_path / "out.gguf", but="nbllm.merged_adapters") == read_gguf(base).metadata
 
 
-def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model):
+def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model, monkeypatch):
+    monkeypatch.setattr("nbllm.jobs.merge.MOST_NOISE", 0)
     names = [name for name, each in weights_of(quantized_model).items() if "blk" in name and each.ndim == 2]
     adapter = random_adapter(tmp_path / "a.gguf", quantized_model, names, spread=0.01)
     merge(quantized_model, adapter, tmp_path / "out.gguf")

@@ -69,15 +69,18 @@ def test_a_model_that_cannot_chat_replays_nothing(opened):
 
 def test_the_replay_weights_are_the_derivative_of_the_kl_estimate():
     base_losses = np.array([1.0, 1.0, 1.0, 1.0])
-    losses = np.array([1.6, 3.0, 1.4, 0.0])
+    losses = np.array([1.4, 3.0, 1.4, 0.0])
     segment = Replayed(np.arange(5), np.ones(4, bool), base_losses=base_losses, weight=0.25)
     weights = Joined(Batch([], 8), [segment], 0).replay_weights(losses)
 
-    def estimate(loss):
-        beyond_margin = min(0, 1.5 - loss)
-        return 1.5 * (math.exp(beyond_margin) - beyond_margin - 1)
+    def estimate(loss, margin):
+        beyond_margin = min(0, 1 + margin - loss)
+        return math.exp(beyond_margin) - beyond_margin - 1
 
-    slopes = [(estimate(x + 1e-6) - estimate(x - 1e-6)) / 2e-6 for x in losses]
+    slopes = [
+        (estimate(x + 1e-6, m) - estimate(x - 1e-6, m)) / 2e-6
+        for x, m in zip(losses, [0, 0.5, 0.5, 0.5], strict=True)
+    ]
     assert weights == pytest.approx(np.array(slopes) / 4, abs=1e-6)
 
 
