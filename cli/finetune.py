@@ -85,7 +85,7 @@ def _summary(result: "nbllm.FinetuneResult") -> list[str]:
     if result.merged:
         use = f", an adapter, and {result.merged}, which has it folded in."
     elif result.is_adapter:
-        use = ", an adapter: use it with --lora, or fold it in with `nbllm merge --type same -f DATA`."
+        use = ", an adapter: use it with --lora, or fold it in with `nbllm merge -f DATA`."
     wrong = describe_mistakes(result.answers.wrong) if result.answers else []
     lines = [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]
     if result.server_command:

@@ -14,7 +14,7 @@ from .progress import show_progress
 
 @click.command(
     cls=Command,
-    example="nbllm merge -m base.gguf --lora adapter.gguf --type same -f train.csv -o tuned.gguf",
+    example="nbllm merge -m base.gguf --lora adapter.gguf -f train.csv -o tuned.gguf",
     most_used="-m --lora -f --type -o",
 )
 @options.model

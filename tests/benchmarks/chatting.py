@@ -1,6 +1,6 @@
 """Model-written questions and a marked style, to measure whether a tuned model still chats.
 
-The questions are on other subjects than the tasks, and none is among the prompts that a run replays or checks.
+The questions are on other subjects than the tasks, and no run replays or checks any of them.
 """
 
 import nbllm
