@@ -71,9 +71,9 @@ class Decoder:
         self._sources, self._places = (
             Tensor(name, (COPIED_ROWS,), DType.I32, Role.INPUT) for name in ("copied_from", "copied_to")
         )
-        #: Whether it can read a prompt for one slot, and copy it to others.
+        #: Whether it is quick at reading a whole prompt for one slot, to copy it to others.
         self.shares_prompts = slots > 1 and rows > 1
-        if self.shares_prompts:
+        if slots > 1:
             self.graphs[COPY] = graph = Graph()
             for name, table in self.cache.tensors.items():
                 copied = graph.apply(ops.GetRows(), table, self._sources, name=f"copy of {name}")

@@ -20,6 +20,8 @@ MOST_SLOTS = 64
 MOST_CACHED_TOKENS = 2**15
 #: Among many prompts, one that has this many tokens left is read by itself, as its attention is then faster.
 LONG_STRETCH = 128
+#: A shorter beginning is read as quickly as it is copied.
+LEAST_SHARED_TOKENS = 4
 
 
 @dataclass
@@ -104,7 +106,8 @@ class Generator:
         written = [list[int]() for _ in prompts]
         waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
         #: The tokens that each free slot holds.
-        free: dict[int, list[int]] = {slot: [] for slot in reversed(range(decoder.slots))}
+        prefix = self._share_prefix(prompts)
+        free = dict.fromkeys(reversed(range(min(decoder.slots, len(prompts)))), prefix)
         active: dict[int, _Sequence] = {}
         latest_slot = 0
         while waiting or active:
@@ -128,6 +131,23 @@ class Generator:
                 else:
                     sequence.tokens.append(token)
         return written
+
+    def _share_prefix(self, prompts: Sequence[Sequence[int]]) -> list[int]:
+        """Reads once what all the prompts begin with, such as a system prompt, and gives it to every slot."""
+        decoder = self._decoder
+        slots = min(decoder.slots, len(prompts))
+        if slots < 2:
+            return []
+        first = min(map(list, prompts))
+        prefix = first[: shared_start(first, max(map(list, prompts)))][: min(map(len, prompts)) - 1]
+        if len(prefix) < LEAST_SHARED_TOKENS:
+            return []
+        sequence = _Sequence(0, prefix)
+        while sequence.unread:
+            self._advance({0: sequence})
+        for slot in range(1, slots):
+            decoder.copy(self.program, 0, slot, range(len(prefix)))
+        return prefix
 
     def _share_prompt(
         self, prompts: Sequence[Sequence[int]], sequence: _Sequence, slot: int, latest_slot: int
@@ -211,4 +231,6 @@ def load_generator(
             yield Decoder(weights, context, math.ceil(prompt_tokens / math.ceil(prompt_tokens / limit)))
 
     plan = budget.checked(budget.choose(decoders()), lambda: "Lower -n or -c, or use a smaller quantization.")
+    if plan.work.slots > 1:
+        plan = budget.with_packed_weights(plan)
     return Generator(plan.work, start(plan, quietly))

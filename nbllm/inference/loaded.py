@@ -29,6 +29,7 @@ from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning, Weights
 from nbllm.planning.budget import Budget
 from nbllm.progress import OnProgress, Progress
+from nbllm.runtime.precision import EXACT, Precision
 from nbllm.settings import BatchSettings, MachineSettings, ReadingSettings
 from nbllm.settings.base import options_of
 from nbllm.text.tokenizer import Tokenizer
@@ -86,6 +87,7 @@ class LoadedModel:
         *,
         is_side_work: bool = False,
         tokenizer: Tokenizer | None = None,
+        cpu_default: Precision = EXACT,
     ) -> None:
         """Side work, such as a job's checks, keeps to --max-memory if it can, but does not fail for it."""
         self.name = name
@@ -93,6 +95,8 @@ class LoadedModel:
         self.settings = settings
         self.tuning = Tuning(adapters)
         self._is_side_work = is_side_work
+        #: What --matmul auto means on the CPU.
+        self.cpu_default = cpu_default
         self._resident: _Resident | None = None
         if tokenizer:
             self.tokenizer = tokenizer
@@ -141,7 +145,7 @@ class LoadedModel:
     def _budget(self) -> Budget:
         if self._resident:  # the new program needs its memory
             self._resident.generator.clear()
-        return Budget(self.settings, is_strict=not self._is_side_work)
+        return Budget(self.settings, cpu_default=self.cpu_default, is_strict=not self._is_side_work)
 
     @contextmanager
     def chat_template(self, settings: ReadingSettings) -> Iterator[ChatTemplate]:

@@ -116,6 +116,7 @@ def open_run(
         note_widened_types(file, weights.tuning.dtype)
         material = read_material(weights, files, chat, settings, conventions, on_progress)
         run = resolve(settings, material, conventions, saved)
+        material.base.cpu_default = run.choices.cpu_precision
         method = run.settings.method(material, run, saved)
         if saved and saved.data_may_differ:
             saved = with_data_as_read_now(saved, method.data, material.corpora)

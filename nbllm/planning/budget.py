@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nbllm import cluster, host
@@ -12,7 +12,7 @@ from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import TooLittleMemoryError
 from nbllm.planning.placement import Machine, Placed, Workload
 from nbllm.runtime.backend import CPU_MAPPED, Backend, HostBuffer
-from nbllm.runtime.precision import EXACT, Products
+from nbllm.runtime.precision import EXACT, Precision
 from nbllm.runtime.program import Program, Timing
 from nbllm.settings import MachineSettings
 from nbllm.units import format_bytes, format_largest
@@ -24,6 +24,12 @@ Work = TypeVar("Work", bound=Workload)
 LOADING_KERNELS = 45 * 2**20
 COMPILING_KERNELS = 180 * 2**20
 PROCESS = "Python and kernels"
+PACKED = "packed weights"
+#: Packed weights take at most this share of the memory that a plan leaves over.
+PACKED_SHARE = 0.5
+#: They pay only for passes that have few rows, and only if there are several.
+MOST_ROWS_TO_KEEP_PACKED = 384
+LEAST_PASSES_TO_KEEP_PACKED = 4
 #: Fewer rows than this do not repay packing the weights; more only take memory.
 EFFICIENT_ROWS = 512
 
@@ -68,7 +74,7 @@ class Plan(Generic[Work]):
 
     @property
     def planned_bytes(self) -> int:
-        return self.placed.memory.total + self.on_host[PROCESS]
+        return self.placed.memory.total + self.on_host[PROCESS] + self.on_host[PACKED]
 
     def bytes_in(self, card: Backend | None) -> int:
         return self.placed.memory.size(card.buffer_type) if card else self.on_host.total()
@@ -90,11 +96,11 @@ class Budget:
         self,
         settings: MachineSettings,
         assumed_gpu_memory: int | None = None,
-        cpu_training: Products = "f32",
+        cpu_default: Precision = EXACT,
         is_strict: bool = True,
     ) -> None:
         """Unless it `is_strict`, work that cannot keep to --max-memory runs in its leanest way."""
-        self.machine = Machine(settings, assumed_gpu_memory, cpu_training)
+        self.machine = Machine(settings, assumed_gpu_memory, cpu_default)
         resident = host.resident_memory()
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
@@ -123,6 +129,16 @@ class Budget:
         if fitting := [plan for plan in plans if plan.runs and plan.fits_host]:
             return max(fitting, key=lambda plan: plan.placed.gpu_layers)
         return min(plans, key=lambda plan: (not plan.runs, plan.scarce_bytes))
+
+    def with_packed_weights(self, plan: Plan[Work]) -> Plan[Work]:
+        """Spends spare memory on speed, for work that makes many passes of few rows."""
+        cpu = self.machine.cpu
+        graphs = plan.placed.memory.schedule.splits.values()
+        nodes = (
+            node for splits in graphs for split in splits if split.backend is cpu for node in split.nodes
+        )
+        room = max(0, int(PACKED_SHARE * (self._limit - plan.on_host.total())))
+        return replace(plan, on_host=plan.on_host + Counter({PACKED: cpu.keep_packed_weights(nodes, room)}))
 
     def _allows(self, plan: Plan[Work]) -> bool:
         return plan.runs or (self._is_soft and not plan.placed.refused)
@@ -163,6 +179,8 @@ def start(plan: Plan[Work], quietly: bool = False, timings: list[Timing] | None 
     if not quietly:
         note_compromises(plan)
         sizes = ", ".join(f"{each.name} {format_bytes(memory.size(each))}" for each in memory.usage)
+        if plan.on_host[PACKED]:
+            sizes += f", and {format_bytes(plan.on_host[PACKED])} of spare memory for speed"
         uses = cluster.current().gather((" and ".join(map(str, plan.placed.backends)), sizes))
         for devices, count in Counter(devices for devices, _ in uses).items():
             ranks = f" on {count} of {len(uses)} ranks" if len(uses) > 1 else ""

@@ -193,12 +193,12 @@ class Machine:
     """The back ends and buffer types that the settings allow."""
 
     def __init__(
-        self, settings: MachineSettings, assumed_memory: int | None = None, cpu_training: Products = "f32"
+        self, settings: MachineSettings, assumed_memory: int | None = None, cpu_default: Precision = EXACT
     ) -> None:
-        """`cpu_training` is what --matmul auto means for training steps on the CPU."""
+        """`cpu_default` is what --matmul auto means on the CPU."""
         self.settings = settings
         asked = cast(Products | None, settings.matmul)
-        on_cpu = Precision(training=asked or cpu_training, scoring=asked or EXACT.scoring)
+        on_cpu = Precision(asked, asked) if asked else cpu_default
         self.cpu = CpuBackend(settings.threads, on_cpu if has_products(on_cpu.training) else EXACT)
         self.gpus: list[CudaBackend] = []
         self.buffers: dict[str, BufferType] = {CPU.name: CPU, CPU_MAPPED.name: CPU_MAPPED}

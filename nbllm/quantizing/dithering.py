@@ -86,7 +86,7 @@ class _StoredRows:
         def decoded(blocks: Array) -> Array:
             values = np.empty((len(rows), columns), np.float32)
             every_row = np.arange(len(rows), dtype=np.int32)
-            cpu.run([get_rows.bind(values, blocks.reshape(rows.shape), dtype, every_row)])
+            cpu.run([get_rows.bind(values, blocks.reshape(rows.shape), int(dtype), every_row)])
             return values
 
         self.values = decoded(rows)

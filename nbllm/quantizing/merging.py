@@ -191,7 +191,12 @@ def _on_disk(merging: Merging, output: Path) -> LoadedModel:
     unrounded = merging.unrounded
     file = read_back(output, merging.base)
     return LoadedModel(
-        str(output), file, unrounded.settings, is_side_work=True, tokenizer=unrounded.tokenizer
+        str(output),
+        file,
+        unrounded.settings,
+        is_side_work=True,
+        tokenizer=unrounded.tokenizer,
+        cpu_default=unrounded.cpu_default,
     )
 
 

@@ -65,7 +65,13 @@ class Models:
 
     def _loaded(self, name: str, file: ModelFile, adapters: Sequence[Adapter] = ()) -> LoadedModel:
         return LoadedModel(
-            name, file, self._settings, adapters, is_side_work=True, tokenizer=self._training.tokenizer
+            name,
+            file,
+            self._settings,
+            adapters,
+            is_side_work=True,
+            tokenizer=self._training.tokenizer,
+            cpu_default=self._training.base.cpu_default,
         )
 
     @property

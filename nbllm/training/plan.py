@@ -13,7 +13,14 @@ from nbllm.models.body import Body
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.selection import choose_weights, uses_lora
 from nbllm.models.weights import Weights
-from nbllm.planning.budget import Budget, Plan, micro_batches, note_compromises
+from nbllm.planning.budget import (
+    LEAST_PASSES_TO_KEEP_PACKED,
+    MOST_ROWS_TO_KEEP_PACKED,
+    Budget,
+    Plan,
+    micro_batches,
+    note_compromises,
+)
 from nbllm.planning.placement import Placed
 from nbllm.planning.timing import graph_timer
 from nbllm.settings import FinetuneSettings
@@ -46,7 +53,7 @@ def plan_training(
     machine = settings
     if saved and settings.threads <= 0 and saved.threads <= cluster.current().default_threads:
         machine = replace(settings, threads=saved.threads)
-    budget = Budget(machine, assumed_gpu_memory, training.method.run.choices.cpu_products)
+    budget = Budget(machine, assumed_gpu_memory, training.method.run.choices.cpu_precision)
     earlier = (saved.windows_at_once, saved.recompute) if saved else None
     plan = budget.choose(candidate_steps(training.weights, training.method, settings, earlier))
     _note_surprises(training, plan)
@@ -59,7 +66,7 @@ def plan_training(
         return leaner
 
     if not dry_run:
-        return budget.checked(plan, suggestions)
+        return _made_faster(budget.checked(plan, suggestions), budget, training.data)
     problem = budget.refusal(plan, suggestions)
     if problem is None:
         note_compromises(plan)
@@ -67,7 +74,15 @@ def plan_training(
         raise NbllmError(problem)
     else:  # the plan may be for a machine with more memory
         log.warning("%s", problem)
-    return plan
+    return _made_faster(plan, budget, training.data)
+
+
+def _made_faster(plan: Plan[Step], budget: Budget, data: TrainingData) -> Plan[Step]:
+    """A run that recomputes its activations is short of memory, or was asked to save it."""
+    body = plan.work.body
+    rows = body.rows * data.computed_share(body.rows, body.sharing_limit)
+    pays = rows <= MOST_ROWS_TO_KEEP_PACKED and data.steps >= LEAST_PASSES_TO_KEEP_PACKED
+    return budget.with_packed_weights(plan) if pays and not plan.work.recompute else plan
 
 
 def timer_for(data: TrainingData, placed: Placed, body: Body) -> Callable[[str], float] | None:

@@ -46,6 +46,8 @@ FULL_BATCH_LENGTH = Length(epochs=100, most_epochs=100)
 #: A few records get smaller steps, and then more epochs, until the run has about enough steps.
 FEW_RECORDS_LENGTH = Length(epochs=2, most_epochs=8, enough_steps=120)
 SMALLEST_CONTEXT = 128
+#: A smaller model's checks are quick in float32, and rounding would change its scores more.
+LEAST_PARAMETERS_TO_ROUND_SCORES = 200_000_000
 
 
 def default_lora_rate(width: int) -> float:
@@ -199,7 +201,9 @@ def resolve(
     settings = replace(
         settings, objective=settings.chosen_objective, context=context, batch_size=batch_size, replay=replay
     )
-    choices = (
-        saved.run.choices if saved else Choices(_cpu_products(weights, settings), length, is_style, is_mixed)
-    )
-    return Run(settings, conventions, choices)
+    if saved:
+        return Run(settings, conventions, saved.run.choices)
+    products = _cpu_products(weights, settings)
+    parameters = sum(weight.size for weight in weights.values())
+    rounds_scores = products == "int8" and parameters >= LEAST_PARAMETERS_TO_ROUND_SCORES
+    return Run(settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from nbllm.runtime.precision import Products
+from nbllm.runtime.precision import Precision, Products
 from nbllm.settings import FinetuneSettings
 
 
@@ -47,6 +47,12 @@ class Choices(Struct, frozen=True):
     learns_a_style: bool = False
     #: The replayed replies train as data does, and not through a KL term.
     mixes_replay: bool = False
+    #: The run's scores and replies have the products of its steps, and not float32.
+    rounds_scores: bool = False
+
+    @property
+    def cpu_precision(self) -> Precision:
+        return Precision(self.cpu_products, self.cpu_products if self.rounds_scores else "f32")
 
 
 @dataclass(frozen=True)

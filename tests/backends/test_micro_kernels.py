@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nbllm.backends.cpu.gemm.matmul import bind_matmul
+from nbllm.backends.cpu.gemm.kept import KeptWeights, packed_bytes
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul
 from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS
 from nbllm.backends.cpu.target import FEATURES
 from nbllm.dtypes import DType, from_float32, to_float32
@@ -96,3 +97,25 @@ def test_a_thin_product_has_the_gemms_bits(m, k, n, dtype, transpose_b, turn_a, 
     expected = product(FLOAT32, a, stored, dtype, transpose_b, addend=c)
     bind_matmul(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, c, products="int8")()
     np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_weight_that_is_kept_packed_gives_the_same_bits(micro, transpose_b):
+    a = normal(50, 1184)
+    stored = from_float32(normal(288, 1184) if transpose_b else normal(1184, 288), DType.Q5_0)
+    expected = product(micro, a, stored, DType.Q5_0, transpose_b)
+    kept = KeptWeights(room=packed_bytes((1184, 288), micro))
+    results = np.zeros((2, *expected.shape), np.float32)
+    launches = [
+        bind_gemm(c, a, stored, poisoned_scratch(3), DType.Q5_0, transpose_b, None, micro, kept)
+        for c in results
+    ]
+    launches[0]()
+    stored[:] = 0  # so the second product cannot have read it
+    launches[1]()
+    np.testing.assert_array_equal(results, [expected, expected])
+
+    other = stored.copy(), DType.Q5_0, (1184, 288), transpose_b, micro
+    assert kept.packed(*other) is None
+    del launches
+    assert kept.packed(*other) is not None

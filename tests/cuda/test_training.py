@@ -317,11 +317,9 @@ def test_a_hundred_steps_on_tensor_cores_keep_within_a_hundredth_of_float32(tmp_
 
 
 def test_a_driver_that_refuses_a_graph_gets_single_launches(tmp_path, real_size, very_small, monkeypatch):
-    from nbllm.backends.cuda import driver
+    from nbllm.backends.cuda.driver.real_card import driver
 
-    monkeypatch.setattr(
-        driver.driver, "cuGraphInstantiate", lambda *_: [driver.driver.CUresult.CUDA_ERROR_NOT_SUPPORTED]
-    )
+    monkeypatch.setattr(driver, "cuGraphInstantiate", lambda *_: [driver.CUresult.CUDA_ERROR_NOT_SUPPORTED])
     worst, notices = worst_disagreement(
         tmp_path, very_small, "-p 'a gale' -val-split 0 -opt sgd -lr 0.1", "-ngl 2"
     )

@@ -277,8 +277,9 @@ def matrix_types(path):
     ],
 )
 def test_a_merge_without_data_takes_the_smallest_type_that_keeps_the_tuning(
-    tmp_path, wide_model, base_type, spread, expected
+    tmp_path, wide_model, base_type, spread, expected, monkeypatch
 ):
+    monkeypatch.setattr("nbllm.jobs.merge.MOST_NOISE", 0)  # as for a model that cannot be dithered
     base = Path(api.convert(wide_model, tmp_path / "base.gguf", api.ConvertSettings(type=base_type)).output)
     adapter = random_adapter(tmp_path / "a.gguf", base, [QUERY], spread=spread)
     result = api.merge(base, adapter, tmp_path / "out.gguf")
@@ -307,7 +308,8 @@ def test_the_text_model_alone_keeps_its_bytes(tmp_path, quantized_model):
     assert result.type == "q4_k_m"
 
 
-def test_a_merge_that_loses_the_tuning_exits_3_and_replaces_nothing(nbllm, quantized_model):
+def test_a_merge_that_loses_the_tuning_exits_3_and_replaces_nothing(nbllm, quantized_model, monkeypatch):
+    monkeypatch.setattr("nbllm.jobs.merge.MOST_NOISE", 0)  # as for a model that cannot be dithered
     shutil.copy(quantized_model, "base.gguf")
     random_adapter(Path("a.gguf"), quantized_model, [QUERY], spread=0.004)
     line = "merge -m base.gguf --lora a.gguf -o out.gguf --json"

@@ -6,6 +6,7 @@ import pytest
 
 import nbllm
 from nbllm.formats.gguf_reader import read_gguf
+from nbllm.inference.decoder import Decoder
 from nbllm.inference.generator import load_generator
 from nbllm.inference.sampling import Sampler
 from nbllm.models.weights import Weights
@@ -45,6 +46,29 @@ def test_many_sequences_at_once_are_what_each_is_alone(tmp_path, name):
     expected = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in expected]
     together = load_generator(Weights(model), 32, 30, Budget(settings), slots=3)
     assert together.continuations(prompts, [greedy] * len(prompts), 12, {end}) == expected
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_beginning_that_all_prompts_share_is_read_once(tmp_path, name, monkeypatch):
+    model = read_gguf(random_gguf(tmp_path / "model.gguf", name))
+    random = np.random.default_rng(0)
+    start = random.integers(256, size=21).tolist()
+    prompts = [start + random.integers(256, size=more).tolist() for more in (3, 0, 5, 1)]
+    settings = nbllm.GenerateSettings(temperature=0)
+    greedy = Sampler(settings)
+    alone = load_generator(Weights(model), 32, 26, Budget(settings))
+    expected = [list(itertools.islice(alone.continuation(x, greedy), 4)) for x in prompts]
+    together = load_generator(Weights(model), 32, 26, Budget(settings), slots=3)
+    positions = []
+    decode = Decoder.decode
+
+    def noting(self, program, rows, wanted):
+        positions.extend(row.position for row in rows)
+        return decode(self, program, rows, wanted)
+
+    monkeypatch.setattr(Decoder, "decode", noting)
+    assert together.continuations(prompts, [greedy] * 4, 4) == expected
+    assert positions.count(10) == (0 if together.cache.states else 1)
 
 
 def test_long_prompts_that_begin_alike_are_what_each_is_alone(small_model):

@@ -15,7 +15,7 @@ needs_int8 = pytest.mark.skipif(not has_products("int8"), reason="this processor
 
 @pytest.fixture
 def tune(tune):
-    """Products of up to 32 rows are never rounded."""
+    """Products of up to 32 rows are never rounded to bf16."""
     return functools.partial(tune, context=64, val_split=0.2)
 
 
@@ -32,6 +32,27 @@ def test_auto_rounds_the_steps_and_not_the_scores(tune, quantized_model):
     assert (auto.matmul, rounded.matmul, exact.matmul) == ("int8", "int8", "f32")
     assert content(auto) == content(rounded) != content(exact)
     assert auto.val_loss_before == exact.val_loss_before != rounded.val_loss_before
+
+
+@needs_int8
+def test_a_large_model_is_scored_with_the_products_of_its_steps(tune, quantized_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("nbllm.training.resolving.LEAST_PARAMETERS_TO_ROUND_SCORES", 0)
+    auto, rounded = (
+        tune(quantized_model, output=f"{matmul}.gguf", matmul=matmul, steps=3, merged=tmp_path / "one.gguf")
+        for matmul in ("auto", "int8")
+    )
+    assert auto.held_out == rounded.held_out
+
+
+@needs_int8
+def test_spare_memory_keeps_the_weights_packed_and_changes_no_bit(tune, quantized_model, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    kept = tune(quantized_model, output="kept.gguf", steps=4)
+    assert "of spare memory" in caplog.text
+    caplog.clear()
+    monkeypatch.setattr("nbllm.planning.budget.PACKED_SHARE", 0)
+    assert content(tune(quantized_model, steps=4)) == content(kept)
+    assert "of spare memory" not in caplog.text
 
 
 def test_auto_is_the_default_and_goes_by_the_weights(tune, quantized_model):

@@ -10,13 +10,13 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine
+from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.backends.cpu.gemm.matvec import MOST_TOKENS, bind_matvec
-from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MicroKernel, micro_kernel_for
-from nbllm.backends.cpu.gemm.packing import PACKED_A_COLUMNS, PANEL
+from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MicroKernel, has_products, micro_kernel_for
+from nbllm.backends.cpu.gemm.packing import PACKED_A_COLUMNS, PANEL, pack_panel
 from nbllm.backends.cpu.gemm.thin import THIN, bind_few_columns, bind_few_rows
 from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, TILE_ROWS, fill_block
 from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, reshaped, share
-from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape
 from nbllm.runtime.backend import Launch
@@ -28,9 +28,10 @@ SHALLOW_PANEL = 1536
 TASK_ROWS = 8 * TILE_ROWS
 #: A worker's staging matrix holds the rows that are being decoded, and the thin kernel's sums.
 STAGING_ROWS = 16
+#: On fewer rows, float32 products that decode the weights into registers are faster.
+LEAST_INT8_ROWS = 3
 
 call_pack_a = by_address(FLOAT32.pack_a)
-call_pack_b = by_address(FLOAT32.pack_b)
 call_multiply = by_address(FLOAT32.multiply)
 
 
@@ -47,14 +48,15 @@ def _multiply_panels(
     pack_b: int,
     multiply: int,
     tile_rows: int,
-    packed: Out,
+    packed: Scratch,
+    first_word: int,
     staging: Out,
     claims: Out,
     worker: int,
 ) -> None:
     """Computes one worker's part of c = a (m, k) · B[p : p + k]. A task is a few rows of one panel."""
     m, k = a.shape
-    panel = packed.shape[1]
+    panel = packed.shape[2]
     panels = (c.shape[1] + panel - 1) // panel
     rows = block_size(m, tile_rows, max(tile_rows, min(TASK_ROWS, m * panels // (8 * len(claims)))))
     strips = (m + rows - 1) // rows
@@ -66,14 +68,11 @@ def _multiply_panels(
         i = task % strips * rows
         j = task // strips * panel
         target = c[i : i + rows, j : j + panel]
-        if j != held:
+        if pack_b and j != held:
             held = j
-            width = target.shape[1]
-            if width % WIDTH:  # leftovers in the idle lanes could be subnormal numbers, which are slow
-                fill_block(packed[:, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
-            stored, first, count = (b[j : j + width], p, k) if transpose_b else (b[p : p + k], j, width)
-            call_pack_b(pack_b, packed, staging, stored, dtype, first, count, transpose_b)
-        call_multiply(multiply, target, a[i : i + rows], packed, addend[i:, j : j + panel], add)
+            pack_panel(pack_b, packed[worker], staging, b, dtype, p, k, j, target.shape[1], transpose_b)
+        words: In = packed[worker] if pack_b else packed[j // panel, first_word:]
+        call_multiply(multiply, target, a[i : i + rows], words, addend[i:, j : j + panel], add)
 
 
 @kernel
@@ -90,6 +89,7 @@ def matmul(
     multiply: int,
     tile_rows: int,
     depth_unit: int,
+    unit_words: int,
     packed_a: Out,
     claims: Out,
     packed_b: Scratch,
@@ -98,6 +98,7 @@ def matmul(
     """c (m, n) = a (m, k) · B (k, n), plus addend if `add`. `a` may be a transpose.
 
     The micro-kernel's subroutines come as addresses. Where `pack_a` is zero, `a` is read in place.
+    Where `pack_b` is, `packed_b` has all of B's panels already, with `unit_words` for each unit of depth.
     """
     m, k = a.shape
     workers = len(claims)
@@ -127,7 +128,8 @@ def matmul(
                     pack_b,
                     multiply,
                     tile_rows,
-                    packed_b[worker],
+                    packed_b,
+                    p // depth_unit * unit_words,
                     staging[worker],
                     claims,
                     worker,
@@ -152,14 +154,16 @@ def bind_gemm(
     transpose_b: bool,
     addend: Array | None,
     micro: MicroKernel,
+    kept: KeptWeights | None = None,
 ) -> Launch:
     packed_a, claims, packed_b, staging = scratch
+    packed = kept.packed(b, dtype, (a.shape[1], c.shape[1]), transpose_b, micro) if kept else None
     # Rows that are a multiple of 2 KiB apart compete for the same cache sets.
     competes = a.strides[0] % 2048 == 0 and c.shape[1] > 8 * PANEL
     packs_a = micro is not FLOAT32 or a.strides[1] != 4 or competes
     if micro is FLOAT32 and dtype is DType.F32 and a.shape[1] <= THIN:
         packed_b = reshaped(packed_b, a.shape[1], SHALLOW_PANEL + LINE)[:, :, :SHALLOW_PANEL]
-    return matmul.bind(
+    launch = matmul.bind(
         c,
         c if addend is None else addend,
         addend is not None,
@@ -168,15 +172,22 @@ def bind_gemm(
         int(dtype),
         transpose_b,
         address_of(micro.pack_a) if packs_a else 0,
-        address_of(micro.pack_b),
+        0 if packed else address_of(micro.pack_b),
         address_of(micro.multiply),
         micro.rows,
         micro.depth_unit,
+        micro.words(micro.depth_unit),
         packed_a,
         claims,
-        packed_b,
+        packed.panels if packed else packed_b,
         staging,
     )
+    return packed.filled_before(launch, packed_b, staging) if packed else launch
+
+
+def takes_int8(rows: int, weight: Shape, dtype: DType, products: Products) -> bool:
+    is_wide = rows >= LEAST_INT8_ROWS and min(weight) > THIN
+    return is_wide and products == "int8" and dtype in BLOCK_TYPES and has_products(products)
 
 
 def bind_matmul(
@@ -188,14 +199,17 @@ def bind_matmul(
     transpose_b: bool = False,
     addend: Array | None = None,
     products: Products = "f32",
+    kept: KeptWeights | None = None,
 ) -> Launch:
     """c = a · B + addend, by the kernel that suits its shape. `b` holds B or its transpose, as `dtype`.
 
-    `products` allows a lower precision. int8 is for quantized weights only, and a thin product would gain
-    nothing from either.
+    `products` allows a lower precision. int8 is for quantized weights only, and they may be `kept` as they
+    are packed, since they never change. A thin product would gain nothing from bf16.
     """
     m, n = c.shape
     k = a.shape[1]
+    if takes_int8(m, (k, n), dtype, products):
+        return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro_kernel_for(products), kept)
     if m <= MOST_TOKENS and transpose_b and a.strides[1] == 4:
         return bind_matvec(c, a, b, scratch, dtype, addend)
     if k * THIN <= scratch[0].size:
@@ -203,6 +217,6 @@ def bind_matmul(
             return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)
         if m <= THIN and (transpose_b or dtype is not DType.F32):  # otherwise packing B is a cheap copy
             return bind_few_rows(c, a, b, scratch, dtype, transpose_b, addend)
-    stays_exact = min(m, n, k) <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
+    stays_exact = min(m, n, k) <= THIN or products == "int8"
     micro = FLOAT32 if stays_exact else micro_kernel_for(products)
     return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro)

@@ -19,6 +19,7 @@ from nbllm.backends.cpu.gemm.int8 import SIGNED_BYTES, SMALL_BYTES, UNSIGNED_BYT
 from nbllm.backends.cpu.gemm.packing import (
     PACKED_A_COLUMNS,
     PANEL,
+    WORD_BLOCK,
     Format,
     converting_packers,
     pack_float_a,
@@ -109,6 +110,13 @@ class MicroKernel:
         if self.instruction is None or self.feature is None:
             return True
         return self.feature in FEATURES and 2 * self.instruction.lanes <= WIDTH
+
+    def words(self, depth: int) -> int:
+        """The words that so much depth takes in a packed column."""
+        if self.form is None:
+            return depth
+        codes = -(-depth // WORD_BLOCK) * WORD_BLOCK // self.form.values_per_word
+        return -(-depth // self.form.group) * self.form.header_words + codes
 
     def twin(self) -> "MicroKernel":
         """Returns this micro-kernel in plain arithmetic, which any processor runs."""

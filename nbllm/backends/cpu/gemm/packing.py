@@ -11,7 +11,7 @@ from typing import Any
 
 from numba import types
 
-from nbllm.backends.cpu.compiler import subroutine, variant
+from nbllm.backends.cpu.compiler import by_address, subroutine, variant
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, copy_block, fill_block, transpose_block
 from nbllm.backends.cpu.partition import padded
@@ -51,6 +51,29 @@ def pack_float_b(
             transpose_block(packed[:, row:], strip)
         else:
             copy_block(packed[row:], strip)
+
+
+call_pack_b = by_address(pack_float_b)
+
+
+@subroutine
+def pack_panel(
+    pack_b: int,
+    packed: Out,
+    staging: Out,
+    b: Bytes,
+    dtype: int,
+    p: int,
+    depth: int,
+    j: int,
+    width: int,
+    transposed: bool,
+) -> None:
+    """Packs B[p : p + depth, j : j + width] with the packer at the address `pack_b`."""
+    if width % WIDTH:  # leftovers in the idle lanes could be subnormal numbers, which are slow
+        fill_block(packed[:, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
+    stored, first, count = (b[j : j + width], p, depth) if transposed else (b[p : p + depth], j, width)
+    call_pack_b(pack_b, packed, staging, stored, dtype, first, count, transposed)
 
 
 @dataclass(frozen=True)

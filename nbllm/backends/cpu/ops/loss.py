@@ -8,6 +8,7 @@ import numpy as np
 from numba import prange
 
 from nbllm.backends.cpu.compiler import implements, inline, kernel
+from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
 from nbllm.backends.cpu.gemm.tile import LINE
 from nbllm.backends.cpu.ops.activation import soft_cap
@@ -243,7 +244,9 @@ def _scratch(node: Node[ops.OutputLoss], workers: int) -> list[Shape]:
 @implements(ops.OutputLossBackward, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackwardInput, _scratch, weight=(1, 5))
 @implements(ops.OutputLossBackwardDeferred, _scratch, weight=1)
-def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products = "f32") -> Launch:
+def _output_loss(
+    node: Node[ops.OutputLoss], *arrays: Array, products: Products = "f32", kept: KeptWeights | None = None
+) -> Launch:
     losses, top, *gradients = arrays[: len(node.outputs)]
     x, weight, targets, count, *rest = arrays[len(node.outputs) : len(node.tensors)]
     chunk, *scratch = arrays[len(node.tensors) :]
@@ -275,11 +278,15 @@ def _output_loss(node: Node[ops.OutputLoss], *arrays: Array, products: Products 
         padded_logits = chunk[: stop - start]
         logits = padded_logits[:, :vocabulary]
         launches = [
-            bind_matmul(logits, x[rows], weight, scratch, dtype, transpose_b=True, products=products),
+            bind_matmul(
+                logits, x[rows], weight, scratch, dtype, transpose_b=True, products=products, kept=kept
+            ),
             *bind_loss(rows, padded_logits),
         ]
         for dx in gradients[:1]:
-            launches.append(bind_matmul(dx[rows], logits, weight, scratch, dtype, products=products))
+            launches.append(
+                bind_matmul(dx[rows], logits, weight, scratch, dtype, products=products, kept=kept)
+            )
         for dweight in gradients[1:]:
             addend = dweight if node.accumulate or start > 0 else None
             launches.append(
