@@ -15,8 +15,9 @@ import numpy as np
 from gguf.quants import IQ4_NL
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.ops.rows import get_rows
 from nbllm.backends.cpu.quantizing import round_to_levels, search_scales
-from nbllm.dtypes import Array, DType
+from nbllm.dtypes import Array, DType, byte_size
 
 #: A float16 is a whole number of its own spacing, and at most this many.
 _FLOAT16_COUNTS = -2047, 2047
@@ -228,6 +229,14 @@ class Grid:
             *unit_and_counts(self.offsets, self.offset_units, -1),  # a K-quant subtracts its minimum
         )
         return np.hstack(layout.parts(fields)).reshape(len(levels), -1)
+
+
+def decoded(blocks: Array, dtype: DType, cpu: CpuBackend) -> Array:
+    """Gives the values of rows of blocks, as `to_float32` does, but many times faster."""
+    values = np.empty((len(blocks), blocks.shape[1] * 256 // byte_size((256,), dtype)), np.float32)
+    every_row = np.arange(len(blocks), dtype=np.int32)
+    cpu.run([get_rows.bind(values, np.ascontiguousarray(blocks), int(dtype), every_row)])
+    return values
 
 
 def rounded_to_nearest(values: Array, dtype: DType, importance: Array | None, cpu: CpuBackend) -> Array:

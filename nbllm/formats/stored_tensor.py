@@ -11,7 +11,7 @@ import numpy as np
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import FLOAT_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32, view_as
 from nbllm.errors import NbllmError
-from nbllm.formats.grid import LAYOUTS, rounded_to_nearest
+from nbllm.formats.grid import LAYOUTS, decoded, rounded_to_nearest
 
 #: Small enough that the temporaries of a conversion cost little memory and stay in the cache.
 PIECE_ELEMENTS = 2**18
@@ -104,6 +104,8 @@ class StoredTensor:
         return (whole.reshape(-1, whole.shape[-1])[rows.start : rows.stop] for rows in piece_rows(self.shape))
 
     def float_pieces(self) -> Iterator[Array]:
+        if self.dtype in LAYOUTS:
+            return (decoded(piece, self.dtype, CpuBackend()) for piece in self.pieces())
         return (to_float32(piece, self.dtype) for piece in self.pieces())
 
     def floats(self) -> Array:

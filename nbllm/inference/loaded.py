@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from nbllm import file_guards
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.chat.template import ChatTemplate, given_template
 from nbllm.datasets.pack.preparation import model_length
 from nbllm.datasets.pack.windows import Windows
@@ -29,15 +30,23 @@ from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning, Weights
 from nbllm.planning.budget import Budget
 from nbllm.progress import OnProgress, Progress
-from nbllm.runtime.precision import EXACT, Precision
+from nbllm.runtime.precision import EXACT, Precision, Products
 from nbllm.settings import BatchSettings, MachineSettings, ReadingSettings
 from nbllm.settings.base import options_of
 from nbllm.text.tokenizer import Tokenizer
 
 #: A model that stays in memory plans for at least so many tokens, so that most calls fit its first plan.
 RESIDENT_CONTEXT = 2048
+#: A smaller model is quick in float32, and rounded products would change its scores more.
+LEAST_PARAMETERS_TO_ROUND = 200_000_000
 
 Part = TypeVar("Part")
+
+
+def quick_products(model: ModelFile, is_quantized: bool) -> Products:
+    """The CPU's products for the work around a job's main task, such as its checks."""
+    parameters = sum(math.prod(each.shape) for each in model.tensors.values())
+    return fastest_products(is_quantized) if parameters >= LEAST_PARAMETERS_TO_ROUND else "f32"
 
 
 class _Slot(Generic[Part]):

@@ -14,7 +14,7 @@ from nbllm.formats.file_types import file_type_of, with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs, staging_path
-from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.loaded import LoadedModel, quick_products
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for, write_modelfile
@@ -33,6 +33,7 @@ from nbllm.quantizing.merging import (
     write_merged,
 )
 from nbllm.quantizing.writing import stopped_run_of
+from nbllm.runtime.precision import EXACT, Precision
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES, SAME
 
@@ -78,15 +79,15 @@ def merge(
     dithering = None
     if file_type == SAME and not stopped_run:
         dithering = dithering_for(base, adapters, settings, MOST_NOISE_WITH_DATA if data else MOST_NOISE)
-    if settings.type is None and not (
-        dithering or (data and base.is_quantized)
-    ):  # data helps only to quantize
+    keeps_types = dithering or (data and base.is_quantized)  # data helps only to quantize
+    if settings.type is None and not keeps_types:
         plain = with_tuning_kept(base, tuned)
         file_type = file_type_of(plain)
     else:
         plain = with_tensors(base, tuned if file_type == SAME else base.tensors | tuned, file_type)
-    untuned = LoadedModel(file.name, base, settings, is_side_work=True)
-    unrounded = LoadedModel(file.name, base, settings, adapters, is_side_work=True)
+    quick = Precision(scoring=quick_products(base, is_quantized=True)) if base.is_quantized else EXACT
+    untuned = LoadedModel(file.name, base, settings, is_side_work=True, cpu_default=quick)
+    unrounded = LoadedModel(file.name, base, settings, adapters, is_side_work=True, cpu_default=quick)
 
     def check(written: LoadedModel) -> Kept:
         assert data

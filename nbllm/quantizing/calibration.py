@@ -16,11 +16,12 @@ from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.measures import HeldOutReplies
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
-from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.loaded import LoadedModel, quick_products
 from nbllm.inference.prompts import prompt_tokens
 from nbllm.inference.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress
+from nbllm.runtime.precision import Precision
 from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
 from nbllm.text.batches import Batch
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 #: The prompts whose replies are mixed in, and the tokens in a reply.
 MIXED_PROMPTS = 96
 REPLY_TOKENS = 32
+#: A merge into the base's own types changes the weights little, and does as well with fewer.
+MERGING_PROMPTS = 32
 
 
 @dataclass(frozen=True)
@@ -105,11 +108,13 @@ class GeneralText:
     mixed: Windows | None
 
 
-def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineSettings) -> GeneralText:
+def general_text(
+    writer: ModelFile, data: RoundingData | None, machine: MachineSettings, prompts: int
+) -> GeneralText:
     """`writer` should be quantized, as all of it is in memory at once."""
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
-    mixed = _prompts("replay", writer, tokenizer)[:MIXED_PROMPTS] if data and data.is_narrow else []
+    mixed = _prompts("replay", writer, tokenizer)[:prompts] if data and data.is_narrow else []
     settings = GenerateSettings(
         threads=machine.threads,
         max_memory=machine.max_memory,
@@ -121,7 +126,10 @@ def general_text(writer: ModelFile, data: RoundingData | None, machine: MachineS
         min_p=0,
     )
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
-    model = LoadedModel(writer.name, writer, settings, is_side_work=True, tokenizer=tokenizer)
+    quick = Precision(scoring=quick_products(writer, writer.is_quantized))
+    model = LoadedModel(
+        writer.name, writer, settings, is_side_work=True, tokenizer=tokenizer, cpu_default=quick
+    )
     pairs = list(
         zip(checked + mixed, model.write_replies(checked + mixed, REPLY_TOKENS, samplers), strict=True)
     )

@@ -16,10 +16,9 @@ from gguf.quants import IQ4_NL
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.dithering import dither
-from nbllm.backends.cpu.ops.rows import get_rows
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter
-from nbllm.formats.grid import LAYOUTS, Grid
+from nbllm.formats.grid import LAYOUTS, Grid, decoded
 from nbllm.formats.keeping_types import RoundingLoss
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, piece_rows
@@ -80,19 +79,15 @@ class _StoredRows:
         self.table = table = _code_table(dtype)
         self.blocks = np.array(rows)
         group = LAYOUTS[dtype].group
-        columns = rows.shape[1] // len(table.mask) * table.places.shape[1]
         without_codes = rows.reshape(-1, len(table.mask)) & ~table.mask
 
-        def decoded(blocks: Array) -> Array:
-            values = np.empty((len(rows), columns), np.float32)
-            every_row = np.arange(len(rows), dtype=np.int32)
-            cpu.run([get_rows.bind(values, blocks.reshape(rows.shape), int(dtype), every_row)])
-            return values
+        def at_code(code_bits: Array) -> Array:
+            return decoded((without_codes | code_bits).reshape(rows.shape), dtype, cpu)[:, ::group]
 
-        self.values = decoded(rows)
-        self.lowest = decoded(without_codes | table.zeros)[:, ::group].copy()
+        self.values = decoded(rows, dtype, cpu)
+        self.lowest = at_code(table.zeros).copy()
         with np.errstate(invalid="ignore"):  # the kernel's sums show a scale that is not finite
-            self.scales = (decoded(without_codes | table.ones)[:, ::group] - self.lowest) / table.levels[1]
+            self.scales = (at_code(table.ones) - self.lowest) / table.levels[1]
 
     @property
     def rounding_variance(self) -> float:

@@ -1,5 +1,6 @@
 """Writes a tuned model as one file, and says how much of the tuning that file keeps."""
 
+import copy
 import gc
 import logging
 import math
@@ -23,10 +24,11 @@ from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import read_back
 from nbllm.progress import OnProgress
-from nbllm.quantizing.calibration import RoundingData
+from nbllm.quantizing.calibration import MERGING_PROMPTS, RoundingData
 from nbllm.quantizing.dithering import Dithering, can_dither
 from nbllm.quantizing.layers import Task
 from nbllm.quantizing.writing import NOTHING_HELD_OUT, Rounding, WrittenModel, describe_written, write_rounded
+from nbllm.runtime.precision import EXACT
 from nbllm.settings.writing import SAME, RoundingSettings
 
 log = logging.getLogger(__name__)
@@ -239,6 +241,8 @@ def _write_rounded(
             data = replace(data, windows=merging.rounding_windows())
         writer = base if base.is_quantized else plain  # a tuned model may have forgotten how to answer
         rounding = Rounding(task, writer, data, merging.memory_limit, merging.stopped_run)
+        if merging.file_type == SAME:
+            rounding = replace(rounding, general_prompts=MERGING_PROMPTS)
         general = write_rounded(rounding, output, settings, on_progress)
     else:
         write_gguf(plain, output)
@@ -247,7 +251,9 @@ def _write_rounded(
     result = replace(result, **vars(_checked(merging, output, loss)))
     if not (data and general):
         return result
-    models = [merging.unrounded, _on_disk(merging, output)]
+    models = [copy.copy(merging.unrounded), _on_disk(merging, output)]
+    for model in models:  # rounded products would add as much divergence as the merge has
+        model.cpu_default = EXACT
     _, (paired,) = score_against_first(models, general, max(data.context, general.longest), phase="general")
     finding = f"On general text, its KL divergence from the unrounded model is {paired.mean_divergence:.3g}."
     return replace(result, general_kl_divergence=paired.mean_divergence, findings=(*result.findings, finding))

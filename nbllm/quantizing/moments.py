@@ -14,7 +14,10 @@ DAMPING_PER_COLUMN = 0.7
 
 
 class Moments:
-    """Sums over the tokens of xᵀ·x and of targetsᵀ·x. Each half of the batches has its own."""
+    """Sums over the tokens of xᵀ·x and of targetsᵀ·x. Each half of the batches has its own.
+
+    They need float32 products, as `missed` is a small difference of two such sums.
+    """
 
     def __init__(self, algebra: Algebra, columns: int, targets: Mapping[str, int]) -> None:
         """`targets` has the rows of each matrix that aims at the exact model's outputs."""

@@ -16,7 +16,7 @@ from nbllm.formats.output import check_space
 from nbllm.formats.snapshot import ROUNDING_CACHE, Snapshot
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.progress import OnProgress
-from nbllm.quantizing.calibration import RoundingData, general_text
+from nbllm.quantizing.calibration import MIXED_PROMPTS, RoundingData, general_text
 from nbllm.quantizing.layers import Task
 from nbllm.quantizing.model import Rounded, require_roundable, round_model
 from nbllm.settings.writing import RoundingSettings
@@ -77,6 +77,8 @@ class Rounding:
     #: The folder in which an earlier release left a stopped run of the same job.
     stopped_run: Path | None = None
     on_rounded: Callable[[Rounded], None] = lambda _: None
+    #: The replies to so many general prompts are used beside narrow data.
+    general_prompts: int = MIXED_PROMPTS
 
 
 def stopped_run_of(output: Path, settings: RoundingSettings) -> Path | None:
@@ -104,7 +106,7 @@ def write_rounded(
     """Rounds the model with its data, and writes it. Gives the general text on which to check the file."""
     task = rounding.task
     require_roundable(task)
-    general = general_text(rounding.writer, rounding.data, settings)
+    general = general_text(rounding.writer, rounding.data, settings, rounding.general_prompts)
     if rounding.stopped_run:
         write_gguf(_from_stopped_run(rounding.stopped_run, task), output)
         return general.checked

@@ -15,6 +15,7 @@ from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.chat_format import TEMPLATE_KEY
 from nbllm.formats.model_file import ModelFile
+from nbllm.inference.loaded import quick_products
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.selection import uses_lora
 from nbllm.models.weights import Weights
@@ -46,8 +47,6 @@ FULL_BATCH_LENGTH = Length(epochs=100, most_epochs=100)
 #: A few records get smaller steps, and then more epochs, until the run has about enough steps.
 FEW_RECORDS_LENGTH = Length(epochs=2, most_epochs=8, enough_steps=120)
 SMALLEST_CONTEXT = 128
-#: A smaller model's checks are quick in float32, and rounding would change its scores more.
-LEAST_PARAMETERS_TO_ROUND_SCORES = 200_000_000
 
 
 def default_lora_rate(width: int) -> float:
@@ -204,6 +203,5 @@ def resolve(
     if saved:
         return Run(settings, conventions, saved.run.choices)
     products = _cpu_products(weights, settings)
-    parameters = sum(weight.size for weight in weights.values())
-    rounds_scores = products == "int8" and parameters >= LEAST_PARAMETERS_TO_ROUND_SCORES
+    rounds_scores = products == "int8" and quick_products(weights.model, is_quantized=True) != "f32"
     return Run(settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores))

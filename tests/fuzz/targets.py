@@ -16,7 +16,7 @@ from tests.datasets.test_sources import docx, paragraph, pdf
 from tests.evaluation import tasks
 from tests.fuzz.mutation import damage_gguf, damage_snapshot, damaged_bytes, damaged_value
 from tests.models.zoo import ZOO, random_gguf
-from tests.support import HARBOUR, SMALL, TINY, chat, json_lines, legacy_imatrix
+from tests.support import HARBOUR, ROOT, SMALL, TINY, chat, json_lines, legacy_imatrix
 
 ON_CPU = {"devices": (), "threads": 1, "max_memory": 2**30}
 TUNE = nbllm.FinetuneSettings(context=12, steps=1, val_split=0, **ON_CPU)
@@ -142,20 +142,34 @@ def caches():
 
 
 def teacher_caches():
+    """A teacher's states, and the rounding that a stopped `merge --steps` of an earlier release has left."""
     _basics()
+    release = ROOT / "tests/releases/1e11b34"
     settings = nbllm.FinetuneSettings(
         teacher=MODEL, context=16, val_split=0.4, steps=2, threads=1, devices=()
     )
     nbllm.finetune(MODEL, TEXT, OUT, replace(settings, checkpoint_dir="sound"))
 
-    def case(random):
-        shutil.rmtree(folder := Path(f"{OUT}.checkpoints"), ignore_errors=True)
+    folder = Path(f"{OUT}.checkpoints")
+
+    def rounding(random):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(sound := release / "merge-steps.gguf.checkpoints", folder)
+        damage_snapshot(random, sound / "rounded.cache", folder / "rounded.cache", "rounding_cache")
+        resuming = nbllm.MergeSettings(context=32, type="q4_0", resume=True, threads=1, devices=())
+        with mock.patch("nbllm.quantizing.calibration._prompts", lambda *_: []):  # general text is slow
+            nbllm.merge(
+                release / "q8_0.gguf", release / "lora.gguf", OUT, resuming, text=release / "text.txt"
+            )
+
+    def teacher(random):
+        shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree("sound", folder)
         (sound,) = Path("sound").glob("teacher-*")
         damage_snapshot(random, sound, folder / sound.name, "teacher_cache")
         nbllm.finetune(MODEL, TEXT, OUT, settings)
 
-    return case
+    return lambda random: random.choice([rounding, teacher])(random)
 
 
 def data_sets():

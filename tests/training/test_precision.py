@@ -36,7 +36,7 @@ def test_auto_rounds_the_steps_and_not_the_scores(tune, quantized_model):
 
 @needs_int8
 def test_a_large_model_is_scored_with_the_products_of_its_steps(tune, quantized_model, monkeypatch, tmp_path):
-    monkeypatch.setattr("nbllm.training.resolving.LEAST_PARAMETERS_TO_ROUND_SCORES", 0)
+    monkeypatch.setattr("nbllm.inference.loaded.LEAST_PARAMETERS_TO_ROUND", 0)
     auto, rounded = (
         tune(quantized_model, output=f"{matmul}.gguf", matmul=matmul, steps=3, merged=tmp_path / "one.gguf")
         for matmul in ("auto", "int8")
