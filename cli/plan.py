@@ -57,6 +57,10 @@ def _placement(plan: FinetunePlan) -> list[str]:
     ]
 
 
+def _duration(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=math.ceil(seconds))
+
+
 def describe(plan: FinetunePlan) -> list[str]:
     uses_a_card = any(name.startswith("CUDA") for name in plan.buffers)
     purposes = sorted({purpose for usage in plan.buffers.values() for purpose in usage}, reverse=True)
@@ -65,11 +69,15 @@ def describe(plan: FinetunePlan) -> list[str]:
         for name, usage in plan.buffers.items()
     ]
     seconds = plan.estimated_seconds
-    time = "" if seconds is None else f", in about {datetime.timedelta(seconds=math.ceil(seconds))}"
+    time = "" if seconds is None else f", in about {_duration(seconds)}"
+    slow_merge = (
+        f"If the tuning is large, merging it takes about {_duration(plan.error_feedback_seconds)} more."
+    )
     verdict = "fits" if plan.fits else "does not fit"
     return [
         f"Would train {plan.trainable_parameters:,} parameters on {plan.tokens_trained:,} target tokens "
         f"in {plan.steps:,} steps, on {' and '.join(plan.devices)}{time}.",
+        *([slow_merge] if plan.error_feedback_seconds else []),
         f"Memory: {size(plan.planned_memory_mib * 2**20)} in all, which {verdict}, "
         f"with {plan.micro_batch_size:,} tokens at once and {'' if plan.recompute else 'no '}recomputation.",
         "",

@@ -10,9 +10,9 @@ from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
-from nbllm.settings.writing import QUANTIZED_TYPES, ROUNDING_TOKENS
+from nbllm.settings.writing import ROUNDING_TOKENS
 from nbllm.training.method import Preparation
-from nbllm.training.one_file import check_one_file_fits, one_file_bytes
+from nbllm.training.one_file import check_one_file_fits, may_dither, one_file_bytes
 from nbllm.training.outputs import Outputs, result_bytes
 from nbllm.training.pace import (
     EVALUATION_SHARE,
@@ -28,8 +28,10 @@ from nbllm.units import parse_duration
 
 #: The check for forgetting takes about as long as training on so many tokens.
 GENERAL_CHECK_TOKENS = 5000
-#: Rounding into one file takes about as long as so many scoring passes over its tokens.
+#: Error feedback takes about as long as so many scoring passes over its tokens.
 ROUNDING_PASSES = 4.5
+#: Its products are float32, which take about so many times as long as int8 ones.
+FLOAT32_OVER_INT8 = 2.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +41,10 @@ class FinetunePlan:
     steps: int
     tokens_trained: int
     trainable_parameters: int
-    #: From the first step to the verdict. None if a card is only assumed.
+    #: Up to the verdict, with a merge by dithering. None if a card is only assumed.
     estimated_seconds: float | None
+    #: What that merge adds if the tuning turns out to need error feedback.
+    error_feedback_seconds: float
     #: All buffers, and the process around them. A teacher or the closing rounding counts if it needs more.
     planned_memory_mib: float
     fits: bool
@@ -78,14 +82,15 @@ def plan_finetune(
 
 
 def _steps_and_seconds(
-    training: Training, plan: Plan[Step], preparation: Preparation
-) -> tuple[int, float | None]:
+    training: Training, plan: Plan[Step], preparation: Preparation, outputs: Outputs
+) -> tuple[int, float | None, float]:
+    """Gives the steps, their seconds with the checks, and the seconds that error feedback would take."""
     data = training.data
     settings = training.settings
     work = plan.work
     seconds = timer_for(data, plan.placed, work.body)
     if seconds is None:
-        return data.steps, None
+        return data.steps, None, 0
     step = step_seconds(data, work, seconds)
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
     scoring = min(batches * seconds(work.held_out.name), EVALUATION_SHARE * settings.max_seconds)
@@ -116,20 +121,15 @@ def _steps_and_seconds(
     scored_token = (
         seconds(SCORE) / work.body.rows / data.computed_share(work.body.rows, work.body.sharing_limit)
     )
-    closing_seconds = _closing_seconds(training, in_steps, trained_token, scored_token)
-    return steps, preparing + in_steps + passes * scoring + closing_seconds
-
-
-def _closing_seconds(training: Training, in_steps: float, trained_token: float, scored_token: float) -> float:
-    """What follows the last held-out score. The arguments are in seconds."""
-    settings = training.settings
-    total = 0.0
+    if data.replay:
+        preparing += data.replay.rows_to_write(steps) * scored_token
+    if outputs.is_quantized_next:
+        passes += 1
+    total = preparing + in_steps + passes * scoring
     if training.checks_forgetting:
         total += min(general_check_seconds(settings, in_steps), GENERAL_CHECK_TOKENS * trained_token)
-    has_merged = settings.merged or (settings.modelfile and training.weights.tuning.adapters)
-    if has_merged or settings.out_type in QUANTIZED_TYPES:
-        total += ROUNDING_PASSES * ROUNDING_TOKENS * scored_token
-    return total
+    exact_token = scored_token * (FLOAT32_OVER_INT8 if training.method.run.choices.rounds_scores else 1)
+    return steps, total, ROUNDING_PASSES * ROUNDING_TOKENS * exact_token
 
 
 def _outline(
@@ -146,10 +146,12 @@ def _outline(
     splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
-    steps, seconds = _steps_and_seconds(training, plan, preparation)
-    if seconds is not None:
-        seconds += result_bytes(weights, outputs) / WRITTEN_BYTES_PER_S
+    steps, seconds, feedback_seconds = _steps_and_seconds(training, plan, preparation, outputs)
     rounding = one_file_bytes(training, outputs, plan)
+    dithers_first = may_dither(training, outputs)
+    if seconds is not None:
+        written = result_bytes(weights, outputs) + (training.model.nbytes if outputs.merged else 0)
+        seconds += written / WRITTEN_BYTES_PER_S + (feedback_seconds if rounding and not dithers_first else 0)
     one_file_fits = cluster.current().on_first(
         lambda: check_one_file_fits(rounding, training.settings, dry_run=True)
     )
@@ -159,6 +161,7 @@ def _outline(
         steps=steps,
         tokens_trained=training.data.tokens_trained(steps),
         estimated_seconds=seconds,
+        error_feedback_seconds=feedback_seconds if rounding and dithers_first else 0,
         trainable_parameters=weights.trainable_parameters,
         planned_memory_mib=max(plan.planned_bytes, other.planned_bytes if other else 0, rounding) / 2**20,
         fits=plan.runs and (other is None or other.runs) and one_file_fits,

@@ -38,7 +38,7 @@ from nbllm.units import format_bytes
 log = logging.getLogger(__name__)
 
 
-def _can_dither(training: Training, outputs: Outputs) -> bool:
+def may_dither(training: Training, outputs: Outputs) -> bool:
     adapters = training.weights.tuning.adapters
     return bool(outputs.merged) and can_dither(
         training.model, (name for each in adapters for name in each.pairs)
@@ -57,7 +57,7 @@ def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> in
         return 0
     body = body_for(base, data.context)
     needed = plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
-    return 0 if _can_dither(training, outputs) and needed > host_limit(training.settings)[0] else needed
+    return 0 if may_dither(training, outputs) and needed > host_limit(training.settings)[0] else needed
 
 
 def check_one_file_fits(needed: int, settings: FinetuneSettings, dry_run: bool = False) -> bool:
@@ -117,7 +117,7 @@ def _write(
         devices=given.devices,
     )
     merging = Merging(base, tuned, plain, file_type, unrounded, data, check, suggestion)
-    if _can_dither(training, outputs):
+    if may_dither(training, outputs):
         only_dithers = not one_file_bytes(training, outputs, plan)
         most_noise = math.inf if only_dithers else MOST_NOISE_WITH_DATA
         dithering = dithering_for(base, unrounded.tuning.adapters, settings, most_noise)

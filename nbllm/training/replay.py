@@ -75,15 +75,22 @@ class Replay:
     ) -> None:
         """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
         own_rows = np.mean(list(map(len, prompts))) - shared_start(min(prompts), max(prompts)) + REPLY_TOKENS
-        self._per_step = rows_per_step * share / (1 - share) / float(own_rows)
+        self._own_rows = float(own_rows)
+        self._per_step = rows_per_step * share / (1 - share) / self._own_rows
         #: A replayed token counts as much as one of the data's. More costs right answers, and less forgets.
         self._token_weight = 1 / targets_per_step
         self._prompts = prompts
         self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
         self.pairs, self.base_losses = written
 
+    def _unanswered(self, steps: int) -> Sequence[list[int]]:
+        return self._prompts[len(self.pairs) : math.ceil(steps * self._per_step)]
+
+    def rows_to_write(self, steps: int) -> float:
+        return len(self._unanswered(steps)) * self._own_rows
+
     def write(self, base: LoadedModel, steps: int) -> None:
-        prompts = self._prompts[len(self.pairs) : math.ceil(steps * self._per_step)]
+        prompts = self._unanswered(steps)
         if not prompts:
             return
 
