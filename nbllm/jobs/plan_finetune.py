@@ -10,7 +10,6 @@ from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
-from nbllm.settings.writing import ROUNDING_TOKENS
 from nbllm.training.method import Preparation
 from nbllm.training.one_file import check_one_file_fits, may_dither, one_file_bytes
 from nbllm.training.outputs import Outputs, result_bytes
@@ -129,7 +128,8 @@ def _steps_and_seconds(
     if training.checks_forgetting:
         total += min(general_check_seconds(settings, in_steps), GENERAL_CHECK_TOKENS * trained_token)
     exact_token = scored_token * (FLOAT32_OVER_INT8 if training.method.run.choices.rounds_scores else 1)
-    return steps, total, ROUNDING_PASSES * ROUNDING_TOKENS * exact_token
+    rounded_tokens = training.rounding_data.expected_tokens(bool(outputs.merged))
+    return steps, total, ROUNDING_PASSES * rounded_tokens * exact_token
 
 
 def _outline(

@@ -49,10 +49,9 @@ class RoundingData:
         """Such data shows too few of a model's inputs. docs/quantizing.md has the measurements."""
         return self.has_replies or 2 * self.windows.lengths.sum() < ROUNDING_TOKENS
 
-    @property
-    def expected_tokens(self) -> int:
+    def expected_tokens(self, is_merge: bool) -> int:
         """About how many it will round with. A general prompt is about as long as its reply."""
-        general = MIXED_PROMPTS * 2 * REPLY_TOKENS if self.is_narrow else 0
+        general = (MERGING_PROMPTS if is_merge else MIXED_PROMPTS) * 2 * REPLY_TOKENS if self.is_narrow else 0
         return min(int(self.windows.lengths.sum()), ROUNDING_TOKENS) + general
 
 

@@ -56,7 +56,9 @@ def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> in
     else:
         return 0
     body = body_for(base, data.context)
-    needed = plan.on_host[PROCESS] + rounding_bytes(body, data.expected_tokens, file_bytes)
+    needed = plan.on_host[PROCESS] + rounding_bytes(
+        body, data.expected_tokens(bool(outputs.merged)), file_bytes
+    )
     return 0 if may_dither(training, outputs) and needed > host_limit(training.settings)[0] else needed
 
 
