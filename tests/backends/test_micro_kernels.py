@@ -95,7 +95,7 @@ def test_a_thin_product_has_the_gemms_bits(m, k, n, dtype, transpose_b, turn_a, 
     c = normal(m, n)
     stored = from_float32(normal(n, k) if transpose_b else normal(k, n), dtype)
     expected = product(FLOAT32, a, stored, dtype, transpose_b, addend=c)
-    bind_matmul(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, c, products="int8")()
+    bind_matmul(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, c, products="bf16")()
     np.testing.assert_array_equal(c, expected)
 
 

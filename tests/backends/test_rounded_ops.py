@@ -62,10 +62,19 @@ def test_int8_rounds_both_products_of_every_block_type(dtype):
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
 def test_a_few_tokens_are_exact_on_every_block_type(dtype):
     stored = random_blocks(np.random.default_rng(0), (43, 512), dtype, 3)
-    for tokens in 1, 4, 5, 32:
+    for precision, tokens in (INT8, 1), (INT8, 2), (EXACT, 4), (EXACT, 5), (EXACT, 32):
         x = normal(tokens, 512)
-        y = product(ops.Linear(), INT8, x, (stored, (43, 512), dtype), (tokens, 43))
+        y = product(ops.Linear(), precision, x, (stored, (43, 512), dtype), (tokens, 43))
         assert_close(y, np.float64(x) @ to_float32(stored, dtype).T, FORWARD_TOLERANCE)
+
+
+@pytest.mark.parametrize("tokens", [3, 5, 32])
+def test_int8_rounds_a_product_of_three_tokens_or_more(tokens):
+    stored = random_blocks(np.random.default_rng(0), (43, 512), DType.Q4_K, 3)
+    x = normal(tokens, 512)
+    y = product(ops.Linear(), INT8, x, (stored, (43, 512), DType.Q4_K), (tokens, 43))
+    expected = expected_product(micro_kernel_for("int8"), x, to_float32(stored, DType.Q4_K).T)
+    assert_close(y, expected, FORWARD_TOLERANCE)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 9, 20])
