@@ -18,7 +18,7 @@ from nbllm.planning.budget import EFFICIENT_ROWS
 from nbllm.settings import ChoiceSettings, DataSource, TextSettings
 from nbllm.settings.evaluation import DEFAULT_HELLASWAG_TASKS
 from nbllm.text.pieces import is_far_too_long
-from nbllm.text.tokenizer import Tokenizer, shared_start
+from nbllm.text.tokenizer import Tokenizer, common_prefix
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def _marked(task: Task, tokenizer: Tokenizer, is_winogrande: bool) -> list[Array
     shortest = min(map(len, texts))
     if shortest < 2:
         raise RecordError("one of its texts is a single token, which nothing predicts")
-    shared = max(1, min(shortest - 1, *(shared_start(texts[0], text) for text in texts)))
+    shared = max(1, min(shortest - 1, len(common_prefix(texts))))
     for choice, text in zip(task.choices, texts, strict=True):
         first = shared
         end = len(text)

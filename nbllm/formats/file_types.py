@@ -26,7 +26,7 @@ from nbllm.formats.model_file import (
     block_of,
     stays_float32,
 )
-from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor, element_count
 from nbllm.settings.writing import SAME
 from nbllm.units import format_bytes
 
@@ -161,10 +161,6 @@ def labelled(model: ModelFile, file_type: str) -> ModelFile:
     return replace(model, metadata=model.metadata | typed)
 
 
-def _elements(tensors: Mapping[str, StoredTensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors.values())
-
-
 def with_tensors(
     model: ModelFile, changed: Mapping[str, StoredTensor], file_type: str, is_calibrated: bool = False
 ) -> ModelFile:
@@ -178,7 +174,7 @@ def with_tensors(
         for name, tensor in changed.items()
     }
     result = replace(model, tensors=model.tensors | typed)
-    is_most = 2 * _elements(changed) >= _elements(model.tensors)
+    is_most = 2 * element_count(changed.values()) >= element_count(model.tensors.values())
     return labelled(result, file_type) if is_most and file_type != SAME else result
 
 

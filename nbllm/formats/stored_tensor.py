@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -105,7 +105,8 @@ class StoredTensor:
 
     def float_pieces(self) -> Iterator[Array]:
         if self.dtype in LAYOUTS:
-            return (decoded(piece, self.dtype, CpuBackend()) for piece in self.pieces())
+            backend = CpuBackend()
+            return (decoded(piece, self.dtype, backend) for piece in self.pieces())
         return (to_float32(piece, self.dtype) for piece in self.pieces())
 
     def floats(self) -> Array:
@@ -143,3 +144,7 @@ class ScaledTensor(StoredTensor):
         height = np.prod(self.shape[:-1]) // len(factors)
         for rows, piece in zip(piece_rows(self.shape), super().float_pieces(), strict=True):
             yield piece * factors[np.array(rows) // height, None]
+
+
+def element_count(tensors: Iterable[StoredTensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors)

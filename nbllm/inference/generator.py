@@ -13,7 +13,7 @@ from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
 from nbllm.runtime.program import Program
 from nbllm.text.batches import in_groups
-from nbllm.text.tokenizer import shared_start
+from nbllm.text.tokenizer import common_prefix, shared_start
 
 #: More sequences at once gain little, and their keys and values take much memory.
 MOST_SLOTS = 64
@@ -105,8 +105,8 @@ class Generator:
         decoder = self._decoder
         written = [list[int]() for _ in prompts]
         waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
-        #: The tokens that each free slot holds.
         prefix = self._share_prefix(prompts)
+        #: The tokens that each free slot holds.
         free = dict.fromkeys(reversed(range(min(decoder.slots, len(prompts)))), prefix)
         active: dict[int, _Sequence] = {}
         latest_slot = 0
@@ -138,8 +138,7 @@ class Generator:
         slots = min(decoder.slots, len(prompts))
         if slots < 2:
             return []
-        first = min(map(list, prompts))
-        prefix = first[: shared_start(first, max(map(list, prompts)))][: min(map(len, prompts)) - 1]
+        prefix = common_prefix([list(prompt[:-1]) for prompt in prompts])
         if len(prefix) < LEAST_SHARED_TOKENS:
             return []
         sequence = _Sequence(0, prefix)

@@ -20,6 +20,7 @@ from nbllm.datasets.pack.windows import Windows
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest, digest
+from nbllm.formats.stored_tensor import element_count
 from nbllm.inference.generator import Generator, load_generator
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.sampling import Chooser, greedy_sampler
@@ -30,7 +31,7 @@ from nbllm.models.lora import chat_format_of
 from nbllm.models.weights import Tuning, Weights
 from nbllm.planning.budget import Budget
 from nbllm.progress import OnProgress, Progress
-from nbllm.runtime.precision import EXACT, Precision, Products
+from nbllm.runtime.precision import EXACT, Precision
 from nbllm.settings import BatchSettings, MachineSettings, ReadingSettings
 from nbllm.settings.base import options_of
 from nbllm.text.tokenizer import Tokenizer
@@ -43,10 +44,15 @@ LEAST_PARAMETERS_TO_ROUND = 200_000_000
 Part = TypeVar("Part")
 
 
-def quick_products(model: ModelFile, is_quantized: bool) -> Products:
+def tolerates_rounded_products(model: ModelFile) -> bool:
+    return element_count(model.tensors.values()) >= LEAST_PARAMETERS_TO_ROUND
+
+
+def quick_precision(model: ModelFile) -> Precision:
     """The CPU's products for the work around a job's main task, such as its checks."""
-    parameters = sum(math.prod(each.shape) for each in model.tensors.values())
-    return fastest_products(is_quantized) if parameters >= LEAST_PARAMETERS_TO_ROUND else "f32"
+    if not tolerates_rounded_products(model):
+        return EXACT
+    return Precision(scoring=fastest_products(model.is_quantized))
 
 
 class _Slot(Generic[Part]):

@@ -14,7 +14,7 @@ from nbllm.formats.file_types import file_type_of, with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs, staging_path
-from nbllm.inference.loaded import LoadedModel, quick_products
+from nbllm.inference.loaded import LoadedModel, quick_precision
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.models.lora import chat_format_of, merged_tensors
 from nbllm.models.serving import modelfile_for, write_modelfile
@@ -33,7 +33,7 @@ from nbllm.quantizing.merging import (
     write_merged,
 )
 from nbllm.quantizing.writing import stopped_run_of
-from nbllm.runtime.precision import EXACT, Precision
+from nbllm.runtime.precision import EXACT
 from nbllm.settings import Adapters, DataSource, MergeSettings, PathLike
 from nbllm.settings.writing import ADAPTER_TYPES, SAME
 
@@ -85,7 +85,7 @@ def merge(
         file_type = file_type_of(plain)
     else:
         plain = with_tensors(base, tuned if file_type == SAME else base.tensors | tuned, file_type)
-    quick = Precision(scoring=quick_products(base, is_quantized=True)) if base.is_quantized else EXACT
+    quick = quick_precision(base) if base.is_quantized else EXACT
     untuned = LoadedModel(file.name, base, settings, is_side_work=True, cpu_default=quick)
     unrounded = LoadedModel(file.name, base, settings, adapters, is_side_work=True, cpu_default=quick)
 

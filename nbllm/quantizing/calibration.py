@@ -16,12 +16,11 @@ from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.measures import HeldOutReplies
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
-from nbllm.inference.loaded import LoadedModel, quick_products
+from nbllm.inference.loaded import LoadedModel, quick_precision
 from nbllm.inference.prompts import prompt_tokens
 from nbllm.inference.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress
-from nbllm.runtime.precision import Precision
 from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
 from nbllm.text.batches import Batch
@@ -49,9 +48,15 @@ class RoundingData:
         """Such data shows too few of a model's inputs. docs/quantizing.md has the measurements."""
         return self.has_replies or 2 * self.windows.lengths.sum() < ROUNDING_TOKENS
 
+    def general_prompt_count(self, is_merge: bool) -> int:
+        """How many replies to general prompts are used beside it."""
+        if not self.is_narrow:
+            return 0
+        return MERGING_PROMPTS if is_merge else MIXED_PROMPTS
+
     def expected_tokens(self, is_merge: bool) -> int:
         """About how many it will round with. A general prompt is about as long as its reply."""
-        general = (MERGING_PROMPTS if is_merge else MIXED_PROMPTS) * 2 * REPLY_TOKENS if self.is_narrow else 0
+        general = self.general_prompt_count(is_merge) * 2 * REPLY_TOKENS
         return min(int(self.windows.lengths.sum()), ROUNDING_TOKENS) + general
 
 
@@ -107,13 +112,11 @@ class GeneralText:
     mixed: Windows | None
 
 
-def general_text(
-    writer: ModelFile, data: RoundingData | None, machine: MachineSettings, prompts: int
-) -> GeneralText:
+def general_text(writer: ModelFile, machine: MachineSettings, mixed_count: int) -> GeneralText:
     """`writer` should be quantized, as all of it is in memory at once."""
     tokenizer = Tokenizer(writer)
     checked = _prompts("check", writer, tokenizer)
-    mixed = _prompts("replay", writer, tokenizer)[:prompts] if data and data.is_narrow else []
+    mixed = _prompts("replay", writer, tokenizer)[:mixed_count] if mixed_count else []
     settings = GenerateSettings(
         threads=machine.threads,
         max_memory=machine.max_memory,
@@ -125,7 +128,7 @@ def general_text(
         min_p=0,
     )
     samplers = samplers_for(settings, len(checked + mixed), tokenizer)
-    quick = Precision(scoring=quick_products(writer, writer.is_quantized))
+    quick = quick_precision(writer)
     model = LoadedModel(
         writer.name, writer, settings, is_side_work=True, tokenizer=tokenizer, cpu_default=quick
     )

@@ -24,7 +24,7 @@ from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import read_back
 from nbllm.progress import OnProgress
-from nbllm.quantizing.calibration import MERGING_PROMPTS, RoundingData
+from nbllm.quantizing.calibration import RoundingData
 from nbllm.quantizing.dithering import Dithering, can_dither
 from nbllm.quantizing.layers import Task
 from nbllm.quantizing.writing import NOTHING_HELD_OUT, Rounding, WrittenModel, describe_written, write_rounded
@@ -240,9 +240,8 @@ def _write_rounded(
         if merging.rounding_windows:
             data = replace(data, windows=merging.rounding_windows())
         writer = base if base.is_quantized else plain  # a tuned model may have forgotten how to answer
-        rounding = Rounding(task, writer, data, merging.memory_limit, merging.stopped_run)
-        if merging.file_type == SAME:
-            rounding = replace(rounding, general_prompts=MERGING_PROMPTS)
+        is_merge = merging.file_type == SAME
+        rounding = Rounding(task, writer, data, merging.memory_limit, merging.stopped_run, is_merge=is_merge)
         general = write_rounded(rounding, output, settings, on_progress)
     else:
         write_gguf(plain, output)

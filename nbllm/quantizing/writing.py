@@ -1,7 +1,6 @@
 """Writes a model in its new types, and describes the file."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +13,9 @@ from nbllm.formats.migrate import ROUNDED_FILE, BestStep, with_trained_scales
 from nbllm.formats.model_file import ROPE_FACTORS, ModelFile
 from nbllm.formats.output import check_space
 from nbllm.formats.snapshot import ROUNDING_CACHE, Snapshot
-from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.formats.stored_tensor import StoredTensor, element_count
 from nbllm.progress import OnProgress
-from nbllm.quantizing.calibration import MIXED_PROMPTS, RoundingData, general_text
+from nbllm.quantizing.calibration import RoundingData, general_text
 from nbllm.quantizing.layers import Task
 from nbllm.quantizing.model import Rounded, require_roundable, round_model
 from nbllm.settings.writing import RoundingSettings
@@ -40,7 +39,7 @@ class WrittenModel:
 
 
 def describe_written(output: Path, file_type: str, tensors: Mapping[str, StoredTensor]) -> WrittenModel:
-    parameters = sum(math.prod(x.shape) for name, x in tensors.items() if not name.startswith(ROPE_FACTORS))
+    parameters = element_count(x for name, x in tensors.items() if not name.startswith(ROPE_FACTORS))
     size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
     return WrittenModel(
         output=str(output),
@@ -77,8 +76,8 @@ class Rounding:
     #: The folder in which an earlier release left a stopped run of the same job.
     stopped_run: Path | None = None
     on_rounded: Callable[[Rounded], None] = lambda _: None
-    #: The replies to so many general prompts are used beside narrow data.
-    general_prompts: int = MIXED_PROMPTS
+    #: It merges a tuning into the base's own types.
+    is_merge: bool = False
 
 
 def stopped_run_of(output: Path, settings: RoundingSettings) -> Path | None:
@@ -106,7 +105,8 @@ def write_rounded(
     """Rounds the model with its data, and writes it. Gives the general text on which to check the file."""
     task = rounding.task
     require_roundable(task)
-    general = general_text(rounding.writer, rounding.data, settings, rounding.general_prompts)
+    mixed_count = rounding.data.general_prompt_count(rounding.is_merge) if rounding.data else 0
+    general = general_text(rounding.writer, settings, mixed_count)
     if rounding.stopped_run:
         write_gguf(_from_stopped_run(rounding.stopped_run, task), output)
         return general.checked

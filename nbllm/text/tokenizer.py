@@ -40,6 +40,12 @@ def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
     return min(len(a), len(b))
 
 
+def common_prefix(sequences: Sequence[list[int]]) -> list[int]:
+    """Gives what all of them begin with. The first and the last in sorted order share the least."""
+    first = min(sequences)
+    return first[: shared_start(first, max(sequences))]
+
+
 class Encoder(Protocol):
     """Turns text that has no special tokens into ids."""
 

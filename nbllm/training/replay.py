@@ -23,7 +23,7 @@ from nbllm.inference.general import Exchanges
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.sampling import greedy_sampler
 from nbllm.text.batches import Batch, Segment, rows_needed
-from nbllm.text.tokenizer import Tokenizer, shared_start
+from nbllm.text.tokenizer import Tokenizer, common_prefix
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Replay:
         written: Written,
     ) -> None:
         """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
-        own_rows = np.mean(list(map(len, prompts))) - shared_start(min(prompts), max(prompts)) + REPLY_TOKENS
+        own_rows = np.mean(list(map(len, prompts))) - len(common_prefix(prompts)) + REPLY_TOKENS
         self._own_rows = float(own_rows)
         self._per_step = rows_per_step * share / (1 - share) / self._own_rows
         #: A replayed token counts as much as one of the data's. More costs right answers, and less forgets.
@@ -191,7 +191,7 @@ LONGEST_QUESTION_TOKENS = 64
 
 def is_ordinary_chat(prompts: list[list[int]], replies: list[str]) -> bool:
     """Whether the prompts are short and their replies, if there are any, are in sentences."""
-    own_tokens = np.median(list(map(len, prompts))) - shared_start(min(prompts), max(prompts))
+    own_tokens = np.median(list(map(len, prompts))) - len(common_prefix(prompts))
     return bool(own_tokens <= LONGEST_QUESTION_TOKENS) and 2 * sum(map(is_prose, replies)) >= len(replies)
 
 

@@ -45,6 +45,7 @@ def short_general_replies(monkeypatch):
     """Writing them is most of a small model's rounding, and touches no file."""
     monkeypatch.setattr("nbllm.quantizing.calibration.REPLY_TOKENS", 2)
     monkeypatch.setattr("nbllm.quantizing.calibration.MIXED_PROMPTS", 2)
+    monkeypatch.setattr("nbllm.quantizing.calibration.MERGING_PROMPTS", 2)
 
 
 def keep_only(inputs):
