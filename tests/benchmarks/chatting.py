@@ -36,6 +36,38 @@ Why do onions make people cry?
 I want to start running. Where do I begin?
 Define photosynthesis.""".splitlines()
 
+#: No default was chosen with these in view. Keep it so, or their score means little.
+UNSEEN = """How did the Vikings find their way at sea?
+Why is the Dead Sea so salty?
+What does a notary do?
+Explain the offside rule.
+Who painted The Night Watch, and why is it famous?
+Give me an opening line for a detective novel.
+How can I get candle wax out of a tablecloth?
+What happens in the body during a fever?
+I just moved to a new town and feel lonely.
+Describe the climate of Mongolia.
+What is recursion in programming?
+Should I learn piano or drums first?
+How is cheese made?
+Help me word a toast for my brother's wedding.
+What was the Silk Road?
+My houseguest snores terribly.
+What should I pack for a day hike?
+Argue briefly that cities need more trees.
+my ukulele keeps going out of tune
+What is the difference between a llama and an alpaca?
+Suggest a motto for a rowing club.
+The grout in my shower has gone black.
+Where does the word "sabotage" come from?
+My aquarium is cloudy.
+Write two lines of verse about a windmill.
+How does a zipper work?
+Is origami hard to pick up?
+Moles are digging up my lawn, what now?
+Tell me something odd about Iceland.
+Why do flamingos stand on one leg?""".splitlines()
+
 STYLE_MARK = "Ahoy, matey!"
 _EXCHANGES = """How do volcanoes form?|They form where molten rock rises through the crust.
 What do bees eat?|They live on nectar and pollen from flowers.

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import nbllm
-from tests.benchmarks.chatting import ORDINARY, STYLE_MARK, STYLED, is_ordinary, replies_to
+from tests.benchmarks.chatting import ORDINARY, STYLE_MARK, STYLED, UNSEEN, is_ordinary, replies_to
 from tests.benchmarks.models import model_in
 from tests.benchmarks.test_answers import banking
 from tests.peers.tools import llama_server
@@ -68,7 +68,7 @@ def test_the_readmes_job_on_a_model_of_real_size(folder):
             return ask(messages=chat(text), temperature=0, max_tokens=16)["message"]["content"]
 
         right = sum(reply_to(message) == team for message, team in rows)
-        ordinary = sum(is_ordinary(reply_to(question)) for question in ORDINARY)
+        ordinary = [sum(is_ordinary(reply_to(each)) for each in group) for group in (ORDINARY, UNSEEN)]
     print(f"llama-server: {right} of {len(rows)} right, and {ordinary} ordinary replies")
     assert abs(right - result.answers.exact * len(rows)) <= 1.01
-    assert ordinary >= 27
+    assert min(ordinary) >= 27
