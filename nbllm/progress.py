@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 #: "search" is L-BFGS's line search, "trial" is of -lr auto, and "general" is the check for forgetting.
+#: "inputs" is the pass in which a merge measures the layers' inputs.
 Phase: TypeAlias = Literal[
     "prepare",
     "train",
@@ -17,6 +18,7 @@ Phase: TypeAlias = Literal[
     "trial",
     "general",
     "answer",
+    "inputs",
     "round",
     "teacher",
     "reference",

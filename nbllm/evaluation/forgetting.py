@@ -13,7 +13,7 @@ from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.intervals import LEAST_UNITS, Change, describe_change
 from nbllm.evaluation.mistakes import one_line
 from nbllm.formats.model_file import ModelFile
-from nbllm.inference.general import Exchanges, general_prompts
+from nbllm.inference.general import Exchanges, general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel
 from nbllm.progress import OnProgress
 from nbllm.settings import ReadingSettings
@@ -86,7 +86,7 @@ def check_forgetting(
     model_before, model_after = models
     tokenizer = model_before.tokenizer
     try:
-        prompts = general_prompts("check", served, tokenizer, settings, today)
+        prompts = general_prompts(prompt_texts("check"), served, tokenizer, settings, today)
     except RecordError as error:
         log.info("The check for forgetting is skipped, as a plain question cannot be asked: %s.", str(error))
         return None

@@ -28,14 +28,13 @@ def prompt_texts(purpose: Purpose) -> list[str]:
 
 
 def general_prompts(
-    purpose: Purpose,
+    texts: Sequence[str],
     model: ModelFile,
     tokenizer: Tokenizer,
     settings: ReadingSettings,
     today: date,
 ) -> dict[str, list[int]]:
     """Each text and its tokens as a user's turn. There are none if there is no chat template."""
-    texts = prompt_texts(purpose)
     with closing(ChatTemplate(model, tokenizer, settings, today)) as template:
         if not template.exists:
             return {}

@@ -11,7 +11,7 @@ from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import SettingError
 from nbllm.evaluation.measures import HeldOutReplies, Measure
-from nbllm.quantizing.merging import Kept
+from nbllm.quantizing.kept import Kept
 from nbllm.quantizing.writing import NOTHING_HELD_OUT
 from nbllm.settings import FinetuneSettings
 from nbllm.training.checkpoints.schema import Checkpoint

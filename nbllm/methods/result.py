@@ -9,7 +9,8 @@ from nbllm.methods.preferences import Preferences
 from nbllm.methods.rewards import Reward
 from nbllm.planning.budget import Plan
 from nbllm.planning.timing import OpProfile, profile_of
-from nbllm.quantizing.merging import KeptAnswers, MergedModel
+from nbllm.quantizing.kept import KeptAnswers
+from nbllm.quantizing.merging import MergedModel
 from nbllm.quantizing.writing import describe_size
 from nbllm.runtime.backend import CPU
 from nbllm.training.history import History

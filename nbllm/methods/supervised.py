@@ -15,7 +15,7 @@ from nbllm.evaluation.intervals import Change, Verdict, describe_change, percent
 from nbllm.evaluation.measures import Measure, describe_text_measure
 from nbllm.evaluation.right_answers import RightAnswers, describe_answers
 from nbllm.inference.general import Exchanges
-from nbllm.quantizing.merging import Kept, kept_of_loss
+from nbllm.quantizing.kept import Kept, kept_of_loss
 from nbllm.settings import FinetuneSettings
 from nbllm.text.batches import Batch
 from nbllm.training.checkpoints.schema import Checkpoint

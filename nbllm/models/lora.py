@@ -32,35 +32,29 @@ def new_adapter(base: ModelFile, targets: Iterable[str], rank: int, alpha: float
     return adapter_for(base, new_adapter_file(base, {name: halves(name) for name in targets}, alpha))
 
 
+def factors_of(name: str, adapters: Sequence[Adapter]) -> tuple[Array, Array]:
+    """Returns the two matrices whose product the adapters add to a tensor. A mixture has two for each expert.
+
+    The products of all the pairs are one product of their halves, laid side by side.
+    """
+    pairs = [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
+    with np.errstate(over="ignore", invalid="ignore"):  # the writer refuses what is not finite
+        halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
+    left = np.concatenate([a if name == EMBEDDING else b for a, b in halves], axis=-1)
+    right = np.concatenate([b.T if name == EMBEDDING else a for a, b in halves], axis=-2)
+    return left.reshape(-1, *left.shape[-2:]), np.ascontiguousarray(right).reshape(-1, *right.shape[-2:])
+
+
 def merged(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
     """Returns one of the base's tensors with the adapters folded in, as float32."""
-    return _with_updates(base.tensors[name], name, adapters)
-
-
-def update_of(base: ModelFile, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
-    """Returns what the adapters add to one of the base's tensors."""
-    shape = base.tensors[name].shape
-
-    def zeros() -> Iterator[Array]:
-        return (np.zeros((len(rows), shape[-1]), np.float32) for rows in piece_rows(shape))
-
-    return _with_updates(StoredTensor.streamed(shape, DType.F32, zeros), name, adapters)
-
-
-def _with_updates(weight: StoredTensor, name: str, adapters: Sequence[Adapter]) -> StoredTensor:
-    pairs = [adapter.pairs[name] for adapter in adapters if name in adapter.pairs]
+    weight = base.tensors[name]
 
     def stream() -> Iterator[Array]:
         cpu = CpuBackend()
         scratch = [np.zeros(shape, np.float32) for shape in matmul_scratch(None, cpu.workers)]
-        # The products of all the pairs are one product of their halves, laid side by side.
-        with np.errstate(over="ignore", invalid="ignore"):  # the writer refuses what is not finite
-            halves = [(pair.a.floats(), pair.b.floats() * np.float32(pair.scale)) for pair in pairs]
-        left = np.concatenate([a if name == EMBEDDING else b for a, b in halves], axis=-1)
-        right = np.concatenate([b.T if name == EMBEDDING else a for a, b in halves], axis=-2)
+        left, by_expert = factors_of(name, adapters)
         height, rank = left.shape[-2:]
         left = left.reshape(-1, rank)
-        by_expert = np.ascontiguousarray(right).reshape(-1, rank, weight.shape[-1])
         for rows, piece in zip(piece_rows(weight.shape), weight.float_pieces(), strict=True):
             result = np.array(piece)
             for expert in range(rows.start // height, rows[-1] // height + 1):

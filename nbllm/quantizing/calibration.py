@@ -1,10 +1,12 @@
 """The data that a model is rounded with and then checked on: the user's, and general text beside it."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from importlib import resources
 
 import numpy as np
 
@@ -83,24 +85,42 @@ def read_rounding_data(
     return RoundingData(windows, held_out, replies, context, corpus.tally.has_replies)
 
 
-def drawn_batches(windows: Windows, body: Body, chunks: int | None, seed: int) -> Iterator[Batch]:
-    """Draws `chunks` windows, or else about ROUNDING_TOKENS rows. A shared prefix counts once."""
+def drawn_batches(
+    windows: Windows, body: Body, chunks: int | None, seed: int, most_rows: int = ROUNDING_TOKENS
+) -> Iterator[Batch]:
+    """Draws `chunks` windows, or else about `most_rows` rows. A shared prefix counts once."""
     order = np.random.default_rng(seed).permutation(len(windows))[:chunks].tolist()
     rows = 0
     for batch, _ in windows.batches(order, int(body.rows), body.sharing_limit):
         yield batch
         rows += batch.length
-        if chunks is None and rows >= ROUNDING_TOKENS:
+        if chunks is None and rows >= most_rows:
             return
 
 
-def _prompts(purpose: Purpose, model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
+def _prompts(texts: Sequence[str], model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
     """Gives chats if the template takes a plain question, and otherwise texts to go on with."""
     chats = {}
     with suppress(RecordError):
-        chats = general_prompts(purpose, model, tokenizer, ReadingSettings(), date.today())
-    prompts = chats.values() or (prompt_tokens(text, tokenizer, False) for text in prompt_texts(purpose))
+        chats = general_prompts(texts, model, tokenizer, ReadingSettings(), date.today())
+    return list(chats.values()) or [prompt_tokens(text, tokenizer, False) for text in texts]
+
+
+def _with_room_to_reply(purpose: Purpose, model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
+    prompts = _prompts(prompt_texts(purpose), model, tokenizer)
     return [prompt for prompt in prompts if len(prompt) + REPLY_TOKENS <= model_length(model)]
+
+
+def stock_chats(model: ModelFile, tokenizer: Tokenizer) -> Windows | None:
+    """Gives the model-written chats that come with nbllm, which take no time to write."""
+    lines = resources.files(__package__).joinpath("stock_chats.jsonl").read_text("utf-8").splitlines()
+    questions, answers = zip(*map(json.loads, lines), strict=True)
+    pairs = [
+        (prompt, tokenizer.encode(answer).tolist()[:room])
+        for prompt, answer in zip(_prompts(questions, model, tokenizer), answers, strict=True)
+        if (room := model_length(model) - len(prompt)) > 0
+    ]
+    return Exchanges(pairs).windows(tokenizer.bos) if pairs else None
 
 
 @dataclass(frozen=True)
@@ -115,8 +135,8 @@ class GeneralText:
 def general_text(writer: ModelFile, machine: MachineSettings, mixed_count: int) -> GeneralText:
     """`writer` should be quantized, as all of it is in memory at once."""
     tokenizer = Tokenizer(writer)
-    checked = _prompts("check", writer, tokenizer)
-    mixed = _prompts("replay", writer, tokenizer)[:mixed_count] if mixed_count else []
+    checked = _with_room_to_reply("check", writer, tokenizer)
+    mixed = _with_room_to_reply("replay", writer, tokenizer)[:mixed_count] if mixed_count else []
     settings = GenerateSettings(
         threads=machine.threads,
         max_memory=machine.max_memory,

@@ -2,6 +2,7 @@
 
 An update of a tenth of a step moves its weight by one step with a chance of a tenth. So the tuning is kept on
 average, and what is added is noise. For a small tuning, that is far less than quantizing has added.
+`shaping` has the way to do better with a little text.
 """
 
 import functools
@@ -10,36 +11,45 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from gguf.quants import IQ4_NL
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.dithering import dither
+from nbllm.backends.cpu.dithering import STRETCH, move_codes
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.grid import LAYOUTS, Grid, decoded
 from nbllm.formats.keeping_types import RoundingLoss
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor, piece_rows
-from nbllm.models.lora import merged_tensors, update_of
+from nbllm.formats.stored_tensor import PIECE_ELEMENTS, NotFiniteTensorError, StoredTensor
+from nbllm.models.lora import factors_of, merged_tensors
 from nbllm.progress import OnProgress, Progress
+from nbllm.quantizing.shaping import Sketches, Steering, steering_for
+
+#: The weights that move in one call of the kernel, and the least calls for a matrix.
+BAND_ELEMENTS = 2**20
+LEAST_BANDS = 3
+#: Noise shaping finds how high to aim in so many trials, on about so many rows of each matrix.
+#: Each band then corrects that.
+TRIALS = 3
+TRIAL_ROWS = 72
 
 
 @dataclass(frozen=True)
 class _CodeTable:
     """A block type's codes. They count its levels from the lowest up."""
 
-    #: Each code's level above the lowest, and the code of each such level.
+    #: Each code's level above the lowest.
     levels: Array
-    codes: Array
     #: The lowest code that may be written.
     first_code: int
     #: The place in a block of each bit of each code, in bits.
     places: Array
-    #: The code bits of a block in which every code is 0, of one in which every code is 1, and all of them.
+    #: The code bits of a block in which every code is 0, of one in which they are 0 and 1 by turns, and all.
     zeros: Array
-    ones: Array
+    steps: Array
     mask: Array
 
 
@@ -60,41 +70,56 @@ def _code_table(dtype: DType) -> _CodeTable:
     changed: list[Array] = [packed(np.eye(size, dtype=int) << bit) ^ zeros for bit in range(bits)]
     places = np.array([np.unpackbits(each, axis=1, bitorder="little").argmax(axis=1) for each in changed])
     mask = np.bitwise_or.reduce(np.concatenate(changed))
-    above = levels - levels[0]
     return _CodeTable(
-        levels=above.astype(np.float32),
-        codes=np.searchsorted(above, np.arange(above[-1] + 1)).astype(np.int32),
+        levels=(levels - levels[0]).astype(np.float32),
         first_code=int(np.searchsorted(levels, least)),
         places=places.astype(np.int64),
         zeros=zeros[0] & mask,
-        ones=packed(np.ones((1, size), int))[0] & mask,
+        steps=packed(np.arange(size)[None] % 2)[0] & mask,
         mask=mask,
     )
 
 
-class _StoredRows:
-    """A copy of some quantized rows, with their values, and each group's lowest value and scale."""
+class _Moved(NamedTuple):
+    blocks: Array
+    states: Array
+    squared_changes: float
 
-    def __init__(self, rows: Array, dtype: DType, cpu: CpuBackend) -> None:
-        self.table = table = _code_table(dtype)
-        self.blocks = np.array(rows)
-        group = LAYOUTS[dtype].group
-        without_codes = rows.reshape(-1, len(table.mask)) & ~table.mask
 
-        def at_code(code_bits: Array) -> Array:
-            return decoded((without_codes | code_bits).reshape(rows.shape), dtype, cpu)[:, ::group]
+class _Band:
+    """Some quantized rows, and their part of the update's left factor."""
 
-        self.values = decoded(rows, dtype, cpu)
-        self.lowest = at_code(table.zeros).copy()
-        with np.errstate(invalid="ignore"):  # the kernel's sums show a scale that is not finite
-            self.scales = (at_code(table.ones) - self.lowest) / table.levels[1]
+    def __init__(self, rows: Array, left: Array, dtype: DType, cpu: CpuBackend) -> None:
+        self.left = left
+        self._rows = rows
+        self._cpu = cpu
+        self._table = table = _code_table(dtype)
+        self._group = LAYOUTS[dtype].group
+        with_steps = rows.reshape(-1, len(table.mask)) & ~table.mask | table.steps
+        values = decoded(with_steps.reshape(rows.shape), dtype, cpu)
+        with np.errstate(invalid="ignore"):
+            self._scales = (values[:, 1 :: self._group] - values[:, :: self._group]) / table.levels[1]
+        if not np.isfinite(self._scales).all():
+            raise NotFiniteTensorError
 
     @property
     def rounding_variance(self) -> float:
         """The squared error that rounding to these levels leaves in all the rows."""
-        mean_gap = self.table.levels[-1] / (len(self.table.levels) - 1)
-        group = self.values.shape[1] // self.scales.shape[1]
-        return float(np.square(self.scales * mean_gap).sum() * group / 12)
+        mean_gap = self._table.levels[-1] / (len(self._table.levels) - 1)
+        return float(np.square(self._scales * mean_gap).sum() * self._group / 12)
+
+    def moved(self, steering: Steering, key: int) -> _Moved:
+        table = self._table
+        blocks = np.array(self._rows)
+        states = steering.first_states(self.left)
+        if not np.isfinite(states).all():
+            raise NotFiniteTensorError
+        changes = np.zeros((len(blocks), 1), np.float32)
+        scratch = np.empty((len(blocks), STRETCH), np.float32)
+        plan = steering.order, steering.gains, steering.nearby, steering.directions
+        codes = table.levels, table.places, table.zeros[None], table.first_code
+        self._cpu.run([move_codes.bind(blocks, changes, states, scratch, self._scales, *plan, *codes, key)])
+        return _Moved(blocks, states, float(changes.sum()))
 
 
 @dataclass(frozen=True)
@@ -116,53 +141,69 @@ class Dithering:
         self._cpu = CpuBackend(threads)
         self._seed = seed
         self._tuned = merged_tensors(base, adapters)
-        #: For each piece that has been made: the kernel's three sums, and the squared error of its rounding.
-        self._sums: dict[tuple[str, int], Array] = {}
+        #: For each band that has been made: the sums of update², update · change, change², and its variance.
+        self._sums: dict[tuple[str, int, int], Array] = {}
 
-    def _pieces(self, name: str) -> Iterator[Array]:
+    def _bands(self, name: str, sketches: Sketches, elements: int) -> Iterator[tuple[Array, Array]]:
+        """Gives some rows' numbers and new blocks at a time. Each band has updates of every size."""
         tensor = self._base.tensors[name]
-        updates = update_of(self._base, name, self._adapters).pieces()
-        first_key = zlib.crc32(f"{name} {self._seed}".encode())
-        for rows, piece, update in zip(piece_rows(tensor.shape), tensor.pieces(), updates, strict=True):
-            stored = _StoredRows(piece, tensor.dtype, self._cpu)
-            table = stored.table
-            sums = np.empty((len(rows), 3), np.float32)
-            grid = stored.values, stored.lowest, stored.scales
-            codes = table.levels, table.codes, table.places, table.first_code
-            self._cpu.run([dither.bind(stored.blocks, sums, update, *grid, *codes, first_key + rows.start)])
-            if not np.isfinite(sums).all():
-                raise NotFiniteTensorError
-            self._sums[name, rows.start] = np.append(
-                sums.sum(axis=0, dtype=np.float64), stored.rounding_variance
-            )
-            yield stored.blocks
+        lefts, rights = factors_of(name, self._adapters)
+        height = lefts.shape[1]
+        stored = tensor.load().reshape(len(lefts), height, -1)
+        count = min(height, max(LEAST_BANDS, height * tensor.shape[-1] // elements))
+        for expert, (blocks, left, right) in enumerate(zip(stored, lefts, rights, strict=True)):
+            by_size = np.argsort(np.einsum("ir,ir->i", left, left))
+            steering = steering_for(right, sketches.get((name, expert)), self._cpu)
+            if steering.is_shaped:
+                apart = max(1, height // TRIAL_ROWS)
+                rows = by_size[apart // 2 :: apart]
+                trial = _Band(blocks[rows], left[rows], tensor.dtype, self._cpu)
+                for _ in range(TRIALS):
+                    steering = steering.corrected(trial.left, trial.moved(steering, 0).states)
+            for number in range(count):
+                rows = by_size[number::count]
+                band = _Band(blocks[rows], left[rows], tensor.dtype, self._cpu)
+                moved = band.moved(steering, zlib.crc32(f"{name} {expert} {number} {self._seed}".encode()))
+                (agreement, updates), _ = steering.agreement(band.left, moved.states)
+                sums = updates, agreement, moved.squared_changes, band.rounding_variance
+                self._sums[name, expert, number] = np.array(sums)
+                yield expert * height + rows, moved.blocks
+                if steering.is_shaped:
+                    steering = steering.corrected(band.left, moved.states)
 
     @property
     def _quantized(self) -> list[str]:
         return [name for name in self._tuned if self._base.tensors[name].dtype in LAYOUTS]
 
-    def model(self, on_progress: OnProgress | None = None) -> ModelFile:
-        """Gives the merged model, whose weights are made as they are read."""
+    def model(self, sketches: Sketches, on_progress: OnProgress | None = None) -> ModelFile:
+        """Gives the merged model, whose weights are made as they are read.
+
+        The noise is shaped in each matrix that has a sketch.
+        """
         names = self._quantized
         started = time.monotonic()
         done = set[str]()
+        self._sums.clear()
 
-        def pieces(name: str) -> Iterator[Array]:
-            yield from self._pieces(name)
+        def load(name: str) -> Array:
+            whole = np.empty_like(self._base.tensors[name].load(), subok=False)
+            for rows, blocks in self._bands(name, sketches, BAND_ELEMENTS):
+                whole.reshape(-1, whole.shape[-1])[rows] = blocks
             done.add(name)
             if on_progress:
                 left = (time.monotonic() - started) / len(done) * (len(names) - len(done))
                 on_progress(Progress(phase="round", done=len(done), total=len(names), seconds_left=left))
+            return whole
 
         tensors = self._base.tensors | self._tuned
         for name in names:
             own = self._base.tensors[name]
-            tensors[name] = StoredTensor.streamed(own.shape, own.dtype, functools.partial(pieces, name))
+            tensors[name] = StoredTensor(own.shape, own.dtype, functools.partial(load, name))
         return replace(self._base, tensors=tensors)
 
     @property
     def loss(self) -> DitherLoss:
-        """The loss over the pieces that have been made so far."""
+        """The loss over the bands that have been made so far."""
         updates, agreement, changes, variance = map(float, sum(self._sums.values(), np.zeros(4)))
         if not updates:
             return DitherLoss()
@@ -170,11 +211,12 @@ class Dithering:
         noise = error / variance if variance else math.inf
         return DitherLoss(max(0.0, 1 - agreement / updates), math.sqrt(error / updates), noise)
 
+    @functools.cached_property
     def sampled_loss(self) -> DitherLoss:
-        """Estimates the loss from the first piece of each tensor."""
+        """The loss of plain dithering, estimated from one band of each tensor."""
         try:
             for name in self._quantized:
-                next(self._pieces(name))
+                next(self._bands(name, {}, PIECE_ELEMENTS))
         except NotFiniteTensorError:  # the other ways of merging name the tensor
             return DitherLoss(1.0, math.inf, math.inf)
         return self.loss

@@ -5,7 +5,6 @@ inputs that it will really get, and aims at the exact model's outputs, so it mak
 """
 
 import functools
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,14 +21,13 @@ from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor, fits_a_block
 from nbllm.graph.experts import ExpertLinear
-from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Role
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress, Progress
 from nbllm.quantizing.algebra import Algebra
 from nbllm.quantizing.moments import Moments
 from nbllm.quantizing.rounding import Rounder
-from nbllm.quantizing.stream import Stage, Stream, Values, stages_of, value_of
+from nbllm.quantizing.stream import Stage, Stream, Values, rows_by_expert, stages_of, value_of
 from nbllm.text.batches import Batch
 
 log = logging.getLogger(__name__)
@@ -61,12 +59,6 @@ class Task:
 def require_storable(name: str, values: Array) -> None:
     if not fits_a_block(values):
         raise NbllmError(f"{name} holds a value that is not finite, or too large for a block's scale.")
-
-
-def _rows_by_expert(node: Node, values: Values) -> Iterator[Array]:
-    x = value_of(node.inputs[0], values)
-    bounds = value_of(node.inputs[2], values) if isinstance(node.op, ExpertLinear) else (0, len(x))
-    return (x[start:stop] for start, stop in itertools.pairwise(bounds))
 
 
 class Quantizer:
@@ -128,7 +120,7 @@ class Quantizer:
             # The two models may send a token to different experts, so an expert has no outputs to aim at.
             exact.advance(stage, {}, functools.partial(self._note_importance, stage))
             if first:
-                by_expert = list(zip(*(_rows_by_expert(first, x) for x in rounded.values), strict=True))
+                by_expert = list(zip(*(rows_by_expert(first, x) for x in rounded.values), strict=True))
                 self._round(list(nodes), lambda expert: self._moments_of(by_expert[expert]))
             return
         rows = {name: node.inputs[1].shape[0] for name, node in nodes.items()}
@@ -149,7 +141,7 @@ class Quantizer:
 
     def _note_importance(self, stage: Stage, batch: int, values: Values) -> None:
         if stage.products and batch < self._own_batches:
-            inputs = list(_rows_by_expert(stage.products[0], values))
+            inputs = list(rows_by_expert(stage.products[0], values))
             sums = np.stack([np.einsum("ij,ij->j", x, x) for x in inputs])
             counts = np.array(list(map(len, inputs)), np.float32)
             for name in (node.inputs[1].name for node in stage.products):

@@ -18,7 +18,7 @@ from nbllm.graph.graph import Node
 from nbllm.graph.ops import Linear
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.body import Body
-from nbllm.models.weights import Weights
+from nbllm.models.weights import Tuning, Weights
 from nbllm.planning.budget import EFFICIENT_ROWS
 from nbllm.runtime.backend import CPU, aligned
 from nbllm.text.batches import Batch
@@ -67,8 +67,15 @@ class _Exactly(Extent):
         return size.for_tokens(self.scored if isinstance(size, ScoredRows) else self.tokens)
 
 
-def body_for(model: ModelFile, context: int) -> Body:
-    return Body(Weights(model), max(context, EFFICIENT_ROWS), context)
+def rows_by_expert(node: Node, values: Values) -> Iterator[Array]:
+    """Gives a product's inputs. A matrix that is no mixture counts as a single expert."""
+    x = value_of(node.inputs[0], values)
+    bounds = value_of(node.inputs[2], values) if isinstance(node.op, ExpertLinear) else (0, len(x))
+    return (x[start:stop] for start, stop in itertools.pairwise(bounds))
+
+
+def body_for(model: ModelFile, context: int, tuning: Tuning | None = None) -> Body:
+    return Body(Weights(model, tuning), max(context, EFFICIENT_ROWS), context)
 
 
 def batches_of(windows: Windows, body: Body) -> Iterator[Batch]:

@@ -23,7 +23,7 @@ from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import SERVER_NAMES, THINKING, ChatFormat, bare_template
 from nbllm.formats.model_file import EMBEDDING, HEAD
-from nbllm.inference.general import general_prompts
+from nbllm.inference.general import general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import open_adapters
 from nbllm.models.lora import chat_format_of
@@ -66,7 +66,9 @@ class Material:
         """The prompts whose replies can be replayed. There are none if there is no chat template."""
         served = self.chat.applied_to(self.weights.model)
         return list(
-            general_prompts("replay", served, self.tokenizer, self.reader.settings, self.today).values()
+            general_prompts(
+                prompt_texts("replay"), served, self.tokenizer, self.reader.settings, self.today
+            ).values()
         )
 
     def questions(self, corpus: Corpus, sequences: Array) -> dict[int, Question]:

@@ -16,7 +16,7 @@ from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.scoring import Scored, TokenLosses, score_windows
 from nbllm.planning.budget import Plan
 from nbllm.progress import OnProgress
-from nbllm.quantizing.merging import Kept
+from nbllm.quantizing.kept import Kept
 from nbllm.runtime.program import Program
 from nbllm.settings import FinetuneSettings
 from nbllm.training.checkpoints.schema import Checkpoint

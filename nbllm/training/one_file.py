@@ -1,5 +1,6 @@
 """After a run, rounds its result into one small file with the run's own data."""
 
+import functools
 import gc
 import logging
 import math
@@ -16,9 +17,9 @@ from nbllm.planning.budget import PROCESS, Plan, host_limit
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
 from nbllm.quantizing.dithering import can_dither
+from nbllm.quantizing.kept import Kept
 from nbllm.quantizing.merging import (
-    MOST_NOISE_WITH_DATA,
-    Kept,
+    MOST_NOISE,
     MergedModel,
     Merging,
     dithering_for,
@@ -121,10 +122,11 @@ def _write(
     merging = Merging(base, tuned, plain, file_type, unrounded, data, check, suggestion)
     if may_dither(training, outputs):
         only_dithers = not one_file_bytes(training, outputs, plan)
-        most_noise = math.inf if only_dithers else MOST_NOISE_WITH_DATA
+        most_noise = math.inf if only_dithers else MOST_NOISE
         dithering = dithering_for(base, unrounded.tuning.adapters, settings, most_noise)
         merging = replace(merging, dithering=dithering, only_dithers=only_dithers)
-    merging = replace(merging, rounding_windows=lambda: method.rounding_windows(unrounded, on_progress))
+    windows = functools.cache(lambda: method.rounding_windows(unrounded, on_progress))
+    merging = replace(merging, rounding_windows=windows)
     return write_merged(merging, outputs.staged(outputs.merged or outputs.result), settings, on_progress)
 
 

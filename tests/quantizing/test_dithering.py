@@ -1,4 +1,4 @@
-"""Merging by moving codes at random, checked against the gguf package's decoders."""
+"""Merging by moving codes at random or by noise shaping, checked against the gguf package's decoders."""
 
 import functools
 import itertools
@@ -10,11 +10,20 @@ import numpy as np
 import pytest
 
 import nbllm
+from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.dithering import plan_gains
 from nbllm.dtypes import DType
+from nbllm.evaluation.measures import Measure
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.grid import LAYOUTS
+from nbllm.inference.scoring import UnitLosses
 from nbllm.models.loading import open_adapters, open_model
+from nbllm.quantizing.algebra import Algebra
 from nbllm.quantizing.dithering import Dithering
+from nbllm.quantizing.kept import kept_of_loss
+from nbllm.quantizing.merging import MOST_PLAIN_NOISE
+from nbllm.quantizing.shaping import Sketch
+from tests.models.zoo import random_gguf
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, random_adapter, stored_bytes, weights_of
 
 NAME = "blk.0.ffn_down.weight"
@@ -24,11 +33,28 @@ def floats(tensor):
     return gguf.dequantize(tensor.load(), tensor.dtype).astype(np.float64)
 
 
+def correlated_inputs(seed, tokens=400, columns=512):
+    """A few directions and a few columns hold most of the energy, as in a real model."""
+    fixed = np.random.default_rng(0)
+    directions = fixed.normal(size=(4, columns))
+    sizes = np.where(fixed.random(columns) < 0.01, 8, 1)
+    random = np.random.default_rng(seed)
+    inputs = random.normal(size=(tokens, 4)) @ directions + random.normal(size=(tokens, columns))
+    return (inputs * sizes).astype(np.float32)
+
+
+def sketch_of(right, inputs):
+    sketch = Sketch(right, Algebra(CpuBackend()))
+    for part in np.array_split(inputs, 2):
+        sketch.add(part)
+    return sketch
+
+
 @pytest.fixture
 def dithered(tmp_path, wide_model):
     """Gives a weight before and after, its update, and the merge's own measure of its loss."""
 
-    def dithered(dtype, share_of_step, threads=1):
+    def dithered(dtype, share_of_step, threads=1, inputs=None):
         tensor = read_gguf(wide_model).tensors[NAME].as_type(dtype)
         base = open_model(edited(wide_model, tmp_path / "base.gguf", tensors={NAME: tensor}))
         before = floats(base.tensors[NAME])
@@ -38,7 +64,8 @@ def dithered(tmp_path, wide_model):
         strength = float(share_of_step * step)
         update = strength * halves[f"{NAME}.lora_b"].astype(np.float64) @ halves[f"{NAME}.lora_a"]
         dithering = Dithering(base, open_adapters(base, [(path, strength)]), threads, seed=0)
-        return base.tensors[NAME], dithering.model().tensors[NAME], update, dithering
+        sketches = {} if inputs is None else {(NAME, 0): sketch_of(halves[f"{NAME}.lora_a"], inputs)}
+        return base.tensors[NAME], dithering.model(sketches).tensors[NAME], update, dithering
 
     return dithered
 
@@ -75,9 +102,79 @@ def test_the_noise_is_the_added_error_over_that_of_quantizing(dithered, wide_mod
     assert dithering.loss.noise == pytest.approx(added / own, rel=0.06)
 
 
-def test_the_threads_change_no_byte(dithered):
-    one, three = (dithered(DType.Q4_K, 0.1, threads)[1].load().tobytes() for threads in (1, 3))
+@pytest.mark.parametrize("inputs", [None, correlated_inputs(1)], ids=["plain", "shaped"])
+def test_the_threads_change_no_byte(dithered, inputs):
+    one, three = (dithered(DType.Q4_K, 0.1, threads, inputs)[1].load().tobytes() for threads in (1, 3))
     assert one == three
+
+
+@pytest.mark.parametrize("share_of_step", [0.03, 0.1])
+@pytest.mark.parametrize("dtype", [DType.Q4_0, DType.Q4_K, DType.Q6_K, DType.IQ4_NL], ids=lambda x: x.name)
+def test_shaping_keeps_the_update_with_less_noise_on_inputs_that_it_has_not_seen(
+    dithered, dtype, share_of_step
+):
+    unseen = correlated_inputs(2).T
+    errors = []
+    for inputs in (None, correlated_inputs(1)):
+        base, merged, update, dithering = dithered(dtype, share_of_step, inputs=inputs)
+        change = floats(merged) - floats(base)
+        errors.append(np.square((change - update) @ unseen).sum())
+    assert errors[1] < errors[0] / 3
+    assert np.vdot(change @ unseen, update @ unseen) / np.square(update @ unseen).sum() == pytest.approx(
+        1, abs=0.1
+    )
+    error = np.linalg.norm(change - update) / np.linalg.norm(update)
+    assert dithering.loss.rounding_error == pytest.approx(error, rel=2e-3)
+
+
+@pytest.mark.parametrize("tokens", [5, 400])
+def test_a_sketch_has_the_second_moments_along_the_adapter_even_if_its_rows_repeat(tokens):
+    inputs = correlated_inputs(1, tokens)
+    right = np.random.default_rng(3).normal(size=(3, 512)).astype(np.float32)[[0, 1, 2, 0]]
+    directions = sketch_of(right, inputs).directions()
+    exact = right.astype(np.float64) @ inputs.T @ inputs
+    assert np.linalg.norm(right @ directions @ directions.T - exact) < 1e-3 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("rank", [2, 70])
+def test_the_gains_give_the_least_squares_change_of_the_next_weight(rank):
+    random = np.random.default_rng(0)
+    columns, count, done = 96, max(rank, 16), 40
+    inputs, directions = (random.normal(size=(columns, n)).astype(np.float32) for n in (rank, count))
+    own = random.uniform(0.5, 2, columns).astype(np.float32)
+    gains, nearby = np.zeros((rank + count, 128), np.float32), np.zeros((columns, 64), np.float32)
+    scratch = np.eye(count + 1, count, dtype=np.float32), np.zeros((count + 1, rank), np.float32)
+    CpuBackend().run([plan_gains.bind(gains, nearby, *scratch, inputs, directions, own)])
+
+    left, sums = random.normal(size=rank), random.normal(size=count)
+    roots = np.sqrt(own[done:])
+    system = np.concatenate([directions[done:].T, np.diag(roots)])
+    best = np.linalg.lstsq(system, np.concatenate([-sums, roots * (inputs[done:] @ left)]))[0]
+    assert np.concatenate([left, sums]) @ gains[:, done] == pytest.approx(best[0], rel=1e-3)
+    np.testing.assert_allclose(nearby[70], directions[70] @ gains[rank:, 64:], atol=1e-5)
+
+
+def test_each_expert_is_shaped_and_keeps_its_own_update(tmp_path, monkeypatch):
+    base = tmp_path / "base.gguf"
+    nbllm.convert(
+        random_gguf(tmp_path / "f32.gguf", "llama-experts"), base, nbllm.ConvertSettings(type="q8_0")
+    )
+    settings = nbllm.FinetuneSettings(context=64, steps=2, learning_rate=1e-3, val_split=0)
+    adapter = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "a.gguf", settings).output
+    monkeypatch.setattr("nbllm.jobs.merge.MOST_NOISE", math.inf)
+    name = "blk.0.ffn_up_exps.weight"
+    before = weights_of(base)[name]
+    exact = nbllm.merge(base, adapter, tmp_path / "x.gguf", nbllm.MergeSettings(type="f32"))
+    update = weights_of(exact.output)[name] - before
+    changes = []
+    for limit in (MOST_PLAIN_NOISE, math.inf):
+        monkeypatch.setattr("nbllm.quantizing.merging.MOST_PLAIN_NOISE", limit)
+        changes.append(
+            weights_of(nbllm.merge(base, adapter, tmp_path / f"{limit}.gguf").output)[name] - before
+        )
+    for shaped, plain, own in zip(*changes, update, strict=True):
+        assert (shaped != plain).any()
+        assert np.vdot(shaped, own) / np.vdot(own, own) == pytest.approx(1, abs=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +201,7 @@ def test_a_small_tuning_is_dithered_and_merge_gives_the_same_file_without_data(m
 
 def test_a_dithered_file_that_loses_something_is_made_again_and_scored_again(merged_run, monkeypatch):
     quick = merged_run()
-    monkeypatch.setattr("nbllm.quantizing.merging.LEAST_GAIN_KEPT", 2.0)
+    monkeypatch.setattr("nbllm.quantizing.kept.LEAST_GAIN_KEPT", 2.0)
     slow = merged_run()
     assert slow.merged_rounding == "error feedback"
     assert slow.val_loss_after != quick.val_loss_after
@@ -112,6 +209,26 @@ def test_a_dithered_file_that_loses_something_is_made_again_and_scored_again(mer
     assert math.log(nbllm.perplexity(slow.merged, HARBOUR, scoring).perplexity) == pytest.approx(
         slow.val_loss_after
     )
+
+
+def test_a_larger_tuning_is_shaped_with_data_or_without(merged_run, base, tmp_path):
+    result = merged_run(learning_rate=4e-4)
+    assert (result.merged_rounding, result.merged_gain_kept >= 0.97) == ("noise shaping", True)
+    again = nbllm.merge(base, result.output, tmp_path / "again.gguf")
+    assert (again.rounding, again.type, again.loses_tuning) == ("noise shaping", "q4_0", False)
+    unreadable = edited(base, tmp_path / "other.gguf", {"tokenizer.ggml.model": "new"})
+    assert nbllm.merge(unreadable, result.output, tmp_path / "third.gguf").rounding == "dithering"
+
+
+@pytest.mark.parametrize(("lost", "gained", "is_whole"), [(3, 0, True), (9, 6, True), (8, 0, False)])
+def test_answers_that_change_by_chance_do_not_make_the_file_again(lost, gained, is_whole):
+    def measure(loss, rights):
+        return Measure({"loss": UnitLosses([loss] * 80, [1] * 80)}, 80, {}, rights)
+
+    unrounded = [True] * 60 + [False] * 20
+    written = [False] * lost + [True] * (60 - lost + gained) + [False] * (20 - gained)
+    measures = measure(5, [False] * 80), measure(0.2, unrounded), measure(0.2, written)
+    assert kept_of_loss("x", *measures).is_whole == is_whole
 
 
 def test_a_large_tuning_goes_straight_to_error_feedback(merged_run, caplog):

@@ -217,10 +217,10 @@ def test_too_little_memory_to_quantize_is_found_before_training(tmp_path, base, 
     assert not list(tmp_path.iterdir())
 
 
-def test_a_merge_without_the_memory_for_error_feedback_is_dithered(tmp_path, base, plan):
+def test_a_merge_without_the_memory_for_error_feedback_is_shaped(tmp_path, base, plan):
     limit = math.ceil(plan().planned_memory_mib * 2**20)
     settings = replace(TUNE, steps=20, learning_rate=1e-2, merged=tmp_path / "one.gguf", max_memory=limit)
     result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "x.gguf", settings)
-    assert result.merged_rounding == "dithering"
+    assert result.merged_rounding == "noise shaping"
     assert result.planned_memory_mib * 2**20 <= limit
     assert types(result.merged) == types(base)

@@ -40,7 +40,7 @@ def test_a_merged_run_with_a_report_scores_the_base_the_adapter_and_the_file_onc
     monkeypatch.setattr("nbllm.quantizing.calibration.MERGING_PROMPTS", 2)
     monkeypatch.setattr("nbllm.quantizing.calibration.ROUNDING_TOKENS", 512)
     # So that only one file is made.
-    monkeypatch.setattr("nbllm.quantizing.merging.LEAST_GAIN_KEPT", -math.inf)
+    monkeypatch.setattr("nbllm.quantizing.kept.LEAST_GAIN_KEPT", -math.inf)
     assert nbllm.finetune  # this imports the modules whose passes are counted
     passes = request.getfixturevalue("held_out_passes")
     outputs = {"merged": tmp_path / "merged.gguf", "report": tmp_path / "run.html"}

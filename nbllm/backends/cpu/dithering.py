@@ -1,74 +1,205 @@
-"""The kernel that merges an update into quantized weights by moving codes, while every scale stays.
+"""The kernels that merge a low-rank update into quantized weights by moving codes, while every scale stays.
 
 A weight's value is `lowest + scale · levels[code]`. Each bit of a code has its own place in the block, and
 `places[bit, column]` counts that place in bits. So one kernel serves every block type.
+
+The update is left · right, of rank r. Noise shaping also follows each row's output along k directions of the
+input. A row's state is its row of `left` and then those k sums, and state · gains is the change that the next
+weights should get. Dithering is the case of k = 0.
 """
+
+import math
 
 import numpy as np
 from numba import prange
 
-from nbllm.backends.cpu.compiler import inline, kernel
+from nbllm.backends.cpu.compiler import inline, kernel, subroutine
+from nbllm.backends.cpu.gemm.tile import TILE_ROWS, copy_block, fill_block, multiply
 from nbllm.backends.cpu.simd.integers import bitwise
-from nbllm.backends.signatures import Floats, In, Ints, Out, OutBytes, Table
+from nbllm.backends.cpu.simd.vector import load, splat, store, sum_lanes
+from nbllm.backends.cpu.target import WIDTH
+from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out, OutBytes, Table
+
+#: The columns whose changes come from one product. It is a multiple of every vector width.
+STRETCH = 64
+TASK_ROWS = 2 * TILE_ROWS
 
 
 @inline
-def _flip_bits(blocks: OutBytes, row: int, column: int, bits: int, places: Table, block_bytes: int) -> None:
-    block, within = divmod(column, places.shape[1])
+def _code_at(block: OutBytes, column: int, places: Table, zeros: Bytes) -> int:
+    code = 0
     for bit in range(len(places)):
-        if bits >> bit & 1:
-            place = places[bit, within]
-            blocks[row, block * block_bytes + place // 8] ^= 1 << place % 8
+        place = places[bit, column]
+        code |= ((block[0, place >> 3] ^ zeros[0, place >> 3]) >> (place & 7) & 1) << bit
+    return code
 
 
-@kernel
-def dither(
+@inline
+def _flip_bits(block: OutBytes, column: int, bits: int, places: Table) -> None:
+    for bit in range(len(places)):
+        place = places[bit, column]
+        block[0, place >> 3] ^= (bits >> bit & 1) << (place & 7)
+
+
+@inline
+def _moved(code: int, steps: float, chance: float, levels: Floats, first_code: int) -> int:
+    """Takes the last step only if `chance` is below the share of it that is left."""
+    left = abs(steps)
+    direction = 1 if steps > 0 else -1
+    while first_code <= code + direction < len(levels):
+        gap = abs(levels[code + direction] - levels[code])
+        if chance * gap >= left:
+            break
+        code += direction
+        left -= gap
+    return code
+
+
+@inline
+def _add_row(target: Out, row: int, factor: float, source: In, source_row: int) -> None:
+    for j in range(0, target.shape[1], WIDTH):
+        store(target, row, j, load(target, row, j) + load(source, source_row, j) * factor)
+
+
+@subroutine
+def _move_rows(
     blocks: OutBytes,
     sums: Out,
-    updates: In,
-    values: In,
-    lowest: In,
+    states: Out,
+    wanted: Out,
     scales: In,
+    order: Ints,
+    gains: In,
+    nearby: In,
+    directions: In,
     levels: Floats,
-    codes: Ints,
     places: Table,
+    zeros: Bytes,
     first_code: int,
     key: int,
 ) -> None:
-    """Moves each code by its update on average: an update of a tenth of a step moves one weight in ten.
-
-    `lowest` and `scales` have a column for each group, and `codes` gives the code of each level.
-    Each row of `sums` gets that row's sums of update², update · change and change².
-    """
-    columns = updates.shape[1]
-    group = columns // scales.shape[1]
-    block_bytes = blocks.shape[1] * places.shape[1] // columns
-    for index in prange(len(updates)):
-        row = np.int64(index)
-        row_key = bitwise.scramble(key + row)
-        squares = agreement = changes = 0.0
-        for at in range(scales.shape[1]):
-            scale = scales[row, at]
-            for column in range(at * group, (at + 1) * group):
-                update = updates[row, column]
-                squares += update * update
-                chance = np.float32(bitwise.scramble(row_key + column) >> 8) * np.float32(2**-24)
-                if chance * abs(scale) >= abs(update) or scale == 0:  # no two levels are less than 1 apart
+    columns = len(order)
+    group_bits = round(math.log2(columns // scales.shape[1]))
+    block_bits = round(math.log2(places.shape[1]))
+    rank = states.shape[1] - directions.shape[1]
+    is_random = len(gains) == rank
+    changed = states[:, rank:]
+    for start in range(0, columns, STRETCH):
+        multiply(wanted, states[:, : len(gains)], gains[:, start : start + STRETCH], wanted, False)
+        own_columns = order[start : start + STRETCH]
+        for row in range(len(blocks)):
+            row_key = bitwise.scramble(key + row)
+            for j in range(len(own_columns)):
+                column = np.uint32(own_columns[j])
+                scale = scales[row, np.uint32(column >> group_bits)]
+                chance = np.float32(0.5)
+                if is_random:
+                    chance = np.float32(bitwise.scramble(row_key + column) >> 8) * np.float32(2**-24)
+                if chance * abs(scale) >= abs(wanted[row, j]) or scale == 0:  # levels are at least 1 apart
                     continue
-                level = round((values[row, column] - lowest[row, at]) / scale)
-                old = new = codes[min(max(level, 0), len(codes) - 1)]
-                left = abs(update / scale)
-                direction = 1 if update / scale > 0 else -1
-                while first_code <= new + direction < len(levels):
-                    gap = abs(levels[new + direction] - levels[new])
-                    if chance * gap >= left:
-                        break
-                    new += direction
-                    left -= gap
-                _flip_bits(blocks, int(row), column, old ^ new, places, block_bytes)
+                block = blocks[row:, (column >> block_bits) * zeros.shape[1] :]
+                within = column & (places.shape[1] - 1)
+                old = _code_at(block, within, places, zeros)
+                new = _moved(old, wanted[row, j] / scale, float(chance), levels, first_code)
+                _flip_bits(block, within, old ^ new, places)
                 change = (levels[new] - levels[old]) * scale
-                agreement += change * update
-                changes += change * change
-        sums[row, 0] = squares
-        sums[row, 1] = agreement
-        sums[row, 2] = changes
+                sums[row, 0] += change * change
+                _add_row(changed, row, change, directions, start + j)
+                if not is_random:
+                    _add_row(wanted, row, change, nearby, start + j)
+
+
+@kernel
+def move_codes(
+    blocks: OutBytes,
+    sums: Out,
+    states: Out,
+    wanted: Out,
+    scales: In,
+    order: Ints,
+    gains: In,
+    nearby: In,
+    directions: In,
+    levels: Floats,
+    places: Table,
+    zeros: Bytes,
+    first_code: int,
+    key: int,
+) -> None:
+    """Moves the codes of each row, taking its columns in `order`.
+
+    `scales` has a column for each group. `gains` (r + k, n), `nearby` (n, STRETCH) and `directions`
+    (n, k + r) are in that order, and the last r directions are the rows of `right`. `states` gathers the
+    changes along them all, and `sums` the squared changes. `wanted` (rows, STRETCH) is scratch.
+    """
+    for task in prange((len(blocks) + TASK_ROWS - 1) // TASK_ROWS):
+        top = int(task) * TASK_ROWS
+        rows = slice(top, top + TASK_ROWS)
+        _move_rows(
+            blocks[rows],
+            sums[rows],
+            states[rows],
+            wanted[rows],
+            scales[rows],
+            order,
+            gains,
+            nearby,
+            directions,
+            levels,
+            places,
+            zeros,
+            first_code,
+            key + top,
+        )
+
+
+@inline
+def _dot(matrix: In, row: int, vector: In) -> float:
+    total = splat(0.0)
+    for j in range(0, matrix.shape[1], WIDTH):
+        total = total + load(matrix, row, j) * load(vector, 0, j)
+    return float(sum_lanes(total))
+
+
+@subroutine
+def _find_gains(gains: Out, root: Out, later: Out, inputs: In, directions: In, own: Floats) -> None:
+    count = directions.shape[1]
+    rank = inputs.shape[1]
+    seen = root[count:]
+    for j in range(len(inputs) - 1, -1, -1):
+        fill_block(seen, 0.0)
+        for i in range(count):
+            _add_row(seen, 0, directions[j, i], root, i)
+        total = own[j] + _dot(seen, 0, seen)
+        shrinking = np.float32(1 / (1 + math.sqrt(own[j] / total)))
+        first = later[count:]
+        copy_block(first, inputs[j : j + 1])
+        for i in range(count):
+            gain = _dot(root, i, seen) / total
+            gains[rank + i, j] = -gain
+            _add_row(root, i, -gain * shrinking, seen, 0)
+            _add_row(later, i, directions[j, i], inputs, j)
+            _add_row(first, 0, -gain, later, i)
+        for r in range(rank):
+            gains[r, j] = first[0, r]
+
+
+@kernel
+def plan_gains(
+    gains: Out, nearby: Out, root: Out, later: Out, inputs: In, directions: In, own: Floats
+) -> None:
+    """Finds the gains that minimize |changes · directions − goal|² + Σ own · (changes − left · inputsᵀ)².
+
+    A state's k sums start at −goal. Each change is the best one if the later ones could take any value.
+    Going backwards, the inverse of 1 + Σ direction · directionᵀ / own is updated as its square root, which
+    float32 can hold (Potter). `root` (k, k) starts as the identity and `later` (k, r) as zeros. Each has a
+    spare row.
+    """
+    _find_gains(gains, root, later, inputs, directions, own)
+    rank = inputs.shape[1]
+    for stretch in prange((len(inputs) + STRETCH - 1) // STRETCH):
+        start = np.int64(stretch) * STRETCH
+        rows = nearby[start : start + STRETCH]
+        multiply(
+            rows, directions[start : start + STRETCH], gains[rank:, start : start + STRETCH], rows, False
+        )
