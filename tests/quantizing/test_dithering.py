@@ -172,7 +172,9 @@ def test_each_expert_is_shaped_and_keeps_its_own_update(tmp_path, monkeypatch):
         changes.append(
             weights_of(nbllm.merge(base, adapter, tmp_path / f"{limit}.gguf").output)[name] - before
         )
-    for shaped, plain, own in zip(*changes, update, strict=True):
+    were_used = update.any(axis=(1, 2))
+    assert were_used.sum() > 2
+    for shaped, plain, own in zip(*(x[were_used] for x in (*changes, update)), strict=True):
         assert (shaped != plain).any()
         assert np.vdot(shaped, own) / np.vdot(own, own) == pytest.approx(1, abs=0.1)
 
