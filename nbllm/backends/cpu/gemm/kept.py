@@ -59,8 +59,12 @@ def packed_bytes(shape: Shape, micro: MicroKernel) -> int:
 
 
 class PackedWeight:
-    def __init__(self, b: Array, dtype: DType, shape: Shape, transposed: bool, micro: MicroKernel) -> None:
-        space = CPU.allocate(packed_bytes(shape, micro))
+    def __init__(
+        self, space: Array, b: Array, dtype: DType, shape: Shape, transposed: bool, micro: MicroKernel
+    ) -> None:
+        #: What it leaves of the space.
+        self.rest = space[packed_bytes(shape, micro) :]
+        space = space[: packed_bytes(shape, micro)]
         self.panels = space.view(np.float32).reshape(_panels_shape(shape, micro))
         packing = address_of(micro.pack_b), micro.depth_unit, micro.words(micro.depth_unit)
         self._arguments = self.panels, b.view(np.uint8), int(dtype), *shape, transposed, *packing
@@ -80,7 +84,7 @@ class PackedWeight:
 
 
 class KeptWeights:
-    """The weights that are asked for first get the room. Each is freed with the last launch that uses it."""
+    """The weights that are asked for first get the room. The last launch that uses any of them frees it."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -92,8 +96,10 @@ class KeptWeights:
         key = b.ctypes.data, dtype, shape, transposed
         if weight := self._weights.get(key):
             return weight
-        used = sum(each.panels.nbytes for each in self._weights.values())
-        if used + packed_bytes(shape, micro) > self._room:
+        # They share one array, as a small one would get no huge pages. That slows a product by a third.
+        rests = [each.rest for each in self._weights.values()]
+        space = min(rests, key=len) if rests else CPU.allocate(self._room)
+        if packed_bytes(shape, micro) > len(space):
             return None
-        weight = self._weights[key] = PackedWeight(b, dtype, shape, transposed, micro)
+        weight = self._weights[key] = PackedWeight(space, b, dtype, shape, transposed, micro)
         return weight
