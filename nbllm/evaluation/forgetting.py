@@ -8,6 +8,7 @@ import numpy as np
 
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.pack.preparation import model_length
+from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.intervals import LEAST_UNITS, Change, describe_change
@@ -15,6 +16,7 @@ from nbllm.evaluation.mistakes import one_line
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.general import Exchanges, general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.scoring import UnitLosses
 from nbllm.progress import OnProgress
 from nbllm.settings import ReadingSettings
 from nbllm.settings.training import DEFAULT_REPLAY
@@ -73,18 +75,28 @@ def _affordable(prompts: dict[str, list[int]], model: ModelFile, tokens: float) 
     return dict(fitting[: int((costs + 2 * REPLY_TOKENS * WRITING_COST <= tokens).sum())])
 
 
-def check_forgetting(
-    models: tuple[LoadedModel, LoadedModel],
+@dataclass(frozen=True)
+class GeneralReplies:
+    """What the model said before the run, and its loss on that."""
+
+    prompts: dict[str, list[int]]
+    replies: list[list[int]]
+    windows: Windows
+    context: int
+    losses: UnitLosses
+
+
+def general_replies(
+    model: LoadedModel,
     served: ModelFile,
     settings: ReadingSettings,
     today: date,
     context: int,
     affordable_tokens: float,
     on_progress: OnProgress | None,
-) -> Forgetting | None:
-    """Takes about as long as training on `affordable_tokens` does. `served` has the chat template."""
-    model_before, model_after = models
-    tokenizer = model_before.tokenizer
+) -> GeneralReplies | None:
+    """The whole check takes about as long as training on `affordable_tokens`. `served` has the template."""
+    tokenizer = model.tokenizer
     try:
         prompts = general_prompts(prompt_texts("check"), served, tokenizer, settings, today)
     except RecordError as error:
@@ -95,15 +107,24 @@ def check_forgetting(
             "The check for forgetting is skipped, as it would take too long or not fit the model's context."
         )
         return None
-    texts = list(prompts)
     asked = list(prompts.values())
-    replies = model_before.write_replies(asked, REPLY_TOKENS)
+    replies = model.write_replies(asked, REPLY_TOKENS)
     windows = Exchanges(list(zip(asked, replies, strict=True))).windows(tokenizer.bos, context)
     context = max(context, windows.longest)
-    before, after = (
-        model.scorer(windows, context).run(on_progress, phase="general").by_unit for model in models
-    )
-    changed = model_after.write_replies(asked, REPLY_TOKENS)
+    losses = model.scorer(windows, context).run(on_progress, phase="general").by_unit
+    return GeneralReplies(prompts, replies, windows, context, losses)
+
+
+def check_forgetting(
+    general: GeneralReplies, tuned: LoadedModel, on_progress: OnProgress | None
+) -> Forgetting:
+    tokenizer = tuned.tokenizer
+    texts = list(general.prompts)
+    asked = list(general.prompts.values())
+    replies = general.replies
+    before = general.losses
+    changed = tuned.write_replies(asked, REPLY_TOKENS)
+    after = tuned.scorer(general.windows, general.context).run(on_progress, phase="general").by_unit
     were_ordinary = _ordinary_replies(replies, tokenizer)
     are_damaged = were_ordinary & ~_ordinary_replies(changed, tokenizer)
     rises = np.subtract(after.sums, before.sums)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.dtypes import Array
 from nbllm.inference.decoder import PASS_SIZES, Decoder, Row, is_recurrent
 from nbllm.inference.sampling import Chooser, Sampler
@@ -38,8 +39,9 @@ class _Sequence:
 
 
 class Generator:
-    def __init__(self, decoder: Decoder, program: Program) -> None:
+    def __init__(self, decoder: Decoder, program: Program, packed: KeptWeights | None = None) -> None:
         """The program may have other graphs too, such as those that train its weights."""
+        self.packed = packed
         self._decoder = decoder
         self.program = program
         self.cache = decoder.cache
@@ -232,4 +234,4 @@ def load_generator(
     plan = budget.checked(budget.choose(decoders()), lambda: "Lower -n or -c, or use a smaller quantization.")
     if plan.work.slots > 1:
         plan = budget.with_packed_weights(plan)
-    return Generator(plan.work, start(plan, quietly))
+    return Generator(plan.work, start(plan, quietly), plan.packed)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from nbllm import file_guards
+from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.chat.template import ChatTemplate, given_template
 from nbllm.datasets.pack.preparation import model_length
@@ -112,6 +113,9 @@ class LoadedModel:
         self._is_side_work = is_side_work
         #: What --matmul auto means on the CPU.
         self.cpu_default = cpu_default
+        #: Its weights as a run has packed them, or as it has for replies if it `stays_packed`.
+        self.packed: KeptWeights | None = None
+        self.stays_packed = False
         self._resident: _Resident | None = None
         if tokenizer:
             self.tokenizer = tokenizer
@@ -141,6 +145,11 @@ class LoadedModel:
         """Identifies the model by its contents, which it reads in full."""
         return digest(content_digest(self.file), self.tuning.adapter_digests())
 
+    def release_packed(self) -> None:
+        if self.packed:
+            self.packed.release()
+        self.packed = None
+
     def new_weights(self) -> Weights:
         return Weights(self.file, self.tuning)
 
@@ -160,7 +169,9 @@ class LoadedModel:
     def _budget(self) -> Budget:
         if self._resident:  # the new program needs its memory
             self._resident.generator.clear()
-        return Budget(self.settings, cpu_default=self.cpu_default, is_strict=not self._is_side_work)
+        return Budget(
+            self.settings, cpu_default=self.cpu_default, is_strict=not self._is_side_work, packed=self.packed
+        )
 
     @contextmanager
     def chat_template(self, settings: ReadingSettings) -> Iterator[ChatTemplate]:
@@ -233,6 +244,8 @@ class LoadedModel:
             generator = load_generator(
                 self.new_weights(), context, longest, self._budget(), len(prompts), quietly
             )
+            if self.stays_packed:
+                self.packed = self.packed or generator.packed
             started = time.perf_counter()
 
             def on_ended(place: int, tokens: list[int]) -> None:

@@ -25,7 +25,7 @@ from nbllm.reports.command_line import command_line
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.training.checkpoints.identity import require_same_run, with_data_as_read_now
 from nbllm.training.history import History
-from nbllm.training.judging import Judgement, Models, judge
+from nbllm.training.judging import Judgement, Models, ask_the_base, judge
 from nbllm.training.logs import check_tensorboard
 from nbllm.training.loop import train
 from nbllm.training.material import open_files, read_material, with_end_ids
@@ -62,6 +62,7 @@ def finetune(
         ranks.on_first(
             lambda: check_one_file_fits(one_file_bytes(training, outputs, plan), training.settings)
         )
+        training.base.packed = plan.packed
         prompts = [] if settings.report is None else _sample_prompts(training)  # a bad one should fail now
 
         history = History(training.settings, training.method.judged_figure, training.saved, stopwatch)
@@ -74,6 +75,7 @@ def finetune(
                 lambda: _summarize(training, outputs, plan, history, status, prompts, command, on_progress)
             )
         finally:
+            training.base.release_packed()
             if status != "cancelled":
                 training.method.finish(outputs.checkpoints)
             outputs.checkpoints.release()
@@ -170,14 +172,17 @@ def _summarize(
         return result_of(training, outputs, plan, history, status, Judgement(), None)
     one_file = None
     try:
-        models = Models(training, outputs, history, plan.work.body.rows, on_progress)
+        models = Models(training, outputs, history, on_progress)
         history.stopwatch.switch_to("check")
+        general = ask_the_base(training, models, history, on_progress)  # while its weights are still packed
+        if outputs.is_quantized_next:
+            training.base.release_packed()
         with history.stopwatch.during("merge"):
             one_file = write_one_file(training, outputs, plan, models, on_progress)
         if one_file and not (training.settings.asks_for_checkpoints or training.is_cut_short):
             with suppress(WriteError):  # one that stays only takes space
                 outputs.checkpoints.discard()
-        judgement = judge(training, models, history, plan.work.optimizer.schedule.peak, on_progress)
+        judgement = judge(training, models, history, general, plan.work.optimizer.schedule.peak, on_progress)
         if report := training.settings.report:
             log.info("Writing samples for %s.", report)
             samples = write_samples([models.before, models.after], prompts)

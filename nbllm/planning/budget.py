@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from nbllm import cluster, host
 from nbllm.backends.cpu.compiler import has_cached_kernels
+from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import TooLittleMemoryError
 from nbllm.planning.placement import Machine, Placed, Workload
@@ -67,6 +68,7 @@ class Plan(Generic[Work]):
     #: The plan fits the host if the system drops the mapped weights' pages, and reads them again in every
     #: pass.
     fits_by_paging: bool
+    packed: KeptWeights | None = None
 
     @property
     def runs(self) -> bool:
@@ -98,10 +100,15 @@ class Budget:
         assumed_gpu_memory: int | None = None,
         cpu_default: Precision = EXACT,
         is_strict: bool = True,
+        packed: KeptWeights | None = None,
     ) -> None:
-        """Unless it `is_strict`, work that cannot keep to --max-memory runs in its leanest way."""
+        """Unless it `is_strict`, work that cannot keep to --max-memory runs in its leanest way.
+
+        `packed` has the weights that another plan keeps for the same model.
+        """
         self.machine = Machine(settings, assumed_gpu_memory, cpu_default)
-        resident = host.resident_memory()
+        self.machine.cpu.kept = packed
+        resident = host.resident_memory() + (packed.room if packed else 0)
         self._process = resident + (LOADING_KERNELS if has_cached_kernels() else COMPILING_KERNELS)
         self._is_explicit = settings.max_memory is not None
         self._is_soft = self._is_explicit and not is_strict
@@ -133,12 +140,15 @@ class Budget:
     def with_packed_weights(self, plan: Plan[Work]) -> Plan[Work]:
         """Spends spare memory on speed, for work that makes many passes of few rows."""
         cpu = self.machine.cpu
+        if cpu.kept:
+            return plan
         graphs = plan.placed.memory.schedule.splits.values()
         nodes = (
             node for splits in graphs for split in splits if split.backend is cpu for node in split.nodes
         )
         room = max(0, int(PACKED_SHARE * (self._limit - plan.on_host.total())))
-        return replace(plan, on_host=plan.on_host + Counter({PACKED: cpu.keep_packed_weights(nodes, room)}))
+        on_host = plan.on_host + Counter({PACKED: cpu.keep_packed_weights(nodes, room)})
+        return replace(plan, on_host=on_host, packed=cpu.kept)
 
     def _allows(self, plan: Plan[Work]) -> bool:
         return plan.runs or (self._is_soft and not plan.placed.refused)

@@ -3,10 +3,16 @@
 import logging
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from nbllm.datasets.pack.windows import Windows
-from nbllm.evaluation.forgetting import Forgetting, check_forgetting, describe_forgetting
+from nbllm.evaluation.forgetting import (
+    Forgetting,
+    GeneralReplies,
+    check_forgetting,
+    describe_forgetting,
+    general_replies,
+)
 from nbllm.evaluation.intervals import Change, describe_change
 from nbllm.evaluation.measures import Measure
 from nbllm.evaluation.right_answers import CheckedReplies, check_replies
@@ -38,15 +44,12 @@ class Models:
         training: Training,
         outputs: Outputs,
         history: History,
-        rows: int,
         on_progress: OnProgress | None,
     ) -> None:
-        """`rows` is the run's micro-batch."""
         self._training = training
         self._outputs = outputs
         self._history = history
         self._on_progress = on_progress
-        self._settings = replace(training.settings, micro_batch_size=rows)
         self._tuned = outputs.unrounded or outputs.staged(outputs.result)
         #: By the model's name and the text.
         self._measures: dict[tuple[str, Phase], Measure] = {}
@@ -64,15 +67,18 @@ class Models:
                 self._measures[name, phase] = measure
 
     def _loaded(self, name: str, file: ModelFile, adapters: Sequence[Adapter] = ()) -> LoadedModel:
-        return LoadedModel(
+        base = self._training.base
+        model = LoadedModel(
             name,
             file,
-            self._settings,
+            self._training.settings,
             adapters,
             is_side_work=True,
             tokenizer=self._training.tokenizer,
-            cpu_default=self._training.base.cpu_default,
+            cpu_default=base.cpu_default,
         )
+        model.packed = base.packed if file is base.file else None
+        return model
 
     @property
     def before(self) -> LoadedModel:
@@ -181,26 +187,36 @@ def _after_the_best(method: Method, history: History) -> tuple[bool, list[str]]:
     return overfitted, lines
 
 
-def _forgetting(
+def ask_the_base(
     training: Training, models: Models, history: History, on_progress: OnProgress | None
-) -> Forgetting | None:
+) -> GeneralReplies | None:
+    """Does the first half of the check for forgetting."""
+    if not training.checks_forgetting:
+        return None
     settings = training.settings
     served = training.chat.applied_to(training.model)
     today = training.method.run.conventions.today
     tokens = general_check_seconds(settings, history.seconds) * history.tokens_per_s
-    pair = models.before, models.after
-    return check_forgetting(pair, served, settings, today, training.data.context, tokens, on_progress)
+    return general_replies(models.before, served, settings, today, training.data.context, tokens, on_progress)
 
 
 def judge(
-    training: Training, models: Models, history: History, rate: float | None, on_progress: OnProgress | None
+    training: Training,
+    models: Models,
+    history: History,
+    general: GeneralReplies | None,
+    rate: float | None,
+    on_progress: OnProgress | None,
 ) -> Judgement:
     method = training.method
     settings = training.settings
     measures = models.measures("held-out")
+    after = models.after
+    after.stays_packed = True
+    forgetting = check_forgetting(general, after, on_progress) if general else None
     replies = None
     if measures and (questions := method.replies.among(models.windows("held-out"))):
-        replies = check_replies(questions, (models.before, models.after), measures, settings, on_progress)
+        replies = check_replies(questions, (models.before, after), measures, settings, on_progress)
     conclusion = method.conclude(Evidence(measures, replies.answers if replies else None, history, rate))
     overfitted, about_the_best = _after_the_best(method, history)
     lines = [*conclusion.findings, *about_the_best, *conclusion.advice]
@@ -209,7 +225,6 @@ def judge(
         watched = pair[0].change_to(pair[1])
         finding = _WATCHED[watched.verdict] if watched.interval else "too little of it to tell"
         lines.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
-    forgetting = _forgetting(training, models, history, on_progress) if training.checks_forgetting else None
     if forgetting:
         lines += describe_forgetting(forgetting, settings.replay or 0, method.cure_for_forgetting)
     return Judgement(conclusion, replies, watched, forgetting, overfitted, tuple(lines))

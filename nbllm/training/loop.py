@@ -114,7 +114,7 @@ def train(
     started: float,
     on_progress: OnProgress | None,
 ) -> str:
-    """Writes the result too, and gives the status. The run's memory is free on return."""
+    """Writes the result too, and gives the status. On return, only its packed weights still take memory."""
     ranks = cluster.current()
     settings = training.settings
     method = training.method

@@ -117,5 +117,6 @@ def test_a_weight_that_is_kept_packed_gives_the_same_bits(micro, transpose_b):
 
     other = stored.copy(), DType.Q5_0, (1184, 288), transpose_b, micro
     assert kept.packed(*other) is None
-    del launches
-    assert kept.packed(*other) is not None
+    assert kept.packed(stored, *other[1:]) is not None
+    kept.release()
+    assert kept.packed(stored, *other[1:]) is None

@@ -61,7 +61,7 @@ class CpuBackend:
         #: threads. Workers beyond the pool's size take turns.
         self.workers = threads if threads > 0 else cluster.current().default_threads
         self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
-        self._kept: KeptWeights | None = None
+        self.kept: KeptWeights | None = None
 
     def __str__(self) -> str:
         threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
@@ -89,14 +89,16 @@ class CpuBackend:
                 if takes_int8(x.shape[0], weight.shape, weight.dtype, self.precision.products_of(node)):
                     shapes[weight, is_forward] = weight.shape[::-1] if is_forward else weight.shape
         micro = micro_kernel_for("int8")
-        size = min(room, sum(packed_bytes(shape, micro) for shape in shapes.values()))
-        self._kept = KeptWeights(size)
+        sizes = [packed_bytes(shape, micro) for shape in shapes.values()]
+        # A program that shares them may pack the head in other pieces.
+        size = min(room, sum(sizes) + max(sizes, default=0))
+        self.kept = KeptWeights(size)
         return size
 
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, ops.OnHost):
             return node.op.bind(*arrays)
-        kept = self._kept if _directions(node) else None
+        kept = self.kept if _directions(node) else None
         return KERNELS.bind(node, arrays, products=self.precision.products_of(node), kept=kept)
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:

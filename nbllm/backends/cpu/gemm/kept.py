@@ -4,7 +4,6 @@ A product on few rows otherwise spends much of its time in decoding and packing.
 """
 
 import math
-import weakref
 
 import numpy as np
 from numba import prange
@@ -62,9 +61,6 @@ class PackedWeight:
     def __init__(
         self, space: Array, b: Array, dtype: DType, shape: Shape, transposed: bool, micro: MicroKernel
     ) -> None:
-        #: What it leaves of the space.
-        self.rest = space[packed_bytes(shape, micro) :]
-        space = space[: packed_bytes(shape, micro)]
         self.panels = space.view(np.float32).reshape(_panels_shape(shape, micro))
         packing = address_of(micro.pack_b), micro.depth_unit, micro.words(micro.depth_unit)
         self._arguments = self.panels, b.view(np.uint8), int(dtype), *shape, transposed, *packing
@@ -84,22 +80,29 @@ class PackedWeight:
 
 
 class KeptWeights:
-    """The weights that are asked for first get the room. The last launch that uses any of them frees it."""
+    """The weights that are asked for first get the room. Several programs of one model may share it."""
 
     def __init__(self, room: int) -> None:
-        self._room = room
-        self._weights = weakref.WeakValueDictionary[tuple[object, ...], PackedWeight]()
+        #: The bytes that no weight has yet.
+        self.room = room
+        self._space: Array | None = None
+        self._weights: dict[tuple[object, ...], PackedWeight] = {}
 
     def packed(
         self, b: Array, dtype: DType, shape: Shape, transposed: bool, micro: MicroKernel
     ) -> PackedWeight | None:
         key = b.ctypes.data, dtype, shape, transposed
-        if weight := self._weights.get(key):
-            return weight
-        # They share one array, as a small one would get no huge pages. That slows a product by a third.
-        rests = [each.rest for each in self._weights.values()]
-        space = min(rests, key=len) if rests else CPU.allocate(self._room)
-        if packed_bytes(shape, micro) > len(space):
-            return None
-        weight = self._weights[key] = PackedWeight(space, b, dtype, shape, transposed, micro)
-        return weight
+        size = packed_bytes(shape, micro)
+        if key not in self._weights and size <= self.room:
+            if self._space is None:  # small arrays would get no huge pages, which slows a product by a third
+                self._space = CPU.allocate(self.room)
+            own = self._space[-self.room :][:size]
+            self._weights[key] = PackedWeight(own, b, dtype, shape, transposed, micro)
+            self.room -= size
+        return self._weights.get(key)
+
+    def release(self) -> None:
+        """Keeps no more. The memory is freed with the last launch that uses it."""
+        self.room = 0
+        self._space = None
+        self._weights.clear()
