@@ -3,10 +3,13 @@
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.micro_kernels import micro_kernel_for
+from nbllm.backends.cpu.gemm.tile import LINE
 from nbllm.backends.cpu.quantizing import PANEL_ROWS, factor_strip
 from nbllm.dtypes import Array, DType
 from nbllm.runtime.backend import CPU
+from nbllm.runtime.precision import Products
 
 #: The columns of a factor that are made at a time, and the least rows of a symmetric product.
 STRIP = 48
@@ -31,25 +34,39 @@ def as_rows(panels: Array, rows: int) -> Array:
     return np.ascontiguousarray(panels.transpose(0, 2, 1).reshape(-1, panels.shape[1])[:rows])
 
 
+def transposed(matrix: Array) -> Array:
+    """Copies a few rows at a time, which stay in the cache. NumPy's own copy is several times slower."""
+    result = np.empty(matrix.shape[::-1], np.float32)
+    for start in range(0, len(matrix), LINE):
+        result[:, start : start + LINE] = matrix[start : start + LINE].T
+    return result
+
+
 class Algebra:
-    def __init__(self, cpu: CpuBackend) -> None:
+    def __init__(self, cpu: CpuBackend, statistics: Products = "f32") -> None:
+        """`statistics` is the precision of the sums over many tokens, whose rounding errors average out."""
         self.cpu = cpu
+        self._micro_kernel = micro_kernel_for(statistics)
         self._scratch = [zeros(*shape) for shape in matmul_scratch(None, cpu.workers)]
 
     def add_product(self, c: Array, a: Array, b: Array, transpose_b: bool = False) -> None:
         self.cpu.run([bind_matmul(c, a, b, self._scratch, transpose_b=transpose_b, addend=c)])
 
-    def linear(self, x: Array, weight: Array, dtype: DType) -> Array:
+    def rough_linear(self, x: Array, weight: Array, dtype: DType) -> Array:
         y = np.empty((len(x), len(weight)), np.float32)
-        self.cpu.run([bind_matmul(y, x, weight, self._scratch, dtype, transpose_b=True)])
+        self.cpu.run([bind_gemm(y, x, weight, self._scratch, dtype, True, None, self._micro_kernel)])
         return y
+
+    def add_moments(self, sums: Array, y: Array, x: Array) -> None:
+        """Adds yᵀ·x, where each has a row for each token."""
+        self.cpu.run([bind_gemm(sums, y.T, x, self._scratch, DType.F32, False, sums, self._micro_kernel)])
 
     def add_second_moments(self, lower: Array, x: Array) -> None:
         """Adds xᵀ·x on and below the diagonal, which saves nearly half the work. `mirror` completes it."""
         band = max(BAND, len(lower) // 8)
         for start in range(0, len(lower), band):
             stop = start + band
-            self.add_product(lower[start:stop, :stop], x[:, start:stop].T, x[:, :stop])
+            self.add_moments(lower[start:stop, :stop], x[:, start:stop], x[:, :stop])
 
     @staticmethod
     def mirror(lower: Array) -> None:

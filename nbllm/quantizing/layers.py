@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.backends.cpu.quantizing import PANEL_ROWS
 from nbllm.dtypes import Array, DType, byte_size, to_float32
 from nbllm.errors import NbllmError
@@ -21,6 +22,7 @@ from nbllm.formats.imatrix import Importance
 from nbllm.formats.model_file import ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor, fits_a_block
 from nbllm.graph.experts import ExpertLinear
+from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Role
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress, Progress
@@ -65,7 +67,7 @@ class Quantizer:
     def __init__(self, task: Task, cpu: CpuBackend) -> None:
         self._task = task
         self._cpu = cpu
-        self._algebra = Algebra(cpu)
+        self._algebra = Algebra(cpu, fastest_products(quantized=True))
         self.rounded = {name: task.plain.tensors[name] for name in task.changed}
         #: Of the exact model's inputs.
         self.importance: dict[str, Importance] = {}
@@ -129,15 +131,24 @@ class Quantizer:
         def measure(batch: int, values: Values) -> None:
             self._note_importance(stage, batch, values)
             own = rounded.values[batch]
-            targets = {name: values[node.outputs[0]] for name, node in nodes.items()}
-            for name, node in nodes.items():
-                for addend in node.inputs[2:]:  # a bias, or the residual with the errors that it has gathered
-                    source = values if addend.role is Role.WEIGHT else own
-                    targets[name] = targets[name] - value_of(addend, source)
-            moments.add(batch, value_of(first.inputs[0], own), targets)
+            lacking = {name: self._lacking(node, values, own) for name, node in nodes.items()}
+            moments.add(batch, value_of(first.inputs[0], own), lacking)
 
         exact.advance(stage, {}, measure)
         self._round(list(nodes), lambda _: moments)
+
+    def _lacking(self, node: Node, exact: Values, rounded: Values) -> Array:
+        """Gives the error that earlier layers cause in a product's output.
+
+        The inputs are subtracted first, so the product may be rough.
+        """
+        x, weight, *addends = node.inputs
+        drift = value_of(x, exact) - value_of(x, rounded)
+        lacking = self._algebra.rough_linear(drift, value_of(weight, exact), weight.dtype)
+        for addend in addends:
+            if addend.role is not Role.WEIGHT:  # the residual, as a bias is the same in both
+                lacking += value_of(addend, exact) - value_of(addend, rounded)
+        return lacking
 
     def _note_importance(self, stage: Stage, batch: int, values: Values) -> None:
         if stage.products and batch < self._own_batches:
@@ -201,8 +212,8 @@ class _Matrix:
     @np.errstate(all="ignore")
     def round_with_feedback(self, rows: slice, rounder: Rounder, moments: Moments) -> None:
         values = to_float32(self._source[rows], self._exact.dtype)
-        if (missed := moments.missed(self.name, rows, values)) is not None:
-            values = values + rounder.correction(*missed)
+        if self.name in moments.missed:
+            values = values + rounder.correction(*moments.missed[self.name][:, rows])
         require_storable(self.name, values)
         grid, levels = rounder.round(values, self._dtype)
         self._blocks[rows] = grid.packed(levels)

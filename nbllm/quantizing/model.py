@@ -15,14 +15,14 @@ from nbllm.models.body import Body
 from nbllm.progress import OnProgress
 from nbllm.quantizing.calibration import RoundingData, drawn_batches
 from nbllm.quantizing.layers import Quantizer, Task, require_storable
-from nbllm.quantizing.stream import batches_of, body_for, stages_of
+from nbllm.quantizing.stream import Stage, batches_of, body_for, stages_of
 from nbllm.settings.writing import RoundingSettings
 from nbllm.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-#: A layer's second moments exist so many times at once: by halves, summed, damped, and as two triangles.
-MOMENT_COPIES = 6
+#: A layer's second moments exist so many times at once: as they are, and as two triangles.
+MOMENT_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,19 @@ class Rounded:
     tokens: int
 
 
+def _moment_bytes(stage: Stage) -> int:
+    """Each matrix also has what its outputs lack, for both halves of the data."""
+    columns = stage.products[0].inputs[0].shape[1]
+    rows = sum(node.outputs[0].shape[1] for node in stage.products)
+    return 4 * columns * (MOMENT_COPIES * columns + 2 * rows)
+
+
 def rounding_bytes(body: Body, tokens: int, file_bytes: int) -> int:
-    """Both models' values for all the tokens, the widest layer's moments, and the file being made."""
+    """Both models' values for all the tokens, the largest stage's moments, and the file being made."""
     stages = stages_of(body)
     per_token = max(sum(x.nbytes for x in stage.kept if follows_batch(x)) for stage in stages) / body.rows
-    widest = max(node.inputs[0].shape[1] for stage in stages for node in stage.products)
-    return math.ceil(2 * per_token * tokens) + MOMENT_COPIES * 4 * widest**2 + file_bytes
+    moments = max(_moment_bytes(stage) for stage in stages if stage.products)
+    return math.ceil(2 * per_token * tokens) + moments + file_bytes
 
 
 def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:

@@ -14,24 +14,23 @@ DAMPING_PER_COLUMN = 0.7
 
 
 class Moments:
-    """Sums over the tokens of xᵀ·x and of targetsᵀ·x. Each half of the batches has its own.
+    """Sums over the tokens of xᵀ·x, and of lackingᵀ·x for each half of the batches.
 
-    They need float32 products, as `missed` is a small difference of two such sums.
+    `lacking` is the exact model's output, less what the unrounded matrix makes of x.
     """
 
-    def __init__(self, algebra: Algebra, columns: int, targets: Mapping[str, int]) -> None:
-        """`targets` has the rows of each matrix that aims at the exact model's outputs."""
+    def __init__(self, algebra: Algebra, columns: int, corrected: Mapping[str, int]) -> None:
+        """`corrected` has the rows of each matrix that aims at the exact model's outputs."""
         self._algebra = algebra
         self.tokens = 0
-        self._inputs = zeros(2 if targets else 1, columns, columns)
-        self._targets = {name: zeros(2, rows, columns) for name, rows in targets.items()}
+        self._inputs = zeros(columns, columns)
+        self.missed = {name: zeros(2, rows, columns) for name, rows in corrected.items()}
 
-    def add(self, batch: int, x: Array, targets: Mapping[str, Array]) -> None:
-        half = batch % len(self._inputs)
+    def add(self, batch: int, x: Array, lacking: Mapping[str, Array]) -> None:
         self.tokens += len(x)
-        self._algebra.add_second_moments(self._inputs[half], x)
-        for name, y in targets.items():
-            self._algebra.add_product(self._targets[name][half], y.T, x)
+        self._algebra.add_second_moments(self._inputs, x)
+        for name, y in lacking.items():
+            self._algebra.add_moments(self.missed[name][batch % 2], y, x)
 
     def damped(self, prior: Array | None) -> Array:
         """The sum of xᵀ·x, once all batches are in. `prior` has the columns' mean squares on other data.
@@ -39,9 +38,8 @@ class Moments:
         Few tokens leave many directions unseen, and errors must not be pushed into those as if they were
         free. So each column gains some of its own second moment, and some of a typical column's.
         """
-        for half in self._inputs:
-            self._algebra.mirror(half)
-        total: Array = self._inputs.sum(axis=0)
+        total = self._inputs
+        self._algebra.mirror(total)
         squares = total.diagonal().copy()
         if not np.isfinite(squares).all():
             raise NotFiniteError(
@@ -52,12 +50,3 @@ class Moments:
         share = LEAST_DAMPING + DAMPING_PER_COLUMN * len(own) / self.tokens
         np.fill_diagonal(total, squares + share * (own + typical))
         return total
-
-    def missed(self, name: str, rows: slice, weights: Array) -> Array | None:
-        """(targets − x·weightsᵀ)ᵀ·x for each half, after `damped`."""
-        if name not in self._targets:
-            return None
-        halves = self._targets[name][:, rows].copy()
-        for half, inputs in zip(halves, self._inputs, strict=True):
-            self._algebra.add_product(half, -weights, inputs)
-        return halves

@@ -12,7 +12,7 @@ import numpy as np
 from nbllm.backends.cpu.quantizing import PANEL_ROWS, refine, round_in_order, substitute
 from nbllm.dtypes import Array, DType
 from nbllm.formats.grid import Grid
-from nbllm.quantizing.algebra import Algebra, as_panels, as_rows, zeros
+from nbllm.quantizing.algebra import Algebra, as_panels, as_rows, transposed, zeros
 
 #: Of coordinate descent.
 SWEEPS = 2
@@ -39,7 +39,7 @@ class Rounder:
         algebra.factor(lower)
         #: In the order of rounding: the size of the part of each input that no later one can stand in for.
         self._pivots = lower.diagonal()[::-1, None].copy()
-        self._feedback = _as_feedback(lower.T[::-1, ::-1].copy())
+        self._feedback = _as_feedback(transposed(lower[::-1, ::-1]))
         self._whitening = _as_feedback(lower)
 
     def _whitened(self, rows: Array) -> Array:

@@ -23,11 +23,11 @@ def layer(rows=70, columns=256, tokens=3000):
     return np.float32(x), np.float32(random.normal(size=(rows, columns)))
 
 
-def prepared(x, targets=None, workers=2):
-    algebra = Algebra(CpuBackend(workers))
-    moments = Moments(algebra, x.shape[1], {} if targets is None else {"w": targets.shape[1]})
+def prepared(x, lacking=None, workers=2, statistics="f32"):
+    algebra = Algebra(CpuBackend(workers), statistics)
+    moments = Moments(algebra, x.shape[1], {} if lacking is None else {"w": lacking.shape[1]})
     for batch, rows in enumerate(np.array_split(np.arange(len(x)), 4)):
-        moments.add(batch, x[rows], {} if targets is None else {"w": targets[rows]})
+        moments.add(batch, x[rows], {} if lacking is None else {"w": lacking[rows]})
     damped = moments.damped(None)
     return moments, damped, Rounder(damped, algebra)
 
@@ -114,16 +114,30 @@ def test_the_threads_do_not_change_the_result():
 def test_the_correction_is_ridge_regression_where_the_halves_agree():
     half, weights = layer(tokens=500)
     x = np.repeat(half[None], 4, axis=0).reshape(-1, 256)
-    targets = x @ (weights + np.roll(weights, 1) / 10).T
-    moments, damped, rounder = prepared(x, targets)
-    expected = np.linalg.solve(np.float64(damped), x.T @ (targets - np.float64(x) @ weights.T)).T
-    assert relative_error(rounder.correction(*moments.missed("w", slice(None), weights)), expected) < 1e-3
+    lacking = x @ weights.T / 10
+    moments, damped, rounder = prepared(x, lacking)
+    expected = np.linalg.solve(np.float64(damped), np.float64(x).T @ lacking).T
+    assert relative_error(rounder.correction(*moments.missed["w"]), expected) < 1e-3
+
+
+@pytest.mark.parametrize("statistics", ["int8", "bf16"])
+def test_rough_statistics_round_as_well_as_exact_ones(statistics):
+    x, weights = layer()
+    x[::500, 3] *= 1000  # real models have a few such values
+    lacking = x @ np.roll(weights, 1).T / 20
+
+    def outputs_error(products):
+        moments, _, rounder = prepared(x, lacking, statistics=products)
+        grid, levels = rounder.round(weights + rounder.correction(*moments.missed["w"]), DType.Q4_K)
+        return np.square(np.float64(x) @ (meant(grid, levels) - weights).T - lacking).sum()
+
+    assert outputs_error(statistics) < 1.05 * outputs_error("f32")
 
 
 def test_the_correction_does_not_fit_noise():
     x, weights = layer()
     noise = np.float32(np.random.default_rng(1).normal(size=(len(x), len(weights))) * 30)
-    moments, damped, rounder = prepared(x, x @ weights.T + noise)
+    moments, damped, rounder = prepared(x, noise)
     fitted = np.linalg.solve(np.float64(damped), x.T @ noise)
-    correction = rounder.correction(*moments.missed("w", slice(None), weights))
+    correction = rounder.correction(*moments.missed["w"])
     assert np.linalg.norm(correction) < 0.2 * np.linalg.norm(fitted)
