@@ -16,6 +16,7 @@ from nbllm.evaluation.mistakes import one_line
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.general import Exchanges, general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.reply_cache import cached_answer
 from nbllm.inference.scoring import UnitLosses
 from nbllm.progress import OnProgress
 from nbllm.settings import ReadingSettings
@@ -108,10 +109,17 @@ def general_replies(
         )
         return None
     asked = list(prompts.values())
-    replies = model.write_replies(asked, REPLY_TOKENS)
+    question = "check", asked, REPLY_TOKENS
+    replies = cached_answer(
+        model, question, list[list[int]], lambda: model.write_replies(asked, REPLY_TOKENS)
+    )
     windows = Exchanges(list(zip(asked, replies, strict=True))).windows(tokenizer.bos, context)
     context = max(context, windows.longest)
-    losses = model.scorer(windows, context).run(on_progress, phase="general").by_unit
+
+    def scored() -> UnitLosses:
+        return model.scorer(windows, context).run(on_progress, phase="general").by_unit
+
+    losses = cached_answer(model, (question, replies, context), UnitLosses, scored)
     return GeneralReplies(prompts, replies, windows, context, losses)
 
 

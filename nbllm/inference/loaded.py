@@ -141,9 +141,13 @@ class LoadedModel:
         return Tokenizer(self.served)
 
     @functools.cached_property
+    def file_digest(self) -> str:
+        """Identifies the file by its contents, which it reads in full."""
+        return content_digest(self.file)
+
+    @functools.cached_property
     def digest(self) -> str:
-        """Identifies the model by its contents, which it reads in full."""
-        return digest(content_digest(self.file), self.tuning.adapter_digests())
+        return digest(self.file_digest, self.tuning.adapter_digests())
 
     def release_packed(self) -> None:
         if self.packed:

@@ -10,7 +10,6 @@ from nbllm import cluster
 from nbllm.datasets.pack.windows import Windows
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.model_file import ModelFile
-from nbllm.formats.snapshot import content_digest
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.hf.peft import CONFIG_FILE
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapters, open_model
@@ -94,7 +93,7 @@ def require_same_work(models: Sequence[LoadedModel], windows: Windows) -> None:
         for segment in map(windows.segment, windows.table):
             data = zlib.crc32(segment.tokens.tobytes() + segment.scored.tobytes(), data)
         return {
-            "the model": [content_digest(each.file) for each in models],
+            "the model": [each.file_digest for each in models],
             "the adapters": [each.tuning.adapter_digests() for each in models],
             "the data": data,
         }

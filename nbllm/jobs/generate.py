@@ -16,7 +16,7 @@ from nbllm.datasets.read.sources import opened
 from nbllm.errors import Cancel, NbllmError
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_output
-from nbllm.formats.snapshot import content_digest, digest
+from nbllm.formats.snapshot import digest
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.opening import Model, open_models
 from nbllm.inference.prompt_cache import PromptCache
@@ -79,7 +79,7 @@ def _room(model: ModelFile, prompt: int, settings: GenerateSettings) -> int:
 def _identity(model: LoadedModel, context: int) -> str:
     """Digests all that the keys and values depend on. With LongRoPE, the context changes some constants."""
     constants = list(Body(model.new_weights(), 1, context).blocks.constants)
-    return digest(content_digest(model.file), model.tuning.adapter_digests(), constants)
+    return digest(model.file_digest, model.tuning.adapter_digests(), constants)
 
 
 @overload

@@ -83,7 +83,9 @@ class Models:
     @property
     def before(self) -> LoadedModel:
         base = self._training.base
-        return self._loaded(base.name, base.file, base.tuning.adapters)
+        model = self._loaded(base.name, base.file, base.tuning.adapters)
+        model.file_digest = base.file_digest
+        return model
 
     @property
     def tuned(self) -> LoadedModel:

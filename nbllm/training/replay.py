@@ -21,6 +21,7 @@ from nbllm.errors import SettingError
 from nbllm.evaluation.checks import is_prose
 from nbllm.inference.general import Exchanges
 from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.reply_cache import cached_answer
 from nbllm.inference.sampling import greedy_sampler
 from nbllm.text.batches import Batch, Segment, rows_needed
 from nbllm.text.tokenizer import Tokenizer, common_prefix
@@ -100,7 +101,9 @@ class Replay:
             replies = base.write_replies(prompts, REPLY_TOKENS, recorders)
             return replies, [each.losses for each in recorders]
 
-        replies, losses = cluster.current().on_first(written)
+        question = "replay", prompts, REPLY_TOKENS
+        kind = tuple[list[list[int]], list[list[float]]]
+        replies, losses = cluster.current().on_first(lambda: cached_answer(base, question, kind, written))
         self.pairs = [*self.pairs, *zip(prompts, replies, strict=True)]
         self.base_losses = [*self.base_losses, *losses]
 
@@ -169,8 +172,13 @@ def mixed_replies(base: LoadedModel, prompts: Sequence[list[int]], wanted_tokens
     prompts = prompts[: math.ceil(wanted_tokens / len(prompts[0]))]
     if not file_guards.owns_outputs():  # a dry run loads no weights, and needs only the lengths
         return Exchanges([(prompt, [0] * MIXED_REPLY_TOKENS) for prompt in prompts])
-    _announce(len(prompts))
-    replies = cluster.current().on_first(lambda: base.write_replies(prompts, MIXED_REPLY_TOKENS))
+
+    def written() -> list[list[int]]:
+        _announce(len(prompts))
+        return base.write_replies(prompts, MIXED_REPLY_TOKENS)
+
+    question = "mixed", prompts, MIXED_REPLY_TOKENS
+    replies = cluster.current().on_first(lambda: cached_answer(base, question, list[list[int]], written))
     return Exchanges(list(zip(prompts, replies, strict=True)))
 
 

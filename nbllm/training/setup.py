@@ -61,7 +61,10 @@ class Training:
 
     @functools.cached_property
     def identity(self) -> StoredRun:
-        return stored_run(self.method.run, self.weights, self.data, self.method.contents())
+        method = self.method
+        return stored_run(
+            method.run, self.base.file_digest, self.weights.tuning, self.data, method.contents()
+        )
 
     @property
     def is_cut_short(self) -> bool:

@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 
 import nbllm
+from nbllm.backends import kernel_cache
+from nbllm.evaluation import forgetting
 from nbllm.evaluation.checks import is_prose
 from nbllm.evaluation.forgetting import _ordinary_replies
+from nbllm.inference.loaded import LoadedModel
 from nbllm.jobs.finetune import open_run
 from nbllm.text.batches import Batch
 from nbllm.text.tokenizer import Tokenizer
+from nbllm.training import replay
 from nbllm.training.replay import Joined, Replayed
 from tests.benchmarks.chatting import STYLED
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, logged
@@ -94,6 +98,12 @@ def test_replay_holds_the_model_to_its_own_replies(tune, chat_model, rows, monke
     assert abs(math.log(held.general.perplexity_ratio)) < 0.75 * abs(math.log(free.general.perplexity_ratio))
 
 
+def with_replies_in(folder):
+    """Leaves the kernels in their own cache."""
+    kernel_folder = kernel_cache.kernel_folder
+    return lambda target: folder if target == "replies" else kernel_folder(target)
+
+
 def test_a_run_with_replay_resumes_to_the_same_bytes(tune, chat_model):
     def stop(progress):
         if progress.phase == "train" and progress.done == 3:
@@ -104,6 +114,36 @@ def test_a_run_with_replay_resumes_to_the_same_bytes(tune, chat_model):
     tune(chat_model, LABELS, on_progress=stop, **settings)
     resumed = tune(chat_model, LABELS, resume=True, **settings)
     assert Path(resumed.output).read_bytes() == Path(whole.output).read_bytes()
+
+
+def test_the_bases_replies_are_written_once_for_a_model(tune, chat_model, tmp_path, monkeypatch):
+    asked = []
+    write_replies = LoadedModel.write_replies
+
+    def noted(model, prompts, limit, *more, **named):
+        if not model.tuning.adapters and limit in (replay.REPLY_TOKENS, forgetting.REPLY_TOKENS):
+            asked.append(limit)
+        return write_replies(model, prompts, limit, *more, **named)
+
+    monkeypatch.setattr(LoadedModel, "write_replies", noted)
+    monkeypatch.setattr("nbllm.backends.kernel_cache.kernel_folder", with_replies_in(tmp_path / "replies"))
+    settings = {"context": None, "lora_rank": 4, "steps": 8}
+    first = tune(chat_model, LABELS, output="first.gguf", **settings)
+    assert sorted(asked) == [replay.REPLY_TOKENS, forgetting.REPLY_TOKENS]
+    second = tune(chat_model, LABELS, output="second.gguf", **settings)
+    assert len(asked) == 2
+    assert Path(second.output).read_bytes() == Path(first.output).read_bytes()
+    assert second.general == first.general
+
+    for stored in (tmp_path / "replies").iterdir():
+        stored.write_bytes(stored.read_bytes()[:-1] + b"?")
+    third = tune(chat_model, LABELS, output="third.gguf", **settings)
+    assert len(asked) == 4
+    assert Path(third.output).read_bytes() == Path(first.output).read_bytes()
+
+    nbllm.convert(chat_model, tmp_path / "other.gguf", nbllm.ConvertSettings(type="bf16"))
+    tune(tmp_path / "other.gguf", LABELS, output="fourth.gguf", **settings)
+    assert len(asked) == 6
 
 
 @pytest.mark.parametrize("full", [{}, {"lora_rank": 4}])

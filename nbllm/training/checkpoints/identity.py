@@ -8,7 +8,7 @@ import msgspec
 
 from nbllm.errors import NbllmError
 from nbllm.formats.snapshot import content_digest, digest
-from nbllm.models.weights import Weights
+from nbllm.models.weights import Tuning
 from nbllm.settings import FinetuneSettings
 from nbllm.settings.base import FIXED, options_of
 from nbllm.training.checkpoints.schema import Checkpoint, StoredRun
@@ -29,15 +29,16 @@ DATA_CONTENTS = (
 )
 
 
-def stored_run(run: Run, weights: Weights, data: TrainingData, more: Mapping[str, str | None]) -> StoredRun:
-    """Reads the whole model. `more` has the method's own digests."""
-    tuning = weights.tuning
+def stored_run(
+    run: Run, model_digest: str, tuning: Tuning, data: TrainingData, more: Mapping[str, str | None]
+) -> StoredRun:
+    """`more` has the method's own digests."""
     pair = tuning.first_pair
     settled = vars(run.settings) | data.settled
     settled["lora_rank"] = pair.rank if pair else None
     settled["lora_alpha"] = round(pair.scale * pair.rank, 6) if pair else None
     contents = {
-        "the model": content_digest(weights.model),
+        "the model": model_digest,
         **dict(zip(DATA_CONTENTS, data.digests, strict=True)),
         "the choice of tensors to train": digest(sorted(tuning.trained)),
         "the --lora adapter": content_digest(tuning.adapters[0].file) if run.settings.lora else None,
