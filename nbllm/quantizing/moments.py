@@ -1,5 +1,6 @@
 """What rounding a layer needs to know of the data: the second moments of its inputs and its targets."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,9 +9,10 @@ from nbllm.dtypes import Array
 from nbllm.errors import NotFiniteError
 from nbllm.quantizing.algebra import Algebra, zeros
 
-#: The damping is the first, plus the second times the layer's columns over the data's tokens.
+#: The damping is the first, plus the second times the root of the layer's columns over the data's tokens.
+#: Chance spreads the eigenvalues of xᵀ·x in proportion to that root.
 LEAST_DAMPING = 0.01
-DAMPING_PER_COLUMN = 0.7
+DAMPING_FOR_CHANCE = 2.0
 
 
 class Moments:
@@ -47,6 +49,6 @@ class Moments:
             )
         own = squares if prior is None else (squares + self.tokens * prior) / 2
         typical = max(np.median(own), 1e-6 * own.mean(), 1e-20)  # some inputs, or all, may always be zero
-        share = LEAST_DAMPING + DAMPING_PER_COLUMN * len(own) / self.tokens
+        share = LEAST_DAMPING + DAMPING_FOR_CHANCE * math.sqrt(len(own) / self.tokens)
         np.fill_diagonal(total, squares + share * (own + typical))
         return total

@@ -69,6 +69,7 @@ def test_without_refining_the_levels_are_those_of_gptq(monkeypatch):
 
 @every_type
 def test_each_step_lowers_the_outputs_error_and_the_bytes_hold_what_was_meant(monkeypatch, dtype):
+    monkeypatch.setattr("nbllm.quantizing.moments.DAMPING_FOR_CHANCE", 0.2)  # its own part cannot be lowered
     x, weights = layer()
     _, damped, rounder = prepared(x)
     results = [gguf.dequantize(rounded_to_nearest(weights, dtype, None, CpuBackend()), dtype)]
