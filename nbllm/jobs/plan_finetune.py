@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from nbllm import cluster, file_guards
+from nbllm.formats.model_file import block_of
 from nbllm.graph import ops
 from nbllm.inference.scoring import SCORE
 from nbllm.jobs.finetune import open_run
 from nbllm.planning.budget import Plan
+from nbllm.planning.timing import float32_speed
 from nbllm.progress import OnProgress
 from nbllm.settings import DataSource, FinetuneSettings, PathLike
 from nbllm.training.method import Preparation
@@ -27,10 +29,12 @@ from nbllm.units import parse_duration
 
 #: The check for forgetting takes about as long as training on so many tokens.
 GENERAL_CHECK_TOKENS = 5000
-#: Error feedback takes about as long as so many scoring passes over its tokens.
-ROUNDING_PASSES = 4.5
-#: Its products are float32, which take about so many times as long as int8 ones.
-FLOAT32_OVER_INT8 = 2.8
+#: What merging costs for each weight, as so many float32 operations on the CPU. Only the trained adapter
+#: shows whether dithering (1,000) or noise shaping (3,000) is needed, so a quick merge counts as their mean.
+QUICK_MERGE_COST = 2000
+#: Error feedback has a cost for each token of its data, and one for each column of the weight's matrix.
+FEEDBACK_COST_PER_TOKEN = 7.5
+FEEDBACK_COST_PER_COLUMN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class FinetunePlan:
     steps: int
     tokens_trained: int
     trainable_parameters: int
-    #: Up to the verdict, with a merge by dithering. None if a card is only assumed.
+    #: Up to the verdict, with a merge by dithering or noise shaping. None if a card is only assumed.
     estimated_seconds: float | None
     #: What that merge adds if the tuning turns out to need error feedback.
     error_feedback_seconds: float
@@ -82,14 +86,14 @@ def plan_finetune(
 
 def _steps_and_seconds(
     training: Training, plan: Plan[Step], preparation: Preparation, outputs: Outputs
-) -> tuple[int, float | None, float]:
-    """Gives the steps, their seconds with the checks, and the seconds that error feedback would take."""
+) -> tuple[int, float | None]:
+    """Gives the steps, and their seconds with the checks."""
     data = training.data
     settings = training.settings
     work = plan.work
     seconds = timer_for(data, plan.placed, work.body)
     if seconds is None:
-        return data.steps, None, 0
+        return data.steps, None
     step = step_seconds(data, work, seconds)
     batches = sum(math.ceil(len(windows) / work.windows_at_once) for windows in data.scored.values())
     scoring = min(batches * seconds(work.held_out.name), EVALUATION_SHARE * settings.max_seconds)
@@ -127,9 +131,17 @@ def _steps_and_seconds(
     total = preparing + in_steps + passes * scoring
     if training.checks_forgetting:
         total += min(general_check_seconds(settings, in_steps), GENERAL_CHECK_TOKENS * trained_token)
-    exact_token = scored_token * (FLOAT32_OVER_INT8 if training.method.run.choices.rounds_scores else 1)
-    rounded_tokens = training.rounding_data.expected_tokens(bool(outputs.merged))
-    return steps, total, ROUNDING_PASSES * rounded_tokens * exact_token
+    return steps, total
+
+
+def _merging_seconds(training: Training, outputs: Outputs) -> tuple[float, float]:
+    """Gives the seconds of a quick merge and of error feedback. Both run on the CPU, whatever trains."""
+    matrices = [x.shape for name, x in training.model.tensors.items() if block_of(name) is not None]
+    weights = sum(map(math.prod, matrices))
+    tokens = training.rounding_data.expected_tokens(bool(outputs.merged))
+    solving = FEEDBACK_COST_PER_COLUMN * sum(math.prod(shape) * shape[-1] for shape in matrices)
+    speed = float32_speed(training.settings.threads)
+    return QUICK_MERGE_COST * weights / speed, (FEEDBACK_COST_PER_TOKEN * tokens * weights + solving) / speed
 
 
 def _outline(
@@ -146,12 +158,16 @@ def _outline(
     splits = [split for graph in graphs for split in memory.schedule.splits[graph]]
     nodes = [node for split in splits for node in split.nodes]
     copied = [node.outputs[0].nbytes for node in nodes if isinstance(node.op, ops.Transfer)]
-    steps, seconds, feedback_seconds = _steps_and_seconds(training, plan, preparation, outputs)
+    steps, seconds = _steps_and_seconds(training, plan, preparation, outputs)
     rounding = one_file_bytes(training, outputs, plan)
     dithers_first = may_dither(training, outputs)
+    feedback_seconds = 0.0
     if seconds is not None:
         written = result_bytes(weights, outputs) + (training.model.nbytes if outputs.merged else 0)
-        seconds += written / WRITTEN_BYTES_PER_S + (feedback_seconds if rounding and not dithers_first else 0)
+        seconds += written / WRITTEN_BYTES_PER_S
+        if dithers_first or rounding:
+            quick_seconds, feedback_seconds = _merging_seconds(training, outputs)
+            seconds += quick_seconds if dithers_first else feedback_seconds
     one_file_fits = cluster.current().on_first(
         lambda: check_one_file_fits(rounding, training.settings, dry_run=True)
     )

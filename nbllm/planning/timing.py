@@ -98,6 +98,11 @@ def _product_speed(backend: Backend, shape: Shape, weights: DType, trains: bool)
     return _measured[key]
 
 
+def float32_speed(threads: int) -> float:
+    """Measures the operations a second of the CPU's float32 products."""
+    return _product_speed(CpuBackend(threads), (LARGEST_PROBE, LARGEST_PROBE), DType.F32, False)
+
+
 def _copy_speed(backend: Backend) -> float:
     """Measures the bytes that a copy moves in a second."""
     key = (str(backend),)

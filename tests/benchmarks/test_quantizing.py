@@ -8,7 +8,7 @@ import time
 import pytest
 
 import nbllm
-from tests.benchmarks.models import command, model_in
+from tests.benchmarks.models import command, model_in, timed
 from tests.benchmarks.test_answers import banking
 from tests.peers.test_ollama import ollama  # noqa: F401  (a fixture)
 from tests.peers.tools import llama_program, llama_server
@@ -18,6 +18,7 @@ WINDOWS = 32
 #: The model, the type, and the most of llama-quantize's KL divergence that is allowed on like text.
 TARGETS = [("f32", "q4_0", 0.65), ("f32", "iq4_nl", 0.65)]
 TARGETS += [("gpt2", file_type, 0.75) for file_type in ("q4_k_m", "q3_k_m", "q2_k")]
+TARGETS += [("smol-1.7B-f16", "q4_k_m", 0.5)]
 
 
 @pytest.fixture(scope="module")
@@ -37,28 +38,26 @@ def calibration(texts):
         pieces = nbllm.tokenize(model_in(texts, model), texts / "all.txt").pieces
         (text := texts / f"{model}.txt").write_text("".join(pieces[: WINDOWS * 512 + 1]))
         flags = f"-f {text} -c 512 --no-ppl -o {model}.imatrix.gguf".split()
-        run(llama_program("llama-imatrix"), "-m", model_in(texts, model), *flags, cwd=texts)
-        return text, texts / f"{model}.imatrix.gguf"
+        _, seconds = timed(
+            run, llama_program("llama-imatrix"), "-m", model_in(texts, model), *flags, cwd=texts
+        )
+        return text, texts / f"{model}.imatrix.gguf", seconds
 
     return calibration
 
 
-def timed(*arguments):
-    started = time.perf_counter()
-    return command(*arguments), time.perf_counter() - started
-
-
 @pytest.mark.parametrize(("model", "file_type", "most"), TARGETS)
 def test_against_llama_quantize(texts, calibration, model, file_type, most):
-    (text, imatrix), exact, theirs = calibration(model), model_in(texts, model), texts / "theirs.gguf"
-    run(llama_program("llama-quantize"), "--imatrix", imatrix, exact, theirs, file_type)
+    text, imatrix, their_seconds = calibration(model)
+    exact = model_in(texts, model)
+    theirs = texts / "theirs.gguf"
+    their_seconds += timed(
+        run, llama_program("llama-quantize"), "--imatrix", imatrix, exact, theirs, file_type
+    )[1]
     flags = f"-f {text} --val-file check.txt --type {file_type} -o ours.gguf"
-    ours, seconds = timed(texts, "quantize", model, flags)
+    ours, seconds = timed(command, texts, "quantize", model, flags)
     sizes = f"{ours['size_bytes']:,} bytes against {theirs.stat().st_size:,}"
-    print(f"\n{model} as {file_type}: {sizes}; {seconds:.0f} s")
-    if file_type == "q4_0":
-        one_pass = timed(texts, "perplexity", model, f"-f {text}")[1]
-        print(f"  which is {seconds / one_pass:.2f} perplexity passes of {one_pass:.1f} s")
+    print(f"\n{model} as {file_type}: {sizes}; {seconds:.0f} s against {their_seconds:.0f}")
     shares = []
     for kind in ("like", "other"):
         flags = f"-f {kind}.txt --chunks 8 --ppl-stride 512 --compare ours.gguf --compare theirs.gguf"
@@ -68,6 +67,7 @@ def test_against_llama_quantize(texts, calibration, model, file_type, most):
     assert ours["size_bytes"] <= 1.005 * theirs.stat().st_size
     assert shares[0] <= most
     assert shares[1] <= 0.9
+    assert seconds <= 2 * their_seconds
 
 
 def test_the_1b_preset(texts):

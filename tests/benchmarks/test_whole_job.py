@@ -3,12 +3,11 @@
 import csv
 import json
 import sys
-import time
 
 import pytest
 
 from nbllm.backends.cpu.gemm.micro_kernels import outruns_float32
-from tests.benchmarks.models import MODELS, command, model_in
+from tests.benchmarks.models import MODELS, command, model_in, timed
 from tests.benchmarks.test_answers import banking
 from tests.support import ROOT, run
 
@@ -29,29 +28,24 @@ def files_of(data, folder):
     return folder / "train.csv", folder / "test.csv"
 
 
-def timed(job):
-    started = time.perf_counter()
-    result = job()
-    return result, time.perf_counter() - started
-
-
 @pytest.mark.parametrize("data", EPOCHS)
 @pytest.mark.parametrize("size", ["360M", "1.7B"])
 def test_the_whole_job_beside_pytorch(folder, size, data, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_MAX_", "0")  # these two spare PyTorch its page faults
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "20000000000")
     train, test = files_of(data, folder)
-    model_in(folder, size)
+    model = f"smol-{size}-q4_k_m"
+    model_in(folder, model)
     precision = "bfloat16" if outruns_float32("bf16") else "float32"
     options = "--precision", precision, "--epochs", EPOCHS[data], "--batch", PEER_BATCH
-    peer = sys.executable, "-m", "tests.benchmarks.pytorch_whole_job", MODELS[size][0], train, test
+    peer = sys.executable, "-m", "tests.benchmarks.pytorch_whole_job", MODELS[model][0], train, test
 
     def ours(flags):
         with monkeypatch.context() as plain:
             plain.delenv("MALLOC_MMAP_MAX_")
             plain.delenv("MALLOC_TRIM_THRESHOLD_")
             line = f"-f {train} --val-file {test} -epochs {EPOCHS[data]} -o a.gguf --merged b.gguf {flags}"
-            result, seconds = timed(lambda: command(folder, "finetune", size, line))
+            result, seconds = timed(lambda: command(folder, "finetune", model, line))
         phases = {phase: round(each) for phase, each in result["seconds_by_phase"].items()}
         print(
             f"\nnbllm {flags}: {seconds:.0f} s {phases}, {result['answers']['exact']:.1%} right, "
