@@ -153,6 +153,8 @@ def _note_repository(context: click.Context, _: click.Parameter, value: str | No
 def _model(context: click.Context, parameter: click.Parameter, value: str | None) -> str:
     repository = context.meta.get("repository")
     if repository is None and value is None:
+        if context.meta.get("needs_no_model"):
+            return ""
         raise click.MissingParameter(ctx=context, param=parameter)
     if repository is not None and value is not None:
         raise click.UsageError("Give the model either with -m or with -hf.", context)

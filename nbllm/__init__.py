@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from nbllm.jobs.perplexity import perplexity
     from nbllm.jobs.plan_finetune import FinetunePlan, plan_finetune
     from nbllm.jobs.quantize import quantize
+    from nbllm.jobs.rescore import rescore
     from nbllm.jobs.tokenize import tokenize
     from nbllm.methods.result import FinetuneResult
 
@@ -77,6 +78,7 @@ __all__ = [
     "perplexity",
     "plan_finetune",
     "quantize",
+    "rescore",
     "tokenize",
 ]
 

@@ -25,8 +25,8 @@ class Notice(NamedTuple):
     #: The rest of a sentence after "1 sample", which begins with "is" or "has".
     text: str
     level: int = logging.WARNING
-    #: Version 1 of the reading made other tokens of such a sample, which matters to its checkpoints.
-    differs_from_version_1: bool = False
+    #: Earlier versions of the reading made other tokens of such a sample, which matters to their checkpoints.
+    since_reading: int = 1
     subject: str = "sample"
     #: The notice names fields that nothing has read. A check that is a function does read them.
     is_about_unused_fields: bool = False
@@ -47,7 +47,7 @@ _MORE = Notice(f"has further notices, beyond the first {MOST_NOTICES} kinds")
 
 def reinterpreted(text: str, level: int = logging.INFO, subject: str = "sample") -> Notice:
     """Makes a notice about a sample of which version 1 of the reading made other tokens."""
-    return Notice(text, level, differs_from_version_1=True, subject=subject)
+    return Notice(text, level, since_reading=2, subject=subject)
 
 
 @dataclass

@@ -1,14 +1,18 @@
 """Lets a model answer questions and scores its answers, for `evaluate` and for the end of a run."""
 
 import json
+import logging
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nbllm.datasets.chat.questions import Question
-from nbllm.evaluation.checks import Answer, Scoring, field_scores
+from nbllm.errors import NbllmError
+from nbllm.evaluation.checks import Answer, Scoring, are_shares, field_scores, score_of
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.evaluation.mistakes import FEW, spread_out
 from nbllm.formats.output import atomic_write
@@ -16,7 +20,9 @@ from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
 from nbllm.progress import OnProgress
 from nbllm.settings import EvaluateSettings
-from nbllm.settings.checks import name_of
+from nbllm.settings.checks import Check, name_of
+
+log = logging.getLogger(__name__)
 
 ANSWERS_VERSION = 1
 
@@ -29,7 +35,7 @@ class ModelScore:
     interval: Interval | None
     #: Where the expected replies are JSON objects, the share that has each field right.
     fields: dict[str, float]
-    #: The replies that reached the limit of tokens before they ended.
+    #: The replies that reached the limit of tokens before they ended, or that ended inside their thought.
     cut_short: int
 
 
@@ -45,6 +51,8 @@ class ComparedScore(ModelScore):
 class EvaluateResult(ModelScore):
     check: str
     count: int
+    #: False if a function gave a score outside 0 to 1.
+    is_share: bool
     comparisons: list[ComparedScore]
     failed_gates: list[str]
     #: A few of the answers that score below 1: those of the last model that is compared, if there is one.
@@ -77,20 +85,38 @@ def ask(
     model: LoadedModel,
     questions: Sequence[Question],
     scoring: Scoring,
-    limit: int,
+    limits: Sequence[int],
     on_progress: OnProgress | None,
     kept: KeptReplies | None = None,
 ) -> Answered:
-    """Writes each answer greedily, in at most `limit` tokens."""
+    """Writes each answer greedily, in at most its limit of tokens."""
     prompts = [question.prompt for question in questions]
-    written = model.write_replies(prompts, limit, on_progress=on_progress, kept=kept)
+    written = model.write_replies(prompts, limits, on_progress=on_progress, kept=kept)
+    tokenizer = model.tokenizer
     answers = []
+    cut_short = 0
     for question, tokens in zip(questions, written, strict=True):
-        reply = question.answer_in(tokens, model.tokenizer)
-        score = scoring(question, reply, tokens)
+        reply, score = score_of(question, tokens, tokenizer, scoring)
         answers.append(Answer(question.origin, question.text, question.expected, reply, score))
-    cut_short = sum(tokens[-1] not in model.tokenizer.end_ids for tokens in written)
+        cut_short += tokens[-1] not in tokenizer.end_ids or question.ends_in_thought(tokens, tokenizer)
     return Answered(model.name, answers, cut_short)
+
+
+def with_scores(answered: Sequence[Answered], check: Check) -> list[Answered]:
+    """Keeps the rows that the check applies to for every model."""
+    by_row = zip(*(each.scores for each in answered), strict=True)
+    kept = [at for at, scores in enumerate(by_row) if not math.isnan(sum(scores))]
+    count = len(answered[0].answers)
+    if not kept:
+        raise NbllmError(f"{name_of(check)} returned None for every row, so there is no score.")
+    if len(kept) < count:
+        log.info(
+            "%s returned None for %d of %d rows, which do not count.",
+            name_of(check),
+            count - len(kept),
+            count,
+        )
+    return [replace(each, answers=[each.answers[at] for at in kept]) for each in answered]
 
 
 def _compared(each: Answered, reference: Answered) -> ComparedScore:
@@ -110,6 +136,7 @@ def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> Evalu
         **vars(reference),
         check=name_of(settings.check),
         count=len(last),
+        is_share=all(are_shares(each.scores) for each in answered),
         comparisons=comparisons,
         failed_gates=[
             f"{each.model} scores {each.score:.4f}, which is below --min-score {settings.min_score:g}."
@@ -120,12 +147,16 @@ def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> Evalu
     )
 
 
-def write_answers(path: Path, answered: Sequence[Answered]) -> None:
+def _stored(answer: Answer) -> dict[str, Any]:
+    return {"reply": answer.reply, "score": None if math.isnan(answer.score) else answer.score}
+
+
+def write_answers(path: Path, answered: Sequence[Answered], columns: Sequence[dict[str, Any]] = ()) -> None:
+    """`columns` has each row's further fields."""
     reference, *others = answered
     with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         for at, answer in enumerate(reference.answers):
-            compared = [
-                {"model": x.model, "reply": x.answers[at].reply, "score": x.answers[at].score} for x in others
-            ]
-            line = vars(answer) | ({"compared": compared} if others else {}) | {"version": ANSWERS_VERSION}
-            print(json.dumps(line), file=file)
+            line = vars(answer) | (columns[at] if columns else {}) | _stored(answer)
+            if others:
+                line["compared"] = [{"model": each.model} | _stored(each.answers[at]) for each in others]
+            print(json.dumps(line | {"version": ANSWERS_VERSION}), file=file)

@@ -1,23 +1,32 @@
 """The checks that score a reply, and the answers that they give."""
 
+import importlib.util
 import json
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError
+from nbllm.evaluation.matching import (
+    alternatives_in,
+    formula_in,
+    has_formula,
+    has_number,
+    has_phrase,
+    last_number,
+)
 from nbllm.evaluation.reward_function import RewardFunction
 from nbllm.settings.checks import Check, function_of
+from nbllm.text.tokenizer import Tokenizer
 
-#: Gets the question, the reply and its tokens.
-Scoring: TypeAlias = Callable[[Question, str, list[int]], float]
+#: Gets the question, the reply and its tokens, if they are known. NaN means that the check does not apply.
+Scoring: TypeAlias = Callable[[Question, str, list[int] | None], float]
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−])?[$€£]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
 _NOT_JSON = object()
 FREE_REPLY_TOKENS = 256
 THINKING_TOKENS = 1024
@@ -70,20 +79,12 @@ def field_scores(expected: str | None, reply: str) -> dict[str, bool]:
     }
 
 
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub(r"[,$€£]", "", found[-1]).replace("−", "-")) if found else None
-
-
 def _exact(expected: str, reply: str) -> bool:
     return _equal(_parsed(expected), _parsed(reply)) if is_structured(expected) else expected == reply
 
 
-_COMPARISONS: dict[str, Callable[[str, str], bool]] = {
-    "exact": _exact,
-    "contains": lambda expected, reply: expected in reply,
-    "number": lambda expected, reply: _last_number(expected) == _last_number(reply),
-}
+#: These look for the expected answer, or for any of several.
+_SEARCHES = {"contains": has_phrase, "number": has_number, "math": has_formula}
 
 
 def is_function(check: Check) -> bool:
@@ -91,13 +92,24 @@ def is_function(check: Check) -> bool:
 
 
 def _by_function(function: RewardFunction) -> Scoring:
-    def score(question: Question, reply: str, tokens: list[int]) -> float:
-        (value,) = function(question, [reply], [tokens])
-        if value is None:
-            raise function.refusal(question, [None])
-        return value
+    def score(question: Question, reply: str, tokens: list[int] | None) -> float:
+        (value,) = function(question, [reply], None if tokens is None else [tokens])
+        return math.nan if value is None else value
 
     return score
+
+
+def _require_comparable(question: Question, check: str, flag: str) -> None:
+    if question.expected is None:
+        raise NbllmError(
+            f"{question.origin} has no reply for {flag} {check} to compare with. "
+            "Name its field with --field completion=NAME, or choose another check."
+        )
+    answers = alternatives_in(question.expected)
+    if check == "number" and all(last_number(each) is None for each in answers):
+        raise NbllmError(f"{question.origin}: its reply has no number for {flag} number to compare with.")
+    if check == "math" and not any(map(formula_in, answers)):
+        raise NbllmError(f"{question.origin}: its reply has no formula for {flag} math to compare with.")
 
 
 def scoring_for(check: Check, questions: Sequence[Question], flag: str = "--check") -> Scoring:
@@ -105,30 +117,53 @@ def scoring_for(check: Check, questions: Sequence[Question], flag: str = "--chec
     if callable(check) or is_function(check):
         scoring = _by_function(RewardFunction(check, questions, flag))
         for question in questions[:1]:
-            scoring(question, question.expected or "", [])
+            scoring(question, question.expected or question.text, question.prompt or None)
         return scoring
     if check == "json":
         return lambda _, reply, __: float(_parsed(reply) is not _NOT_JSON)
     if check.startswith("regex:"):
         pattern = re.compile(check.removeprefix("regex:"))
         return lambda _, reply, __: float(bool(pattern.search(reply)))
+    if check == "math" and not importlib.util.find_spec("math_verify"):
+        raise NbllmError(f"{flag} math needs the extra: pip install '.[math]'")
     for question in questions:
-        if question.expected is None:
-            raise NbllmError(
-                f"{question.origin} has no reply for {flag} {check} to compare with. "
-                "Name its field with --field completion=NAME, or choose another check."
-            )
-        if check == "number" and _last_number(question.expected) is None:
-            raise NbllmError(f"{question.origin}: its reply has no number for {flag} number to compare with.")
-    return lambda question, reply, _: float(_COMPARISONS[check](question.expected or "", reply))
+        _require_comparable(question, check, flag)
+    if check == "exact":
+        return lambda question, reply, _: float(_exact(question.expected or "", reply))
+    search = _SEARCHES[check]
+    return lambda question, reply, _: float(
+        any(search(each, reply) for each in alternatives_in(question.expected or ""))
+    )
 
 
-def token_limit(check: Check, questions: Sequence[Question], given: int | None) -> int:
-    """A reply that must equal the expected one needs little more room. For others it may reason first."""
-    longest = max(each.reply_tokens for each in questions)
+def token_limits(check: Check, questions: Sequence[Question], given: int | None) -> list[int]:
+    """A reply that must equal the expected one needs little more room. For others it may reason first.
+
+    A wrong label may be longer than the right one, so each row has room for most of the others' replies too.
+    """
+    lengths = np.array([each.reply_tokens for each in questions])
+    lengths = np.maximum(lengths, np.quantile(lengths, 0.9, method="lower"))
+    usual = 2 * lengths + 8 if check == "exact" else np.maximum(lengths, FREE_REPLY_TOKENS)
     may_think = any(each.thought_end for each in questions)
-    usual = 2 * longest + 8 if check == "exact" else max(longest, FREE_REPLY_TOKENS)
-    return given or max(usual, THINKING_TOKENS * may_think)
+    return [given or max(limit, THINKING_TOKENS * may_think) for limit in usual.tolist()]
+
+
+def score_of(
+    question: Question, tokens: list[int], tokenizer: Tokenizer, scoring: Scoring
+) -> tuple[str, float]:
+    """Gives a reply's answer and its score. A thought that never ends holds no answer."""
+    if question.ends_in_thought(tokens, tokenizer):
+        return "", 0.0
+    reply = question.answer_in(tokens, tokenizer)
+    return reply, scoring(question, reply, tokens)
+
+
+def are_shares(scores: Iterable[float]) -> bool:
+    return all(0 <= score <= 1 for score in scores)
+
+
+def spell_score(score: float, is_share: bool, sign: str = "") -> str:
+    return f"{score:{sign}.1%}" if is_share else f"{score:{sign}.4g}"
 
 
 def is_prose(text: str) -> bool:

@@ -24,6 +24,8 @@ class Measure:
     rights: list[bool] = field(default_factory=list)
     #: False if it comes from a checkpoint that kept too little of it for a verdict.
     is_whole: bool = True
+    #: The units that have no score. Each stands in with the mean of the others.
+    skipped: list[int] = field(default_factory=list)
 
     @classmethod
     def of_text(cls, scored: Scored, rights: Sequence[bool] = ()) -> "Measure":

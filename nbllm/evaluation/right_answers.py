@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbllm.datasets.chat.questions import Question
-from nbllm.evaluation.answers import ask
-from nbllm.evaluation.checks import Answer, is_structured, scoring_for, token_limit
+from nbllm.evaluation.answers import Answered, ask, with_scores
+from nbllm.evaluation.checks import Answer, are_shares, is_structured, scoring_for, spell_score, token_limits
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.evaluation.measures import Measure
 from nbllm.evaluation.mistakes import FEW, Group, grouped, spread_out
@@ -30,6 +30,8 @@ class RightAnswers:
     exact: float
     interval: Interval | None
     count: int
+    #: False if a function gave a score outside 0 to 1.
+    is_share: bool
     #: False for free prose under the exact check.
     applies: bool
     #: The interval of the change, paired by record.
@@ -60,12 +62,11 @@ def check_replies(
     on_progress: OnProgress | None,
 ) -> CheckedReplies:
     """Compares the models before and after a run. The exact check is read off their measures."""
-    model_before, model_after = models
     scoring = scoring_for(settings.check, questions)
-    limit = token_limit(settings.check, questions, settings.max_tokens)
+    limits = token_limits(settings.check, questions, settings.max_tokens)
 
-    def answers_of(model: LoadedModel, chosen: Sequence[Question]) -> list[Answer]:
-        return ask(model, chosen, scoring, limit, on_progress).answers
+    def answers_of(model: LoadedModel, rows: Sequence[int]) -> Answered:
+        return ask(model, [questions[at] for at in rows], scoring, [limits[at] for at in rows], on_progress)
 
     applies = True
     if settings.check == "exact":
@@ -74,11 +75,13 @@ def check_replies(
         reported = REPORTED_TOKENS // int(statistics.median(each.reply_tokens for each in questions))
         count = max(FEW, reported if settings.report else 0) if applies else 0
         missed = spread_out([at for at, score in enumerate(after) if not score], count)
-        answers = answers_of(model_after, [questions[at] for at in missed])
+        answers = answers_of(models[1], missed).answers
+        expected = [each.expected for each in questions]
     else:
-        before = [answer.score for answer in answers_of(model_before, questions)]
-        answers = answers_of(model_after, questions)
-        after = [answer.score for answer in answers]
+        answered = with_scores([answers_of(each, range(len(questions))) for each in models], settings.check)
+        before, after = (each.scores for each in answered)
+        answers = answered[1].answers
+        expected = [each.expected for each in answers]
     wrong = [answer for answer in answers if answer.score < 1]
     share, interval = mean_score(after)
     _, difference_interval, verdict = paired_difference(before, after)
@@ -87,14 +90,15 @@ def check_replies(
         exact_before=statistics.fmean(before),
         exact=share,
         interval=interval,
-        count=len(questions),
+        count=len(after),
+        is_share=are_shares([*before, *after]),
         applies=applies,
         difference_interval=difference_interval,
         verdict=verdict,
         wrong=[wrong[at] for at in spread_out(range(len(wrong)), FEW)],
     )
     rights = [score >= 1 for score in after]
-    mistakes = grouped([each.expected for each in questions], rights, wrong) if applies else []
+    mistakes = grouped(expected, rights, wrong) if applies else []
     return CheckedReplies(summary, rights.count(False), mistakes)
 
 
@@ -104,7 +108,10 @@ def describe_answers(answers: RightAnswers) -> str:
             "The replies are free prose, so exact match does not apply. --check can score them in other ways."
         )
     check = "" if answers.check == "exact" else f" by --check {answers.check}"
-    bounds = " (95% interval {:.1%} to {:.1%})".format(*answers.interval) if answers.interval else ""
-    figures = f"{answers.exact_before:.1%} before, {answers.exact:.1%} after{bounds}"
+    scores = answers.exact_before, answers.exact, *(answers.interval or ())
+    before, after, *interval = (spell_score(score, answers.is_share) for score in scores)
+    bounds = " (95% interval {} to {})".format(*interval) if interval else ""
+    title = "Right answers" if answers.is_share else "Mean score"
+    figures = f"{before} before, {after} after{bounds}"
     replies = "reply" if answers.count == 1 else "replies"
-    return f"Right answers{check}: {figures}, on {answers.count:,} held-out {replies}."
+    return f"{title}{check}: {figures}, on {answers.count:,} held-out {replies}."

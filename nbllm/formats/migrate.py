@@ -116,7 +116,7 @@ def checkpoint_of_version_1(description: Any) -> Any:
         "run": run,
         "measures": _measures(old),
         "method": {"reference": old.reference, "held_out_reference": old.held_out_reference},
-        "data_may_differ": old.reading == 1,
+        "reading": old.reading,
     }
 
 

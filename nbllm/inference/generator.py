@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.dtypes import Array
 from nbllm.inference.decoder import PASS_SIZES, Decoder, Row, is_recurrent
@@ -95,16 +97,17 @@ class Generator:
         self,
         prompts: Sequence[Sequence[int]],
         samplers: Sequence[Chooser],
-        limit: int,
+        limit: int | Sequence[int],
         end_ids: Collection[int] = (),
         on_ended: Callable[[int, list[int]], object] | None = None,
     ) -> list[list[int]]:
-        """Writes a reply to each prompt, up to one of `end_ids`, `limit` tokens or the end of its slot.
+        """Writes a reply to each prompt, up to one of `end_ids`, its `limit` or the end of its slot.
 
         A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
         Equal prompts that follow each other are read once. `on_ended` gets each prompt's number and reply.
         """
         decoder = self._decoder
+        limits = np.broadcast_to(limit, len(prompts)).tolist()
         written = [list[int]() for _ in prompts]
         waiting = deque(_Sequence(number, list(prompt)) for number, prompt in enumerate(prompts))
         prefix = self._share_prefix(prompts)
@@ -125,8 +128,8 @@ class Generator:
                 sequence = active[slot]
                 token = samplers[sequence.number].choose(logits, sequence.tokens)
                 written[sequence.number].append(token)
-                is_full = len(written[sequence.number]) == limit or len(sequence.tokens) == decoder.context
-                if token in end_ids or is_full:
+                is_at_limit = len(written[sequence.number]) == limits[sequence.number]
+                if token in end_ids or is_at_limit or len(sequence.tokens) == decoder.context:
                     free[slot] = active.pop(slot).tokens
                     if on_ended:
                         on_ended(sequence.number, written[sequence.number])

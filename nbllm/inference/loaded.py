@@ -12,6 +12,8 @@ from datetime import date
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from nbllm import file_guards
 from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
@@ -226,7 +228,7 @@ class LoadedModel:
     def write_replies(
         self,
         prompts: Sequence[Sequence[int]],
-        limit: int,
+        limit: int | Sequence[int],
         samplers: Sequence[Chooser] | None = None,
         on_progress: OnProgress | None = None,
         quietly: bool = True,
@@ -244,7 +246,9 @@ class LoadedModel:
         if missing:
             # The plan is for all the prompts, since with LongRoPE the context changes the arithmetic.
             longest = max(map(len, prompts))
-            context = max(longest, min(model_length(self.file), longest + limit - 1))
+            limits = np.broadcast_to(limit, len(prompts)).tolist()
+            longest_whole = max(len(prompt) + most for prompt, most in zip(prompts, limits, strict=True))
+            context = max(longest, min(model_length(self.file), longest_whole - 1))
             generator = load_generator(
                 self.new_weights(), context, longest, self._budget(), len(prompts), quietly
             )
@@ -266,5 +270,6 @@ class LoadedModel:
             samplers = samplers or [greedy_sampler(self.tokenizer)] * len(prompts)
             asked = [prompts[number] for number in missing]
             choosers = [samplers[number] for number in missing]
-            generator.continuations(asked, choosers, limit, self.tokenizer.end_ids, on_ended)
+            own_limits = [limits[number] for number in missing]
+            generator.continuations(asked, choosers, own_limits, self.tokenizer.end_ids, on_ended)
         return [replies[number] for number in range(len(prompts))]

@@ -14,8 +14,8 @@ from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
 from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
-from nbllm.evaluation.answers import EvaluateResult, ask, result_of, write_answers
-from nbllm.evaluation.checks import scoring_for, token_limit
+from nbllm.evaluation.answers import EvaluateResult, ask, result_of, with_scores, write_answers
+from nbllm.evaluation.checks import scoring_for, token_limits
 from nbllm.formats.output import claim_outputs, side_output
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
@@ -58,11 +58,12 @@ def evaluate(
     for each, questions, scoring in zip(models, asked, scorings, strict=True):
         note_widened_types(each.file)
         log.info("Asking %s for %s replies.", each.name, f"{len(questions):,}")
-        limit = token_limit(settings.check, questions, settings.max_tokens)
+        limits = token_limits(settings.check, questions, settings.max_tokens)
         with kept.reassuring() if kept else nullcontext():
-            answered.append(ask(each, questions, scoring, limit, on_progress, kept))
+            answered.append(ask(each, questions, scoring, limits, on_progress, kept))
 
-    result = result_of(answered, settings)
+    applicable = with_scores(answered, settings.check)
+    result = result_of(applicable, settings)
     if kept:
         with side_output(), kept.reassuring():
             write_answers(kept.output, answered)
@@ -70,7 +71,7 @@ def evaluate(
     if settings.report is not None:
         command = command_line("evaluate", model, sources, settings)
         with side_output():
-            write_answers_report(Path(settings.report), result, answered[-1], command)
+            write_answers_report(Path(settings.report), result, applicable[-1], command)
     return result
 
 

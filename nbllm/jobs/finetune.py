@@ -120,7 +120,7 @@ def open_run(
         run = resolve(settings, material, conventions, saved)
         material.base.cpu_default = run.choices.cpu_precision
         method = run.settings.method(material, run, saved)
-        if saved and saved.data_may_differ:
+        if saved:
             saved = with_data_as_read_now(saved, method.data, material.corpora)
         has_replies = material.corpora.training.tally.has_replies
         training = Training(

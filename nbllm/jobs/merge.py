@@ -64,7 +64,7 @@ def merge(
         claim_outputs(outputs, inputs + [each.path for group in files for each in group])
         chat = chat_format_of(file, adapters).updated(given)
         base = with_merged(chat.applied_to(file), adapters)
-        data = read_rounding_data(base, files, settings, on_progress) if files[0] else None
+        data = read_rounding_data(base, adapters, files, settings, on_progress) if files[0] else None
     modelfile = None if settings.modelfile is None else Path(settings.modelfile)
     context = data.context if data else 0
     for_ollama = modelfile_for(file, chat, context, Path(output), modelfile) if modelfile else ""

@@ -45,7 +45,7 @@ def quantize(
         imatrix = None if settings.imatrix is None else read_imatrix(Path(settings.imatrix), exact)
         plain = as_file_type(exact, settings.type, is_calibrated=True)
         check_space(Path(output), plain.nbytes)
-        data = read_rounding_data(exact, files, settings, on_progress) if files[0] else None
+        data = read_rounding_data(exact, (), files, settings, on_progress) if files[0] else None
     note_other_parts(exact)
     note_requantizing(exact, plain)
 

@@ -11,9 +11,11 @@ from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
 from nbllm.datasets.read.files import name_of
+from nbllm.datasets.read.layouts import holds_only_prompts
 from nbllm.datasets.read.sources import opened
 from nbllm.models.loading import open_model
 from nbllm.settings import DataSource, PathLike, TextSettings
+from nbllm.settings.running import asking_for_replies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
     samples = []
     tally = Tally()
     with opened(text, settings) as files:
+        if holds_only_prompts(files[0], settings):
+            settings = asking_for_replies(settings)
         file = open_model(model, settings, weights=False)
         reader = SampleReader(file, settings, sample_limit(file, settings), date.today())
         spell = functools.cache(lambda token: reader.tokenizer.spell(token).decode(errors="backslashreplace"))
@@ -53,7 +57,9 @@ def tokenize(model: PathLike, text: DataSource, settings: TextSettings | None = 
             tokens = np.concatenate(list(reader.text_pieces(files[0], keep_final_newline=True))).tolist()
             return Tokenization(tokens=tokens, pieces=list(map(spell, tokens)), samples=None)
         for sample in reader.read(files, tally):
-            for marked in (np.concatenate(list(pieces)) for pieces in sample.sequences):
+            last = sample.last_reply
+            end = last.prompt_tokens if last and last.conversation.awaits_reply else None
+            for marked in (np.concatenate(list(pieces))[:end] for pieces in sample.sequences):
                 tokens = np.maximum(marked, ~marked).tolist()
                 trained = [False, *(marked[1:] >= 0).tolist()]
                 pieces = list(map(spell, tokens))

@@ -8,9 +8,9 @@ import logging
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.pack.preparation import model_length
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
-from nbllm.evaluation.checks import is_function, scoring_for, token_limit
+from nbllm.evaluation.checks import is_function, score_of, scoring_for, token_limits
 from nbllm.evaluation.intervals import LEAST_UNITS, Change, Interval, mean_score, paired_difference
 from nbllm.evaluation.measures import Measure
 from nbllm.evaluation.mistakes import FEW, spread_out
@@ -37,6 +37,7 @@ from nbllm.methods.by_sample import BySample, SampleData
 from nbllm.models.body import Body
 from nbllm.models.weights import Tuning, Weights
 from nbllm.progress import OnProgress, Progress
+from nbllm.quantizing.calibration import ANSWERED_PROMPTS
 from nbllm.runtime.program import Program
 from nbllm.settings.checks import Check, function_of, name_of
 from nbllm.text.batches import Batch, Segment, batches_of, in_groups
@@ -63,8 +64,6 @@ NOTHING_TO_LEARN = (
     "If the replies all fail, reward the steps towards a right one, raise --generations, or first train on "
     "some right replies. If they all pass, use harder prompts."
 )
-#: The tuned model answers so many of the training prompts, to be rounded with.
-ROUNDING_PROMPTS = 192
 #: A report has so many rollouts of each prompt.
 SHOWN_ROLLOUTS = 4
 _VERDICTS = {
@@ -105,22 +104,30 @@ class Rewards:
         A function gets all that was written, as in TRL. Other checks get the answer without the reasoning.
         """
         texts = list(map(self._tokenizer.decode, replies))
-        state = SimpleNamespace(global_step=step, max_steps=steps)
         scores = [
-            weight * np.array(function(question, texts, replies, trainer_state=state), np.float64)
+            weight * np.array(function(question, texts, replies, step, steps), np.float64)
             for function, weight in self._functions
         ]
         for check, weight in self._checks:
-            found = [check(question, question.answer_in(x, self._tokenizer), x) for x in replies]
+            found = [score_of(question, x, self._tokenizer, check)[1] for x in replies]
             scores.append(weight * np.array(found))
         return np.where(np.isnan(scores).all(axis=0), np.nan, np.nansum(scores, axis=0))
 
     def of_each(
         self, questions: Sequence[Question], replies: Sequence[list[int]], step: int, steps: int
     ) -> list[float]:
-        """Scores one reply to each question. One that no check applies to has 0."""
+        """Scores one reply to each question."""
         pairs = zip(questions, replies, strict=True)
-        return [float(np.nan_to_num(self.of(question, [reply], step, steps)[0])) for question, reply in pairs]
+        return [float(self.of(question, [reply], step, steps)[0]) for question, reply in pairs]
+
+    def take_metrics(self) -> list[tuple[str, float]]:
+        """Gives what the functions have logged since the last call."""
+        logged = [
+            (name, value) for each, _ in self._functions for name, x in each.metrics.items() for value in x
+        ]
+        for function, _ in self._functions:
+            function.metrics.clear()
+        return logged
 
 
 class RewardData(SampleData):
@@ -133,7 +140,7 @@ class RewardData(SampleData):
         self.rewards = Rewards(settings.weighted_rewards, every, self.tokenizer)
         #: The most tokens in a reply.
         self.limit = max(
-            token_limit(check, every, settings.max_tokens) for check, _ in settings.weighted_rewards
+            max(token_limits(check, every, settings.max_tokens)) for check, _ in settings.weighted_rewards
         )
         self.longest_prompt = max(len(question.prompt) for question in every)
         #: The most inputs in a prompt with its reply.
@@ -172,6 +179,12 @@ class Group(NamedTuple):
     #: The tokens of its prompt, and of all its replies.
     prompt_tokens: int
     reply_tokens: int
+    #: The names and values that the functions gave to `log_metric`.
+    metrics: list[tuple[str, float]]
+
+
+def _mean_of_known(rewards: Sequence[float]) -> float:
+    return statistics.fmean([reward for reward in rewards if not math.isnan(reward)] or [0])
 
 
 def advantages_of(rewards: Array) -> Array:
@@ -243,10 +256,12 @@ class _Policy(Objective):
 
         def own_groups() -> list[Group]:
             groups = []
+            data.rewards.take_metrics()  # those are of held-out replies
             for window, replies in zip(windows, self.rollouts(done, windows, runner), strict=True):
                 question = data.questions[window]
                 rewards = data.rewards.of(question, replies, done, data.steps)
-                groups.append(Group(rewards, len(question.prompt), sum(map(len, replies))))
+                metrics = data.rewards.take_metrics()
+                groups.append(Group(rewards, len(question.prompt), sum(map(len, replies)), metrics))
                 advantages = zip(replies, advantages_of(rewards).tolist(), strict=True)
                 rollouts = [
                     Rollout(**vars(Segment.of_reply(question.prompt, x)), advantage=a) for x, a in advantages
@@ -285,8 +300,12 @@ class _Policy(Objective):
             if len(self._were_equal) >= ENOUGH_GROUPS and (share := np.mean(self._were_equal)) >= NEARLY_ALL:
                 log.warning("%s", NOTHING_TO_LEARN.format(share))
         prompts = sum(group.prompt_tokens * len(group.rewards) for group in self._groups)
-        return {
-            "reward": float(np.nan_to_num(rewards).mean()),
+        metrics = defaultdict(list)
+        for group in self._groups:
+            for name, value in group.metrics:
+                metrics[f"logged_{name}"].append(value)
+        return {name: statistics.fmean(values) for name, values in metrics.items()} | {
+            "reward": _mean_of_known(rewards.tolist()),
             "equal_groups": float(np.mean(are_equal)),
             "reply_tokens": self._tokens / len(rewards),
             "tokens_read": prompts + self._tokens - len(rewards),
@@ -305,14 +324,17 @@ class _Policy(Objective):
 
 def _measure_of(rewards: Sequence[float]) -> Measure:
     """The loss is minus the reward of the likeliest reply."""
-    losses = UnitLosses([-reward for reward in rewards], [1] * len(rewards))
-    return Measure(
-        {"objective": losses}, len(rewards), {"objective": losses.loss, "reward": 0.0 - losses.loss}
-    )
+    filled = np.nan_to_num(rewards, nan=_mean_of_known(rewards))
+    losses = UnitLosses((-filled).tolist(), [1] * len(rewards))
+    figures = {"objective": losses.loss, "reward": 0.0 - losses.loss}
+    skipped = np.flatnonzero(np.isnan(rewards)).tolist()
+    return Measure({"objective": losses}, len(rewards), figures, skipped=skipped)
 
 
-def _rewards_in(measure: Measure) -> list[float]:
-    return [0.0 - loss for loss in measure.units["objective"].sums]
+def _rewards_in(measures: Sequence[Measure]) -> list[list[float]]:
+    """Gives each measure's rewards, for the prompts that have one in all of them."""
+    skipped = [at for each in measures for at in each.skipped]
+    return [(0.0 - np.delete(each.units["objective"].sums, skipped)).tolist() for each in measures]
 
 
 class Grpo(BySample):
@@ -409,7 +431,9 @@ class Grpo(BySample):
         remarks = [NOTHING_TO_LEARN.format(equal)] if equal >= NEARLY_ALL else []
         if evidence.measures is None:
             return Conclusion([NOTHING_TO_JUDGE, *remarks])
-        before, after = map(_rewards_in, evidence.measures)
+        before, after = _rewards_in(evidence.measures)
+        if not after:
+            return Conclusion(["No reward applies to a held-out prompt, so there is no verdict.", *remarks])
         mean, interval = mean_score(after)
         _, difference_interval, verdict = paired_difference(before, after)
         reward = Reward(
@@ -463,7 +487,7 @@ class Grpo(BySample):
     def rounding_windows(self, tuned: LoadedModel, on_progress: OnProgress | None) -> Windows:
         """The data has no replies, so the tuned model writes some."""
         questions = self.data.questions
-        asked = [questions[at] for at in spread_out(range(len(questions)), ROUNDING_PROMPTS)]
+        asked = [questions[at] for at in spread_out(range(len(questions)), ANSWERED_PROMPTS)]
         replies = self._sampled(tuned, asked, on_progress)
         exchanges = Exchanges([(x.prompt, reply) for x, reply in zip(asked, replies, strict=True)])
         return Windows.packed(

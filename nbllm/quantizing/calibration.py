@@ -10,12 +10,24 @@ from importlib import resources
 
 import numpy as np
 
-from nbllm.datasets.notices import RecordError
-from nbllm.datasets.pack.preparation import model_length, prepare_data, questions_among
+from nbllm.datasets.chat.questions import read_questions
+from nbllm.datasets.chat.samples import SampleReader
+from nbllm.datasets.notices import RecordError, Tally
+from nbllm.datasets.pack.preparation import (
+    model_length,
+    prepare_data,
+    questions_among,
+    require_fields_applied,
+    sample_limit,
+)
 from nbllm.datasets.pack.splitting import require_targets, split
 from nbllm.datasets.pack.windows import Windows
-from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.files import DataFile, name_of
+from nbllm.datasets.read.layouts import holds_only_prompts
+from nbllm.errors import NbllmError
 from nbllm.evaluation.measures import HeldOutReplies
+from nbllm.evaluation.mistakes import spread_out
+from nbllm.formats.adapter import Adapter
 from nbllm.formats.model_file import ModelFile
 from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel, quick_precision
@@ -23,7 +35,9 @@ from nbllm.inference.prompts import prompt_tokens
 from nbllm.inference.sampling import samplers_for
 from nbllm.models.body import Body
 from nbllm.progress import OnProgress
+from nbllm.runtime.precision import EXACT
 from nbllm.settings import GenerateSettings, MachineSettings, ReadingSettings
+from nbllm.settings.running import asking_for_replies
 from nbllm.settings.writing import ROUNDING_TOKENS, RoundingSettings
 from nbllm.text.batches import Batch
 from nbllm.text.tokenizer import Tokenizer
@@ -35,6 +49,8 @@ MIXED_PROMPTS = 96
 REPLY_TOKENS = 32
 #: A merge into the base's own types changes the weights little, and does as well with fewer.
 MERGING_PROMPTS = 32
+#: The model answers so many of the prompts of data that has no replies.
+ANSWERED_PROMPTS = 192
 
 
 @dataclass(frozen=True)
@@ -62,13 +78,42 @@ class RoundingData:
         return min(int(self.windows.lengths.sum()), ROUNDING_TOKENS) + general
 
 
+def _with_own_replies(
+    model: LoadedModel, files: Sequence[DataFile], settings: RoundingSettings, on_progress: OnProgress | None
+) -> RoundingData:
+    """The data has only prompts, so the model answers some of them. Every fifth is held out."""
+    reader = SampleReader(
+        model.file, asking_for_replies(settings), sample_limit(model.file, settings), date.today()
+    )
+    tally = Tally()
+    questions = read_questions(reader, files, tally)
+    tally.report(name_of(files), bool(questions), settings)
+    require_fields_applied([tally], settings)
+    if len(questions) < 2:
+        raise NbllmError(f"{name_of(files)} has only one prompt, and another is needed to check the file.")
+    prompts = [questions[at].prompt for at in spread_out(range(len(questions)), ANSWERED_PROMPTS)]
+    log.info("The data has no replies, so the model writes some, for %d prompts.", len(prompts))
+    replies = model.write_replies(prompts, REPLY_TOKENS, on_progress=on_progress)
+    pairs = list(zip(prompts, replies, strict=True))
+    context = max(len(prompt) + len(reply) for prompt, reply in pairs)
+    used = Exchanges([pair for at, pair in enumerate(pairs) if at % 5])
+    unused = Exchanges(pairs[::5])
+    windows, held_out = (each.windows(reader.tokenizer.bos, context) for each in (used, unused))
+    return RoundingData(windows, held_out, HeldOutReplies({}, unused.sequences), context, has_replies=True)
+
+
 def read_rounding_data(
     model: ModelFile,
+    adapters: Sequence[Adapter],
     files: Sequence[Sequence[DataFile]],
     settings: RoundingSettings,
     on_progress: OnProgress | None,
 ) -> RoundingData:
     """`files` are those to round with and those to hold out. The split is the one that `finetune` makes."""
+    if holds_only_prompts(files[0][0], settings):
+        quick = quick_precision(model) if model.is_quantized else EXACT
+        tuned = LoadedModel(model.name, model, settings, adapters, is_side_work=True, cpu_default=quick)
+        return _with_own_replies(tuned, [*files[0], *files[1]], settings, on_progress)
     (corpus, *others), reader, context = prepare_data(model, files, settings, on_progress)
     val_corpus = next(iter(others), None)
     bos = reader.tokenizer.bos

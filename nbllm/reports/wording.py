@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nbllm.evaluation.answers import EvaluateResult
-from nbllm.evaluation.checks import Answer
+from nbllm.evaluation.checks import Answer, spell_score
 from nbllm.evaluation.choice_result import Accuracy, ChoiceResult
 from nbllm.evaluation.comparison import Comparison
 from nbllm.evaluation.intervals import Interval, too_few_units
@@ -84,12 +84,13 @@ def accuracy_table(result: ChoiceResult) -> list[list[str]]:
     return rows
 
 
-def _share(score: float, interval: Interval | None, sign: str = "") -> list[str]:
-    return [f"{score:{sign}.1%}", f"{interval[0]:{sign}.1%} to {interval[1]:{sign}.1%}" if interval else "-"]
+def _spelt(score: float, interval: Interval | None, is_share: bool, sign: str = "") -> list[str]:
+    bounds = " to ".join(spell_score(bound, is_share, sign) for bound in interval or ())
+    return [spell_score(score, is_share, sign), bounds or "-"]
 
 
 def describe_score(result: EvaluateResult) -> list[str]:
-    score, interval = _share(result.score, result.interval)
+    score, interval = _spelt(result.score, result.interval, result.is_share)
     bounds = f" (95% interval {interval})" if result.interval else ""
     lines = [f"Score: {score} on {result.count:,} rows, by --check {result.check}{bounds}."]
     for each in (result, *result.comparisons):
@@ -107,10 +108,13 @@ def describe_score(result: EvaluateResult) -> list[str]:
 
 def scores_table(result: EvaluateResult) -> list[list[str]]:
     header = ["Model", "Score", "95% interval", "Change", "95% interval", "Verdict"]
-    rows = [header, [result.model, *_share(result.score, result.interval), "", "", "reference"]]
+    rows = [
+        header,
+        [result.model, *_spelt(result.score, result.interval, result.is_share), "", "", "reference"],
+    ]
     for each in result.comparisons:
-        change = _share(each.difference, each.difference_interval, "+")
-        rows.append([each.model, *_share(each.score, each.interval), *change, each.verdict])
+        change = _spelt(each.difference, each.difference_interval, result.is_share, "+")
+        rows.append([each.model, *_spelt(each.score, each.interval, result.is_share), *change, each.verdict])
     return rows
 
 

@@ -28,7 +28,8 @@ from nbllm.units import LARGEST_SIZE, parse_size
 DATA_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 DATA_KINDS = ("text", "completion", "messages", "sharegpt", "alpaca")
 _ALPACA_FIELDS = ("instruction", "input", "output")
-FIELDS = ("text", "prompt", "completion", "messages", "conversations", *_ALPACA_FIELDS, "system", "tools")
+_CHAT_FIELDS = ("messages", "conversations", "system", "tools")
+FIELDS = ("text", "prompt", "completion", *_CHAT_FIELDS, *_ALPACA_FIELDS, "chosen", "rejected")
 MATMULS = ("auto", "f32", "bf16", "int8")
 DEFAULT_CONTEXT = 512
 LONGEST_DEFAULT_CONTEXT = 4096
@@ -230,6 +231,18 @@ class TextSettings(ReadingSettings):
     def record_kind(self) -> str | None:
         """The kind of record that the job learns from. None takes any kind."""
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AskingSettings(TextSettings):
+    @property
+    def asks_for(self) -> str:
+        return "last reply"
+
+
+def asking_for_replies(settings: TextSettings) -> TextSettings:
+    """Gives settings that read the same files, and let a record have only a prompt."""
+    return _AskingSettings(**{name: getattr(settings, name) for name in TextSettings.__dataclass_fields__})
 
 
 @dataclass(frozen=True, kw_only=True)

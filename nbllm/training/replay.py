@@ -102,7 +102,7 @@ class Replay:
             return replies, [each.losses for each in recorders]
 
         question = "replay", prompts, REPLY_TOKENS
-        kind = tuple[list[list[int]], list[list[float]]]
+        kind: Any = tuple[list[list[int]], list[list[float]]]
         replies, losses = cluster.current().on_first(lambda: cached_answer(base, question, kind, written))
         self.pairs = [*self.pairs, *zip(prompts, replies, strict=True)]
         self.base_losses = [*self.base_losses, *losses]

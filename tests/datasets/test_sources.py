@@ -11,7 +11,9 @@ import pytest
 import nbllm
 from nbllm import NbllmError
 from nbllm.datasets.read import documents, hub
+from nbllm.formats.gguf_reader import read_gguf
 from nbllm.jobs.finetune import open_run
+from nbllm.text.tokenizer import Tokenizer
 from tests.support import HARBOUR, LIGHTHOUSE, chat, replies_of
 
 RECORDS = [{"prompt": f"{number} + 1?", "completion": str(number + 1)} for number in range(40)]
@@ -20,6 +22,10 @@ WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 
 def text_of(model, source):
     return "".join(nbllm.tokenize(model, source).pieces)
+
+
+def decoded(model, source):
+    return Tokenizer(read_gguf(model)).decode(nbllm.tokenize(model, source).tokens)
 
 
 def pdf(*pages):
@@ -46,7 +52,7 @@ def paragraph(text):
 
 @pytest.fixture
 def with_the_extra():
-    for name in ("pypdf", "mammoth", "inscriptis"):
+    for name in ("pypdf", "mammoth", "inscriptis", "w3lib"):
         pytest.importorskip(name, reason="pip install '.[documents]'")
 
 
@@ -61,6 +67,37 @@ class TestDocuments:
             text_of(small_model, io.BytesIO(pdf("")))
         with pytest.raises(NbllmError, match="damaged or encrypted PDF"):
             text_of(small_model, io.BytesIO(pdf("High tide.")[:300]))
+
+    @pytest.mark.parametrize(
+        ("markup", "text"),
+        [
+            ("10<sup>3</sup> m<SUP>2</SUP>", "10^3 m^2"),
+            ("10<sup>&minus;3</sup> 2<sup><i>n</i>+1</sup>", "10^−3 2^(n+1)"),
+            ("1011<sub>2</sub> H<sub>2</sub>O", "1011_2 H2O"),
+            ("1<sup>st</sup> Elm<sup>®</sup> 9<sup><a href='#'>[1]</a></sup>", "1st Elm® 9[1]"),
+        ],
+    )
+    def test_raised_and_lowered_text(self, small_model, markup, text):
+        page = f"<!doctype html><p>{markup}</p>".encode()
+        assert decoded(small_model, io.BytesIO(page)) == text
+
+    def test_a_power_in_a_docx(self, small_model):
+        raised = '<w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>3</w:t></w:r>'
+        assert (
+            text_of(small_model, io.BytesIO(docx(f"<w:p><w:r><w:t>10</w:t></w:r>{raised}</w:p>"))) == "10^3"
+        )
+
+    @pytest.mark.parametrize(
+        ("head", "encoding"),
+        [
+            ('<meta charset="windows-1252">', "cp1252"),
+            ('<meta http-equiv="Content-Type" content="text/html; charset=iso-8859-1">', "cp1252"),
+            ('<meta charset="windows-1252">', "utf-8"),
+        ],
+    )
+    def test_a_page_names_its_own_encoding(self, small_model, tmp_path, head, encoding):
+        (tmp_path / "a.html").write_text(f"<html><head>{head}</head><body>Café, 5 €</body></html>", encoding)
+        assert decoded(small_model, tmp_path / "a.html") == "Café, 5 €"
 
     def test_a_docx_keeps_its_tables_in_their_place(self, small_model):
         cells = "".join(f"<w:tc>{paragraph(text)}</w:tc>" for text in ("Elm", "4.2"))
@@ -148,9 +185,9 @@ CHATS = [f"data/{split}{SHARD}" for split in ("train_sft", "test_sft", "train_ge
 @pytest.fixture
 def download(monkeypatch):
     def download(files, split=""):
-        monkeypatch.setattr(hub, "_listing", lambda *_: ["README.md", *files])
+        monkeypatch.setattr(hub, "_listing", lambda *_: files)
         monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name, **__: name)
-        return [path.as_posix() for _, path, _ in hub.download(f"hf:a/b{split}", ("train",), True, [])]
+        return [path.as_posix() for path in hub.download(f"hf:a/b{split}", ("train",), True, []).paths]
 
     return download
 
@@ -163,6 +200,10 @@ def download(monkeypatch):
         (GSM8K, ":main", GSM8K[:1]),
         (GSM8K, ":socratic/test", GSM8K[3:]),
         (CHATS, ":train_sft", CHATS[:1]),
+        ([f"all/train{SHARD}", f"data/train{SHARD}"], "", [f"data/train{SHARD}"]),
+        ([f"all/train{SHARD}", f"data/train{SHARD}"], ":train", [f"data/train{SHARD}"]),
+        ([f"all/train{SHARD}", f"data/train{SHARD}"], ":all", [f"all/train{SHARD}"]),
+        (["train.jsonl", "evaluation.jsonl"], "", ["train.jsonl"]),
         (["default/train/0000.parquet", "default/test/0000.parquet"], ":test", ["default/test/0000.parquet"]),
     ],
 )
@@ -235,9 +276,9 @@ def test_shares_must_leave_room(mix):
 
 
 def test_the_hubs_other_files_are_listed_and_a_newer_file_is_fetched(monkeypatch):
-    monkeypatch.setattr(hub, "_listing", lambda *_: [".gitattributes", "README.md", "more.zip", "rows.csv"])
+    monkeypatch.setattr(hub, "_listing", lambda *_: [".gitattributes", "LICENSE", "more.zip", "rows.csv"])
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "old")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "new")
     for offline, expected in ((True, "old"), (False, "new")):
-        ((_, path, _),) = hub.download("hf:a/b", ("train",), offline, skipped := [])
+        (path,) = hub.download("hf:a/b", ("train",), offline, skipped := []).paths
         assert (path.name, skipped) == (expected, ["a/b/more.zip (not Parquet, JSON or CSV)"])

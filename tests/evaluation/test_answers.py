@@ -38,7 +38,9 @@ def run(chat_model):
 
 
 def question(expected, **record):
-    return Question("a.jsonl, line 7", chat("Q?"), None, [1], expected, 1, "", "", record)
+    return Question(
+        origin="a.jsonl, line 7", record=record, messages=chat("Q?"), prompt=[1], expected=expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,27 +76,12 @@ def test_each_field_has_a_score():
     }
 
 
-def test_a_function_gets_what_trl_gives_it():
-    seen = []
-
-    def reward(prompts, completions, **columns):
-        seen.append((prompts, completions, columns))
-        return [0.5]
-
-    for record in ({"prompt": "Q?", "level": 3}, {"prompt": chat("Q?"), "level": 4}):
-        assert scoring_for(reward, [])(question(None, **record), "A", [9]) == 0.5
-        assert scoring_for(reward, [question(None, **record)])(question(None, **record), "A", [9]) == 0.5
-    assert seen[2] == (["Q?"], ["A"], {"level": [3], "completion_ids": [[9]]})
-    assert seen[5][:2] == ([chat("Q?")], [[{"role": "assistant", "content": "A"}]])
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ("return 1 / 0", "line 7: .* raised ZeroDivisionError"),
         ("return 1.0", r"line 7: .* returned 1\.0"),
         ("return [1, 0]", "one finite number"),
-        ("return [None]", "one finite number"),
         ("return [float('nan')]", "one finite number"),
         ("return (", "loading .* raised SyntaxError"),
     ],

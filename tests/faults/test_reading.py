@@ -16,7 +16,7 @@ from nbllm.datasets.read.sources import opened
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.jobs.finetune import open_run
 from tests.datasets.conftest import samples  # noqa: F401  (a fixture)
-from tests.formats.test_hub import command, hub  # noqa: F401  (fixtures)
+from tests.formats.test_hub import command, environment, hub  # noqa: F401  (fixtures)
 from tests.support import SHAPES, TINY, chat, edited, json_lines, replies_of, stored_bytes
 
 # Fixtures that are imported are also the names of arguments.

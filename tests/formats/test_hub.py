@@ -140,14 +140,18 @@ def hub(tmp_path_factory):
 
 
 @pytest.fixture
-def command(hub, tmp_path):
-    """The client reads its settings as it is imported, so each call is a process."""
-    environment = {
+def environment(hub, tmp_path):
+    kept = {
         key: value
         for key, value in os.environ.items()
         if key == "HF_HUB_DISABLE_SYMLINKS" or not (key.startswith("HF_") or "proxy" in key.lower())
     }
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
+    return kept | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
+
+
+@pytest.fixture
+def command(hub, environment, tmp_path):
+    """The client reads its settings as it is imported, so each call is a process."""
 
     def call(*words):
         hub.requests.clear()

@@ -4,13 +4,21 @@ Both take steps of SGD on the same rows. The last step is compared, as only then
 its reference.
 """
 
+import asyncio
+import sys
+import threading
+from unittest import mock
+
+import numpy as np
 import pytest
 
 import nbllm
+from nbllm.evaluation.reward_function import RewardFunction
 from nbllm.methods.rewards import _Policy
+from tests.evaluation.test_reward_functions import FILE, NAMES, questions_of
 from tests.peers.families import load_model, save_model, transformers
 from tests.peers.test_pytorch import in_gguf_layout
-from tests.support import HARBOUR, logged, relative_error, weights_of
+from tests.support import HARBOUR, chat, logged, relative_error, weights_of
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -128,3 +136,34 @@ def test_grpo(compare, beta, monkeypatch):
     theirs = {"num_generations": GENERATIONS, "reward_weights": [1, 20]}
     ours = {"generations": GENERATIONS, "reward": [length, (parity, 20)], "max_tokens": 8}
     compare(trainer, trl.GRPOConfig, rows, 0.5, beta, 4 * GENERATIONS, theirs, **ours)
+
+
+@pytest.mark.parametrize("prompt", ["Q?", chat("Q?")], ids=["text", "turns"])
+def test_reward_functions_give_trls_rewards(chat_model, prompt):
+    from accelerate import Accelerator
+    from trl import GRPOTrainer
+
+    rows = [{"prompt": prompt, "task": task} for task in ("math", "art")]
+    questions = questions_of(chat_model, rows)
+    ours = [RewardFunction(f"{FILE}:{name}", questions, "--reward") for name in NAMES]
+    replies = ["a b", "c", "d a e"]
+    tokens = [[5, 6], [7], [8, 9, 10]]
+    completions = replies if isinstance(prompt, str) else [chat("", reply)[1:] for reply in replies]
+    # TRL's method needs only these parts of its trainer.
+    trainer = mock.Mock(
+        accelerator=Accelerator(cpu=True),
+        reward_funcs=[getattr(sys.modules[FILE.stem], name) for name in NAMES],
+        reward_func_names=NAMES,
+        reward_processing_classes=[None] * len(NAMES),
+        state=mock.Mock(global_step=3, max_steps=9),
+        environments=None,
+        async_loop=asyncio.new_event_loop(),
+    )
+    trainer.args.report_to = []
+    threading.Thread(target=trainer.async_loop.run_forever, daemon=True).start()
+    for row, question in zip(rows, questions, strict=True):
+        found = [each(question, replies, tokens, 3, 9) for each in ours]
+        with mock.patch.object(sys.modules[FILE.stem], "ONE_AT_A_TIME", asyncio.Semaphore(9)):
+            theirs = GRPOTrainer._calculate_rewards(trainer, [row] * 3, [prompt] * 3, completions, tokens)
+        np.testing.assert_array_equal(np.array(found, np.float32).T, theirs.numpy())
+    trainer.async_loop.call_soon_threadsafe(trainer.async_loop.stop)

@@ -79,6 +79,13 @@ class TypedMarkers:
             )
         return bool(at_edges)
 
+    def is_formatted_prompt(self, conversation: Conversation) -> bool:
+        """TRL applies no template to a prompt that is a text, so its data may have the model's markers."""
+        if self._is_earlier or self._settings.data_kind or not self._settings.asks_for:
+            return False
+        opening = _OPENING.match(conversation.messages[0]["content"])
+        return len(conversation.messages) == 2 and opening is not None and opening[1] in self._template.source
+
     def require_unformatted(self, completion: Conversation) -> None:
         """Refuses a prompt with a template's markers: it would be formatted twice, or read as prose."""
         if self._is_earlier or self._settings.data_kind:

@@ -1,8 +1,8 @@
 """Records as questions: the prompt that a server would send for the last reply, and the reply expected."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,37 +12,43 @@ from nbllm.datasets.chat.samples import Sample, SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.read.files import DataFile
 from nbllm.datasets.read.messages import ANSWER, Message, is_turn, split_reasoning
+from nbllm.datasets.read.values import parsed, plain_name
 from nbllm.text.tokenizer import Tokenizer
 
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z")
+#: The first of these fields that a record has is its prompt. TRL looks only at the first.
+_PROMPT_FIELDS = ("prompt", "messages", "conversations", "conversation", "instruction", "question", "input")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Question:
     origin: str
+    record: dict[str, Any]
     #: The turns before the reply, and what else the template got.
     messages: list[Message]
-    tools: list[Any] | None
-    prompt: list[int]
+    tools: list[Any] | None = None
+    #: The record has its prompt as a list of turns.
+    is_conversational: bool = False
+    prompt: list[int] = field(default_factory=list)
     #: None if the record has only a prompt.
     expected: str | None
     #: The tokens of the reply as it would train, with its reasoning and its end marker.
-    reply_tokens: int
+    reply_tokens: int = 0
     #: What the template puts between the prompt, or the reasoning, and the answer.
-    lead: str
-    #: The tag that closes a thought block in this template, if it has one.
-    thought_end: str
-    record: dict[str, Any]
+    lead: str = ""
+    #: The tags of a thought block. The first is empty if the prompt opens one, and the second if the
+    #: template has none.
+    thought_start: str = "<think>"
+    thought_end: str = ""
 
     @property
     def text(self) -> str:
         """Returns the last turn, without the template's markup."""
         return str(self.messages[-1]["content"] or "") if self.messages else ""
 
-    @property
-    def is_conversational(self) -> bool:
-        """Tells whether the record has its prompt as a list of turns."""
-        return any(isinstance(x, list) and x and is_turn(x[0]) for x in self.record.values())
+    def ends_in_thought(self, tokens: Sequence[int], tokenizer: Tokenizer) -> bool:
+        text = tokenizer.decode(tokens, with_markers=True).lstrip()
+        return text.startswith(self.thought_start) and (self.thought_end or "</think>") not in text
 
     def answer_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
         """Decodes what a model has written, without its reasoning and the template's markup."""
@@ -55,12 +61,23 @@ class Question:
         return split_reasoning(text.removeprefix(self.lead))[1].strip()
 
 
+def _has_turns_for_prompt(record: Mapping[str, Any], given: Mapping[str, str]) -> bool:
+    """`given` has the names from --field."""
+    values = {plain_name(key): value for key, value in record.items()}
+    names = [*(plain_name(given[name]) for name in _PROMPT_FIELDS if name in given), *_PROMPT_FIELDS]
+    prompt = next((values[name] for name in names if name in values), None)
+    if isinstance(prompt, str) and prompt.startswith("[{"):  # a table's cell
+        prompt = parsed(prompt)
+    return isinstance(prompt, list) and bool(prompt) and is_turn(prompt[0])
+
+
 def question_of(sample: Sample, reader: SampleReader) -> Question:
     last = sample.last_reply
     assert last
     message = last.conversation.messages[last.at]
     rendered = last.reply.text
-    thought_end = reader.finder.thoughts.closing_tag
+    thoughts = reader.finder.thoughts
+    thought_end = thoughts.closing_tag
     expected = split_reasoning(message["content"] or "")[1].strip()
     if expected and expected in rendered and "tool_calls" not in message:
         reasoning = message.get("reasoning_content", "").strip()
@@ -81,7 +98,9 @@ def question_of(sample: Sample, reader: SampleReader) -> Question:
         expected=None if expected == ANSWER else expected,
         reply_tokens=last.tokens,
         lead=lead,
+        thought_start="" if thoughts.is_open_after(last.reply.prompt) else thoughts.opening_tag,
         thought_end=thought_end,
+        is_conversational=_has_turns_for_prompt(record, reader.settings.fields),
         record=record,
     )
 

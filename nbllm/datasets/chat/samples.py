@@ -37,6 +37,7 @@ BATCH_RECORDS = 256
 BATCH_CHARACTERS = 2**18
 _KIND_NAMES = {"completion": "prompt/completion", "sharegpt": "ShareGPT", "alpaca": "Alpaca"}
 _PLAIN_PAIR = "pair of texts"
+_FORMATTED_PROMPT = "prompt that is in the chat format already"
 _INVALID = reinterpreted("is invalid and skipped", logging.WARNING)
 _EMPTY = Notice("is left out for having no text, no prompt or no reply")
 _CUT = Notice("is cut at a turn to fit a window; a larger -c keeps more")
@@ -255,9 +256,9 @@ class SampleReader:
             return item
         if not schema.pairs.admits(record, item.origin, note):
             return item
-        if isinstance(record, Pair):
-            if record.is_plain_text:
-                item.kind = _PLAIN_PAIR
+        if isinstance(record, Pair) and record.is_plain_text:
+            item.kind = _PLAIN_PAIR
+        if isinstance(record, Pair) and schema.pairs.is_required:
             item.second = replace(item, content=self.finder.fitted(record.sides[1], note), replies=[])
             item.is_negative = True
         elif isinstance(record, Labelled):
@@ -300,7 +301,7 @@ class SampleReader:
                 )
 
     def _kind_name(self, kind: str) -> str:
-        if kind in ("text", _PLAIN_PAIR):
+        if kind in ("text", _PLAIN_PAIR, _FORMATTED_PROMPT):
             return kind
         way = "through the chat template" if self.template.exists else "with no chat template"
         return f"{_KIND_NAMES.get(kind, kind)} ({way})"
@@ -313,7 +314,7 @@ class SampleReader:
         tally.note(_INVALID, f"{item.origin}: {cause}")
 
     def _replies(self, item: _Item, chat: Conversation, ready: Rendered, note: Note) -> list[Reply] | None:
-        if item.kind == _PLAIN_PAIR:
+        if item.kind in (_PLAIN_PAIR, _FORMATTED_PROMPT):
             return self.finder.untemplated(chat, False, note)
         if self.template.exists:
             return self.finder.replies(chat, ready, note)
@@ -328,7 +329,9 @@ class SampleReader:
     def _find_replies(self, item: _Item, ready: Rendered) -> None:
         assert isinstance(item.content, Conversation)
         try:
-            if item.kind == "completion":
+            if item.kind in ("completion", "prompt") and self._markers.is_formatted_prompt(item.content):
+                item.kind = _FORMATTED_PROMPT
+            elif item.kind == "completion":
                 self._markers.require_unformatted(item.content)
             replies = self._replies(item, item.content, ready, item.notices.append)
             for reply in replies or ():

@@ -97,6 +97,14 @@ class Thoughts:
         found = self._block and self._prompt_ending.search(prompt, max(0, len(prompt) - 100))
         return (found[0], bool(found["closed"])) if found else ("", False)
 
+    def is_open_after(self, prompt: str) -> bool:
+        ending, is_closed = self._ending_of(prompt)
+        return bool(ending) and not is_closed
+
+    @property
+    def opening_tag(self) -> str:
+        return (self._block or _THINK).opening.strip()
+
     @property
     def closing_tag(self) -> str:
         return self._block.closing.strip() if self._block else ""

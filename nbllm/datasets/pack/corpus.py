@@ -160,7 +160,7 @@ def _key(files: Sequence[DataFile], reader: SampleReader) -> str:
     vocabulary = {key: each.value for key, each in metadata.items() if key.startswith("tokenizer.")}
     options = [getattr(settings, name) for name in TextSettings.__dataclass_fields__ if name != "context"]
     options += [settings.asks_for, settings.record_kind, reader.is_earlier]
-    names = [(each.name, each.verbatim, each.notices, each.refusal) for each in files]
+    names = [(x.name, x.verbatim, x.notices, x.refusal, x.classes, x.rows) for x in files]
     about: list[object] = [
         names,
         vocabulary,

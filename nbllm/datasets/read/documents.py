@@ -5,6 +5,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterator
+from html import escape, unescape
 from pathlib import Path
 
 from nbllm.datasets.notices import Note, Notice, reinterpreted
@@ -18,10 +19,14 @@ from nbllm.units import format_bytes
 #: The most bytes of unpacked markup in a document. The libraries hold all of it as a tree.
 LARGEST_MARKUP = 2**26
 _INSTALL = "pip install '.[documents]'"
-_LIBRARIES = {"PDF": ("pypdf",), "DOCX": ("mammoth", "inscriptis"), "HTML": ("inscriptis",)}
+_LIBRARIES = {"PDF": ("pypdf",), "DOCX": ("mammoth", "inscriptis"), "HTML": ("inscriptis", "w3lib")}
 _EXTRACTED = reinterpreted("is a document, of which the text is read", logging.DEBUG, "file")
 _IMAGES = Notice("has images, which are left out", logging.INFO, subject="file")
 _MARGINS = Notice("has page headers, footers or comments, which are left out", logging.INFO, subject="file")
+_POWERS = Notice("has raised or lowered text, which is marked with ^ or _", logging.DEBUG, 3, "file")
+_RAISED_OR_LOWERED = re.compile(
+    r"(?is)(?P<digit>\d)?<(?P<tag>su[pb])(?:\s[^<>]*)?>(?P<text>(?:(?!<su[pb]).){0,400}?)</(?P=tag)\s*>"
+)
 _BLANK_PAGE = Notice("has no text, as a scan has none, and is left out", subject="page")
 
 
@@ -47,6 +52,23 @@ def _require_size(file: DataFile, size: int) -> None:
         raise NbllmError(f"{file.name} has more than {format_bytes(LARGEST_MARKUP)} of markup. Split it up.")
 
 
+def _with_plain_powers(html: str, note: Note) -> str:
+    """Marks raised and lowered text, which would otherwise join the number before it."""
+
+    def spelt(found: re.Match[str]) -> str:
+        text = unescape(re.sub(r"<[^<>]*>", "", found["text"])).strip()
+        is_raised = found["tag"].lower() == "sup"
+        is_ordinal = re.fullmatch(r"st|nd|rd|th|[eè]r?e?|[eè]me|TM|MD", text)
+        is_clear = is_ordinal or not re.match(r"[-−+]?\w", text) or not (is_raised or found["digit"])
+        if is_clear:
+            return found[0]
+        note(_POWERS)
+        grouped = text if re.fullmatch(r"[-−+]?(\d+([.,]\d+)?|\w)", text) else f"({text})"
+        return f"{found['digit'] or ''}{'^' if is_raised else '_'}{escape(grouped)}"
+
+    return _RAISED_OR_LOWERED.sub(spelt, html)
+
+
 def _html_text(html: str, note: Note) -> str:
     from inscriptis import get_text
     from inscriptis.css_profiles import CSS_PROFILES
@@ -54,11 +76,18 @@ def _html_text(html: str, note: Note) -> str:
 
     if re.search(r"(?i)<img\b", html):
         note(_IMAGES)
-    return str(get_text(html, ParserConfig(css=CSS_PROFILES["strict"]))).strip()
+    return str(get_text(_with_plain_powers(html, note), ParserConfig(css=CSS_PROFILES["strict"]))).strip()
 
 
 def _html(file: DataFile, note: Note) -> Iterator[str]:
-    _require_size(file, len(file.content(LARGEST_MARKUP + 1)))
+    from w3lib.encoding import html_body_declared_encoding
+
+    content = file.content(LARGEST_MARKUP + 1)
+    _require_size(file, len(content))
+    try:
+        content.decode()
+    except UnicodeError:  # a page that is saved again as UTF-8 keeps its old declaration
+        file.encoding = file.encoding or html_body_declared_encoding(content)
     yield _html_text("".join(file.chunks()), note)
 
 

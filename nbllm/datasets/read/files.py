@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from nbllm.datasets.notices import Notice
+from nbllm.datasets.read.arrow import ARROW_MAGICS, PARQUET_MAGIC, Classes
 from nbllm.settings import TextSettings
 from nbllm.settings.running import encodings_by_file
-from nbllm.text.reading import BinaryFileError, TextFile
+from nbllm.text.reading import BinaryFileError, TextFile, uncompressed_name
 
 log = logging.getLogger(__name__)
 
-PARQUET_MAGIC = b"PAR1"
 MOST_NAMES_LISTED = 10
 #: The formats that hold records, by their suffixes.
 RECORD_SUFFIXES = {
@@ -22,6 +22,8 @@ RECORD_SUFFIXES = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "csv"),
 }
 
 
@@ -37,10 +39,14 @@ class DataFile(TextFile):
     #: The reason why the file, or the folder that it begins, cannot be read rightly. `SampleReader` raises
     #: it, as only the reader knows whether a checkpoint needs the file as it is.
     refusal: str | None = None
+    #: The classes that are described outside the file.
+    classes: Classes = field(default_factory=dict)
+    #: The numbers of the records to read, from 0, if not all are.
+    rows: range | None = None
 
 
 def suffix_of(name: str) -> str:
-    return PurePath(name.lower().removesuffix(".gz")).suffix
+    return PurePath(uncompressed_name(name.lower())).suffix
 
 
 def name_of(files: Sequence[TextFile]) -> str:
@@ -66,7 +72,7 @@ def data_file(name: str, path: Path, settings: TextSettings) -> DataFile:
 def require_data(file: TextFile, settings: TextSettings) -> None:
     """Refuses what would otherwise be read as text, and is none."""
     start = file.start()
-    if start.startswith(PARQUET_MAGIC):
+    if start.startswith((PARQUET_MAGIC, *ARROW_MAGICS)):
         return
     file.require_text()
     if settings.verbatim or settings.data_format == "text":

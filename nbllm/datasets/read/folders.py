@@ -7,12 +7,19 @@ from pathlib import Path, PurePosixPath
 
 from nbllm.datasets.read.files import RECORD_SUFFIXES, suffix_of
 from nbllm.errors import NbllmError
+from nbllm.text.reading import uncompressed_name
 
 #: The names that the hub and mlx-lm go by.
-_SPLIT_NAMES = {"train": "train training", "valid": "valid validation val dev", "test": "test testing eval"}
+_SPLIT_NAMES = {
+    "train": "train training",
+    "valid": "valid validation val dev",
+    "test": "test testing eval evaluation",
+}
 SPLITS = {name: split for split, names in _SPLIT_NAMES.items() for name in names.split()}
 _SYSTEM_FILES = re.compile(r"desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE)
 _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+#: What `datasets` keeps beside the rows that it saves.
+_BOOKKEEPING = re.compile(r"state\.json|dataset_dict\.json|cache-\w+\.arrow")
 
 
 def walk(folder: Path, skipped: list[str]) -> list[str]:
@@ -41,7 +48,7 @@ def walk(folder: Path, skipped: list[str]) -> list[str]:
 
 def split_of(name: str) -> str | None:
     """Finds the split in a file's name. A text's name must be the word alone, unlike the-night-train.txt."""
-    path = PurePosixPath(name.lower().removesuffix(".gz"))
+    path = PurePosixPath(uncompressed_name(name.lower()))
     between_words = r"[-_. \d]+" if path.suffix in RECORD_SUFFIXES else r"[-_ ]?\d+|\."
     words = re.split(between_words, path.stem)
     return next((SPLITS[word] for word in (*words, *reversed(path.parent.parts)) if word in SPLITS), None)
@@ -56,10 +63,14 @@ def stray_held_out(selected: Mapping[str, str | None]) -> list[str]:
     return held_out if len(held_out) < len(records) else []
 
 
-def reason_to_skip(name: str, has_records: bool) -> str | None:
+def reason_to_skip(name: str, suffixes: Collection[str]) -> str | None:
+    """`suffixes` are those of all the files."""
     base = PurePosixPath(name).name
     if _SYSTEM_FILES.fullmatch(base):
         return "a system file"
+    if ".arrow" in suffixes and _BOOKKEEPING.fullmatch(base):
+        return "no data"
+    has_records = not RECORD_SUFFIXES.keys().isdisjoint(suffixes)
     return "a description of the data" if has_records and _DESCRIPTIONS.fullmatch(base) else None
 
 
@@ -68,8 +79,8 @@ def choose(names: Sequence[str], wanted: Collection[str]) -> tuple[dict[str, str
 
     Where only "valid" is wanted and there is none, the test files stand in.
     """
-    has_records = any(suffix_of(name) in RECORD_SUFFIXES for name in names)
-    skipped = {name: reason for name in names if (reason := reason_to_skip(name, has_records))}
+    suffixes = set(map(suffix_of, names))
+    skipped = {name: reason for name in names if (reason := reason_to_skip(name, suffixes))}
     splits = {name: split_of(name) for name in names if name not in skipped}
     present = set(splits.values())
     if "train" not in present or not present & {"valid", "test"}:

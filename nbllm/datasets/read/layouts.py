@@ -1,5 +1,6 @@
 """Tells a file's format from its name or its first lines, and reads its records."""
 
+import functools
 import itertools
 import logging
 import re
@@ -7,21 +8,30 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from nbllm.datasets.notices import Notice, Tally, reinterpreted
-from nbllm.datasets.read.files import PARQUET_MAGIC, RECORD_SUFFIXES, DataFile, suffix_of
+from nbllm.datasets.notices import Notice, RecordError, Tally, reinterpreted
+from nbllm.datasets.read.arrow import (
+    ARROW_MAGICS,
+    PARQUET_MAGIC,
+    arrow_records,
+    stored_classes,
+    with_class_names,
+)
+from nbllm.datasets.read.files import RECORD_SUFFIXES, DataFile, suffix_of
 from nbllm.datasets.read.json_records import PADDING, Parser, json_lines, json_values
+from nbllm.datasets.read.messages import Conversation
+from nbllm.datasets.read.pairs import main_content
 from nbllm.datasets.read.records import Schema
 from nbllm.datasets.read.tables import (
     LINES_SEARCHED,
     Header,
     find_header,
     is_named,
-    parquet_records,
     table_records,
 )
 from nbllm.datasets.read.values import plain_name
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
+from nbllm.settings.running import asking_for_replies
 from nbllm.text.reading import TextFile
 
 FORMAT_NAMES = {
@@ -29,6 +39,7 @@ FORMAT_NAMES = {
     "jsonl": "JSON Lines",
     "json": "JSON",
     "parquet": "Parquet",
+    "arrow": "Arrow",
     "csv": "CSV",
     "tsv": "TSV",
     "records": "Python",
@@ -67,6 +78,8 @@ def format_of(file: DataFile, settings: TextSettings) -> str:
         return file.layout or settings.data_format or "text"
     if file.start().startswith(PARQUET_MAGIC):
         return "parquet"
+    if file.start().startswith(ARROW_MAGICS):
+        return "arrow"
     schema = Schema(settings)
     found = RECORD_SUFFIXES.get(suffix_of(file.name))
     if found in ("json", "jsonl") or (found is None and _starts_with_record(file, schema)):
@@ -135,11 +148,13 @@ def records_of(
     def note(notice: Notice, place: str) -> None:
         tally.note(notice, f"{file.name}, {place}")
 
+    classes = file.classes
     records: Iterator[tuple[str, Any]]
     if layout == "text":  # a list of prompts
         records = ((f"line {at}", line.strip()) for at, line in enumerate(file.lines(), 1) if line.strip())
-    elif layout == "parquet":
-        records = parquet_records(file, note)
+    elif layout in ("parquet", "arrow"):
+        records = arrow_records(file, note)
+        classes = stored_classes(file) | classes
     elif layout in ("jsonl", "records"):
         records = json_lines(file, "line" if layout == "jsonl" else "record")
     elif layout == "json":
@@ -150,7 +165,7 @@ def records_of(
     names = dict.fromkeys(
         plain_name(key) for _, record in first if isinstance(record, dict) for key in record
     )
-    is_table = layout in ("csv", "tsv", "parquet")
+    is_table = layout in ("csv", "tsv", "parquet", "arrow")
     schema = _schema_for(file, list(names), is_table, settings, tally, is_earlier)
 
     def rows() -> Iterator[tuple[str, Any]]:
@@ -164,4 +179,26 @@ def records_of(
             for at, values in enumerate(zip(*columns.values(), strict=True)):
                 yield f"{place}, index {at}", record | dict(zip(columns, values, strict=True))
 
-    return schema, rows()
+    # A reward function and a preference's label expect the numbers.
+    used = set() if is_earlier else schema.names_read(names)
+    classes = {column: each for column, each in classes.items() if column in used}
+    chosen = itertools.islice(rows(), file.rows.start, file.rows.stop) if file.rows is not None else rows()
+    return schema, (
+        (place, with_class_names(record, classes, functools.partial(note, place=place)))
+        for place, record in chosen
+    )
+
+
+def holds_only_prompts(file: DataFile, settings: TextSettings) -> bool:
+    """Tells whether a file's first records are prompts with no replies, as those for rewards are."""
+    layout = format_of(file, settings)
+    if layout == "text" or settings.data_kind == "text" or "text" in settings.fields:
+        return False
+    with suppress(NbllmError, RecordError):  # reading the file in earnest will name the fault
+        schema, records = records_of(file, layout, asking_for_replies(settings), Tally())
+        first = [record for _, record in itertools.islice(records, RECORDS_SURVEYED)]
+        if any(isinstance(x, str) or (isinstance(x, dict) and "text" in map(plain_name, x)) for x in first):
+            return False
+        contents = [main_content(schema.read(record, lambda _: None)[1]) for record in first]
+        return bool(first) and all(isinstance(x, Conversation) and x.awaits_reply for x in contents)
+    return False

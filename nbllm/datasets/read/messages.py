@@ -47,6 +47,10 @@ class Conversation:
     #: The record's own variables for the template.
     variables: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def awaits_reply(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["content"] == ANSWER
+
 
 class Turn(NamedTuple):
     message: Message

@@ -5,19 +5,28 @@ A pair's prompt may stand apart, within both replies, or in both places.
 
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
 from nbllm.datasets.read.messages import Conversation, Turn, plain_reply, turns_in
-from nbllm.datasets.read.values import Fields, as_flag
+from nbllm.datasets.read.values import Fields, as_flag, is_empty, plain_name
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
 
-PAIR_FIELDS: dict[str, tuple[str, ...]] = {"chosen": ("chosen",), "rejected": ("rejected",)}
+PAIR_FIELDS: dict[str, tuple[str, ...]] = {
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
+}
 SAME_REPLIES = "its chosen and rejected replies are the same"
 _LABEL_FIELDS = ("label", "kto_tag")
+#: Other ways to write a label. They count only where a label is needed, as elsewhere they may be classes.
+_GOOD = re.compile(r"\+?1(\.0*)?|y|yes|good|desirable")
+_BAD = re.compile(r"(0|-1)(\.0*)?|n|no|bad|undesirable")
+#: Beside a rejected_response, the record's own reply is the chosen one.
+_OWN_REPLIES = ("messages", "conversations", "completion", "response", "output", "answer")
 _ONLY_CHOSEN = "has a chosen and a rejected reply, and only the chosen one is used"
 _LAST_LABELLED = Notice("has several replies, and its label is taken to be about the last", logging.INFO)
 _LABELLED_FALSE = reinterpreted(
@@ -62,6 +71,25 @@ class PairReader:
         self.is_required = settings.record_kind in ("pairs", "labels")
         #: --field completion=chosen asks for the good replies of pairs.
         self.wants_one_side = ("chosen",) in (given.get("completion"), given.get("output"))
+        #: The names that each side may have in the data.
+        self.names = {side: given.get(side, usual) for side, usual in PAIR_FIELDS.items()}
+        self._bad_numbers = set[float]()
+
+    def with_usual_names(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Gives a pair's sides the names chosen and rejected."""
+        keys = {plain_name(key): key for key in record}
+        found = {
+            side: next((keys[x] for x in names if x in keys), None) for side, names in self.names.items()
+        }
+        if found["chosen"] is None and found["rejected"] not in (None, keys.get("rejected")):
+            if self._record_kind is None or is_empty(record[found["rejected"] or ""]):
+                return record
+            found["chosen"] = next((keys[name] for name in _OWN_REPLIES if name in keys), None)
+        renamed = {key: side for side, key in found.items() if key is not None}
+        if len(renamed) < 2:
+            return record
+        others = {key: value for key, value in record.items() if key not in renamed}
+        return others | {side: record[key] for key, side in renamed.items()}
 
     def require_both_sides(self, fields: Fields) -> None:
         missing = [name for name in PAIR_FIELDS if name not in fields]
@@ -73,8 +101,10 @@ class PairReader:
         chosen = turns_in(fields.take("chosen"), "assistant", "chosen", note)
         if self.wants_one_side or self._record_kind is None:
             note(reinterpreted(_ONLY_CHOSEN, logging.INFO if self.wants_one_side else logging.WARNING))
-            fields.take("rejected")
-            return assemble(*_prompt_and_reply(prompt, chosen, note))
+            is_whole_text = not prompt and len(chosen) == 1 and not _is_whole_conversation(chosen)
+            if not is_whole_text:  # the prompt of two whole texts is where they agree
+                fields.take("rejected")
+                return assemble(*_prompt_and_reply(prompt, chosen, note))
         rejected = turns_in(fields.take("rejected"), "assistant", "rejected", note)
         sides = _sides_of(prompt, chosen, rejected, note)
         context = assemble(sides.prompt, [])
@@ -84,13 +114,24 @@ class PairReader:
             sides.is_plain_text,
         )
 
+    def _is_good(self, label: str) -> bool | None:
+        if not _BAD.fullmatch(label):
+            return True if _GOOD.fullmatch(label) else None
+        if not label.isalpha():
+            self._bad_numbers.add(float(label))
+        if len(self._bad_numbers) > 1:
+            raise RecordError(
+                "the data has both 0 and -1 for labels, so one may not mean bad. Use true and false"
+            )
+        return False
+
     def with_label(self, conversation: Conversation, fields: Fields) -> Conversation | Labelled:
         """Attaches the record's label, if it has one of true or false."""
         for name in _LABEL_FIELDS:
             label = fields.peek(name)
-            if self.is_required and label in (0, 1, "0", "1"):  # in other jobs a number may be a class
-                label = bool(int(label))
             is_good = as_flag(label)
+            if is_good is None and self.is_required:
+                is_good = self._is_good(str(label).strip().lower())
             if is_good is not None:
                 fields.take(name)
                 return Labelled(conversation, is_good)

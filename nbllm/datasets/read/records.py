@@ -93,9 +93,9 @@ class Schema:
                 self._required["prompt"] = {"prompt": given.get("prompt", (*_PROMPT, "instruction", "text"))}
         self.pairs = PairReader(settings, given)
         self._pair_prompt = given.get("prompt") or given.get("instruction") or _PAIR_PROMPT
-        names_another_kind = settings.data_kind or given.keys() - _OPTIONAL.keys() - {"prompt"}
+        names_another_kind = settings.data_kind or given.keys() - _OPTIONAL.keys() - {"prompt", *PAIR_FIELDS}
         if self.pairs.wants_one_side or not names_another_kind:
-            self._required["pair"] = PAIR_FIELDS
+            self._required["pair"] = {side: (side, *names) for side, names in self.pairs.names.items()}
 
     def fitted(self, names: Collection[str]) -> "Schema":
         """Fits the schema to a file's fields. --field applies if the file has them and needs no others."""
@@ -173,7 +173,7 @@ class Schema:
             raise RecordError(f"a record should be an object, and this is {reprlib.repr(record)}")
         if isinstance(record, Row):
             record = _with_turns_parsed(record, note)
-        fields = Fields(record, note)
+        fields = Fields(self.pairs.with_usual_names(record), note)
         kind = self.kind_of(fields.names)
         self.pairs.require_both_sides(fields)
         if kind is None:
@@ -198,7 +198,7 @@ class Schema:
             raise record
         if self.pairs.wants_one_side or not isinstance(record, Mapping):
             return False
-        fields = Fields(record, lambda _: None)
+        fields = Fields(self.pairs.with_usual_names(record), lambda _: None)
         kind = self.kind_of(fields.names)
         return self._is_pair(kind, fields) if kind else any(name in fields for name in PAIR_FIELDS)
 

@@ -15,7 +15,9 @@ from typing import IO, Any
 
 from nbllm import file_guards
 from nbllm.datasets.notices import Notice, reinterpreted
-from nbllm.datasets.read import documents, folders, hub
+from nbllm.datasets.read import documents, folders, hub, workbooks
+from nbllm.datasets.read.arrow import Classes, classes_in
+from nbllm.datasets.read.cards import BY_CARD, CARD, Card
 from nbllm.datasets.read.files import (
     RECORD_SUFFIXES,
     DataFile,
@@ -26,11 +28,12 @@ from nbllm.datasets.read.files import (
     suffix_of,
 )
 from nbllm.datasets.read.messages import is_turn
+from nbllm.datasets.read.slices import sliced
 from nbllm.datasets.read.values import without_padding
 from nbllm.errors import NbllmError
 from nbllm.formats.output import writing
 from nbllm.settings import DataSource, TextSettings
-from nbllm.text.reading import CHUNK_SIZE, BinaryFileError
+from nbllm.text.reading import CHUNK_SIZE, BinaryFileError, compression_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +81,7 @@ class _Opener:
     def open(self, source: Any) -> list[DataFile]:
         if hasattr(source, "read"):
             is_stdin = source is getattr(sys.stdin, "buffer", None)
-            return [self._stream(source, "Standard input" if is_stdin else "The text")]
+            return self._stream(source, "Standard input" if is_stdin else "The text")
         if not isinstance(source, str | os.PathLike):
             return self._iterable(source)
         if hub.is_on_hub(source):
@@ -86,45 +89,73 @@ class _Opener:
         if os.path.isdir(source):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
             return self._folder(Path(source))
         if os.path.isfile(source):  # noqa: PTH113
-            return [self._file(os.fspath(source), Path(source))]
+            return self._files(os.fspath(source), Path(source))
         try:
             with Path(source).open("rb") as pipe:
-                return [self._stream(pipe, os.fspath(source))]
+                return self._stream(pipe, os.fspath(source))
         except OSError as error:
             raise NbllmError(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
 
-    def _file(self, name: str, path: Path, split: str | None = None) -> DataFile:
-        file = documents.as_text(data_file(name, path, self._settings), self._settings, self._new_path)
-        require_data(file, self._settings)
-        file.split = split
-        return file
+    def _files(
+        self, name: str, path: Path, split: str | None = None, classes: Classes | None = None
+    ) -> list[DataFile]:
+        """Opens one file. Only a workbook can give several."""
+        file = data_file(name, path, self._settings)
+        if not self._settings.verbatim and workbooks.is_workbook(file):
+            files = self._sheets(file)
+        else:
+            files = [documents.as_text(file, self._settings, self._new_path)]
+            require_data(files[0], self._settings)
+        for each in files:
+            each.split = split or each.split
+            each.classes = classes or {}
+        return files
 
-    def _stream(self, stream: IO[Any], name: str) -> DataFile:
+    def _sheets(self, workbook: DataFile) -> list[DataFile]:
+        sheets = workbooks.sheets_of(workbook, self._settings, self._new_path)
+        selected, others = folders.choose(list(sheets), self._splits)
+        if others:
+            log.info("Skipped %s.", some_of([f"{sheets[name].name} ({why})" for name, why in others.items()]))
+        for name, split in selected.items():
+            sheets[name].split = split
+        files = [sheets[name] for name in selected]
+        self._refuse_stray_held_out(files[0], workbook.name, selected, "Name the sheet to train on train.")
+        return files
+
+    def _stream(self, stream: IO[Any], name: str) -> list[DataFile]:
         start = stream.read(CHUNK_SIZE)
         path = self._new_path()
         with writing(path), path.open("wb") as copy:
             if isinstance(start, str):
                 # An argument can hold bytes that are not text, which reading then names.
                 copy.write((start + stream.read()).encode(errors="surrogatepass"))
-                return DataFile(name, path, verbatim=True)
+                return [DataFile(name, path, verbatim=True)]
             copy.write(start)
             copy.flush()
-            if not start.startswith((b"\x1f\x8b", b"%PDF-", b"PK\x03\x04")):
+            if not (compression_of(start) or start.startswith((b"%PDF-", b"PK\x03\x04"))):
                 # An endless stream of binary must not fill the disk.
                 require_data(data_file(name, path, self._settings), self._settings)
             shutil.copyfileobj(stream, copy)
-        return self._file(name, path)
+        return self._files(name, path)
 
     def _folder(self, folder: Path) -> list[DataFile]:
         files = []
         skipped = list[str]()
         unreadable = []
         names = folders.walk(folder, skipped)
+        records = [name for name in names if suffix_of(name) in RECORD_SUFFIXES]
+        card = Card(str(folder), folder / CARD if records and CARD in names else None, records)
         selected, others = folders.choose(names, self._splits)
+        classes = card.classes()
+        if card.configurations:
+            choice = card.choose(None, self._splits, "Give the files of one of")
+            selected = choice.files
+            others = {name: "not chosen by the card" for name in names if name not in selected}
+            classes = card.classes(choice.configuration)
         skipped += [f"{folder / name} ({reason})" for name, reason in others.items()]
         for name, split in selected.items():
             try:
-                files.append(self._file(str(folder / name), folder / name, split))
+                files += self._files(str(folder / name), folder / name, split, classes)
             except BinaryFileError as error:
                 if suffix_of(name) in _DATA_SUFFIXES:
                     unreadable.append(str(error))
@@ -140,19 +171,27 @@ class _Opener:
             files[0].refusal = f"{unreadable[0]} --skip-invalid leaves such files out."
         self._refuse_stray_held_out(files[0], str(folder), selected, "Give each file with -f or --val-file.")
         if others:
-            files[0].notices.append(_OTHERS_SKIPPED)
+            files[0].notices.append(BY_CARD if card.configurations else _OTHERS_SKIPPED)
         return files
 
     def _hub(self, source: str) -> list[DataFile]:
         skipped: list[str] = []
-        fetched = hub.download(source, self._splits, self._settings.offline, skipped)
+        found = hub.download(source, self._splits, self._settings.offline, skipped)
         if skipped:
             log.info("Skipped %s.", some_of(skipped))
-        files = [self._file(*each) for each in fetched]
-        if ":" not in source.removeprefix("hf:"):
-            # The repository's own name may have a split's in it.
-            selected = {name.split("/", 2)[2]: split for name, _, split in fetched}
-            self._refuse_stray_held_out(files[0], source, selected, f"Choose a file, as in {source}:FILE.")
+        if found.rows is not None and not found.is_named:
+            raise NbllmError(f"{source} needs a split before its slice, as in :train[{found.rows}].")
+        each_file = (
+            file
+            for (name, split), path in zip(found.selected.items(), found.paths, strict=True)
+            for file in self._files(f"{found.repository}/{name}", path, split, found.classes)
+        )
+        files = list(each_file) if found.rows is None else sliced(each_file, found.rows, self._settings)
+        if found.is_by_card:
+            files[0].notices.append(BY_CARD)
+        if not found.is_named:
+            advice = f"Choose a file, as in {source}:FILE."
+            self._refuse_stray_held_out(files[0], source, found.selected, advice)
         return files
 
     def _refuse_stray_held_out(
@@ -178,7 +217,10 @@ class _Opener:
         if first and not _is_record(first[0]):
             return [file for each in itertools.chain(first, items) for file in self.open(each)]
         # A datasets.Dataset is held in Arrow.
-        return [self._records(itertools.chain(first, items), is_padded=hasattr(source, "features"))]
+        file = self._records(itertools.chain(first, items), is_padded=hasattr(source, "features"))
+        if hasattr(features := getattr(source, "features", None), "to_dict"):
+            file.classes = classes_in(features.to_dict())  # type: ignore[union-attr]
+        return [file]
 
     def _records(self, records: Iterable[Any], is_padded: bool) -> DataFile:
         path = self._new_path()

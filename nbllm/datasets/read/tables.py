@@ -1,4 +1,4 @@
-"""Reads the rows of CSV, TSV and Parquet files as records."""
+"""Reads the rows of CSV and TSV files as records."""
 
 import csv
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 
 from nbllm.datasets.notices import NoteAt, Notice, RecordError
 from nbllm.datasets.read.records import Row, Schema
-from nbllm.datasets.read.values import plain_name, without_padding
+from nbllm.datasets.read.values import plain_name
 from nbllm.errors import NbllmError
 from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
@@ -210,23 +210,3 @@ def _is_header(row: list[str], names: list[str]) -> bool:
     if len(row) != len(names):
         return False
     return all(len(cell) < 200 and plain_name(cell) == name for cell, name in zip(row, names, strict=True))
-
-
-def parquet_records(file: TextFile, note: NoteAt) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise NbllmError(f"{file.name} is Parquet, which needs the extra: pip install '.[parquet]'") from None
-    try:
-        with parquet.ParquetFile(file.path) as table:
-            rows = (row for batch in table.iter_batches(batch_size=64) for row in batch.to_pylist())
-            size = file.path.stat().st_size
-            for number, row in enumerate(rows, 1):
-                file.position = size * number // table.metadata.num_rows
-                if len(str(row)) > LONGEST_RECORD:
-                    raise too_long(f"{file.name}, row {number}")
-                place = f"row {number}"
-                yield place, without_padding(row, lambda notice: note(notice, place))  # noqa: B023
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise NbllmError(f"{file.name} is a truncated or damaged Parquet file ({error}).") from None

@@ -160,7 +160,7 @@ def _as_json(value: Any, field: str, note: Note) -> str:
         finding = f"has a number or a truth value for {subject}, which is written as in JSON"
         note(Notice(finding, logging.INFO))
     elif isinstance(value, list) and all(isinstance(item, str) for item in value):
-        advice = "If its items are alternative answers, keep one, or give each a record of its own"
+        advice = "To train on alternative answers, give each a record of its own"
         note(reinterpreted(f"has a list for {subject}, which is written as JSON. {advice}", logging.WARNING))
     else:
         finding = f"has a list or an object for {subject}, which is written as JSON"

@@ -91,8 +91,10 @@ def with_data_as_read_now(saved: Checkpoint, data: TrainingData, corpora: Corpor
     contents = saved.run.contents
     ours = dict(zip(DATA_CONTENTS, data.digests, strict=True))
     tallies = [corpus.tally for corpus in corpora.every]
-    changes = [tally.sentence(x) for tally in tallies for x in tally.notices if x.differs_from_version_1]
-    only_writes = data.steps == saved.steps_done < saved.steps
+    changes = [
+        tally.sentence(x) for tally in tallies for x in tally.notices if x.since_reading > saved.reading
+    ]
+    only_writes = saved.reading == 1 and data.steps == saved.steps_done < saved.steps
     if contents | ours == dict.fromkeys(ours) | contents or not (changes or only_writes):
         return saved
     log.warning(

@@ -86,8 +86,8 @@ class Checkpoint(BestWeights):
     #: Each prompt and reply of --replay. Unless they are mixed into the data, each token has its base's loss.
     replay: list[tuple[_Tokens, _Tokens]] = []
     replay_losses: list[list[Number]] = []
-    #: The same files may give other tokens now than they gave the release that wrote the checkpoint.
-    data_may_differ: bool = False
+    #: The version of the way in which its data was read. Under another, the same files may give other tokens.
+    reading: int = 3
 
     def __post_init__(self) -> None:
         self._check_history()
