@@ -24,6 +24,7 @@ from nbllm.quantizing.calibration import read_rounding_data
 from nbllm.quantizing.kept import Kept, kept_of_loss
 from nbllm.quantizing.merging import (
     MOST_NOISE,
+    MOST_SHAPED_NOISE,
     MergedModel,
     Merging,
     dithering_for,
@@ -76,7 +77,7 @@ def merge(
     stopped_run = stopped_run_of(Path(output), settings)
     dithering = None
     if file_type == SAME and not stopped_run:
-        dithering = dithering_for(base, adapters, settings, MOST_NOISE)
+        dithering = dithering_for(base, adapters, settings, MOST_SHAPED_NOISE if data else MOST_NOISE)
     keeps_types = dithering or (data and base.is_quantized)  # data helps only to quantize
     if settings.type is None and not keeps_types:
         plain = with_tuning_kept(base, tuned)

@@ -31,9 +31,11 @@ from nbllm.settings.writing import SAME, RoundingSettings
 
 log = logging.getLogger(__name__)
 
-#: The noise that dithering adds, as a share of the base's own rounding error. Past the first it is shaped,
-#: and past the second the scales must change too. docs/quantizing.md has the figures.
+#: The noise that dithering adds, as a share of the base's own rounding error. Past the first it is shaped.
+#: Past the second, error feedback is worth its time. Past the third, a merge without data takes larger types.
+#: docs/quantizing.md has the figures.
 MOST_PLAIN_NOISE = 0.2
+MOST_SHAPED_NOISE = 0.6
 MOST_NOISE = 1.0
 
 

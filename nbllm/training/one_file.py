@@ -19,7 +19,7 @@ from nbllm.progress import OnProgress
 from nbllm.quantizing.dithering import can_dither
 from nbllm.quantizing.kept import Kept
 from nbllm.quantizing.merging import (
-    MOST_NOISE,
+    MOST_SHAPED_NOISE,
     MergedModel,
     Merging,
     dithering_for,
@@ -122,7 +122,7 @@ def _write(
     merging = Merging(base, tuned, plain, file_type, unrounded, data, check, suggestion)
     if may_dither(training, outputs):
         only_dithers = not one_file_bytes(training, outputs, plan)
-        most_noise = math.inf if only_dithers else MOST_NOISE
+        most_noise = math.inf if only_dithers else MOST_SHAPED_NOISE
         dithering = dithering_for(base, unrounded.tuning.adapters, settings, most_noise)
         merging = replace(merging, dithering=dithering, only_dithers=only_dithers)
     windows = functools.cache(lambda: method.rounding_windows(unrounded, on_progress))
