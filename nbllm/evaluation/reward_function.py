@@ -154,6 +154,6 @@ class RewardFunction:
         if len(values) != len(replies) or not all(x is None or _is_score(x) for x in values):
             raise RewardError(
                 f"{question.origin}: {self._name} returned {reprlib.repr(result)}. "
-                "It must return a list with one finite number, or None, for each completion."
+                "It must return a list with one finite number for each completion, or None in its place."
             )
         return [None if value is None else float(value) for value in values]

@@ -1,7 +1,5 @@
 """What a merged file keeps of its adapter: pytest -s tests/benchmarks/test_merging.py"""
 
-import functools
-
 import pytest
 
 import nbllm
@@ -11,19 +9,6 @@ from tests.benchmarks.test_whole_job import files_of
 from tests.support import ROOT, json_lines, public_data
 
 
-@pytest.fixture(scope="module")
-def adapter_for(folder):
-    """Trains on the Q4_K_M file. The adapter suits any quantization of that model."""
-
-    @functools.cache
-    def adapter_for(size):
-        train, test = files_of("banking77", folder)
-        flags = f"-f {train} --val-file {test} -o adapter-{size}.gguf"
-        return command(folder, "finetune", f"smol-{size}-q4_k_m", flags)["output"]
-
-    return adapter_for
-
-
 def divergence(folder, model, flags):
     line = f"-f general.txt --chunks 4 --ppl-stride 512 {flags}"
     return command(folder, "perplexity", model, line)["comparisons"][0]["kl_divergence"]
@@ -31,11 +16,13 @@ def divergence(folder, model, flags):
 
 @pytest.mark.parametrize("file_type", ["q4_k_m", "q4_0"])
 @pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
-def test_banking77_in_a_file_of_the_bases_size(folder, adapter_for, size, file_type):
+def test_banking77_in_a_file_of_the_bases_size(folder, size, file_type):
     base = f"smol-{size}-{file_type}"
-    adapter = adapter_for(size)
+    adapter = "adapter.gguf"
     train, test = files_of("banking77", folder)
-    merged = command(folder, "merge", base, f"--lora {adapter} -f {train} --val-file {test} -o merged.gguf")
+    tuned = command(
+        folder, "finetune", base, f"-f {train} --val-file {test} -o {adapter} --merged merged.gguf"
+    )
 
     json_lines(folder / "all.jsonl", banking("test"))
     flags = f"--lora {adapter} --compare merged.gguf -f all.jsonl --matmul int8"
@@ -45,10 +32,11 @@ def test_banking77_in_a_file_of_the_bases_size(folder, adapter_for, size, file_t
     added = divergence(folder, base, f"--lora {adapter} --compare merged.gguf")
     bases_own = divergence(folder, f"smol-{size}-f16", f"--compare {model_in(folder, base)}")
     print(
-        f"\n{base} by {merged['rounding']}: {compared['score']:.1%} right against {answers['score']:.1%} "
+        f"\n{base} by {tuned['merged_rounding']}: {compared['score']:.1%} right against {answers['score']:.1%} "
         f"{compared['difference_interval']}; KL {added:.4f} against {bases_own:.4f}"
     )
-    assert merged["size_bytes"] == pytest.approx(model_in(folder, base).stat().st_size, abs=1024)
+    size_bytes = (folder / "merged.gguf").stat().st_size
+    assert size_bytes == pytest.approx(model_in(folder, base).stat().st_size, abs=1024)
     assert compared["difference"] >= -0.01
     assert added <= bases_own / 3
 
