@@ -32,7 +32,8 @@ def test_banking77_in_a_file_of_the_bases_size(folder, size, file_type):
     added = divergence(folder, base, f"--lora {adapter} --compare merged.gguf")
     bases_own = divergence(folder, f"smol-{size}-f16", f"--compare {model_in(folder, base)}")
     print(
-        f"\n{base} by {tuned['merged_rounding']}: {compared['score']:.1%} right against {answers['score']:.1%} "
+        f"\n{base} by {tuned['merged_rounding']}: "
+        f"{compared['score']:.1%} right against {answers['score']:.1%} "
         f"{compared['difference_interval']}; KL {added:.4f} against {bases_own:.4f}"
     )
     size_bytes = (folder / "merged.gguf").stat().st_size
