@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 #: Past the second, error feedback is worth its time. Past the third, a merge without data takes larger types.
 #: docs/quantizing.md has the figures.
 MOST_PLAIN_NOISE = 0.2
-MOST_SHAPED_NOISE = 0.6
+MOST_SHAPED_NOISE = 0.5
 MOST_NOISE = 1.0
 
 
