@@ -88,6 +88,7 @@ ELSEWHERE = {
     "--general-check": "evaluation/test_answers.py",
     "--answers": "evaluation/test_answers.py",
     "--min-score": "evaluation/test_answers.py",
+    "--rescore": "evaluation/test_checks.py",
     "--prompts": "evaluation/test_answers.py",
     "--tensorboard": "training/test_tensorboard.py",
     "--no-share-prefix": "cuda/test_training.py",
