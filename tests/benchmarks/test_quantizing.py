@@ -10,7 +10,7 @@ import pytest
 import nbllm
 from tests.benchmarks.models import command, model_in, timed
 from tests.benchmarks.test_answers import banking
-from tests.peers.test_ollama import ollama  # noqa: F401  (a fixture)
+from tests.peers.conftest import ollama  # noqa: F401  (a fixture)
 from tests.peers.tools import llama_program, llama_server
 from tests.support import chat, public_data, run
 
