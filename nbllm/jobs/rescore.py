@@ -73,10 +73,11 @@ def _question_of(origin: str, row: dict[str, Any]) -> Question:
     )
 
 
-def _answer(question: Question, row: dict[str, Any], written: Any, scoring: Scoring) -> Answer:
+def _answer(question: Question, written: Any, scoring: Scoring) -> Answer:
     reply = split_reasoning(_text(written))[1]
     score = 0.0 if reply.startswith("<think>") else scoring(question, reply, None)
-    return Answer(_text(row.get("origin", question.origin)), question.text, question.expected, reply, score)
+    origin = _text(question.record.get("origin", question.origin))
+    return Answer(origin, question.text, question.expected, reply, score)
 
 
 @file_guards.job()
@@ -93,7 +94,7 @@ def rescore(answers: PathLike, settings: EvaluateSettings | None = None) -> Eval
     answered = []
     for number, model in enumerate([file.name, *_models_in(rows[0])]):
         replies = [[row, *row.get("compared", [])][number]["reply"] for row in rows]
-        scored = [_answer(*each, scoring) for each in zip(questions, rows, replies, strict=True)]
+        scored = [_answer(*each, scoring) for each in zip(questions, replies, strict=True)]
         answered.append(Answered(model, scored, cut_short=0))
 
     applicable = with_scores(answered, settings.check)

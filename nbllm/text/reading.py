@@ -1,20 +1,17 @@
 """Reads a text in chunks, so that neither its size nor the way an editor saved it changes its tokens."""
 
-import bz2
 import codecs
-import gzip
 import importlib
-import lzma
 import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from nbllm.errors import NbllmError
 
@@ -34,21 +31,21 @@ _ESCAPE = re.compile(rb"""\\(?:[nrt'"\\]|x[0-9a-fA-F]{2})""")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 
 
-def _zstd() -> Any:
-    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-
-
-#: Each compression's name, with the bytes that its files begin with and the function that opens them.
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[BinaryIO], Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
-    "Zstandard": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda stored: _zstd().open(stored)),
+#: Each compression's name, with the bytes that its files begin with and the module that opens them.
+#: A module is imported only for such a file, as Python may have been built without it.
+COMPRESSIONS = {
+    "gzip": (rb"\x1f\x8b", "gzip"),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", "bz2"),
+    "xz": (rb"\xfd7zXZ\x00", "lzma"),
+    "Zstandard": (
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+    ),
 }
 
 
 def compression_of(start: bytes) -> str | None:
-    return next((name for name, (magic, _) in _COMPRESSIONS.items() if re.match(magic, start)), None)
+    return next((name for name, (magic, _) in COMPRESSIONS.items() if re.match(magic, start)), None)
 
 
 def uncompressed_name(name: str) -> str:
@@ -75,11 +72,17 @@ class TextFile:
     def _opened(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         """Opens the file as two streams: its stored bytes, and those bytes decompressed."""
         kind = None
+        own_errors = []
         try:
             with self.path.open("rb") as stored:
                 kind = compression_of(stored.peek(16))
-                yield stored, _COMPRESSIONS[kind][1](stored) if kind else stored
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError) as error:
+                if kind is None:
+                    yield stored, stored
+                    return
+                module = importlib.import_module(COMPRESSIONS[kind][1])
+                own_errors = [getattr(module, x) for x in ("LZMAError", "ZstdError") if hasattr(module, x)]
+                yield stored, module.open(stored)
+        except (OSError, EOFError, zlib.error, *own_errors) as error:
             if isinstance(error, OSError) and error.strerror:
                 raise NbllmError(f"Cannot read {self.name}: {error.strerror}.") from None
             raise NbllmError(f"{self.name} is a truncated or damaged {kind} file ({error}).") from None

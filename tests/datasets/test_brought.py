@@ -3,6 +3,7 @@
 import bz2
 import csv
 import datetime
+import importlib
 import io
 import logging
 import lzma
@@ -102,7 +103,10 @@ class TestWorkbooks:
             records(tmp_path / "a.xlsx")
 
 
-@pytest.mark.parametrize(("suffix", "library"), [("zst", reading._zstd()), ("bz2", bz2), ("xz", lzma)])
+@pytest.mark.parametrize(
+    ("suffix", "library"),
+    [("zst", importlib.import_module(reading.COMPRESSIONS["Zstandard"][1])), ("bz2", bz2), ("xz", lzma)],
+)
 def test_a_compressed_file(chat_model, tmp_path, suffix, library):
     packed = library.compress(b"prompt,completion\nQ?,A\n") + library.compress(b"R?,B\n")
     for split in ("train", "test"):

@@ -117,7 +117,8 @@ class Card:
         """`part` names a configuration, a split, or both with a slash. `advice` leads to the choices."""
         configuration, _, split = (part or "").rpartition("/")
         if part in self.configurations:
-            configuration, split = part, ""
+            configuration = part
+            split = ""
         configuration = configuration or self._default or ""
         splits = self.configurations.get(configuration, {})
         chosen = _wanted_splits(splits, wanted)

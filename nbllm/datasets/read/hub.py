@@ -76,8 +76,11 @@ def _label(name: str) -> str:
 
 def _select(names: list[str], split: str | None, wanted: Collection[str]) -> dict[str, str | None]:
     own = [name for name in names if not _subset(name)]
-    has_own_shards = any(name.startswith("data/") and _SHARD.search(name) for name in own)
-    if has_own_shards if split is None else any(_named_split(name) == split for name in own):
+    if split is None:
+        means_own = any(name.startswith("data/") and _SHARD.search(name) for name in own)
+    else:
+        means_own = any(_named_split(name) == split for name in own)
+    if means_own:
         names = own  # as in `datasets`, those in data/ are the default configuration
     if split is None or any(_subset(name) == split for name in names):
         return choose([name for name in names if split in (None, _subset(name))], wanted)[0]
