@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 
 FLOAT_TYPES = DType.F32, DType.F16, DType.BF16
 BLOCK_TYPES = decoders.BLOCK_TYPES
+#: The block types IQ1 to IQ3, in which an index stands for several values.
+CODEBOOK_TYPES = decoders.CODEBOOK_TYPES
 #: The types that kernels read as weights, and those that they can also update.
 DECODED_TYPES = FLOAT_TYPES + BLOCK_TYPES
 TRAINED_TYPES = DType.F32, DType.BF16

@@ -14,6 +14,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as DType
 from gguf.quants import IQ4_NL
 
+from nbllm.dtypes.codebooks import ENTRIES, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
+
 RUN = 16
 Row: TypeAlias = Any
 Lanes: TypeAlias = Any
@@ -222,16 +224,164 @@ def _iq4_xs(row: Row, run: int, lane: Lanes) -> Decoded:
     return code, _f16(row, at) * np.float32((high << 4 | low) - 32), _NO_OFFSET
 
 
-BLOCK_TYPES = tuple(
-    DType[name]
-    for name in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL MXFP4 IQ4_XS".split()  # noqa: SIM905
-)
+# The blocks below have 16 runs too. Their values come from `codebooks`, eight or four to an index.
+
+
+def entry_at(index: int) -> Any:
+    return np.int64(ENTRIES[index])
+
+
+def _negated_by(bits: int, magnitude: Lanes, lane: Lanes) -> Lanes:
+    return magnitude * (1 - 2 * (bits >> lane & 1))
+
+
+def _eight_signs(seven: int) -> int:
+    """Adds the sign that is not stored. It makes the count of negative values even."""
+    return seven | (0x6996 >> ((seven ^ seven >> 4) & 15) & 1) << 7
+
+
+def _odd_multiple(unit: np.float32, count: int) -> np.float32:
+    return unit * np.float32(2 * count + 1)
+
+
+def _iq1_run(first: int, second: int, lowered: int, scale: np.float32, lane: Lanes) -> Decoded:
+    """Gives −1, 0 or 1, raised by an eighth, or lowered by it if the lane's bit of `lowered` is set."""
+    choice = (entry_at(IQ1 + first) | entry_at(IQ1 + second) << 16) >> 2 * lane & 3
+    return 8 * choice - 7 - 2 * (lowered >> lane & 1), scale * np.float32(1 / 8), _NO_OFFSET
+
+
+def _iq1_s(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, the indices' low bytes 32, words 16.
+
+    A word serves a pair of runs. It has three high bits for each index, a 3-bit scale and the lowering bit.
+    """
+    at = (run >> 4) * 50
+    part = run & 15
+    low = _word(row, at + 2 + 2 * part)
+    word = _word(row, at + 34 + (part & 14))
+    high = word >> 6 * (part & 1)
+    scale = _odd_multiple(_f16(row, at), word >> 12 & 7)
+    first = (high & 7) << 8 | low & 255
+    return _iq1_run(first, (high & 56) << 5 | low >> 8, (word >> 15) * 0xFFFF, scale, lane)
+
+
+def _iq1_m(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: the indices' low bytes 32, nibbles 16, words 8.
+
+    A nibble has an index's three high bits and its lowering bit. A word has four 3-bit scales and a
+    quarter of d.
+    """
+    at = (run >> 4) * 56
+    part = run & 15
+    low = _word(row, at + 2 * part)
+    high = _byte(row, at + 32 + part)
+    d = _word(row, at + 48) >> 12 | _word(row, at + 50) >> 12 << 4
+    d |= _word(row, at + 52) >> 12 << 8 | _word(row, at + 54) >> 12 << 12
+    count = _word(row, at + 48 + 2 * (part >> 2)) >> 3 * (part & 3) & 7
+    scale = _odd_multiple(decode_f16(np.uint16(d)), count)
+    lowered = (high >> 3 & 1) * 0xFF | (high >> 7) * 0xFF00
+    return _iq1_run((high & 7) << 8 | low & 255, (high & 112) << 4 | low >> 8, lowered, scale, lane)
+
+
+#: The three magnitudes of IQ2, a byte each.
+_IQ2_MAGNITUDES = 0x2B1908
+
+
+def _iq2_run(first: int, second: int, signs: int, scale: np.float32, lane: Lanes) -> Decoded:
+    choice = (entry_at(first) | entry_at(second) << 16) >> 2 * lane & 3
+    code = _negated_by(signs, _IQ2_MAGNITUDES >> 8 * choice & 255, lane)
+    return code, scale * np.float32(1 / 8), _NO_OFFSET
+
+
+def _signs_and_scale(row: Row, at: int, block: int, half: int) -> tuple[int, np.float32]:
+    """Reads the four bytes that serve a pair of runs in the XXS types: 4 × 7 signs and a 4-bit scale."""
+    bits = _word(row, at) | _word(row, at + 2) << 16
+    own = bits >> 14 * half
+    signs = _eight_signs(own & 127) | _eight_signs(own >> 7 & 127) << 8
+    return signs, _odd_multiple(_f16(row, block), bits >> 28)
+
+
+def _iq2_xxs(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, and for each pair of runs, indices 4 and their signs and scale 4."""
+    at = (run >> 4) * 66
+    pair = at + 2 + 4 * (run & 14)
+    indices = _word(row, pair + 2 * (run & 1))
+    signs, scale = _signs_and_scale(row, pair + 4, at, run & 1)
+    return _iq2_run(IQ2_XXS + (indices & 255), IQ2_XXS + (indices >> 8), signs, scale, lane)
+
+
+def _nibble_at(row: Row, at: int, number: int) -> Any:
+    return _byte(row, at + (number >> 1)) >> 4 * (number & 1) & 15
+
+
+def _iq2_xs(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, words 64, 4-bit scales 8. A word has a 9-bit index and seven signs."""
+    at = (run >> 4) * 74
+    part = run & 15
+    first = _word(row, at + 2 + 4 * part)
+    second = _word(row, at + 4 + 4 * part)
+    signs = _eight_signs(first >> 9) | _eight_signs(second >> 9) << 8
+    scale = _odd_multiple(_f16(row, at), _nibble_at(row, at + 66, part))
+    return _iq2_run(IQ2_XS + (first & 511), IQ2_XS + (second & 511), signs, scale, lane)
+
+
+def _iq2_s(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, the indices' low bytes 32, signs 32, their two high bits 8, 4-bit scales 8."""
+    at = (run >> 4) * 82
+    part = run & 15
+    low = _word(row, at + 2 + 2 * part)
+    high = _nibble_at(row, at + 66, part)
+    scale = _odd_multiple(_f16(row, at), _nibble_at(row, at + 74, part))
+    first = IQ2_S + ((high & 3) << 8 | low & 255)
+    second = IQ2_S + (high >> 2 << 8 | low >> 8)
+    return _iq2_run(first, second, _word(row, at + 34 + 2 * part), scale, lane)
+
+
+def _iq3_choice(row: Row, at: int, book: int, ninth_bits: int, lane: Lanes) -> Lanes:
+    """Gives each lane's three bits, from the four indices at `at`."""
+    low = 0
+    high = 0
+    for i in range(4):
+        entry = entry_at(book + ((ninth_bits >> i & 1) << 8 | _byte(row, at + i)))
+        low |= (entry & 255) << 8 * i
+        high |= entry >> 8 << 4 * i
+    return (high >> lane & 1) << 2 | low >> 2 * lane & 3
+
+
+def _iq3_xxs(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, indices 64, signs and scales 32. The magnitudes are 4, 12 … 52 and 62."""
+    at = (run >> 4) * 98
+    part = run & 15
+    choice = _iq3_choice(row, at + 2 + 4 * part, IQ3_XXS, 0, lane)
+    signs, scale = _signs_and_scale(row, at + 66 + 2 * (part & 14), at, part & 1)
+    magnitude = 8 * choice + 4 + 2 * (choice + 1 >> 3)
+    return _negated_by(signs, magnitude, lane), scale * np.float32(1 / 4), _NO_OFFSET
+
+
+def _iq3_s(row: Row, run: int, lane: Lanes) -> Decoded:
+    """Block layout: d 2, the indices' low bytes 64, their ninth bits 8, signs 32, 4-bit scales 4."""
+    at = (run >> 4) * 110
+    part = run & 15
+    choice = _iq3_choice(row, at + 2 + 4 * part, IQ3_S, _nibble_at(row, at + 66, part), lane)
+    code = _negated_by(_word(row, at + 74 + 2 * part), 2 * choice + 1, lane)
+    return code, _odd_multiple(_f16(row, at), _nibble_at(row, at + 106, part >> 1)), _NO_OFFSET
+
+
+def _types(names: str) -> tuple[DType, ...]:
+    return tuple(DType[name] for name in names.split())
+
+
+_LEVEL_TYPES = _types("Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL MXFP4 IQ4_XS")
+CODEBOOK_TYPES = _types("IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S")
+BLOCK_TYPES = _LEVEL_TYPES + CODEBOOK_TYPES
 _Q4_0, _Q4_1, _Q5_0, _Q5_1, _Q8_0, _Q2_K, _Q3_K, _Q4_K, _Q5_K, _Q6_K, _IQ4_NL, _MXFP4, _ = map(
-    int, BLOCK_TYPES
+    int, _LEVEL_TYPES
 )
+_IQ1_S, _IQ1_M, _IQ2_XXS, _IQ2_XS, _IQ2_S, _IQ3_XXS, _ = map(int, CODEBOOK_TYPES)
+_CODEBOOK_BITS = sum(1 << dtype for dtype in CODEBOOK_TYPES)
 
 
-def decode_run(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
+def decode_levels(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
     if dtype == _Q4_0:
         return _q4_0(row, run, lane)
     if dtype == _Q4_1:
@@ -257,3 +407,25 @@ def decode_run(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
     if dtype == _MXFP4:
         return _mxfp4(row, run, lane)
     return _iq4_xs(row, run, lane)
+
+
+def decode_entries(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
+    if dtype == _IQ1_S:
+        return _iq1_s(row, run, lane)
+    if dtype == _IQ1_M:
+        return _iq1_m(row, run, lane)
+    if dtype == _IQ2_XXS:
+        return _iq2_xxs(row, run, lane)
+    if dtype == _IQ2_XS:
+        return _iq2_xs(row, run, lane)
+    if dtype == _IQ2_S:
+        return _iq2_s(row, run, lane)
+    if dtype == _IQ3_XXS:
+        return _iq3_xxs(row, run, lane)
+    return _iq3_s(row, run, lane)
+
+
+def decode_run(dtype: int, row: Row, run: int, lane: Lanes) -> Decoded:
+    if _CODEBOOK_BITS >> dtype & 1:
+        return decode_entries(dtype, row, run, lane)
+    return decode_levels(dtype, row, run, lane)

@@ -65,6 +65,8 @@ class Translation:
             start = -(-self.shared_bytes // 64) * 64 + int(alignment)
             self.symbols[name] = str(start)
             self.shared_bytes = start + int(size)
+        self.tables = re.findall(r"\.global \.align \d+ \.b8 (\w+)\[(\d+)\] = (\{.*?\})", ptx)
+        self.symbols |= {name: f"(block->tag | (uint64_t){name})" for name, _, _ in self.tables}
         if "dynamic_shared" in ptx:
             self.shared_bytes = -(-self.shared_bytes // 1024) * 1024
             self.symbols["dynamic_shared"] = str(self.shared_bytes)
@@ -242,6 +244,7 @@ def translate(ptx):
     return "\n".join(
         [
             '#include "emulator.h"',
+            *("static _Alignas(16) uint8_t {}[{}] = {};".format(*each) for each in translation.tables),
             "static int run(Block *block, Thread *thread) {",
             "uint64_t *restrict r = thread->registers; switch (thread->resume) { case 0:;",
             *lines,

@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from nbllm.backends.cuda.toolkit import cuda, intrinsic
+from nbllm.dtypes import Array
 
 _FLOAT = ir.FloatType()
 _INT16 = ir.IntType(16)
@@ -78,6 +79,24 @@ def at_address(_: Any, address: Any, count: Any, element: Any) -> Any:
         return build.addrspacecast(build.inttoptr(arguments[0], kind.pointee.as_pointer(_GLOBAL)), kind)
 
     return result(types.int64, count, element), emit
+
+
+def table_reader(name: str, words: Array) -> Any:
+    kind = ir.ArrayType(_INT16, len(words))
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        table = build.module.globals.get(name)
+        if table is None:
+            table = ir.GlobalVariable(build.module, kind, name, _GLOBAL)
+            table.initializer = kind(words.tolist())
+            table.global_constant = True
+            table.linkage = "internal"
+        return build.zext(build.load(build.gep(table, [_INT64(0), arguments[0]])), _INT64)
+
+    def read(_: Any, index: Any) -> Any:
+        return types.int64(types.int64), emit
+
+    return intrinsic(read)
 
 
 @intrinsic

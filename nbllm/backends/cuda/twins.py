@@ -55,6 +55,14 @@ def at_address(address: int, count: int, element: type) -> Array:
     return host_bytes(int(address), int(count) * np.dtype(element).itemsize).view(element)
 
 
+def table_reader(name: str, words: Array) -> Any:
+    """Makes a function that reads a table of 16-bit words from global memory.
+
+    Numba would put an array in constant memory, which serves lanes that ask for different words in turn.
+    """
+    return lambda index: np.int64(words[index])
+
+
 def store_float(matrix: Array, row: int, column: int, value: Any) -> None:
     _place(matrix, row, column, np.float32, 1)[0] = value
 

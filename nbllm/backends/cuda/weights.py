@@ -15,12 +15,13 @@ from nbllm.backends.cuda.compiler import device, hardware
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import Bytes
-from nbllm.dtypes import FLOAT_TYPES, DType, decoders, rounding
+from nbllm.dtypes import FLOAT_TYPES, DType, codebooks, decoders, rounding
 
 F32 = int(DType.F32)
 F16 = int(DType.F16)
 BF16 = int(DType.BF16)
-decode = compiled_copy(decoders, device)
+_entry_at = hardware.table_reader("codebooks", codebooks.ENTRIES)
+decode = compiled_copy(decoders, device, entry_at=_entry_at)
 bitwise = compiled_copy(rounding, device)
 #: Four neighbouring values of a row: the most that one instruction loads.
 Quad = tuple[Any, ...]
@@ -92,24 +93,32 @@ def read_float_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int,
     )
 
 
-@device
-def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, columns: int) -> Quad:
-    """Reads four values of any type. `column` is a multiple of four, so a quad lies within one run."""
-    if _is_float(dtype):
-        return read_float_quad(stored, dtype, row, column, rows, columns)
-    a = b = c = d = ZERO
-    if row < rows and column < columns:
-        # The compiler drops what each call does not use, so the scale is decoded once.
-        data = hardware.row_as(stored, row, uint8)
-        run = column >> 4
-        _, scale, offset = decode.decode_run(dtype, data, run, 0 * run)
-        for lane in range(4):
-            code, _, _ = decode.decode_run(dtype, data, run, (column & 15) + lane)
-            a = b
-            b = c
-            c = d
-            d = float32(int32(code)) * scale + offset
-    return a, b, c, d
+def _quad_reader(decode_run: Callable[..., Any]) -> Callable[..., Quad]:
+    @device
+    def read_quad(stored: Bytes, dtype: int, row: int, column: int, rows: int, columns: int) -> Quad:
+        """Reads four values. `column` is a multiple of four, so a quad lies within one run."""
+        if _is_float(dtype):
+            return read_float_quad(stored, dtype, row, column, rows, columns)
+        a = b = c = d = ZERO
+        if row < rows and column < columns:
+            # The compiler drops what each call does not use, so the scale is decoded once.
+            data = hardware.row_as(stored, row, uint8)
+            run = column >> 4
+            _, scale, offset = decode_run(dtype, data, run, 0 * run)
+            for lane in range(4):
+                code, _, _ = decode_run(dtype, data, run, (column & 15) + lane)
+                a = b
+                b = c
+                c = d
+                d = float32(int32(code)) * scale + offset
+        return a, b, c, d
+
+    return read_quad
+
+
+#: The second is for the codebook types. A kernel that had all the decoders would run out of registers.
+read_quad = _quad_reader(decode.decode_levels)
+read_codebook_quad = _quad_reader(decode.decode_entries)
 
 
 @device
@@ -201,9 +210,9 @@ def _byte_of_pair(row: int, at: int, lane: int) -> Any:
 
 
 # In these copies of the decoders, a row is an address. The second is for blocks of an even number of bytes.
-_by_bytes = compiled_copy(decoders, device, _byte=byte_at)
+_by_bytes = compiled_copy(decoders, device, _byte=byte_at, entry_at=_entry_at)
 _by_pairs = compiled_copy(
-    decoders, device, _byte=byte_at, _word=_word_at, _f16=f16_at, lane_byte=_byte_of_pair
+    decoders, device, _byte=byte_at, _word=_word_at, _f16=f16_at, lane_byte=_byte_of_pair, entry_at=_entry_at
 )
 
 

@@ -13,7 +13,7 @@ from nbllm.backends.cuda.compiler import THREADS, cooperative, device, hardware
 from nbllm.backends.cuda.gemm.product import Form
 from nbllm.backends.cuda.reductions import ZERO
 from nbllm.backends.cuda.toolkit import QUAD_ALIGNED, cuda
-from nbllm.backends.cuda.weights import F32, Quad, read_quad
+from nbllm.backends.cuda.weights import F32, Quad, read_codebook_quad, read_quad
 from nbllm.backends.signatures import Bytes, In, Out
 
 PANEL = 64
@@ -38,15 +38,21 @@ def _place_in_slice(thread: int, along_depth: bool, side: int, depth: int) -> tu
     return 4 * thread // side, 4 * thread % side
 
 
-@device
-def _fetch(
-    stored: Bytes, dtype: int, plain: bool, along_depth: bool, step: int, at: int, k: int, size: int
-) -> Quad:
-    """Reads a quad, which must begin within the matrix."""
-    row, column = (at, step) if along_depth else (step, at)
-    if plain:
-        return hardware.load_quad(stored, row, 4 * column)
-    return read_quad(stored, dtype, row, column, row + 1, k if along_depth else size)
+def _fetcher(read: Callable[..., Quad]) -> Callable[..., Quad]:
+    @device
+    def fetch(
+        stored: Bytes, dtype: int, plain: bool, along_depth: bool, step: int, at: int, k: int, size: int
+    ) -> Quad:
+        """Reads a quad, which must begin within the matrix."""
+        row, column = (at, step) if along_depth else (step, at)
+        if plain:
+            return hardware.load_quad(stored, row, 4 * column)
+        return read(stored, dtype, row, column, row + 1, k if along_depth else size)
+
+    return fetch
+
+
+_fetch = _fetcher(read_quad)
 
 
 @device
@@ -117,13 +123,14 @@ def _write_panel(
     write_quad(c, addend, add, plain, row + 3, column, quad_of(sums, i + 3, j))
 
 
-def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
+def make_product(panels: int, form: Form | None = None, has_codebook: bool = False) -> Callable[..., None]:
     """Makes the device function that multiplies tiles of `panels` × `panels`.
 
     Given a `form`, it is faster but serves only that one, and only float32 in whole, aligned quads.
     """
     plain = form is not None
     a_is_transposed, b_is_transposed = form or (False, False)
+    fetch_b = _fetcher(read_codebook_quad) if has_codebook else _fetch
     side = panels * PANEL
     depth = 4 * THREADS // side  # so that a slice is one quad for each thread
     # Four more columns keep the transposing stores out of each other's banks.
@@ -174,7 +181,7 @@ def make_product(panels: int, form: Form | None = None) -> Callable[..., None]:
             if p < a_end:
                 a_quad = _fetch(a, F32, plain, not transpose_a, p + a_step, top + a_at, k, m)
             if p < b_end:
-                b_quad = _fetch(b, dtype, plain, transpose_b, p + b_step, left + b_at, k, n)
+                b_quad = fetch_b(b, dtype, plain, transpose_b, p + b_step, left + b_at, k, n)
             if p > int32(first) and has_work:
                 for step in range(half, half + depth, 2):  # unrolled, so that loads run ahead of products
                     _add_outer_product(sums, a_shared, b_shared, step, y, x)
