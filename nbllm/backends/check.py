@@ -110,8 +110,13 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     remembered = normal(4, 2), normal(4, 2), normal(4, 4), *gates
     yield applied(recurrent.DeltaRule(), *remembered, starts, trained=5)
     yield Graph([Node(recurrent.CachedDeltaRule(), (normal(4, 4), normal(2, 4)), (*remembered, whole(1)))])
+    scanned = normal(4, 3), normal(4, 3), *remembered[2:4]
+    yield applied(recurrent.Scan(1), *scanned, starts, trained=4)
+    yield Graph([Node(recurrent.CachedScan(1), (normal(4, 4), normal(3, 4)), (*scanned, whole(1)))])
     yield applied(experts.Route(2), normal(40, 3), trained=1)
     yield applied(experts.ExpertLinear(3), normal(5, 9), normal(14, 9), whole(0, 2, 5), trained=2)
+    by_codebook = random_blocks((6, 256), DType.IQ2_S)  # a card has another kernel for such types
+    yield applied(experts.ExpertLinear(3), normal(5, 256), by_codebook, whole(0, 2, 5))
     yield applied(experts.MixExperts(), normal(4, 70), normal(2, 2), whole(2, 0, 1, 3), trained=2)
     for trained in (1, 2):
         yield applied(

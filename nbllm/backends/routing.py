@@ -10,30 +10,31 @@ _ZERO = float32(0)
 _LOWEST = float32("-inf")
 
 
-def choose(shares: Out, experts: OutInts, logits: In, t: int) -> None:
-    """Picks a token's experts from the largest logit down, and computes their shares.
+def choose(shares: Out, experts: OutInts, logits: In, ranks: In, t: int) -> None:
+    """Picks a token's experts from the highest rank down, and computes their shares.
 
     The first of equals comes first, and any NaN reaches all the shares.
     """
     used = shares.shape[1]
     ceiling = -_LOWEST
     last = -1
-    peak = _ZERO
+    peak = _LOWEST
     total = _ZERO
     for route in range(used):
         best = _LOWEST
         chosen = route
         for expert in range(logits.shape[1]):
-            logit = logits[t, expert]
-            total += logit * _ZERO
-            if logit > best and (logit < ceiling or (logit == ceiling and expert > last)):
-                best = logit
+            rank = ranks[t, expert]
+            total += rank * _ZERO
+            if rank > best and (rank < ceiling or (rank == ceiling and expert > last)):
+                best = rank
                 chosen = expert
         ceiling = best
         last = chosen
-        peak = peak if route else best
+        peak = max(peak, logits[t, chosen])
         experts[t * used + route] = chosen
-        shares[t, route] = math.exp(best - peak)
+    for route in range(used):
+        shares[t, route] = math.exp(logits[t, experts[t * used + route]] - peak)
         total += shares[t, route]
     for route in range(used):
         shares[t, route] /= total

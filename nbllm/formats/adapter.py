@@ -6,7 +6,7 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import gguf
 import numpy as np
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 ADAPTER_VERSION = 1
 HALVES = (".lora_a", ".lora_b")
+#: This ending marks a tensor that replaces the base's. Only a PEFT folder has those, and no file gets them.
+_WHOLE = ".whole"
 _ALPHA = "adapter.lora.alpha"
 _VERSION = "nbllm.adapter.version"
 _SAMPLE = "nbllm.adapter.base_sample"
@@ -34,6 +36,7 @@ _CHECKSUM = "nbllm.adapter.base_vectors_crc32"
 #: An adapter that trains on keeps the origin of the one that it began as. A model lists those that it holds.
 _ORIGIN = "nbllm.adapter.origin"
 _MERGED = "nbllm.merged_adapters"
+_TAKE_NO_ADAPTER = *CONVOLUTIONS, "altup_router.weight", "altup_proj.weight", "altup_unembd_proj.weight"
 #: The least cosine similarity of two samples. Two-bit quantization keeps about 0.95, and unrelated weights 0.
 _LEAST_SIMILARITY = 0.5
 
@@ -59,6 +62,23 @@ class Adapter:
     file: ModelFile
     #: The pairs by the name of the base's tensor.
     pairs: dict[str, Pair]
+    #: The tensors that replace the base's before any pair is added, if the adapter has its full `strength`.
+    whole: dict[str, StoredTensor] = field(default_factory=dict)
+    strength: float = 1.0
+
+    def require_only_pairs(self, purpose: str) -> None:
+        if self.whole:
+            raise self.file.error(
+                f"it changes all of {min(self.whole)}, which a GGUF adapter cannot do, so it cannot be "
+                f"{purpose}. Fold it into its base with `nbllm merge`, and go on from that file."
+            )
+
+
+def with_own_head(base: ModelFile, is_wanted: bool) -> ModelFile:
+    """Gives a model whose embedding is also its head a second tensor for that."""
+    if not is_wanted or HEAD in base.tensors:
+        return base
+    return replace(base, tensors=base.tensors | {HEAD: base.tensors[EMBEDDING]})
 
 
 def pair_shapes(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
@@ -80,7 +100,10 @@ def _checksum(base: ModelFile) -> int:
 
 
 def new_adapter_file(
-    base: ModelFile, halves: Mapping[str, tuple[StoredTensor, ...]], alpha: float
+    base: ModelFile,
+    halves: Mapping[str, tuple[StoredTensor, ...]],
+    alpha: float,
+    whole: Mapping[str, StoredTensor] | None = None,
 ) -> ModelFile:
     writer = gguf.GGUFWriter(None, base.architecture)
     writer.add_type("adapter")
@@ -90,12 +113,12 @@ def new_adapter_file(
         writer.add_base_model_count(1)
         writer.add_base_model_name(0, name)
     writer.add_uint32(_VERSION, ADAPTER_VERSION)
-    if base.tensors:
+    if base.tensors and not whole:
         writer.add_array(_SAMPLE, _sample(base, halves).tolist())
         writer.add_uint32(_CHECKSUM, _checksum(base))
     # With the base's settings, the adapter can be rearranged for PEFT by itself.
     settings = {key: value for key, value in base.metadata.items() if key.startswith(f"{base.architecture}.")}
-    tensors = {}
+    tensors = {name + _WHOLE: tensor for name, tensor in (whole or {}).items()}
     for name, (a, b) in halves.items():
         tensors[name + HALVES[0]] = a
         tensors[name + HALVES[1]] = b
@@ -106,7 +129,7 @@ def _origin(file: ModelFile) -> str:
     """Identifies an adapter by its recorded origin, or by its values' signs, which any type keeps."""
     if origin := file.get(_ORIGIN, str, ""):
         return origin
-    name = min(name for name in file.tensors if name.endswith(HALVES[1]))
+    name = min([name for name in file.tensors if name.endswith(HALVES[1])] or file.tensors)
     signs = np.signbit(next(file.tensors[name].float_pieces()))
     return hashlib.sha256(name.encode() + np.packbits(signs).tobytes()).hexdigest()[:16]
 
@@ -167,9 +190,12 @@ def as_adapter(file: ModelFile, strength: float = 1.0) -> Adapter:
     _check_kind(file)
     alpha = file.get(_ALPHA, float, 0.0)
     pairs = {}
+    whole = {}
     for tensor in file.tensors:
         name = tensor[: -len(HALVES[0])]
-        if tensor.endswith("_norm.weight"):
+        if tensor.endswith(_WHOLE):
+            whole[tensor.removesuffix(_WHOLE)] = file.tensors[tensor]
+        elif tensor.endswith("_norm.weight"):
             log.warning("%s holds %s, which is left unused, as llama.cpp leaves it.", file.name, tensor)
         elif not tensor.endswith(HALVES) or any(name + end not in file.tensors for end in HALVES):
             raise file.error(f"{tensor} is not one half of a lora_a and lora_b pair.")
@@ -183,14 +209,15 @@ def as_adapter(file: ModelFile, strength: float = 1.0) -> Adapter:
                 )
             scale = alpha / b.shape[-1] if alpha else 1.0
             pairs[name] = Pair(a, b, strength * scale)
-    if not pairs:
+    if not pairs and not whole:
         raise file.error("this adapter changes no tensor.")
-    return Adapter(file, pairs)
+    return Adapter(file, pairs, whole, strength)
 
 
 def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adapter:
     """Checks that the file is an adapter, and that it belongs to this base."""
     adapter = as_adapter(file, strength)
+    base = with_own_head(base, HEAD in adapter.whole)
     names = list(adapter.pairs)
     made_for = file.get("general.base_model.0.name", str, "")
     hint = f" It names its base as {made_for!r}." if made_for else ""
@@ -202,7 +229,7 @@ def adapter_for(base: ModelFile, file: ModelFile, strength: float = 1.0) -> Adap
             "tuning would apply twice. Give the base that the adapter was trained on with -m."
         )
     for name in names:
-        if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or name.endswith(CONVOLUTIONS):
+        if name in (POSITIONS, PER_LAYER_EMBEDDING, PER_LAYER_PROJECTION) or name.endswith(_TAKE_NO_ADAPTER):
             raise file.error(f"it changes {name}, to which llama.cpp applies no adapter.")
     if EMBEDDING in names and HEAD not in base.tensors:
         raise file.error(

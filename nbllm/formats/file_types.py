@@ -42,6 +42,8 @@ _FALLBACKS = {
     DType.Q5_K: DType.Q5_1,
     DType.Q6_K: DType.Q8_0,
 }
+#: The file types that are not named as their commonest tensors are.
+_MIXES = {DType.Q3_K: "q3_k_m", DType.Q4_K: "q4_k_m", DType.Q5_K: "q5_k_m", DType.MXFP4: "mxfp4_moe"}
 _VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate")
 _VALUE_WEIGHTS = tuple(f".{kind}.weight" for kind in _VALUES)
 
@@ -132,7 +134,7 @@ def _tensor_type(model: ModelFile, name: str, file_type: str, is_calibrated: boo
         return DType.F32
     if dtype in FLOAT_TYPES:
         return dtype
-    if name == PER_LAYER_PROJECTION:
+    if name == PER_LAYER_PROJECTION or "altup_" in name or ".laurel_" in name:
         return model.tensors[name].dtype
     dtype = _wider_type(model, name, file_type, is_calibrated) or dtype
     if shape[-1] % 256:
@@ -161,6 +163,20 @@ def labelled(model: ModelFile, file_type: str) -> ModelFile:
     return replace(model, metadata=model.metadata | typed)
 
 
+def _commonest_type(model: ModelFile) -> DType:
+    return dtype_named(next(iter(shares_by_type(model.tensors))))
+
+
+def with_retyped(base: ModelFile, typed: Mapping[str, StoredTensor]) -> ModelFile:
+    """Puts tensors into a model, and renames its file type if their types have made the name untrue."""
+    result = replace(base, tensors=base.tensors | dict(typed))
+    commonest = _commonest_type(result)
+    is_same_mix = result.is_quantized and commonest is _commonest_type(base)
+    if is_same_mix or all(tensor.dtype is not commonest for tensor in typed.values()):
+        return result
+    return labelled(result, _MIXES.get(commonest, commonest.name.lower()))
+
+
 def with_tensors(
     model: ModelFile, changed: Mapping[str, StoredTensor], file_type: str, is_calibrated: bool = False
 ) -> ModelFile:
@@ -173,9 +189,12 @@ def with_tensors(
         name: tensor.as_type(_tensor_type(model, name, file_type, is_calibrated))
         for name, tensor in changed.items()
     }
+    if file_type == SAME:
+        keeps_types = all(tensor.dtype is model.tensors[name].dtype for name, tensor in typed.items())
+        return replace(model, tensors=model.tensors | typed) if keeps_types else with_retyped(model, typed)
     result = replace(model, tensors=model.tensors | typed)
     is_most = 2 * element_count(changed.values()) >= element_count(model.tensors.values())
-    return labelled(result, file_type) if is_most and file_type != SAME else result
+    return labelled(result, file_type) if is_most else result
 
 
 def as_file_type(model: ModelFile, file_type: str, is_calibrated: bool = False) -> ModelFile:

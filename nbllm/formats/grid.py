@@ -7,12 +7,12 @@ Every type stores value = level · scale + offset. A group of 16 or 32 values sh
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from gguf.quants import IQ4_NL
+from gguf.quants import IQ4_NL, MXFP4
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.ops.rows import get_rows
@@ -21,6 +21,8 @@ from nbllm.dtypes import Array, DType, byte_size
 
 #: A float16 is a whole number of its own spacing, and at most this many.
 _FLOAT16_COUNTS = -2047, 2047
+#: A power of two is its own unit, so it cannot be adjusted.
+_EXPONENT_COUNTS = 1, 1
 
 
 class Fields(NamedTuple):
@@ -42,8 +44,16 @@ class Layout:
     group: int = 32
     #: The range of a scale's count. In a block of one group, the scale is the float16 itself.
     counts: tuple[int, int] = _FLOAT16_COUNTS
-    #: The levels are those of IQ4_NL, not all the whole numbers in their range.
-    is_uneven: bool = False
+    #: Each code's level, if the levels are not all the whole numbers in their range.
+    uneven: Sequence[int] = ()
+
+    @property
+    def is_uneven(self) -> bool:
+        return bool(self.uneven)
+
+    @property
+    def has_exponents(self) -> bool:
+        return self.counts == _EXPONENT_COUNTS
 
     @property
     def has_offsets(self) -> bool:
@@ -51,7 +61,7 @@ class Layout:
 
     @property
     def groups_in_block(self) -> int:
-        return 1 if self.counts == _FLOAT16_COUNTS else 256 // self.group
+        return 1 if self.counts in (_FLOAT16_COUNTS, _EXPONENT_COUNTS) else 256 // self.group
 
 
 def _packed(codes: Array, bits: int, distance: int) -> Array:
@@ -67,9 +77,9 @@ def _five_bits(codes: Array) -> list[Array]:
     return [_packed(codes >> 4, 1, 1), _packed(codes, 4, 16)]
 
 
-def _uneven_nibbles(levels: Array) -> Array:
+def _uneven_nibbles(levels: Array, uneven: Sequence[int] = IQ4_NL.kvalues) -> Array:
     index_of_byte = np.zeros(256, np.uint8)
-    index_of_byte[list(IQ4_NL.kvalues)] = range(16)
+    index_of_byte[list(uneven)] = range(16)
     return _packed(index_of_byte[levels], 4, 16)
 
 
@@ -129,9 +139,15 @@ LAYOUTS = {
     # llama.cpp's products negate a code, which −128 does not survive.
     DType.Q8_0: Layout(lambda fields: [fields.unit, fields.levels], (-127, 127)),
     DType.IQ4_NL: Layout(
-        lambda fields: [fields.unit, _uneven_nibbles(fields.levels)], _UNEVEN, is_uneven=True
+        lambda fields: [fields.unit, _uneven_nibbles(fields.levels)], _UNEVEN, uneven=IQ4_NL.kvalues
     ),
-    DType.IQ4_XS: Layout(_iq4_xs, _UNEVEN, counts=(-32, 31), is_uneven=True),
+    DType.IQ4_XS: Layout(_iq4_xs, _UNEVEN, counts=(-32, 31), uneven=IQ4_NL.kvalues),
+    DType.MXFP4: Layout(
+        lambda fields: [fields.unit, _uneven_nibbles(fields.levels, MXFP4.kvalues)],
+        (-12, 12),
+        counts=_EXPONENT_COUNTS,
+        uneven=MXFP4.kvalues,
+    ),
     DType.Q2_K: Layout(_q2_k, (0, 3), group=16, counts=(0, 15)),
     DType.Q3_K: Layout(_q3_k, (-4, 3), group=16, counts=(-32, 31)),
     DType.Q4_K: Layout(_q4_k, (0, 15), counts=(0, 63)),
@@ -189,6 +205,11 @@ class Grid:
     def searched(cls, values: Array, dtype: DType, importance: Array | None, cpu: CpuBackend) -> Grid:
         """Finds the grid with the least squared error, weighted by each value's or column's importance."""
         layout = LAYOUTS[dtype]
+        if layout.has_exponents:
+            # The largest value gets 7 to 14 steps, so a block that was on this grid keeps its values.
+            largest = np.abs(values).reshape(len(values), -1, layout.group).max(axis=2)
+            scales = np.ldexp(np.float32(1), np.frexp(np.maximum(largest / 14, 2**-30))[1])
+            return cls(dtype, scales, scales, np.zeros_like(scales), np.zeros_like(scales))
         groups = np.ascontiguousarray(values.reshape(-1, layout.group).T)
         if importance is None:  # large weights matter more
             weights = np.abs(groups) + np.sqrt(np.square(groups).mean(axis=0))
@@ -218,6 +239,8 @@ class Grid:
         def unit_and_counts(values: Array, units: Array, sign: int) -> tuple[Array, Array]:
             values = values.reshape(-1, groups)
             units = units.reshape(-1, groups)
+            if layout.has_exponents:
+                return (np.frexp(values)[1] + 127).astype(np.uint8), np.empty(0)
             if groups == 1:
                 return values.astype(np.float16).view(np.uint8), np.empty(0)
             unit = (sign * units[:, :1]).astype(np.float16).view(np.uint8)

@@ -4,13 +4,14 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import gguf
 import numpy as np
 
-from nbllm.dtypes import DType, byte_size, dtype_named
-from nbllm.formats.file_types import labelled, nearest_writable, shares_by_type, takes_only_float32
+from nbllm.dtypes import DType, byte_size
+from nbllm.formats.file_types import takes_only_float32, with_retyped
+from nbllm.formats.grid import LAYOUTS
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import NotFiniteTensorError, StoredTensor
 
@@ -78,7 +79,6 @@ MOST_LOST = 0.05
 _MORE_BITS = 1.9
 _WIDER_TYPES = (DType.Q4_K, DType.Q5_K, DType.Q6_K, DType.Q8_0, DType.F16)
 _FLOATS = (DType.BF16, DType.F16, DType.F32)
-_FILE_TYPE_NAMES = {DType.Q3_K: "q3_k_m", DType.Q4_K: "q4_k_m", DType.Q5_K: "q5_k_m"}
 
 
 def _bits(dtype: DType) -> float:
@@ -93,7 +93,8 @@ def _choices(name: str, own: DType, tuned: StoredTensor, may_quantize: bool) -> 
         types = list(_FLOATS[_FLOATS.index(own) :])
     elif may_quantize:
         fitting = [each for each in _WIDER_TYPES if tuned.shape[-1] % gguf.GGML_QUANT_SIZES[each][0] == 0]
-        types = [nearest_writable(own), *(x for x in fitting if _bits(x) >= _bits(own) + _MORE_BITS)]
+        wider = [each for each in fitting if _bits(each) >= _bits(own) + _MORE_BITS]
+        types = [own, *wider] if own in LAYOUTS else wider
     else:
         types = [DType.F16]
     return [*(each for each in types if _bits(each) < _bits(tuned.dtype)), tuned.dtype]
@@ -120,10 +121,6 @@ def _keeps_tuning(
     return loss.tuning_lost <= MOST_LOST and math.isfinite(loss.rounding_error)
 
 
-def _commonest_type(model: ModelFile) -> DType:
-    return dtype_named(next(iter(shares_by_type(model.tensors))))
-
-
 def with_tuning_kept(
     base: ModelFile, tuned: Mapping[str, StoredTensor], may_quantize: bool = True, has_changed: bool = True
 ) -> ModelFile:
@@ -138,9 +135,4 @@ def with_tuning_kept(
         if not has_changed or _keeps_tuning(base, tuned, types, rounded):
             break
     typed = {name: tensor.as_type(types[name]) for name, tensor in tuned.items()}
-    result = replace(base, tensors=base.tensors | typed)
-    commonest = _commonest_type(result)
-    is_same_mix = result.is_quantized and commonest is _commonest_type(base)
-    if is_same_mix or commonest not in types.values():  # the base's general.file_type still holds
-        return result
-    return labelled(result, _FILE_TYPE_NAMES.get(commonest, commonest.name.lower()))
+    return with_retyped(base, typed)

@@ -28,6 +28,8 @@ DRAFT_LAYERS = "nextn_predict_layers"
 ROUTER = "ffn_gate_inp.weight"
 SHARED_GATE = "ffn_gate_inp_shexp.weight"
 CONVOLUTIONS = ("ssm_conv1d.weight", "shortconv.conv.weight")
+#: Vectors that a file of a Mamba-2 model has as matrices.
+FOLDED_VECTORS = (".ssm_a", ".ssm_d", ".ssm_norm.weight")
 #: How the names begin of the tensors that are constants, not parameters.
 ROPE_FACTORS = "rope_"
 
@@ -40,7 +42,7 @@ def block_of(name: str) -> int | None:
 
 def stays_float32(name: str, shape: Shape) -> bool:
     """Tells whether a tensor is a vector, bias or convolution, which llama.cpp takes only as float32."""
-    return len(shape) == 1 or name.endswith((".bias", SHARED_GATE, *CONVOLUTIONS))
+    return len(shape) == 1 or name.endswith((".bias", SHARED_GATE, *CONVOLUTIONS, *FOLDED_VECTORS))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -115,6 +115,10 @@ class StoredTensor:
     def reshaped(self, shape: Shape) -> StoredTensor:
         """Groups the same rows in another way."""
         return StoredTensor(shape, self.dtype, lambda: self.load().reshape(*shape[:-1], -1), self.stream)
+
+    def refolded(self, shape: Shape) -> StoredTensor:
+        """Gives the same values in a shape whose rows may have another length."""
+        return replace(self.reshaped(shape), stream=None)
 
     def as_type(self, dtype: DType) -> StoredTensor:
         if dtype is self.dtype:

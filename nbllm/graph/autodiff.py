@@ -77,7 +77,8 @@ def differentiate(
             raise ValueError(f"only the first output of {node.op.name} has a gradient")
         if node.outputs[0].root in reached and tape.needs(node.outputs[0]):
             node.op.backward(tape, node, tape.gradients[node.outputs[0]])
-            reached.update(tensor.root for tensor in node.inputs if tape.needs(tensor))
+            inputs = (x for at, x in enumerate(node.inputs) if at not in node.op.without_gradient)
+            reached.update(tensor.root for tensor in inputs if tape.needs(tensor))
     if unreached := [parameter for parameter in parameters if parameter not in reached]:
         raise ValueError(f"{output} does not depend on {unreached}")
     gradients = {parameter: tape.gradients[parameter] for parameter in parameters}

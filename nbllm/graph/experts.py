@@ -26,18 +26,20 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True)
 class Route(Op):
-    """Chooses each token's experts from logits (T, E).
+    """Chooses each token's K experts: those with the largest logits (T, E), or by any second input.
 
-    The outputs are shares (T, K), the softmax of each token's K largest logits, and five lists of indices.
+    The outputs are shares (T, K), the softmax of the chosen logits, and five lists of indices.
     For each route, `experts` names its expert and `places` its sorted row. For each sorted row, `tokens`
     names its token and `owners` its expert. Expert e has the rows bounds[e] … bounds[e + 1] − 1, in the order
     of their tokens.
     """
 
+    without_gradient = (1,)
     used: int
 
     def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        (logits,) = inputs
+        logits = inputs[0]
+        inputs[-1].expect(logits.shape)
         logits.expect((logits.shape[0], max(self.used, logits.shape[1])))
         routes = derived(logits.shape[0], lambda tokens: tokens * self.used)
         sizes = dict.fromkeys(Routes._fields[1:], routes) | {"bounds": logits.shape[1] + 1}
@@ -45,7 +47,7 @@ class Route(Op):
         return Tensor(name, (logits.shape[0], self.used)), *indices
 
     def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
-        tape.send(RouteBackward(), dy, *node.outputs[:2], to=node.inputs)
+        tape.send(RouteBackward(), dy, *node.outputs[:2], to=node.inputs[:1])
 
 
 class RouteBackward(Op):

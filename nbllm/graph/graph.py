@@ -35,6 +35,8 @@ class Op:
     can_accumulate: ClassVar[bool] = False
     #: For a gradient op, the positions of the activations that may have been stored in bf16.
     bears_bf16: ClassVar[tuple[int, ...]] = ()
+    #: The positions of the inputs on which the result depends only by steps.
+    without_gradient: ClassVar[tuple[int, ...]] = ()
 
     @property
     def name(self) -> str:

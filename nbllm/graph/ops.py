@@ -380,6 +380,7 @@ class Curve(enum.IntEnum):
     SOFTPLUS = 6  # log(1 + eˣ)
     CLAMPED_QUICK_GELU = 7  # u · sigmoid(QUICK_GELU_SLOPE · u), where u = min(x, limit)
     EXP = 8
+    RELU = 9
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ Row t belongs to the sample that begins at row starts[t], and nothing passes fro
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op, Tape
@@ -13,6 +15,8 @@ from nbllm.graph.tensor import Tensor
 #: The delta rule keeps its state for the backward pass once in this many tokens.
 CHUNK = 64
 LARGEST_HEAD = 256
+#: A state whose g is below this is as good as forgotten.
+FORGETTING = np.float32(-20)
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,47 @@ class CachedDeltaRule(Op):
     """
 
     in_place = True
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Mamba-2's recurrence, from q and k (T, G·N), v (T, H·P), g (T, H) and starts.
+
+    The heads of a group are neighbours, and share its queries and keys. A head's state S (N, P) begins as
+    zero, and for each token
+
+        S ← exp(g) · S + k · vᵀ;  y = Sᵀq.
+    """
+
+    groups: int
+
+    def outputs(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, g, starts = inputs
+        tokens, heads = g.shape
+        q.expect((tokens, self.groups * min(q.shape[1] // self.groups, LARGEST_HEAD)))
+        k.expect(q.shape)
+        v.expect((tokens, heads // self.groups * self.groups * min(v.shape[1] // heads, LARGEST_HEAD)))
+        starts.expect((tokens,), DType.I32)
+        return (v.like(name),)
+
+    def backward(self, tape: Tape, node: Node, dy: Tensor) -> None:
+        tape.send(ScanBackward(self.groups), dy, *node.outputs, *node.inputs, to=node.inputs[:4])
+
+
+@dataclass(frozen=True)
+class ScanBackward(Op):
+    """Computes dq, dk, dv and dg from dy, y and Scan's inputs.
+
+    The first three are scans too, of dy, v and k for dq, and backwards in time of k, q and dy for dv, and of
+    v, dy and q for dk. dg[t] is the sum of y · dy − v · dv over the sample's tokens from t on.
+    """
+
+    groups: int
+
+
+@dataclass(frozen=True)
+class CachedScan(Op):
+    """Computes y and advances the state S (N, H·P). It is to Scan what CachedDeltaRule is to DeltaRule."""
+
+    in_place = True
+    groups: int

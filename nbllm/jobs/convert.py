@@ -48,6 +48,8 @@ def convert(model: PathLike, output: PathLike, settings: ConvertSettings | None 
     else:
         claim_outputs([path], [model, settings.lora])
     file, adapter = _base_and_adapter(model, settings)
+    if adapter:
+        adapter.require_only_pairs("converted")
     file_type = settings.type or "f32"
     if adapter and file_type not in ADAPTER_TYPES:
         raise SettingError("type", f"must be one of {', '.join(ADAPTER_TYPES)} for an adapter")

@@ -16,7 +16,7 @@ from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import claim_outputs, staging_path
 from nbllm.inference.loaded import LoadedModel, quick_precision
 from nbllm.models.loading import open_adapters, open_model
-from nbllm.models.lora import chat_format_of, merged_tensors
+from nbllm.models.lora import chat_format_of, merged_tensors, with_head_for
 from nbllm.models.serving import modelfile_for, write_modelfile
 from nbllm.printing import shell_words
 from nbllm.progress import OnProgress
@@ -64,7 +64,7 @@ def merge(
         inputs = [*file.paths, *(path for each in adapters for path in each.file.paths)]
         claim_outputs(outputs, inputs + [each.path for group in files for each in group])
         chat = chat_format_of(file, adapters).updated(given)
-        base = with_merged(chat.applied_to(file), adapters)
+        base = with_merged(with_head_for(chat.applied_to(file), adapters), adapters)
         data = read_rounding_data(base, adapters, files, settings, on_progress) if files[0] else None
     modelfile = None if settings.modelfile is None else Path(settings.modelfile)
     context = data.context if data else 0
@@ -76,7 +76,8 @@ def merge(
     suggestion = _suggestion(model, lora, output, file_type, had_data=data is not None)
     stopped_run = stopped_run_of(Path(output), settings)
     dithering = None
-    if file_type == SAME and not stopped_run:
+    # Dithering gives a tensor that is replaced the type that keeps it, which --type same does not allow.
+    if file_type == SAME and not stopped_run and not (settings.type and any(x.whole for x in adapters)):
         dithering = dithering_for(base, adapters, settings, MOST_SHAPED_NOISE if data else MOST_NOISE)
     keeps_types = dithering or (data and base.is_quantized)  # data helps only to quantize
     if settings.type is None and not keeps_types:
@@ -115,7 +116,7 @@ def merge(
     result = settle_merged(staged, Path(output))
     if modelfile and not result.loses_tuning:
         write_modelfile(modelfile, for_ollama)
-    if settings.type is None and base.is_quantized and plain.nbytes > 1.05 * base.nbytes:
+    if settings.type is None and base.is_quantized and not keeps_types and plain.nbytes > 1.05 * base.nbytes:
         log.info("The file is larger than its base, to keep the tuning. With -f DATA it keeps the size too.")
     return result
 

@@ -8,6 +8,8 @@ import gguf
 
 from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, Value
 
+#: If this is a list, it has 0 for each block without attention.
+KV_HEADS = "attention.head_count_kv"
 WINDOW = "attention.sliding_window"
 PATTERN = "attention.sliding_window_pattern"
 RMS_EPSILON = "attention.layer_norm_rms_epsilon"
@@ -70,8 +72,9 @@ class Hyperparameters:
 
     def _kv_heads(self) -> int:
         """A list has zeros for the blocks without attention. The tensors' shapes check the other entries."""
-        key = "attention.head_count_kv"
-        return max(1, *self.by_layer(key, least=0)) if self.is_list(key) else self.count(key, self.heads)
+        if self.is_list(KV_HEADS):
+            return max(1, *self.by_layer(KV_HEADS, least=0))
+        return self.count(KV_HEADS, self.heads)
 
     @property
     def vocabulary(self) -> int:
@@ -83,10 +86,10 @@ class Hyperparameters:
 
     @property
     def expert_width(self) -> int:
-        """An expert's hidden width. If it is not given, llama.cpp has a rule of its own for Mixtral."""
+        """An expert's hidden width. If it is not given, llama.cpp has a rule for each architecture."""
         if width := self.count("expert_feed_forward_length", 0, least=0):
             return width
-        if self.model.architecture == "llama":
+        if self.model.architecture in ("llama", "granitemoe", "granitehybrid"):
             return self.feed_forward
         return self.feed_forward // self.count("expert_used_count")
 

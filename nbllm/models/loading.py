@@ -36,9 +36,14 @@ def _as_read(file: ModelFile) -> ModelFile:
     if "general.architecture" not in file.metadata or file.get("general.type", str, "model") != "model":
         return file
     file = with_scales_attached(set_apart(as_in_llama_cpp(file)))
-    # llama-quantize writes a matrix of one row as a vector.
-    rows = {name: x for name, x in file.tensors.items() if name.endswith(SHARED_GATE) and len(x.shape) == 1}
-    return replace(file, tensors=file.tensors | {name: x.reshaped((1, *x.shape)) for name, x in rows.items()})
+    # llama-quantize writes a matrix of one row as a vector, and the converter does not.
+    tensors = dict(file.tensors)
+    for name, tensor in file.tensors.items():
+        if name.endswith(SHARED_GATE) and len(tensor.shape) == 1:
+            tensors[name] = tensor.reshaped((1, *tensor.shape))
+        elif name.endswith(".ssm_norm.weight") and tensor.shape[:-1] == (1,):
+            tensors[name] = tensor.reshaped(tensor.shape[1:])
+    return replace(file, tensors=tensors)
 
 
 def _as_asked(file: ModelFile, settings: ModelSettings) -> ModelFile:

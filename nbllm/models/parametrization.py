@@ -70,7 +70,7 @@ class Dense(Frozen):
 
     def export(self, read: Reader) -> dict[str, StoredTensor]:
         values = StoredTensor(self.weight.shape, self.weight.dtype, functools.partial(read, self.weight))
-        return {self.weight.name: values.reshaped(self.stored_shape)}
+        return {self.weight.name: values.refolded(self.stored_shape)}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,11 @@ class NegativeExponential(Dense):
             with np.errstate(over="ignore"):  # the writer refuses what is not finite
                 return np.asarray(-np.exp(read(self.weight).astype(np.float64)), np.float32)
 
-        return {self.weight.name: StoredTensor(self.stored_shape, self.weight.dtype, load)}
+        return {
+            self.weight.name: StoredTensor(self.weight.shape, self.weight.dtype, load).refolded(
+                self.stored_shape
+            )
+        }
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from nbllm.dtypes import dtype_named
 from nbllm.errors import NbllmError
 from nbllm.formats.adapter import HALVES, Adapter
-from nbllm.formats.model_file import EMBEDDING, HEAD, ROUTER, SHARED_GATE, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, block_of
 from nbllm.models.body import Body
 from nbllm.models.loading import open_adapter
 from nbllm.models.lora import new_adapter
@@ -56,7 +56,7 @@ def _narrowed(names: list[str], body: Body, settings: FinetuneSettings, among: s
 
 def _lora_targets(body: Body, settings: FinetuneSettings) -> list[str]:
     if not settings.lora_targets:
-        return [name for name in body.blocks.linear_weights if not name.endswith((ROUTER, SHARED_GATE))]
+        return [name for name in body.blocks.linear_weights if not name.endswith(body.blocks.spared)]
     # llama.cpp cannot run an adapter on an embedding that is also the head.
     possible = ([EMBEDDING] if HEAD in body.weights else []) + body.blocks.linear_weights
     return _matching("--lora-targets", settings.lora_targets, possible, "that can take an adapter")
@@ -65,6 +65,7 @@ def _lora_targets(body: Body, settings: FinetuneSettings) -> list[str]:
 def _continued(model: ModelFile, settings: FinetuneSettings) -> Adapter:
     assert settings.lora is not None
     adapter = open_adapter(model, settings.lora)
+    adapter.require_only_pairs("trained further")
     for name, pair in adapter.pairs.items():
         rank = pair.rank
         if settings.lora_rank not in (None, rank):

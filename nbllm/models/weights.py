@@ -1,18 +1,19 @@
 """Finds a graph's weights in the model's file and its adapters, and decides how each is held."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from nbllm.dtypes import DECODED_TYPES, DType, Shape, byte_size
 from nbllm.formats.adapter import HALVES, Adapter, Pair
-from nbllm.formats.model_file import HEAD, ModelFile, stays_float32
+from nbllm.formats.model_file import FOLDED_VECTORS, HEAD, ModelFile, stays_float32
 from nbllm.formats.snapshot import content_digest
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph.tensor import Role, Tensor
-from nbllm.models.lora import merged
+from nbllm.models.lora import pairs_of, replaced_tensors, with_pairs
 from nbllm.models.parametrization import Dense, Frozen, Lora, NegativeExponential, Parametrization, Reader
 from nbllm.units import format_bytes
 
@@ -38,7 +39,10 @@ class Tuning:
 
     def adapter_digests(self) -> list[tuple[str, list[float]]]:
         """Each adapter's contents and scales."""
-        return [(content_digest(x.file), [pair.scale for pair in x.pairs.values()]) for x in self.adapters]
+        return [
+            (content_digest(x.file), [pair.scale for pair in x.pairs.values()] or [x.strength])
+            for x in self.adapters
+        ]
 
 
 class Weights(Mapping[str, Tensor]):
@@ -48,11 +52,12 @@ class Weights(Mapping[str, Tensor]):
         self, model: ModelFile, tuning: Tuning | None = None, shared: Mapping[str, Tensor] | None = None
     ) -> None:
         """`shared` has tensors that are in the program already, and so are not loaded again."""
-        self.model = model
         self.tuning = tuning or Tuning()
+        self._replaced = replaced_tensors(model, self.tuning.adapters)
+        self.model = replace(model, tensors=model.tensors | self._replaced) if self._replaced else model
         self._layers: dict[str, Parametrization] = {}
         self._tensors = dict(shared or {})
-        self.unused = set(model.tensors)
+        self.unused = set(self.model.tensors)
         #: Those that are used just as they lie in the model's file.
         self.mapped: set[str] = set()
         #: For each half of an adapter, the name of the weight that it changes.
@@ -95,11 +100,11 @@ class Weights(Mapping[str, Tensor]):
     def plain(self, name: str, *shape: int) -> Frozen:
         """The weight as one tensor. The head needs that, since its product is fused with the loss."""
         stored = self.stored(name, shape)
-        if name == HEAD and any(name in adapter.pairs for adapter in self.tuning.adapters):
-            plain = self._hold(name, merged(self.model, name, self.tuning.adapters))
+        if name == HEAD and (pairs := pairs_of(name, self.tuning.adapters)):
+            plain = self._hold(name, with_pairs(name, stored, pairs))
         else:
             plain = self._hold(name, stored)
-            if plain.weight.dtype is stored.dtype and not plain.parameters():
+            if plain.weight.dtype is stored.dtype and not plain.parameters() and name not in self._replaced:
                 self.mapped.add(name)
         self._layers.setdefault(name, plain)
         return plain
@@ -107,11 +112,11 @@ class Weights(Mapping[str, Tensor]):
     def take(self, name: str, *shape: int) -> Tensor:
         return self.plain(name, *shape).weight
 
-    def negative(self, name: str, size: int) -> Frozen:
+    def negative(self, name: str, *shape: int) -> Frozen:
         """A vector that must stay below zero. One that has crossed zero already has no logarithm to train."""
-        stored = self.stored(name, (size,))
+        stored = self.stored(name, shape)
         if name not in self.tuning.trained or not self.tuning.keeps_signs or not (stored.floats() < 0).all():
-            return self.plain(name, size)
+            return self.plain(name, *shape)
         logarithms = StoredTensor.of(np.log(-stored.floats().astype(np.float64)))
         self._layers[name] = vector = NegativeExponential(self._hold(name, logarithms).weight, stored.shape)
         return vector
@@ -135,7 +140,9 @@ class Weights(Mapping[str, Tensor]):
 
     def _hold(self, name: str, stored: StoredTensor) -> Frozen:
         shape = stored.shape
-        if stays_float32(name, stored.shape):
+        if name.endswith(FOLDED_VECTORS):
+            stored = stored.as_type(DType.F32).refolded((math.prod(shape),))
+        elif stays_float32(name, stored.shape):
             stored = stored.as_type(DType.F32)
         elif name in self.tuning.trained or stored.dtype not in DECODED_TYPES:
             stored = stored.as_type(self.tuning.dtype)

@@ -22,6 +22,15 @@ from nbllm.runtime.scheduler import Placement, schedule
 
 #: A larger product runs at about the same speed as one of this size.
 PROBE_TOKENS = 512
+#: A scan takes as long for each element of its state as a product takes for so many operations.
+SCAN_COST = 8
+_WITHOUT_WEIGHTS = (
+    ops.AttentionOp,
+    recurrent.DeltaRule,
+    recurrent.DeltaRuleBackward,
+    recurrent.Scan,
+    recurrent.ScanBackward,
+)
 LARGEST_PROBE = 2048
 #: Attention works on whole tiles, which costs as much as if each token saw this many more.
 ATTENTION_PADDING = 80
@@ -63,6 +72,10 @@ def _operations(node: Node, seen: float, scored: float) -> float:
             products, values = (3, 2) if isinstance(node.op, recurrent.DeltaRule) else (6, 0)
             tokens, width = node.inputs[values].shape
             return 2 * products * tokens * width**2 / node.inputs[-2].shape[1]
+        case recurrent.Scan() | recurrent.ScanBackward():
+            scans = 1 if isinstance(node.op, recurrent.Scan) else 3
+            k, v = node.inputs[-4:-2]
+            return SCAN_COST * scans * v.size * k.shape[1] / node.op.groups
     return 0
 
 
@@ -118,7 +131,7 @@ def _node_seconds(node: Node, backend: Backend, seen: float, scored: float) -> f
     operations = _operations(node, seen + ATTENTION_PADDING, scored)
     if not operations:
         return moving
-    if isinstance(node.op, ops.AttentionOp | recurrent.DeltaRule | recurrent.DeltaRuleBackward):
+    if isinstance(node.op, _WITHOUT_WEIGHTS):
         may_use_bf16 = node.trains and not isinstance(backend, CpuBackend)
         speed = _product_speed(backend, (PROBE_TOKENS, PROBE_TOKENS), DType.F32, may_use_bf16)
     else:

@@ -9,24 +9,25 @@ import functools
 import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from gguf.quants import IQ4_NL
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.dithering import STRETCH, move_codes
-from nbllm.dtypes import Array, DType
+from nbllm.dtypes import BLOCK_TYPES, CODEBOOK_TYPES, Array, DType
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.grid import LAYOUTS, Grid, decoded
-from nbllm.formats.keeping_types import RoundingLoss
+from nbllm.formats.keeping_types import RoundingLoss, with_tuning_kept
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.stored_tensor import PIECE_ELEMENTS, NotFiniteTensorError, StoredTensor
-from nbllm.models.lora import factors_of, merged_tensors
+from nbllm.models.lora import factors_of, merged_tensors, pairs_of
 from nbllm.progress import OnProgress, Progress
-from nbllm.quantizing.shaping import Sketches, Steering, steering_for
+from nbllm.quantizing.algebra import Algebra, zeros
+from nbllm.quantizing.codebook_moves import with_entries_moved
+from nbllm.quantizing.shaping import Sketch, Sketches, Steering, steering_for
 
 #: The weights that move in one call of the kernel, and the least calls for a matrix.
 BAND_ELEMENTS = 2**20
@@ -45,6 +46,8 @@ class _CodeTable:
     levels: Array
     #: The lowest code that may be written.
     first_code: int
+    #: The bits that are stored flipped in the upper eight codes.
+    mirrored: int
     #: The place in a block of each bit of each code, in bits.
     places: Array
     #: The code bits of a block in which every code is 0, of one in which they are 0 and 1 by turns, and all.
@@ -60,21 +63,23 @@ def _code_table(dtype: DType) -> _CodeTable:
     size = layout.group * layout.groups_in_block
     least, most = layout.levels
     bits = 4 if layout.is_uneven else (most - least).bit_length()
-    levels = np.array(IQ4_NL.kvalues) if layout.is_uneven else np.arange(most + 1 - 2**bits, most + 1)
+    levels = np.sort(layout.uneven) if layout.is_uneven else np.arange(most + 1 - 2**bits, most + 1)
+    mirrored = 7 if dtype is DType.MXFP4 else 0
 
     def packed(codes: Array) -> Array:
         no_scales = np.zeros((len(codes), layout.groups_in_block), np.float32)
-        return Grid(dtype, *[no_scales] * 4).packed(levels[codes])
+        return Grid(dtype, *[no_scales] * 4).packed(levels[codes ^ mirrored * (codes >> 3)])
 
-    zeros = packed(np.zeros((1, size), int))
-    changed: list[Array] = [packed(np.eye(size, dtype=int) << bit) ^ zeros for bit in range(bits)]
+    lowest = packed(np.zeros((1, size), int))
+    changed: list[Array] = [packed(np.eye(size, dtype=int) << bit) ^ lowest for bit in range(bits)]
     places = np.array([np.unpackbits(each, axis=1, bitorder="little").argmax(axis=1) for each in changed])
     mask = np.bitwise_or.reduce(np.concatenate(changed))
     return _CodeTable(
         levels=(levels - levels[0]).astype(np.float32),
         first_code=int(np.searchsorted(levels, least)),
+        mirrored=mirrored,
         places=places.astype(np.int64),
-        zeros=zeros[0] & mask,
+        zeros=lowest[0] & mask,
         steps=packed(np.arange(size)[None] % 2)[0] & mask,
         mask=mask,
     )
@@ -94,32 +99,76 @@ class _Band:
         self._rows = rows
         self._cpu = cpu
         self._table = table = _code_table(dtype)
-        self._group = LAYOUTS[dtype].group
+        group = LAYOUTS[dtype].group
         with_steps = rows.reshape(-1, len(table.mask)) & ~table.mask | table.steps
         values = decoded(with_steps.reshape(rows.shape), dtype, cpu)
         with np.errstate(invalid="ignore"):
-            self._scales = (values[:, 1 :: self._group] - values[:, :: self._group]) / table.levels[1]
+            self._scales = (values[:, 1::group] - values[:, ::group]) / table.levels[1]
         if not np.isfinite(self._scales).all():
             raise NotFiniteTensorError
-
-    @property
-    def rounding_variance(self) -> float:
-        """The squared error that rounding to these levels leaves in all the rows."""
-        mean_gap = self._table.levels[-1] / (len(self._table.levels) - 1)
-        return float(np.square(self._scales * mean_gap).sum() * self._group / 12)
+        mean_gap = table.levels[-1] / (len(table.levels) - 1)
+        self._steps = np.sqrt(np.square(self._scales).mean(axis=1)) * mean_gap
+        #: The squared error that rounding to these levels leaves in all the rows.
+        self.rounding_variance = float(np.square(self._steps).sum() * values.shape[1] / 12)
 
     def moved(self, steering: Steering, key: int) -> _Moved:
         table = self._table
         blocks = np.array(self._rows)
-        states = steering.first_states(self.left)
+        with np.errstate(all="ignore"):
+            states, thresholds = steering.states_and_thresholds(self.left, self._steps)
         if not np.isfinite(states).all():
             raise NotFiniteTensorError
         changes = np.zeros((len(blocks), 1), np.float32)
         scratch = np.empty((len(blocks), STRETCH), np.float32)
-        plan = steering.order, steering.gains, steering.nearby, steering.directions
-        codes = table.levels, table.places, table.zeros[None], table.first_code
+        plan = thresholds, steering.order, steering.gains, steering.nearby, steering.directions
+        codes = table.levels, table.places, table.zeros[None], table.first_code, table.mirrored
         self._cpu.run([move_codes.bind(blocks, changes, states, scratch, self._scales, *plan, *codes, key)])
         return _Moved(blocks, states, float(changes.sum()))
+
+
+#: Takes the numbers of some rows and a key for the draws. Gives the new rows, and the sums of update²,
+#: update · change, change² and the squared error that rounding has left in the base.
+_Mover: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
+
+
+def _code_mover(
+    blocks: Array,
+    left: Array,
+    right: Array,
+    dtype: DType,
+    cpu: CpuBackend,
+    sketch: Sketch | None,
+    by_size: Array,
+) -> _Mover:
+    steering = steering_for(right, sketch, cpu)
+    if steering.is_shaped:
+        apart = max(1, len(left) // TRIAL_ROWS)
+        tried = by_size[apart // 2 :: apart]
+        trial = _Band(blocks[tried], left[tried], dtype, cpu)
+        for _ in range(TRIALS):
+            steering = steering.corrected(trial.left, trial.moved(steering, 0).states)
+
+    def move(rows: Array, key: int) -> tuple[Array, Array]:
+        nonlocal steering
+        band = _Band(blocks[rows], left[rows], dtype, cpu)
+        moved = band.moved(steering, key)
+        agreement, updates = steering.agreement(band.left, moved.states)
+        if steering.is_shaped:
+            steering = steering.corrected(band.left, moved.states)
+        return moved.blocks, np.array([updates, agreement, moved.squared_changes, band.rounding_variance])
+
+    return move
+
+
+def _entry_mover(blocks: Array, left: Array, right: Array, dtype: DType, cpu: CpuBackend) -> _Mover:
+    algebra = Algebra(cpu)
+
+    def move(rows: Array, key: int) -> tuple[Array, Array]:
+        update = zeros(len(rows), right.shape[1])
+        algebra.add_product(update, left[rows], right)
+        return with_entries_moved(blocks[rows], update, dtype, key, cpu)
+
+    return move
 
 
 @dataclass(frozen=True)
@@ -128,10 +177,11 @@ class DitherLoss(RoundingLoss):
     noise: float = 0.0
 
 
-def can_dither(base: ModelFile, names: Iterable[str]) -> bool:
-    """Whether these tensors are quantized, to types whose codes can be written. Some may be float32."""
+def can_dither(base: ModelFile, adapters: Sequence[Adapter]) -> bool:
+    """Whether the pairs are for the base's own tensors, of block types. Some may be float32."""
+    names = {name for adapter in adapters for name in adapter.pairs}
     types = {base.tensors[name].dtype for name in names} - {DType.F32}
-    return bool(types) and types <= LAYOUTS.keys()
+    return bool(types) and types <= set(BLOCK_TYPES) and not any(names & x.whole.keys() for x in adapters)
 
 
 class Dithering:
@@ -141,39 +191,35 @@ class Dithering:
         self._cpu = CpuBackend(threads)
         self._seed = seed
         self._tuned = merged_tensors(base, adapters)
-        #: For each band that has been made: the sums of update², update · change, change², and its variance.
+        self._replaced = {
+            name: self._tuned.pop(name) for name in {x for each in adapters for x in each.whole}
+        }
+        #: The sums of each band that has been made.
         self._sums: dict[tuple[str, int, int], Array] = {}
 
     def _bands(self, name: str, sketches: Sketches, elements: int) -> Iterator[tuple[Array, Array]]:
         """Gives some rows' numbers and new blocks at a time. Each band has updates of every size."""
         tensor = self._base.tensors[name]
-        lefts, rights = factors_of(name, self._adapters)
+        lefts, rights = factors_of(name, pairs_of(name, self._adapters))
         height = lefts.shape[1]
         stored = tensor.load().reshape(len(lefts), height, -1)
         count = min(height, max(LEAST_BANDS, height * tensor.shape[-1] // elements))
         for expert, (blocks, left, right) in enumerate(zip(stored, lefts, rights, strict=True)):
             by_size = np.argsort(np.einsum("ir,ir->i", left, left))
-            steering = steering_for(right, sketches.get((name, expert)), self._cpu)
-            if steering.is_shaped:
-                apart = max(1, height // TRIAL_ROWS)
-                rows = by_size[apart // 2 :: apart]
-                trial = _Band(blocks[rows], left[rows], tensor.dtype, self._cpu)
-                for _ in range(TRIALS):
-                    steering = steering.corrected(trial.left, trial.moved(steering, 0).states)
+            matrix = blocks, left, right, tensor.dtype, self._cpu
+            if tensor.dtype in CODEBOOK_TYPES:
+                move = _entry_mover(*matrix)
+            else:
+                move = _code_mover(*matrix, sketches.get((name, expert)), by_size)
             for number in range(count):
                 rows = by_size[number::count]
-                band = _Band(blocks[rows], left[rows], tensor.dtype, self._cpu)
-                moved = band.moved(steering, zlib.crc32(f"{name} {expert} {number} {self._seed}".encode()))
-                (agreement, updates), _ = steering.agreement(band.left, moved.states)
-                sums = updates, agreement, moved.squared_changes, band.rounding_variance
-                self._sums[name, expert, number] = np.array(sums)
-                yield expert * height + rows, moved.blocks
-                if steering.is_shaped:
-                    steering = steering.corrected(band.left, moved.states)
+                key = zlib.crc32(f"{name} {expert} {number} {self._seed}".encode())
+                moved, self._sums[name, expert, number] = move(rows, key)
+                yield expert * height + rows, moved
 
     @property
     def _quantized(self) -> list[str]:
-        return [name for name in self._tuned if self._base.tensors[name].dtype in LAYOUTS]
+        return [name for name in self._tuned if self._base.tensors[name].dtype in BLOCK_TYPES]
 
     def model(self, sketches: Sketches, on_progress: OnProgress | None = None) -> ModelFile:
         """Gives the merged model, whose weights are made as they are read.
@@ -195,7 +241,7 @@ class Dithering:
                 on_progress(Progress(phase="round", done=len(done), total=len(names), seconds_left=left))
             return whole
 
-        tensors = self._base.tensors | self._tuned
+        tensors = with_tuning_kept(self._base, self._replaced).tensors | self._tuned
         for name in names:
             own = self._base.tensors[name]
             tensors[name] = StoredTensor(own.shape, own.dtype, functools.partial(load, name))

@@ -96,7 +96,7 @@ def dithering_for(
     base: ModelFile, adapters: Sequence[Adapter], settings: RoundingSettings, most_noise: float
 ) -> Dithering | None:
     """Gives None unless a sample of the weights shows that dithering suits the tuning."""
-    if not can_dither(base, (name for adapter in adapters for name in adapter.pairs)):
+    if not can_dither(base, adapters):
         return None
     dithering = Dithering(base, adapters, settings.threads, settings.seed)
     if most_noise == math.inf:
@@ -105,9 +105,11 @@ def dithering_for(
     return dithering if loss.noise <= most_noise and not loss.loses_tuning else None
 
 
-def _described(merging: Merging, output: Path, loss: RoundingLoss, rounding: str) -> MergedModel:
-    file_type = file_type_of(merging.base) if merging.file_type == SAME else merging.file_type
-    written = describe_written(output, file_type, merging.plain.tensors)
+def _described(
+    merging: Merging, model: ModelFile, output: Path, loss: RoundingLoss, rounding: str
+) -> MergedModel:
+    file_type = file_type_of(model) if merging.file_type == SAME else merging.file_type
+    written = describe_written(output, file_type, model.tensors)
     return MergedModel(
         **vars(written), tuning_lost=loss.tuning_lost, rounding_error=loss.rounding_error, rounding=rounding
     )
@@ -148,11 +150,12 @@ def _write_quickly(
         if is_shaped:
             own = _with_its_windows(merging).windows if merging.data else None
             sketches = sketch_inputs(merging.unrounded, own, settings.seed, on_progress)
-        write_gguf(dithering.model(sketches, on_progress), output)
+        model = dithering.model(sketches, on_progress)
+        write_gguf(model, output)
         kept = _checked(merging, output, dithering.loss)
         if kept.is_whole or (is_shaped and merging.only_dithers):
             rounding = "noise shaping" if sketches else "dithering"
-            return replace(_described(merging, output, dithering.loss, rounding), **kept.reported)
+            return replace(_described(merging, model, output, dithering.loss, rounding), **kept.reported)
         log.info("That file loses some of the tuning, so it is made again in a slower way.")
         gc.collect()  # Windows removes no file that is still mapped
         output.unlink()
@@ -184,7 +187,7 @@ def _write_rounded(
     else:
         write_gguf(plain, output)
     loss = RoundingLoss.of(base, merging.tuned, read_back(output, base))
-    result = _described(merging, output, loss, "error feedback" if uses_data else "nearest")
+    result = _described(merging, plain, output, loss, "error feedback" if uses_data else "nearest")
     result = replace(result, **_checked(merging, output, loss).reported)
     if not (data and general):
         return result

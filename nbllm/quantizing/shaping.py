@@ -6,6 +6,7 @@ inputs vary with them, and the codes are then chosen to give the right output al
 """
 
 import functools
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +22,7 @@ from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.inference.loaded import LoadedModel
-from nbllm.models.lora import factors_of
+from nbllm.models.lora import factors_of, pairs_of
 from nbllm.progress import OnProgress, Progress
 from nbllm.quantizing.algebra import Algebra, zeros
 from nbllm.quantizing.calibration import drawn_batches, stock_chats
@@ -29,16 +30,21 @@ from nbllm.quantizing.stream import Stage, Stream, Values, body_for, rows_by_exp
 from nbllm.runtime.precision import Precision
 
 #: The rows that are measured, of the user's data and of the stock chats. More gain next to nothing.
-OWN_ROWS = 384
+OWN_ROWS = 768
 STOCK_ROWS = 768
-#: Random directions join the adapter's, up to so many.
+#: Mixtures of real inputs join the adapter's directions, up to so many.
 LEAST_DIRECTIONS = 16
 #: The squared error along the adapter's directions counts so many times.
 EMPHASIS = 3.0
 #: Each input gains this share of its own energy and of a typical input's, which makes fewer codes move.
-DAMPING = 0.2
-#: The factors of `Steering` that a typical tuning needs.
-FIRST_FACTORS = 2.2, 1.15
+DAMPING = 0.5
+#: With a lower threshold, the feedback from each move would set off more of them.
+LEAST_THRESHOLD = 0.1
+#: What a typical tuning needs of `Steering.reluctance`, and its bounds.
+FIRST_RELUCTANCE = 1.25
+RELUCTANCES = 0.7, 2.5
+#: Past an update of so many steps, a lower threshold keeps no more of it.
+LARGEST_DEVIATION = math.sqrt(2 / math.pi / math.e)
 
 
 class Sketch:
@@ -46,14 +52,20 @@ class Sketch:
 
     def __init__(self, right: Array, algebra: Algebra) -> None:
         rank, columns = right.shape
-        others = np.random.default_rng(0).standard_normal((max(0, LEAST_DIRECTIONS - rank), columns))
-        self._probes = np.concatenate([right, others], dtype=np.float32)
+        self._rank = rank
+        self._probes = np.concatenate(
+            [right, zeros(max(0, LEAST_DIRECTIONS - rank), columns)], dtype=np.float32
+        )
         self._algebra = algebra
         self.squares = np.zeros(columns)
         self._moments = zeros(columns, len(self._probes))
         self._overlaps = np.zeros((len(self._probes),) * 2)
 
     def add(self, x: Array) -> None:
+        others = self._probes[self._rank :]
+        if len(others) and not others.any():  # mixtures of real inputs lean toward the strongest directions
+            mixtures = np.random.default_rng(0).standard_normal((len(others), len(x)), np.float32)
+            self._algebra.add_product(others, mixtures, x)
         probed = zeros(len(x), len(self._probes))
         self._algebra.add_product(probed, x, self._probes, transpose_b=True)
         self._algebra.add_product(self._moments, x.T, probed)
@@ -94,7 +106,7 @@ def sketch_inputs(
     sketches = {
         (name, expert): Sketch(right, algebra)
         for name in {name for adapter in adapters for name in adapter.pairs} & body.weights.keys()
-        for expert, right in enumerate(factors_of(name, adapters)[1])
+        for expert, right in enumerate(factors_of(name, pairs_of(name, adapters))[1])
     }
 
     def measure(stage: Stage, _: int, values: Values) -> None:
@@ -125,48 +137,51 @@ class Steering:
     directions: Array
     #: What each rank of the update adds along each direction.
     goals: Array
-    #: Moving a code costs so much that the best choice falls short of the update. So it aims higher, for
-    #: each weight by itself and along the directions.
-    weight_factor: float = 1.0
-    goal_factor: float = 1.0
+    #: Scales every threshold. Trials correct it.
+    reluctance: float = FIRST_RELUCTANCE
 
     @property
     def is_shaped(self) -> bool:
         return len(self.gains) > len(self.goals)
 
-    def first_states(self, left: Array) -> Array:
-        goals = np.einsum("ir,rk->ik", left, self.goals)
-        return np.concatenate([self.weight_factor * left, -self.goal_factor * goals], 1, dtype=np.float32)
+    def _squared_updates(self, left: Array) -> Array:
+        along_itself = np.einsum("ir,rs->is", left, self.goals[:, -left.shape[1] :])
+        return np.asarray(np.sum(left * along_itself, axis=1, dtype=np.float64))
 
-    def agreement(self, left: Array, states: Array) -> tuple[Array, Array]:
-        """Gives the sums of update · change and of update², by weight and then along the directions."""
-        rank = left.shape[1]
-        goals = np.einsum("ir,rk->ik", left, self.goals)
-        reached = states[:, rank:] + self.goal_factor * goals
-        by_weight = [np.sum(left * x[:, -rank:], dtype=np.float64) for x in (reached, goals)]
-        along = [np.sum((goals * x)[:, :-rank], dtype=np.float64) for x in (reached, goals)]
-        return np.array(by_weight), np.array(along)
+    def states_and_thresholds(self, left: Array, steps: Array) -> tuple[Array, Array]:
+        """Starts rows whose typical steps are given. A code moves past its threshold, as a share of a step.
+
+        At a half, a row with a small update would not move at all. If the wanted changes are normal with a
+        deviation of σ steps, those past θ keep 2·φ(θ/σ)/σ of the update. This solves that for all of it.
+        """
+        sizes = np.sqrt(np.abs(self._squared_updates(left)) / len(self.order))
+        deviations = np.clip(sizes / np.maximum(steps, 1e-30), 1e-6, LARGEST_DEVIATION)
+        thresholds = self.reluctance * deviations * np.sqrt(np.log(2 / np.pi / deviations**2))
+        # Where a threshold must be raised, the row's own update is scaled with it, and its feedback is not.
+        extra = [left * np.maximum(0, LEAST_THRESHOLD / thresholds[:, None] - 1)] if self.is_shaped else []
+        states = np.concatenate(
+            [*extra, left, -np.einsum("ir,rk->ik", left, self.goals)], 1, dtype=np.float32
+        )
+        return states, np.clip(thresholds, LEAST_THRESHOLD, 0.5).astype(np.float32)
+
+    def agreement(self, left: Array, states: Array) -> tuple[float, float]:
+        """Gives the sums of update · change and of update²."""
+        updates = float(self._squared_updates(left).sum())
+        return float(np.sum(left * states[:, -left.shape[1] :], dtype=np.float64)) + updates, updates
 
     def corrected(self, left: Array, states: Array) -> "Steering":
-        """Moves the factors toward those that keep the whole update, given a trial on these rows."""
-        by_weight, along = (
-            float(np.clip(reached / goal, 0.1, 10)) if goal > 0 else 1.0
-            for reached, goal in self.agreement(left, states)
-        )
-        # The goal's factor raises both shares alike. The other acts steeply when few codes move.
-        steepness = min(3, max(1, 0.7 * self.weight_factor))
-        weight_factor = self.weight_factor * min(2, (along / by_weight) ** (1 / steepness))
-        return replace(
-            self, weight_factor=weight_factor, goal_factor=self.goal_factor / max(0.5, along) ** 0.8
-        )
+        """Moves the thresholds toward those that keep the whole update, given a trial on these rows."""
+        reached, goal = self.agreement(left, states)
+        kept = float(np.clip(reached / goal, 0.1, 10)) if goal > 0 else 1.0
+        return replace(self, reluctance=float(np.clip(self.reluctance * kept**0.4, *RELUCTANCES)))
 
 
 def steering_for(right: Array, sketch: Sketch | None, cpu: CpuBackend) -> Steering:
     """`right` is the update's factor on the side of the inputs. Without a sketch, the codes are dithered."""
     rank, columns = right.shape
-    padded = -(-columns // STRETCH) * STRETCH
+    padding = (0, 0), (0, -columns % STRETCH)
     if sketch is None:
-        gains = np.pad(right, [(0, 0), (0, padded - columns)])
+        gains = np.pad(right, padding)
         goals = np.einsum("rj,sj->rs", right, right)
         return Steering(np.arange(columns, dtype=np.int32), gains, zeros(1, 1), right.T.copy(), goals)
     # The largest inputs go first, while the most columns are left to make up for them.
@@ -178,9 +193,10 @@ def steering_for(right: Array, sketch: Sketch | None, cpu: CpuBackend) -> Steeri
     directions[:, :rank] *= EMPHASIS**0.5
     inputs = right.T[order]
     count = directions.shape[1]
-    gains = zeros(rank + count, padded)
+    gains = zeros(rank + count, columns + -columns % STRETCH)
     nearby = zeros(columns, STRETCH)
     root = np.eye(count + 1, count, dtype=np.float32)
     cpu.run([plan_gains.bind(gains, nearby, root, zeros(count + 1, rank), inputs, directions, own)])
     followed = np.concatenate([directions, inputs], axis=1)
-    return Steering(order, gains, nearby, followed, np.einsum("jr,jk->rk", inputs, followed), *FIRST_FACTORS)
+    gains = np.concatenate([np.pad(inputs.T, padding), gains])
+    return Steering(order, gains, nearby, followed, np.einsum("jr,jk->rk", inputs, followed))

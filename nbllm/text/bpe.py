@@ -72,9 +72,9 @@ _CASED = _any_of(
 )
 
 
-def _llama3(digits: str, letters: str = r"\p{L}") -> tuple[str]:
+def _llama3(digits: str, letters: str = r"\p{L}", after_signs: str = r"[\r\n]*") -> tuple[str]:
     words = rf"{_LEAD}[{letters}]+"
-    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    signs = rf" ?[^\s{letters}\p{{N}}]+{after_signs}"
     return (rf"{_ANY_CASE_CONTRACTION}|{words}|{digits}|{signs}|\s*[\r\n]+|{_SPACES}",)
 
 
@@ -116,13 +116,16 @@ def _by_case(digits: str, ending: str = "", exact: bool = False) -> tuple[str]:
 _GPT4O = _UP_TO_THREE, f"(?:{_ANY_CASE_CONTRACTION})?"
 # An import takes the first name of the first family that splits as the model's own tokenizer does.
 _FAMILIES = {
-    "gpt-2 phi-2 mpt olmo jais granite-docling": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais granite-docling gigachat a.x-4.0 mellum exaone4 trillion": PreTokenizer(
+        (_GPT2,)
+    ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2": PreTokenizer(
+    "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2 falcon-h1 midm-2.0": PreTokenizer(
         _llama3(_UP_TO_THREE), whole_words=True, adds_bos=True
     ),
-    "smaug-bpe dbrx": PreTokenizer(_llama3(_UP_TO_THREE)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer(_llama3(_DIGIT)),
+    "smaug-bpe dbrx glm4 chatglm-bpe": PreTokenizer(_llama3(_UP_TO_THREE)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open": PreTokenizer(_llama3(_DIGIT)),
+    "seed-coder": PreTokenizer(_llama3(_DIGIT, after_signs="")),
     "minicpm5": PreTokenizer((_UP_TO_THREE, *_llama3(_DIGITS)), whole_words=True),
     "qwen35": PreTokenizer(_llama3(_DIGIT, r"\p{L}\p{M}")),
     "falcon": PreTokenizer(
@@ -133,10 +136,12 @@ _FAMILIES = {
     "tekken": PreTokenizer(
         _by_case(_DIGIT), whole_words=True, adds_bos=True, original=_by_case(_DIGIT, exact=True)
     ),
-    "gpt-4o llama4": PreTokenizer(_by_case(*_GPT4O), original=_by_case(*_GPT4O, exact=True)),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(
+        _by_case(*_GPT4O), original=_by_case(*_GPT4O, exact=True)
+    ),
     "deepseek-llm": PreTokenizer(_deepseek(), original=_deepseek(exact=True)),
     "deepseek-coder": PreTokenizer(_deepseek_coder(), original=_deepseek_coder(exact=True)),
-    "deepseek-v3": PreTokenizer(_deepseek_3(), original=_deepseek_3(exact=True)),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_deepseek_3(), original=_deepseek_3(exact=True)),
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGITS, _TRIPLES)),
 }
 PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}

@@ -40,10 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def may_dither(training: Training, outputs: Outputs) -> bool:
-    adapters = training.weights.tuning.adapters
-    return bool(outputs.merged) and can_dither(
-        training.model, (name for each in adapters for name in each.pairs)
-    )
+    return bool(outputs.merged) and can_dither(training.model, training.weights.tuning.adapters)
 
 
 def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> int:

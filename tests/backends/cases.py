@@ -50,6 +50,7 @@ REFERENCES = {
     ops.OutputLoss: reference.output_loss,
     recurrent.Convolution: reference.convolution,
     recurrent.DeltaRule: reference.delta_rule,
+    recurrent.Scan: reference.scan,
     experts.Route: reference.route,
     experts.ExpertLinear: reference.expert_linear,
     experts.MixExperts: reference.mix_experts,
@@ -141,6 +142,15 @@ def delta_rule(segments, groups, heads, size, fading=0.05, **flags):
     g = Values((tokens, heads), fading / 3, mean=-fading)
     beta = Values((tokens, heads), 0.2, mean=0.5)
     return Case(label, recurrent.DeltaRule(), [keys, keys, v, g, beta, starts_of(segments)], **flags)
+
+
+def scan(segments, groups, heads, key_size, size, fading=0.05, **flags):
+    tokens = sum(segments)
+    label = f"{'+'.join(map(str, segments))}x{groups}x{heads}x{key_size}x{size}-{fading}"
+    keys = Values((tokens, groups * key_size), key_size**-0.5)
+    g = Values((tokens, heads), fading / 3, mean=-fading)
+    inputs = [keys, keys, Values((tokens, heads * size)), g, starts_of(segments)]
+    return Case(label, recurrent.Scan(groups), inputs, **flags)
 
 
 def expert_linear(counts, inputs, outputs, dtype=DType.F32, addend=False, **flags):
@@ -246,6 +256,11 @@ CASES = [
     delta_rule([150, 1, 41, 9], 2, 6, 18, large=True),
     delta_rule([64, 70], 1, 1, 136, fading=0.002, large=True),
     delta_rule([80], 2, 2, 16, fading=6.0, large=True),
+    scan([3, 1], 1, 2, 3, 2),
+    scan([50, 1, 41, 9], 2, 6, 18, 40, large=True),
+    scan([40], 1, 2, 136, 7, fading=0.002, large=True),
+    scan([80], 2, 2, 16, 16, fading=3.0, large=True),
+    Case("by-other-ranks", experts.Route(2), [Values((5, 4)), np.float32(ids(20, 1000).reshape(5, 4))]),
     Case("2of5", experts.Route(2), [Values((37, 5))]),
     Case("all", experts.Route(3), [Values((2, 3))]),
     Case("8of128", experts.Route(8), [Values((150, 128))], large=True),

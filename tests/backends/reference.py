@@ -110,6 +110,7 @@ def activation(x, up=1, *, curve, limit):
         "EXP": np.exp(x),
         "SILU": x / (1 + np.exp(-x)),
         "GELU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+        "RELU": np.where(x.real < 0, 0, x),
         "SQUARED_RELU": np.where(x.real < 0, 0, x) ** 2,
         "CLAMP": np.where(abs(x.real) > limit, np.copysign(limit, x.real), x),
         "SOFT_CAP": limit * np.tanh(x / (limit or 1)) if curve.name == "SOFT_CAP" else 0,
@@ -146,8 +147,19 @@ def delta_rule(q, k, v, g, beta, starts):
     return np.reshape(y, v.shape), np.reshape(errors, v.shape), np.vstack(states)
 
 
-def route(logits, used):
-    experts = np.argsort(-logits.real, axis=1, kind="stable")[:, :used]
+def scan(q, k, v, g, starts, *, groups):
+    """Is attention without a softmax, where the kernels carry a state."""
+    tokens, heads = g.shape
+    q, k = (np.repeat(x.reshape(tokens, groups, -1), heads // groups, axis=1) for x in (q, k))
+    rows = np.arange(tokens)
+    is_seen = ((starts[:, None] <= rows) & (rows <= rows[:, None]))[..., None]
+    fading = np.exp(np.where(is_seen, g.cumsum(axis=0)[:, None] - g.cumsum(axis=0), 0)) * is_seen
+    scores = np.einsum("thi,shi->tsh", q, k) * fading
+    return (np.einsum("tsh,shj->thj", scores, v.reshape(tokens, heads, -1)).reshape(v.shape),)
+
+
+def route(logits, ranks=None, *, used):
+    experts = np.argsort(-(logits if ranks is None else ranks).real, axis=1, kind="stable")[:, :used]
     chosen = np.take_along_axis(logits, experts, axis=1)
     order = np.argsort(experts.ravel(), kind="stable")
     bounds = np.searchsorted(experts.ravel()[order], np.arange(logits.shape[1] + 1))

@@ -12,7 +12,7 @@ from nbllm.graph import experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
-from tests.backends.cases import CASES, GENERATION_CASES, Values, delta_rule
+from tests.backends.cases import CASES, GENERATION_CASES, Values, delta_rule, scan
 from tests.backends.harness import FORWARD_TOLERANCE, Bench, Problem, assert_close, random_blocks
 
 
@@ -160,8 +160,16 @@ def test_set_rows_changes_those_rows_alone(backend):
     np.testing.assert_array_equal(bench.read(table), expected)
 
 
-def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backend):
-    problem = Problem(delta_rule([4], 1, 2, 3), backend)
+@pytest.mark.parametrize(
+    ("case", "cached"),
+    [
+        (delta_rule([4], 1, 2, 3), recurrent.CachedDeltaRule()),
+        (scan([4], 1, 2, 3, 3), recurrent.CachedScan(1)),
+    ],
+    ids=["delta_rule", "scan"],
+)
+def test_a_cached_recurrence_goes_on_where_it_stopped_and_skips_padding(backend, case, cached):
+    problem = Problem(case, backend)
     bench = problem.bench
     expected, *_ = problem.expected(problem.values)
     y = Tensor("y", (4, 6))
@@ -170,8 +178,8 @@ def test_the_cached_delta_rule_goes_on_where_it_stopped_and_skips_padding(backen
     bench.write(state, np.zeros(state.shape))
     for first, last in (0, 2), (3, 0):
         bench.write(last_row, [last])
-        inputs = (*(each.rows(first, 4) for each in problem.inputs[:5]), last_row)
-        bench.run([Node(recurrent.CachedDeltaRule(), (y.rows(first, 4), state), inputs)])
+        inputs = (*(each.rows(first, 4) for each in problem.inputs[:-1]), last_row)
+        bench.run([Node(cached, (y.rows(first, 4), state), inputs)])
     assert_close(bench.read(y), expected, FORWARD_TOLERANCE)
 
 

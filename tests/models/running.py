@@ -49,9 +49,9 @@ class Passes:
         values = {tensor: self.batch.input(*key) for key, tensor in self.forward.body.blocks.inputs.items()}
 
         def value(x):
-            if x.load:
-                step = 1e-30j * directions[x.name].reshape(x.shape) if x.name in directions else 0
-                return x.load().astype(np.float64) + step
+            if (whole := x.root).load:
+                step = 1e-30j * directions[whole.name].reshape(whole.shape) if whole.name in directions else 0
+                return (whole.load().astype(np.float64) + step)[x.index]
             return values[x.root][x.index]
 
         for node in self.forward.graph.nodes:

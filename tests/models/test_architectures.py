@@ -20,7 +20,7 @@ from tests.training.steps import adamw_step
 each_model = pytest.mark.parametrize("name", ZOO)
 SCORING = {"context": 32, "chunks": 2}
 #: transformers stores these less one, or as a logarithm.
-RESPELT = r"(gemma[23]|qwen35|qwen35moe) .*(norm|ssm_a$)"
+RESPELT = r"(gemma[23]|qwen35|qwen35moe) .*norm|.*ssm_a$"
 TRAINING = {"context": 32, "steps": 3, "val_split": 0, "shuffle": False, "learning_rate": 2e-3}
 
 
@@ -46,6 +46,7 @@ def test_gradients_equal_finite_differences(tmp_path, name, record_property):
     )
     # One kind of tensor at a time. Without RoPE, a key's bias shifts all scores alike and has no gradient.
     kinds = {re.sub(r"^blk\.\d+", "", each) for each in passes.gradients} - {".attn_k_norm.bias"}
+    kinds -= {".attn_k.bias"} if name in ("granitehybrid", "nemotron_h") else set()
     errors = []
     for kind in sorted(kinds):
         gradients = {x: each for x, each in passes.gradients.items() if re.sub(r"^blk\.\d+", "", x) == kind}
@@ -63,14 +64,18 @@ def test_every_method_trains(tmp_path, name):
     base = random_gguf(tmp_path / "base.gguf", name)
     full = tune(base, "full.gguf")
     assert all(
-        each.any() for x, each in changes(full, base).items() if not re.search("^rope|output_scale", x)
+        each.any()
+        for x, each in changes(full, base).items()
+        if not re.search("^rope|output_scale|exp_probs_b", x)
     )
     assert stored_bytes(tune(base, "again.gguf", recompute=True).output) == stored_bytes(full.output)
 
     last = tune(base, "last.gguf", last_layers=1, dtype="bf16", optimizer="adamw8bit")
     block = f"blk.{ZOO[name][0].get('block_count', 2) - 1}."
     assert all(
-        x.startswith((block, "output", "token_embd_norm" if name == "lfm2" else block))
+        x.startswith(
+            (block, "output", "altup_unembd", "token_embd_norm" if name.startswith("lfm2") else block)
+        )
         for x, each in changes(last, base).items()
         if each.any()
     )
@@ -85,7 +90,7 @@ def test_every_method_trains(tmp_path, name):
     assert score(quantized, lora=adapter) == pytest.approx(score(merged), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["qwen35", "lfm2"])
+@pytest.mark.parametrize("name", ["qwen35", "lfm2", "nemotron_h"])
 def test_a_recurrent_sample_has_the_same_losses_alone_and_packed(tmp_path, name):
     model = read_gguf(random_gguf(tmp_path / "model.gguf", name))
     random = np.random.default_rng(0)
@@ -122,7 +127,8 @@ def test_merging_crosses_from_expert_to_expert_within_a_piece(tmp_path, monkeypa
 @each_model
 def test_a_round_trip_through_transformers_keeps_every_tensor(tmp_path, name):
     # Where transformers derives the feed-forward's size from the width, it must be that size.
-    base = random_gguf(tmp_path / "base.gguf", name, feed_forward_length=96 if name == "gpt-oss" else 256)
+    width = {"gpt-oss": 96, "nemotron_h": [0, 96, 0]}.get(name, 256)
+    base = random_gguf(tmp_path / "base.gguf", name, feed_forward_length=width)
     if name in (
         "llama-experts",
         "qwen3",
@@ -135,8 +141,11 @@ def test_a_round_trip_through_transformers_keeps_every_tensor(tmp_path, name):
         "phi3",
         "smollm3",
         "mistral3",
+        "lfm2moe",
+        "nemotron_h",
     ):  # biases that only llama.cpp allows
-        base = edited(base, base, tensors={x: None for x in read_gguf(base).tensors if x.endswith(".bias")})
+        biases = [x for x in read_gguf(base).tensors if re.search(r"(attn|ffn)_\w+\.bias", x)]
+        base = edited(base, base, tensors=dict.fromkeys(biases))
     nbllm.convert(base, tmp_path / "hf", nbllm.ConvertSettings(to="hf"))
     nbllm.convert(tmp_path / "hf", tmp_path / "back.gguf")
     before = stored_bytes(base)

@@ -33,6 +33,10 @@ GEMMA4 |= {f"attention.{part}_length_swa": 16 for part in ("key", "value")}
 SMALL_GEMMA4 = GEMMA4 | {"block_count": 4, "attention.sliding_window_pattern": [True, False] * 2}
 SMALL_GEMMA4 |= {"attention.shared_kv_layers": 2, "feed_forward_length": [32, 32, 64, 64]}
 SMALL_GEMMA4 |= {"embedding_length_per_layer_input": 32, "final_logit_softcapping": 4.0}
+MAMBA = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 1, "ssm.time_step_rank": 4}
+MAMBA |= {"ssm.inner_size": 128, "block_count": 3, "attention.head_count_kv": [0, 2, 0]}
+LFM2 = {"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3}
+LFM2_EXPERTS = {"expert_feed_forward_length": 32, "leading_dense_block_count": 1, "expert_gating_func": 2}
 #: By a name that begins with the architecture's: its settings, and the optional modules that it has.
 ZOO = {
     "llama": ({}, "output rope_freqs"),
@@ -41,6 +45,7 @@ ZOO = {
     "qwen3": ({"attention.key_length": 32, "attention.value_length": 32}, ""),
     "qwen3moe": (EXPERTS | {"expert_count": 5, "expert_feed_forward_length": 32}, "output"),
     "gemma3": (GEMMA | YARN | {"final_logit_softcapping": 4.0}, ""),
+    "gemma3n": (GEMMA, ""),
     "gemma4": (SMALL_GEMMA4, "rope_freqs attn_v layer_output_scale"),
     "gemma4-experts": (
         GEMMA4 | EXPERTS | {"expert_feed_forward_length": 32, "attention.head_count_kv": [2, 1]},
@@ -59,10 +64,26 @@ ZOO = {
         "",
     ),
     "gpt-oss": (YARN | EXPERTS | {"attention.sliding_window": 7, "expert_feed_forward_length": 96}, "output"),
-    "lfm2": ({"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3}, ""),
+    "lfm2": (LFM2, ""),
+    "lfm2moe": (LFM2 | EXPERTS | LFM2_EXPERTS, ""),
     "mistral3": (MISTRAL | {"attention.temperature_scale": 0.3}, "output"),
     "smollm3": ({"block_count": 4}, ""),
     "granite": (GRANITE, ""),
+    "granitemoe": (GRANITE | EXPERTS, ""),
+    "granitehybrid": (
+        GRANITE
+        | MAMBA
+        | EXPERTS
+        | {"expert_shared_feed_forward_length": 32, "rope.scaling.finetuned": False},
+        "",
+    ),
+    "nemotron_h": (
+        MAMBA
+        | {"attention.head_count_kv": [0, 0, 2], "feed_forward_length": [0, 96, 0], "ssm.group_count": 2},
+        "output",
+    ),
+    "olmo2": (YARN | {"attention.sliding_window": 7, "attention.sliding_window_pattern": 2}, "output"),
+    "glm4": ({"rope.dimension_count": 8}, "output"),
     "phi3": (
         {
             "rope.dimension_count": 8,
@@ -92,6 +113,8 @@ def random_values(name, shape):
     values = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
     if name.startswith("rope"):
         return 1 + abs(values)
+    if name.endswith(("ssm_d", "ssm_norm.weight")) and len(shape) == 2:
+        return values * 0.2 + 1
     if name.endswith(("ssm_a", ".scale")):
         return np.exp(values / 2) * (-0.5 if name.endswith("ssm_a") else 1)
     return values * 0.2 + name.endswith(".weight") if len(shape) == 1 else values * 0.8 / shape[-1] ** 0.5

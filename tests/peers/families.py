@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import numpy as np
 import safetensors.numpy
@@ -45,6 +46,8 @@ GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
+HYBRID = GROUPED | GRANITE | {"layer_types": ["mamba", "attention", "mamba"], "shared_intermediate_size": 60}
+HYBRID |= {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 32}
 MINISTRAL = YARN | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
 QWEN35 = GROUPED | {"head_dim": 16, "num_hidden_layers": 4, "full_attention_interval": 3}
 QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -99,6 +102,9 @@ FAMILIES = {
     "gemma3_text-alternating": GROUPED
     | GEMMA
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "gemma3n_text": GROUPED
+    | {"head_dim": 16, "sliding_window": 9, "num_hidden_layers": 21, "num_kv_shared_layers": 1}
+    | {"vocab_size_per_layer_input": VOCABULARY},
     "gemma4_text": GEMMA4
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
@@ -128,6 +134,22 @@ FAMILIES = {
     | GRANITE
     | {"layer_types": ["attention"] * 3, "num_local_experts": 0, "num_experts_per_tok": 0}
     | {"shared_intermediate_size": 60, "position_embedding_type": "rope", "mamba_n_heads": 4},
+    "granitemoe": GROUPED | GRANITE | {"num_local_experts": 5},
+    "granitemoeshared": GROUPED | GRANITE | {"num_local_experts": 5, "shared_intermediate_size": 60},
+    "granitemoehybrid": HYBRID | {"num_local_experts": 5, "mamba_n_groups": 2},
+    "granitemoehybrid-mamba": HYBRID
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    "nemotron_h": {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4, "layer_norm_epsilon": 1e-3}
+    | {"intermediate_size": 100, "num_key_value_heads": 2, "head_dim": 20, "chunk_size": 32}
+    | {"mamba_num_heads": 6, "mamba_head_dim": 20, "ssm_state_size": 12, "n_groups": 2},
+    "lfm2_moe": GROUPED
+    | EXPERTS
+    | {"layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1},
+    "olmo2": GROUPED,
+    "olmo3": GROUPED
+    | {"num_hidden_layers": 4, "sliding_window": 9}
+    | {"rope_parameters": {"full_attention": YARN, "sliding_attention": SECTIONED}},
+    "glm4": GROUPED | {"head_dim": 16},
     "phi3": GROUPED | longrope(256),
     "phi3-long": GROUPED | longrope(8),
     "gpt2": GPT,
@@ -173,7 +195,7 @@ def auto_class(model_type):
 
 
 def load_model(folder):
-    """transformers' MPT has no setting for GELU's tanh form, which is what a GGUF means."""
+    """A GGUF means GELU's tanh form in MPT, and a sample's deviation in Gemma 3n, unlike transformers."""
     model, report = auto_class(
         json.loads((folder / "config.json").read_text())["model_type"]
     ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
@@ -181,6 +203,8 @@ def load_model(folder):
     for module in model.modules():
         if isinstance(module, torch.nn.GELU):
             module.approximate = "tanh"
+        if hasattr(module, "std_multiplier"):
+            module.std_multiplier *= (module.intermediate_size / (module.intermediate_size - 1)) ** 0.5
     return model
 
 
@@ -201,13 +225,15 @@ def save_model(
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         is_scale &= (
-            not family.startswith(("gemma2", "gemma3", "qwen3_5")) or "linear_attn" in name
+            not family.startswith(("gemma2", "gemma3_", "qwen3_5")) or "linear_attn" in name
         )  # they add one
         parameter.data = torch.randn_like(parameter) * 0.15 + is_scale - 2 * name.endswith("A_log")
+        if family == "gemma3n_text" and re.search(r"layers.*(q_norm|post_)", name):
+            parameter.data *= 0.2  # or else its 21 blocks would amplify float32's rounding a hundredfold
         if name.endswith("gate_up_proj_bias"):  # so that some of gpt-oss's gates are clamped
             parameter.data *= 25
     for name, buffer in model.named_buffers():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "expert_bias")):
             buffer.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     train_tokenizer(sentencepiece).save_pretrained(folder)

@@ -35,7 +35,8 @@ from tests.support import HARBOUR, ROOT, relative_error, stored_bytes, weights_o
 
 SAMPLES = [np.random.default_rng(length).integers(VOCABULARY, size=length) for length in (12, 102, 45)]
 TO_HF = nbllm.ConvertSettings(to="hf")
-JOINS_GATE_AND_UP = ("qwen3_5_moe_text", "qwen3_vl_moe", "gpt_oss")
+JOINS_GATE_AND_UP = ("qwen3_5_moe_text", "qwen3_vl_moe", "gpt_oss", "lfm2_moe")
+JOINS_GATE_AND_UP += ("granitemoe", "granitemoeshared", "granitemoehybrid")
 FUSED_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -82,7 +83,10 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
     offsets = with_values(theirs, torch.zeros_like, saved(family), tmp_path / "zeros")  # Gemma's norms
     for name in (name for name in expected if name.endswith("ssm_a")):  # the import takes −exp of it
         expected[name], offsets[name] = np.log(-expected[name]), 0
-    worst = max(relative_error(each, expected[name] - offsets[name]) for name, each in ours.gradients.items())
+    worst = max(
+        relative_error(each.ravel(), (expected[name] - offsets[name]).ravel())
+        for name, each in ours.gradients.items()
+    )
     record_property("errors", f"{logits_error:.1e} {worst:.1e}")
     assert worst < 1e-4
 
@@ -98,6 +102,13 @@ def test_logits_and_every_gradient(tmp_path, saved, family, record_property):
         "gemma2",
         "gpt_oss",
         "lfm2",
+        "lfm2_moe",
+        "granitemoe",
+        "granitemoehybrid",
+        "nemotron_h",
+        "olmo3",
+        "glm4",
+        "gemma3n_text",
     ],
 )
 def test_one_sgd_step_is_pytorchs_on_every_tensor(tmp_path, saved, family, record_property):
@@ -110,7 +121,9 @@ def test_one_sgd_step_is_pytorchs_on_every_tensor(tmp_path, saved, family, recor
     torch.optim.SGD(theirs.parameters(), lr=1).step()
     expected = with_values(theirs, lambda _: None, saved(family), tmp_path / "stepped")
     before = {name: tensor.floats() for name, tensor in open_model(saved(family)).tensors.items()}
-    worst = max(relative_error(ours[name] - x, expected[name] - x) for name, x in before.items())
+    trained = {name: x for name, x in before.items() if not name.endswith("exp_probs_b.bias")}
+    assert all((ours[name] == before[name]).all() for name in before.keys() - trained.keys())
+    worst = max(relative_error(ours[name] - x, expected[name] - x) for name, x in trained.items())
     record_property("worst", f"{worst:.1e}")
     assert worst < 1e-4
 
@@ -171,8 +184,9 @@ def merged_logits(tmp_path, base, adapter):
         *(
             (name, {})
             for name in FAMILIES
-            if "-" not in name or name in ("falcon-40b", "gemma4_text-experts")
+            if ("-" not in name and name != "nemotron_h") or name in ("falcon-40b", "gemma4_text-experts")
         ),
+        ("nemotron_h", {"lora_targets": ("ssm_in", "attn_", "ffn_")}),  # PEFT refuses one on ssm_out
         *((name, {"last_layers": 2}) for name in ("qwen3_moe", "mixtral", "gpt2")),
         ("gpt_oss", {"lora_targets": ("0.ffn_up_exps", "1.ffn_down_exps")}),
         ("llama", {"lora_targets": ("token_embd", "0.attn_q", "1.ffn_up")}),
@@ -438,10 +452,10 @@ def test_an_export_keeps_the_tokenizer_the_template_and_16_bit_weights(tmp_path,
 
 def test_the_docs_example_is_a_whole_architecture(tmp_path, monkeypatch):
     source = (ROOT / "docs" / "adding-an-architecture.md").read_text().split("```python")[1].split("```")[0]
-    (tmp_path / "olmo2.py").write_text(source)
+    (tmp_path / "arcee.py").write_text(source)
     monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
-    monkeypatch.setitem(FAMILIES, "olmo2", FAMILIES["llama"])
-    save_model(folder := tmp_path / "model", "olmo2")
-    test_logits_and_every_gradient(tmp_path, lambda _: folder, "olmo2", lambda *_: None)
+    monkeypatch.setitem(FAMILIES, "arcee", FAMILIES["llama"])
+    save_model(folder := tmp_path / "model", "arcee")
+    test_logits_and_every_gradient(tmp_path, lambda _: folder, "arcee", lambda *_: None)
     nbllm.convert(folder, tmp_path / "base.gguf")
     llama_agrees(tmp_path / "base.gguf", 101)

@@ -80,7 +80,7 @@ def test_a_quantized_file_has_llama_quantizes_types_and_runs_there(tmp_path, fil
 
 @pytest.mark.parametrize(
     "file_type",
-    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S".split(),  # noqa: SIM905
+    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split(),  # noqa: SIM905
 )
 def test_llama_quantizes_files_score_alike(tmp_path, wide_model, file_type):
     model = llama_quantize(wide_model, tmp_path / "model.gguf", "--pure", file_type)

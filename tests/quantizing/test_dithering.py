@@ -14,8 +14,10 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.dithering import plan_gains
 from nbllm.dtypes import DType
 from nbllm.evaluation.measures import Measure
+from nbllm.formats.adapter import as_adapter, new_adapter_file
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.grid import LAYOUTS
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.inference.scoring import UnitLosses
 from nbllm.models.loading import open_adapters, open_model
 from nbllm.quantizing.algebra import Algebra
@@ -108,7 +110,7 @@ def test_the_threads_change_no_byte(dithered, inputs):
     assert one == three
 
 
-@pytest.mark.parametrize("share_of_step", [0.03, 0.1])
+@pytest.mark.parametrize("share_of_step", [0.01, 0.03, 0.1])
 @pytest.mark.parametrize("dtype", [DType.Q4_0, DType.Q4_K, DType.Q6_K, DType.IQ4_NL], ids=lambda x: x.name)
 def test_shaping_keeps_the_update_with_less_noise_on_inputs_that_it_has_not_seen(
     dithered, dtype, share_of_step
@@ -125,6 +127,25 @@ def test_shaping_keeps_the_update_with_less_noise_on_inputs_that_it_has_not_seen
     )
     error = np.linalg.norm(change - update) / np.linalg.norm(update)
     assert dithering.loss.rounding_error == pytest.approx(error, rel=2e-3)
+
+
+def test_shaping_keeps_the_rows_whose_update_is_small(tmp_path, wide_model):
+    tensor = read_gguf(wide_model).tensors[NAME].as_type(DType.Q4_0)
+    base = open_model(edited(wide_model, tmp_path / "base.gguf", tensors={NAME: tensor}))
+    before = floats(tensor)
+    step = math.sqrt(12) * np.std(before - weights_of(wide_model)[NAME])
+    random = np.random.default_rng(0)
+    right = random.normal(size=(2, 512)).astype(np.float32)
+    # The first half of the rows has the first rank, and the second half has the other, a fifth as large.
+    left = np.repeat(np.diag([0.15, 0.03]), 128, axis=0) * random.choice([-step, step], (256, 1))
+    halves = StoredTensor.of(right), StoredTensor.of(left)
+    adapter = as_adapter(new_adapter_file(base, {NAME: halves}, alpha=2))
+    merged = Dithering(base, [adapter], 1, seed=0).model({(NAME, 0): sketch_of(right, correlated_inputs(1))})
+    change, update = floats(merged.tensors[NAME]) - before, left @ right
+    for rows in (slice(128), slice(128, None)):
+        assert np.vdot(change[rows], update[rows]) / np.square(update[rows]).sum() == pytest.approx(
+            1, abs=0.1
+        )
 
 
 @pytest.mark.parametrize("tokens", [5, 400])

@@ -136,13 +136,15 @@ def test_a_type_is_that_of_the_whole_file(tmp_path, quantized_model, file_type):
     )
 
 
-def test_a_type_that_cannot_be_written_gives_way_to_the_nearest(tmp_path, short_text):
-    names = [f"blk.{block}.ffn_up.weight" for block in (0, 1)]
-    tensors = {name: read_gguf(TINY).tensors[name].as_type(DType.MXFP4) for name in names}
-    model = edited(TINY, tmp_path / "model.gguf", tensors=tensors)
-    adapter = random_adapter(tmp_path / "a.gguf", model, names[:1])
-    result = nbllm.merge(model, adapter, tmp_path / "out.gguf", MergeSettings(type="same"), text=short_text)
-    assert [types(result.output)[name] for name in names] == [DType.Q4_0, DType.MXFP4]
+def test_mxfp4_is_written_back_by_error_feedback(tmp_path, short_text, never_dithering):
+    name = "blk.0.ffn_up.weight"
+    model = edited(
+        TINY, tmp_path / "model.gguf", tensors={name: read_gguf(TINY).tensors[name].as_type(DType.MXFP4)}
+    )
+    adapter = random_adapter(tmp_path / "a.gguf", model, [name])
+    result = nbllm.merge(model, adapter, tmp_path / "out.gguf", text=short_text)
+    assert (result.rounding, types(result.output)) == ("error feedback", types(model))
+    assert loss(result.output) == pytest.approx(loss(model, adapter), abs=0.02)
 
 
 def test_a_quantized_out_type_is_rounded_with_the_runs_data(tmp_path, base):

@@ -86,9 +86,7 @@ def test_each_step_lowers_the_outputs_error_and_the_bytes_hold_what_was_meant(mo
 def test_the_nearest_level_is_the_nearest(dtype):
     _, weights = layer(rows=3)
     grid, layout = Grid.searched(weights, dtype, None, CpuBackend()), LAYOUTS[dtype]
-    options = (
-        gguf.quants.IQ4_NL.kvalues if layout.is_uneven else range(layout.levels[0], layout.levels[1] + 1)
-    )
+    options = layout.uneven or range(layout.levels[0], layout.levels[1] + 1)
     least = np.min([abs(meant(grid, np.full(weights.shape, x)) - weights) for x in options], axis=0)
     errors = abs(meant(grid, grid.nearest_levels(weights, CpuBackend())) - weights)
     assert errors == pytest.approx(least, abs=1e-6)
@@ -104,6 +102,13 @@ def test_rows_of_zeros_and_inputs_that_are_always_zero(dtype):
         values = gguf.dequantize(grid.packed(levels), dtype)
         assert not values[0].any()
         assert relative_error(values, weights) < 0.5
+
+
+def test_values_near_mxfp4s_grid_go_back_to_it():
+    stored = gguf.dequantize(gguf.quantize(layer()[1], DType.MXFP4), DType.MXFP4)
+    for factor in (0.99, 1, 1.01):
+        rounded = rounded_to_nearest(stored * np.float32(factor), DType.MXFP4, None, CpuBackend())
+        assert (gguf.dequantize(rounded, DType.MXFP4) == stored).all()
 
 
 def test_the_threads_do_not_change_the_result():

@@ -23,6 +23,7 @@ from nbllm.backends.cpu.ops import (  # noqa: F401  (importing a kernel file reg
     recurrent,
     rope,
     rows,
+    scan,
 )
 from nbllm.backends.cpu.target import INSTRUCTION_SET
 from nbllm.dtypes import Shape

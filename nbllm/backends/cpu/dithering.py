@@ -1,11 +1,12 @@
 """The kernels that merge a low-rank update into quantized weights by moving codes, while every scale stays.
 
 A weight's value is `lowest + scale · levels[code]`. Each bit of a code has its own place in the block, and
-`places[bit, column]` counts that place in bits. So one kernel serves every block type.
+`places[bit, column]` counts that place in bits. So one kernel serves every block type. MXFP4 has a sign and a
+magnitude, so its upper eight codes are stored in reverse, with the bits of `mirrored` flipped.
 
 The update is left · right, of rank r. Noise shaping also follows each row's output along k directions of the
-input. A row's state is its row of `left` and then those k sums, and state · gains is the change that the next
-weights should get. Dithering is the case of k = 0.
+input. A row's state is multiples of its row of `left`, then those k sums, and state · gains is the change
+that the next weights should get. Dithering is the case of k = 0.
 """
 
 import math
@@ -16,13 +17,15 @@ from numba import prange
 from nbllm.backends.cpu.compiler import inline, kernel, subroutine
 from nbllm.backends.cpu.gemm.tile import TILE_ROWS, copy_block, fill_block, multiply
 from nbllm.backends.cpu.simd.integers import bitwise
-from nbllm.backends.cpu.simd.vector import load, splat, store, sum_lanes
+from nbllm.backends.cpu.simd.vector import load, maximum, splat, store, sum_lanes
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out, OutBytes, Table
 
 #: The columns whose changes come from one product. It is a multiple of every vector width.
 STRETCH = 64
 TASK_ROWS = 2 * TILE_ROWS
+#: The points to which a group of a codebook type can move. It is a multiple of every vector width too.
+NEIGHBOURS = 32
 
 
 @inline
@@ -56,6 +59,11 @@ def _moved(code: int, steps: float, chance: float, levels: Floats, first_code: i
 
 
 @inline
+def _draw(key: int) -> np.float32:
+    return np.float32(bitwise.scramble(key) >> 8) * np.float32(2**-24)
+
+
+@inline
 def _add_row(target: Out, row: int, factor: float, source: In, source_row: int) -> None:
     for j in range(0, target.shape[1], WIDTH):
         store(target, row, j, load(target, row, j) + load(source, source_row, j) * factor)
@@ -68,6 +76,7 @@ def _move_rows(
     states: Out,
     wanted: Out,
     scales: In,
+    thresholds: Floats,
     order: Ints,
     gains: In,
     nearby: In,
@@ -76,6 +85,7 @@ def _move_rows(
     places: Table,
     zeros: Bytes,
     first_code: int,
+    mirrored: int,
     key: int,
 ) -> None:
     columns = len(order)
@@ -92,16 +102,17 @@ def _move_rows(
             for j in range(len(own_columns)):
                 column = np.uint32(own_columns[j])
                 scale = scales[row, np.uint32(column >> group_bits)]
-                chance = np.float32(0.5)
+                chance = thresholds[row]
                 if is_random:
-                    chance = np.float32(bitwise.scramble(row_key + column) >> 8) * np.float32(2**-24)
+                    chance = _draw(row_key + column)
                 if chance * abs(scale) >= abs(wanted[row, j]) or scale == 0:  # levels are at least 1 apart
                     continue
                 block = blocks[row:, (column >> block_bits) * zeros.shape[1] :]
                 within = column & (places.shape[1] - 1)
-                old = _code_at(block, within, places, zeros)
+                stored = _code_at(block, within, places, zeros)
+                old = stored ^ mirrored * (stored >> 3)
                 new = _moved(old, wanted[row, j] / scale, float(chance), levels, first_code)
-                _flip_bits(block, within, old ^ new, places)
+                _flip_bits(block, within, stored ^ new ^ mirrored * (new >> 3), places)
                 change = (levels[new] - levels[old]) * scale
                 sums[row, 0] += change * change
                 _add_row(changed, row, change, directions, start + j)
@@ -116,6 +127,7 @@ def move_codes(
     states: Out,
     wanted: Out,
     scales: In,
+    thresholds: Floats,
     order: Ints,
     gains: In,
     nearby: In,
@@ -124,13 +136,15 @@ def move_codes(
     places: Table,
     zeros: Bytes,
     first_code: int,
+    mirrored: int,
     key: int,
 ) -> None:
     """Moves the codes of each row, taking its columns in `order`.
 
-    `scales` has a column for each group. `gains` (r + k, n), `nearby` (n, STRETCH) and `directions`
-    (n, k + r) are in that order, and the last r directions are the rows of `right`. `states` gathers the
-    changes along them all, and `sums` the squared changes. `wanted` (rows, STRETCH) is scratch.
+    `scales` has a column for each group. With noise shaping, a code moves if the wanted change is more than
+    its row's threshold, as a share of the step. `gains` (the state, n), `nearby` (n, STRETCH) and
+    `directions` (n, k + r) are in `order`, and the last r directions are the rows of `right`. `states`
+    gathers the changes along them all, and `sums` the squared changes. `wanted` (rows, STRETCH) is scratch.
     """
     for task in prange((len(blocks) + TASK_ROWS - 1) // TASK_ROWS):
         top = int(task) * TASK_ROWS
@@ -141,6 +155,7 @@ def move_codes(
             states[rows],
             wanted[rows],
             scales[rows],
+            thresholds[rows],
             order,
             gains,
             nearby,
@@ -149,8 +164,59 @@ def move_codes(
             places,
             zeros,
             first_code,
+            mirrored,
             key + top,
         )
+
+
+@kernel
+def move_entries(
+    blocks: OutBytes,
+    chances: Out,
+    wanted: In,
+    pulls: In,
+    flips: Table,
+    places: Table,
+    index_bits: int,
+    key: int,
+) -> None:
+    """Moves some groups of a codebook type to one of their neighbours.
+
+    `wanted` is the update over each weight's signed scale. `pulls` has a row for each value of each entry,
+    and wanted · pulls is each neighbour's chance, if it is positive. `flips[entry, neighbour]` has the bits
+    that change, which lie at `places[bit, group]`: first the index, then the signs. `chances` is scratch.
+    """
+    size = len(pulls) // len(flips)
+    groups = places.shape[1]
+    block_bits = 8 * blocks.shape[1] * 256 // wanted.shape[1]
+    for task in prange(len(blocks)):
+        row = np.int64(task)
+        row_key = bitwise.scramble(key + row)
+        for number in range(wanted.shape[1] // size):
+            start = number // groups * block_bits
+            group = number % groups
+            entry = 0
+            for bit in range(index_bits):
+                place = start + places[bit, group]
+                entry |= (np.int64(blocks[row, place >> 3]) >> (place & 7) & 1) << bit
+            total = splat(0.0)
+            for j in range(0, NEIGHBOURS, WIDTH):
+                along = splat(0.0)
+                for i in range(size):
+                    along = along + load(pulls, entry * size + i, j) * wanted[row, number * size + i]
+                store(chances, row, j, maximum(along, 0.0))
+                total = total + maximum(along, 0.0)
+            left = _draw(row_key + number) * max(np.float32(1), sum_lanes(total))
+            if left >= sum_lanes(total):
+                continue
+            chosen = 0
+            while chosen < NEIGHBOURS - 1 and left >= chances[row, chosen]:
+                left -= chances[row, chosen]
+                chosen += 1
+            for bit in range(len(places)):
+                if flips[entry, chosen] >> bit & 1 and places[bit, group] >= 0:
+                    place = start + places[bit, group]
+                    blocks[row, place >> 3] ^= 1 << (place & 7)
 
 
 @inline

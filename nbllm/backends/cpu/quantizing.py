@@ -8,7 +8,7 @@ layer's rows are independent, so they lie across the lanes. A matrix comes as pa
 import math
 
 import numpy as np
-from gguf.quants import IQ4_NL
+from gguf.quants import IQ4_NL, MXFP4
 from numba import prange
 
 from nbllm.backends.cpu.compiler import inline, kernel, subroutine
@@ -23,17 +23,18 @@ PANEL_ROWS = 64
 STRETCH = 4 * TILE_ROWS
 
 _WHOLE = 1.5 * 2**23  # adding this to a float32 rounds it to a whole number
-_UNEVEN_LEVELS = np.array(IQ4_NL.kvalues, np.float32)
+_UNEVEN_LEVELS = np.array([IQ4_NL.kvalues, sorted(MXFP4.kvalues)], np.float32)
 
 
 @inline
 def nearest_level(position: Vector, lowest: int, highest: int, is_uneven: bool) -> Vector:
     """Rounds each position to the nearest level. A NaN, which a scale of zero makes, also gives a level."""
     if is_uneven:
-        level = splat(_UNEVEN_LEVELS[0])
+        kind = 0 if highest == _UNEVEN_LEVELS[0, 15] else 1
+        level = splat(_UNEVEN_LEVELS[kind, 0])
         for at in range(1, 16):
-            middle = (_UNEVEN_LEVELS[at - 1] + _UNEVEN_LEVELS[at]) / 2
-            level = where(splat(middle) < position, _UNEVEN_LEVELS[at], level)
+            middle = (_UNEVEN_LEVELS[kind, at - 1] + _UNEVEN_LEVELS[kind, at]) / 2
+            level = where(splat(middle) < position, _UNEVEN_LEVELS[kind, at], level)
         return level
     clamped = maximum(where(position < float(highest), position, float(highest)), float(lowest))
     return (clamped + _WHOLE) - _WHOLE

@@ -90,7 +90,7 @@ def table_reader(name: str, words: Array) -> Any:
             table = ir.GlobalVariable(build.module, kind, name, _GLOBAL)
             table.initializer = kind(words.tolist())
             table.global_constant = True
-            table.linkage = "internal"
+            table.linkage = "linkonce_odr"  # so that the functions of a kernel share one copy
         return build.zext(build.load(build.gep(table, [_INT64(0), arguments[0]])), _INT64)
 
     def read(_: Any, index: Any) -> Any:

@@ -4,6 +4,8 @@ import importlib
 import pkgutil
 from typing import Protocol, cast
 
+from gguf import MODEL_ARCH_NAMES
+
 from nbllm.formats.model_file import ModelFile
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import Blocks
@@ -25,7 +27,8 @@ class Architecture(Protocol):
 def architectures() -> dict[str, Architecture]:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
-    return {name.replace("_", "-"): cast(Architecture, module) for name, module in modules.items()}
+    spellings = {name.replace("-", "_"): name for name in MODEL_ARCH_NAMES.values()}
+    return {spellings.get(name, name): cast(Architecture, module) for name, module in modules.items()}
 
 
 def architecture_of(model: ModelFile) -> Architecture:

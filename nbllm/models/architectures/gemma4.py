@@ -42,7 +42,7 @@ def _ropes(blocks: Blocks) -> tuple[Rope, Rope]:
     return wide, Rope(blocks, halves=True, settings=local, head_size=head)
 
 
-def _per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
+def per_layer_inputs(blocks: Blocks, x: Tensor, width: int) -> list[Tensor]:
     size = blocks.size
     table = blocks.weights.take(PER_LAYER_EMBEDDING, size.vocabulary, size.layers * width)
     own = blocks.apply(ops.GetRows(), table, blocks.input("tokens"))
@@ -66,9 +66,20 @@ def _projections(blocks: Blocks, layer: str, x: Tensor, widths: list[int], has_o
     return [q, k, k]
 
 
-def _keys_and_values(blocks: Blocks, layer: str, rope: Rope, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def keys_and_values(blocks: Blocks, layer: str, rope: Rope, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     k = rope(blocks.rms_norm(f"{layer}.attn_k_norm", k, rope.head_size))
     return with_earlier(blocks, layer, k, blocks.unweighted_norm(v, rope.head_size))
+
+
+def skip_keys_and_values(blocks: Blocks, layer: str) -> None:
+    """The released files have these weights even in the blocks that use those of earlier ones."""
+    blocks.weights.unused -= {f"{layer}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+
+
+def with_layer_input(blocks: Blocks, layer: str, x: Tensor, own_input: Tensor) -> Tensor:
+    gate = blocks.linear(f"{layer}.inp_gate", x, own_input.shape[1])
+    y = blocks.apply(ops.Activation(Curve.GELU), gate, own_input)
+    return blocks.rms_norm(f"{layer}.post_norm", blocks.linear(f"{layer}.proj", y, blocks.size.width))
 
 
 def _geglu(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
@@ -116,7 +127,7 @@ def forward(blocks: Blocks) -> Tensor:
     blocks.logit_cap = size.number("final_logit_softcapping", 0.0)
     x = blocks.apply(ops.Copy(size.width**0.5), blocks.embedding())
     input_width = size.count(PER_LAYER, 0, least=0)
-    inputs = _per_layer_inputs(blocks, x, input_width) if input_width else []
+    inputs = per_layer_inputs(blocks, x, input_width) if input_width else []
     sliding_window = size.count(WINDOW)
     for number, layer in enumerate(blocks.layers()):
         slides = sliding[number]
@@ -128,18 +139,15 @@ def forward(blocks: Blocks) -> Tensor:
         q, *kv = _projections(blocks, layer, y, qkv_widths, has_own_kv=number < own_kv)
         q = rope(blocks.rms_norm(f"{layer}.attn_q_norm", q, rope.head_size))
         if number < own_kv:
-            latest[slides] = _keys_and_values(blocks, layer, rope, *kv)
-        else:  # the released files have them all the same
-            blocks.weights.unused -= {f"{layer}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+            latest[slides] = keys_and_values(blocks, layer, rope, *kv)
+        else:
+            skip_keys_and_values(blocks, layer)
         y = mix(blocks, layer, q, *latest[slides], window=window, scale=1.0, head_size=rope.head_size)
         y = blocks.linear(f"{layer}.attn_output", y, size.width)
         x = blocks.add(blocks.rms_norm(f"{layer}.post_attention_norm", y), x)
         x = _feed_forward(blocks, layer, x, widths[number])
         if inputs:
-            gate = blocks.linear(f"{layer}.inp_gate", x, input_width)
-            y = blocks.apply(ops.Activation(Curve.GELU), gate, inputs[number])
-            y = blocks.linear(f"{layer}.proj", y, size.width)
-            x = blocks.add(blocks.rms_norm(f"{layer}.post_norm", y), x)
+            x = blocks.add(with_layer_input(blocks, layer, x, inputs[number]), x)
         if blocks.has(f"{layer}.layer_output_scale"):  # a constant, in transformers too
             factor = blocks.weights.stored(f"{layer}.layer_output_scale.weight", (1,)).floats()
             x = blocks.apply(ops.Copy(float(factor[0])), x)

@@ -1,10 +1,12 @@
 """Granite 3, and the Granite 4 models that have only attention: a Llama with four constant scales."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nbllm.graph import ops
 from nbllm.graph.tensor import Tensor
-from nbllm.models.blocks import LINEARS, Blocks, Rope, attend, gated_feed_forward, project
+from nbllm.models.blocks import LINEARS, Blocks, FeedForward, Rope, gated_feed_forward, mamba2, self_attention
+from nbllm.models.blocks.feed_forward import SHARED_WIDTH
 from nbllm.models.counterparts.counterpart import (
     ATTENTION_MODULES,
     SETTINGS,
@@ -18,7 +20,9 @@ from nbllm.models.hyperparameters import Hyperparameters
 
 BIASED = LINEARS
 #: Granite's files say with this whether there is RoPE at all.
-_HAS_ROPE = "rope.scaling.finetuned"
+HAS_ROPE = "rope.scaling.finetuned"
+#: What a configuration may call a block with attention.
+ATTENDING = {"attention", "full_attention"}
 _SCALES = {
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
@@ -33,36 +37,45 @@ def _scales(size: Hyperparameters) -> list[float]:
     return [size.number(key, 0.0) or default for key, default in zip(_SCALES, usual, strict=True)]
 
 
-def forward(blocks: Blocks) -> Tensor:
+def forward(
+    blocks: Blocks, feed_forward: FeedForward = gated_feed_forward, has_mamba: Sequence[bool] = ()
+) -> Tensor:
     size = blocks.size
     rope = Rope(blocks, halves=False, factors=True)
-    size.disregard("ssm.", "expert_shared_feed_forward_length")  # the converter for Granite 4 writes them
+    size.disregard("ssm.", SHARED_WIDTH)  # the converter for Granite 4 writes them
     embedding_scale, attention_scale, residual_scale, logit_divisor = _scales(size)
+    has_rope = size.get(HAS_ROPE, bool, True)
     x = blocks.apply(ops.Copy(embedding_scale), blocks.embedding())
-    for layer in blocks.layers():
-        q, k, v = project(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x))
-        if size.get(_HAS_ROPE, bool, True):
-            q = rope(q)
-            k = rope(k)
-        y = attend(blocks, layer, q, k, v, scale=attention_scale)
+    for number, layer in enumerate(blocks.layers()):
+        y = blocks.rms_norm(f"{layer}.attn_norm", x)
+        if has_mamba and has_mamba[number]:
+            y = mamba2(blocks, layer, y, None)
+        else:
+            y = self_attention(blocks, layer, y, None, rope if has_rope else None, scale=attention_scale)
         x = blocks.add(blocks.apply(ops.Copy(residual_scale), y), x)
-        y = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None)
+        y = feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), None)
         x = blocks.add(blocks.apply(ops.Copy(residual_scale), y), x)
     return blocks.apply(ops.Copy(1 / logit_divisor), blocks.rms_norm("output_norm", x))
 
 
-def _write(size: Hyperparameters) -> Entries:
-    size.require(_HAS_ROPE, True)
+def write_scales(size: Hyperparameters) -> Entries:
     return biases_of(size) | dict(zip(_SCALES.values(), _scales(size), strict=True))
 
 
-def _read_fourth(config: Config) -> Entries:
-    if set(config["layer_types"]) - {"attention", "full_attention"} or config["num_local_experts"]:
-        raise config.error("it has Mamba layers or experts. nbllm runs the Granite models that have neither.")
-    return {_HAS_ROPE: config.get("position_embedding_type") == "rope"}
+def _write(size: Hyperparameters) -> Entries:
+    size.require(HAS_ROPE, True)
+    return write_scales(size)
 
 
-_THIRD = Counterpart(
+def read_has_rope(config: Config) -> Entries:
+    return {HAS_ROPE: config.get("position_embedding_type") == "rope"}
+
+
+def _only_attends(config: Config) -> bool:
+    return set(config.get("layer_types") or ["mamba"]) <= ATTENDING and config.get("num_local_experts") == 0
+
+
+THIRD = Counterpart(
     "granite",
     "GraniteForCausalLM",
     settings=SETTINGS | _SCALES,
@@ -71,16 +84,17 @@ _THIRD = Counterpart(
     write=_write,
     scalings=("llama3", "longrope"),
 )
-_FOURTH = replace(
-    _THIRD,
+FOURTH = replace(
+    THIRD,
     model_type="granitemoehybrid",
-    settings=_THIRD.settings | {"feed_forward_length": "shared_intermediate_size"},
+    settings=THIRD.settings | {"feed_forward_length": "shared_intermediate_size"},
     block_modules={
         **ATTENTION_MODULES,
         **dict.fromkeys(("ffn_gate", "ffn_up"), "shared_mlp.input_linear"),
         "ffn_down": "shared_mlp.output_linear",
     },
     layouts=lambda size: rotating_neighbours(size) | stacked(size.feed_forward, "ffn_gate", "ffn_up"),
-    read=_read_fourth,
+    suits=_only_attends,
+    read=read_has_rope,
 )
-COUNTERPARTS = (_THIRD, _FOURTH)
+COUNTERPARTS = (THIRD, FOURTH)

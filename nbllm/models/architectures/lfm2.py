@@ -4,7 +4,7 @@ import math
 
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen3
-from nbllm.models.blocks import QKV, Blocks, Rope, gated_feed_forward, short_convolution
+from nbllm.models.blocks import QKV, Blocks, FeedForward, Rope, gated_feed_forward, short_convolution
 from nbllm.models.counterparts.counterpart import (
     ATTENTION_MODULES,
     MODULES,
@@ -15,24 +15,22 @@ from nbllm.models.counterparts.counterpart import (
     without,
 )
 from nbllm.models.counterparts.layouts import Layout
-from nbllm.models.hyperparameters import RMS_EPSILON, WINDOW, Hyperparameters
+from nbllm.models.hyperparameters import KV_HEADS, RMS_EPSILON, WINDOW, Hyperparameters
 
 BIASED = QKV
-#: The number of KV heads is 0 for a block with a convolution.
-_KV_HEADS = "attention.head_count_kv"
 
 
-def forward(blocks: Blocks) -> Tensor:
+def forward(blocks: Blocks, feed_forward: FeedForward = gated_feed_forward) -> Tensor:
     size = blocks.size
     x = blocks.embedding()
     rope = Rope(blocks, halves=True)
     window = size.count(WINDOW, 0, least=0)
-    for layer, kv_heads in zip(blocks.layers(), size.by_layer(_KV_HEADS, least=0), strict=True):
+    for layer, kv_heads in zip(blocks.layers(), size.by_layer(KV_HEADS, least=0), strict=True):
         if kv_heads:
             x = qwen3.attention(blocks, layer, x, rope, window)
         else:
             x = short_convolution(blocks, layer, blocks.rms_norm(f"{layer}.attn_norm", x), x)
-        x = gated_feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
+        x = feed_forward(blocks, layer, blocks.rms_norm(f"{layer}.ffn_norm", x), x)
     return blocks.rms_norm("token_embd_norm", x)  # it is the final norm, despite its name
 
 
@@ -52,13 +50,13 @@ def _read(config: Config) -> Entries:
     attending = config.get("full_attn_idxs")
     kinds = kinds or ["full_attention" if attending is None or at in attending else "conv" for at in layers]
     kv_heads = [0 if kind == "conv" else int(config["num_key_value_heads"]) for kind in kinds]
-    return {_KV_HEADS: kv_heads, "feed_forward_length": _feed_forward_width(config)}
+    return {KV_HEADS: kv_heads, "feed_forward_length": _feed_forward_width(config)}
 
 
 def _write(size: Hyperparameters) -> Entries:
     size.require(WINDOW, 0)
     return {
-        "layer_types": ["full_attention" if each else "conv" for each in size.by_layer(_KV_HEADS, least=0)],
+        "layer_types": ["full_attention" if each else "conv" for each in size.by_layer(KV_HEADS, least=0)],
         "num_key_value_heads": size.kv_heads,
         "intermediate_size": size.feed_forward,
         "block_auto_adjust_ff_dim": False,
@@ -70,7 +68,7 @@ COUNTERPARTS = (
         "lfm2",
         "Lfm2ForCausalLM",
         settings={
-            **without(SETTINGS, _KV_HEADS, "feed_forward_length"),
+            **without(SETTINGS, KV_HEADS, "feed_forward_length"),
             RMS_EPSILON: "norm_eps",
             "shortconv.l_cache": "conv_L_cache",
         },

@@ -1,6 +1,5 @@
 """Qwen3.5's dense text models. Most blocks have a gated delta net, and every few have gated attention."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks import (
     Blocks,
+    FeedForward,
     Rope,
     delta_heads,
     delta_net,
@@ -68,7 +68,7 @@ def _attention(blocks: Blocks, layer: str, x: Tensor, residual: Tensor, rope: Ro
     return blocks.linear(f"{layer}.attn_output", y, size.width, residual)
 
 
-def forward(blocks: Blocks, feed_forward: Callable[..., Tensor] = gated_feed_forward) -> Tensor:
+def forward(blocks: Blocks, feed_forward: FeedForward = gated_feed_forward) -> Tensor:
     size = blocks.size
     x = blocks.embedding()
     rope = sectioned_rope(blocks, interleaved=True)

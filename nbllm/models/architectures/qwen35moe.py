@@ -7,22 +7,19 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.architectures import qwen35
 from nbllm.models.architectures.qwen3moe import EXPERT_MODULES, EXPERT_SETTINGS
-from nbllm.models.blocks import Blocks, mixture_of_experts
+from nbllm.models.blocks import Blocks, mixture_of_experts, shared_expert
+from nbllm.models.blocks.feed_forward import SHARED_WIDTH
 from nbllm.models.counterparts.counterpart import without
 from nbllm.models.counterparts.layouts import FusedExperts
 
 BIASED = ()
-_SHARED_WIDTH = "expert_shared_feed_forward_length"
 
 
 def _experts(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor:
     size = blocks.size
-    width = size.count(_SHARED_WIDTH, 0, least=0) or size.feed_forward
-    gate = blocks.linear(f"{layer}.ffn_gate_shexp", x, width)
-    up = blocks.linear(f"{layer}.ffn_up_shexp", x, width)
+    width = size.count(SHARED_WIDTH, 0, least=0) or size.feed_forward
     shared_gate = blocks.widened(blocks.linear(f"{layer}.ffn_gate_inp_shexp", x, 1), size.width)
-    hidden = blocks.apply(ops.Activation(Curve.SILU), gate, up)
-    y = blocks.linear(f"{layer}.ffn_down_shexp", hidden, size.width)
+    y = shared_expert(blocks, layer, x, width)
     residual = blocks.add(blocks.apply(ops.Activation(Curve.SIGMOID), shared_gate, y), residual)
     return mixture_of_experts(blocks, layer, x, residual, size.expert_width)
 
@@ -39,7 +36,7 @@ _TEXT = replace(
     settings={
         **without(_DENSE.settings, "feed_forward_length"),
         **EXPERT_SETTINGS,
-        _SHARED_WIDTH: "shared_expert_intermediate_size",
+        SHARED_WIDTH: "shared_expert_intermediate_size",
     },
     defaults=_DENSE.defaults | {"num_key_value_heads": 2},
     block_modules={

@@ -3,13 +3,16 @@
 from nbllm.models.blocks.attention import QKV, attend, mix, project, self_attention, with_earlier
 from nbllm.models.blocks.core import Blocks, Head, KvCache
 from nbllm.models.blocks.feed_forward import (
+    FeedForward,
     feed_forward,
     gated_feed_forward,
     mixture_of_experts,
     route,
+    route_by_sigmoid,
+    shared_expert,
     through_experts,
 )
-from nbllm.models.blocks.recurrent import delta_heads, delta_net, short_convolution
+from nbllm.models.blocks.recurrent import delta_heads, delta_net, mamba2, short_convolution
 from nbllm.models.blocks.rotary import Rope, RopeSettings
 
 #: All the linear layers of a dense transformer block.
@@ -19,6 +22,7 @@ __all__ = [
     "LINEARS",
     "QKV",
     "Blocks",
+    "FeedForward",
     "Head",
     "KvCache",
     "Rope",
@@ -28,11 +32,14 @@ __all__ = [
     "delta_net",
     "feed_forward",
     "gated_feed_forward",
+    "mamba2",
     "mix",
     "mixture_of_experts",
     "project",
     "route",
+    "route_by_sigmoid",
     "self_attention",
+    "shared_expert",
     "short_convolution",
     "through_experts",
     "with_earlier",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbllm.dtypes import Array, DType
-from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS
+from nbllm.formats.model_file import EMBEDDING, HEAD, POSITIONS, ROUTER, SHARED_GATE
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.graph import experts, ops
 from nbllm.graph.extent import Rows, ScoredRows
@@ -87,6 +87,8 @@ class Blocks:
         #: The graph's inputs, by the name of what fills each and the sliding window that limits it, if any.
         self.inputs: dict[tuple[str, int], Tensor] = {}
         self.linear_weights: list[str] = []
+        #: How the names end of those that get no adapter by default.
+        self.spared: tuple[str, ...] = ROUTER, SHARED_GATE
         #: The names of the norms' weights, and of the layers' biases.
         self.vectors: list[str] = []
         #: The nodes of each transformer block.
@@ -150,9 +152,10 @@ class Blocks:
         zeros.shape = (rows, *vector.shape)  # NumPy has dropped any mark on `rows`
         return self.add(zeros, vector)
 
-    def widened(self, column: Tensor, width: int) -> Tensor:
-        """Repeats a single column `width` times."""
-        return self.apply(ops.Linear(), column, self.constant("ones", np.ones((width, 1))))
+    def widened(self, x: Tensor, times: int) -> Tensor:
+        """Repeats each of a few columns."""
+        copies = np.repeat(np.eye(x.shape[1], dtype=np.float32), times, axis=0)
+        return self.apply(ops.Linear(), x, self.constant("copies", copies))
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return [x.columns(*span) for span in itertools.pairwise([0, *itertools.accumulate(widths)])]
@@ -194,9 +197,16 @@ class Blocks:
         addend = self.apply(ops.GetRows(), biases, routes.owners) if biases else None
         return layer.apply(self.graph, experts.ExpertLinear(int(self.rows)), x, routes.bounds, addend)
 
-    def negative_rows(self, name: str, size: int) -> Tensor:
-        """Repeats, for each token, a vector of weights that must stay below zero."""
-        vector = self.weights.negative(name, size)
+    def with_bias(self, name: str, x: Tensor) -> Tensor:
+        return self.add(x, self._bias(name, x.shape[1]))
+
+    def rows_of(self, name: str, *shape: int) -> Tensor:
+        """Repeats a vector of weights for each token. Its file may have it folded into a matrix."""
+        return self.repeated(self._vector(name, *shape), self.rows)
+
+    def negative_rows(self, name: str, *shape: int) -> Tensor:
+        """Does the same for weights that must stay below zero."""
+        vector = self.weights.negative(name, *shape)
         rows = self.repeated(vector.weight, self.rows)
         if isinstance(vector, NegativeExponential):
             return self.apply(ops.Copy(-1.0), self.apply(ops.Activation(ops.Curve.EXP), rows))

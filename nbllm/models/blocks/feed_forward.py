@@ -8,11 +8,20 @@ from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
 
+SHARED_WIDTH = "expert_shared_feed_forward_length"
+#: Adds a block's second half, given the block's name, its input and any residual.
+FeedForward = Callable[..., Tensor]
+
 
 def feed_forward(
-    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, curve: Curve = Curve.GELU
+    blocks: Blocks,
+    layer: str,
+    x: Tensor,
+    residual: Tensor,
+    curve: Curve = Curve.GELU,
+    width: int | None = None,
 ) -> Tensor:
-    up = blocks.linear(f"{layer}.ffn_up", x, blocks.size.feed_forward)
+    up = blocks.linear(f"{layer}.ffn_up", x, width or blocks.size.feed_forward)
     hidden = blocks.apply(ops.Activation(curve), up)
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
@@ -37,18 +46,41 @@ def gated_feed_forward(
     return blocks.linear(f"{layer}.ffn_down", hidden, blocks.size.width, residual)
 
 
-def route(blocks: Blocks, layer: str, x: Tensor) -> Routes:
-    """Sends each token to the experts that the router ranks highest, with shares that sum to one."""
-    count = blocks.size.count("expert_count")
+def _router(blocks: Blocks, layer: str, x: Tensor) -> Tensor:
+    return blocks.linear(f"{layer}.ffn_gate_inp", x, blocks.size.count("expert_count"))
+
+
+def _routes(blocks: Blocks, layer: str, logits: Tensor, *ranks: Tensor) -> Routes:
+    count = logits.shape[1]
     used = blocks.size.count("expert_used_count")
     if used > count:
         raise blocks.size.refuse("expert_used_count", f"and there are only {count} experts")
-    logits = blocks.linear(f"{layer}.ffn_gate_inp", x, count)
-    return Routes(*blocks.graph.apply_all(experts.Route(used), logits, name=f"{layer}.route"))
+    return Routes(*blocks.graph.apply_all(experts.Route(used), logits, *ranks, name=f"{layer}.route"))
+
+
+def route(blocks: Blocks, layer: str, x: Tensor) -> Routes:
+    """Sends each token to the experts that the router ranks highest, with shares that sum to one."""
+    return _routes(blocks, layer, _router(blocks, layer, x))
+
+
+def route_by_sigmoid(blocks: Blocks, layer: str, x: Tensor) -> Routes:
+    """The shares are in the ratio of the logits' sigmoids. A constant bias moves only the ranks."""
+    logits = _router(blocks, layer, x)
+    name = f"{layer}.exp_probs_b.bias"
+    bias = blocks.constant(name, blocks.weights.stored(name, logits.shape[1:]).floats())
+    ranks = blocks.add(blocks.apply(ops.Activation(Curve.SIGMOID), logits), bias)
+    surprises = blocks.apply(ops.Activation(Curve.SOFTPLUS), blocks.apply(ops.Copy(-1.0), logits))
+    return _routes(blocks, layer, blocks.apply(ops.Copy(-1.0), surprises), ranks)
 
 
 def swiglu(blocks: Blocks, gate: Tensor, up: Tensor) -> Tensor:
     return blocks.apply(ops.Activation(Curve.SILU), gate, up)
+
+
+def shared_expert(blocks: Blocks, layer: str, x: Tensor, width: int) -> Tensor:
+    gate = blocks.linear(f"{layer}.ffn_gate_shexp", x, width)
+    up = blocks.linear(f"{layer}.ffn_up_shexp", x, width)
+    return blocks.linear(f"{layer}.ffn_down_shexp", swiglu(blocks, gate, up), blocks.size.width)
 
 
 #: Makes an expert's hidden values of its two products.
@@ -71,9 +103,15 @@ def through_experts(
 
 
 def mixture_of_experts(
-    blocks: Blocks, layer: str, x: Tensor, residual: Tensor, width: int, gating: Gating = swiglu
+    blocks: Blocks,
+    layer: str,
+    x: Tensor,
+    residual: Tensor | None,
+    width: int,
+    gating: Gating = swiglu,
+    routes: Routes | None = None,
 ) -> Tensor:
-    routes = route(blocks, layer, x)
+    routes = routes or route(blocks, layer, x)
     rows = through_experts(blocks, layer, x, routes, width, gating)
     mixed = blocks.apply(experts.MixExperts(), rows, routes.shares, routes.places)
     return blocks.add(mixed, residual)

@@ -1,9 +1,10 @@
-"""Layers that stand where attention would, at a cost linear in length: short convolutions and delta nets."""
+"""Layers that stand where attention would, at a cost linear in length: convolutions, delta nets, Mamba-2."""
 
 import numpy as np
 
+from nbllm.dtypes import Shape
 from nbllm.graph import ops, recurrent
-from nbllm.graph.graph import Node
+from nbllm.graph.graph import Node, Op
 from nbllm.graph.ops import Curve
 from nbllm.graph.tensor import Tensor
 from nbllm.models.blocks.core import Blocks
@@ -56,14 +57,15 @@ def delta_heads(size: Hyperparameters) -> tuple[int, int, int]:
     return groups, heads, head_size
 
 
-def _delta_rule(blocks: Blocks, name: str, inputs: list[Tensor], head_size: int) -> Tensor:
+def _with_state(blocks: Blocks, name: str, op: Op, cached: Op, inputs: list[Tensor], key_size: int) -> Tensor:
+    """Applies a recurrence, whose third input is the values. In generation, the cache keeps its state."""
     if not blocks.cache:
-        return blocks.apply(recurrent.DeltaRule(), *inputs, blocks.input("starts"), name=name)
+        return blocks.apply(op, *inputs, blocks.input("starts"), name=name)
     y = inputs[2].like(name)
-    state = blocks.cache.state(name, head_size, inputs[2].shape[1])
+    state = blocks.cache.state(name, key_size, inputs[2].shape[1])
     blocks.graph.nodes.append(Node(ops.Zero(), (y,)))
     last_row = blocks.input("last_row")
-    blocks.graph.nodes.append(Node(recurrent.CachedDeltaRule(), (y, state), (*inputs, last_row)))
+    blocks.graph.nodes.append(Node(cached, (y, state), (*inputs, last_row)))
     return y
 
 
@@ -91,7 +93,57 @@ def delta_net(blocks: Blocks, layer: str, x: Tensor, residual: Tensor) -> Tensor
     g = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps, blocks.negative_rows(f"{layer}.ssm_a", heads))
     beta = blocks.apply(ops.Activation(Curve.SIGMOID), beta)
 
-    y = _delta_rule(blocks, f"{layer}.ssm", [q, k, v, g, beta], head_size)
+    rules = recurrent.DeltaRule(), recurrent.CachedDeltaRule()
+    y = _with_state(blocks, f"{layer}.ssm", *rules, [q, k, v, g, beta], head_size)
     y = blocks.rms_norm(f"{layer}.ssm_norm", y, head_size)
     y = blocks.apply(ops.Activation(Curve.SILU), gate, y)
     return blocks.linear(f"{layer}.ssm_out", y, blocks.size.width, residual)
+
+
+def _mamba_sizes(size: Hyperparameters) -> tuple[int, int, int, int]:
+    """Returns the numbers of groups and heads, the size of a key, and the width of all the heads."""
+    groups = size.count("ssm.group_count")
+    heads = size.count("ssm.time_step_rank")
+    key_size = size.count("ssm.state_size")
+    width = size.count("ssm.inner_size")
+    if heads % groups:
+        raise size.refuse("ssm.group_count", f"which does not divide the {heads} heads")
+    if width % heads or width > heads * recurrent.LARGEST_HEAD or heads > 1024:
+        raise size.refuse("ssm.inner_size", f"with {heads} heads, which cannot be right")
+    if key_size > recurrent.LARGEST_HEAD:
+        raise size.refuse("ssm.state_size", f"and nbllm runs up to {recurrent.LARGEST_HEAD}")
+    return groups, heads, key_size, width
+
+
+def mamba_norm_shape(size: Hyperparameters) -> Shape:
+    groups, _, _, width = _mamba_sizes(size)
+    return (groups, width // groups) if groups > 1 else (width,)
+
+
+def mamba2(blocks: Blocks, layer: str, x: Tensor, residual: Tensor | None) -> Tensor:
+    """Adds a Mamba-2 layer. Its paper calls the queries C and the keys B."""
+    size = blocks.size
+    groups, heads, key_size, width = _mamba_sizes(size)
+    widths = width, groups * key_size, groups * key_size
+    parts = blocks.linear(f"{layer}.ssm_in", x, width + sum(widths) + heads)
+    gate, mixed, steps = blocks.split(parts, width, sum(widths), heads)
+    mixed = convolved(blocks, f"{layer}.ssm_conv1d", mixed, size.count("ssm.conv_kernel", least=2))
+    mixed = blocks.with_bias(f"{layer}.ssm_conv1d", mixed)
+    values, k, q = blocks.split(blocks.apply(ops.Activation(Curve.SILU), mixed), *widths)
+
+    steps = blocks.add(steps, blocks.weights.take(f"{layer}.ssm_dt.bias", heads))
+    steps = blocks.apply(ops.Activation(Curve.SOFTPLUS), steps)
+    g = blocks.multiply(steps, blocks.negative_rows(f"{layer}.ssm_a", heads, 1))
+    v = blocks.multiply(values, blocks.widened(steps, width // heads))
+    scans = recurrent.Scan(groups), recurrent.CachedScan(groups)
+    y = _with_state(blocks, f"{layer}.ssm", *scans, [q, k, v, g], key_size)
+    kept = blocks.widened(blocks.rows_of(f"{layer}.ssm_d", heads, 1), width // heads)
+    y = blocks.add(y, blocks.multiply(values, kept))
+
+    y = blocks.apply(ops.Activation(Curve.SILU), gate, y)
+    if groups == 1:
+        y = blocks.rms_norm(f"{layer}.ssm_norm", y)
+    else:
+        weights = blocks.rows_of(f"{layer}.ssm_norm.weight", *mamba_norm_shape(size))
+        y = blocks.multiply(blocks.unweighted_norm(y, width // groups), weights)
+    return blocks.linear(f"{layer}.ssm_out", y, size.width, residual)

@@ -115,14 +115,29 @@ def without(table: dict[str, str], *keys: str) -> dict[str, str]:
 
 
 def biases_of(size: Hyperparameters) -> Entries:
-    tensors = size.model.tensors
-    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
+    endings = {"attention_bias": ".attn_q.bias", "mlp_bias": ".ffn_up.bias"}
+    return {key: any(name.endswith(ending) for name in size.model.tensors) for key, ending in endings.items()}
+
+
+#: Parts of names that have changed between the versions of transformers.
+_RENAMED = {
+    "block_sparse_moe.input_linear.weight": "mlp.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "mlp.experts.down_proj",
+    "block_sparse_moe.router.layer.": "mlp.router.",
+    "block_sparse_moe.": "mlp.",
+}
+
+
+def unprefixed(name: str) -> str:
+    """Strips from a tensor's name what depends on the class that saved the model."""
+    return re.sub(r"^((base_model|model|transformer|language_model|backbone)\.)+", "", name)
 
 
 def bare(name: str) -> str:
-    """Strips from a tensor's name what depends on the class, or the version, that saved the model."""
-    unprefixed = re.sub(r"^((base_model|model|transformer|language_model)\.)+", "", name)
-    return unprefixed.replace(".block_sparse_moe.", ".mlp.")
+    """Also evens out what depends on the version."""
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
+    return unprefixed(name)
 
 
 @dataclass(frozen=True)
@@ -165,7 +180,11 @@ class Counterpart:
     block_modules: dict[str, str] = field(default_factory=lambda: BLOCK_MODULES)
     #: The same for tensors that are not a module's weight or bias on both sides, by their whole names.
     block_tensors: dict[str, str] = field(default_factory=dict)
+    #: The modules outside the blocks that GGUF has as one tensor, like experts.
+    stacked_modules: dict[str, list[str]] = field(default_factory=dict)
     layouts: Callable[[Hyperparameters], dict[str, Layout]] = _nothing
+    #: Given an imported model, the tensors that llama.cpp needs added or changed.
+    completed: Callable[[Hyperparameters], Entries] = _nothing
     #: How an export and a PEFT folder hold the experts. Without it they have a module for each.
     experts: FusedExperts | None = None
     #: A key that a config.json must have, which tells this from another architecture of the same class.
@@ -183,6 +202,8 @@ class Counterpart:
         experts = range(size.count("expert_count", 0, least=0))
         for module, source in self.modules.items():
             yield Link(module, [source], layouts.get(module, Layout()))
+        for module, sources in self.stacked_modules.items():
+            yield Link(module, sources, Layout(), has_experts=True)
         for number in range(size.layers):
             for module, source in self.block_modules.items():
                 name = f"{self.block}.{number}.{source}"

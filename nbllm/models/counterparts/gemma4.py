@@ -19,12 +19,11 @@ from nbllm.models.counterparts.counterpart import (
     without,
 )
 from nbllm.models.counterparts.layouts import FusedExperts
-from nbllm.models.hyperparameters import PATTERN, WINDOW, Hyperparameters
+from nbllm.models.hyperparameters import KV_HEADS, PATTERN, WINDOW, Hyperparameters
 
 SHARED = "attention.shared_kv_layers"
 LOCAL_HEAD = "attention.key_length_swa"
 PER_LAYER = "embedding_length_per_layer_input"
-_KV_HEADS = "attention.head_count_kv"
 _EXPERTS = {
     "expert_count": "num_experts",
     "expert_used_count": "top_k_experts",
@@ -43,7 +42,7 @@ def _factors(pairs: int, turning: int) -> Array:
     return np.where(np.arange(pairs) < turning, 1, 1e30).astype(np.float32)
 
 
-def _once_if_equal(values: list[int]) -> int | list[int]:
+def once_if_equal(values: list[int]) -> int | list[int]:
     return values[0] if len(set(values)) == 1 else values
 
 
@@ -96,8 +95,8 @@ def _read(config: Config) -> Entries:
         "attention.key_length": head,
         LOCAL_HEAD: local_head,
         "attention.value_length_swa": local_head,
-        _KV_HEADS: _once_if_equal([config["num_key_value_heads"] if x else kv_heads for x in sliding]),
-        "feed_forward_length": _once_if_equal([width] * (layers - doubled) + [2 * width] * doubled),
+        KV_HEADS: once_if_equal([config["num_key_value_heads"] if x else kv_heads for x in sliding]),
+        "feed_forward_length": once_if_equal([width] * (layers - doubled) + [2 * width] * doubled),
         **{key: int(config[name]) for key, name in _EXPERTS.items() if config.get("enable_moe_block")},
         **_read_rope(config, head, local_head),
     }
@@ -118,7 +117,7 @@ def _write_rope(size: Hyperparameters) -> Entries:
 def _write(size: Hyperparameters) -> Entries:
     sliding = size.by_layer(PATTERN, least=0, most=1)
     widths = size.by_layer("feed_forward_length")
-    kv_heads = dict(zip(sliding, size.by_layer(_KV_HEADS), strict=True))
+    kv_heads = dict(zip(sliding, size.by_layer(KV_HEADS), strict=True))
     shared = size.count(SHARED, 0, least=0)
     wide = {"head_dim": size.head_size, "num_key_value_heads": kv_heads.get(False)}
     owners = [number for number in range(size.layers - shared) if not sliding[number]]
@@ -141,11 +140,22 @@ def _write(size: Hyperparameters) -> Entries:
     } | {name: size.count(key, 0, least=0) or None for key, name in _EXPERTS.items()}
 
 
+PER_LAYER_MODULES = {
+    **MODULES,
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+PER_LAYER_BLOCK_MODULES = {
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
 _TEXT = Counterpart(
     "gemma4_text",
     "Gemma4ForCausalLM",
     settings={
-        **without(SETTINGS, _KV_HEADS, "feed_forward_length"),
+        **without(SETTINGS, KV_HEADS, "feed_forward_length"),
         WINDOW: "sliding_window",
         "final_logit_softcapping": "final_logit_softcapping",
     },
@@ -167,17 +177,10 @@ _TEXT = Counterpart(
         "attention_bias": (False,),
         "use_bidirectional_attention": (None, "vision"),
     },
-    modules={
-        **MODULES,
-        "per_layer_token_embd": "model.embed_tokens_per_layer",
-        "per_layer_model_proj": "model.per_layer_model_projection",
-        "per_layer_proj_norm": "model.per_layer_projection_norm",
-    },
+    modules=PER_LAYER_MODULES,
     block_modules={
         **GEMMA_MODULES,
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
+        **PER_LAYER_BLOCK_MODULES,
         "ffn_gate_inp": "router.proj",
         "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
         **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
@@ -194,7 +197,7 @@ _TEXT = Counterpart(
     write=_write,
     scalings=None,
 )
-_OTHER_PARTS = "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."
+OTHER_PARTS = "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."
 #: The same text model with neither per-layer embeddings nor experts.
 _UNIFIED = replace(
     _TEXT,
@@ -208,7 +211,7 @@ _UNIFIED = replace(
 )
 COUNTERPARTS = (
     _TEXT,
-    replace(_TEXT, model_type="gemma4", other_parts=_OTHER_PARTS),
+    replace(_TEXT, model_type="gemma4", other_parts=OTHER_PARTS),
     _UNIFIED,
-    replace(_UNIFIED, model_type="gemma4_unified", other_parts=(*_OTHER_PARTS, "vision_embedder.")),
+    replace(_UNIFIED, model_type="gemma4_unified", other_parts=(*OTHER_PARTS, "vision_embedder.")),
 )

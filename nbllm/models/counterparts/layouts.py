@@ -4,8 +4,9 @@ A `Layout` describes one module's weight and bias. `FusedExperts` describes a mi
 transformers 5 has all of a block's experts in two parameters: gate_up_proj and down_proj.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Layout:
     has_middle_axis: bool = False
     #: transformers has log(−x) where GGUF has x.
     is_log_of_negation: bool = False
+    #: GGUF's shape for what transformers has as a vector.
+    folded: Shape = ()
 
     @property
     def height(self) -> int | None:
@@ -38,7 +41,9 @@ class Layout:
 
     def fits(self, shape: Shape) -> bool:
         """Tells whether a tensor of transformers with this shape can have this layout."""
-        if self.has_middle_axis and (len(shape) != 3 or shape[1] != 1):
+        if self.has_middle_axis and len(shape) > 1 and (len(shape) != 3 or shape[1] != 1):
+            return False
+        if self.folded and shape != (math.prod(self.folded),):
             return False
         has_columns = self.columns is None or shape[1:] == self.columns.shape
         return bool(shape) and self.height in (None, shape[0]) and has_columns
@@ -49,6 +54,8 @@ class Layout:
         return StoredTensor(tensor.shape[::-1], tensor.dtype, lambda: np.ascontiguousarray(tensor.load().T))
 
     def to_gguf(self, tensor: StoredTensor) -> StoredTensor:
+        if self.folded:
+            return replace(self, folded=()).to_gguf(tensor).refolded(self.folded)
         turned = _with_columns(self._turned(tensor), self.columns)
         rows = self.rows
         if self.has_middle_axis:
@@ -82,11 +89,13 @@ def _unit_rows(piece: Array) -> Array:
 def from_gguf(parts: Sequence[tuple[Layout, StoredTensor]]) -> StoredTensor:
     """Builds one of transformers' tensors from the GGUF tensors that it holds, all of one float type."""
     layout, first = parts[0]
+    if layout.folded:
+        return from_gguf([(replace(layout, folded=()), first.refolded((math.prod(first.shape),)))])
     if layout.offset:
         return StoredTensor(first.shape, DType.F32, lambda: first.floats() - np.float32(layout.offset))
     if layout.height is None:
         columns = None if layout.columns is None else layout.columns.argsort()
-        if layout.has_middle_axis:
+        if layout.has_middle_axis and len(first.shape) > 1:  # a bias has none
             return first.reshaped((first.shape[0], 1, first.shape[1]))
         return layout._turned(_with_columns(first, columns))
     shape: Shape = (layout.height, *first.shape[1:])

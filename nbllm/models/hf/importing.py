@@ -130,6 +130,7 @@ def _add_tensors(model: ModelFile, counterpart: Counterpart, sources: Sources) -
     found.update(_fused_experts(counterpart, size, sources))
     for name, tensor in found.items():
         model.tensors[name] = tensor.as_type(DType.F32) if stays_float32(name, tensor.shape) else tensor
+    model.tensors.update(counterpart.completed(size))
     sources.drop(lambda name: name.endswith(_BUFFERS))
     if others := sources.drop(lambda name: name.startswith(counterpart.other_parts)):
         log.warning(

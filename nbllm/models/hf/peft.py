@@ -22,10 +22,10 @@ from nbllm.formats.huggingface import (
     read_json,
     read_safetensors,
 )
-from nbllm.formats.model_file import EMBEDDING, ModelFile, block_of
+from nbllm.formats.model_file import EMBEDDING, HEAD, ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.architectures import architecture_of
-from nbllm.models.counterparts.counterpart import Config, Counterpart, Entries, Link, bare
+from nbllm.models.counterparts.counterpart import Config, Counterpart, Entries, Link, bare, unprefixed
 from nbllm.models.counterparts.layouts import (
     PARAMETERS,
     FusedExperts,
@@ -36,6 +36,7 @@ from nbllm.models.counterparts.layouts import (
 )
 from nbllm.models.hf.exporting import by_source
 from nbllm.models.hf.importing import Sources, reading_folder
+from nbllm.models.hf.peft_whole import WholeTensors
 from nbllm.models.hf.settings import counterpart_of
 from nbllm.models.hf.stacks import parts_of_stack, restacked, unstacked
 from nbllm.models.hyperparameters import Hyperparameters
@@ -79,13 +80,12 @@ def times(tensor: StoredTensor, factor: float) -> StoredTensor:
 
 #: The GGUF weight, PEFT's name for it, and the two halves.
 Found = tuple[str, str, StoredTensor, StoredTensor]
-#: Kinds of LoRA that are more than weight + scale · B · A, or that need a changed base.
+#: Kinds of LoRA that no merged weight can stand for, or that need a base which the folder does not have.
 _FIXED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
-    **dict.fromkeys(("use_dora", "use_qalora", "lora_bias"), (False,)),
-    **dict.fromkeys(("modules_to_save", "layer_replication", "trainable_token_indices"), (None, [])),
+    **dict.fromkeys(("use_qalora", "lora_bias"), (False,)),
+    "layer_replication": (None, []),
     **dict.fromkeys(("alora_invocation_tokens", "arrow_config", "use_bdlora"), (None,)),
     **dict.fromkeys(("astra_config", "kasa_config", "monteclora_config"), (None,)),
 }
@@ -100,7 +100,7 @@ def _scale(config: Config, module: str, rank: int) -> float:
 def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Found]:
     present = unstacked(Hyperparameters(base))
     for name, link in adapter_links(base).items():
-        if present and name not in present:
+        if present and name not in present and name != HEAD:
             continue
         a_link, b_link = halves_of(link)
         a = sources.take(a_link, *a_link.endings)
@@ -109,9 +109,6 @@ def _modules(sources: Sources, base: ModelFile, config: Config) -> Iterator[Foun
             yield name, link.sources[0], a, b
         elif a or b:
             raise config.error(f"it has only one half of the pair for {link.sources[0]}.")
-        copy = sources.take(link, ".base_layer.weight")
-        if copy and not _is_unchanged(copy, base, name):
-            raise config.error(f"it replaces {link.sources[0]}, which an adapter in GGUF cannot do.")
 
 
 def _expert_pairs(
@@ -166,6 +163,9 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
     usual = alpha / config["r"]
     for name, module, a, b in (*_modules(sources, base, config), *_fused_experts(sources, base, config)):
         halves[name] = a, times(b, _scale(config, module, b.shape[-1]) / usual)
+    beside_pairs = WholeTensors(sources, base, config)
+    beside_pairs.require_same_tokens(folder)
+    whole = beside_pairs.finished(halves, usual)
     halves = restacked(base, halves)
     for name, (a, b) in halves.items():
         halves[name] = a, times(b, b.shape[-1] / config["r"])
@@ -176,24 +176,12 @@ def _import(folder: Path, base: ModelFile) -> ModelFile:
             skipped,
         )
     sources.require_none_left()
-    if not halves:
+    if not halves and not whole:
         raise config.error("this adapter changes no tensor.")
     template = (folder / TEMPLATE_FILE).read_text("utf-8-sig") if (folder / TEMPLATE_FILE).exists() else ""
-    file = replace(new_adapter_file(base, halves, alpha), name=config.name, paths=paths)
+    file = replace(new_adapter_file(base, halves, alpha, whole), name=config.name, paths=paths)
     # Trainers save the base's own template here too, which must not displace its variants.
     return file if template == base.get(TEMPLATE_KEY, str, "") else ChatFormat(template).applied_to(file)
-
-
-def _is_unchanged(copy: StoredTensor, base: ModelFile, name: str) -> bool:
-    """Compares a weight that PEFT saved beside its adapter with the base's, which may be quantized."""
-    own = base.tensors.get(name)
-    if not own:
-        raise base.error(f"the adapter holds a copy of {name}. To check it, give -m BASE --lora ADAPTER.")
-    if copy.shape != own.shape:
-        return False
-    tolerance = 0.5 if base.is_quantized else 0.01
-    pairs = zip(copy.float_pieces(), own.float_pieces(), strict=True)
-    return all(np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y) for x, y in pairs)
 
 
 def named_base(folder: Path) -> str | None:
@@ -339,7 +327,7 @@ def export_adapter(adapter: Adapter, base: ModelFile, dtype: DType, text_only: b
         "fan_in_fan_out": any(each.transposed for each in counterpart.layouts(size).values()),
     }
     if experts:
-        config["target_parameters"] = list(map(bare, experts))
+        config["target_parameters"] = list(map(unprefixed, experts))
     if other_parts(base) and not text_only:
         # A GGUF does not say whether its user will load the text class or the one with vision, which has
         # the text model one level down. PEFT passes over the names that the class does not have.

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nbllm.dtypes import DType
+from nbllm.dtypes import DType, Shape
 from nbllm.formats.model_file import ModelFile, block_of
 from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.models.hf.settings import counterpart_of
-from nbllm.models.hyperparameters import Hyperparameters
-
-_KV_HEADS = "attention.head_count_kv"
+from nbllm.models.hyperparameters import KV_HEADS, Hyperparameters
 
 
 def _heights(size: Hyperparameters, block: int, kind: str, rows: int) -> dict[str, int]:
@@ -24,7 +22,7 @@ def _heights(size: Hyperparameters, block: int, kind: str, rows: int) -> dict[st
     is_attention = kind == "attn_qkv" and f"blk.{block}.attn_output.weight" in tensors
     if is_attention and "attn_q" in counterpart_of(size).block_modules:
         norm = tensors.get(f"blk.{block}.attn_k_norm.weight")  # in Gemma 4 the heads differ by block
-        kv_heads = size.by_layer(_KV_HEADS, least=0)[block] if size.is_list(_KV_HEADS) else size.kv_heads
+        kv_heads = size.by_layer(KV_HEADS, least=0)[block] if size.is_list(KV_HEADS) else size.kv_heads
         keys = kv_heads * (norm.shape[0] if norm else size.head_size)
         return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
     return {}
@@ -76,4 +74,20 @@ def restacked(base: ModelFile, pairs: Mapping[str, Halves]) -> dict[str, Halves]
             seconds.append(np.zeros((tensor.shape[0], b.shape[-1]), np.float32))
             seconds[-1][rows] = b.floats()
         result[name] = StoredTensor.of(np.vstack(firsts)), StoredTensor.of(np.hstack(seconds))
+    return result
+
+
+def _stack_of(parts: list[StoredTensor], shape: Shape) -> StoredTensor:
+    return StoredTensor(shape, DType.F32, lambda: np.concatenate([part.floats() for part in parts]))
+
+
+def with_parts(base: ModelFile, changed: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Puts each changed part of a stack back among the base's other parts."""
+    size = Hyperparameters(base)
+    result = dict(changed)
+    for name, tensor in base.tensors.items():
+        parts = parts_of_stack(size, name, tensor.shape[0])
+        if name not in parts and parts.keys() & changed.keys():
+            joined = [result.pop(x) if x in changed else _rows_of(tensor, rows) for x, rows in parts.items()]
+            result[name] = _stack_of(joined, tensor.shape)
     return result

@@ -12,7 +12,9 @@ from nbllm.graph.graph import Node
 from nbllm.graph.ops import GELU_CUBIC, GELU_LINEAR, QUICK_GELU_SLOPE
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP, RELU = map(
+    int, ops.Curve
+)
 
 
 @inline
@@ -39,6 +41,8 @@ def _softplus(x: Vector) -> Vector:
 
 @inline
 def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vector]:
+    if curve == RELU:
+        return where(x < 0.0, 0.0, x), where(x < 0.0, 0.0, 1.0)
     if curve == SQUARED_RELU:
         positive = where(x < 0.0, 0.0, x)
         return positive * positive, positive * 2.0

@@ -33,9 +33,10 @@ def route(
     owners: OutInts,
     bounds: OutInts,
     logits: In,
+    ranks: In,
 ) -> None:
     for t in prange(len(logits)):
-        per_token.choose(shares, experts, logits, np.int64(t))
+        per_token.choose(shares, experts, logits, ranks, np.int64(t))
     # A counting sort. Each bound begins at the end of its expert's rows, and moves back as they are placed.
     for expert in range(len(bounds)):
         bounds[expert] = 0
@@ -162,7 +163,7 @@ def _backward_weight(
 
 @implements(ops.Route)
 def _route(node: Node, *arrays: Array) -> Launch:
-    return route.bind(*arrays)
+    return route.bind(*arrays[:7], arrays[-1])
 
 
 @implements(ops.RouteBackward)

@@ -17,7 +17,9 @@ from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 
-SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP = map(int, ops.Curve)
+SILU, GELU, SQUARED_RELU, CLAMP, SOFT_CAP, SIGMOID, SOFTPLUS, CLAMPED_QUICK_GELU, EXP, RELU = map(
+    int, ops.Curve
+)
 GELU_LINEAR = float32(ops.GELU_LINEAR)
 GELU_CUBIC = float32(ops.GELU_CUBIC)
 QUICK_GELU_SLOPE = float32(ops.QUICK_GELU_SLOPE)
@@ -38,6 +40,8 @@ def soft_cap(x: Any, limit: float) -> Any:
 
 @device
 def _value_and_slope(x: Any, curve: int, limit: float) -> tuple[Any, Any]:
+    if curve == RELU:
+        return (ZERO, ZERO) if x < ZERO else (x, ONE)
     if curve == SQUARED_RELU:
         positive = ZERO if x < ZERO else x
         return positive * positive, positive + positive

@@ -29,10 +29,10 @@ def warp_kernel(function: Callable[..., None]) -> kernel:
 
 
 @warp_kernel
-def route(shares: Out, experts: OutInts, logits: In) -> None:
+def route(shares: Out, experts: OutInts, logits: In, ranks: In) -> None:
     t = cuda.blockIdx.x * WARP + cuda.threadIdx.x
     if t < len(logits):
-        per_token.choose(shares, experts, logits, t)
+        per_token.choose(shares, experts, logits, ranks, t)
 
 
 @warp_kernel
@@ -124,10 +124,10 @@ def _linear(node: Node, *arrays: CardArray, work: Workspace) -> Launch:
 
 @implements(ops.Route)
 def _route(node: Node[ops.Route], *arrays: CardArray) -> Launch:
-    shares, experts, places, tokens, owners, bounds, logits = arrays
+    shares, experts, places, tokens, owners, bounds, logits = arrays[:7]
     return InTurn(
         [
-            route.bind((-(-shares.rows // WARP),), shares, experts, logits),
+            route.bind((-(-shares.rows // WARP),), shares, experts, logits, arrays[-1]),
             sort_routes.bind(bounds.shape, places, tokens, owners, bounds, experts, node.op.used),
         ]
     )

@@ -1,4 +1,4 @@
-"""The kernels of a recurrent layer: a short causal convolution, and then the gated delta rule."""
+"""The kernels of a recurrent layer: a short causal convolution, and then the gated delta rule or a scan."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from nbllm.backends.signatures import In, Ints, Out
 from nbllm.dtypes import Shape
 from nbllm.graph import recurrent
 from nbllm.graph.graph import Node
-from nbllm.graph.recurrent import CHUNK, LARGEST_HEAD
+from nbllm.graph.recurrent import CHUNK, FORGETTING, LARGEST_HEAD
 from nbllm.runtime.backend import InTurn, Launch
 
 # The short causal convolution. Each thread takes one channel.
@@ -258,5 +258,88 @@ def _delta_rule_backward(node: Node, *arrays: CardArray) -> Launch:
             delta_rule_by_chunk.bind(
                 (anchors.rows, heads), dv, dg, dbeta, anchors, moved, errors, beta, starts, size
             ),
+        ]
+    )
+
+
+# Mamba-2's recurrence. A warp keeps one column of a state. The CPU's kernels describe the arguments.
+
+
+@warp_kernel
+def scan(
+    y: Out,
+    carried: Out,
+    readers: In,
+    keys: In,
+    values: In,
+    g: In,
+    starts: Ints,
+    last_row: Ints,
+    key_runs: int,
+    step: int,
+) -> None:
+    """The grid is (the columns of a run of y, those runs)."""
+    heads = g.shape[1]
+    size = keys.shape[1] // key_runs
+    column = cuda.blockIdx.y * cuda.gridDim.x + cuda.blockIdx.x
+    tokens = len(y) if len(starts) else last_row[0] + 1
+    first_head = cuda.blockIdx.y * heads // cuda.gridDim.y
+    line = cuda.local.array(HELD, float32)
+    for head in range(first_head, first_head + heads // cuda.gridDim.y):
+        first = head * key_runs // heads * size
+        for part in range(HELD):
+            line[part] = ZERO if len(starts) else _kept(carried, 0, column, size, part)
+        for count in range(tokens):
+            t = count if step > 0 else tokens - 1 - count
+            if step > 0 or count:
+                _fade(line, g, starts, max(t, t - step), head)
+            _add(line, values[t, column], keys, t, first, size)
+            read = _dot(line, readers, t, first, size)
+            if cuda.threadIdx.x == 0:
+                y[t, column] = read + (y[t, column] if head > first_head else ZERO)
+    if not len(starts):
+        _keep(carried, line, 0, column, size)
+
+
+@warp_kernel
+def scan_backward_fading(dg: Out, dy: In, y: In, dv: In, v: In, g: In, starts: Ints) -> None:
+    """The grid is (H)."""
+    head = cuda.blockIdx.x
+    size = v.shape[1] // g.shape[1]
+    crossing = ZERO
+    for t in range(len(g) - 1, -1, -1):
+        read = warp_dot(y, dy, t, head * size, size, cuda.threadIdx.x)
+        crossing += read - warp_dot(v, dv, t, head * size, size, cuda.threadIdx.x)
+        if starts[t] == t or g[t, head] < FORGETTING:
+            crossing = ZERO
+        dg[t, head] = crossing
+
+
+def _bind_scan(y: CardArray, runs: int, *arguments: Any) -> Launch:
+    return scan.bind((y.shape[1] // runs, runs), y, *arguments)
+
+
+@implements(recurrent.Scan)
+def _scan(node: Node[recurrent.Scan], y: CardArray, *arrays: CardArray) -> Launch:
+    return _bind_scan(y, arrays[3].shape[1], y[:0], *arrays, y.nothing(), node.op.groups, 1)
+
+
+@implements(recurrent.CachedScan)
+def _cached_scan(node: Node[recurrent.CachedScan], y: CardArray, *arrays: CardArray) -> Launch:
+    return _bind_scan(y, arrays[4].shape[1], *arrays[:-1], y.nothing(), arrays[-1], node.op.groups, 1)
+
+
+@implements(recurrent.ScanBackward)
+def _scan_backward(node: Node[recurrent.ScanBackward], *arrays: CardArray) -> Launch:
+    dq, dk, dv, dg, dy, y, q, k, v, g, starts = arrays
+    groups = node.op.groups
+    heads = g.shape[1]
+    common = g, starts, y.nothing()
+    return InTurn(
+        [
+            _bind_scan(dq, groups, dq[:0], dy, v, k, *common, heads, 1),
+            _bind_scan(dk, groups, dq[:0], v, dy, q, *common, heads, -1),
+            _bind_scan(dv, heads, dq[:0], k, q, dy, *common, groups, -1),
+            scan_backward_fading.bind((heads,), dg, dy, y, dv, v, g, starts),
         ]
     )
