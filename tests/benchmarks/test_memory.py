@@ -6,12 +6,19 @@ The 9b cases need 22 GiB of memory and 35 GiB of disk; `-k 'not 9b'` leaves them
 import json
 import shutil
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
 import nbllm
+from nbllm.dtypes import DType
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.stored_tensor import StoredTensor
 from tests.benchmarks.test_answers import banking
 from tests.peers.tools import import_peer
+from tests.quantizing.test_codebooks import blocks_of_like_size
 from tests.support import GPT2, NBLLM, ROOT, SMOLLM, json_lines, public_data, run
 
 GIB = 1024
@@ -78,6 +85,24 @@ def test_a_large_model(folder, preset, file_type, flags, most):
         plan = command(folder, "finetune -m model.gguf -f text.txt", flags)
         print(f"{flags}: {sum(plan['buffers']['CUDA0'].values()) / 2**30:.1f} GiB on the card")
         assert plan["fits"]
+
+
+def test_lora_on_iq2_beside_q4_k(folder):
+    nbllm.init(path := folder / "q4.gguf", nbllm.InitSettings(preset="1b", type="q4_k_m"))
+    model = read_gguf(path)
+    tensors = {
+        name: StoredTensor(x.shape, DType.IQ2_XS, partial(blocks_of_like_size, x.shape, DType.IQ2_XS))
+        for name, x in model.tensors.items()
+        if name.startswith("blk") and len(x.shape) == 2
+    }
+    write_gguf(replace(model, tensors=model.tensors | tensors), folder / "iq2.gguf")
+    beyond = []
+    for name in ("iq2.gguf", "q4.gguf"):
+        flags = "-f text.txt -ngl 0 -val-split 0 -c 128 --steps 2 -o out.gguf"
+        result = command(folder, "finetune -m", name, flags)
+        beyond.append(result["peak_memory_mib"] - (folder / name).stat().st_size / 2**20)
+        print(f"\n{name}: {beyond[-1]:,.0f} MiB beyond the file, {result['seconds_by_phase']}")
+    assert beyond[0] <= 1.1 * beyond[1]
 
 
 def test_bf16_with_8_bit_moments_keeps_the_gain(folder):

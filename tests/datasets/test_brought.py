@@ -17,7 +17,7 @@ from nbllm.datasets.notices import RecordError, Tally
 from nbllm.datasets.read.layouts import format_of, records_of
 from nbllm.datasets.read.sources import opened, opened_with_held_out
 from nbllm.text import reading
-from tests.support import SHAPES, chat, json_lines, replies_of
+from tests.support import ROOT, SHAPES, chat, json_lines, replies_of
 
 ROWS = [["prompt", "completion"], ["Q?", "A"]]
 
@@ -76,6 +76,12 @@ class TestWorkbooks:
         found = [record for _, record in records(sheet)]
         assert found == [record for _, record in records(tmp_path / "a.csv")]
         assert [record["answer"] for record in found] == list(cells)
+
+    @pytest.mark.parametrize("name", ["orders.xls", "orders.ods"])
+    def test_the_other_formats(self, name):
+        """xlwt and odfpy wrote these, with a title row, empty rows, a date and a whole number."""
+        found = [record["answer"] for _, record in records(ROOT / "tests/datasets/workbooks" / name)]
+        assert found == ["2026-03-04", "7", "007", "café"]
 
     def test_a_recorded_one_from_a_file_or_a_pipe(self, chat_model):
         for source in (SHAPES / "sheet.xlsx", io.BytesIO((SHAPES / "sheet.xlsx").read_bytes())):

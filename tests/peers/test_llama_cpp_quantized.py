@@ -3,6 +3,7 @@
 import pytest
 
 import nbllm
+from nbllm.dtypes import CODEBOOK_TYPES
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.imatrix import read_imatrix
 from nbllm.settings.writing import FILE_TYPES, QUANTIZED_TYPES
@@ -80,13 +81,30 @@ def test_a_quantized_file_has_llama_quantizes_types_and_runs_there(tmp_path, fil
 
 @pytest.mark.parametrize(
     "file_type",
-    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split(),  # noqa: SIM905
+    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S".split(),  # noqa: SIM905
 )
 def test_llama_quantizes_files_score_alike(tmp_path, wide_model, file_type):
     model = llama_quantize(wide_model, tmp_path / "model.gguf", "--pure", file_type)
     assert read_gguf(model).tensors["blk.1.attn_q.weight"].dtype.name == file_type
     ours, theirs = both_scores(model)
     assert ours == pytest.approx(theirs, rel=3e-3)  # without BLAS, llama.cpp rounds the activations to 8 bits
+
+
+def test_a_file_of_every_codebook_type_is_tuned_into_one_of_the_same_types(tmp_path, wide_model, imatrices):
+    kinds = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+    pairs = zip(kinds, CODEBOOK_TYPES, strict=True)
+    flags = [word for kind, dtype in pairs for word in ("--tensor-type", f"{kind}={dtype.name.lower()}")]
+    model = llama_quantize(wide_model, tmp_path / "model.gguf", "--imatrix", imatrices[0], *flags, "IQ2_M")
+    merged = tmp_path / "merged.gguf"
+    settings = nbllm.FinetuneSettings(context=128, steps=20, learning_rate=2e-4, val_split=0, merged=merged)
+    adapter = nbllm.finetune(model, HARBOUR, tmp_path / "adapter.gguf", settings).output
+    types = [{name: dtype for name, (dtype, _) in stored_bytes(each).items()} for each in (model, merged)]
+    assert types[0] == types[1]
+    assert set(types[0].values()) >= set(CODEBOOK_TYPES)
+    before, tuned, in_one = both_scores(model), both_scores(model, adapter), both_scores(merged)
+    for ours, theirs in before, tuned, in_one:
+        assert ours == pytest.approx(theirs, rel=3e-3)
+    assert before[1] - in_one[1] > 0.9 * (before[1] - tuned[1]) > 0
 
 
 @pytest.mark.parametrize("out_type", ["f32", "f16", "bf16"])
