@@ -35,8 +35,10 @@ log = logging.getLogger(__name__)
 #: Past the second, error feedback is worth its time. Past the third, a merge without data takes larger types.
 #: docs/quantizing.md has the figures.
 MOST_PLAIN_NOISE = 0.2
-MOST_SHAPED_NOISE = 0.5
+MOST_SHAPED_NOISE = 0.7
 MOST_NOISE = 1.0
+#: Beside training on so many tokens, noise shaping takes next to no time.
+ALWAYS_SHAPED_TOKENS = 30_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +147,9 @@ def _write_quickly(
     dithering = merging.dithering
     assert dithering
     log.info("Merging into %s.", output)
-    for is_shaped in (False, True) if dithering.sampled_loss.noise <= MOST_PLAIN_NOISE else (True,):
+    has_much_data = merging.data and merging.data.windows.lengths.sum() >= ALWAYS_SHAPED_TOKENS
+    starts_shaped = has_much_data or dithering.sampled_loss.noise > MOST_PLAIN_NOISE
+    for is_shaped in (True,) if starts_shaped else (False, True):
         sketches: Sketches = {}
         if is_shaped:
             own = _with_its_windows(merging).windows if merging.data else None

@@ -222,6 +222,11 @@ def test_a_small_tuning_is_dithered_and_merge_gives_the_same_file_without_data(m
     assert stored_bytes(again.output) == stored_bytes(result.merged) != stored_bytes(base)
 
 
+def test_a_small_tuning_is_shaped_if_there_is_much_data(merged_run, monkeypatch):
+    monkeypatch.setattr("nbllm.quantizing.merging.ALWAYS_SHAPED_TOKENS", 1000)
+    assert merged_run().merged_rounding == "noise shaping"
+
+
 def test_a_dithered_file_that_loses_something_is_made_again_and_scored_again(merged_run, monkeypatch):
     quick = merged_run()
     monkeypatch.setattr("nbllm.quantizing.kept.LEAST_GAIN_KEPT", 2.0)
@@ -234,7 +239,7 @@ def test_a_dithered_file_that_loses_something_is_made_again_and_scored_again(mer
     )
 
 
-@pytest.mark.parametrize(("rate", "with_data"), [(2.5e-4, "noise shaping"), (4e-4, "error feedback")])
+@pytest.mark.parametrize(("rate", "with_data"), [(2.5e-4, "noise shaping"), (5.5e-4, "error feedback")])
 def test_a_larger_tuning_is_shaped_unless_data_can_do_better(merged_run, base, tmp_path, rate, with_data):
     result = merged_run(learning_rate=rate)
     assert (result.merged_rounding, result.merged_gain_kept >= 0.97) == (with_data, True)
