@@ -103,6 +103,7 @@ ZOO = {
     "baichuan-rope": (UNGROUPED | {"block_count": 32}, "output"),
     "baichuan-alibi": (UNGROUPED | {"block_count": 40}, "output"),
 }
+RECURRENT = "qwen35", "qwen35moe", "lfm2", "lfm2moe", "granitehybrid", "nemotron_h"
 
 
 def architecture_in(name):

@@ -21,7 +21,7 @@ from nbllm.runtime.program import KEPT_EXTENTS, Program
 from nbllm.runtime.scheduler import Placement, schedule
 from nbllm.text.batches import Batch, Segment
 from nbllm.training.step import GRADIENTS
-from tests.models.zoo import ZOO, random_gguf
+from tests.models.zoo import RECURRENT, ZOO, random_gguf
 from tests.support import HARBOUR, TINY
 from tests.training.steps import adamw_step
 
@@ -44,8 +44,11 @@ def test_a_shortened_step_has_the_shapes_of_one_built_for_fewer_rows(tmp_path, n
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_last_block_finishes_only_the_scored_rows(tmp_path, name):
-    ending_in_attention = {"block_count": 4} if name.startswith("qwen35") or name == "lfm2" else {}
-    ending_in_attention |= {"attention.head_count_kv": [0, 2, 0, 2]} if name == "lfm2" else {}
+    ending_in_attention = {"block_count": 4} if name in RECURRENT else {}
+    if name in RECURRENT and not name.startswith("qwen35"):
+        ending_in_attention["attention.head_count_kv"] = [0, 2, 0, 2]
+    if name == "nemotron_h":
+        ending_in_attention["feed_forward_length"] = [0, 0, 96, 0]
     model = read_gguf(random_gguf(tmp_path / "model.gguf", name, **ending_in_attention))
     forward = TokenLosses(Body(Weights(model), 128, 128))
     nodes = map(Extent.covering(128, 16, 128).node, forward.graph.nodes)

@@ -9,7 +9,7 @@ import nbllm
 from nbllm.inference.scoring import TokenLosses
 from tests.cluster.launching import needs_mpi, on_ranks
 from tests.evaluation import tasks
-from tests.models.zoo import ZOO, random_gguf
+from tests.models.zoo import RECURRENT, ZOO, random_gguf
 from tests.support import TINY, json_lines, logged, relative_error, stored_bytes, weights_of
 
 PREAMBLES = "Name the kind of this request: ", "Name the tone, and nothing else: "
@@ -35,7 +35,7 @@ def samples(tmp_path_factory):
 
 def zoo_model(folder, name):
     return random_gguf(
-        folder / "model.gguf", name, **(WINDOW if name.startswith(("gemma", "gpt-oss")) else {})
+        folder / "model.gguf", name, **(WINDOW if name.startswith(("gemma", "gpt-oss", "olmo")) else {})
     )
 
 
@@ -62,7 +62,7 @@ def test_the_update_is_that_without_sharing(tmp_path, samples, name):
     for result in at_once, accumulated:
         assert relative_error(update(model, result), update(model, apart)) < 1e-5
         assert result.tokens_trained == apart.tokens_trained
-    if name in ("qwen35", "qwen35moe", "lfm2"):  # their recurrent layers cannot share
+    if name in RECURRENT:  # such layers cannot share
         assert stored_bytes(at_once.output) == stored_bytes(apart.output)
     else:
         assert work(at_once) < 0.8 * work(apart)
