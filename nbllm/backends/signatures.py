@@ -24,7 +24,13 @@ Table: TypeAlias = Annotated[NDArray[np.int64], types.Array(types.int64, 2, "C",
 #: Working matrices, indexed [worker, row, column].
 Scratch: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 3, "A")]
 
-_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
+_SCALARS = {
+    int: types.int64,
+    float: types.float32,
+    bool: types.boolean,
+    range: types.range_state64_type,
+    None: types.void,
+}
 
 
 def numba_type(hint: Any) -> Any:

@@ -56,6 +56,8 @@ class PerplexityResult(Figures):
     failed_gates: list[str]
     #: Tokens read, scored or not, over the time spent in the model.
     tokens_per_s: float
+    #: The products that --matmul chose.
+    matmul: str
     peak_memory_mib: float
     profile: list[OpProfile] | None
 
@@ -124,6 +126,7 @@ def result_of(
         kl_divergence=against_base.kl_divergence if against_base else None,
         failed_gates=_failed_gates(model.name, total.perplexity, compared, settings),
         tokens_per_s=int((texts.windows.lengths + 1).sum()) / scored.seconds,
+        matmul=scored.matmul,
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=scored.profile,
     )

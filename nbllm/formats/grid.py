@@ -16,6 +16,7 @@ from gguf.quants import IQ4_NL, MXFP4
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.ops.rows import get_rows
+from nbllm.backends.cpu.partition import vectors_in_a_row
 from nbllm.backends.cpu.quantizing import round_to_levels, search_scales
 from nbllm.dtypes import Array, DType, byte_size
 
@@ -221,7 +222,8 @@ class Grid:
             fit[0] = (groups.max(axis=0) - fit[1]) / layout.levels[1]
         else:  # the negative side has more levels, so the extreme goes there
             fit[0] = _extreme(groups, axis=0) / layout.levels[0]
-        cpu.run([search_scales.bind(fit, groups, weights, *layout.levels, layout.is_uneven)])
+        levels = *layout.levels, layout.is_uneven
+        cpu.run([search_scales.bind(fit, groups, weights, *levels, tasks=vectors_in_a_row(fit))])
         parts = *_storable(fit[0], layout), *_storable(fit[1], layout)
         return cls(dtype, *(part.reshape(len(values), -1) for part in parts))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbllm.backends.cpu.gemm.kept import KeptWeights
+from nbllm.backends.cpu.gemm.panels import KeptWeights
 from nbllm.dtypes import Array
 from nbllm.inference.decoder import PASS_SIZES, Decoder, Row, is_recurrent
 from nbllm.inference.sampling import Chooser, Sampler

@@ -15,15 +15,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from nbllm import file_guards
-from nbllm.backends.cpu.gemm.kept import KeptWeights
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
+from nbllm.backends.cpu.gemm.panels import KeptWeights
 from nbllm.datasets.chat.template import ChatTemplate, given_template
 from nbllm.datasets.pack.preparation import model_length
 from nbllm.datasets.pack.windows import Windows
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest, digest
-from nbllm.formats.stored_tensor import element_count
 from nbllm.inference.generator import Generator, load_generator
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.sampling import Chooser, greedy_sampler
@@ -41,21 +40,14 @@ from nbllm.text.tokenizer import Tokenizer
 
 #: A model that stays in memory plans for at least so many tokens, so that most calls fit its first plan.
 RESIDENT_CONTEXT = 2048
-#: A smaller model is quick in float32, and rounded products would change its scores more.
-LEAST_PARAMETERS_TO_ROUND = 200_000_000
 
 Part = TypeVar("Part")
 
 
-def tolerates_rounded_products(model: ModelFile) -> bool:
-    return element_count(model.tensors.values()) >= LEAST_PARAMETERS_TO_ROUND
-
-
-def quick_precision(model: ModelFile) -> Precision:
-    """The CPU's products for the work around a job's main task, such as its checks."""
-    if not tolerates_rounded_products(model):
-        return EXACT
-    return Precision(scoring=fastest_products(model.is_quantized))
+def quick_precision(model: ModelFile, allows_int8: bool = True) -> Precision:
+    """The CPU's fastest products for the model. docs/products.md says how far they move a score."""
+    products = fastest_products(model.is_quantized and allows_int8)
+    return Precision(products, products)
 
 
 class _Slot(Generic[Part]):

@@ -10,7 +10,7 @@ from nbllm import cluster
 from nbllm.datasets.pack.windows import Windows
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.model_file import ModelFile
-from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.loaded import LoadedModel, quick_precision
 from nbllm.models.hf.peft import CONFIG_FILE
 from nbllm.models.loading import checked_model, find_file, is_adapter, open_adapters, open_model
 from nbllm.settings import (
@@ -82,7 +82,10 @@ def open_models(
         given = model.for_job(settings)
     else:
         given = open_with_adapters(model, settings.lora, settings, settings)
-    return [given, *(open_compared(each, given, settings, pairs_tokens) for each in settings.compare)]
+    models = [given, *(open_compared(each, given, settings, pairs_tokens) for each in settings.compare)]
+    for each in models:
+        each.cpu_default = quick_precision(each.file)
+    return models
 
 
 def require_same_work(models: Sequence[LoadedModel], windows: Windows) -> None:

@@ -20,7 +20,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.models.blocks import Head
 from nbllm.models.body import Body
 from nbllm.models.weights import Weights
-from nbllm.planning.budget import Budget, micro_batches, start
+from nbllm.planning.budget import Budget, micro_batches, pays_to_keep_packed, start
 from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.progress import OnProgress, Phase, Progress
 from nbllm.runtime.program import Program, Timing
@@ -151,6 +151,8 @@ class Scored:
     #: For each target, the row that `on_batch` gave.
     figures: Array
     profile: list[OpProfile] | None = None
+    #: The products on the card, or else on the CPU.
+    matmul: str = "f32"
 
     @property
     def score(self) -> Score:
@@ -308,6 +310,11 @@ class Scorer:
         sizes = micro_batches(settings, windows.longest, own_windows)
         plan = budget.choose(map(work, with_room_to_share(sizes, windows, own_windows, settings)))
         self._plan = budget.checked(plan, lambda: "Lower -c or -b, or use a smaller quantization.")
+        self._budget = budget
+        rows = self._plan.work.body.rows
+        self._keeps_packed = pays_to_keep_packed(
+            rows, int(windows.lengths.sum()) // cluster.current().size // rows
+        )
         self._is_profiled = isinstance(settings, RunSettings) and settings.profile
         self.body = plan.work.body
 
@@ -318,7 +325,8 @@ class Scorer:
         phase: Phase = "score",
     ) -> Scored:
         timings = list[Timing]() if self._is_profiled else None
-        program = start(self._plan, phase != "score", timings)
+        with self._budget.packing_weights(self._plan, self._keeps_packed) as plan:
+            program = start(plan, phase != "score", timings)
 
         def on_batch(program: Program, batch: Batch) -> Array | None:
             if on_predictions:
@@ -328,4 +336,5 @@ class Scorer:
         token_losses = self._plan.work.token_losses
         on_progress = cluster.current().cancellable(on_progress)
         scored = score_windows(token_losses, program, self._windows, phase, on_progress, on_batch=on_batch)
-        return replace(scored, profile=profile_of(timings, self._windows))
+        matmul = self._plan.placed.main_backend.precision.scoring
+        return replace(scored, profile=profile_of(timings, self._windows), matmul=matmul)

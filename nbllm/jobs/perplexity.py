@@ -14,14 +14,19 @@ from nbllm.evaluation.perplexity_result import PerplexityResult, result_of
 from nbllm.evaluation.texts import texts_in, texts_of
 from nbllm.formats.logits import LogitsFile
 from nbllm.formats.output import claim_outputs, side_output
+from nbllm.inference.loaded import quick_precision
 from nbllm.inference.opening import Model, open_models, require_same_work
 from nbllm.models.weights import note_widened_types
 from nbllm.progress import OnProgress
 from nbllm.reports.scoring import write_scoring_report
 from nbllm.reports.token_losses import write_token_losses
+from nbllm.runtime.precision import EXACT
 from nbllm.settings import DataSource, PerplexitySettings
 
 log = logging.getLogger(__name__)
+
+#: int8 products raise a perplexity by up to 0.4%, which is a quarter of its standard error at so many tokens.
+MOST_TOKENS_FOR_INT8 = 30_000
 
 
 @file_guards.job()
@@ -65,6 +70,10 @@ def _perplexity(
             texts = texts_of(corpora, reader.tokenizer, context, settings)
     for each in models:
         note_widened_types(each.file)
+        if settings.compare or base is not None:  # the rounding would count as a divergence
+            each.cpu_default = EXACT
+        else:
+            each.cpu_default = quick_precision(each.file, texts.windows.targets.sum() <= MOST_TOKENS_FOR_INT8)
 
     if read is None:
         require_same_work(models, texts.windows)

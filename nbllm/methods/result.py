@@ -12,7 +12,6 @@ from nbllm.planning.timing import OpProfile, profile_of
 from nbllm.quantizing.kept import KeptAnswers
 from nbllm.quantizing.merging import MergedModel
 from nbllm.quantizing.writing import describe_size
-from nbllm.runtime.backend import CPU
 from nbllm.training.history import History
 from nbllm.training.judging import Judgement
 from nbllm.training.one_file import one_file_bytes
@@ -137,7 +136,7 @@ def result_of(
         planned_memory_mib=max(plan.planned_bytes, one_file_bytes(training, outputs, plan)) / 2**20,
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, training.data.training),
-        matmul=min(plan.placed.backends, key=lambda device: device.buffer_type is CPU).precision.training,
+        matmul=plan.placed.main_backend.precision.training,
         learning_rate=plan.work.optimizer.schedule.peak,
         objective=training.settings.chosen_objective,
     )

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nbllm import cluster, host
 from nbllm.backends.cpu.compiler import has_cached_kernels
-from nbllm.backends.cpu.gemm.kept import KeptWeights
+from nbllm.backends.cpu.gemm.panels import KeptWeights
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import TooLittleMemoryError
 from nbllm.planning.placement import Machine, Placed, Workload
@@ -29,10 +30,14 @@ PACKED = "packed weights"
 #: Packed weights take at most this share of the memory that a plan leaves over.
 PACKED_SHARE = 0.5
 #: They pay only for passes that have few rows, and only if there are several.
-MOST_ROWS_TO_KEEP_PACKED = 384
+MOST_ROWS_TO_KEEP_PACKED = 1024
 LEAST_PASSES_TO_KEEP_PACKED = 4
 #: Fewer rows than this do not repay packing the weights; more only take memory.
 EFFICIENT_ROWS = 512
+
+
+def pays_to_keep_packed(rows: float, passes: int) -> bool:
+    return rows <= MOST_ROWS_TO_KEEP_PACKED and passes >= LEAST_PASSES_TO_KEEP_PACKED
 
 
 def host_limit(settings: MachineSettings) -> tuple[int, str]:
@@ -147,8 +152,18 @@ class Budget:
             node for splits in graphs for split in splits if split.backend is cpu for node in split.nodes
         )
         room = max(0, int(PACKED_SHARE * (self._limit - plan.on_host.total())))
-        on_host = plan.on_host + Counter({PACKED: cpu.keep_packed_weights(nodes, room)})
+        mapped = {x for x, home in plan.placed.memory.schedule.homes.items() if home is CPU_MAPPED}
+        on_host = plan.on_host + Counter({PACKED: cpu.keep_packed_weights(nodes, mapped, room)})
         return replace(plan, on_host=on_host, packed=cpu.kept)
+
+    @contextmanager
+    def packing_weights(self, plan: Plan[Work], pays: bool) -> Iterator[Plan[Work]]:
+        """Gives a plan whose packed weights last only as long as the program that is started from it."""
+        shared = self.machine.cpu.kept
+        try:
+            yield self.with_packed_weights(plan) if pays else plan
+        finally:
+            self.machine.cpu.kept = shared
 
     def _allows(self, plan: Plan[Work]) -> bool:
         return plan.runs or (self._is_soft and not plan.placed.refused)

@@ -57,6 +57,11 @@ class Placed:
         graphs = self.memory.schedule.splits.values()
         return list(dict.fromkeys(split.backend for splits in graphs for split in splits))
 
+    @property
+    def main_backend(self) -> Backend:
+        """A card if one is used, and otherwise the CPU."""
+        return min(self.backends, key=lambda backend: backend.buffer_type is CPU)
+
 
 class _Placer:
     """Places a workload's weights.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import DType, Shape
-from nbllm.graph import experts, fused, ops, recurrent
+from nbllm.graph import branches, experts, fused, ops, recurrent
 from nbllm.graph.graph import Graph, Node
 from nbllm.graph.tensor import Role, Tensor
 from nbllm.planning.placement import Placed
@@ -50,6 +50,8 @@ def _operations(node: Node, seen: float, scored: float) -> float:
     match node.op:
         case ops.Linear() | ops.LinearBackwardInput():
             return 2 * node.inputs[0].shape[0] * math.prod(node.inputs[1].shape)
+        case branches.LinearWithBranch() | branches.LinearBackwardInputWithBranch():
+            return 2 * node.inputs[0].shape[0] * (node.inputs[1].size + node.inputs[3].size)
         case fused.Joined():
             return 2 * node.inputs[0].shape[0] * sum(x.size for x in node.inputs[1 : 1 + node.op.parts])
         case ops.LinearBackwardWeight():

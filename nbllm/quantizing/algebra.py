@@ -6,7 +6,7 @@ from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
 from nbllm.backends.cpu.gemm.micro_kernels import micro_kernel_for
 from nbllm.backends.cpu.gemm.tile import LINE
-from nbllm.backends.cpu.quantizing import PANEL_ROWS, factor_strip
+from nbllm.backends.cpu.quantizing import PANEL_ROWS, bind_factoring
 from nbllm.dtypes import Array, DType
 from nbllm.runtime.backend import CPU
 from nbllm.runtime.precision import Products
@@ -82,5 +82,5 @@ class Algebra:
             strip = matrix[start:, start:stop]
             if start:
                 self.add_product(strip, matrix[start:, :start], -matrix[start:stop, :start], transpose_b=True)
-            self.cpu.run([factor_strip.bind(strip)])
+            self.cpu.run([bind_factoring(strip)])
             matrix[start:stop, start:] = np.tril(matrix[start:stop, start:])

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.dithering import STRETCH, move_codes
+from nbllm.backends.cpu.dithering import STRETCH, TASK_ROWS, move_codes
 from nbllm.dtypes import BLOCK_TYPES, CODEBOOK_TYPES, Array, DType
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.grid import LAYOUTS, Grid, decoded
@@ -122,7 +122,8 @@ class _Band:
         scratch = np.empty((len(blocks), STRETCH), np.float32)
         plan = thresholds, steering.order, steering.gains, steering.nearby, steering.directions
         codes = table.levels, table.places, table.zeros[None], table.first_code, table.mirrored
-        self._cpu.run([move_codes.bind(blocks, changes, states, scratch, self._scales, *plan, *codes, key)])
+        by_row = blocks, changes, states, scratch, self._scales
+        self._cpu.run([move_codes.bind(*by_row, *plan, *codes, key, tasks=-(-len(blocks) // TASK_ROWS))])
         return _Moved(blocks, states, float(changes.sum()))
 
 

@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.dithering import STRETCH, plan_gains
+from nbllm.backends.cpu.dithering import STRETCH, bind_gains
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
@@ -196,7 +196,7 @@ def steering_for(right: Array, sketch: Sketch | None, cpu: CpuBackend) -> Steeri
     gains = zeros(rank + count, columns + -columns % STRETCH)
     nearby = zeros(columns, STRETCH)
     root = np.eye(count + 1, count, dtype=np.float32)
-    cpu.run([plan_gains.bind(gains, nearby, root, zeros(count + 1, rank), inputs, directions, own)])
+    cpu.run([bind_gains(gains, nearby, root, zeros(count + 1, rank), inputs, directions, own)])
     followed = np.concatenate([directions, inputs], axis=1)
     gains = np.concatenate([np.pad(inputs.T, padding), gains])
     return Steering(order, gains, nearby, followed, np.einsum("jr,jk->rk", inputs, followed))

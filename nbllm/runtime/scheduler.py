@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from nbllm.errors import NbllmError
 from nbllm.graph import ops
+from nbllm.graph.branches import join_branches
 from nbllm.graph.extent import ScoredRows
 from nbllm.graph.fusing import fuse
 from nbllm.graph.graph import Graph, Node
@@ -64,6 +65,7 @@ def schedule(graphs: Mapping[str, Graph], placement: Placement) -> Schedule:
     for name, given in graphs.items():
         given.check()
         graph = _in_bf16(given, placement, result.homes)
+        graph = _with_joined_branches(graph, placement, result.homes)
         router = _Router(placement, result.homes)
         for node, backend in zip(graph.nodes, _assign(graph.nodes, placement, result.homes), strict=True):
             _check(node, backend, placement)
@@ -100,6 +102,13 @@ def _in_bf16(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferTy
     for backend in casting:
         graph = fuse(graph, functools.partial(positions_on, backend))
     return graph
+
+
+def _with_joined_branches(graph: Graph, placement: Placement, homes: Mapping[Tensor, BufferType]) -> Graph:
+    """On the CPU, a thin product that adds to a wide matrix costs little but its trip through that matrix."""
+    assigned = zip(graph.nodes, _assign(graph.nodes, placement, homes), strict=True)
+    on_cpu = {node for node, backend in assigned if backend is placement.backends[0]}
+    return Graph(join_branches(graph.nodes, on_cpu))
 
 
 def _assign(nodes: Sequence[Node], placement: Placement, homes: Mapping[Tensor, BufferType]) -> list[Backend]:

@@ -286,8 +286,8 @@ class MachineSettings(ThreadSettings):
     matmul: Annotated[str | None, one_of(MATMULS), FIXED] = machine_option(
         None,
         "--matmul",
-        "The number type of matrix products. auto takes the fastest type for training, and "
-        "f32 for perplexity, evaluate and generate.  [default: auto]",
+        "The number type of matrix products. auto takes the fastest type that leaves the "
+        "result as good, and f32 is exact.  [default: auto]",
     )
     #: The head goes first, and then the blocks from the last down.
     gpu_layers: Annotated[int | Literal["auto", "all"], _LAYERS, _parse_gpu_layers] = machine_option(

@@ -14,12 +14,11 @@ from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.selection import choose_weights, uses_lora
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import (
-    LEAST_PASSES_TO_KEEP_PACKED,
-    MOST_ROWS_TO_KEEP_PACKED,
     Budget,
     Plan,
     micro_batches,
     note_compromises,
+    pays_to_keep_packed,
 )
 from nbllm.planning.placement import Placed
 from nbllm.planning.timing import graph_timer
@@ -81,7 +80,7 @@ def _made_faster(plan: Plan[Step], budget: Budget, data: TrainingData) -> Plan[S
     """A run that recomputes its activations is short of memory, or was asked to save it."""
     body = plan.work.body
     rows = body.rows * data.computed_share(body.rows, body.sharing_limit)
-    pays = rows <= MOST_ROWS_TO_KEEP_PACKED and data.steps >= LEAST_PASSES_TO_KEEP_PACKED
+    pays = pays_to_keep_packed(rows, data.steps)
     return budget.with_packed_weights(plan) if pays and not plan.work.recompute else plan
 
 

@@ -15,7 +15,6 @@ from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError, SettingError
 from nbllm.formats.chat_format import TEMPLATE_KEY
 from nbllm.formats.model_file import ModelFile
-from nbllm.inference.loaded import tolerates_rounded_products
 from nbllm.models.hyperparameters import Hyperparameters
 from nbllm.models.selection import uses_lora
 from nbllm.models.weights import Weights
@@ -203,5 +202,5 @@ def resolve(
     if saved:
         return Run(settings, conventions, saved.run.choices)
     products = _cpu_products(weights, settings)
-    rounds_scores = products == "int8" and tolerates_rounded_products(weights.model)
+    rounds_scores = products == "int8"
     return Run(settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores))

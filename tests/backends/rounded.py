@@ -9,9 +9,14 @@ import sys
 
 import numpy as np
 
+from nbllm.backends.cpu.compiler import address_of
 from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
-from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
+from nbllm.backends.cpu.gemm.matvec import int8_dot, matvec, quantize_tokens
+from nbllm.backends.cpu.gemm.matvec_codes import LAYOUTS
+from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS, dot_instruction
+from nbllm.backends.cpu.team import team_of
 from nbllm.dtypes import DType, from_float32, to_float32
+from nbllm.formats.stored_tensor import StoredTensor
 
 TOLERANCE = 1e-5
 #: For each int8 format, the values that share a scale and the largest code.
@@ -46,6 +51,15 @@ def to_int8(x, group, largest):
     return (codes * peak / largest / 8).reshape(len(x), -1)
 
 
+def in_fours(x, dtype, instruction):
+    """Quantizes x as the product for few tokens does."""
+    largest = 63 if dtype is DType.Q8_0 and instruction.name.startswith("vpmaddubsw") else 127
+    fours = x.reshape(-1, 4)
+    peak = abs(fours).max(axis=1, keepdims=True)
+    codes = np.rint(np.float64(fours) * (np.float32(largest) / (peak + np.float32(1e-35))))
+    return (codes * peak / largest).reshape(x.shape)
+
+
 def to_bf16_stochastically(x):
     """The value's own bits, hashed, say whether it goes up."""
     bits = np.ascontiguousarray(x).view(np.uint32)
@@ -76,7 +90,9 @@ def product(micro, a, stored, dtype=DType.F32, transpose_b=False, addend=None, w
     columns = len(stored) if transpose_b else to_float32(stored[:1], dtype).shape[1]
     fenced = np.full((len(a) + 8, columns + 70), 7, np.float32)
     c = fenced[1 : 1 + len(a), 3 : 3 + columns]
-    bind_gemm(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, addend, micro)()
+    team_of(workers).run(
+        [bind_gemm(c, a, stored, poisoned_scratch(workers), dtype, transpose_b, addend, micro)]
+    )
     result = c.copy()
     c[:] = 7
     assert (fenced == 7).all()
@@ -112,6 +128,22 @@ def check_the_largest_codes(micro):
     assert_close(product(micro, a, b), np.float64([[3, -3], [-3, 3]]))
 
 
+def check_codes_of_few_tokens(instruction, dtypes=LAYOUTS):
+    """The first row of x and of the weight have every code at its limit."""
+    x = normal(2, 512)
+    x[0] = 1
+    y = np.zeros((2, 21), np.float32)
+    for dtype in dtypes:
+        stored = (
+            StoredTensor.of(np.vstack([np.ones((1, 512), np.float32), normal(20, 512)])).as_type(dtype).load()
+        )
+        quantize, dot = map(address_of, int8_dot(dtype, instruction))
+        codes = np.full(x.shape, np.nan, np.float32)
+        quantize_tokens.bind(codes, x, quantize)()
+        matvec.bind(y, y, False, codes, stored, int(dtype), dot, poisoned_scratch(1)[-1])()
+        assert_close(y, in_fours(x, dtype, instruction) @ to_float32(stored, dtype).T)
+
+
 def check_few_rows():
     x = normal(20, 96)
     stored = from_float32(normal(45, 96), DType.Q5_0)
@@ -129,3 +161,4 @@ if __name__ == "__main__":
         check_the_largest_codes(MICRO_KERNELS[name])
         print(f"{name} agrees on {platform.machine()}")
     check_few_rows()
+    check_codes_of_few_tokens(dot_instruction(), [DType.Q8_0, DType.Q4_K])

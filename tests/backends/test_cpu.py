@@ -1,4 +1,4 @@
-"""The CPU back end's own parts: its exponential, its sharing of work and its cache."""
+"""The CPU back end's own parts: its exponential and its cache."""
 
 import os
 import subprocess
@@ -6,14 +6,10 @@ import sys
 
 import numba
 import numpy as np
-import pytest
 
-from nbllm.backends.cpu.compiler import kernel
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products, has_products
-from nbllm.backends.cpu.partition import CLAIMS, next_task
 from nbllm.backends.cpu.simd.vector import exp, load, store
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.signatures import Ints, Out, OutInts
 from tests.support import run
 
 
@@ -28,21 +24,6 @@ def test_exp_is_accurate_and_never_subnormal():
     apply(y, x)
     np.testing.assert_allclose(y[0, :-4], np.exp(x[0, :-4].astype(np.float64)), rtol=3e-7)
     np.testing.assert_array_equal(y[0, -4:], [0, 0, 0, np.nan])
-
-
-@kernel
-def take_tasks(taken: OutInts, claims: Out, askers: Ints, count: int) -> None:
-    for turn in numba.prange(len(askers)):
-        taken[turn] = next_task(claims, askers[turn], count)
-
-
-@pytest.mark.parametrize(("workers", "count"), [(1, 5), (2, 100_000), (64, 9), (64, 1000)])
-def test_every_task_is_taken_once_whoever_asks(workers, count):
-    for askers in np.zeros(count + 3), np.random.default_rng(0).integers(workers, size=count + 3):
-        taken = np.zeros(count + 3, np.int32)
-        claims = np.zeros((workers, CLAIMS), np.float32)
-        take_tasks.bind(taken, claims, askers.astype(np.int32), count)()
-        assert sorted(taken) == [-1, -1, -1, *range(count)]
 
 
 ONE_KERNEL = """
@@ -73,7 +54,7 @@ def test_runs_started_together_compile_once_and_damage_is_repaired(tmp_path):
     assert sorted("Compiling" in notices(process) for process in together) == [False, True]
     if os.name == "posix":
         assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
-    (compiled,) = tmp_path.rglob("*.nbc")
+    (compiled,) = tmp_path.rglob("rows.zero*.nbc")
     compiled.write_bytes(compiled.read_bytes()[:100])
     assert "damaged" in notices(start(tmp_path))
     assert notices(start(tmp_path)) == ""

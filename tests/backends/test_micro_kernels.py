@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from nbllm.backends.cpu.gemm.kept import KeptWeights, packed_bytes
 from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul
 from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS
+from nbllm.backends.cpu.gemm.panels import KeptWeights, Stored, packed_bytes
 from nbllm.backends.cpu.target import FEATURES
 from nbllm.dtypes import DType, from_float32, to_float32
 from tests.backends import rounded
@@ -30,6 +30,13 @@ def test_every_form_matches_float64_on_the_rounded_operands(micro):
 
 def test_the_largest_codes_do_not_overflow(micro):
     rounded.check_the_largest_codes(micro)
+
+
+@pytest.mark.other_processors
+@pytest.mark.parametrize("name", ["AVX2 int8", "Arm sdot"])
+def test_few_tokens_multiply_the_weights_own_codes_with_any_instruction(name):
+    micro = RUNNABLE.get(name) or TWINS[f"{name} twin"]
+    rounded.check_codes_of_few_tokens(micro.instruction)
 
 
 def test_no_bit_depends_on_the_workers_or_on_the_other_rows(micro):
@@ -115,8 +122,8 @@ def test_a_weight_that_is_kept_packed_gives_the_same_bits(micro, transpose_b):
     launches[1]()
     np.testing.assert_array_equal(results, [expected, expected])
 
-    other = stored.copy(), DType.Q5_0, (1184, 288), transpose_b, micro
-    assert kept.packed(*other) is None
-    assert kept.packed(stored, *other[1:]) is not None
+    known = Stored(stored, DType.Q5_0, transpose_b, 1184, 288)
+    assert kept.packed(known._replace(bytes=stored.copy()), micro) is None
+    assert kept.packed(known, micro) is not None
     kept.release()
-    assert kept.packed(stored, *other[1:]) is None
+    assert kept.packed(known, micro) is None

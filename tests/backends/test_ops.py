@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nbllm.dtypes import BLOCK_TYPES, DType
-from nbllm.graph import experts, ops, recurrent, updates
+from nbllm.graph import branches, experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Tensor
@@ -48,6 +48,30 @@ def test_gradients(case, mode, backend):
         tensor = problem.inputs[position]
         gradient = problem.bench.read(tensor.within(gradients[tensor.root])).astype(np.float64)
         problem.check_gradient(position, gradient / repeats, upstream)
+
+
+@pytest.mark.parametrize("rows", [1, 9, 50])
+@pytest.mark.parametrize("form", ["y", "y with a bias", "dx", "dx accumulated"])
+def test_a_product_with_a_branch_is_the_sum_of_both(form, rows, backend):
+    random = np.random.default_rng(0)
+    x, weight, thin, factor, y = (
+        random.normal(size=shape).astype(np.float32)
+        for shape in ((rows, 37), (37, 70), (rows, 5), (5, 70), (rows, 70))
+    )
+    addend = {"y with a bias": y[0], "dx accumulated": y}.get(form, 0)
+    if form.startswith("y"):
+        op = branches.LinearWithBranch()
+        given = [x, weight.T, thin, factor.T, *([addend] if "bias" in form else [])]
+    else:
+        op = branches.LinearBackwardInputWithBranch()
+        given = [x, weight, thin, factor]
+    bench = Bench(backend)
+    output, *inputs = (Tensor("x", each.shape) for each in (y, *given))
+    for tensor, values in zip((output, *inputs), (y, *given), strict=True):
+        bench.write(tensor, np.ascontiguousarray(values))
+    bench.run([Node(op, (output,), tuple(inputs), accumulate="accumulated" in form)])
+    expected = np.float64(x) @ weight + np.float64(thin) @ factor + addend
+    assert_close(bench.read(output), expected, FORWARD_TOLERANCE)
 
 
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)

@@ -23,6 +23,7 @@ ARM_KERNELS = [name for name in MICRO_KERNELS if name.startswith("Arm")]
 SOURCE = """
 import sys, numba
 from numba.core import codegen
+from nbllm.backends.cpu.gemm import tile
 from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.backends.signatures import signature_of
 
@@ -34,7 +35,7 @@ def show(library):
 
 finish = codegen.CPUCodeLibrary._finalize_final_module
 codegen.CPUCodeLibrary._finalize_final_module = show
-multiply = MICRO_KERNELS[sys.argv[1]].multiply
+multiply = tile.multiply if sys.argv[1] == "float32" else MICRO_KERNELS[sys.argv[1]].multiply
 options = dict(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 numba.njit([signature_of(multiply)], **options)(multiply)
 """

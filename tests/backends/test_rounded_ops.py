@@ -6,14 +6,21 @@ import pytest
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.backends.cpu.gemm import matmul
-from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS, has_products, micro_kernel_for
+from nbllm.backends.cpu.gemm.matvec_codes import LAYOUTS
+from nbllm.backends.cpu.gemm.micro_kernels import (
+    FLOAT32,
+    MICRO_KERNELS,
+    dot_instruction,
+    has_products,
+    micro_kernel_for,
+)
 from nbllm.dtypes import BLOCK_TYPES, DType, from_float32, to_float32
 from nbllm.graph import experts, ops
 from nbllm.graph.graph import Node
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.precision import BF16, EXACT, INT8, Precision
 from tests.backends.harness import FORWARD_TOLERANCE, Bench, assert_close, random_blocks
-from tests.backends.rounded import expected_product, normal
+from tests.backends.rounded import expected_product, in_fours, normal
 from tests.support import HARBOUR, LIGHTHOUSE
 
 BF16_TWIN = MICRO_KERNELS["AVX-512 BF16"].twin()
@@ -24,9 +31,9 @@ def bf16_anywhere(monkeypatch):
     monkeypatch.setattr(matmul, "micro_kernel_for", {"f32": FLOAT32, "bf16": BF16_TWIN}.get)
 
 
-def run_op(op, precision, shapes, *inputs, trains=False):
+def run_op(op, precision, shapes, *inputs, trains=False, workers=3):
     """An input is an array, or stored values with their shape and type."""
-    bench = Bench(CpuBackend(3, precision))
+    bench = Bench(CpuBackend(workers, precision))
     tensors = []
     for given in inputs:
         if isinstance(given, np.ndarray):
@@ -62,14 +69,42 @@ def test_int8_rounds_both_products_of_every_block_type(dtype):
 @pytest.mark.parametrize("dtype", BLOCK_TYPES, ids=lambda dtype: dtype.name)
 def test_a_few_tokens_are_exact_on_every_block_type(dtype):
     stored = random_blocks(np.random.default_rng(0), (43, 512), dtype, 3)
-    for precision, tokens in (INT8, 1), (INT8, 2), (EXACT, 4), (EXACT, 5), (EXACT, 32):
+    for precision, tokens in (EXACT if dtype in LAYOUTS else INT8, 1), (EXACT, 4), (EXACT, 5), (EXACT, 32):
         x = normal(tokens, 512)
         y = product(ops.Linear(), precision, x, (stored, (43, 512), dtype), (tokens, 43))
         assert_close(y, np.float64(x) @ to_float32(stored, dtype).T, FORWARD_TOLERANCE)
 
 
-@pytest.mark.parametrize("tokens", [3, 5, 32])
-def test_int8_rounds_a_product_of_three_tokens_or_more(tokens):
+@pytest.mark.skipif(not has_products("int8"), reason="this processor has no int8 products")
+@pytest.mark.parametrize("dtype", LAYOUTS, ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_int8_rounds_only_the_inputs_of_a_few_tokens(dtype, tokens):
+    stored = random_blocks(np.random.default_rng(0), (43, 768), dtype, 3)
+    x = normal(tokens, 768)
+    expected = in_fours(x, dtype, dot_instruction()) @ to_float32(stored, dtype).T
+    for op in ops.Linear(), experts.ExpertLinear(tokens):
+        y = product(op, INT8, x, (stored, (43, 768), dtype), (tokens, 43))
+        assert_close(y, expected, FORWARD_TOLERANCE)
+    x[-1, 70] = np.nan
+    assert np.isnan(product(ops.Linear(), INT8, x, (stored, (43, 768), dtype), (tokens, 43))[-1]).all()
+
+
+@pytest.mark.parametrize("workers", [1, 64])
+def test_experts_of_any_load_give_the_bits_of_their_own_products(workers):
+    """One expert is cut into several tasks, one has no routes, and the depth takes two blocks."""
+    bounds = np.int32([0, 500, 500, 507, 600])
+    stored = random_blocks(np.random.default_rng(0), (4 * 160, 2304), DType.Q4_K, 3)
+    x = normal(600, 2304)
+    weight = stored, (4 * 160, 2304), DType.Q4_K
+    (y,) = run_op(experts.ExpertLinear(600), INT8, [((600, 160),)], x, weight, bounds, workers=workers)
+    for expert in 0, 2, 3:
+        rows = slice(*bounds[expert : expert + 2])
+        own = stored[160 * expert :][:160], (160, 2304), DType.Q4_K
+        np.testing.assert_array_equal(y[rows], product(ops.Linear(), INT8, x[rows], own, y[rows].shape))
+
+
+@pytest.mark.parametrize("tokens", [5, 32])
+def test_int8_rounds_both_operands_of_five_tokens_or_more(tokens):
     stored = random_blocks(np.random.default_rng(0), (43, 512), DType.Q4_K, 3)
     x = normal(tokens, 512)
     y = product(ops.Linear(), INT8, x, (stored, (43, 512), DType.Q4_K), (tokens, 43))

@@ -32,7 +32,7 @@ QUANTIZED = StoredTensor((2, 32), DType.Q8_1, lambda: np.zeros((2, 40), np.uint8
         ({"llama.attention.head_count": 0}, {}, "must be positive"),
         ({"llama.attention.head_count_kv": 3}, {}, "cannot be grouped"),
         ({"llama.feed_forward_length": 38}, {}, r"ffn_gate.weight has the shape \[37, 24\]"),
-        ({"llama.expert_count": 8}, {}, "no llama.expert_used_count"),
+        ({"llama.expert_count": 8}, {}, "blk.0.ffn_gate_inp.weight is missing"),
         ({"split.count": 2}, {}, "one of 2 parts"),
         ({}, {"output_norm.bias": StoredTensor.of(np.ones(24))}, "no use for the tensor output_norm.bias"),
         ({}, {"blk.0.attn_q.weight": QUANTIZED}, "stored as Q8_1"),

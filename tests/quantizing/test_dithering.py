@@ -11,7 +11,7 @@ import pytest
 
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.dithering import plan_gains
+from nbllm.backends.cpu.dithering import bind_gains
 from nbllm.dtypes import DType
 from nbllm.evaluation.measures import Measure
 from nbllm.formats.adapter import as_adapter, new_adapter_file
@@ -165,7 +165,7 @@ def test_the_gains_give_the_least_squares_change_of_the_next_weight(rank):
     own = random.uniform(0.5, 2, columns).astype(np.float32)
     gains, nearby = np.zeros((rank + count, 128), np.float32), np.zeros((columns, 64), np.float32)
     scratch = np.eye(count + 1, count, dtype=np.float32), np.zeros((count + 1, rank), np.float32)
-    CpuBackend().run([plan_gains.bind(gains, nearby, *scratch, inputs, directions, own)])
+    CpuBackend().run([bind_gains(gains, nearby, *scratch, inputs, directions, own)])
 
     left, sums = random.normal(size=rank), random.normal(size=count)
     roots = np.sqrt(own[done:])

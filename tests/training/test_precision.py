@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import nbllm
 from nbllm import NbllmError
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products, has_products
+from tests.support import HARBOUR
 from tests.training.test_resuming import cancel_at
 
 pytestmark = pytest.mark.usefixtures("rounding_by_default")
@@ -24,19 +26,57 @@ def content(result):
 
 
 @needs_int8
-def test_auto_rounds_the_steps_and_not_the_scores(tune, quantized_model):
+def test_auto_rounds_the_steps_of_a_quantized_model(tune, quantized_model):
     auto, rounded, exact = (
         tune(quantized_model, output=f"{matmul}.gguf", matmul=matmul, steps=3)
         for matmul in ("auto", "int8", "f32")
     )
     assert (auto.matmul, rounded.matmul, exact.matmul) == ("int8", "int8", "f32")
     assert content(auto) == content(rounded) != content(exact)
-    assert auto.val_loss_before == exact.val_loss_before != rounded.val_loss_before
+
+
+def test_a_float_models_held_out_scores_stay_exact(tune):
+    auto, exact = (tune(matmul=matmul, steps=1) for matmul in ("auto", "f32"))
+    assert auto.val_loss_before == exact.val_loss_before
 
 
 @needs_int8
-def test_a_large_model_is_scored_with_the_products_of_its_steps(tune, quantized_model, monkeypatch, tmp_path):
-    monkeypatch.setattr("nbllm.inference.loaded.LEAST_PARAMETERS_TO_ROUND", 0)
+def test_perplexity_rounds_only_where_its_error_bar_hides_that(quantized_model, wide_model, monkeypatch):
+    def scored(**settings):
+        return nbllm.perplexity(quantized_model, HARBOUR, nbllm.PerplexitySettings(context=64, **settings))
+
+    auto = scored()
+    exact = scored(matmul="f32")
+    assert (auto.matmul, exact.matmul) == ("int8", "f32")
+    assert 0 < abs(auto.perplexity - exact.perplexity) < exact.stderr / 4
+    assert scored(compare=[wide_model]).matmul == "f32"
+    monkeypatch.setattr("nbllm.jobs.perplexity.MOST_TOKENS_FOR_INT8", auto.tokens_scored - 1)
+    assert scored().matmul == fastest_products(quantized=False)
+
+
+@pytest.mark.parametrize("matmul", ["int8", "bf16"])
+def test_scores_with_kept_weights_have_the_same_bits(quantized_model, matmul, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    settings = nbllm.PerplexitySettings(context=64, micro_batch_size=64, matmul=matmul)
+    kept = nbllm.perplexity(quantized_model, HARBOUR, settings)
+    assert ("of spare memory" in caplog.text) == has_products(matmul)
+    monkeypatch.setattr("nbllm.planning.budget.PACKED_SHARE", 0)
+    assert nbllm.perplexity(quantized_model, HARBOUR, settings).running_perplexity == kept.running_perplexity
+
+
+@needs_int8
+def test_generation_rounds_by_default_and_says_so(quantized_model, caplog):
+    caplog.set_level("INFO")
+    auto, exact = (
+        nbllm.generate(quantized_model, "The ", nbllm.GenerateSettings(max_tokens=4, temperature=0, matmul=x))
+        for x in ("auto", "f32")
+    )
+    assert caplog.text.count("int8 products") == 1
+    assert auto.text == exact.text
+
+
+@needs_int8
+def test_a_quantized_model_is_scored_with_the_products_of_its_steps(tune, quantized_model, tmp_path):
     auto, rounded = (
         tune(quantized_model, output=f"{matmul}.gguf", matmul=matmul, steps=3, merged=tmp_path / "one.gguf")
         for matmul in ("auto", "int8")

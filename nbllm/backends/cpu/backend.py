@@ -1,15 +1,13 @@
-"""Runs bound kernels on Numba's thread pool."""
+"""Binds the CPU's kernels, and runs them on a team of threads."""
 
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numba
 
 from nbllm import cluster
 from nbllm.backends.cpu.compiler import KERNELS
-from nbllm.backends.cpu.gemm.kept import KeptWeights, packed_bytes
-from nbllm.backends.cpu.gemm.matmul import takes_int8
-from nbllm.backends.cpu.gemm.micro_kernels import micro_kernel_for
+from nbllm.backends.cpu.gemm.matmul import rounding_kernel
+from nbllm.backends.cpu.gemm.panels import KeptWeights, packed_bytes
 from nbllm.backends.cpu.ops import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,
     adafactor,
@@ -25,26 +23,22 @@ from nbllm.backends.cpu.ops import (  # noqa: F401  (importing a kernel file reg
     rows,
     scan,
 )
+from nbllm.backends.cpu.stages import sealed
 from nbllm.backends.cpu.target import INSTRUCTION_SET
-from nbllm.dtypes import Shape
-from nbllm.graph import ops
+from nbllm.backends.cpu.team import team_of
+from nbllm.graph import branches, ops
 from nbllm.graph.graph import Node
-from nbllm.graph.tensor import Role, Tensor
+from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import CPU, BufferType, DeviceArray, HostBuffer, Launch
 from nbllm.runtime.precision import EXACT, Precision
-
-# Numba's fallback thread pool aborts the process when two Python threads use it at once.
-_POOL = threading.RLock()
 
 
 def _directions(node: Node) -> list[bool]:
     """Says of each of the node's products with its weight whether it is the forward one."""
-    if len(node.inputs) < 2 or node.inputs[1].role is not Role.WEIGHT:  # a copy's memory is used again
-        return []
     match node.op:
-        case ops.Linear() | ops.OutputLoss():
+        case ops.Linear() | branches.LinearWithBranch() | ops.OutputLoss():
             return [True]
-        case ops.LinearBackwardInput():
+        case ops.LinearBackwardInput() | branches.LinearBackwardInputWithBranch():
             return [False]
         case ops.OutputLossBackwardInput():
             return [True, False]
@@ -58,8 +52,8 @@ class CpuBackend:
 
     def __init__(self, threads: int = 0, precision: Precision = EXACT) -> None:
         self.precision = precision
-        #: Work is divided among this many workers, and results depend on nothing else about the machine's
-        #: threads. Workers beyond the pool's size take turns.
+        #: Work is divided for this many workers, and results depend on nothing else about the machine's
+        #: threads. But there are no more threads than the process has cores, or than Numba may use.
         self.workers = threads if threads > 0 else cluster.current().default_threads
         self._threads = min(self.workers, numba.config.NUMBA_NUM_THREADS)
         self.kept: KeptWeights | None = None
@@ -79,18 +73,23 @@ class CpuBackend:
         return None
 
     def scratch(self, node: Node) -> Sequence[Tensor]:
-        return [] if isinstance(node.op, ops.OnHost) else KERNELS.scratch(node, self.workers)
+        if isinstance(node.op, ops.OnHost):
+            return []
+        return KERNELS.scratch(node, self.workers, products=self.precision.products_of(node))
 
-    def keep_packed_weights(self, nodes: Iterable[Node], room: int) -> int:
-        """Lets these nodes keep their weights packed, in up to `room` bytes. Gives the bytes used."""
-        shapes = dict[tuple[Tensor, bool], Shape]()
+    def keep_packed_weights(self, nodes: Iterable[Node], mapped: Collection[Tensor], room: int) -> int:
+        """Lets the nodes keep their `mapped` weights packed, in up to `room` bytes. Gives the bytes used."""
+        by_weight = dict[tuple[Tensor, bool], int]()
         for node in nodes:
             for is_forward in _directions(node):
                 x, weight = node.inputs[:2]
-                if takes_int8(x.shape[0], weight.shape, weight.dtype, self.precision.products_of(node)):
-                    shapes[weight, is_forward] = weight.shape[::-1] if is_forward else weight.shape
-        micro = micro_kernel_for("int8")
-        sizes = [packed_bytes(shape, micro) for shape in shapes.values()]
+                micro = rounding_kernel(
+                    x.shape[0], weight.shape, weight.dtype, self.precision.products_of(node)
+                )
+                if micro and weight.root in mapped:
+                    shape = weight.shape[::-1] if is_forward else weight.shape
+                    by_weight[weight, is_forward] = packed_bytes(shape, micro)
+        sizes = by_weight.values()
         # A program that shares them may pack the head in other pieces.
         size = min(room, sum(sizes) + max(sizes, default=0))
         self.kept = KeptWeights(size)
@@ -99,18 +98,13 @@ class CpuBackend:
     def bind(self, node: Node, arrays: Sequence[DeviceArray]) -> Launch:
         if isinstance(node.op, ops.OnHost):
             return node.op.bind(*arrays)
-        kept = self.kept if _directions(node) else None
+        # Only the weights of a mapped file are read-only, and only they can neither change nor move.
+        is_frozen = _directions(node) and not arrays[len(node.outputs) + 1].flags.writeable
+        kept = self.kept if is_frozen else None
         return KERNELS.bind(node, arrays, products=self.precision.products_of(node), kept=kept)
 
     def capture(self, launches: Sequence[Launch]) -> Sequence[Launch]:
-        return launches
+        return [sealed(launches)]
 
     def run(self, launches: Sequence[Launch]) -> None:
-        with _POOL:
-            previous = numba.get_num_threads()
-            numba.set_num_threads(self._threads)
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                numba.set_num_threads(previous)
+        team_of(self._threads).run(launches)

@@ -50,10 +50,15 @@ def _function_type(context: Any, function: Callable[..., Any]) -> ir.FunctionTyp
     return ir.FunctionType(result, parameters)
 
 
-def _declare(key: Callable[..., Any], signature: Any, call: Callable[..., ir.Value]) -> None:
+def declare(key: Callable[..., Any], signature: Any, call: Callable[..., ir.Value]) -> None:
     template = type(key.__name__, (ConcreteTemplate,), {"key": key, "cases": [signature]})
     infer_global(key, numba.types.Function(template))
     lower_builtin(key, *signature.args)(call)
+
+
+def call_symbol(function: Callable[..., Any], context: Any, build: ir.IRBuilder, arguments: Any) -> ir.Value:
+    kind = _function_type(context, function)
+    return build.call(cgutils.get_or_insert_function(build.module, kind, _symbol(function)), arguments)
 
 
 def subroutine(function: Function) -> Function:
@@ -63,10 +68,9 @@ def subroutine(function: Function) -> Function:
     """
 
     def call(context: Any, build: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
-        kind = _function_type(context, function)
-        return build.call(cgutils.get_or_insert_function(build.module, kind, _symbol(function)), arguments)
+        return call_symbol(function, context, build, arguments)
 
-    _declare(function, _signature(function), call)
+    declare(function, _signature(function), call)
     function.is_subroutine = True  # type: ignore[attr-defined]
     return function
 
@@ -85,7 +89,7 @@ def by_address(example: Callable[..., Any]) -> Callable[..., Any]:
         return build.call(build.inttoptr(address, _function_type(context, example).as_pointer()), rest)
 
     signature = _signature(example)
-    _declare(key, signature.return_type(numba.types.int64, *signature.args), call)
+    declare(key, signature.return_type(numba.types.int64, *signature.args), call)
     return key
 
 
@@ -124,25 +128,3 @@ def _load_subroutine(function: Callable[..., Any]) -> Any:
     )
     binding.add_symbol(_symbol(function), compiled.address)
     return compiled  # which owns the code
-
-
-class kernel:
-    """A function that Python calls, whose `prange` loops run on all threads."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
-        self._dispatcher: Any = None
-
-    def bind(self, *arguments: Any) -> Callable[[], None]:
-        """Compiles the kernel, or loads it from the cache, and fixes its arguments."""
-        if self._dispatcher is None:
-            _load_callees(self.function)
-            self._dispatcher = compile_cached(self._compile, _TARGET)
-        return functools.partial(self._dispatcher, *arguments)
-
-    def _compile(self, cache: bool) -> Any:
-        # Only explicit loops are threaded: Numba's other rewrites would just lengthen the compile.
-        rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
-        options = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True, "cache": cache}
-        parallel = dict.fromkeys(rewrites, False)
-        return numba.njit([signature_of(self.function)], parallel=parallel, **options)(self.function)

@@ -12,14 +12,16 @@ that the next weights should get. Dithering is the case of k = 0.
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import inline, kernel, subroutine
+from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.gemm.tile import TILE_ROWS, copy_block, fill_block, multiply
 from nbllm.backends.cpu.simd.integers import bitwise
 from nbllm.backends.cpu.simd.vector import load, maximum, splat, store, sum_lanes
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Bytes, Floats, In, Ints, Out, OutBytes, Table
+from nbllm.dtypes import Array
+from nbllm.runtime.backend import Launch
 
 #: The columns whose changes come from one product. It is a multiple of every vector width.
 STRETCH = 64
@@ -122,6 +124,7 @@ def _move_rows(
 
 @kernel
 def move_codes(
+    tasks: range,
     blocks: OutBytes,
     sums: Out,
     states: Out,
@@ -146,8 +149,8 @@ def move_codes(
     `directions` (n, k + r) are in `order`, and the last r directions are the rows of `right`. `states`
     gathers the changes along them all, and `sums` the squared changes. `wanted` (rows, STRETCH) is scratch.
     """
-    for task in prange((len(blocks) + TASK_ROWS - 1) // TASK_ROWS):
-        top = int(task) * TASK_ROWS
+    for task in tasks:
+        top = task * TASK_ROWS
         rows = slice(top, top + TASK_ROWS)
         _move_rows(
             blocks[rows],
@@ -171,6 +174,7 @@ def move_codes(
 
 @kernel
 def move_entries(
+    tasks: range,
     blocks: OutBytes,
     chances: Out,
     wanted: In,
@@ -189,8 +193,7 @@ def move_entries(
     size = len(pulls) // len(flips)
     groups = places.shape[1]
     block_bits = 8 * blocks.shape[1] * 256 // wanted.shape[1]
-    for task in prange(len(blocks)):
-        row = np.int64(task)
+    for row in tasks:
         row_key = bitwise.scramble(key + row)
         for number in range(wanted.shape[1] // size):
             start = number // groups * block_bits
@@ -227,8 +230,10 @@ def _dot(matrix: In, row: int, vector: In) -> float:
     return float(sum_lanes(total))
 
 
-@subroutine
-def _find_gains(gains: Out, root: Out, later: Out, inputs: In, directions: In, own: Floats) -> None:
+@kernel
+def find_gains(
+    tasks: range, gains: Out, root: Out, later: Out, inputs: In, directions: In, own: Floats
+) -> None:
     count = directions.shape[1]
     rank = inputs.shape[1]
     seen = root[count:]
@@ -251,9 +256,15 @@ def _find_gains(gains: Out, root: Out, later: Out, inputs: In, directions: In, o
 
 
 @kernel
-def plan_gains(
-    gains: Out, nearby: Out, root: Out, later: Out, inputs: In, directions: In, own: Floats
-) -> None:
+def find_nearby(tasks: range, nearby: Out, directions: In, gains: In) -> None:
+    for stretch in tasks:
+        own = slice(stretch * STRETCH, (stretch + 1) * STRETCH)
+        multiply(nearby[own], directions[own], gains[:, own], nearby[own], False)
+
+
+def bind_gains(
+    gains: Array, nearby: Array, root: Array, later: Array, inputs: Array, directions: Array, own: Array
+) -> Launch:
     """Finds the gains that minimize |changes · directions − goal|² + Σ own · (changes − left · inputsᵀ)².
 
     A state's k sums start at −goal. Each change is the best one if the later ones could take any value.
@@ -261,11 +272,10 @@ def plan_gains(
     float32 can hold (Potter). `root` (k, k) starts as the identity and `later` (k, r) as zeros. Each has a
     spare row.
     """
-    _find_gains(gains, root, later, inputs, directions, own)
-    rank = inputs.shape[1]
-    for stretch in prange((len(inputs) + STRETCH - 1) // STRETCH):
-        start = np.int64(stretch) * STRETCH
-        rows = nearby[start : start + STRETCH]
-        multiply(
-            rows, directions[start : start + STRETCH], gains[rank:, start : start + STRETCH], rows, False
-        )
+    stretches = math.ceil(len(inputs) / STRETCH)
+    return in_turn(
+        [
+            find_gains.bind(gains, root, later, inputs, directions, own, tasks=1),
+            find_nearby.bind(nearby, directions, gains[inputs.shape[1] :], tasks=stretches),
+        ]
+    )

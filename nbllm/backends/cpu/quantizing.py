@@ -9,13 +9,15 @@ import math
 
 import numpy as np
 from gguf.quants import IQ4_NL, MXFP4
-from numba import prange
 
-from nbllm.backends.cpu.compiler import inline, kernel, subroutine
+from nbllm.backends.cpu.compiler import inline, subroutine
 from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, TILE_ROWS, fill_block, multiply
 from nbllm.backends.cpu.simd.vector import Vector, broadcast, load, maximum, splat, store, where
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Ints, Out, Scratch
+from nbllm.dtypes import Array
+from nbllm.runtime.backend import Launch
 
 #: A multiple of every vector width.
 PANEL_ROWS = 64
@@ -41,14 +43,16 @@ def nearest_level(position: Vector, lowest: int, highest: int, is_uneven: bool) 
 
 
 @kernel
-def round_to_levels(positions: Out, lowest: int, highest: int, is_uneven: bool) -> None:
-    for i in prange(len(positions)):
+def round_to_levels(tasks: range, positions: Out, lowest: int, highest: int, is_uneven: bool) -> None:
+    for i in tasks:
         for j in range(0, positions.shape[1], WIDTH):
             store(positions, i, j, nearest_level(load(positions, i, j), lowest, highest, is_uneven))
 
 
 @kernel
-def search_scales(fit: Out, values: In, importance: In, lowest: int, highest: int, is_uneven: bool) -> None:
+def search_scales(
+    tasks: range, fit: Out, values: In, importance: In, lowest: int, highest: int, is_uneven: bool
+) -> None:
     """Improves each group's scale and offset.
 
     Each column of `values` is a group, and `fit` has a row of scales and a row of offsets. The search
@@ -57,7 +61,7 @@ def search_scales(fit: Out, values: In, importance: In, lowest: int, highest: in
     are tried the other way round too.
     """
     steps = 8 if is_uneven else max(highest, -lowest)
-    for vector in prange((values.shape[1] + WIDTH - 1) // WIDTH):
+    for vector in tasks:
         j = vector * WIDTH
         first_scale = load(fit, 0, j)
         first_offset = load(fit, 1, j)
@@ -94,19 +98,22 @@ def _less_dot(strip: In, i: int, j: int) -> float:
 
 
 @kernel
-def factor_strip(strip: Out) -> None:
+def factor_rows(tasks: range, strip: Out, first: int) -> None:
+    for i in range(first + tasks.start, first + tasks.stop):
+        for j in range(min(i, strip.shape[1])):
+            strip[i, j] = _less_dot(strip, i, j) / strip[j, j]
+        if i < strip.shape[1]:
+            strip[i, i] = math.sqrt(_less_dot(strip, i, i))
+
+
+def bind_factoring(strip: Array) -> Launch:
     """Does Cholesky's steps for a few columns, from their diagonal down.
 
     The earlier columns have been subtracted already.
     """
     rows, width = strip.shape
-    for i in range(width):
-        for j in range(i):
-            strip[i, j] = _less_dot(strip, i, j) / strip[j, j]
-        strip[i, i] = math.sqrt(_less_dot(strip, i, i))
-    for below in prange(rows - width):
-        for j in range(width):
-            strip[width + below, j] = _less_dot(strip, width + int(below), j) / strip[j, j]
+    in_order = [factor_rows.bind(strip, row, tasks=1) for row in range(width)]
+    return in_turn([*in_order, factor_rows.bind(strip, width, tasks=rows - width)])
 
 
 @subroutine
@@ -124,9 +131,9 @@ def _with_feedback(x: Out, feedback: In, start: int, j: int, lane: int) -> Vecto
 
 
 @kernel
-def substitute(panels: Scratch, feedback: In) -> None:
+def substitute(tasks: range, panels: Scratch, feedback: In) -> None:
     """x[j] += Σ feedback[j, i] · x[i] over i < j, for each j in turn. This solves a triangular system."""
-    for panel in prange(len(panels)):
+    for panel in tasks:
         x = panels[panel]
         for start in range(0, len(x), STRETCH):
             stop = min(start + STRETCH, len(x))
@@ -138,6 +145,7 @@ def substitute(panels: Scratch, feedback: In) -> None:
 
 @kernel
 def round_in_order(
+    tasks: range,
     levels: Scratch,
     errors: Scratch,
     values: Scratch,
@@ -155,7 +163,7 @@ def round_in_order(
     is in the order of quantizing.
     """
     group = values.shape[1] // scales.shape[1]
-    for panel in prange(len(values)):
+    for panel in tasks:
         x = errors[panel]
         for start in range(0, len(x), STRETCH):
             stop = min(start + STRETCH, len(x))
@@ -214,6 +222,7 @@ def _move_levels(
 
 @kernel
 def refine(
+    tasks: range,
     levels: Scratch,
     errors: Scratch,
     scales: Scratch,
@@ -233,7 +242,7 @@ def refine(
     `errors` is in the layer's own order. `scratch` has three groups of columns for each panel.
     """
     group = levels.shape[1] // scales.shape[1]
-    for panel in prange(len(levels)):
+    for panel in tasks:
         work = scratch[panel]
         slopes = work[:group]
         curved = work[group : 2 * group]

@@ -16,6 +16,7 @@ WIDTHS = {"avx512": 64, "avx2": 16, "neon": 16, "sse": 8}
 #: LLVM's name for the design that Numba compiles for, such as "znver4".
 PROCESSOR: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 _TRIPLE: str = binding.get_process_triple()
+IS_X86 = _TRIPLE.startswith("x86")
 
 _ARM_INSTRUCTIONS = {"dotprod": "sdot", "i8mm": "usdot", "bf16": "bfcvt"}
 _DOT_PRODUCT = """
@@ -66,7 +67,7 @@ def _instruction_set() -> str:
         if chosen not in WIDTHS:
             raise NbllmError(f"NBLLM_CPU_VECTORS is {chosen!r}; it must be one of {', '.join(WIDTHS)}.")
         return chosen
-    if not _TRIPLE.startswith("x86"):
+    if not IS_X86:
         return "neon"
     if "avx512f" in FEATURES:
         return "avx512"
@@ -77,4 +78,4 @@ INSTRUCTION_SET = _instruction_set()
 WIDTH = WIDTHS[INSTRUCTION_SET]
 #: Whether one instruction casts float16. Without it, LLVM would call a function that the process may not
 #: have.
-WIDENS_HALVES = "f16c" in FEATURES
+WIDENS_HALVES = "f16c" in FEATURES or not IS_X86

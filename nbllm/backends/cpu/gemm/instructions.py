@@ -40,6 +40,10 @@ class Instruction:
     #: The instruction multiplies matrices of 2 × 2 words: two rows of A by two columns of B. The others go
     #: lane by lane.
     is_matrix: bool = False
+    #: It takes B's bytes as signed, as it does A's.
+    is_signed: bool = False
+    #: It adds pairs of products in 16 bits.
+    saturates: bool = False
 
     def twin(self) -> "Instruction":
         return replace(self, name=f"{self.name}_twin", emit=self.plain)
@@ -136,9 +140,9 @@ _bfmmla = partial(_on_bfloat16, "llvm.aarch64.neon.bfmmla")
 FMA = Instruction("fma", 16, _fma, _fma)
 VPDPBUSD_512 = Instruction("vpdpbusd_512", 16, _vpdpbusd, _plain_bytes)
 VPDPBUSD_256 = Instruction("vpdpbusd_256", 8, _vpdpbusd, _plain_bytes)
-VPMADDUBSW_512 = Instruction("vpmaddubsw_512", 16, _pairs_512, _plain_pairs)
-VPMADDUBSW_256 = Instruction("vpmaddubsw_256", 8, _pairs_256, _plain_pairs)
+VPMADDUBSW_512 = Instruction("vpmaddubsw_512", 16, _pairs_512, _plain_pairs, saturates=True)
+VPMADDUBSW_256 = Instruction("vpmaddubsw_256", 8, _pairs_256, _plain_pairs, saturates=True)
 VDPBF16PS = Instruction("vdpbf16ps", 16, _vdpbf16ps, _plain_bfloat16)
-SDOT = Instruction("sdot", 4, _sdot, _plain_signed)
-SMMLA = Instruction("smmla", 4, _smmla, partial(_plain_matrix, _plain_signed), is_matrix=True)
+SDOT = Instruction("sdot", 4, _sdot, _plain_signed, is_signed=True)
+SMMLA = Instruction("smmla", 4, _smmla, partial(_plain_matrix, _plain_signed), is_matrix=True, is_signed=True)
 BFMMLA = Instruction("bfmmla", 4, _bfmmla, partial(_plain_matrix, _plain_bfloat16), is_matrix=True)

@@ -75,7 +75,7 @@ def _hadamard(build: Builder, x: Value) -> Value:
     return x
 
 
-def _larger(build: Builder, a: Value, b: Value) -> Value:
+def larger(build: Builder, a: Value, b: Value) -> Value:
     return build.select(build.icmp_signed(">", a, b), a, b)
 
 
@@ -94,8 +94,8 @@ def _row_quantizer(codes: Codes) -> Callable[..., None]:
         blocks = [_hadamard(build, load_lanes(build, source, i, start, MIXED)) for start in starts]
         peaks = words(0)
         for block in blocks:
-            peaks = _larger(build, peaks, build.and_(build.bitcast(block, words), words(MAGNITUDE)))
-        peak = build.bitcast(fold(build, peaks, _larger), FLOAT)
+            peaks = larger(build, peaks, build.and_(build.bitcast(block, words), words(MAGNITUDE)))
+        peak = build.bitcast(fold(build, peaks, larger), FLOAT)
         inverse = repeat(build, build.fdiv(FLOAT(codes.largest), build.fadd(peak, FLOAT(TINY))), MIXED)
         rounder = build.select(is_b, floats(ROUNDER + codes.offset), floats(ROUNDER))
         totals = words(0)

@@ -1,147 +1,211 @@
 """One GEMM for Y = X·Wᵀ, dX = dY·W and dW = dYᵀ·X, on every weight type and with every micro-kernel.
 
-A worker packs a panel of B's columns, and that panel stays in the L2 cache while the rows of A pass by it.
-Each sum is made in one order, whichever worker makes it.
+B is packed in panels of columns, and a panel stays in the L2 cache while the rows of A pass by it. Each sum
+is made in one order, whichever worker makes it.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine
-from nbllm.backends.cpu.gemm.kept import KeptWeights
+from nbllm.backends.cpu.compiler import address_of, subroutine
 from nbllm.backends.cpu.gemm.matvec import MOST_TOKENS, bind_matvec
-from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MicroKernel, has_products, micro_kernel_for
-from nbllm.backends.cpu.gemm.packing import PACKED_A_COLUMNS, PANEL, pack_panel
+from nbllm.backends.cpu.gemm.micro_kernels import (
+    FLOAT32,
+    MicroKernel,
+    call_multiply,
+    micro_kernel_for,
+)
+from nbllm.backends.cpu.gemm.packing import (
+    PACKED_WORDS,
+    PANEL,
+    PIECE,
+    as_packed,
+    bind_packing_of_a,
+    pack_panel,
+    staging_for_b,
+)
+from nbllm.backends.cpu.gemm.panels import KeptWeights, Stored, bind_packing_of_b, panels_shape
 from nbllm.backends.cpu.gemm.thin import THIN, bind_few_columns, bind_few_rows
-from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, TILE_ROWS, fill_block
-from nbllm.backends.cpu.partition import CLAIMS, block_size, next_task, reshaped, share
+from nbllm.backends.cpu.gemm.tile import LINE, TILE_ROWS
+from nbllm.backends.cpu.gemm.tile import multiply as multiply_floats
+from nbllm.backends.cpu.partition import block_size, reshaped
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape
 from nbllm.runtime.backend import Launch
 from nbllm.runtime.precision import Products
 
 BLOCK_ROWS = 172 * TILE_ROWS  # rows of A that share one packing of B
+#: With more panels than this for each worker, a task is a whole panel, which it packs for itself.
+#: Otherwise they are all packed first, and a task is some rows of one.
+PANELS_PER_WORKER = 8
+#: The thin kernel needs the most staging space, for its decoded rows and its sums.
+STAGING_ROWS = THIN + 14
+#: The rows in a task, which every tile's rows divide, and the most that are multiplied at a time.
+TASK_ROWS = 12
+STRIP_ROWS = 4 * TASK_ROWS
+#: Other ops divide their work by rows. So do large products, which leaves more of it in each core's cache.
+BAND_ROWS = 22 * TASK_ROWS
 #: The columns of B where the depth is thin. Writing C is then most of the work, and goes best in long rows.
-SHALLOW_PANEL = 1536
-TASK_ROWS = 8 * TILE_ROWS
-#: A worker's staging matrix holds the rows that are being decoded, and the thin kernel's sums.
-STAGING_ROWS = 16
-#: On fewer rows, float32 products that decode the weights into registers are faster.
-LEAST_INT8_ROWS = 3
+SHALLOW_PANEL = 512
 
-call_pack_a = by_address(FLOAT32.pack_a)
-call_multiply = by_address(FLOAT32.multiply)
+
+class Branch(NamedTuple):
+    """A thin product that adds to a wide one. Its factor lies as B does, and `panels` is room to pack it."""
+
+    thin: Array
+    factor: Array
+    dtype: DType
+    panels: Array
+
+
+#: The thin matrix and the panels of a product that has no branch.
+_NO_BRANCH = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.float32)
 
 
 @subroutine
-def _multiply_panels(
+def multiply_by_strips(
+    multiply: int,
     c: Out,
+    a: In,
+    panel: In,
     addend: In,
     add: bool,
-    a: In,
-    b: Bytes,
-    dtype: int,
-    p: int,
-    transpose_b: bool,
-    pack_b: int,
-    multiply: int,
-    tile_rows: int,
-    packed: Scratch,
-    first_word: int,
-    staging: Out,
-    claims: Out,
-    worker: int,
+    thin: In,
+    factor: In,
+    spare: Out,
+    ahead: In,
 ) -> None:
-    """Computes one worker's part of c = a (m, k) · B[p : p + k]. A task is a few rows of one panel."""
-    m, k = a.shape
-    panel = packed.shape[2]
-    panels = (c.shape[1] + panel - 1) // panel
-    rows = block_size(m, tile_rows, max(tile_rows, min(TASK_ROWS, m * panels // (8 * len(claims)))))
-    strips = (m + rows - 1) // rows
-    held = -1
-    while True:
-        task = next_task(claims, worker, panels * strips)
-        if task < 0:
-            break
-        i = task % strips * rows
-        j = task // strips * panel
-        target = c[i : i + rows, j : j + panel]
-        if pack_b and j != held:
-            held = j
-            pack_panel(pack_b, packed[worker], staging, b, dtype, p, k, j, target.shape[1], transpose_b)
-        words: In = packed[worker] if pack_b else packed[j // panel, first_word:]
-        call_multiply(multiply, target, a[i : i + rows], words, addend[i:, j : j + panel], add)
+    """c = a · panel + thin · factor, plus addend if `add`. `thin` may be empty.
+
+    The first strip also fetches `ahead` from memory.
+    """
+    for i in range(0, len(c), STRIP_ROWS):
+        rows = slice(i, i + STRIP_ROWS)
+        target = c[rows]
+        earlier = addend[rows]
+        if len(thin):
+            branch = spare[: len(target), : target.shape[1]]
+            multiply_floats(branch, thin[rows], factor, earlier, add)
+            earlier = branch
+        call_multiply(
+            multiply, target, a[rows], panel, earlier, add or len(thin) > 0, ahead[:0] if i else ahead
+        )
 
 
 @kernel
-def matmul(
+def multiply_panels(
+    tasks: range,
+    worker: int,
     c: Out,
     addend: In,
     add: bool,
     a: In,
+    multiply: int,
+    thin: In,
+    factors: Scratch,
+    spares: Scratch,
+    panels: Scratch,
+    strips: int,
+    are_far: bool,
+) -> None:
+    """c = a · panels + thin · factors, plus addend if `add`. `multiply` is a micro-kernel's address.
+
+    The tasks go through a band of `strips` for each panel in turn, and then through the next band. Panels
+    that `are_far` lie in main memory, so each is fetched during the product with the one before.
+    """
+    for run in range(tasks.start // strips, (tasks.stop + strips - 1) // strips):
+        band, at = divmod(run, len(panels))
+        first = band * strips + max(0, tasks.start - run * strips)
+        stop = band * strips + min(strips, tasks.stop - run * strips)
+        rows = slice(first * TASK_ROWS, stop * TASK_ROWS)
+        own = slice(at * panels.shape[2], (at + 1) * panels.shape[2])
+        ahead = panels[at + 1] if are_far and first == band * strips and at + 1 < len(panels) else a[:0]
+        target = c[rows, own]
+        sums = addend[rows, own]
+        multiply_by_strips(
+            multiply, target, a[rows], panels[at], sums, add, thin[rows], factors[at], spares[worker], ahead
+        )
+
+
+@kernel
+def pack_and_multiply(
+    tasks: range,
+    worker: int,
+    c: Out,
+    addend: In,
+    add: bool,
+    a: In,
+    multiply: int,
+    thin: In,
+    factors: Scratch,
+    spares: Scratch,
     b: Bytes,
     dtype: int,
-    transpose_b: bool,
-    pack_a: int,
+    transposed: bool,
+    start: int,
     pack_b: int,
-    multiply: int,
-    tile_rows: int,
-    depth_unit: int,
-    unit_words: int,
-    packed_a: Out,
-    claims: Out,
-    packed_b: Scratch,
+    piece_words: int,
+    panels: Scratch,
     staging: Scratch,
 ) -> None:
-    """c (m, n) = a (m, k) · B (k, n), plus addend if `add`. `a` may be a transpose.
-
-    The micro-kernel's subroutines come as addresses. Where `pack_a` is zero, `a` is read in place.
-    Where `pack_b` is, `packed_b` has all of B's panels already, with `unit_words` for each unit of depth.
-    """
-    m, k = a.shape
-    workers = len(claims)
-    rows = block_size(m, tile_rows, BLOCK_ROWS)
-    depth = block_size(k, depth_unit, BLOCK_DEPTH)
-    for i in range(0, m, rows):
-        for p in range(0, k, depth):
-            c_block = c[i : i + rows]
-            given = a[i : i + rows, p : p + depth]
-            if pack_a:
-                for part in prange(workers):
-                    top, bottom = share(len(given), LINE, np.int64(part), workers)
-                    call_pack_a(pack_a, packed_a[top:], given[top:bottom])
-            a_block: In = packed_a[: len(given), : given.shape[1]] if pack_a else given
-            sums: In = c_block if p > 0 else addend[i : i + rows]
-            fill_block(claims, 0.0)
-            for worker in prange(workers):
-                _multiply_panels(
-                    c_block,
-                    sums,
-                    add or p > 0,
-                    a_block,
-                    b,
-                    dtype,
-                    p,
-                    transpose_b,
-                    pack_b,
-                    multiply,
-                    tile_rows,
-                    packed_b,
-                    p // depth_unit * unit_words,
-                    staging[worker],
-                    claims,
-                    worker,
-                )
+    """Does as `multiply_panels` does, with B from the depth `start` on."""
+    panel = panels[worker]
+    stop = start + a.shape[1]
+    for at in tasks:
+        j = at * PANEL
+        target = c[:, j : j + PANEL]
+        width = target.shape[1]
+        pack_panel(pack_b, piece_words, panel, staging[worker], b, dtype, start, stop, j, width, transposed)
+        multiply_by_strips(
+            multiply, target, a, panel, addend[:, j:], add, thin, factors[at], spares[worker], a[:0]
+        )
 
 
 def matmul_scratch(_: object, workers: int) -> list[Shape]:
+    """The shapes of packed A, of the panels of B, and of the staging space."""
     return [
-        (BLOCK_ROWS, PACKED_A_COLUMNS),
-        (workers, CLAIMS),
-        (workers, BLOCK_DEPTH, PANEL),
-        (workers, STAGING_ROWS, BLOCK_DEPTH),
+        (BLOCK_ROWS, PACKED_WORDS),
+        (workers, PANELS_PER_WORKER * PACKED_WORDS, PANEL),
+        (workers, STAGING_ROWS, PACKED_WORDS),
+    ]
+
+
+def _bind_block(
+    sums: tuple[Array, Array, bool],
+    a: Array,
+    branch: tuple[Array, Array],
+    b: Stored,
+    block: range,
+    micro: MicroKernel,
+    scratch: Sequence[Array],
+    kept: KeptWeights | None,
+) -> list[Launch]:
+    """Binds the product over one block of the depth. `sums` is c, the addend and whether to add it."""
+    _, space, staging = scratch
+    product = *sums, a, address_of(micro.multiply), *branch, reshaped(staging, STRIP_ROWS, PANEL)
+    is_shallow = micro is FLOAT32 and b.dtype is DType.F32 and b.depth <= THIN and not len(branch[0])
+    count, words, width = panels_shape(len(block), b.columns, micro, SHALLOW_PANEL if is_shallow else PANEL)
+    pitch = width + LINE if is_shallow else width
+    if blocks := kept and kept.packed(b, micro):
+        panels, is_packed = blocks[block]
+        packing = bind_packing_of_b(panels, b, block, micro, staging, is_packed)
+    elif count * words * pitch <= space.size:
+        panels = reshaped(space[None], count * words, pitch).reshape(count, words, pitch)[:, :, :width]
+        packing = bind_packing_of_b(panels, b, block, micro, staging)
+    else:
+        source = b.bytes, int(b.dtype), b.transposed, block.start
+        packer = address_of(micro.pack_b), micro.words(PIECE), space, staging_for_b(staging, b.transposed)
+        return [pack_and_multiply.bind(*product, *source, *packer, tasks=math.ceil(b.columns / PANEL))]
+    bands = math.ceil(len(a) / BAND_ROWS)
+    strips = math.ceil(len(a) / (bands * TASK_ROWS))
+    return [
+        packing,
+        multiply_panels.bind(*product, panels, strips, bool(blocks), tasks=bands * count * strips),
     ]
 
 
@@ -155,39 +219,74 @@ def bind_gemm(
     addend: Array | None,
     micro: MicroKernel,
     kept: KeptWeights | None = None,
+    branch: Branch | None = None,
 ) -> Launch:
-    packed_a, claims, packed_b, staging = scratch
-    packed = kept.packed(b, dtype, (a.shape[1], c.shape[1]), transpose_b, micro) if kept else None
+    """c (m, n) = a (m, k) · B (k, n), plus any addend and branch. `a` may be a transpose."""
+    packed_a, _, staging = scratch
+    stored = Stored(b.view(np.uint8), dtype, transpose_b, a.shape[1], c.shape[1])
+    launches = []
+    if branch:
+        rank = branch.thin.shape[1]
+        factor = Stored(branch.factor.view(np.uint8), branch.dtype, transpose_b, rank, c.shape[1])
+        launches.append(bind_packing_of_b(branch.panels, factor, range(rank), FLOAT32, staging))
     # Rows that are a multiple of 2 KiB apart compete for the same cache sets.
     competes = a.strides[0] % 2048 == 0 and c.shape[1] > 8 * PANEL
     packs_a = micro is not FLOAT32 or a.strides[1] != 4 or competes
-    if micro is FLOAT32 and dtype is DType.F32 and a.shape[1] <= THIN:
-        packed_b = reshaped(packed_b, a.shape[1], SHALLOW_PANEL + LINE)[:, :, :SHALLOW_PANEL]
-    launch = matmul.bind(
-        c,
-        c if addend is None else addend,
-        addend is not None,
-        a,
-        b.view(np.uint8),
-        int(dtype),
-        transpose_b,
-        address_of(micro.pack_a) if packs_a else 0,
-        0 if packed else address_of(micro.pack_b),
-        address_of(micro.multiply),
-        micro.rows,
-        micro.depth_unit,
-        micro.words(micro.depth_unit),
-        packed_a,
-        claims,
-        packed.panels if packed else packed_b,
-        staging,
-    )
-    return packed.filled_before(launch, packed_b, staging) if packed else launch
+    height = block_size(len(a), TASK_ROWS, BLOCK_ROWS)
+    # The blocks go round the space, so that the next product of the same A may find them all there.
+    places = itertools.cycle(range(0, BLOCK_ROWS - height + 1, height))
+    for rows in (slice(top, top + height) for top in range(0, len(a), height)):
+        for block in micro.depth_blocks(stored.depth):
+            given = a[rows, block.start : block.stop]
+            if packs_a:
+                packed = packed_a[next(places) :][:height]
+                launches.append(bind_packing_of_a(packed, given, micro.pack_a, staging))
+                given = as_packed(packed, given.shape)
+            is_first = block.start == 0
+            earlier = addend if is_first and addend is not None else c
+            sums = c[rows], earlier[rows], earlier is addend or not is_first
+            beside = (branch.thin[rows], branch.panels) if branch and is_first else _NO_BRANCH
+            launches += _bind_block(sums, given, beside, stored, block, micro, scratch, kept)
+    return in_turn(launches)
 
 
-def takes_int8(rows: int, weight: Shape, dtype: DType, products: Products) -> bool:
-    is_wide = rows >= LEAST_INT8_ROWS and min(weight) > THIN
-    return is_wide and products == "int8" and dtype in BLOCK_TYPES and has_products(products)
+def micro_kernel_of(sides: Shape, dtype: DType, products: Products) -> MicroKernel:
+    """The micro-kernel for a product with those sides.
+
+    int8 is for quantized weights only, and a thin product would gain nothing from a lower precision.
+    """
+    is_exact = min(sides) <= THIN or (products == "int8" and dtype not in BLOCK_TYPES)
+    return FLOAT32 if is_exact else micro_kernel_for(products)
+
+
+def rounding_kernel(rows: int, weight: Shape, dtype: DType, products: Products) -> MicroKernel | None:
+    """The int8 or bf16 micro-kernel that takes a weight's product with so many rows, if one does."""
+    micro = micro_kernel_of(weight, dtype, products)
+    too_few_rows = MOST_TOKENS if micro.products == "int8" else THIN
+    return micro if micro is not FLOAT32 and rows > too_few_rows else None
+
+
+def _bind_thin(
+    c: Array,
+    a: Array,
+    b: Array,
+    scratch: Sequence[Array],
+    dtype: DType,
+    transpose_b: bool,
+    addend: Array | None,
+    products: Products,
+) -> Launch | None:
+    """Binds a kernel for few rows or columns, if one suits the product."""
+    m, n = c.shape
+    if m <= MOST_TOKENS and transpose_b and a.strides[1] == 4:
+        return bind_matvec(c, a, b, scratch, dtype, addend, products)
+    if a.shape[1] * THIN > scratch[1].size:
+        return None
+    if n <= THIN and n < m and dtype is DType.F32:
+        return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)
+    if m <= THIN and (transpose_b or dtype is not DType.F32):  # otherwise packing B is a cheap copy
+        return bind_few_rows(c, a, b, scratch, dtype, transpose_b, addend)
+    return None
 
 
 def bind_matmul(
@@ -200,23 +299,19 @@ def bind_matmul(
     addend: Array | None = None,
     products: Products = "f32",
     kept: KeptWeights | None = None,
+    branch: Branch | None = None,
 ) -> Launch:
-    """c = a · B + addend, by the kernel that suits its shape. `b` holds B or its transpose, as `dtype`.
+    """c = a · B + addend + branch, by the kernel that suits its shape. `b` holds B or its transpose.
 
-    `products` allows a lower precision. int8 is for quantized weights only, and they may be `kept` as they
-    are packed, since they never change. A thin product would gain nothing from bf16.
+    `products` allows a lower precision. Weights that never change may be `kept` as they are packed for it.
     """
-    m, n = c.shape
-    k = a.shape[1]
-    if takes_int8(m, (k, n), dtype, products):
-        return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro_kernel_for(products), kept)
-    if m <= MOST_TOKENS and transpose_b and a.strides[1] == 4:
-        return bind_matvec(c, a, b, scratch, dtype, addend)
-    if k * THIN <= scratch[0].size:
-        if n <= THIN and n < m and dtype is DType.F32:
-            return bind_few_columns(c, a, b.T if transpose_b else b, scratch, addend)
-        if m <= THIN and (transpose_b or dtype is not DType.F32):  # otherwise packing B is a cheap copy
-            return bind_few_rows(c, a, b, scratch, dtype, transpose_b, addend)
-    stays_exact = min(m, n, k) <= THIN or products == "int8"
-    micro = FLOAT32 if stays_exact else micro_kernel_for(products)
-    return bind_gemm(c, a, b, scratch, dtype, transpose_b, addend, micro)
+    operands = c, a, b, scratch, dtype, transpose_b, addend
+    if micro := rounding_kernel(len(a), (a.shape[1], c.shape[1]), dtype, products):
+        return bind_gemm(*operands, micro, kept, branch)
+    launch = _bind_thin(c, a, b, scratch, dtype, transpose_b, c if branch else addend, products)
+    if launch is None:
+        return bind_gemm(*operands, FLOAT32, None, branch)
+    if branch is None:
+        return launch
+    first = bind_matmul(c, branch.thin, branch.factor, scratch, branch.dtype, transpose_b, addend)
+    return in_turn([first, launch])

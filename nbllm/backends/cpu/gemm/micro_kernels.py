@@ -4,6 +4,7 @@ The bf16 and int8 micro-kernels share one multiply, whose innermost loops come f
 instruction.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from nbllm.backends.cpu.compiler import variant
+from nbllm.backends.cpu.compiler import by_address, subroutine, variant
 from nbllm.backends.cpu.gemm import instructions
 from nbllm.backends.cpu.gemm.bfloat16 import BFLOAT16_PAIRS
 from nbllm.backends.cpu.gemm.instructions import Instruction
 from nbllm.backends.cpu.gemm.int8 import SIGNED_BYTES, SMALL_BYTES, UNSIGNED_BYTES
 from nbllm.backends.cpu.gemm.packing import (
-    PACKED_A_COLUMNS,
+    BLOCK_WORDS,
+    PACKED_WORDS,
     PANEL,
     WORD_BLOCK,
     Format,
@@ -27,6 +29,7 @@ from nbllm.backends.cpu.gemm.packing import (
 )
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.gemm.tile import LINE, TILE_ROWS, multiply
+from nbllm.backends.cpu.partition import block_size
 from nbllm.backends.cpu.simd.primitives import FLOAT, INT64, VECTOR, MatrixValue, primitive
 from nbllm.backends.cpu.simd.vector import Builder, Value, load, prefetch, prefetch_line, store
 from nbllm.backends.cpu.simd.weights import PAIR
@@ -44,13 +47,20 @@ ROWS = 0
 sum_tile: Any = None
 
 
-def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
+@subroutine
+def _multiply_floats(c: Out, a: In, b: In, addend: In, add: bool, ahead: In) -> None:
+    multiply(c, a, b, addend, add)
+
+
+def _multiply(c: Out, a: In, b: In, addend: In, add: bool, ahead: In) -> None:
     """Multiplies packed operands, as `tile.multiply` does float32.
 
     `a` has the shape that it had before it was packed. At the bottom edge a tile reads the rows that follow
-    in the scratch space, and their sums are dropped.
+    in the scratch space, and their sums are dropped. The tiles share the fetching of `ahead`.
     """
     m = len(a)
+    tiles = (c.shape[1] + WIDTH - 1) // WIDTH * ((m + ROWS - 1) // ROWS)
+    each = (len(ahead) + tiles - 1) // max(1, tiles)
     addend_is_apart = add and addend.ctypes.data != c.ctypes.data
     for j in range(0, c.shape[1], WIDTH):
         for i in range(0, m, ROWS):
@@ -60,7 +70,8 @@ def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
                 if addend_is_apart:
                     for line in range(j, j + WIDTH, LINE):
                         prefetch(addend, i + r, line)
-            sums = sum_tile(a, i, b, j, c)
+            sums = sum_tile(a, i, b, j, c, ahead[:each])
+            ahead = ahead[each:]
             for r in range(ROWS):
                 if i + r < m:
                     store(c, i + r, j, sums[r] + load(addend, i + r, j) if add else sums[r])
@@ -68,7 +79,9 @@ def _multiply(c: Out, a: In, b: In, addend: In, add: bool) -> None:
 
 def _word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
     @primitive(types.UniTuple(VECTOR, tile.rows))
-    def sum_tile(build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue) -> Value:
+    def sum_tile(
+        build: Builder, a: MatrixValue, i: Value, b: MatrixValue, j: Value, c: MatrixValue, ahead: MatrixValue
+    ) -> Value:
         def fetch_results(p: Value) -> None:
             """Prefetches one line of c a turn, as the cache cannot wait for all of a wide tile's at once."""
             turn = build.udiv(p, INT64(tile.unroll))
@@ -76,11 +89,23 @@ def _word_multiplier(form: Format, tile: RegisterTile) -> Callable[..., None]:
             column = build.add(j, build.mul(build.urem(turn, INT64(LINES)), INT64(LINE)))
             prefetch_line(build, c.pointer(row, column, FLOAT))
 
+        def fetch_ahead(p: Value, words: Value) -> None:
+            """Spreads `ahead` over the depth. A burst of requests would stall the core."""
+            first = build.lshr(build.mul(p, lines_per_256_words), INT64(8))
+            count = build.lshr(build.add(build.mul(words, lines_per_256_words), INT64(255)), INT64(8))
+            with cgutils.for_range(build, count) as loop:
+                column = build.mul(build.add(first, loop.index), INT64(LINE))
+                prefetch_line(build, ahead.pointer(INT64(0), column, FLOAT), cache_level=2)
+
+        lines_per_256_words = build.udiv(build.mul(ahead.shape[0], INT64(256 * PANEL // LINE)), b.shape[0])
+
         # Known strides turn every address into a constant distance from one register.
-        a.strides = [INT64(4 * PACKED_A_COLUMNS), INT64(4)]
+        a.strides = [INT64(4 * PACKED_WORDS), INT64(4)]
         b.strides = [INT64(4 * PANEL), INT64(4)]
         rows = [build.add(i, INT64(r)) for r in range(tile.rows)]
-        operands = Operands(a, rows, b, j, fetch_results if LINES > 1 and tile.unroll > 1 else None)
+        operands = Operands(
+            a, rows, b, j, fetch_results if LINES > 1 and tile.unroll > 1 else None, fetch_ahead=fetch_ahead
+        )
         return cgutils.pack_array(build, form.sum_tile(build, tile, operands))
 
     return variant(_multiply, tile.instruction.name, ROWS=tile.rows, sum_tile=sum_tile)
@@ -118,6 +143,15 @@ class MicroKernel:
         codes = -(-depth // WORD_BLOCK) * WORD_BLOCK // self.form.values_per_word
         return -(-depth // self.form.group) * self.form.header_words + codes
 
+    @functools.cached_property
+    def most_depth(self) -> int:
+        """The depth that is packed at a time, at most."""
+        return BLOCK_WORDS // self.words(self.depth_unit) * self.depth_unit
+
+    def depth_blocks(self, depth: int) -> list[range]:
+        size = block_size(depth, self.depth_unit, self.most_depth)
+        return [range(start, min(start + size, depth)) for start in range(0, depth, size)]
+
     def twin(self) -> "MicroKernel":
         """Returns this micro-kernel in plain arithmetic, which any processor runs."""
         if self.instruction is None or self.form is None:
@@ -133,7 +167,8 @@ def _low_precision(
     return MicroKernel(form.products, feature, pack_a, pack_b, multiply, rows, form.group, instruction, form)
 
 
-FLOAT32 = MicroKernel("f32", None, pack_float_a, pack_float_b, multiply, TILE_ROWS, PAIR)
+FLOAT32 = MicroKernel("f32", None, pack_float_a, pack_float_b, _multiply_floats, TILE_ROWS, PAIR)
+call_multiply = by_address(_multiply_floats)
 
 #: The fastest of each precision comes first. `vpmaddubsw` needs spare registers, and so fewer rows.
 MICRO_KERNELS = {
@@ -153,6 +188,12 @@ def micro_kernel_for(products: Products) -> MicroKernel:
     """Picks the fastest micro-kernel of a precision, or float32 where no instruction speeds it up."""
     usable = (each for each in MICRO_KERNELS.values() if each.products == products and each.runs_here)
     return next(usable, FLOAT32)
+
+
+def dot_instruction() -> Instruction | None:
+    """The fastest instruction here that multiplies bytes lane by lane."""
+    usable = (x.instruction for x in MICRO_KERNELS.values() if x.products == "int8" and x.runs_here)
+    return next((each for each in usable if each and not each.is_matrix), None)
 
 
 def has_products(products: Products) -> bool:

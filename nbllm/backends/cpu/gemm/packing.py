@@ -9,30 +9,56 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numba import types
 
-from nbllm.backends.cpu.compiler import by_address, subroutine, variant
+from nbllm.backends.cpu.compiler import address_of, by_address, subroutine, variant
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, copy_block, fill_block, transpose_block
-from nbllm.backends.cpu.partition import padded
+from nbllm.backends.cpu.partition import reshaped
 from nbllm.backends.cpu.simd.primitives import INT64, MatrixValue, primitive, shuffle
 from nbllm.backends.cpu.simd.vector import Builder, Value, load_whole, prefetch, store_whole
 from nbllm.backends.cpu.simd.weights import F32, read_block
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
-from nbllm.backends.signatures import Bytes, In, Out
+from nbllm.backends.signatures import Bytes, In, Out, Scratch
+from nbllm.dtypes import Array, Shape
+from nbllm.runtime.backend import Launch
 from nbllm.runtime.precision import Products
 
-#: An odd number of cache lines spreads the rows over the cache's sets.
-PACKED_A_COLUMNS = BLOCK_DEPTH + LINE
-#: The columns of a packed B, which in float32 fill about half of a 512 KiB L2 cache.
-PANEL = padded(96)
+#: The words of depth that are packed at a time, and the room for them. A row of packed A is an odd number of
+#: cache lines, which spreads the rows over the cache's sets.
+BLOCK_WORDS = BLOCK_DEPTH
+PACKED_WORDS = BLOCK_WORDS + LINE
+#: The columns of a panel of packed B, which fills at most half of a 512 KiB L2 cache.
+PANEL = WIDTH if WIDTH > LINE else 96
+#: The depth that a packer takes at a time. In every format its words are whole 8 × 8 transposes.
+PIECE = 768
 STRIP_ROWS = 8  # rows of B that are decoded at a time, into the L1 cache
 #: Zeros pad a converted depth to a multiple of this.
 WORD_BLOCK = 64
+#: The part of a transposed A that is turned at a time. Its depth is a multiple of every format's group.
+TURNED_ROWS = 64
+TURNED_DEPTH = 192
+
+
+def staging_for_a(staging: Array) -> Array:
+    return reshaped(staging, TURNED_ROWS, TURNED_DEPTH + LINE)
+
+
+def staging_for_b(staging: Array, transposed: bool) -> Array:
+    if transposed:
+        return reshaped(staging, STRIP_ROWS, PIECE + LINE)
+    return reshaped(staging, TURNED_DEPTH, PANEL)
+
+
+def as_packed(packed: Array, shape: Shape) -> Array:
+    """Views a packed A with the shape that it had before, which tells a micro-kernel the depth."""
+    return np.lib.stride_tricks.as_strided(packed, shape, packed.strides)
 
 
 @subroutine
-def pack_float_a(packed: Out, a: In) -> None:
+def pack_float_a(packed: Out, staging: Out, a: In) -> None:
     if a.strides[1] == 4:
         copy_block(packed, a)
     else:
@@ -53,27 +79,48 @@ def pack_float_b(
             copy_block(packed[row:], strip)
 
 
+call_pack_a = by_address(pack_float_a)
 call_pack_b = by_address(pack_float_b)
+
+
+@kernel
+def pack_rows(
+    tasks: range, worker: int, packed: Out, a: In, pack_a: int, rows: int, staging: Scratch
+) -> None:
+    own = slice(tasks.start * rows, tasks.stop * rows)
+    call_pack_a(pack_a, packed[own], staging[worker], a[own])
+
+
+def bind_packing_of_a(packed: Array, a: Array, pack_a: Callable[..., None], staging: Array) -> Launch:
+    rows = 2 if a.strides[1] == 4 else LINE
+    tasks = -(-len(a) // rows)
+    stage = pack_rows.bind(packed, a, address_of(pack_a), rows, staging_for_a(staging), tasks=tasks)
+    return stage.reusable_until_written(packed, a)
 
 
 @subroutine
 def pack_panel(
     pack_b: int,
+    piece_words: int,
     packed: Out,
     staging: Out,
     b: Bytes,
     dtype: int,
-    p: int,
-    depth: int,
+    start: int,
+    stop: int,
     j: int,
     width: int,
     transposed: bool,
 ) -> None:
-    """Packs B[p : p + depth, j : j + width] with the packer at the address `pack_b`."""
-    if width % WIDTH:  # leftovers in the idle lanes could be subnormal numbers, which are slow
-        fill_block(packed[:, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
-    stored, first, count = (b[j : j + width], p, depth) if transposed else (b[p : p + depth], j, width)
-    call_pack_b(pack_b, packed, staging, stored, dtype, first, count, transposed)
+    """Packs B[start:stop, j : j + width] with the packer at the address `pack_b`."""
+    for p in range(start, stop, PIECE):
+        depth = min(PIECE, stop - p)
+        piece = packed[(p - start) // PIECE * piece_words :][:piece_words]
+        if width % WIDTH:  # leftovers in the idle lanes could be subnormal numbers, which are slow
+            fill_block(piece[:, width // WIDTH * WIDTH :][:, :WIDTH], 0.0)
+            fill_block(staging, 0.0)
+        stored, first, count = (b[j : j + width], p, depth) if transposed else (b[p : p + depth], j, width)
+        call_pack_b(pack_b, piece, staging, stored, dtype, first, count, transposed)
 
 
 @dataclass(frozen=True)
@@ -120,12 +167,15 @@ def _convert_rows(target: Out, source: In, is_b: bool) -> None:
             convert_row(target, p // GROUP * STRIDE, source, i, p, is_b)
 
 
-def _pack_a(packed: Out, a: In) -> None:
+def _pack_a(packed: Out, staging: Out, a: In) -> None:
     if a.strides[1] == 4:
         convert_rows(packed, a, False)
-    else:
-        transpose_block(packed, a.T)
-        convert_rows(packed, packed[: len(a), : a.shape[1]], False)
+        return
+    for p in range(0, a.shape[1], TURNED_DEPTH):
+        for i in range(0, len(a), TURNED_ROWS):
+            part = a[i : i + TURNED_ROWS, p : p + TURNED_DEPTH]
+            transpose_block(staging, part.T)
+            convert_rows(packed[i:, p // GROUP * STRIDE :], staging[: len(part), : part.shape[1]], False)
 
 
 @primitive(types.void)
@@ -150,7 +200,7 @@ def _pack_b(
             convert_rows(staging, strip, True)
             transpose_block(packed[:, row:], staging[: len(strip), : (words + 7) & -8])
     else:
-        floats = packed[-GROUP:, :width]  # the words never reach these rows
+        floats = staging[:GROUP, :width]
         for p in range(0, depth, GROUP):
             rows = stored[p : p + GROUP]
             block = read_block(floats, rows, dtype, first, count)

@@ -23,6 +23,8 @@ class Operands:
     prefetch: Callable[[Value], None] | None = None
     #: Each row's address gets a register. LLVM would share an index, which costs x86 an extra operation.
     own_registers: bool = False
+    #: Fetches some of the next panel of B, given the depth that the loop has reached and the words to come.
+    fetch_ahead: Callable[[Value, Value], None] | None = None
 
 
 def _load(build: Builder, place: Value, kind: ir.Type) -> Value:
@@ -75,7 +77,11 @@ class RegisterTile:
             [cgutils.alloca_once_value(build, register) for register in row]
             for row in self._to_registers(build, initial)
         ]
+        if operands.fetch_ahead and self.unroll == 1:  # such a turn is too short to hide any more work
+            operands.fetch_ahead(start, build.sub(stop, start))
         with cgutils.for_range_slice(build, start, stop, INT64(self.unroll)) as (first, _):
+            if operands.fetch_ahead and self.unroll > 1:
+                operands.fetch_ahead(first, INT64(self.unroll))
             if operands.prefetch:
                 operands.prefetch(first)
             starts = self._row_starts(build, operands, first)

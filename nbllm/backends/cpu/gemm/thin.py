@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 
-from nbllm.backends.cpu.compiler import address_of, by_address, kernel, subroutine, variant
+from nbllm.backends.cpu.compiler import address_of, by_address, subroutine, variant
 from nbllm.backends.cpu.gemm.instructions import FMA
-from nbllm.backends.cpu.gemm.packing import pack_float_a
+from nbllm.backends.cpu.gemm.packing import bind_packing_of_a, pack_float_a
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
 from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, fill_block, transpose_block
-from nbllm.backends.cpu.partition import block_size, next_task, reshaped
+from nbllm.backends.cpu.ops.rows import zero
+from nbllm.backends.cpu.partition import block_size, reshaped
 from nbllm.backends.cpu.simd.primitives import FLOAT, INT32, INT64, MatrixValue, primitive
 from nbllm.backends.cpu.simd.vector import Builder, Value, load, prefetch_line, store
 from nbllm.backends.cpu.simd.weights import PAIR, read_block
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import INSTRUCTION_SET, WIDTH
 from nbllm.backends.signatures import Bytes, In, Out, Scratch
 from nbllm.dtypes import Array, DType
@@ -30,9 +32,10 @@ from nbllm.runtime.backend import Launch
 #: The longest side that counts as thin.
 THIN = 32
 LANES = FMA.lanes
-#: The rows of the result in one task, where the large operand's depth lies along its rows or down them.
-TASK_ROWS = 64
-TRANSPOSED_TASK_ROWS = 256
+#: The rows of the result that are summed at a time, by how the large operand's depth lies in memory.
+ROWS_ALONG_ROWS = 64
+ROWS_DOWN_COLUMNS = 256
+MOST_TILE_ROWS = 8
 #: The stored rows that are decoded at a time.
 STRIP_ROWS = 16
 #: How far ahead a tile asks for the rows of A.
@@ -42,7 +45,7 @@ TILE_SUMS = {"avx512": 256, "avx2": 64, "neon": 64, "sse": 32}
 
 
 def _tile_rows(columns: int) -> int:
-    return min(8, TILE_SUMS[INSTRUCTION_SET] // columns)
+    return min(MOST_TILE_ROWS, TILE_SUMS[INSTRUCTION_SET] // columns)
 
 
 class Layout(enum.Enum):
@@ -120,7 +123,7 @@ def _accumulate(sums: Out, a: In, b: In) -> None:
 
 
 @functools.cache
-def _accumulator(columns: int) -> Callable[..., None]:
+def accumulator(columns: int) -> Callable[..., None]:
     return variant(
         _accumulate,
         str(columns),
@@ -135,7 +138,7 @@ call_accumulate = by_address(_accumulate)
 
 
 @subroutine
-def _write(c: Out, addend: In, add: bool, c_is_transposed: bool, sums: In, spare: Out) -> None:
+def write_sums(c: Out, addend: In, add: bool, c_is_transposed: bool, sums: In, spare: Out) -> None:
     """c = sums, plus addend if `add`."""
     if c_is_transposed:
         transpose_block(spare, sums[: len(c), : c.shape[1]])
@@ -147,8 +150,10 @@ def _write(c: Out, addend: In, add: bool, c_is_transposed: bool, sums: In, spare
             store(c, i, j, load(sums, i, j) + load(addend, i, j) if add else load(sums, i, j))
 
 
-@subroutine
-def _do_tasks(
+@kernel
+def thin_product(
+    tasks: range,
+    worker: int,
     c: Out,
     addend: In,
     add: bool,
@@ -158,76 +163,38 @@ def _do_tasks(
     transposed: bool,
     thin: In,
     accumulate: int,
-    sums: Out,
-    staging: Out,
-    claims: Out,
-    worker: int,
+    task_rows: int,
+    depth: int,
+    all_sums: Scratch,
+    all_staging: Scratch,
 ) -> None:
-    m = len(c)
-    k = len(thin)
-    limit = min(TRANSPOSED_TASK_ROWS if transposed else TASK_ROWS, m // len(claims) + 1)
-    rows = block_size(m, PAIR, limit)
-    depth = block_size(k, PAIR, BLOCK_DEPTH)
-    while True:
-        i = next_task(claims, worker, (m + rows - 1) // rows) * rows
-        if i < 0:
-            break
-        target = c[i : i + rows]
-        for p in range(0, k, depth):
+    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `transposed`.
+
+    If `c_is_transposed`, `c` and `addend` are transposes.
+    """
+    sums = all_sums[worker]
+    staging = all_staging[worker]
+    end = min(len(c), tasks.stop * task_rows)
+    for i in range(tasks.start * task_rows, end, len(sums)):
+        rows = slice(i, min(end, i + len(sums)))
+        target = c[rows]
+        for p in range(0, len(thin), depth):
             b = thin[p : p + depth]
-            stored = large[p : p + depth] if transposed else large[i : i + rows]
+            stored = large[p : p + depth] if transposed else large[rows]
             first, count = (i, len(target)) if transposed else (p, len(b))
-            fill_block(sums[:rows], 0.0)
+            fill_block(sums[: len(target) + MOST_TILE_ROWS], 0.0)
             for row in range(0, len(stored), STRIP_ROWS):
                 strip = read_block(staging, stored[row : row + STRIP_ROWS], dtype, first, count)
                 if transposed:
                     call_accumulate(accumulate, sums, strip.T, b[row:])
                 else:
                     call_accumulate(accumulate, sums[row:], strip, b)
-            earlier: In = target if p > 0 else addend[i : i + rows]
-            _write(target, earlier, add or p > 0, c_is_transposed, sums, staging)
+            earlier: In = target if p > 0 else addend[rows]
+            write_sums(target, earlier, add or p > 0, c_is_transposed, sums, staging)
 
 
-@kernel
-def thin_product(
-    c: Out,
-    addend: In,
-    add: bool,
-    c_is_transposed: bool,
-    large: Bytes,
-    dtype: int,
-    transposed: bool,
-    thin: In,
-    accumulate: int,
-    packed: Out,
-    claims: Out,
-    sums: Scratch,
-    staging: Scratch,
-) -> None:
-    """c (m, n) = A (m, k) · thin (k, n), plus addend if `add`. `large` is A, or Aᵀ if `transposed`.
-
-    If `c_is_transposed`, `c` and `addend` are transposes.
-    """
-    if thin.shape[1] % LANES:  # leftovers in the idle lanes could be subnormal numbers, which are slow
-        fill_block(packed, 0.0)
-    pack_float_a(packed, thin)
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        _do_tasks(
-            c,
-            addend,
-            add,
-            c_is_transposed,
-            large,
-            dtype,
-            transposed,
-            packed,
-            accumulate,
-            sums[worker],
-            staging[worker],
-            claims,
-            worker,
-        )
+def in_lanes(columns: int) -> int:
+    return -(-columns // LANES) * LANES
 
 
 def _bind(
@@ -240,10 +207,18 @@ def _bind(
     thin: Array,
     scratch: Sequence[Array],
 ) -> Launch:
-    """Binds a thin product on the GEMM's scratch, whose packed A must hold THIN columns of the depth."""
-    packed_a, claims, packed_b, staging = scratch
-    columns = -(-thin.shape[1] // LANES) * LANES
-    return thin_product.bind(
+    """Binds a thin product on the GEMM's scratch, whose panels must hold THIN columns of the depth."""
+    _, panels, staging = scratch
+    columns = in_lanes(thin.shape[1])
+    launches: list[Launch] = []
+    if thin.shape[1] < columns or not thin.flags.c_contiguous:
+        packed = reshaped(panels[None], len(thin), columns)[0]
+        if thin.shape[1] < columns:  # leftovers in the idle lanes could be subnormal numbers, which are slow
+            launches.append(zero.bind(packed))
+        launches.append(bind_packing_of_a(packed, thin, pack_float_a, staging))
+        thin = packed
+    task_rows = PAIR if transposed else MOST_TILE_ROWS
+    product = thin_product.bind(
         c,
         c if addend is None else addend,
         addend is not None,
@@ -252,12 +227,14 @@ def _bind(
         int(dtype),
         transposed,
         thin,
-        address_of(_accumulator(columns)),
-        reshaped(packed_a[None], len(thin), columns)[0],
-        claims,
-        reshaped(staging, TRANSPOSED_TASK_ROWS, columns),
-        reshaped(packed_b, THIN, BLOCK_DEPTH + LANES),
+        address_of(accumulator(columns)),
+        task_rows,
+        block_size(len(thin), PAIR, BLOCK_DEPTH),
+        reshaped(staging[:, THIN:], ROWS_DOWN_COLUMNS if transposed else ROWS_ALONG_ROWS, columns),
+        staging[:, :THIN],
+        tasks=-(-len(c) // task_rows),
     )
+    return in_turn([*launches, product])
 
 
 def bind_few_columns(c: Array, a: Array, b: Array, scratch: Sequence[Array], addend: Array | None) -> Launch:

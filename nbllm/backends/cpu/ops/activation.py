@@ -1,9 +1,8 @@
 """Activations, gated or not. Every matrix is (T, C), except that `up` is empty where there is no gate."""
 
-from numba import prange
-
-from nbllm.backends.cpu.compiler import implements, inline, kernel
+from nbllm.backends.cpu.compiler import implements, inline
 from nbllm.backends.cpu.simd.vector import Vector, absolute, exp, load, splat, store, where
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
@@ -73,16 +72,18 @@ def _value_and_slope(x: Vector, curve: int, limit: float) -> tuple[Vector, Vecto
 
 
 @kernel
-def activation(y: Out, x: In, up: In, curve: int, limit: float) -> None:
-    for t in prange(y.shape[0]):
+def activation(tasks: range, y: Out, x: In, up: In, curve: int, limit: float) -> None:
+    for t in tasks:
         for j in range(0, y.shape[1], WIDTH):
             value, _ = _value_and_slope(load(x, t, j), curve, limit)
             store(y, t, j, value * load(up, t, j) if len(up) else value)
 
 
 @kernel
-def activation_backward(dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, limit: float) -> None:
-    for t in prange(dy.shape[0]):
+def activation_backward(
+    tasks: range, dx: Out, dup: Out, dy: In, x: In, up: In, curve: int, limit: float
+) -> None:
+    for t in tasks:
         for j in range(0, dy.shape[1], WIDTH):
             value, slope = _value_and_slope(load(x, t, j), curve, limit)
             d = load(dy, t, j)

@@ -1,34 +1,34 @@
-"""Adafactor's step, in three passes over a band of the gradient. Each worker takes a share of the rows."""
+"""Adafactor's step, in three passes over a band of the gradient. A task is a share of the rows."""
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, inline, kernel
+from nbllm.backends.cpu.compiler import implements, inline
 from nbllm.backends.cpu.ops.optimizer import load_weight, move
 from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.simd.integers import bitwise
 from nbllm.backends.cpu.simd.vector import load, splat, store, sum_lanes
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.registry import UPDATED
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutBytes, OutFloats
 from nbllm.dtypes import Array, Shape
 from nbllm.graph.graph import Node
 from nbllm.graph.updates import Adafactor
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.backend import Launch
 
 EPSILON = Adafactor.EPSILON
 LEAST_RMS = Adafactor.LEAST_RMS
-#: The columns of a worker's row of totals. Each is a sum of squares.
+#: The columns of a task's row of totals. Each is a sum of squares.
 GRADIENT, DIRECTION, WEIGHT = range(3)
+TASKS_PER_WORKER = 4
 
 
 @inline
-def _rows(count: int, index: int, workers: int) -> range:
-    worker: Any = np.int64(index)
-    start, stop = share(count, 1, worker, workers)
+def _rows(count: int, task: int, tasks: int) -> range:
+    start, stop = share(count, 1, task, tasks)
     return range(start, stop)
 
 
@@ -46,80 +46,99 @@ def _blended(variance: float, mean_square: float, share_of_new: float) -> float:
 
 
 @kernel
-def adafactor(
-    weight: OutBytes,
-    dtype: int,
-    by_row: OutFloats,
-    by_column: OutFloats,
-    squares: OutFloats,
-    gradient: In,
-    rates: Floats,
-    key: Ints,
-    stream: int,
-    first: int,
-    is_relative: bool,
-    column_sums: Out,
-    totals: Out,
+def update_rows(
+    tasks: range, totals: Out, column_sums: Out, by_row: OutFloats, gradient: In, rates: Floats
 ) -> None:
     rows, columns = gradient.shape
-    workers = len(totals)
-    for worker in prange(workers):
+    for task in tasks:
         for j in range(0, columns, WIDTH):
-            store(column_sums, worker, j, splat(0.0))
+            store(column_sums, task, j, splat(0.0))
         total = 0.0
-        for i in _rows(rows, worker, workers):
+        for i in _rows(rows, task, len(totals)):
             sums = splat(0.0)
             for j in range(0, columns, WIDTH):
                 g = load(gradient, i, j) * rates[2]
-                store(column_sums, worker, j, load(column_sums, worker, j) + g * g)
+                store(column_sums, task, j, load(column_sums, task, j) + g * g)
                 sums = sums + g * g
             by_row[i] = _blended(by_row[i], sum_lanes(sums) / columns, rates[3])
             total += sum_lanes(sums)
-        totals[worker, GRADIENT] = total
-    squares[0] += _sum(totals[:, GRADIENT])
+        totals[task, GRADIENT] = total
 
-    # u = g · (its column's factor) · sqrt(mean_by_row / its row's variance). The factors replace the sums.
-    mean_by_row = _sum(by_row) / rows
-    factors = column_sums
-    for column in range(columns):
-        by_column[column] = _blended(by_column[column], _sum(column_sums[:, column]) / rows, rates[3])
-        factors[0, column] = rates[2] / math.sqrt(by_column[column])
 
-    for worker in prange(workers):
+@kernel
+def update_columns(
+    tasks: range, by_column: OutFloats, column_sums: Out, by_row: Floats, rates: Floats
+) -> None:
+    """Leaves each column's factor in the first row of `column_sums`.
+
+    The direction is u = g · (its column's factor) / sqrt(its row's variance).
+    """
+    mean_by_row = _sum(by_row) / len(by_row)
+    for column in tasks:
+        mean_square = _sum(column_sums[:, column]) / len(by_row)
+        by_column[column] = _blended(by_column[column], mean_square, rates[3])
+        column_sums[0, column] = rates[2] * math.sqrt(mean_by_row / by_column[column])
+
+
+@kernel
+def measure_direction(
+    tasks: range, totals: Out, weight: OutBytes, dtype: int, gradient: In, factors: In, by_row: Floats
+) -> None:
+    for task in tasks:
         of_direction = of_weight = 0.0
-        for i in _rows(rows, worker, workers):
-            row_factor = math.sqrt(mean_by_row / by_row[i])
+        for i in _rows(len(gradient), task, len(totals)):
+            row_factor = 1 / math.sqrt(by_row[i])
             sums = splat(0.0)
             weight_sums = splat(0.0)
-            for j in range(0, columns, WIDTH):
+            for j in range(0, gradient.shape[1], WIDTH):
                 u = load(gradient, i, j) * load(factors, 0, j) * row_factor
                 w = load_weight(weight[i : i + 1], dtype, j)
                 sums = sums + u * u
                 weight_sums = weight_sums + w * w
             of_direction += sum_lanes(sums)
             of_weight += sum_lanes(weight_sums)
-        totals[worker, DIRECTION] = of_direction
-        totals[worker, WEIGHT] = of_weight
+        totals[task, DIRECTION] = of_direction
+        totals[task, WEIGHT] = of_weight
 
+
+@kernel
+def move_weight(
+    tasks: range,
+    weight: OutBytes,
+    dtype: int,
+    gradient: In,
+    factors: In,
+    by_row: Floats,
+    squares: OutFloats,
+    totals: In,
+    rates: Floats,
+    key: Ints,
+    stream: int,
+    first: int,
+    is_relative: bool,
+) -> None:
+    columns = gradient.shape[1]
+    if tasks.start == 0:
+        squares[0] += _sum(totals[:, GRADIENT])
     size = max(math.sqrt(_sum(totals[:, WEIGHT]) / gradient.size), LEAST_RMS) if is_relative else 1.0
     rate = rates[0] * size / max(math.sqrt(_sum(totals[:, DIRECTION]) / gradient.size), 1.0)
     first_draw = bitwise.scramble(key[0] ^ stream) + first
-    for worker in prange(workers):
-        for i in _rows(rows, worker, workers):
-            row_rate = rate * math.sqrt(mean_by_row / by_row[i])
-            for j in range(0, columns, WIDTH):
-                change = load(gradient, i, j) * load(factors, 0, j) * row_rate
-                move(weight[i : i + 1], dtype, j, rates[1], change, first_draw + i * columns)
+    for i in tasks:
+        row_rate = rate / math.sqrt(by_row[i])
+        for j in range(0, columns, WIDTH):
+            change = load(gradient, i, j) * load(factors, 0, j) * row_rate
+            move(weight[i : i + 1], dtype, j, rates[1], change, first_draw + i * columns)
 
 
 def _scratch(node: Node[Adafactor], workers: int) -> list[Shape]:
     rows, columns = node.op.matrix_shape(node.outputs[0])
-    return [(min(rows, workers), columns), (min(rows, workers), 3)]
+    tasks = min(rows, TASKS_PER_WORKER * workers)
+    return [(tasks, columns), (tasks, 3)]
 
 
 @implements(Adafactor, _scratch, weight=UPDATED)
 def _adafactor(node: Node[Adafactor], *arrays: Array) -> Launch:
-    weight, by_row, by_column, squares, gradient, rates, key, *scratch = arrays
+    weight, by_row, by_column, squares, gradient, rates, key, column_sums, totals = arrays
     op = node.op
     columns = by_column.shape[1]
     dtype = int(node.outputs[0].dtype)
@@ -129,7 +148,12 @@ def _adafactor(node: Node[Adafactor], *arrays: Array) -> Launch:
     launches = []
     for number, band in enumerate(bands):
         rows = slice(band.start - bands[0].start, band.stop - bands[0].start)
-        changed = stored[band.start : band.stop], dtype, by_row[rows], by_column[number], squares
+        given = stored[band.start : band.stop], dtype, gradient[rows], column_sums, by_row[rows]
         constants = op.stream, band.start * columns, op.is_relative
-        launches.append(adafactor.bind(*changed, gradient[rows], rates, key, *constants, *scratch))
-    return InTurn(launches)
+        launches += [
+            update_rows.bind(totals, column_sums, by_row[rows], gradient[rows], rates),
+            update_columns.bind(by_column[number], column_sums, by_row[rows], rates),
+            measure_direction.bind(totals, *given),
+            move_weight.bind(*given, squares, totals, rates, key, *constants),
+        ]
+    return in_turn(launches)

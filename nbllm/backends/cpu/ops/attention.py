@@ -7,13 +7,13 @@ lanes, and K and V are always the micro-kernel's left operand, which it reads in
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, inline, subroutine
 from nbllm.backends.cpu.gemm.tile import TILE_ROWS, copy_block, fill_block, multiply, transpose_block
 from nbllm.backends.cpu.ops.activation import soft_cap
-from nbllm.backends.cpu.partition import CLAIMS, next_task, padded
+from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.simd.vector import exp, lane_numbers, load, maximum, splat, store, sum_lanes, where
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, Scratch
 from nbllm.dtypes import Array, Shape
@@ -158,6 +158,8 @@ def _attend(
 
 @kernel
 def attention(
+    tasks: range,
+    worker: int,
     y: Out,
     logsumexp: Out,
     past: Ints,
@@ -169,46 +171,40 @@ def attention(
     prefix_stops: Ints,
     slopes: Floats,
     sinks: Floats,
-    claims: Out,
     work: Scratch,
     size: int,
     scale: float,
     cap: float,
 ) -> None:
     """Shapes: y, q (T, H·D); k, v (past[0] + T, KV·D); logsumexp (H, T)."""
-    heads, tokens = logsumexp.shape
+    tokens = len(q)
     group = q.shape[1] // k.shape[1]
     blocks = (tokens + QUERIES - 1) // QUERIES
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        while True:
-            task = next_task(claims, worker, heads * blocks)
-            if task < 0:
-                break
-            head = task // blocks
-            first = task % blocks * QUERIES
-            rows = slice(first, first + QUERIES)
-            own = slice(head * size, (head + 1) * size)
-            shared = slice(head // group * size, (head // group + 1) * size)
-            keys = k[:, shared]
-            values = v[:, shared]
-            slope = _slope(slopes, head, scale)
-            stats = work[worker, :STATS, : tokens - first]
-            _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
-            _attend(
-                y[rows, own],
-                logsumexp[head:, first:],
-                q[rows, own],
-                keys,
-                values,
-                stats,
-                past[0] + first,
-                scale,
-                slope,
-                cap / scale,
-                sinks[head : head + 1],
-                work[worker, STATS:],
-            )
+    for task in tasks:
+        head = task // blocks
+        first = task % blocks * QUERIES
+        rows = slice(first, first + QUERIES)
+        own = slice(head * size, (head + 1) * size)
+        shared = slice(head // group * size, (head // group + 1) * size)
+        keys = k[:, shared]
+        values = v[:, shared]
+        slope = _slope(slopes, head, scale)
+        stats = work[worker, :STATS, : tokens - first]
+        _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
+        _attend(
+            y[rows, own],
+            logsumexp[head:, first:],
+            q[rows, own],
+            keys,
+            values,
+            stats,
+            past[0] + first,
+            scale,
+            slope,
+            cap / scale,
+            sinks[head : head + 1],
+            work[worker, STATS:],
+        )
 
 
 @subroutine
@@ -281,26 +277,27 @@ def _attend_backward(
     transpose_block(dq, dq_t)
 
 
-@subroutine
-def _sum_lots(dk: Out, dv: Out, sums: Scratch, t: int) -> None:
+@kernel
+def sum_lots(tasks: range, dk: Out, dv: Out, sums: Scratch) -> None:
     size = sums.shape[2] // 2
     lots = len(sums) * size // dk.shape[1]
     for head in range(len(sums) // lots):
         own = slice(head * size, (head + 1) * size)
-        for j in range(0, size, WIDTH):
-            keys = values = splat(0.0)
-            for lot in range(head * lots, (head + 1) * lots):
-                keys = keys + load(sums[lot], t, j)
-                values = values + load(sums[lot], t, size + j)
-            store(dk[:, own], t, j, keys)
-            store(dv[:, own], t, j, values)
+        for t in tasks:
+            for j in range(0, size, WIDTH):
+                keys = values = splat(0.0)
+                for lot in range(head * lots, (head + 1) * lots):
+                    keys = keys + load(sums[lot], t, j)
+                    values = values + load(sums[lot], t, size + j)
+                store(dk[:, own], t, j, keys)
+                store(dv[:, own], t, j, values)
 
 
 @kernel
 def attention_backward(
+    tasks: range,
+    worker: int,
     dq: Out,
-    dk: Out,
-    dv: Out,
     dy: In,
     y: In,
     logsumexp: In,
@@ -311,7 +308,6 @@ def attention_backward(
     prefix_starts: Ints,
     prefix_stops: Ints,
     slopes: Floats,
-    claims: Out,
     work: Scratch,
     copies: Scratch,
     sums: Scratch,
@@ -319,54 +315,46 @@ def attention_backward(
     scale: float,
     cap: float,
 ) -> None:
-    """Computes dq, dk and dv.
+    """Computes dq, and the parts of dk and dv.
 
     The queries of each KV head are dealt into lots, and each lot sums its own part of dk and dv.
     """
     tokens = len(q)
     group = q.shape[1] // k.shape[1]
     lots = len(sums) * size // k.shape[1]
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        while True:
-            lot = next_task(claims, worker, len(sums))
-            if lot < 0:
-                break
-            fill_block(sums[lot], 0.0)
-            shared = slice(lot // lots * size, (lot // lots + 1) * size)
-            for task in range(lot % lots, (tokens + QUERIES - 1) // QUERIES * group, lots):
-                first = task // group * QUERIES
-                head = lot // lots * group + task % group
-                rows = slice(first, first + QUERIES)
-                own = slice(head * size, (head + 1) * size)
-                stats = work[worker, :STATS, : tokens - first]
-                _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
-                _attend_backward(
-                    dq[rows, own],
-                    sums[lot],
-                    dy[rows, own],
-                    y[rows, own],
-                    logsumexp[head:],
-                    q[rows, own],
-                    k[:, shared],
-                    v[:, shared],
-                    stats,
-                    first,
-                    scale,
-                    _slope(slopes, head, scale),
-                    cap / scale,
-                    work[worker, STATS:],
-                    copies[worker],
-                )
-    for t in prange(tokens):
-        _sum_lots(dk, dv, sums, t)
+    for lot in tasks:
+        fill_block(sums[lot], 0.0)
+        shared = slice(lot // lots * size, (lot // lots + 1) * size)
+        for task in range(lot % lots, (tokens + QUERIES - 1) // QUERIES * group, lots):
+            first = task // group * QUERIES
+            head = lot // lots * group + task % group
+            rows = slice(first, first + QUERIES)
+            own = slice(head * size, (head + 1) * size)
+            stats = work[worker, :STATS, : tokens - first]
+            _note_ranges(stats, starts, prefix_starts, prefix_stops, first)
+            _attend_backward(
+                dq[rows, own],
+                sums[lot],
+                dy[rows, own],
+                y[rows, own],
+                logsumexp[head:],
+                q[rows, own],
+                k[:, shared],
+                v[:, shared],
+                stats,
+                first,
+                scale,
+                _slope(slopes, head, scale),
+                cap / scale,
+                work[worker, STATS:],
+                copies[worker],
+            )
 
 
 @kernel
-def sinks_backward(dsinks: OutFloats, dy: In, y: In, logsumexp: In, sinks: Floats) -> None:
+def sinks_backward(tasks: range, dsinks: OutFloats, dy: In, y: In, logsumexp: In, sinks: Floats) -> None:
     size = y.shape[1] // len(sinks)
-    for index in prange(len(sinks)):
-        head = np.int64(index)
+    for head in tasks:
         total = splat(0.0)
         own = slice(head * size, (head + 1) * size)
         for t in range(len(y)):
@@ -377,34 +365,41 @@ def sinks_backward(dsinks: OutFloats, dy: In, y: In, logsumexp: In, sinks: Float
 
 
 def forward_scratch(node: Node[ops.Attention], workers: int) -> list[Shape]:
-    return [(workers, CLAIMS), (workers, STATS + 2 * node.op.head_size + KEYS, QUERIES)]
+    return [(workers, STATS + 2 * node.op.head_size + KEYS, QUERIES)]
 
 
 def _backward_scratch(node: Node[ops.AttentionBackward], workers: int) -> list[Shape]:
     size = node.op.head_size
     tokens, width = node.outputs[1].shape
-    # As many lots for each worker, and enough of them that a slow worker's can be taken over.
-    even = math.lcm(width // size, workers)
+    heads = width // size
     work = workers, STATS + 3 * size + 2 * KEYS, QUERIES
-    lots = even * math.ceil(FEWEST_LOTS / even)
-    return [(workers, CLAIMS), work, (workers, 2 * QUERIES, padded(size)), (lots, tokens, 2 * size)]
+    # Enough lots that a slow worker's can be taken over, but no empty ones.
+    wanted = math.ceil(max(FEWEST_LOTS, 2 * workers) / heads)
+    lots = heads * min(wanted, math.ceil(tokens / QUERIES) * node.outputs[0].shape[1] // width)
+    return [work, (workers, 2 * QUERIES, padded(size)), (lots, tokens, 2 * size)]
+
+
+def bind_attention(op: ops.AttentionOp, y: Array, logsumexp: Array, past: Array, *arrays: Array) -> Launch:
+    *inputs, work = arrays
+    by_head = op.slopes_and_sinks(inputs[6:], NONE_BY_HEAD)
+    constants = op.head_size, op.scale, op.cap
+    tasks = len(logsumexp) * math.ceil(len(y) / QUERIES)
+    return attention.bind(y, logsumexp, past, *inputs[:6], *by_head, work, *constants, tasks=tasks)
 
 
 @implements(ops.Attention, forward_scratch)
 def _attention(node: Node[ops.Attention], *arrays: Array) -> Launch:
-    y, logsumexp, *inputs, claims, work = arrays
-    op = node.op
-    by_head = node.op.slopes_and_sinks(inputs[6:], NONE_BY_HEAD)
-    return attention.bind(
-        y, logsumexp, NO_PAST, *inputs[:6], *by_head, claims, work, op.head_size, op.scale, op.cap
-    )
+    return bind_attention(node.op, *arrays[:2], NO_PAST, *arrays[2:])
 
 
 @implements(ops.AttentionBackward, _backward_scratch)
 def _attention_backward(node: Node[ops.AttentionBackward], *arrays: Array) -> Launch:
     op = node.op
-    slopes, _ = node.op.slopes_and_sinks(arrays[12:-4], NONE_BY_HEAD)
-    return attention_backward.bind(*arrays[:12], slopes, *arrays[-4:], op.head_size, op.scale, op.cap)
+    dq, dk, dv, *inputs, work, copies, sums = arrays
+    slopes, _ = op.slopes_and_sinks(inputs[9:], NONE_BY_HEAD)
+    constants = op.head_size, op.scale, op.cap
+    by_lot = attention_backward.bind(dq, *inputs[:9], slopes, work, copies, sums, *constants, tasks=len(sums))
+    return in_turn([by_lot, sum_lots.bind(dk, dv, sums)])
 
 
 @implements(ops.SinksBackward)

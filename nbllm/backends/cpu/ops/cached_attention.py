@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, kernel, subroutine
-from nbllm.backends.cpu.ops.attention import NONE_BY_HEAD, attention, forward_scratch
-from nbllm.backends.cpu.partition import share
+from nbllm.backends.cpu.compiler import implements, subroutine
+from nbllm.backends.cpu.ops.attention import NONE_BY_HEAD, bind_attention, forward_scratch
 from nbllm.backends.cpu.simd.vector import broadcast, exp, lane_numbers, load, splat, store, sum_lanes, where
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Floats, In, Ints, Out, Scratch
 from nbllm.dtypes import Array, Shape
@@ -49,6 +48,8 @@ def _attend_one(
 
 @kernel
 def decode_attention(
+    tasks: range,
+    worker: int,
     y: Out,
     places: Ints,
     q: In,
@@ -65,20 +66,17 @@ def decode_attention(
     """Shapes: y, q (T, H·D); k, v (rows, KV·D)."""
     group = q.shape[1] // k.shape[1]
     heads = q.shape[1] // size
-    for worker in prange(len(scores)):
-        # Neighbouring heads share their keys and values, so they share a worker.
-        low, high = share(len(q) * heads, 1, np.int64(worker), len(scores))
-        for task in range(low, high):
-            t, head = divmod(task, heads)
-            keys = slice(starts[t], places[t] + 1)
-            own = slice(head * size, (head + 1) * size)
-            shared = slice(head // group * size, (head // group + 1) * size)
-            weights = scores[worker, :, : places[t] + 1 - starts[t]]
-            slope = slopes[head] if len(slopes) else 0.0
-            sink = sinks[head] if len(sinks) else -math.inf
-            _attend_one(
-                y[t:, own], weights, q[t:, own], k[keys, shared], v[keys, shared], scale, slope, cap, sink
-            )
+    for task in tasks:
+        t, head = divmod(task, heads)
+        keys = slice(starts[t], places[t] + 1)
+        own = slice(head * size, (head + 1) * size)
+        shared = slice(head // group * size, (head // group + 1) * size)
+        weights = scores[worker, :, : places[t] + 1 - starts[t]]
+        slope = slopes[head] if len(slopes) else 0.0
+        sink = sinks[head] if len(sinks) else -math.inf
+        _attend_one(
+            y[t:, own], weights, q[t:, own], k[keys, shared], v[keys, shared], scale, slope, cap, sink
+        )
 
 
 def _decode_scratch(node: Node, workers: int) -> list[Shape]:
@@ -90,13 +88,12 @@ def _decode_attention(node: Node[ops.DecodeAttention], y: Array, *arrays: Array)
     *inputs, scores = arrays
     op = node.op
     by_head = node.op.slopes_and_sinks(inputs[5:], NONE_BY_HEAD)
-    return decode_attention.bind(y, *inputs[:5], *by_head, scores, op.head_size, op.scale, op.cap)
+    return decode_attention.bind(
+        y, *inputs[:5], *by_head, scores, op.head_size, op.scale, op.cap, tasks=y.size // op.head_size
+    )
 
 
 @implements(ops.CachedAttention, forward_scratch)
 def _cached_attention(node: Node[ops.CachedAttention], *arrays: Array) -> Launch:
     *first, starts = arrays[:7]
-    op = node.op
-    *by_head, claims, work = arrays[7:]
-    rest = *op.slopes_and_sinks(by_head, NONE_BY_HEAD), claims, work, op.head_size, op.scale, op.cap
-    return attention.bind(*first, starts, starts, starts, *rest)  # every prefix is empty
+    return bind_attention(node.op, *first, starts, starts, starts, *arrays[7:])  # every prefix is empty

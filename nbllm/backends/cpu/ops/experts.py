@@ -1,42 +1,33 @@
 """Routing tokens to experts, the experts' products, and the mixing of their results."""
 
-import itertools
-from collections.abc import Callable
-
-import numpy as np
-from numba import prange
-
 from nbllm.backends import routing
-from nbllm.backends.cpu.compiler import implements, inline, kernel
-from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
-from nbllm.backends.cpu.gemm.thin import THIN
+from nbllm.backends.cpu.compiler import implements, inline
+from nbllm.backends.cpu.gemm.experts import bind_experts, experts_scratch
 from nbllm.backends.cpu.ops.rows import zero
 from nbllm.backends.cpu.simd.vector import load, splat, store, sum_lanes
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.shared import compiled_copy
 from nbllm.backends.signatures import In, Ints, Out, OutInts
-from nbllm.dtypes import Array
+from nbllm.dtypes import Array, DType, Shape
 from nbllm.graph import experts as ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.backend import Launch
 from nbllm.runtime.precision import Products
 
 per_token = compiled_copy(routing, inline)
 
 
 @kernel
-def route(
-    shares: Out,
-    experts: OutInts,
-    places: OutInts,
-    tokens: OutInts,
-    owners: OutInts,
-    bounds: OutInts,
-    logits: In,
-    ranks: In,
+def choose_experts(tasks: range, shares: Out, experts: OutInts, logits: In, ranks: In) -> None:
+    for t in tasks:
+        per_token.choose(shares, experts, logits, ranks, t)
+
+
+@kernel
+def sort_routes(
+    tasks: range, experts: Ints, places: OutInts, tokens: OutInts, owners: OutInts, bounds: OutInts, used: int
 ) -> None:
-    for t in prange(len(logits)):
-        per_token.choose(shares, experts, logits, ranks, np.int64(t))
     # A counting sort. Each bound begins at the end of its expert's rows, and moves back as they are placed.
     for expert in range(len(bounds)):
         bounds[expert] = 0
@@ -47,21 +38,20 @@ def route(
     for at in range(len(experts) - 1, -1, -1):
         bounds[experts[at]] -= 1
         places[at] = bounds[experts[at]]
-        tokens[places[at]] = at // shares.shape[1]
+        tokens[places[at]] = at // used
         owners[places[at]] = experts[at]
 
 
 @kernel
-def route_backward(dlogits: Out, dshares: In, shares: In, experts: Ints) -> None:
-    for t in prange(len(dlogits)):
-        per_token.choose_backward(dlogits, dshares, shares, experts, np.int64(t))
+def route_backward(tasks: range, dlogits: Out, dshares: In, shares: In, experts: Ints) -> None:
+    for t in tasks:
+        per_token.choose_backward(dlogits, dshares, shares, experts, t)
 
 
 @kernel
-def mix_experts(y: Out, rows: In, shares: In, places: Ints) -> None:
+def mix_experts(tasks: range, y: Out, rows: In, shares: In, places: Ints) -> None:
     used = shares.shape[1]
-    for index in prange(len(y)):
-        t = np.int64(index)
+    for t in tasks:
         for j in range(0, y.shape[1], WIDTH):
             total = splat(0.0)
             for k in range(used):
@@ -70,11 +60,13 @@ def mix_experts(y: Out, rows: In, shares: In, places: Ints) -> None:
 
 
 @kernel
-def mix_experts_backward(drows: Out, dshares: Out, dy: In, rows: In, shares: In, places: Ints) -> None:
+def mix_experts_backward(
+    tasks: range, drows: Out, dshares: Out, dy: In, rows: In, shares: In, places: Ints
+) -> None:
     used = shares.shape[1]
-    for index in prange(len(places)):
-        t = np.int64(index) // used
-        k = np.int64(index) % used
+    for index in tasks:
+        t = index // used
+        k = index % used
         place = places[index]
         products = splat(0.0)
         for j in range(0, dy.shape[1], WIDTH):
@@ -83,24 +75,14 @@ def mix_experts_backward(drows: Out, dshares: Out, dy: In, rows: In, shares: In,
         dshares[t, k] = sum_lanes(products)
 
 
-def _for_each_expert(bounds: Array, matrices: Array, bind: Callable[[slice, slice], Launch]) -> Launch:
-    """Runs a product for each expert, bound during the step, as only then are the bounds known.
-
-    `bind` gets an expert's routes, and its rows of `matrices`.
-    """
-    size = len(matrices) // (len(bounds) - 1)
-
-    def run() -> None:
-        for expert, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
-            if start < stop:
-                bind(slice(start, stop), slice(expert * size, (expert + 1) * size))()
-
-    for routes in 1, THIN // 2, THIN, None:  # each count has its kernel, which compiles now and not in a step
-        bind(slice(routes), slice(size))
-    return run
+def _scratch(node: Node, workers: int, *, products: Products = "f32") -> list[Shape]:
+    rows, depth = node.inputs[0].shape
+    sides = depth, node.outputs[0].shape[1]
+    sums_routes = isinstance(node.op, ops.ExpertLinearBackwardWeight)
+    return experts_scratch(rows, sides, node.inputs[1].dtype, products, workers, sums_routes)
 
 
-@implements(ops.ExpertLinear, matmul_scratch, weight=1)
+@implements(ops.ExpertLinear, _scratch, weight=1)
 def _linear(
     node: Node[ops.ExpertLinear],
     y: Array,
@@ -113,17 +95,10 @@ def _linear(
     has_addend = len(node.inputs) > 3
     addend = rest[0] if has_addend else None
     scratch = rest[1:] if has_addend else rest
-
-    def bind(routes: slice, own: slice) -> Launch:
-        sums = None if addend is None else addend[routes]
-        return bind_matmul(
-            y[routes], x[routes], weight[own], scratch, node.inputs[1].dtype, True, sums, products
-        )
-
-    return _for_each_expert(bounds, weight, bind)
+    return bind_experts(y, x, weight, bounds, scratch, node.inputs[1].dtype, True, addend, products)
 
 
-@implements(ops.ExpertLinearBackwardInput, matmul_scratch, weight=1)
+@implements(ops.ExpertLinearBackwardInput, _scratch, weight=1)
 def _backward_input(
     node: Node,
     dx: Array,
@@ -133,16 +108,11 @@ def _backward_input(
     *scratch: Array,
     products: Products = "f32",
 ) -> Launch:
-    def bind(routes: slice, own: slice) -> Launch:
-        addend = dx[routes] if node.accumulate else None
-        return bind_matmul(
-            dx[routes], dy[routes], weight[own], scratch, node.inputs[1].dtype, False, addend, products
-        )
-
-    return _for_each_expert(bounds, weight, bind)
+    addend = dx if node.accumulate else None
+    return bind_experts(dx, dy, weight, bounds, scratch, node.inputs[1].dtype, False, addend, products)
 
 
-@implements(ops.ExpertLinearBackwardWeight, matmul_scratch)
+@implements(ops.ExpertLinearBackwardWeight, _scratch)
 def _backward_weight(
     node: Node,
     dweight: Array,
@@ -152,18 +122,17 @@ def _backward_weight(
     *scratch: Array,
     products: Products = "f32",
 ) -> Launch:
-    def bind(routes: slice, own: slice) -> Launch:
-        return bind_matmul(
-            dweight[own], dy[routes].T, x[routes], scratch, addend=dweight[own], products=products
-        )
-
-    add = _for_each_expert(bounds, dweight, bind)
-    return add if node.accumulate else InTurn([zero.bind(dweight), add])  # an expert may have no routes
+    add = bind_experts(
+        dweight, dy.T, x, bounds, scratch, DType.F32, False, dweight, products, sums_routes=True
+    )
+    return add if node.accumulate else in_turn([zero.bind(dweight), add])  # an expert may have no routes
 
 
 @implements(ops.Route)
 def _route(node: Node, *arrays: Array) -> Launch:
-    return route.bind(*arrays[:7], arrays[-1])
+    shares, experts = arrays[:2]
+    choice = choose_experts.bind(shares, experts, arrays[6], arrays[-1])
+    return in_turn([choice, sort_routes.bind(*arrays[1:6], shares.shape[1], tasks=1)])
 
 
 @implements(ops.RouteBackward)

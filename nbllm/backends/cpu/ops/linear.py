@@ -3,10 +3,11 @@
 import numpy as np
 
 from nbllm.backends.cpu.compiler import implements
-from nbllm.backends.cpu.gemm.kept import KeptWeights
-from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
-from nbllm.dtypes import Array
-from nbllm.graph import ops
+from nbllm.backends.cpu.gemm.matmul import Branch, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32
+from nbllm.backends.cpu.gemm.panels import KeptWeights, panels_shape
+from nbllm.dtypes import Array, Shape
+from nbllm.graph import branches, ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
 from nbllm.runtime.precision import Products
@@ -40,6 +41,26 @@ def _backward_input(
 ) -> Launch:
     addend = dx if node.accumulate else None
     return bind_matmul(dx, dy, weight, scratch, node.inputs[1].dtype, False, addend, products, kept)
+
+
+def _branch_scratch(node: Node, workers: int) -> list[Shape]:
+    factor = panels_shape(node.inputs[2].shape[1], node.outputs[0].shape[1], FLOAT32)
+    return [*matmul_scratch(node, workers), factor]
+
+
+@implements(branches.LinearWithBranch, _branch_scratch, weight=(1, 3))
+@implements(branches.LinearBackwardInputWithBranch, _branch_scratch, weight=(1, 3))
+def _with_branch(
+    node: Node, y: Array, *arrays: Array, products: Products = "f32", kept: KeptWeights | None = None
+) -> Launch:
+    x, weight, thin, factor, *addends = arrays[: len(node.inputs)]
+    *scratch, panels = arrays[len(node.inputs) :]
+    is_forward = isinstance(node.op, branches.LinearWithBranch)
+    addend = np.broadcast_to(addends[0], y.shape) if addends else y if node.accumulate else None
+    branch = Branch(thin, factor, node.inputs[3].dtype, panels)
+    return bind_matmul(
+        y, x, weight, scratch, node.inputs[1].dtype, is_forward, addend, products, kept, branch
+    )
 
 
 @implements(ops.LinearBackwardWeight, matmul_scratch)

@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, inline, kernel
-from nbllm.backends.cpu.gemm.kept import KeptWeights
+from nbllm.backends.cpu.compiler import implements, inline
 from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.panels import KeptWeights
 from nbllm.backends.cpu.gemm.tile import LINE
 from nbllm.backends.cpu.ops.activation import soft_cap
 from nbllm.backends.cpu.ops.rows import zero
@@ -27,6 +26,7 @@ from nbllm.backends.cpu.simd.vector import (
     sum_lanes,
     where,
 )
+from nbllm.backends.cpu.stages import kernel, sealed
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutFloats, OutInts
 from nbllm.dtypes import Array, Shape
@@ -82,6 +82,7 @@ def _gradient(logits: Vector, peak: float, factor: float, bend: float) -> Vector
 
 @kernel
 def cross_entropy(
+    tasks: range,
     losses: OutFloats,
     top: OutInts,
     logits: Out,
@@ -98,7 +99,7 @@ def cross_entropy(
     """
     columns = logits.shape[1]
     bend = 1 / (cap * cap) if cap else 0.0
-    for t in prange(logits.shape[0]):
+    for t in tasks:
         _cap_and_pad(logits, t, vocabulary, cap, -math.inf)
         peak, top[t] = _peak(logits, t)
         shortfall = peak - logits[t, targets[t]]
@@ -127,11 +128,13 @@ def cross_entropy(
 
 
 @kernel
-def band_gradient(logits: Out, targets: Ints, dlosses: Floats, softmaxes: In, first: int, cap: float) -> None:
+def band_gradient(
+    tasks: range, logits: Out, targets: Ints, dlosses: Floats, softmaxes: In, first: int, cap: float
+) -> None:
     """Replaces the logits of the tokens from `first` on by the very gradient that `cross_entropy` gives."""
     columns = logits.shape[1]
     bend = 1 / (cap * cap) if cap else 0.0
-    for t in prange(logits.shape[0]):
+    for t in tasks:
         _cap_and_pad(logits, t, columns, cap, 0.0)
         target = targets[t] - first
         has_target = 0 <= target < columns
@@ -149,6 +152,7 @@ def _softened(logits: Vector, peak: float, temperature: float) -> Vector:
 
 @kernel
 def divergence(
+    tasks: range,
     losses: OutFloats,
     top: OutInts,
     logits: Out,
@@ -168,7 +172,7 @@ def divergence(
     The teacher's logits have the student's shape, and are overwritten.
     """
     bend = 1 / (cap * cap) if cap else 0.0
-    for t in prange(logits.shape[0]):
+    for t in tasks:
         _cap_and_pad(logits, t, vocabulary, cap, IMPOSSIBLE)
         _cap_and_pad(teacher, t, teacher_vocabulary, teacher_cap, IMPOSSIBLE)
         peak, top[t] = _peak(logits, t)
@@ -213,14 +217,14 @@ def _by_chunk(
     """Goes over the first count[0] rows in even chunks, and zeroes what `unscored` gives for that count."""
 
     @functools.lru_cache(maxsize=4)
-    def bind_rows(scored: int) -> Sequence[Launch]:
+    def bind_rows(scored: int) -> Launch:
         chunks = math.ceil(scored / len(chunk))
         bounds = [(scored * part // chunks, scored * (part + 1) // chunks) for part in range(chunks)]
-        return [*map(zero.bind, unscored(scored)), *(each for pair in bounds for each in bind_chunk(*pair))]
+        by_chunk = (each for pair in bounds for each in bind_chunk(*pair))
+        return sealed([*map(zero.bind, unscored(scored)), *by_chunk])
 
     def run() -> None:
-        for launch in bind_rows(int(count[0])):
-            launch()
+        bind_rows(int(count[0]))()
 
     bind_rows(capacity)  # compiles now, not in the first step
     return run

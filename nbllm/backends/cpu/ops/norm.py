@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
-from numba import prange
-
-from nbllm.backends.cpu.compiler import implements, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, subroutine
+from nbllm.backends.cpu.partition import vectors_in_a_row
 from nbllm.backends.cpu.simd.vector import lane_numbers, load, splat, store, sum_lanes, where
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Out
 from nbllm.dtypes import Array
@@ -42,8 +41,10 @@ def _normalize(
 
 
 @kernel
-def norm(y: Out, stats: Out, x: In, weight: In, bias: In, epsilon: float, centered: bool) -> None:
-    for t in prange(len(x)):
+def norm(
+    tasks: range, y: Out, stats: Out, x: In, weight: In, bias: In, epsilon: float, centered: bool
+) -> None:
+    for t in tasks:
         _normalize(y, stats, x, weight, bias, t, epsilon, centered)
 
 
@@ -75,18 +76,18 @@ def _normalize_backward(
 
 @kernel
 def norm_backward_input(
-    dx: Out, dy: In, x: In, stats: In, weight: In, centered: bool, accumulate: bool
+    tasks: range, dx: Out, dy: In, x: In, stats: In, weight: In, centered: bool, accumulate: bool
 ) -> None:
-    for t in prange(len(x)):
+    for t in tasks:
         _normalize_backward(dx, dy, x, stats, weight, t, centered, accumulate)
 
 
 @kernel
-def sum_tokens(total: Out, dy: In, x: In, stats: In, accumulate: bool) -> None:
+def sum_tokens(tasks: range, total: Out, dy: In, x: In, stats: In, accumulate: bool) -> None:
     """total (1, D) sums dy over tokens and heads: times the normalized x, unless `stats` is empty."""
     size = total.shape[1]
-    for vector in prange((size + WIDTH - 1) // WIDTH):
-        j = np.int64(vector) * WIDTH
+    for vector in tasks:
+        j = vector * WIDTH
         sums = splat(0.0)
         for head in range(dy.shape[1] // size):
             for t in range(len(dy)):
@@ -110,9 +111,11 @@ def _backward_input(node: Node[ops.NormBackwardInput], *arrays: Array) -> Launch
 
 @implements(ops.NormBackwardWeight)
 def _backward_weight(node: Node, dweight: Array, dy: Array, x: Array, stats: Array) -> Launch:
-    return sum_tokens.bind(dweight[None], dy, x, stats, node.accumulate)
+    return sum_tokens.bind(
+        dweight[None], dy, x, stats, node.accumulate, tasks=vectors_in_a_row(dweight[None])
+    )
 
 
 @implements(ops.BiasBackward)
 def _bias_backward(node: Node, dbias: Array, dy: Array) -> Launch:
-    return sum_tokens.bind(dbias[None], dy, dy, dy[:0], node.accumulate)
+    return sum_tokens.bind(dbias[None], dy, dy, dy[:0], node.accumulate, tasks=vectors_in_a_row(dbias[None]))

@@ -1,12 +1,11 @@
-"""Optimizer steps, on tensors laid out as one long row. Each worker takes a share of its blocks."""
+"""Optimizer steps, on tensors laid out as one long row. A task is a share of its blocks."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, inline, kernel
+from nbllm.backends.cpu.compiler import implements, inline
 from nbllm.backends.cpu.gemm.tile import LINE
 from nbllm.backends.cpu.partition import share
 from nbllm.backends.cpu.simd.integers import (
@@ -31,6 +30,7 @@ from nbllm.backends.cpu.simd.vector import (
     where,
 )
 from nbllm.backends.cpu.simd.weights import F32, viewed_as
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.registry import UPDATED
 from nbllm.backends.signatures import Floats, In, Ints, Out, OutBytes, OutFloats, OutInts, Scratch
@@ -42,12 +42,13 @@ from nbllm.runtime.backend import Launch
 
 #: 1 − β₁, 1 − β₂ and ε. float32 holds those far better than the β.
 Constants = tuple[float, float, float]
+TASK_ELEMENTS = 1024
+MOST_TASKS = 1024
 
 
 @inline
-def _blocks(size: int, index: int, workers: int) -> range:
-    worker: Any = np.int64(index)
-    start, stop = share(size, MOMENT_BLOCK, worker, workers)
+def _blocks(size: int, task: int, tasks: int) -> range:
+    start, stop = share(size, MOMENT_BLOCK, task, tasks)
     return range(start, stop, MOMENT_BLOCK)
 
 
@@ -56,10 +57,12 @@ def _vectors(start: int, size: int) -> range:
     return range(start, min(start + MOMENT_BLOCK, size), WIDTH)
 
 
-@inline
-def _add_up(total: OutFloats, by_worker: OutFloats) -> None:
-    for value in by_worker:
-        total[0] += value
+@kernel
+def add_up(tasks: range, total: OutFloats, by_task: Floats) -> None:
+    sum_of_tasks = 0.0
+    for value in by_task:
+        sum_of_tasks += value
+    total[0] += sum_of_tasks
 
 
 @inline
@@ -99,23 +102,23 @@ def _adam(g: Vector, m: Vector, v: Vector, rates: Floats, constants: Constants) 
 
 @kernel
 def sgd(
+    tasks: range,
     weight: OutBytes,
     dtype: int,
-    squares: OutFloats,
     gradient: In,
     rates: Floats,
     key: Ints,
     stream: int,
     first: int,
-    by_worker: OutFloats,
+    by_task: OutFloats,
     velocity: Out,
     momentum: float,
 ) -> None:
     size = gradient.shape[1]
     first_draw = bitwise.scramble(key[0] ^ stream) + first
-    for worker in prange(len(by_worker)):
+    for task in tasks:
         total = 0.0
-        for start in _blocks(size, worker, len(by_worker)):
+        for start in _blocks(size, task, len(by_task)):
             sums = splat(0.0)
             for j in _vectors(start, size):
                 g = direction = load(gradient, 0, j) * rates[2]
@@ -125,21 +128,20 @@ def sgd(
                 move(weight, dtype, j, rates[1], direction * rates[0], first_draw)
                 sums = sums + g * g
             total += sum_lanes(sums)
-        by_worker[worker] = total
-    _add_up(squares, by_worker)
+        by_task[task] = total
 
 
 @kernel
 def adamw(
+    tasks: range,
     weight: OutBytes,
     dtype: int,
-    squares: OutFloats,
     gradient: In,
     rates: Floats,
     key: Ints,
     stream: int,
     first: int,
-    by_worker: OutFloats,
+    by_task: OutFloats,
     mean: Out,
     variance: Out,
     one_minus_beta1: float,
@@ -148,9 +150,9 @@ def adamw(
 ) -> None:
     size = gradient.shape[1]
     first_draw = bitwise.scramble(key[0] ^ stream) + first
-    for worker in prange(len(by_worker)):
+    for task in tasks:
         total = 0.0
-        for start in _blocks(size, worker, len(by_worker)):
+        for start in _blocks(size, task, len(by_task)):
             sums = splat(0.0)
             for j in _vectors(start, size):
                 for line in range(j + MOMENT_BLOCK, j + MOMENT_BLOCK + WIDTH, LINE):
@@ -167,8 +169,7 @@ def adamw(
                 move(weight, dtype, j, rates[1], change, first_draw)
                 sums = sums + g * g
             total += sum_lanes(sums)
-        by_worker[worker] = total
-    _add_up(squares, by_worker)
+        by_task[task] = total
 
 
 @inline
@@ -178,15 +179,16 @@ def _floor(peaks: Vector, largest_code: int) -> Any:
 
 @kernel
 def adamw_8bit(
+    tasks: range,
+    worker: int,
     weight: OutBytes,
     dtype: int,
-    squares: OutFloats,
     gradient: In,
     rates: Floats,
     key: Ints,
     stream: int,
     first: int,
-    by_worker: OutFloats,
+    by_task: OutFloats,
     codes: OutBytes,
     floors: OutInts,
     rounded: Scratch,
@@ -200,10 +202,10 @@ def adamw_8bit(
     """
     size = gradient.shape[1]
     first_draw = bitwise.scramble(key[0] ^ stream) + first
-    for worker in prange(len(by_worker)):
+    for task in tasks:
         total = 0.0
         waiting = rounded[worker]
-        for start in _blocks(size, worker, len(by_worker)):
+        for start in _blocks(size, task, len(by_task)):
             at = start // MOMENT_BLOCK * 2
             sums = mean_peaks = variance_peaks = splat(0.0)
             for j in _vectors(start, size):
@@ -228,68 +230,77 @@ def adamw_8bit(
                 v = bits_of(load(waiting, 1, j - start))
                 store_narrow(codes, 0, j, bitwise.encode_mean(m, floors[at]))
                 store_narrow(codes, 1, j, bitwise.encode_variance(v, floors[at + 1]))
-        by_worker[worker] = total
-    _add_up(squares, by_worker)
+        by_task[task] = total
 
 
 @kernel
-def dot(result: OutFloats, a: In, b: In, by_worker: OutFloats) -> None:
-    for worker in prange(len(by_worker)):
+def dot(tasks: range, a: In, b: In, by_task: OutFloats) -> None:
+    for task in tasks:
         total = 0.0
-        for start in _blocks(a.shape[1], worker, len(by_worker)):
+        for start in _blocks(a.shape[1], task, len(by_task)):
             sums = splat(0.0)
             for j in _vectors(start, a.shape[1]):
                 sums = sums + load(a, 0, j) * load(b, 0, j)
             total += sum_lanes(sums)
-        by_worker[worker] = total
-    _add_up(result, by_worker)
+        by_task[task] = total
 
 
 @kernel
-def combine(y: Out, x: In, factors: Floats) -> None:
-    for block in prange((y.shape[1] + MOMENT_BLOCK - 1) // MOMENT_BLOCK):
+def combine(tasks: range, y: Out, x: In, factors: Floats) -> None:
+    for block in tasks:
         for j in _vectors(block * MOMENT_BLOCK, y.shape[1]):
             kept = load(y, 0, j) * factors[0] if factors[0] else splat(0.0)
             store(y, 0, j, kept + load(x, 0, j) * factors[1])
 
 
-def _by_worker(_: Node, workers: int) -> list[Shape]:
-    return [(workers,)]
+def _tasks(size: int) -> int:
+    """The count does not depend on the threads, so neither does a sum over the tasks."""
+    return min(MOST_TASKS, -(-size // TASK_ELEMENTS))
+
+
+def _by_task(node: Node, _: int) -> list[Shape]:
+    return [(_tasks(node.inputs[0].size),)]
 
 
 def _flat(array: Array) -> Array:
     return array.reshape(1, -1)
 
 
-def _common(node: Node[updates.Update], arrays: Sequence[Array]) -> tuple[Any, ...]:
-    """The arguments that every step begins with."""
-    squares, gradient, rates, key, by_worker = arrays[len(node.outputs) - 1 :][:5]
-    weight = _flat(arrays[0])[:, node.op.first :][:, : gradient.size].view(np.uint8)
-    dtype = int(node.outputs[0].dtype)
-    return weight, dtype, squares, _flat(gradient), rates, key, node.op.stream, node.op.first, by_worker
+def _bind_step(step: kernel, node: Node[updates.Update], arrays: Sequence[Array], *own: Any) -> Launch:
+    """Binds a step to the arguments that every step begins with, and then to its `own`."""
+    squares, gradient, rates, key, by_task = arrays[len(node.outputs) - 1 :][:5]
+    op = node.op
+    weight = _flat(arrays[0])[:, op.first :][:, : gradient.size].view(np.uint8)
+    common = weight, int(node.outputs[0].dtype), _flat(gradient), rates, key, op.stream, op.first, by_task
+    return in_turn([step.bind(*common, *own, tasks=len(by_task)), add_up.bind(squares, by_task, tasks=1)])
 
 
-@implements(updates.Sgd, _by_worker, weight=UPDATED)
+@implements(updates.Sgd, _by_task, weight=UPDATED)
 def _sgd(node: Node[updates.Sgd], *arrays: Array) -> Launch:
     # Without momentum there is no velocity, and any other array stands in for it.
-    return sgd.bind(*_common(node, arrays), _flat(arrays[1]), node.op.momentum)
+    return _bind_step(sgd, node, arrays, _flat(arrays[1]), node.op.momentum)
 
 
-@implements(updates.AdamW, _by_worker, weight=UPDATED)
+@implements(updates.AdamW, _by_task, weight=UPDATED)
 def _adamw(node: Node[updates.AdamW], *arrays: Array) -> Launch:
-    return adamw.bind(*_common(node, arrays), _flat(arrays[1]), _flat(arrays[2]), *node.op.constants)
+    return _bind_step(adamw, node, arrays, _flat(arrays[1]), _flat(arrays[2]), *node.op.constants)
 
 
-@implements(updates.AdamW8bit, lambda _, workers: [(workers,), (workers, 2, MOMENT_BLOCK)], weight=UPDATED)
+def _8bit_scratch(node: Node, workers: int) -> list[Shape]:
+    return [*_by_task(node, workers), (workers, 2, MOMENT_BLOCK)]
+
+
+@implements(updates.AdamW8bit, _8bit_scratch, weight=UPDATED)
 def _adamw_8bit(node: Node[updates.AdamW8bit], *arrays: Array) -> Launch:
-    return adamw_8bit.bind(*_common(node, arrays), arrays[1], arrays[2], arrays[-1], *node.op.constants)
+    return _bind_step(adamw_8bit, node, arrays, arrays[1], arrays[2], arrays[-1], *node.op.constants)
 
 
-@implements(updates.Dot, _by_worker)
-def _dot(node: Node, total: Array, a: Array, b: Array, by_worker: Array) -> Launch:
-    return dot.bind(total, _flat(a), _flat(b), by_worker)
+@implements(updates.Dot, _by_task)
+def _dot(node: Node, total: Array, a: Array, b: Array, by_task: Array) -> Launch:
+    products = dot.bind(_flat(a), _flat(b), by_task, tasks=len(by_task))
+    return in_turn([products, add_up.bind(total, by_task, tasks=1)])
 
 
 @implements(updates.Combine)
 def _combine(node: Node, y: Array, x: Array, factors: Array) -> Launch:
-    return combine.bind(_flat(y), _flat(x), factors)
+    return combine.bind(_flat(y), _flat(x), factors, tasks=-(-y.size // MOMENT_BLOCK))

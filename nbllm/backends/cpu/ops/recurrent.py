@@ -3,12 +3,13 @@
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, inline, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, inline, subroutine
 from nbllm.backends.cpu.gemm.tile import LINE, copy_block, fill_block, multiply, transpose_block
-from nbllm.backends.cpu.partition import CLAIMS, next_task, padded
+from nbllm.backends.cpu.ops.rows import bind_transpose
+from nbllm.backends.cpu.partition import padded, vectors_in_a_row
 from nbllm.backends.cpu.simd.vector import broadcast, load, splat, store, sum_lanes, where
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Ints, Out, Scratch
 from nbllm.dtypes import Array, Shape
@@ -21,10 +22,8 @@ from nbllm.runtime.backend import Launch
 
 
 @kernel
-def convolution(y: Out, x: In, weight: In, starts: Ints, taps: Out, direction: int) -> None:
-    transpose_block(taps, weight)
-    for index in prange(len(y)):
-        t = np.int64(index)
+def convolution(tasks: range, y: Out, x: In, taps: In, starts: Ints, direction: int) -> None:
+    for t in tasks:
         for j in range(0, y.shape[1], WIDTH):
             total = splat(0.0)
             for distance in range(len(taps)):
@@ -35,26 +34,29 @@ def convolution(y: Out, x: In, weight: In, starts: Ints, taps: Out, direction: i
 
 
 @kernel
-def convolution_backward_weight(dweight: Out, dy: In, x: In, starts: Ints, taps: Out) -> None:
-    for vector in prange((x.shape[1] + WIDTH - 1) // WIDTH):
-        j = np.int64(vector) * WIDTH
+def convolution_backward_weight(tasks: range, taps: Out, dy: In, x: In, starts: Ints) -> None:
+    for vector in tasks:
+        j = vector * WIDTH
         for distance in range(len(taps)):
             total = splat(0.0)
             for t in range(len(x)):
                 if starts[t] <= t - distance:
                     total = total + load(dy, t, j) * load(x, t - distance, j)
             store(taps, len(taps) - 1 - distance, j, total)
-    transpose_block(dweight, taps)
 
 
 @implements(recurrent.Convolution, lambda node, _: [node.inputs[1].shape[::-1]])
 def _convolution(node: Node[recurrent.Convolution], *arrays: Array) -> Launch:
-    return convolution.bind(*arrays, 1 if node.op.reverse else -1)
+    y, x, weight, starts, taps = arrays
+    direction = 1 if node.op.reverse else -1
+    return in_turn([bind_transpose(taps, weight), convolution.bind(y, x, taps, starts, direction)])
 
 
 @implements(recurrent.ConvolutionBackwardWeight, lambda node, _: [node.outputs[0].shape[::-1]])
 def _convolution_backward_weight(node: Node, *arrays: Array) -> Launch:
-    return convolution_backward_weight.bind(*arrays)
+    dweight, *inputs, taps = arrays
+    sums = convolution_backward_weight.bind(taps, *inputs, tasks=vectors_in_a_row(taps))
+    return in_turn([sums, bind_transpose(dweight, taps)])
 
 
 # The gated delta rule, a chunk of n tokens at a time, so that nearly all of its work is products.
@@ -186,6 +188,8 @@ def _run_head(
 
 @kernel
 def delta_rule(
+    tasks: range,
+    worker: int,
     y: Out,
     errors: Out,
     states: Out,
@@ -196,36 +200,29 @@ def delta_rule(
     beta: In,
     starts: Ints,
     last_row: Ints,
-    claims: Out,
     work: Scratch,
 ) -> None:
     """Runs the delta rule over samples that `starts` marks, or up to `last_row`.
 
     The other of the two is empty.
     """
-    heads = g.shape[1]
     size = v.shape[1] // g.shape[1]
     tokens = last_row[0] + 1 if len(last_row) else len(y)
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        while True:
-            head = next_task(claims, worker, heads)
-            if head < 0:
-                break
-            own = slice(head * size, (head + 1) * size)
-            group = head * size % q.shape[1]
-            _run_head(
-                y[:tokens, own],
-                errors[:, own],
-                states[:, own],
-                q[:, group : group + size],
-                k[:, group : group + size],
-                v[:, own],
-                g[:, head:],
-                beta[:, head:],
-                starts,
-                work[worker * FORWARD_MATRICES :],
-            )
+    for head in tasks:
+        own = slice(head * size, (head + 1) * size)
+        group = head * size % q.shape[1]
+        _run_head(
+            y[:tokens, own],
+            errors[:, own],
+            states[:, own],
+            q[:, group : group + size],
+            k[:, group : group + size],
+            v[:, own],
+            g[:, head:],
+            beta[:, head:],
+            starts,
+            work[worker * FORWARD_MATRICES :],
+        )
 
 
 @subroutine
@@ -309,6 +306,8 @@ def _chunk_backward_keys(dq: Out, dk: Out, dg: Out, state: In, work: Scratch) ->
 
 @kernel
 def delta_rule_backward(
+    tasks: range,
+    worker: int,
     dq: Out,
     dk: Out,
     dv: Out,
@@ -322,53 +321,50 @@ def delta_rule_backward(
     g: In,
     beta: In,
     starts: Ints,
-    claims: Out,
     work: Scratch,
 ) -> None:
     """A task is the heads of one group, as they add to the same dq and dk."""
     heads = g.shape[1]
     size = dy.shape[1] // g.shape[1]
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        mine = work[worker * BACKWARD_MATRICES :]
-        while True:
-            group = next_task(claims, worker, q.shape[1] // size)
-            if group < 0:
-                break
-            shared = slice(group * size, (group + 1) * size)
-            fill_block(dq[:, shared], 0.0)
-            fill_block(dk[:, shared], 0.0)
-            for head in range(group, heads, q.shape[1] // size):
-                own = slice(head * size, (head + 1) * size)
-                fill_block(mine[STATE], 0.0)
-                for chunk in range(len(states) // size - 1, -1, -1):
-                    rows = slice(chunk * CHUNK, (chunk + 1) * CHUNK)
-                    state = states[chunk * size :, own][:size]
-                    _open_chunk(q[rows, shared], k[rows, shared], g[rows, head:], starts, chunk * CHUNK, mine)
-                    given = dy[rows, own], errors[rows, own], beta[rows, head:]
-                    _chunk_backward_values(
-                        dv[rows, own], dbeta[rows, head:], given[0], given[1], given[2], mine
-                    )
-                    _chunk_backward_keys(dq[rows, shared], dk[rows, shared], dg[rows, head:], state, mine)
+    mine = work[worker * BACKWARD_MATRICES :]
+    for group in tasks:
+        shared = slice(group * size, (group + 1) * size)
+        fill_block(dq[:, shared], 0.0)
+        fill_block(dk[:, shared], 0.0)
+        for head in range(group, heads, q.shape[1] // size):
+            own = slice(head * size, (head + 1) * size)
+            fill_block(mine[STATE], 0.0)
+            for chunk in range(len(states) // size - 1, -1, -1):
+                rows = slice(chunk * CHUNK, (chunk + 1) * CHUNK)
+                state = states[chunk * size :, own][:size]
+                _open_chunk(q[rows, shared], k[rows, shared], g[rows, head:], starts, chunk * CHUNK, mine)
+                given = dy[rows, own], errors[rows, own], beta[rows, head:]
+                _chunk_backward_values(dv[rows, own], dbeta[rows, head:], given[0], given[1], given[2], mine)
+                _chunk_backward_keys(dq[rows, shared], dk[rows, shared], dg[rows, head:], state, mine)
+
+
+def _heads(node: Node) -> int:
+    return node.inputs[-2].shape[1]
 
 
 def _scratch(node: Node, workers: int) -> list[Shape]:
     is_backward = isinstance(node.op, recurrent.DeltaRuleBackward)
-    size = node.inputs[0 if is_backward else 2].shape[1] // node.inputs[-2].shape[1]
+    size = node.inputs[0 if is_backward else 2].shape[1] // _heads(node)
     matrices = workers * (BACKWARD_MATRICES if is_backward else FORWARD_MATRICES)
-    return [(workers, CLAIMS), (matrices, max(2 * CHUNK, size), padded(max(CHUNK, size)) + LINE)]
+    return [(matrices, max(2 * CHUNK, size), padded(max(CHUNK, size)) + LINE)]
 
 
 @implements(recurrent.DeltaRule, _scratch)
 def _delta_rule(node: Node, *arrays: Array) -> Launch:
-    return delta_rule.bind(*arrays[:-2], NO_INDICES, *arrays[-2:])
+    return delta_rule.bind(*arrays[:-1], NO_INDICES, arrays[-1], tasks=_heads(node))
 
 
 @implements(recurrent.CachedDeltaRule, _scratch)
 def _cached_delta_rule(node: Node, y: Array, *arrays: Array) -> Launch:
-    return delta_rule.bind(y, y[:0], *arrays[:-3], NO_INDICES, *arrays[-3:])
+    return delta_rule.bind(y, y[:0], *arrays[:-2], NO_INDICES, *arrays[-2:], tasks=_heads(node))
 
 
 @implements(recurrent.DeltaRuleBackward, _scratch)
 def _delta_rule_backward(node: Node, *arrays: Array) -> Launch:
-    return delta_rule_backward.bind(*arrays)
+    dq, _, dv = arrays[:3]
+    return delta_rule_backward.bind(*arrays, tasks=_heads(node) * dq.shape[1] // dv.shape[1])

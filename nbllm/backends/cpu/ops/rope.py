@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, subroutine
 from nbllm.backends.cpu.simd.vector import load, store, swap_pairs
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import Floats, In, Ints, Out
 from nbllm.dtypes import Array
@@ -16,10 +16,12 @@ from nbllm.runtime.backend import Launch
 
 
 @kernel
-def rope_table(table: Out, positions: Ints, frequencies: Floats, distance: int, magnitude: float) -> None:
+def rope_table(
+    tasks: range, table: Out, positions: Ints, frequencies: Floats, distance: int, magnitude: float
+) -> None:
     """Fills the table (T, 2D). Angles are float32, as in PyTorch."""
     head_size = table.shape[1] // 2
-    for t in prange(table.shape[0]):
+    for t in tasks:
         for pair in range(head_size // 2):
             first, second = (pair, pair + distance) if pair < distance else (2 * pair, 2 * pair + 1)
             cos = 1.0
@@ -53,9 +55,9 @@ def _rotate(y: Out, x: In, cos: In, sin: In, t: int, distance: int, direction: f
 
 
 @kernel
-def rope(y: Out, x: In, cos: In, sin: In, distance: int, direction: float) -> None:
+def rope(tasks: range, y: Out, x: In, cos: In, sin: In, distance: int, direction: float) -> None:
     """Shapes: y, x (T, H·D); cos and sin (T, D) are the table's halves."""
-    for t in prange(x.shape[0]):
+    for t in tasks:
         _rotate(y, x, cos, sin, t, distance if distance > 1 else 0, direction)
 
 

@@ -3,20 +3,19 @@
 import math
 
 import numpy as np
-from numba import prange
 
-from nbllm.backends.cpu.compiler import implements, kernel, subroutine
+from nbllm.backends.cpu.compiler import implements, subroutine
 from nbllm.backends.cpu.gemm.tile import copy_block, fill_block
 from nbllm.backends.cpu.ops.recurrent import NEGLIGIBLE, NO_INDICES
-from nbllm.backends.cpu.partition import CLAIMS, next_task
 from nbllm.backends.cpu.simd.vector import broadcast, load, splat, store, sum_lanes
+from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH
 from nbllm.backends.signatures import In, Ints, Out, Scratch
 from nbllm.dtypes import Array, Shape
 from nbllm.graph import recurrent
 from nbllm.graph.graph import Node
 from nbllm.graph.recurrent import FORGETTING, LARGEST_HEAD
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.backend import Launch
 
 #: A state's columns are independent. A task takes so many, which stay in the L1 cache for all the tokens.
 STRIP = 2 * WIDTH
@@ -51,6 +50,8 @@ def _scan_strip(
 
 @kernel
 def scan(
+    tasks: range,
+    worker: int,
     y: Out,
     carried: Out,
     readers: In,
@@ -62,7 +63,6 @@ def scan(
     key_runs: int,
     value_runs: int,
     step: int,
-    claims: Out,
     work: Scratch,
 ) -> None:
     """Either the keys and readers, or the values and y, have one run of columns for each group of heads.
@@ -74,34 +74,28 @@ def scan(
     size = y.shape[1] // value_runs
     strips = (size + STRIP - 1) // STRIP
     tokens = last_row[0] + 1 if len(last_row) else len(y)
-    fill_block(claims, 0.0)
-    for worker in prange(len(claims)):
-        state = work[worker, :key_size]
-        while True:
-            task = next_task(claims, worker, value_runs * strips)
-            if task < 0:
-                break
-            run = task // strips
-            left = run * size + task % strips * STRIP
-            own = slice(left, min(left + STRIP, (run + 1) * size))
-            fill_block(y[:tokens, own], 0.0)
-            if len(last_row):
-                fill_block(state, 0.0)
-                copy_block(state, carried[:, own])
-            for head in range(run * heads // value_runs, (run + 1) * heads // value_runs):
-                first = head * key_runs // heads * key_size
-                given = readers[:, first:], keys[:, first:], values[:, own]
-                _scan_strip(y[:tokens, own], state, given[0], given[1], given[2], g[:, head:], starts, step)
-            if len(last_row):
-                copy_block(carried[:, own], state[:, : own.stop - left])
+    state = work[worker, :key_size]
+    for task in tasks:
+        run = task // strips
+        left = run * size + task % strips * STRIP
+        own = slice(left, min(left + STRIP, (run + 1) * size))
+        fill_block(y[:tokens, own], 0.0)
+        if len(last_row):
+            fill_block(state, 0.0)
+            copy_block(state, carried[:, own])
+        for head in range(run * heads // value_runs, (run + 1) * heads // value_runs):
+            first = head * key_runs // heads * key_size
+            given = readers[:, first:], keys[:, first:], values[:, own]
+            _scan_strip(y[:tokens, own], state, given[0], given[1], given[2], g[:, head:], starts, step)
+        if len(last_row):
+            copy_block(carried[:, own], state[:, : own.stop - left])
 
 
 @kernel
-def scan_backward_fading(dg: Out, dy: In, y: In, dv: In, v: In, g: In, starts: Ints) -> None:
+def scan_backward_fading(tasks: range, dg: Out, dy: In, y: In, dv: In, v: In, g: In, starts: Ints) -> None:
     """dg[t] is the effect of all that is written before t and read from t on."""
     size = v.shape[1] // g.shape[1]
-    for index in prange(g.shape[1]):
-        head = np.int64(index)
+    for head in tasks:
         own = slice(head * size, (head + 1) * size)
         crossing = 0.0
         for t in range(len(g) - 1, -1, -1):
@@ -116,31 +110,38 @@ def scan_backward_fading(dg: Out, dy: In, y: In, dv: In, v: In, g: In, starts: I
 
 
 def _scratch(_: Node, workers: int) -> list[Shape]:
-    return [(workers, CLAIMS), (workers, LARGEST_HEAD, STRIP)]
+    return [(workers, LARGEST_HEAD, STRIP)]
+
+
+def _bind_scan(y: Array, *arguments: Array, runs: tuple[int, int], step: int, work: Array) -> Launch:
+    value_runs = runs[1]
+    tasks = value_runs * math.ceil(y.shape[1] / value_runs / STRIP)
+    return scan.bind(y, *arguments, *runs, step, work, tasks=tasks)
 
 
 @implements(recurrent.Scan, _scratch)
 def _scan(node: Node[recurrent.Scan], y: Array, *arrays: Array) -> Launch:
     runs = node.op.groups, arrays[3].shape[1]
-    return scan.bind(y, y[:0], *arrays[:5], NO_INDICES, *runs, 1, *arrays[5:])
+    return _bind_scan(y, y[:0], *arrays[:5], NO_INDICES, runs=runs, step=1, work=arrays[5])
 
 
 @implements(recurrent.CachedScan, _scratch)
 def _cached_scan(node: Node[recurrent.CachedScan], *arrays: Array) -> Launch:
     runs = node.op.groups, arrays[5].shape[1]
-    return scan.bind(*arrays[:6], NO_INDICES, arrays[6], *runs, 1, *arrays[7:])
+    return _bind_scan(*arrays[:6], NO_INDICES, arrays[6], runs=runs, step=1, work=arrays[7])
 
 
 @implements(recurrent.ScanBackward, _scratch)
 def _scan_backward(node: Node[recurrent.ScanBackward], *arrays: Array) -> Launch:
-    dq, dk, dv, dg, dy, y, q, k, v, g, starts, *scratch = arrays
+    dq, dk, dv, dg, dy, y, q, k, v, g, starts, work = arrays
     groups = node.op.groups
     heads = g.shape[1]
-    return InTurn(
+    common = g, starts, NO_INDICES
+    return in_turn(
         [
-            scan.bind(dq, dq[:0], dy, v, k, g, starts, NO_INDICES, heads, groups, 1, *scratch),
-            scan.bind(dk, dq[:0], v, dy, q, g, starts, NO_INDICES, heads, groups, -1, *scratch),
-            scan.bind(dv, dq[:0], k, q, dy, g, starts, NO_INDICES, groups, heads, -1, *scratch),
-            scan_backward_fading.bind(dg, dy, y, dv, v, g, starts),
+            _bind_scan(dq, dq[:0], dy, v, k, *common, runs=(heads, groups), step=1, work=work),
+            _bind_scan(dk, dq[:0], v, dy, q, *common, runs=(heads, groups), step=-1, work=work),
+            _bind_scan(dv, dq[:0], k, q, dy, *common, runs=(groups, heads), step=-1, work=work),
+            scan_backward_fading.bind(dg, dy, y, dv, v, g, starts, tasks=heads),
         ]
     )

@@ -50,7 +50,7 @@ def _run_at(build: Builder, row: Value, at: Value) -> Value:
     return build.bitcast(build.gep(row, [at]), ir.VectorType(row.type.pointee, RUN).as_pointer())
 
 
-def _multiply_add(build: Builder, a: Value, b: Value, c: Value) -> Value:
+def multiply_add(build: Builder, a: Value, b: Value, c: Value) -> Value:
     return build.fadd(build.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
 
@@ -76,7 +76,7 @@ def run_with_bit(build: Builder, nibbles: Value, bits: Value, _: Value) -> Value
 def run_values(build: Builder, decoded: Value) -> Value:
     """Computes code · scale + offset, from what a decoder gives."""
     code, scale, offset = (build.extract_value(decoded, part) for part in range(3))
-    return _multiply_add(
+    return multiply_add(
         build, build.sitofp(code, _FLOATS), repeat(build, scale, RUN), repeat(build, offset, RUN)
     )
 
@@ -94,7 +94,7 @@ def zero_run(build: Builder) -> Value:
 @primitive(VALUES)
 def add_run_products(build: Builder, sums: Value, values: Value, row: Value, at: Value) -> Value:
     """Computes sums + values · row[at : at + RUN]."""
-    return _multiply_add(build, values, build.load(_run_at(build, row, at), align=4), sums)
+    return multiply_add(build, values, build.load(_run_at(build, row, at), align=4), sums)
 
 
 @primitive(types.float32)
@@ -129,6 +129,20 @@ def viewed_as(_: Any, stored: Any, element: Any) -> Any:
 
 
 @intrinsic
+def with_shape(_: Any, matrix: Any, rows: Any, columns: Any, pitch: Any) -> Any:
+    """Views a float32 matrix's memory in another shape, with its rows `pitch` values apart."""
+
+    def emit(context: Any, build: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        source = context.make_array(matrix)(context, build, arguments[0])
+        view = context.make_array(matrix)(context, build)
+        strides = [build.mul(arguments[3], source.itemsize), source.itemsize]
+        populate_array(view, source.data, arguments[1:3], strides, source.itemsize, None)
+        return view._getvalue()
+
+    return matrix(matrix, types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
 def row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
     """A row's start as a pointer. Loops over pointers vectorize, as their indices cannot wrap around."""
     result = types.CPointer(element.instance_type)
@@ -143,7 +157,7 @@ def row_pointer(_: Any, matrix: Any, row: Any, element: Any) -> Any:
 
 
 @inline
-def byte_of_run(dtype: int, run: int) -> int:
+def _byte_of_run(dtype: int, run: int) -> int:
     """The approximate byte offset of a run within its row."""
     return int(run * BYTES_OF_256[dtype] // (256 // RUN))
 
@@ -155,7 +169,7 @@ def _decode_rows(staging: Out, stored: Bytes, dtype: int, first: int, count: int
         row = row_pointer(stored, i, np.uint8)
         for pair in range(count // PAIR):  # the two runs of a pair share most of their scalar work
             run = (first // PAIR + pair) * 2
-            prefetch_far(stored, i + ROWS_AHEAD, byte_of_run(dtype, run))
+            prefetch_far(stored, i + ROWS_AHEAD, _byte_of_run(dtype, run))
             low = run_values(decode.decode_run(dtype, row, run, run_lanes()))
             high = run_values(decode.decode_run(dtype, row, run + 1, run_lanes()))
             store_run(target, pair * PAIR, low)

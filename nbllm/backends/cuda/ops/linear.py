@@ -8,9 +8,9 @@ from nbllm.backends.cuda.gemm.choice import multiply
 from nbllm.backends.cuda.gemm.decoding import Part, decoded
 from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.registry import every_tensor
-from nbllm.graph import fused, ops
+from nbllm.graph import branches, fused, ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import Launch
+from nbllm.runtime.backend import InTurn, Launch
 
 _PARTS = tuple(range(1, 1 + fused.MOST_PARTS))
 
@@ -36,6 +36,20 @@ def _linear_backward_weight(
 ) -> Launch:
     addend = dweight if node.accumulate else None
     return multiply(work, Product(dweight, dy, x, transpose_a=True, addend=addend))
+
+
+@implements(branches.LinearWithBranch, takes_workspace, weight=(1, 3))
+def _linear_with_branch(node: Node, y: CardArray, *inputs: CardArray, work: Workspace) -> Launch:
+    x, weight, thin, factor, *addends = inputs
+    branch = Product(y, thin, factor, transpose_b=True, addend=y)
+    return InTurn([_linear(node, y, x, weight, *addends, work=work), multiply(work, branch)])
+
+
+@implements(branches.LinearBackwardInputWithBranch, takes_workspace, weight=(1, 3))
+def _backward_input_with_branch(node: Node, dx: CardArray, *inputs: CardArray, work: Workspace) -> Launch:
+    dy, weight, thin, factor = inputs
+    branch = Product(dx, thin, factor, addend=dx)
+    return InTurn([_linear_backward_input(node, dx, dy, weight, work=work), multiply(work, branch)])
 
 
 def _joined_weight(
