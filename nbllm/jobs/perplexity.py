@@ -25,8 +25,8 @@ from nbllm.settings import DataSource, PerplexitySettings
 
 log = logging.getLogger(__name__)
 
-#: int8 products raise a perplexity by up to 0.4%, which is a quarter of its standard error at so many tokens.
-MOST_TOKENS_FOR_INT8 = 30_000
+#: int8 products raise a perplexity by 0.2 to 0.8%. Up to so many tokens, its standard error is 2% or more.
+MOST_TOKENS_FOR_INT8 = 2**14
 
 
 @file_guards.job()

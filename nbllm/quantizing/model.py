@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from nbllm import host
 from nbllm.backends.cpu.backend import CpuBackend
+from nbllm.backends.cpu.gemm.matmul import matmul_scratch
 from nbllm.datasets.pack.windows import Windows
 from nbllm.errors import NbllmError
 from nbllm.formats.imatrix import Importance
@@ -40,16 +41,18 @@ def _moment_bytes(stage: Stage) -> int:
     return 4 * columns * (MOMENT_COPIES * columns + 2 * rows)
 
 
-def rounding_bytes(body: Body, tokens: int, file_bytes: int) -> int:
-    """Both models' values for all the tokens, the largest stage's moments, and the file being made."""
+def rounding_bytes(body: Body, tokens: int, file_bytes: int, workers: int) -> int:
+    """Both models' values for all the tokens, the largest stage's moments, the file, and scratch space."""
     stages = stages_of(body)
     per_token = max(sum(x.nbytes for x in stage.kept if follows_batch(x)) for stage in stages) / body.rows
     moments = max(_moment_bytes(stage) for stage in stages if stage.products)
-    return math.ceil(2 * per_token * tokens) + moments + file_bytes
+    # Both models' passes and the sums each have their own.
+    scratch = 3 * sum(4 * math.prod(shape) for shape in matmul_scratch(None, workers))
+    return math.ceil(2 * per_token * tokens) + moments + file_bytes + scratch
 
 
-def _require_memory(task: Task, body: Body, tokens: int, limit: int | None) -> None:
-    needed = rounding_bytes(body, tokens, task.plain.nbytes)
+def _require_memory(task: Task, body: Body, tokens: int, limit: int | None, workers: int) -> None:
+    needed = rounding_bytes(body, tokens, task.plain.nbytes, workers)
     available = host.available_memory() if limit is None else max(0, limit - host.resident_memory())
     if needed > available:
         raise NbllmError(
@@ -75,7 +78,8 @@ def round_model(
     on_progress: OnProgress | None,
 ) -> Rounded:
     """`mixed` is general text to use beside the data."""
-    quantizer = Quantizer(task, CpuBackend(settings.threads))
+    cpu = CpuBackend(settings.threads)
+    quantizer = Quantizer(task, cpu)
     tokens = 0
     if data is None:
         quantizer.without_data()
@@ -83,7 +87,7 @@ def round_model(
         body = body_for(task.exact, max(data.context, mixed.longest if mixed else 0))
         own = list(drawn_batches(data.windows, body, settings.chunks, settings.seed))
         others = list(batches_of(mixed, body)) if mixed else []
-        _require_memory(task, body, sum(batch.length for batch in own + others), memory_limit)
+        _require_memory(task, body, sum(batch.length for batch in own + others), memory_limit, cpu.workers)
         tokens = sum(batch.inputs for batch in own)
         log.info(
             "Rounding with %s of the data's %s tokens%s.",

@@ -55,7 +55,7 @@ def one_file_bytes(training: Training, outputs: Outputs, plan: Plan[Step]) -> in
         return 0
     body = body_for(base, data.context)
     needed = plan.on_host[PROCESS] + rounding_bytes(
-        body, data.expected_tokens(bool(outputs.merged)), file_bytes
+        body, data.expected_tokens(bool(outputs.merged)), file_bytes, plan.threads
     )
     return 0 if may_dither(training, outputs) and needed > host_limit(training.settings)[0] else needed
 

@@ -196,9 +196,10 @@ def test_a_plan_covers_what_the_rounding_allocates(tmp_path, base, tuned, plan, 
         if progress.phase == "round":
             peaks.append(tracemalloc.get_traced_memory()[1])
 
+    settings = MergeSettings(context=128, val_file=HARBOUR)
+    nbllm.merge(base, tuned.output, tmp_path / "first.gguf", settings, text=LIGHTHOUSE)  # loads the kernels
     tracemalloc.start()
     try:
-        settings = MergeSettings(context=128, val_file=HARBOUR)
         nbllm.merge(base, tuned.output, tmp_path / "one.gguf", settings, text=LIGHTHOUSE, on_progress=watch)
     finally:
         tracemalloc.stop()
