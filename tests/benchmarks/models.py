@@ -2,9 +2,15 @@
 
 import json
 import time
+from unittest import mock
+
+import numpy as np
 
 import nbllm
+from nbllm.dtypes import DType
+from nbllm.formats.stored_tensor import StoredTensor
 from nbllm.settings.writing import PRESETS
+from tests.models import zoo
 from tests.support import GPT2, NBLLM, SMOLLM, run
 
 MODELS = {"f32": (SMOLLM, "f32"), "q8": (SMOLLM, "q8_0"), "q4": (SMOLLM, "q4_k_m"), "gpt2": (GPT2, "f32")}
@@ -21,8 +27,28 @@ MODELS |= {"135m-bf16": ("135m", "bf16"), "1b-bf16": ("1b", "bf16")}
 MODELS |= {"tiny-bf16": ("tiny", "bf16"), "tiny-q4": ("tiny", "q4_0")}
 
 
+def _write_layers_of_qwen3_30b(path):
+    """Three of its 48 layers, with random weights. The vocabulary is cut in the same ratio."""
+
+    def random_tensor(name, shape):
+        if len(shape) == 1 or name.endswith("ffn_gate_inp.weight"):
+            return StoredTensor.of(zoo.random_values(name, shape))
+        matrix = StoredTensor.of(zoo.random_values(name, shape[-2:])).as_type(DType.Q4_K).load()
+        blocks = np.broadcast_to(matrix, (*shape[:-1], matrix.shape[1]))
+        return StoredTensor(shape, DType.Q4_K, lambda: np.ascontiguousarray(blocks))
+
+    sizes = {"block_count": 3, "attention.head_count": 32, "attention.head_count_kv": 4}
+    sizes |= {"attention.key_length": 128, "attention.value_length": 128}
+    sizes |= {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
+    with mock.patch.object(zoo, "random_tensor", random_tensor):
+        zoo.random_gguf(path, "qwen3moe", 2048, 9496, **sizes)
+
+
 def model_in(folder, name):
-    if not (path := folder / f"{name}.gguf").exists():
+    path = folder / f"{name}.gguf"
+    if name == "30b-a3b-layers-q4" and not path.exists():
+        _write_layers_of_qwen3_30b(path)
+    if not path.exists():
         source, file_type = MODELS[name]
         if source in PRESETS:
             nbllm.init(path, nbllm.InitSettings(preset=source, type=file_type))

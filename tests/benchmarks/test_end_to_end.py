@@ -12,7 +12,6 @@ import sys
 
 import pytest
 
-from nbllm.backends.cpu.gemm.micro_kernels import has_products
 from nbllm.backends.cpu.target import FEATURES
 from tests.benchmarks.models import MODELS, command, model_in
 from tests.benchmarks.turns import alternate, in_turns, speedup, spread
@@ -24,12 +23,12 @@ ROUNDS = int(os.environ.get("NBLLM_BENCHMARK_ROUNDS", 9))
 KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 
 
-def ours(model=None, **settings):
+def ours(model=None, environment=None, **settings):
     def start(processes, folder, job, own_model, context):
-        given = ({"lora_rank": 16} if job == "lora" else {}) | settings | {"context": context}
+        given = ({"lora_rank": 16, "replay": 0} if job == "lora" else {}) | settings | {"context": context}
         files = model_in(folder, model or own_model), folder / "100kB.txt"
         arguments = job.replace("lora", "finetune"), *files, json.dumps(given)
-        return in_turns(processes, "tests.benchmarks.nbllm_job", arguments, context)
+        return in_turns(processes, "tests.benchmarks.nbllm_job", arguments, context, **environment or {})
 
     return start
 
@@ -58,19 +57,21 @@ def llama_cpp(_, folder, __, model, context):
 PEERS = {"PyTorch": pytorch(**KEEPING_MEMORY)}
 if "avx512bf16" in FEATURES:  # without the instruction, PyTorch's bf16 is several times slower than its f32
     PEERS["PyTorch, bf16"] = pytorch(precision="bf16", **KEEPING_MEMORY)
+#: Two copies of a large model would not fit beside ours.
+FASTEST_PEER = dict([list(PEERS.items())[-1]])
 COMPILED = {"torch.compile": pytorch("compiled", **KEEPING_MEMORY)}
 EXACT = {"--matmul f32": ours(matmul="f32")}
-ROUNDED = {"Q8_0, int8": ours("q8", matmul="int8"), "Q4_K_M, int8": ours("q4", matmul="int8")}
-if has_products("bf16"):
-    ROUNDED["F32, bf16"] = ours(matmul="bf16")
+WORK_QUEUE = {"Numba's work queue": ours(environment={"NUMBA_THREADING_LAYER": "workqueue"})}
 #: The job, the model and the context; the peers; and other ways to run nbllm.
 COMPARISONS = {
     "full": (("finetune", "f32", 512), PEERS, {"one thread": ours(threads=1)}),
     "compiled": (("finetune", "f32", 512), COMPILED, {"--dtype bf16": ours(dtype="bf16")}),
     "long": (("finetune", "f32", 2048), PEERS | COMPILED, {}),
-    "lora": (("lora", "q4", 512), PEERS, EXACT | {"F32": ours("f32")}),
-    "1b": (("lora", "1b-q4", 512), PEERS, {}),
-    "perplexity": (("perplexity", "f32", 512), PEERS | {"llama-perplexity": llama_cpp}, ROUNDED),
+    "lora": (("lora", "q4", 512), PEERS, EXACT | WORK_QUEUE | {"F32": ours("f32")}),
+    "lora 1.7B": (("lora", "smol-1.7B-q4_k_m", 512), FASTEST_PEER, {}),
+    "perplexity": (("perplexity", "q4", 512), PEERS, EXACT | {"F32": ours("f32")}),
+    "perplexity 1.7B": (("perplexity", "smol-1.7B-q4_k_m", 512), FASTEST_PEER, {}),
+    "llama-perplexity": (("perplexity", "q4", 512), {"llama-perplexity": llama_cpp}, {}),
     "gpt2": (("finetune", "gpt2", 512), PEERS, {}),
 }
 

@@ -1,11 +1,17 @@
-"""Tokens a second in generation, in turn with each peer: pytest -s tests/benchmarks/test_generation.py"""
+"""Tokens a second in generation, in turn with each peer: pytest -s tests/benchmarks/test_generation.py
+
+Put a llama.cpp that is built for this processor first on the PATH.
+"""
 
 import json
 import sys
 import time
 
+import pytest
+
 import nbllm
 from nbllm.inference.generator import load_generator
+from nbllm.inference.loaded import quick_precision
 from nbllm.inference.sampling import Sampler
 from nbllm.models.loading import open_model
 from nbllm.models.weights import Weights
@@ -30,17 +36,39 @@ def nbllm_on(folder, model):
     return lambda: command(folder, "generate", model, flags)["tokens_per_s"]
 
 
-def llama_bench_on(folder, model):
-    flags = f"-p 0 -n {TOKENS} -r 1 -t {nbllm.devices().cpu['threads']} -o json".split()
-    line = llama_program("llama-bench"), "-m", model_in(folder, model), *flags
-    return lambda: json.loads(run(*line))[0]["avg_ts"]
+def llama_cpp_on(folder, model, sequences):
+    """Flash attention is its faster setting. It does not sample."""
+    flags = (
+        f"-c 2048 -npp 1 -ntg {TOKENS} -npl {sequences} -fa on -t {nbllm.devices().cpu['threads']}".split()
+    )
+    line = llama_program("llama-batched-bench"), "-m", model_in(folder, model), *flags
+    return lambda: json.loads(run(*line, "--output-format", "jsonl"))["speed_tg"]
 
 
-def test_one_sequence_beside_llama_cpp(benchmark, folder):
-    contestants = {model: nbllm_on(folder, model) for model in ("f32", "q8", "q4")}
-    contestants |= {f"llama-bench {model}": llama_bench_on(folder, model) for model in ("f32", "q8")}
-    pairs = ("q8", "f32"), ("q4", "f32"), ("f32", "llama-bench f32"), ("q8", "llama-bench q8")
-    report(alternate(benchmark, contestants, ROUNDS), *pairs)
+def decoding(folder, name, sequences):
+    """The time covers sampling too. Each prompt is one token, so that all of it is decoding."""
+    model = open_model(model_in(folder, name))
+    settings = nbllm.GenerateSettings(temperature=0, devices=())
+    budget = Budget(settings, cpu_default=quick_precision(model))
+    generator = load_generator(Weights(model), 1 + TOKENS, 1, budget, sequences)
+    prompts = [[100 + number] for number in range(sequences)]
+
+    def speed():
+        start = time.perf_counter()
+        written = generator.continuations(prompts, [Sampler(settings)] * sequences, TOKENS)
+        return sum(map(len, written)) / (time.perf_counter() - start)
+
+    return speed
+
+
+@pytest.mark.parametrize("sequences", [1, 16])
+@pytest.mark.parametrize("model", ["q4", "smol-1.7B-q4_k_m"])
+def test_beside_llama_cpp(benchmark, folder, model, sequences):
+    contestants = {
+        "nbllm": decoding(folder, model, sequences),
+        "llama.cpp": llama_cpp_on(folder, model, sequences),
+    }
+    report(alternate(benchmark, contestants, ROUNDS), ("nbllm", "llama.cpp"))
 
 
 def test_one_sequence_beside_transformers(benchmark, folder):
@@ -51,21 +79,3 @@ def test_one_sequence_beside_transformers(benchmark, folder):
         "transformers": lambda: json.loads(run(*peer, cwd=ROOT))["tokens_per_s"],
     }
     report(alternate(benchmark, contestants, 3), ("f32", "transformers"))
-
-
-def test_many_sequences_at_once(benchmark, folder):
-    """The time covers sampling too. Each prompt is one token, so that all of it is decoding."""
-    model, settings = open_model(model_in(folder, "f32")), nbllm.GenerateSettings(temperature=0, devices=())
-
-    def decoding(count):
-        generator = load_generator(Weights(model), 1 + TOKENS, 1, Budget(settings), count)
-        prompts, greedy = [[100 + number] for number in range(count)], [Sampler(settings)] * count
-
-        def speed():
-            start = time.perf_counter()
-            written = generator.continuations(prompts, greedy, TOKENS)
-            return sum(map(len, written)) / (time.perf_counter() - start)
-
-        return speed
-
-    report(alternate(benchmark, {"one": decoding(1), "32": decoding(32)}, ROUNDS), ("32", "one"))

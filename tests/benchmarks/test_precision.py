@@ -1,4 +1,4 @@
-"""The share of f32's gain that auto keeps in 100 steps: pytest -s tests/benchmarks/test_precision.py"""
+"""What rounded products cost in training and in scores: pytest -s tests/benchmarks/test_precision.py"""
 
 import pytest
 
@@ -31,3 +31,23 @@ def test_auto_keeps_the_gain(benchmark, folder, job):
     kept = benchmark.pedantic(lambda: fall("auto") / fall("f32"), rounds=1)
     print(f"auto keeps {kept:.1%}")
     assert kept >= 0.97
+
+
+@pytest.mark.parametrize(
+    ("model", "chunks"),
+    [
+        ("f32", 32),
+        ("q8", 32),
+        ("q4", 32),
+        ("smol-360M-q4_k_m", 16),
+        ("granite-experts-q4", 12),
+        ("smol-1.7B-q4_k_m", 10),
+    ],
+)
+def test_rounding_moves_a_perplexity_by_far_less_than_its_error(folder, model, chunks):
+    line = f"-f {public_data('wiki.test.raw')} -c 512 --chunks {chunks} --matmul"
+    exact = command(folder, "perplexity", model, f"{line} f32")
+    for matmul in ("bf16", "int8"):
+        moved = command(folder, "perplexity", model, f"{line} {matmul}")["perplexity"] - exact["perplexity"]
+        print(f"\n{model}, {matmul}: {exact['perplexity']:.3f}, {moved / exact['perplexity']:+.2%}", end="")
+        assert abs(moved) < exact["stderr"] / 4

@@ -18,7 +18,7 @@ from tests.benchmarks.schedule_model import TimingTeam, modelled_seconds, typica
 from tests.benchmarks.test_end_to_end import ours
 from tests.benchmarks.turns import alternate, speedup, spread
 
-MODELS = "smol-1.7B-q4_k_m", "granite-experts-q4"
+MODELS = "smol-1.7B-q4_k_m", "granite-experts-q4", "30b-a3b-layers-q4"
 ROUNDS = 3
 
 
@@ -97,7 +97,7 @@ def test_real_cores(benchmark, folder, model):
     most = host.default_threads()
     with contextlib.ExitStack() as processes:
         counts = sorted({1, max(1, most // 2), most})
-        steps = {x: ours(threads=x, replay=0)(processes, folder, "lora", model, 512) for x in counts}
+        steps = {x: ours(threads=x)(processes, folder, "lora", model, 512) for x in counts}
         speeds = alternate(benchmark, steps, ROUNDS)
     for count in counts:
         gain = speedup(speeds[count], speeds[1])
