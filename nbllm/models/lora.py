@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import matmul_scratch
 from nbllm.dtypes import Array, DType
 from nbllm.formats.adapter import Adapter, Pair, adapter_for, new_adapter_file, pair_shapes, with_own_head
 from nbllm.formats.chat_format import ChatFormat

@@ -3,7 +3,8 @@
 import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, matmul_scratch
 from nbllm.backends.cpu.gemm.micro_kernels import micro_kernel_for
 from nbllm.backends.cpu.gemm.tile import LINE
 from nbllm.backends.cpu.quantizing import PANEL_ROWS, bind_factoring

@@ -10,7 +10,8 @@ import sys
 import numpy as np
 
 from nbllm.backends.cpu.compiler import address_of
-from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, matmul_scratch
 from nbllm.backends.cpu.gemm.matvec import int8_dot, matvec, quantize_tokens
 from nbllm.backends.cpu.gemm.matvec_codes import LAYOUTS
 from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS, dot_instruction

@@ -28,7 +28,7 @@ def test_exp_is_accurate_and_never_subnormal():
 
 ONE_KERNEL = """
 import logging, numpy
-from nbllm.backends.cpu.ops.rows import zero
+from nbllm.backends.cpu.gemm.tile import zero
 logging.basicConfig(level=logging.INFO)
 ones = numpy.ones((3, 5), numpy.float32)
 zero.bind(ones)()
@@ -54,7 +54,7 @@ def test_runs_started_together_compile_once_and_damage_is_repaired(tmp_path):
     assert sorted("Compiling" in notices(process) for process in together) == [False, True]
     if os.name == "posix":
         assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
-    (compiled,) = tmp_path.rglob("rows.zero*.nbc")
+    (compiled,) = tmp_path.rglob("tile.zero*.nbc")
     compiled.write_bytes(compiled.read_bytes()[:100])
     assert "damaged" in notices(start(tmp_path))
     assert notices(start(tmp_path)) == ""

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import bind_gemm
 from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32, MICRO_KERNELS
 from nbllm.backends.cpu.gemm.panels import KeptWeights, Stored, packed_bytes
 from nbllm.backends.cpu.target import FEATURES

@@ -5,7 +5,7 @@ import pytest
 
 import nbllm
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.gemm import matmul
+from nbllm.backends.cpu.gemm import choice
 from nbllm.backends.cpu.gemm.matvec_codes import LAYOUTS
 from nbllm.backends.cpu.gemm.micro_kernels import (
     FLOAT32,
@@ -28,7 +28,7 @@ BF16_TWIN = MICRO_KERNELS["AVX-512 BF16"].twin()
 
 @pytest.fixture
 def bf16_anywhere(monkeypatch):
-    monkeypatch.setattr(matmul, "micro_kernel_for", {"f32": FLOAT32, "bf16": BF16_TWIN}.get)
+    monkeypatch.setattr(choice, "micro_kernel_for", {"f32": FLOAT32, "bf16": BF16_TWIN}.get)
 
 
 def run_op(op, precision, shapes, *inputs, trains=False, workers=3):

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from nbllm.backends.cpu import stages
-from nbllm.backends.cpu.gemm.matmul import bind_matmul
-from nbllm.backends.cpu.ops.rows import copy, zero
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.tile import zero
+from nbllm.backends.cpu.ops.rows import copy
 from nbllm.backends.cpu.stages import in_turn, sealed
 from nbllm.backends.cpu.team import Team, team_of
 from nbllm.dtypes import DType, from_float32

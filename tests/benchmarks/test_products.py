@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from nbllm.backends.cpu.backend import CpuBackend
-from nbllm.backends.cpu.gemm.matmul import bind_gemm, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import bind_gemm, matmul_scratch
 from nbllm.backends.cpu.gemm.micro_kernels import MICRO_KERNELS
 from nbllm.dtypes import DType, from_float32
 from nbllm.runtime.backend import CPU

@@ -6,7 +6,7 @@ import numba
 
 from nbllm import cluster
 from nbllm.backends.cpu.compiler import KERNELS
-from nbllm.backends.cpu.gemm.matmul import rounding_kernel
+from nbllm.backends.cpu.gemm.choice import rounding_kernel
 from nbllm.backends.cpu.gemm.panels import KeptWeights, packed_bytes
 from nbllm.backends.cpu.ops import (  # noqa: F401  (importing a kernel file registers its ops)
     activation,

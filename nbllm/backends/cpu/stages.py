@@ -117,9 +117,10 @@ def _loaded(context: Any, build: ir.IRBuilder, kind: Any, words: Iterator[ir.Val
 
 def _format(kind: Any) -> str:
     if isinstance(kind, types.Array):
-        return "q" * (1 + 2 * kind.ndim)
-    formats: dict[Any, str] = {types.float32: "d", types.boolean: "?7x"}
-    return formats.get(kind, "q")
+        return "q" * (1 + 2 * int(kind.ndim))
+    if isinstance(kind, types.Float):
+        return "d"
+    return "?7x" if isinstance(kind, types.Boolean) else "q"
 
 
 # Each variant of `_enter` has its own value of this.

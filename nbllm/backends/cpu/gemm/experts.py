@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbllm.backends.cpu.compiler import address_of, inline, subroutine
-from nbllm.backends.cpu.gemm.matmul import TASK_ROWS, micro_kernel_of, multiply_by_strips
+from nbllm.backends.cpu.gemm.choice import micro_kernel_of
+from nbllm.backends.cpu.gemm.matmul import TASK_ROWS, multiply_by_strips
 from nbllm.backends.cpu.gemm.matvec import MOST_TOKENS, call_dot, call_quantize, dot_for
 from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32
 from nbllm.backends.cpu.gemm.packing import (

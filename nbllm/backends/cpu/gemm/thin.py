@@ -17,8 +17,7 @@ from nbllm.backends.cpu.compiler import address_of, by_address, subroutine, vari
 from nbllm.backends.cpu.gemm.instructions import FMA
 from nbllm.backends.cpu.gemm.packing import bind_packing_of_a, pack_float_a
 from nbllm.backends.cpu.gemm.register_tile import Operands, RegisterTile
-from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, fill_block, transpose_block
-from nbllm.backends.cpu.ops.rows import zero
+from nbllm.backends.cpu.gemm.tile import BLOCK_DEPTH, LINE, fill_block, transpose_block, zero
 from nbllm.backends.cpu.partition import block_size, reshaped
 from nbllm.backends.cpu.simd.primitives import FLOAT, INT32, INT64, MatrixValue, primitive
 from nbllm.backends.cpu.simd.vector import Builder, Value, load, prefetch_line, store

@@ -11,6 +11,7 @@ from nbllm.backends.cpu.simd.vector import (
     store,
     transpose_8x8,
 )
+from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import INSTRUCTION_SET, WIDTH
 from nbllm.backends.signatures import In, Out
 
@@ -106,3 +107,8 @@ def fill_block(target: Out, value: float) -> None:
     for i in range(target.shape[0]):
         for j in range(0, target.shape[1], WIDTH):
             store(target, i, j, splat(value))
+
+
+@kernel
+def zero(tasks: range, y: Out) -> None:
+    fill_block(y[tasks.start : tasks.stop], 0.0)

@@ -3,7 +3,7 @@
 from nbllm.backends import routing
 from nbllm.backends.cpu.compiler import implements, inline
 from nbllm.backends.cpu.gemm.experts import bind_experts, experts_scratch
-from nbllm.backends.cpu.ops.rows import zero
+from nbllm.backends.cpu.gemm.tile import zero
 from nbllm.backends.cpu.simd.vector import load, splat, store, sum_lanes
 from nbllm.backends.cpu.stages import in_turn, kernel
 from nbllm.backends.cpu.target import WIDTH

@@ -3,7 +3,8 @@
 import numpy as np
 
 from nbllm.backends.cpu.compiler import implements
-from nbllm.backends.cpu.gemm.matmul import Branch, bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import Branch, matmul_scratch
 from nbllm.backends.cpu.gemm.micro_kernels import FLOAT32
 from nbllm.backends.cpu.gemm.panels import KeptWeights, panels_shape
 from nbllm.dtypes import Array, Shape

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbllm.backends.cpu.compiler import implements, inline
-from nbllm.backends.cpu.gemm.matmul import bind_matmul, matmul_scratch
+from nbllm.backends.cpu.gemm.choice import bind_matmul
+from nbllm.backends.cpu.gemm.matmul import matmul_scratch
 from nbllm.backends.cpu.gemm.panels import KeptWeights
-from nbllm.backends.cpu.gemm.tile import LINE
+from nbllm.backends.cpu.gemm.tile import LINE, zero
 from nbllm.backends.cpu.ops.activation import soft_cap
-from nbllm.backends.cpu.ops.rows import zero
 from nbllm.backends.cpu.partition import padded
 from nbllm.backends.cpu.simd.vector import (
     Vector,

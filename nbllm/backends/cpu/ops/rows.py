@@ -3,10 +3,10 @@
 import numpy as np
 
 from nbllm.backends.cpu.compiler import implements
-from nbllm.backends.cpu.gemm.tile import LINE, copy_block, transpose_block
+from nbllm.backends.cpu.gemm.tile import LINE, copy_block, transpose_block, zero
 from nbllm.backends.cpu.partition import vectors_in_a_row
 from nbllm.backends.cpu.simd.integers import bits_of, bitwise, from_bits, load_narrow, store_narrow
-from nbllm.backends.cpu.simd.vector import load, splat, store
+from nbllm.backends.cpu.simd.vector import load, store
 from nbllm.backends.cpu.simd.weights import read_block
 from nbllm.backends.cpu.stages import kernel
 from nbllm.backends.cpu.target import WIDTH
@@ -15,13 +15,6 @@ from nbllm.dtypes import Array
 from nbllm.graph import ops
 from nbllm.graph.graph import Node
 from nbllm.runtime.backend import Launch
-
-
-@kernel
-def zero(tasks: range, y: Out) -> None:
-    for i in tasks:
-        for j in range(0, y.shape[1], WIDTH):
-            store(y, i, j, splat(0.0))
 
 
 @kernel
