@@ -8,7 +8,7 @@ import numpy as np
 
 from nbllm.backends.cpu.backend import CpuBackend
 from nbllm.dtypes import BLOCK_TYPES, Array, DType, Shape, byte_size, from_float32, to_float32
-from nbllm.graph import experts, ops, recurrent, updates
+from nbllm.graph import branches, experts, ops, recurrent, updates
 from nbllm.graph.autodiff import differentiate
 from nbllm.graph.graph import Graph, Node, Op
 from nbllm.graph.tensor import Role, Tensor
@@ -74,6 +74,10 @@ def _graphs(multiprocessors: int) -> Iterator[Graph]:
     yield applied(ops.Linear(), normal(1, 256), random_blocks((4100, 256), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 4352), random_blocks((9, 4352), DType.Q4_K))
     yield applied(ops.Linear(), normal(1, 257).columns(1, 257), random_blocks((3, 256), DType.Q4_K))
+    factors = normal(9, 37), normal(40, 37), normal(9, 3), normal(40, 3)
+    yield Graph([Node(branches.LinearWithBranch(), (normal(9, 40),), factors)])
+    factors = normal(9, 37), normal(37, 40), normal(9, 3), normal(3, 40)
+    yield Graph([Node(branches.LinearBackwardInputWithBranch(), (normal(9, 40),), factors, accumulate=True)])
     yield applied(ops.Reshape(3), normal(2, 6), trained=1)
     yield applied(ops.Add(), normal(2, 70), normal(70), trained=2)
     yield applied(ops.Norm(1e-5, centered=True), normal(2, 80), normal(40), normal(40), trained=3)

@@ -55,12 +55,14 @@ def errors_of_changes(before, expected, actual):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_every_architecture_gets_the_cpus_gradient(tmp_path, name):
+def test_every_architecture_gets_the_cpus_gradient(tmp_path, name, monkeypatch):
     # It is chance whether rounding changes a choice among experts, so each token takes them all.
     experts = {"expert_used_count": count} if (count := ZOO[name][0].get("expert_count")) else {}
+    # So it is with the few values that pass Gemma 3n's cutoff. Its other blocks are Gemma 4's.
+    monkeypatch.setattr("nbllm.models.architectures.gemma3n.SPARSE_BLOCKS", 0)
     model = random_gguf(tmp_path / "model.gguf", name, **experts)
     quantized = tmp_path / "q8_0.gguf"
-    tolerance = SENSITIVE if name.startswith(("gemma4", "qwen35")) else TOLERANCE
+    tolerance = SENSITIVE if name.startswith(("gemma3n", "gemma4", "qwen35")) else TOLERANCE
     nbllm.convert(model, quantized, nbllm.ConvertSettings(type="q8_0"))
     whole, _ = errors_of_changes(weights_of(model), *trained_on_both(tmp_path, model))
     assert 0 < whole < tolerance

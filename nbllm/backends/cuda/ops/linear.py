@@ -10,7 +10,7 @@ from nbllm.backends.cuda.gemm.product import Product
 from nbllm.backends.registry import every_tensor
 from nbllm.graph import branches, fused, ops
 from nbllm.graph.graph import Node
-from nbllm.runtime.backend import InTurn, Launch
+from nbllm.runtime.backend import Launch
 
 _PARTS = tuple(range(1, 1 + fused.MOST_PARTS))
 
@@ -41,15 +41,15 @@ def _linear_backward_weight(
 @implements(branches.LinearWithBranch, takes_workspace, weight=(1, 3))
 def _linear_with_branch(node: Node, y: CardArray, *inputs: CardArray, work: Workspace) -> Launch:
     x, weight, thin, factor, *addends = inputs
-    branch = Product(y, thin, factor, transpose_b=True, addend=y)
-    return InTurn([_linear(node, y, x, weight, *addends, work=work), multiply(work, branch)])
+    _linear(node, y, x, weight, *addends, work=work)
+    return multiply(work, Product(y, thin, factor, transpose_b=True, addend=y))
 
 
 @implements(branches.LinearBackwardInputWithBranch, takes_workspace, weight=(1, 3))
 def _backward_input_with_branch(node: Node, dx: CardArray, *inputs: CardArray, work: Workspace) -> Launch:
     dy, weight, thin, factor = inputs
-    branch = Product(dx, thin, factor, addend=dx)
-    return InTurn([_linear_backward_input(node, dx, dy, weight, work=work), multiply(work, branch)])
+    _linear_backward_input(node, dx, dy, weight, work=work)
+    return multiply(work, Product(dx, thin, factor, addend=dx))
 
 
 def _joined_weight(
