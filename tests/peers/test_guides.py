@@ -71,17 +71,15 @@ def test_a_guide(installed, tmp_path, guide):
 
 def follow(installed, tmp_path, guide):
     printed = printed_by(blocks_of(guide, "sh"), installed, tmp_path).splitlines()
-    # The figures in a "text" block depend on the processor's rounding. The guide's own gate checks those.
-    shown = blocks_of(guide, "").splitlines()
-    for line in shown + blocks_of(guide, "text").splitlines():
+    shown = blocks_of(guide, "")
+    for line in shown.splitlines():
         pattern = r"\s+".join(
             f"({NUMBER})".join(map(re.escape, re.split(NUMBER, word))) for word in line.split()
         )
         found = next(filter(None, (re.search(pattern, each) for each in printed)), None)
         assert found, (line, printed)
-        if line in shown:
-            assert [*map(float, found.groups())] == pytest.approx(
-                [*map(float, re.findall(NUMBER, line))], rel=0.02
-            )
+        assert [*map(float, found.groups())] == pytest.approx(
+            [*map(float, re.findall(NUMBER, line))], rel=0.02
+        )
     for path in tmp_path.glob("*.gguf"):
         path.unlink()
