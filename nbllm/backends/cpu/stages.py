@@ -63,21 +63,20 @@ class Sealed:
         (current_team.get(None) or team_of(1)).run_stages(self._pieces)
 
 
+def _is_overwritten(arrays: Sequence[Array], stages: Iterable[Stage]) -> bool:
+    return any(np.may_share_memory(x, y) for stage in stages for x in stage.written for y in arrays)
+
+
 def _without_repeats(stages: Sequence[Stage]) -> Iterator[Stage]:
     """Leaves out a stage whose result is still there. So Q, K and V pack their input only once."""
     last_runs: dict[bytes, int] = {}
     for at, stage in enumerate(stages):
+        since = last_runs.get(stage.record)
         if stage.watched:
-            since = last_runs.get(stage.record)
             last_runs[stage.record] = at
-            written = (
-                array for between in range(at - 1, since or 0, -1) for array in stages[between].written
-            )
-            if since is not None and not any(
-                np.may_share_memory(x, y) for x in written for y in stage.watched
-            ):
-                continue
-        yield stage
+        # Going backwards finds a writer soonest.
+        if since is None or _is_overwritten(stage.watched, (stages[x] for x in range(at - 1, since, -1))):
+            yield stage
 
 
 def _flattened(launches: Iterable[Launch]) -> Iterator[Launch]:
