@@ -143,7 +143,11 @@ def edited(source, target, metadata=None, tensors=None):
 
 
 def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(np.asarray(expected, np.float64))
+    """It is never NaN, which `max` would pass over."""
+    error = np.linalg.norm(actual - expected)
+    with np.errstate(all="ignore"):
+        share = error / np.linalg.norm(np.asarray(expected, np.float64)) if error else 0.0
+    return np.inf if np.isnan(share) else share
 
 
 def logged(path, key):

@@ -36,6 +36,8 @@ LEAST_BANDS = 3
 #: Each band then corrects that.
 TRIALS = 3
 TRIAL_ROWS = 72
+#: Shaping mostly changes less than dithering does. Past so many times those squared changes, it has run away.
+MOST_SHAPED_CHANGES = 4.0
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,17 @@ class _Band:
 _Mover: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
 
 
+def _tried_steering(trial: _Band, right: Array, sketch: Sketch, cpu: CpuBackend) -> Steering:
+    """Gives plain dithering's steering if the feedback runs away on the trial's rows."""
+    plain = steering_for(right, None, cpu)
+    shaped = steering_for(right, sketch, cpu)
+    for _ in range(TRIALS):
+        moved = trial.moved(shaped, 0)
+        shaped = shaped.corrected(trial.left, moved.states)
+    runs_away = moved.squared_changes > MOST_SHAPED_CHANGES * trial.moved(plain, 0).squared_changes
+    return plain if runs_away else shaped
+
+
 def _code_mover(
     blocks: Array,
     left: Array,
@@ -141,13 +154,12 @@ def _code_mover(
     sketch: Sketch | None,
     by_size: Array,
 ) -> _Mover:
-    steering = steering_for(right, sketch, cpu)
-    if steering.is_shaped:
+    if sketch:
         apart = max(1, len(left) // TRIAL_ROWS)
         tried = by_size[apart // 2 :: apart]
-        trial = _Band(blocks[tried], left[tried], dtype, cpu)
-        for _ in range(TRIALS):
-            steering = steering.corrected(trial.left, trial.moved(steering, 0).states)
+        steering = _tried_steering(_Band(blocks[tried], left[tried], dtype, cpu), right, sketch, cpu)
+    else:
+        steering = steering_for(right, None, cpu)
 
     def move(rows: Array, key: int) -> tuple[Array, Array]:
         nonlocal steering

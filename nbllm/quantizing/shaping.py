@@ -32,6 +32,10 @@ from nbllm.runtime.precision import Precision
 #: The rows that are measured, of the user's data and of the stock chats. More gain next to nothing.
 OWN_ROWS = 768
 STOCK_ROWS = 768
+#: No token counts for more than so many typical ones.
+LOUDEST_TOKEN = 256.0
+#: For attention's values, the first tokens of the texts count so many times all the others.
+FIRST_TOKENS = 8.0
 #: Mixtures of real inputs join the adapter's directions, up to so many.
 LEAST_DIRECTIONS = 16
 #: The squared error along the adapter's directions counts so many times.
@@ -90,6 +94,22 @@ class Sketch:
 Sketches: TypeAlias = Mapping[tuple[str, int], Sketch]
 
 
+def token_factors(name: str, x: Array, positions: Array) -> Array:
+    """Scales each token of a matrix's input by how much its errors matter.
+
+    A few tokens can hold nearly all the energy. A norm follows, so their errors matter no more than others',
+    and at their full size the codes would be chosen to suit them alone.
+    But most heads rest their attention on a text's first token, so an error in its value reaches every token.
+    """
+    energies = np.einsum("ij,ij->i", x, x) + 1e-30
+    wanted = np.minimum(energies, LOUDEST_TOKEN * np.median(energies))
+    if name.endswith(("attn_v.weight", "attn_qkv.weight")):
+        is_first = positions == 0
+        wanted[is_first] += FIRST_TOKENS * wanted[~is_first].sum() / is_first.sum()
+    with np.errstate(invalid="ignore"):  # such a sketch is not used
+        return np.asarray(np.sqrt(wanted / energies))[:, None]
+
+
 def sketch_inputs(
     tuned: LoadedModel, own: Windows | None, seed: int, on_progress: OnProgress | None
 ) -> Sketches:
@@ -109,18 +129,19 @@ def sketch_inputs(
         for expert, right in enumerate(factors_of(name, pairs_of(name, adapters))[1])
     }
 
-    def measure(stage: Stage, _: int, values: Values) -> None:
+    def measure(stage: Stage, positions: Array, _: int, values: Values) -> None:
         for node in stage.products:
+            name = node.inputs[1].name
             for expert, x in enumerate(rows_by_expert(node, values)):
-                if len(x) and (sketch := sketches.get((node.inputs[1].name, expert))):
-                    sketch.add(x)
+                if len(x) and (sketch := sketches.get((name, expert))):
+                    sketch.add(x * token_factors(name, x, positions))
 
     stages = stages_of(body)
     started = time.monotonic()
     for done, batch in enumerate(batches, 1):
         stream = Stream(body, [batch], cpu)
         for stage in stages:
-            stream.advance(stage, {}, functools.partial(measure, stage))
+            stream.advance(stage, {}, functools.partial(measure, stage, batch.positions[: batch.length]))
         if on_progress:
             left = (time.monotonic() - started) / done * (len(batches) - done)
             on_progress(Progress(phase="inputs", done=done, total=len(batches), seconds_left=left))

@@ -37,10 +37,9 @@ assert not ones.any()
 
 
 def start(cache):
-    environment = os.environ | {"NBLLM_CACHE_DIR": str(cache)}
-    return subprocess.Popen(
-        [sys.executable, "-c", ONE_KERNEL], env=environment, stderr=subprocess.PIPE, text=True
-    )
+    environment = os.environ | {"NBLLM_CACHE_DIR": str(cache), "NUMBA_DEBUG_CACHE": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", ONE_KERNEL], env=environment, text=True, **pipes)
 
 
 def notices(process):
@@ -51,7 +50,11 @@ def notices(process):
 
 def test_runs_started_together_compile_once_and_damage_is_repaired(tmp_path):
     together = [start(tmp_path), start(tmp_path)]
-    assert sorted("Compiling" in notices(process) for process in together) == [False, True]
+    logs, texts = zip(*(process.communicate() for process in together), strict=True)
+    assert [process.returncode for process in together] == [0, 0], texts
+    assert "Compiling" in "".join(texts)
+    # They take turns kernel by kernel, so each may compile some.
+    assert "".join(logs).count("data saved to") == len(list(tmp_path.rglob("*.nbc"))) > 0
     if os.name == "posix":
         assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
     (compiled,) = tmp_path.rglob("tile.zero*.nbc")

@@ -24,7 +24,7 @@ from nbllm.quantizing.algebra import Algebra
 from nbllm.quantizing.dithering import Dithering
 from nbllm.quantizing.kept import kept_of_loss
 from nbllm.quantizing.merging import MOST_PLAIN_NOISE
-from nbllm.quantizing.shaping import Sketch
+from nbllm.quantizing.shaping import Sketch, token_factors
 from tests.models.zoo import random_gguf
 from tests.support import HARBOUR, LIGHTHOUSE, TINY, edited, random_adapter, stored_bytes, weights_of
 
@@ -127,6 +127,41 @@ def test_shaping_keeps_the_update_with_less_noise_on_inputs_that_it_has_not_seen
     )
     error = np.linalg.norm(change - update) / np.linalg.norm(update)
     assert dithering.loss.rounding_error == pytest.approx(error, rel=2e-3)
+
+
+def with_massive_tokens(inputs):
+    """As in the second layer of SmolLM2-1.7B, where nine tokens of 1,760 have 98% of the energy."""
+    inputs = inputs.copy()
+    inputs[:3, [7, 90, 300]] = np.float32([[3e4, 3e3, 0], [3e4, 0, 1e3], [2e4, 2e3, 1e3]])
+    return inputs
+
+
+def error_on(inputs, base, merged, update, _):
+    return np.square((floats(merged) - floats(base) - update) @ inputs.T).sum()
+
+
+def test_a_few_massive_tokens_do_not_spoil_the_others(dithered):
+    inputs = with_massive_tokens(correlated_inputs(1))
+    scaled = inputs * token_factors(NAME, inputs, np.arange(len(inputs)))
+    plain, shaped = (
+        error_on(correlated_inputs(2), *dithered(DType.Q4_0, 0.03, inputs=x)) for x in (None, scaled)
+    )
+    assert shaped < plain / 3
+
+
+def test_feedback_that_runs_away_gives_way_to_dithering(dithered):
+    inputs = with_massive_tokens(correlated_inputs(1))
+    plain, guarded = (dithered(DType.Q4_0, 0.03, inputs=x)[1].load() for x in (None, inputs))
+    np.testing.assert_array_equal(guarded, plain)
+
+
+def test_the_value_of_the_first_token_is_kept_far_better_than_others(dithered):
+    inputs = correlated_inputs(1)
+    errors = []
+    for name in (NAME, "blk.0.attn_v.weight"):
+        scaled = inputs * token_factors(name, inputs, np.arange(len(inputs)))
+        errors.append(error_on(inputs[:1], *dithered(DType.Q4_0, 0.03, inputs=scaled)))
+    assert errors[1] < errors[0] / 10
 
 
 def test_shaping_keeps_the_rows_whose_update_is_small(tmp_path, wide_model):
