@@ -1,3 +1,3 @@
-from .main import main
+from .main import run
 
-main(prog_name="nbllm")
+run()

@@ -1,5 +1,7 @@
 """The entry point."""
 
+import gc
+
 import click
 
 from .convert import convert
@@ -24,3 +26,12 @@ from .tokenize import tokenize
 @click.version_option(package_name="nbllm", prog_name="nbllm")
 def main() -> None:
     """Fine-tune a GGUF language model, and measure whether that helped."""
+
+
+def run() -> None:
+    """Runs a command in a process of its own. Collecting among Numba's objects would take 0.3 s."""
+    gc.set_threshold(100_000)
+    try:
+        main(prog_name="nbllm")
+    finally:
+        gc.freeze()  # Python would search them all once more as it ends
