@@ -46,9 +46,9 @@ def evaluate(model: str, rescore: str | None, as_json: bool, **flags: Any) -> No
         if model or text or settings.lora or settings.compare:
             say(f"The replies come from {rescore}, so no model or data is read.")
         result = nbllm.rescore(rescore, settings)
-    from nbllm.reports.wording import describe_mistakes, describe_score, scores_table
+    from nbllm.reports.wording import describe_breakdown, describe_mistakes, describe_score, scores_table
 
-    lines = [*describe_mistakes(result.wrong), *describe_score(result)]
+    lines = [*describe_mistakes(result.wrong), *describe_score(result), *describe_breakdown(result)]
     if result.comparisons:
         lines += ["", *table(scores_table(result))]
     show_result(result, as_json, lines)

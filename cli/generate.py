@@ -72,6 +72,8 @@ def generate(
             written = nbllm.generate_replies(
                 model, options.sources(prompts), output, settings, on_progress=show
             )
+        if written.side_by_side and not as_json:
+            _side_by_side(written.side_by_side)
         show_result(written, as_json, [f"Wrote {written.count:,} replies to {written.output}."])
     elif not given:
         _chat(model, settings)
@@ -90,19 +92,22 @@ def _reply(
     result = nbllm.generate(model, prompt, settings, on_text=show_text if streams else None)
     show_result(result, as_json, [""] if streams else [])
     if settings.compare and not as_json:
-        _side_by_side([result, *result.comparisons])
+        results = result, *result.comparisons
+        _side_by_side([[each.model for each in results], [each.text for each in results]])
     return result
 
 
-def _side_by_side(results: "list[nbllm.GenerateResult]") -> None:
+def _side_by_side(rows: list[list[str]]) -> None:
+    """The first row has the titles."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    columns = Table(box=None, expand=True, pad_edge=False)
-    for each in results:
-        columns.add_column(Text(inert(each.model)), ratio=1, overflow="fold")
-    columns.add_row(*(Text(inert(each.text)) for each in results))
+    columns = Table(box=None, expand=True, pad_edge=False, leading=int(len(rows) > 2))
+    for title in rows[0]:
+        columns.add_column(Text(inert(title)), ratio=1, overflow="fold")
+    for row in rows[1:]:
+        columns.add_row(*(Text(inert(cell)) for cell in row))
     with (console := Console(color_system=None)).capture() as drawn:
         console.print(columns)
     show_text("".join(line.rstrip() + "\n" for line in drawn.get().splitlines()))

@@ -9,6 +9,7 @@ from .devices import devices
 from .evaluate import evaluate
 from .finetune import finetune
 from .generate import generate
+from .info import info
 from .init import init
 from .merge import merge
 from .perplexity import perplexity
@@ -20,7 +21,19 @@ from .tokenize import tokenize
 @click.group(
     cls=Group,
     epilog="Example: nbllm finetune -m model-Q4_K_M.gguf -f examples.csv --merged tuned.gguf",
-    commands=[finetune, evaluate, perplexity, generate, quantize, merge, convert, init, tokenize, devices],
+    commands=[
+        finetune,
+        evaluate,
+        perplexity,
+        generate,
+        info,
+        quantize,
+        merge,
+        convert,
+        init,
+        tokenize,
+        devices,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="nbllm", prog_name="nbllm")

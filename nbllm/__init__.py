@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from nbllm.jobs.finetune import finetune
     from nbllm.jobs.generate import GenerateResult, generate
     from nbllm.jobs.generate_replies import generate_replies
+    from nbllm.jobs.info import info
     from nbllm.jobs.init import init
     from nbllm.jobs.load import load
     from nbllm.jobs.merge import merge
@@ -72,6 +73,7 @@ __all__ = [
     "finetune",
     "generate",
     "generate_replies",
+    "info",
     "init",
     "load",
     "merge",

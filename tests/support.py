@@ -20,6 +20,7 @@ from nbllm.backends.cuda.driver.discovery import find_cards
 from nbllm.dtypes import to_float32
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.gguf_writer import write_gguf
+from nbllm.formats.rounds import HISTORY_KEY
 
 ROOT = Path(__file__).parent.parent
 TINY, LIGHTHOUSE, HARBOUR = (ROOT / "data" / name for name in ("tiny.gguf", "lighthouse.txt", "harbour.txt"))
@@ -86,11 +87,18 @@ def holding_out_what_trains():
     return mock.patch("nbllm.datasets.pack.splitting._without", lambda corpus, *_: corpus.sequences)
 
 
-def metadata_of(path, but):
-    """All of a file's metadata but one key, which it must have."""
+def metadata_of(path, *but):
+    """All of a file's metadata but its history and some keys, which it must have."""
     metadata = dict(read_gguf(Path(path)).metadata)
-    del metadata[but]
+    metadata.pop(HISTORY_KEY, None)
+    for key in but:
+        del metadata[key]
     return metadata
+
+
+def size_without_history(path):
+    """It is exact to within the padding of the file's header, and 33 bytes for the key."""
+    return Path(path).stat().st_size - len(read_gguf(Path(path)).get(HISTORY_KEY, str).encode())
 
 
 def tensor_bytes(path):
@@ -148,6 +156,10 @@ def relative_error(actual, expected):
     with np.errstate(all="ignore"):
         share = error / np.linalg.norm(np.asarray(expected, np.float64)) if error else 0.0
     return np.inf if np.isnan(share) else share
+
+
+def records_in(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def logged(path, key):

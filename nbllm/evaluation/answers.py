@@ -12,12 +12,21 @@ from typing import Any
 
 from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError
+from nbllm.evaluation.breakdown import (
+    ChangedAnswer,
+    Labels,
+    Threshold,
+    changes_between,
+    labels_of,
+    thresholds_of,
+)
 from nbllm.evaluation.checks import Answer, Scoring, are_shares, field_scores, score_of
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.evaluation.mistakes import FEW, spread_out
 from nbllm.formats.output import atomic_write
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
+from nbllm.inference.sampling import Recorder, greedy_sampler
 from nbllm.progress import OnProgress
 from nbllm.settings import EvaluateSettings
 from nbllm.settings.checks import Check, name_of
@@ -37,6 +46,9 @@ class ModelScore:
     fields: dict[str, float]
     #: The replies that reached the limit of tokens before they ended, or that ended inside their thought.
     cut_short: int
+    #: None unless the expected replies are a closed set.
+    labels: Labels | None
+    thresholds: list[Threshold]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +57,9 @@ class ComparedScore(ModelScore):
     difference: float
     difference_interval: Interval | None
     verdict: Verdict
+    #: The rows that only it gets right, and those that only the reference does.
+    fixed: list[ChangedAnswer]
+    broken: list[ChangedAnswer]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +92,13 @@ class Answered:
         score, interval = mean_score(self.scores)
         fields = {key: statistics.fmean(rights) for key, rights in by_field.items()}
         return ModelScore(
-            model=self.model, score=score, interval=interval, fields=fields, cut_short=self.cut_short
+            model=self.model,
+            score=score,
+            interval=interval,
+            fields=fields,
+            cut_short=self.cut_short,
+            labels=labels_of(self.answers),
+            thresholds=thresholds_of(self.answers),
         )
 
 
@@ -91,13 +112,16 @@ def ask(
 ) -> Answered:
     """Writes each answer greedily, in at most its limit of tokens."""
     prompts = [question.prompt for question in questions]
-    written = model.write_replies(prompts, limits, on_progress=on_progress, kept=kept)
     tokenizer = model.tokenizer
+    sampler = greedy_sampler(tokenizer)
+    recorders = [Recorder(sampler) for _ in prompts]
+    written = model.write_replies(prompts, limits, recorders, on_progress, kept=kept)
     answers = []
     cut_short = 0
-    for question, tokens in zip(questions, written, strict=True):
+    for question, tokens, recorder in zip(questions, written, recorders, strict=True):
         reply, score = score_of(question, tokens, tokenizer, scoring)
-        answers.append(Answer(question.origin, question.text, question.expected, reply, score))
+        confidence = recorder.confidence(question.thought_length(tokens, tokenizer))
+        answers.append(Answer(question.origin, question.text, question.expected, reply, score, confidence))
         cut_short += tokens[-1] not in tokenizer.end_ids or question.ends_in_thought(tokens, tokenizer)
     return Answered(model.name, answers, cut_short)
 
@@ -121,12 +145,18 @@ def with_scores(answered: Sequence[Answered], check: Check) -> list[Answered]:
 
 def _compared(each: Answered, reference: Answered) -> ComparedScore:
     difference, interval, verdict = paired_difference(reference.scores, each.scores)
+    fixed, broken = changes_between(reference.answers, each.answers)
     return ComparedScore(
-        **vars(each.summary()), difference=difference, difference_interval=interval, verdict=verdict
+        **vars(each.summary()),
+        difference=difference,
+        difference_interval=interval,
+        verdict=verdict,
+        fixed=fixed,
+        broken=broken,
     )
 
 
-def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> EvaluateResult:
+def result_of(answered: Sequence[Answered], check: Check, settings: EvaluateSettings) -> EvaluateResult:
     """The first is the reference. The gate applies to the compared models, or else to that."""
     reference = answered[0].summary()
     comparisons = [_compared(each, answered[0]) for each in answered[1:]]
@@ -134,7 +164,7 @@ def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> Evalu
     gated: Sequence[ModelScore] = comparisons if comparisons else (reference,)
     return EvaluateResult(
         **vars(reference),
-        check=name_of(settings.check),
+        check=name_of(check),
         count=len(last),
         is_share=all(are_shares(each.scores) for each in answered),
         comparisons=comparisons,
@@ -148,7 +178,8 @@ def result_of(answered: Sequence[Answered], settings: EvaluateSettings) -> Evalu
 
 
 def _stored(answer: Answer) -> dict[str, Any]:
-    return {"reply": answer.reply, "score": None if math.isnan(answer.score) else answer.score}
+    score = None if math.isnan(answer.score) else answer.score
+    return {"reply": answer.reply, "score": score, "confidence": answer.confidence}
 
 
 def write_answers(path: Path, answered: Sequence[Answered], columns: Sequence[dict[str, Any]] = ()) -> None:

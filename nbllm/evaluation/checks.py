@@ -12,6 +12,7 @@ import numpy as np
 
 from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError
+from nbllm.evaluation.calls import calls_in
 from nbllm.evaluation.matching import (
     alternatives_in,
     formula_in,
@@ -42,6 +43,8 @@ class Answer:
     expected: str | None
     reply: str
     score: float
+    #: The probability that the model gave to its reply, after any reasoning.
+    confidence: float | None = None
 
 
 def _refuse_constant(name: str) -> None:
@@ -81,6 +84,24 @@ def field_scores(expected: str | None, reply: str) -> dict[str, bool]:
 
 def _exact(expected: str, reply: str) -> bool:
     return _equal(_parsed(expected), _parsed(reply)) if is_structured(expected) else expected == reply
+
+
+def _makes_the_calls(expected: str, reply: str) -> bool:
+    """The calls may come in any order. Where sentences are expected, any reply without a call is right."""
+    made = calls_in(reply)
+    wanted = calls_in(expected)
+    if not wanted:
+        return _exact(expected, reply) or (is_prose(expected) and bool(reply) and not made)
+    for call in wanted:
+        places = [at for at, each in enumerate(made) if _equal(list(call), list(each))]
+        if not places:
+            return False
+        del made[places[0]]
+    return not made
+
+
+def check_for(given: Check | None, questions: Iterable[Question]) -> Check:
+    return given or ("tools" if any(each.has_calls for each in questions) else "exact")
 
 
 #: These look for the expected answer, or for any of several.
@@ -128,8 +149,9 @@ def scoring_for(check: Check, questions: Sequence[Question], flag: str = "--chec
         raise NbllmError(f"{flag} math needs the extra: pip install '.[math]'")
     for question in questions:
         _require_comparable(question, check, flag)
-    if check == "exact":
-        return lambda question, reply, _: float(_exact(question.expected or "", reply))
+    if check in ("exact", "tools"):
+        matches = _exact if check == "exact" else _makes_the_calls
+        return lambda question, reply, _: float(matches(question.expected or "", reply))
     search = _SEARCHES[check]
     return lambda question, reply, _: float(
         any(search(each, reply) for each in alternatives_in(question.expected or ""))
@@ -143,7 +165,7 @@ def token_limits(check: Check, questions: Sequence[Question], given: int | None)
     """
     lengths = np.array([each.reply_tokens for each in questions])
     lengths = np.maximum(lengths, np.quantile(lengths, 0.9, method="lower"))
-    usual = 2 * lengths + 8 if check == "exact" else np.maximum(lengths, FREE_REPLY_TOKENS)
+    usual = 2 * lengths + 8 if check in ("exact", "tools") else np.maximum(lengths, FREE_REPLY_TOKENS)
     may_think = any(each.thought_end for each in questions)
     return [given or max(limit, THINKING_TOKENS * may_think) for limit in usual.tolist()]
 
@@ -155,6 +177,9 @@ def score_of(
     if question.ends_in_thought(tokens, tokenizer):
         return "", 0.0
     reply = question.answer_in(tokens, tokenizer)
+    if question.has_calls or question.tools:
+        written = question.written_in(tokens, tokenizer)
+        reply = written if calls_in(written) else reply
     return reply, scoring(question, reply, tokens)
 
 

@@ -56,12 +56,17 @@ def describe_text_measure(measure: Measure) -> str:
     )
 
 
+def by_last_start(questions: Mapping[int, Question], sequences: Array) -> dict[int, Question]:
+    """Takes questions by sample, and gives them by the start of each sample's last sequence."""
+    last_starts = dict(zip(sequences["sample"].tolist(), sequences["start"].tolist(), strict=True))
+    return {last_starts[sample]: question for sample, question in questions.items()}
+
+
 class HeldOutReplies:
     """The last reply of each held-out record. It is right when each of its tokens is the top choice."""
 
     def __init__(self, questions: Mapping[int, Question], sequences: Array) -> None:
-        last_starts = dict(zip(sequences["sample"].tolist(), sequences["start"].tolist(), strict=True))
-        self._by_start = {last_starts[sample]: question for sample, question in questions.items()}
+        self._by_start = by_last_start(questions, sequences)
         self.questions = list(self._by_start.values())
 
     def among(self, windows: Windows) -> list[Question]:

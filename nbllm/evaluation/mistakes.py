@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbllm.evaluation.breakdown import are_labels
 from nbllm.evaluation.checks import Answer, field_scores, is_structured
 
 #: So many are in a result and in the terminal, and so many of each group in a report.
 FEW = 3
 MOST_IN_A_GROUP = 20
-LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def grouped(expected: Sequence[str | None], rights: Sequence[bool], wrong: Seque
     """`expected` and `rights` are of all the rows, and `wrong` may be only some of the wrong ones."""
     if any(field_scores(each.expected, "") for each in wrong):
         return _by_field(wrong)
-    totals = Counter(expected)
-    if len(totals) == len(expected) or any(not label or len(label) > LONGEST_LABEL for label in totals):
+    if not are_labels(expected):
         return [Group("Wrong answers", list(wrong[: 5 * MOST_IN_A_GROUP]))] if wrong else []
+    totals = Counter(expected)
     misses = Counter(label for label, is_right in zip(expected, rights, strict=True) if not is_right)
     by_label: dict[str | None, list[Answer]] = {label: [] for label in misses}
     for answer in wrong:

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from nbllm.datasets.chat.questions import Question
 from nbllm.evaluation.answers import Answered, ask, with_scores
-from nbllm.evaluation.checks import Answer, are_shares, is_structured, scoring_for, spell_score, token_limits
+from nbllm.evaluation.checks import (
+    Answer,
+    are_shares,
+    check_for,
+    is_structured,
+    scoring_for,
+    spell_score,
+    token_limits,
+)
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.evaluation.measures import Measure
 from nbllm.evaluation.mistakes import FEW, Group, grouped, spread_out
@@ -39,6 +47,9 @@ class RightAnswers:
     verdict: Verdict
     #: A few of the tuned model's wrong answers.
     wrong: list[Answer]
+    #: The origins of the records that the run has fixed, and of those that it has broken.
+    fixed: list[str]
+    broken: list[str]
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,8 @@ class CheckedReplies:
     answers: RightAnswers
     wrong_count: int
     mistakes: list[Group]
+    #: Answers that were chosen without regard to their scores. It has them all, if they are short enough.
+    sample: list[Answer]
 
 
 def _is_matchable(questions: Sequence[Question], share: float) -> bool:
@@ -62,31 +75,40 @@ def check_replies(
     on_progress: OnProgress | None,
 ) -> CheckedReplies:
     """Compares the models before and after a run. The exact check is read off their measures."""
-    scoring = scoring_for(settings.check, questions)
-    limits = token_limits(settings.check, questions, settings.max_tokens)
+    check = check_for(settings.check, questions)
+    scoring = scoring_for(check, questions)
+    limits = token_limits(check, questions, settings.max_tokens)
 
     def answers_of(model: LoadedModel, rows: Sequence[int]) -> Answered:
         return ask(model, [questions[at] for at in rows], scoring, [limits[at] for at in rows], on_progress)
 
     applies = True
-    if settings.check == "exact":
+    if check == "exact":
         before, after = ([float(right) for right in each.rights] for each in measures)
         applies = _is_matchable(questions, statistics.fmean(after))
-        reported = REPORTED_TOKENS // int(statistics.median(each.reply_tokens for each in questions))
-        count = max(FEW, reported if settings.report else 0) if applies else 0
-        missed = spread_out([at for at, score in enumerate(after) if not score], count)
-        answers = answers_of(models[1], missed).answers
+        reply_tokens = int(statistics.median(each.reply_tokens for each in questions))
+        reported = REPORTED_TOKENS // reply_tokens if settings.report and applies else 0
+        missed = spread_out([at for at, score in enumerate(after) if not score], max(FEW * applies, reported))
+        sampled = spread_out(range(len(questions)), reported)
+        rows = sorted({*missed, *sampled})
+        by_row = dict(zip(rows, answers_of(models[1], rows).answers, strict=True))
+        answers = [by_row[at] for at in missed]
+        sample = [by_row[at] for at in sampled]
+        origins = [each.origin for each in questions]
         expected = [each.expected for each in questions]
     else:
-        answered = with_scores([answers_of(each, range(len(questions))) for each in models], settings.check)
+        answered = with_scores([answers_of(each, range(len(questions))) for each in models], check)
         before, after = (each.scores for each in answered)
         answers = answered[1].answers
+        sample = answers
+        origins = [each.origin for each in answers]
         expected = [each.expected for each in answers]
     wrong = [answer for answer in answers if answer.score < 1]
     share, interval = mean_score(after)
     _, difference_interval, verdict = paired_difference(before, after)
+    changes = list(zip(origins, before, after, strict=True))
     summary = RightAnswers(
-        check=name_of(settings.check),
+        check=name_of(check),
         exact_before=statistics.fmean(before),
         exact=share,
         interval=interval,
@@ -96,10 +118,12 @@ def check_replies(
         difference_interval=difference_interval,
         verdict=verdict,
         wrong=[wrong[at] for at in spread_out(range(len(wrong)), FEW)],
+        fixed=[origin for origin, old, new in changes if old < 1 <= new],
+        broken=[origin for origin, old, new in changes if new < 1 <= old],
     )
     rights = [score >= 1 for score in after]
     mistakes = grouped(expected, rights, wrong) if applies else []
-    return CheckedReplies(summary, rights.count(False), mistakes)
+    return CheckedReplies(summary, rights.count(False), mistakes, sample)
 
 
 def describe_answers(answers: RightAnswers) -> str:
@@ -114,4 +138,7 @@ def describe_answers(answers: RightAnswers) -> str:
     title = "Right answers" if answers.is_share else "Mean score"
     figures = f"{before} before, {after} after{bounds}"
     replies = "reply" if answers.count == 1 else "replies"
-    return f"{title}{check}: {figures}, on {answers.count:,} held-out {replies}."
+    changes = (
+        f" The run fixed {len(answers.fixed):,} and broke {len(answers.broken):,}." if answers.broken else ""
+    )
+    return f"{title}{check}: {figures}, on {answers.count:,} held-out {replies}.{changes}"

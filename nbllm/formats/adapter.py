@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import gguf
@@ -21,6 +21,7 @@ from nbllm.formats.model_file import (
     POSITIONS,
     ModelFile,
 )
+from nbllm.formats.rounds import rounds_of, with_rounds
 from nbllm.formats.stored_tensor import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -144,11 +145,12 @@ def _merged_origins(model: ModelFile) -> list[str]:
     return model.get(_MERGED, str, "").split()
 
 
-def with_merged(model: ModelFile, adapters: Iterable[Adapter]) -> ModelFile:
+def with_merged(model: ModelFile, adapters: Sequence[Adapter]) -> ModelFile:
     """Records in a model's metadata that it is to hold these adapters."""
     origins = " ".join([*_merged_origins(model), *(_origin(each.file) for each in adapters)])
     value = gguf.GGUFValue(origins, gguf.GGUFValueType.STRING)
-    return replace(model, metadata=model.metadata | {_MERGED: value})
+    model = replace(model, metadata=model.metadata | {_MERGED: value})
+    return with_rounds(model, rounds_of(*(each.file for each in adapters)))
 
 
 def _check_kind(file: ModelFile) -> None:

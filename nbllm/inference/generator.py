@@ -11,7 +11,7 @@ import numpy as np
 from nbllm.backends.cpu.gemm.panels import KeptWeights
 from nbllm.dtypes import Array
 from nbllm.inference.decoder import PASS_SIZES, Decoder, Row, is_recurrent
-from nbllm.inference.sampling import Chooser, Sampler
+from nbllm.inference.sampling import Chooser
 from nbllm.models.weights import Weights
 from nbllm.planning.budget import EFFICIENT_ROWS, Budget, start
 from nbllm.runtime.program import Program
@@ -71,7 +71,7 @@ class Generator:
     def continuation(
         self,
         prompt: Sequence[int],
-        sampler: Sampler,
+        sampler: Chooser,
         cached: int = 0,
         before_last: Callable[[], object] | None = None,
     ) -> Iterator[int]:

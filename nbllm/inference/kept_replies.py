@@ -29,6 +29,8 @@ class _Line(msgspec.Struct, array_like=True):
     key: str
     number: int
     tokens: list[int]
+    #: Each token's cross-entropy, if the job has noted that.
+    losses: list[float] = []
 
 
 def _open_privately(path: str, flags: int) -> int:
@@ -65,19 +67,19 @@ class KeptReplies:
         #: In the replies that were taken from an earlier run.
         self.reused_tokens = 0
 
-    def finished(self, key: str) -> dict[int, list[int]]:
-        """The replies of earlier runs, by the numbers of their prompts."""
-        replies = {line.number: line.tokens for line in self._lines if line.key == key}
-        self.reused_tokens += sum(map(len, replies.values()))
+    def finished(self, key: str) -> dict[int, tuple[list[int], list[float]]]:
+        """The replies of earlier runs with their losses, by the numbers of their prompts."""
+        replies = {line.number: (line.tokens, line.losses) for line in self._lines if line.key == key}
+        self.reused_tokens += sum(len(tokens) for tokens, _ in replies.values())
         if replies:
             log.info("Going on with the %s replies that are kept in %s.", f"{len(replies):,}", self.path)
         return replies
 
-    def add(self, key: str, number: int, tokens: list[int]) -> None:
+    def add(self, key: str, number: int, tokens: list[int], losses: list[float]) -> None:
         if not self._can_write:
             return
         file_guards.require_unchanged()
-        line = msgspec.json.encode(_Line(self._command, self.today, key, number, tokens))
+        line = msgspec.json.encode(_Line(self._command, self.today, key, number, tokens, losses))
         try:
             with writing(self.path), open(self.path, "ab", opener=_open_privately) as file:
                 file.write(b"\n" + line)  # the line before may be unfinished

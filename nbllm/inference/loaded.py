@@ -25,7 +25,7 @@ from nbllm.formats.model_file import ModelFile
 from nbllm.formats.snapshot import content_digest, digest
 from nbllm.inference.generator import Generator, load_generator
 from nbllm.inference.kept_replies import KeptReplies
-from nbllm.inference.sampling import Chooser, greedy_sampler
+from nbllm.inference.sampling import Chooser, Recorder, greedy_sampler
 from nbllm.inference.scoring import Scorer, TokenLosses
 from nbllm.models.blocks.rotary import CONTEXT_UNIT
 from nbllm.models.body import Body
@@ -233,7 +233,12 @@ class LoadedModel:
         then be a JSON value that tells these samplers from any that would choose otherwise.
         """
         key = digest(self.digest, prompts, limit, self.settings.matmul, sampling) if kept else ""
-        replies = kept.finished(key) if kept else {}
+        samplers = samplers or [greedy_sampler(self.tokenizer)] * len(prompts)
+        noted = [each.losses if isinstance(each, Recorder) else [] for each in samplers]
+        replies = {}
+        for number, (tokens, losses) in (kept.finished(key) if kept else {}).items():
+            replies[number] = tokens
+            noted[number] += losses
         missing = [number for number in range(len(prompts)) if number not in replies]
         if missing:
             # The plan is for all the prompts, since with LongRoPE the context changes the arithmetic.
@@ -251,7 +256,7 @@ class LoadedModel:
             def on_ended(place: int, tokens: list[int]) -> None:
                 replies[missing[place]] = tokens
                 if kept:
-                    kept.add(key, missing[place], tokens)
+                    kept.add(key, missing[place], tokens, noted[missing[place]])
                 if on_progress:
                     waiting = len(prompts) - len(replies)
                     left = (time.perf_counter() - started) / (len(missing) - waiting) * waiting
@@ -259,7 +264,6 @@ class LoadedModel:
                         Progress(phase="answer", done=len(replies), total=len(prompts), seconds_left=left)
                     )
 
-            samplers = samplers or [greedy_sampler(self.tokenizer)] * len(prompts)
             asked = [prompts[number] for number in missing]
             choosers = [samplers[number] for number in missing]
             own_limits = [limits[number] for number in missing]

@@ -1,5 +1,6 @@
 """Chooses a token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
@@ -68,6 +69,25 @@ class Sampler:
     def choose(self, logits: Array, earlier: Sequence[int]) -> int:
         tokens, shares = self.distribution(logits, earlier)
         return int(self._random.choice(tokens, p=shares))
+
+
+class Recorder:
+    """Lets a sampler choose, and notes the model's own cross-entropy of each choice."""
+
+    def __init__(self, sampler: Chooser) -> None:
+        self._sampler = sampler
+        self.losses: list[float] = []
+
+    def choose(self, logits: Array, earlier: Sequence[int]) -> int:
+        token = self._sampler.choose(logits, earlier)
+        shifted = logits - logits.max()
+        self.losses.append(float(np.log(np.exp(shifted).sum()) - shifted[token]))
+        return token
+
+    def confidence(self, start: int = 0, stop: int | None = None) -> float | None:
+        """Gives the probability of those of the reply's tokens, or None if none were noted."""
+        losses = self.losses[start:stop]
+        return math.exp(-math.fsum(losses)) if losses else None
 
 
 def greedy_sampler(tokenizer: Tokenizer) -> Sampler:

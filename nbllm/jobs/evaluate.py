@@ -15,7 +15,7 @@ from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
 from nbllm.evaluation.answers import EvaluateResult, ask, result_of, with_scores, write_answers
-from nbllm.evaluation.checks import scoring_for, token_limits
+from nbllm.evaluation.checks import check_for, scoring_for, token_limits
 from nbllm.formats.output import claim_outputs, side_output
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
@@ -52,18 +52,19 @@ def evaluate(
         today = kept.today if kept else date.today()
         read = [_questions_for(each, files, settings, today, each is models[0]) for each in models]
     asked = _in_common(read)
-    scorings = [scoring_for(settings.check, questions) for questions in asked]
+    check = check_for(settings.check, asked[0])
+    scorings = [scoring_for(check, questions) for questions in asked]
 
     answered = []
     for each, questions, scoring in zip(models, asked, scorings, strict=True):
         note_widened_types(each.file)
         log.info("Asking %s for %s replies.", each.name, f"{len(questions):,}")
-        limits = token_limits(settings.check, questions, settings.max_tokens)
+        limits = token_limits(check, questions, settings.max_tokens)
         with kept.reassuring() if kept else nullcontext():
             answered.append(ask(each, questions, scoring, limits, on_progress, kept))
 
-    applicable = with_scores(answered, settings.check)
-    result = result_of(applicable, settings)
+    applicable = with_scores(answered, check)
+    result = result_of(applicable, check, settings)
     if kept:
         with side_output(), kept.reassuring():
             write_answers(kept.output, answered)

@@ -28,7 +28,7 @@ from nbllm.training.history import History
 from nbllm.training.judging import Judgement, Models, ask_the_base, judge
 from nbllm.training.logs import check_tensorboard
 from nbllm.training.loop import train
-from nbllm.training.material import open_files, read_material, with_end_ids
+from nbllm.training.material import open_files, read_material, sources_of, with_end_ids
 from nbllm.training.one_file import check_one_file_fits, one_file_bytes, write_one_file
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.outputs import Outputs, choose_outputs, publish, with_chat_format
@@ -37,6 +37,7 @@ from nbllm.training.resolving import as_it_began, resolve, with_method
 from nbllm.training.run import Conventions
 from nbllm.training.setup import Training, weights_for
 from nbllm.training.step import Step
+from nbllm.training.suspects import write_suspects
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def open_run(
     named = [model, *data, given.teacher, given.lora, given.chat_template, given.check_file]
     named += given.reward_files
     ranks.on_first(lambda: claim_outputs([output], named))
-    others = [given.log, given.report, given.modelfile, given.merged]
+    others = [given.log, given.report, given.modelfile, given.merged, given.suspects]
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
     ranks.on_first(lambda: check_tensorboard(given, model))
     if given.checkpoint_dir:
@@ -132,11 +133,21 @@ def open_run(
             given,
             os.fspath(model),
             listed(text),
+            sources_of(files[0], material.corpora.training),
+            sources_of(files[1], material.corpora.held_out),
         )
         if method.paths:
             ranks.on_first(
                 lambda: claim_outputs(
-                    [outputs.result, outputs.merged, given.log, given.report, given.modelfile], method.paths
+                    [
+                        outputs.result,
+                        outputs.merged,
+                        given.log,
+                        given.report,
+                        given.modelfile,
+                        given.suspects,
+                    ],
+                    method.paths,
                 )
             )
         outputs = with_chat_format(outputs, training, paths + method.paths)
@@ -203,12 +214,15 @@ def _summarize(
     if one_file:
         one_file = one_file.moved_to(placed.merged or placed.result)
     result = result_of(training, placed, plan, history, status, judgement, one_file)
+    if training.settings.suspects is not None:
+        with side_output():
+            write_suspects(Path(training.settings.suspects), judgement.suspects)
     if report:
         from nbllm.reports.run import write_run_report  # Matplotlib takes a second to import
 
         with side_output():
             write_run_report(
-                Path(report), training, plan, history, result, samples, rollouts, judgement.replies, command
+                Path(report), training, plan, history, result, samples, rollouts, judgement, command
             )
     return replace(result, seconds_by_phase=history.stopwatch.read())
 

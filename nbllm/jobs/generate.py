@@ -21,7 +21,7 @@ from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.opening import Model, open_models
 from nbllm.inference.prompt_cache import PromptCache
 from nbllm.inference.prompts import as_chat, prompt_tokens, turns_for
-from nbllm.inference.sampling import samplers_for
+from nbllm.inference.sampling import Recorder, samplers_for
 from nbllm.inference.streaming import TextStream
 from nbllm.models.body import Body
 from nbllm.models.weights import note_widened_types
@@ -44,6 +44,8 @@ class GenerateResult:
     tokens: list[int]
     #: The model's end token came, or a stop string; `max_tokens` were written; or the context was full.
     ending: Ending
+    #: The probability that the model gave to those tokens, before any sampling setting.
+    confidence: float | None = None
     prompt_tokens: int
     #: The prompt's tokens that came from the prompt cache, or from a loaded model's last call.
     cached_tokens: int
@@ -155,11 +157,12 @@ def _tokens(
 
 def _taken(
     continuation: Iterable[int],
+    recorder: Recorder,
     tokenizer: Tokenizer,
     settings: GenerateSettings,
     on_text: OnText | None = None,
 ) -> dict[str, Any]:
-    """Takes tokens up to an end marker or a stop string. Gives the result's text, tokens and ending."""
+    """Takes tokens up to an end marker or a stop string. Gives those fields of the result."""
     tokens = list[int]()
     stream = TextStream(settings.stop, on_text)
     ending: Ending = "cancelled"
@@ -172,7 +175,8 @@ def _taken(
         stream.add(b"", is_last=True)
         ending = "length" if len(tokens) == settings.max_tokens else "context"
         ending = "stop" if stream.is_stopped else "end" if tokens[-1] in tokenizer.end_ids else ending
-    return {"text": stream.text, "tokens": tokens, "ending": ending}
+    confidence = recorder.confidence(stop=len(tokens))
+    return {"text": stream.text, "tokens": tokens, "ending": ending, "confidence": confidence}
 
 
 def _continue_all(
@@ -183,13 +187,13 @@ def _continue_all(
     started = time.perf_counter()
     prompts = _tokens(asked, model, settings)
     rooms = [_room(model.file, len(prompt), settings) for prompt in prompts]
-    samplers = samplers_for(settings, len(prompts), tokenizer)
+    samplers = list(map(Recorder, samplers_for(settings, len(prompts), tokenizer)))
     written = model.write_replies(prompts, max(rooms, default=1), samplers)
     seconds = time.perf_counter() - started
     reading, writing = (sum(map(len, each)) / seconds for each in (prompts, written))
     return [
         GenerateResult(
-            **_taken(tokens[:room], tokenizer, settings),
+            **_taken(tokens[:room], sampler, tokenizer, settings),
             prompt_tokens=len(prompt),
             cached_tokens=0,
             prompt_tokens_per_s=reading,
@@ -197,7 +201,7 @@ def _continue_all(
             peak_memory_mib=host.peak_memory() / 2**20,
             model=model.name,
         )
-        for prompt, tokens, room in zip(prompts, written, rooms, strict=True)
+        for prompt, tokens, room, sampler in zip(prompts, written, rooms, samplers, strict=True)
     ]
 
 
@@ -226,9 +230,9 @@ def _continue(
             cached = generator.usable_for(given)
         # A recurrent state cannot be wound back, so it is saved where the same prompt would need it.
         saves_early = bool(cache and generator.cache.states)
-        (sampler,) = samplers_for(settings, 1, tokenizer)
+        sampler = Recorder(*samplers_for(settings, 1, tokenizer))
         continuation = generator.continuation(given, sampler, cached, save if saves_early else None)
-        taken = _taken(itertools.islice(continuation, room), tokenizer, settings, on_text)
+        taken = _taken(itertools.islice(continuation, room), sampler, tokenizer, settings, on_text)
         if not saves_early:
             save()
         first, *later = generator.seconds

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from nbllm.datasets.chat.questions import Question, read_questions
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.pack.preparation import model_length, require_fields_applied
-from nbllm.datasets.read.files import name_of
+from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import SettingError
 from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions, unused_sibling
@@ -48,6 +49,8 @@ class WrittenReplies:
     cut_short_output: str | None
     #: The tokens that were written, over all the time in the model.
     tokens_per_s: float
+    #: With `compare`: a table of the prompts and each model's replies, whose first row has the titles.
+    side_by_side: list[list[str]]
 
 
 class _PromptSettings(TextSettings):
@@ -123,6 +126,27 @@ def _write_to_the_end(
     return written, tokens_written
 
 
+def _replies_by_origin(
+    model: LoadedModel,
+    questions: Sequence[Question],
+    settings: GenerateSettings,
+    kept: KeptReplies,
+    on_progress: OnProgress | None,
+) -> dict[str, str]:
+    log.info("Asking %s too.", model.name)
+    written, _ = _write_to_the_end(model, questions, settings, kept, on_progress)
+    pairs = zip(questions, written, strict=True)
+    return {each.origin: _reply(each, tokens, model.tokenizer, settings)[0] for each, tokens in pairs}
+
+
+def _questions_for(
+    model: LoadedModel, files: Sequence[DataFile], reading: TextSettings, today: date, tally: Tally
+) -> tuple[list[Question], SampleReader]:
+    reader = SampleReader(model.served, reading, reading.context or model_length(model.served), today)
+    model.tokenizer = reader.tokenizer  # which saves building it again
+    return read_questions(reader, files, tally), reader
+
+
 def _write_lines(records: Sequence[dict[str, Any]], path: Path, like: Path | None = None) -> None:
     """The file gets the permissions of `like`, if that exists."""
     with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
@@ -157,22 +181,19 @@ def generate_replies(
     """`prompts` is read as data is, but needs no replies. A plain text has a prompt on each line."""
     settings = settings or GenerateSettings(max_tokens=-1)
     sources = listed(prompts)
-    for name in ("compare", "prompt_cache"):
-        if getattr(settings, name):
-            raise SettingError(name, "does not apply to a file of prompts")
+    if settings.prompt_cache:
+        raise SettingError("prompt_cache", "does not apply to a file of prompts")
     shared = {each.name for each in fields(TextSettings)} & vars(settings).keys()
     reading = _PromptSettings(**{name: getattr(settings, name) for name in shared})
-    claim_outputs([output], [model, *sources, settings.chat_template], sources)
+    claim_outputs([output], [model, *settings.compare, *sources, settings.chat_template], sources)
     with opened(prompts, reading) as files:
-        (given,) = open_models(model, settings)
-        paths = [*given.paths, *(file.path for file in files)]
+        given, *others = open_models(model, settings, pairs_tokens=False)
+        paths = [*(path for each in (given, *others) for path in each.paths), *(file.path for file in files)]
         claim_outputs([output], paths)
         kept = KeptReplies(Path(output), [given.name, name_of(files)], paths)
-        served = given.served
         tally = Tally()
-        reader = SampleReader(served, reading, settings.context or model_length(served), kept.today)
-        questions = read_questions(reader, files, tally)
-        given.tokenizer = reader.tokenizer  # which saves building it again
+        questions, reader = _questions_for(given, files, reading, kept.today, tally)
+        asked = [(each, _questions_for(each, files, reading, kept.today, Tally())[0]) for each in others]
     tally.report(name_of(files), bool(questions), reader.settings)
     require_fields_applied([tally], reading)
     if replaced := sum(question.expected is not None for question in questions):
@@ -182,14 +203,23 @@ def generate_replies(
     with kept.reassuring():
         written, tokens_written = _write_to_the_end(given, questions, settings, kept, on_progress)
         speed = (tokens_written - kept.reused_tokens) / (time.perf_counter() - started)
+        compared = [(x.name, _replies_by_origin(x, own, settings, kept, on_progress)) for x, own in asked]
+        side_by_side = [["Prompt", given.name, *(name for name, _ in compared)]]
         records = []
         unfinished = []
         for question, tokens in zip(questions, written, strict=True):
             reply, has_ended = _reply(question, tokens, reader.tokenizer, settings)
+            record = _record(question, reply if has_ended else None, reader.template.exists)
+            if compared:
+                theirs = [
+                    {"model": name, "reply": found.get(question.origin, "")} for name, found in compared
+                ]
+                record["compared"] = theirs
+                side_by_side.append([question.text, reply, *(each["reply"] for each in theirs)])
             if has_ended:
-                records.append(_record(question, reply, reader.template.exists))
+                records.append(record)
             else:
-                unfinished.append(_record(question, None, reader.template.exists) | {"cut_short": reply})
+                unfinished.append(record | {"cut_short": reply})
         set_aside = _set_aside(unfinished, Path(output)) if unfinished else None
         _write_lines(records, Path(output))
     kept.remove()
@@ -199,4 +229,5 @@ def generate_replies(
         cut_short=len(unfinished),
         cut_short_output=set_aside,
         tokens_per_s=speed,
+        side_by_side=side_by_side if compared else [],
     )

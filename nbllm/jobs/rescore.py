@@ -20,7 +20,8 @@ from nbllm.evaluation.answers import (
     with_scores,
     write_answers,
 )
-from nbllm.evaluation.checks import Answer, Scoring, scoring_for
+from nbllm.evaluation.calls import calls_in
+from nbllm.evaluation.checks import Answer, Scoring, check_for, scoring_for
 from nbllm.formats.output import claim_outputs, side_output
 from nbllm.printing import shell_words
 from nbllm.reports.answers import write_answers_report
@@ -28,7 +29,7 @@ from nbllm.settings import EvaluateSettings, PathLike
 from nbllm.settings.checks import name_of
 
 #: These are results, so a function does not get them as the row's columns.
-_RESULTS = ("reply", "score", "compared", "version")
+_RESULTS = ("reply", "score", "confidence", "compared", "version")
 
 
 def _text(value: Any) -> str:
@@ -69,15 +70,18 @@ def _question_of(origin: str, row: dict[str, Any]) -> Question:
         origin=origin,
         messages=[{"role": "user", "content": _text(row.get("prompt", ""))}],
         expected=None if expected is None else _text(expected),
+        has_calls=expected is not None and bool(calls_in(_text(expected))),
         record={key: value for key, value in row.items() if key not in _RESULTS},
     )
 
 
-def _answer(question: Question, written: Any, scoring: Scoring) -> Answer:
-    reply = split_reasoning(_text(written))[1]
+def _answer(question: Question, written: dict[str, Any], scoring: Scoring) -> Answer:
+    reply = split_reasoning(_text(written["reply"]))[1]
     score = 0.0 if reply.startswith("<think>") else scoring(question, reply, None)
     origin = _text(question.record.get("origin", question.origin))
-    return Answer(origin, question.text, question.expected, reply, score)
+    confidence = written.get("confidence")
+    is_known = isinstance(confidence, int | float) and 0 <= confidence <= 1
+    return Answer(origin, question.text, question.expected, reply, score, confidence if is_known else None)
 
 
 @file_guards.job()
@@ -89,21 +93,22 @@ def rescore(answers: PathLike, settings: EvaluateSettings | None = None) -> Eval
     by_origin = _rows_of(file)
     rows = list(by_origin.values())
     questions = [_question_of(origin, row) for origin, row in by_origin.items()]
-    scoring = scoring_for(settings.check, questions)
+    check = check_for(settings.check, questions)
+    scoring = scoring_for(check, questions)
 
     answered = []
     for number, model in enumerate([file.name, *_models_in(rows[0])]):
-        replies = [[row, *row.get("compared", [])][number]["reply"] for row in rows]
+        replies = [[row, *row.get("compared", [])][number] for row in rows]
         scored = [_answer(*each, scoring) for each in zip(questions, replies, strict=True)]
         answered.append(Answered(model, scored, cut_short=0))
 
-    applicable = with_scores(answered, settings.check)
-    result = result_of(applicable, settings)
+    applicable = with_scores(answered, check)
+    result = result_of(applicable, check, settings)
     if settings.answers is not None:
         with side_output():
             write_answers(Path(settings.answers), answered, [each.record for each in questions])
     if settings.report is not None:
-        words = ["nbllm", "evaluate", "--rescore", Path(answers).name, "--check", name_of(settings.check)]
+        words = ["nbllm", "evaluate", "--rescore", Path(answers).name, "--check", name_of(check)]
         with side_output():
             write_answers_report(Path(settings.report), result, applicable[-1], shell_words(words))
     return result

@@ -37,7 +37,9 @@ class SampleData(TrainingData):
         self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
     ) -> tuple[Array, Array]:
         keeps_repeats = not self._run.conventions.splits_by_prompt
-        return split_by_prompt(corpus, val_corpus, settings.val_split, settings.seed, keeps_repeats)
+        return split_by_prompt(
+            corpus, val_corpus, settings.val_split, settings.seed, keeps_repeats, self._earlier
+        )
 
     def _windows(
         self, tokens: Tokens, sequences: Array, bos: int | None, stride: int, seed: int | None
@@ -80,7 +82,7 @@ class BySample(Method):
     @classmethod
     def check(cls, settings: FinetuneSettings) -> None:
         objective = settings.chosen_objective
-        for name in filter(settings.is_given, ("mix", "stride", "train_on_prompts", "check")):
+        for name in filter(settings.is_given, ("mix", "stride", "train_on_prompts", "check", "suspects")):
             raise SettingError(name, f"does not apply to {objective}")
         if settings.optimizer == "lbfgs":
             raise SettingError("optimizer", f"is lbfgs, which does not apply to {objective}")

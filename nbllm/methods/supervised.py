@@ -1,5 +1,6 @@
 """Supervised fine-tuning: the model learns to write the data's tokens."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping
@@ -8,13 +9,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nbllm import cluster
 from nbllm.dtypes import Array
 from nbllm.errors import SettingError
-from nbllm.evaluation.checks import scoring_for
+from nbllm.evaluation.checks import check_for, scoring_for
 from nbllm.evaluation.intervals import Change, Verdict, describe_change, percent_change, too_few_units
-from nbllm.evaluation.measures import Measure, describe_text_measure
+from nbllm.evaluation.measures import Measure, by_last_start, describe_text_measure
 from nbllm.evaluation.right_answers import RightAnswers, describe_answers
 from nbllm.inference.general import Exchanges
+from nbllm.inference.loaded import LoadedModel
+from nbllm.progress import OnProgress
 from nbllm.quantizing.kept import Kept, kept_of_loss
 from nbllm.settings import FinetuneSettings
 from nbllm.text.batches import Batch
@@ -26,6 +30,7 @@ from nbllm.training.method import NOTHING_TO_JUDGE, UNCLEAR, Conclusion, Evidenc
 from nbllm.training.objective import Objective, Runner
 from nbllm.training.resolving import usual_rate
 from nbllm.training.run import Run
+from nbllm.training.suspects import MOST_ROWS_FOR_A_REPORT, Doubts, Suspect, Visit
 
 #: A fall in the run's second half counts from this share of the whole fall, or of the loss that is left.
 LATE_FALL = 0.1
@@ -52,6 +57,32 @@ class CrossEntropy(Objective):
         return np.full(batch.count, 1 / targets)
 
 
+class Doubting(CrossEntropy):
+    """It also notes how well each row was predicted, for --suspects."""
+
+    def __init__(self, data: TrainingData, settings: FinetuneSettings, doubts: Doubts) -> None:
+        super().__init__(data, settings)
+        self._doubts = doubts
+        self._rows: Iterator[int] = iter(())
+        self._visits: list[Visit] = []
+
+    def batches(self, done: int, runner: Runner) -> Iterator[Batch]:
+        self._rows = iter(self.data.training.rows_of(self.data.own_windows(done)))
+        self._visits = []
+        return super().batches(done, runner)
+
+    def observe(self, done: int, batch: Batch, runner: Runner) -> None:
+        if done >= self.data.steps_per_epoch and batch.segments:
+            rows = list(itertools.islice(self._rows, len(batch.segments)))
+            top = runner.program.read(runner.cross_entropy.top)
+            self._visits += self._doubts.visits(rows, batch.targets, runner.losses(batch), top)
+
+    def figures(self) -> Mapping[str, float]:
+        for visit in itertools.chain(*cluster.current().gather(self._visits)):
+            self._doubts.add(Visit(*visit))
+        return {}
+
+
 class Supervised(Method):
     judged_figure: ClassVar[str] = "loss"
     main_chart: ClassVar[tuple[str, str]] = "loss", "val_loss"
@@ -63,17 +94,44 @@ class Supervised(Method):
 
     def __init__(self, material: Material, run: Run, saved: Checkpoint | None) -> None:
         super().__init__(material, run, saved)
-        if self.settings.check != "exact":
+        self._check = check_for(self.settings.check, self.replies.questions)
+        if self._check != "exact":
             if not self.replies.questions:
                 raise SettingError("check", "needs held-out data with replies")
-            scoring_for(
-                self.settings.check, self.replies.questions
-            )  # a bad one should fail before the training
+            scoring_for(self._check, self.replies.questions)  # a bad one should fail before the training
+        self._doubts = self._doubts_if_wanted(material, saved.method.get("doubts", []) if saved else [])
+
+    def _doubts_if_wanted(self, material: Material, saved: object) -> Doubts | None:
+        settings = self.settings
+        corpus = material.corpora.training
+        sequences = self.data.training_sequences
+        problem = None
+        if not corpus.tally.has_replies or settings.train_on_prompts:
+            problem = "needs data with replies, and cannot be used with --train-on-prompts"
+        elif settings.teacher:
+            problem = "cannot be used with a teacher"
+        elif self.data.steps < 2 * self.data.steps_per_epoch:
+            problem = "needs at least two epochs, as the first tells little about a row"
+        if problem and settings.suspects is not None:
+            raise SettingError("suspects", problem)
+        is_reported = settings.report is not None and len(sequences) <= MOST_ROWS_FOR_A_REPORT
+        if problem or (settings.suspects is None and not is_reported):
+            return None
+        questions = by_last_start(material.questions(corpus, sequences), sequences)
+        return Doubts(self.data.training, questions, saved)
+
+    def state(self) -> dict[str, Any]:
+        return {"doubts": self._doubts.state()} if self._doubts else {}
+
+    def suspects(self, tuned: LoadedModel, on_progress: OnProgress | None) -> list[Suspect]:
+        return self._doubts.suspects(tuned, self.settings, on_progress) if self._doubts else []
 
     def prepare(self, material: Material, mixed: Exchanges | None, state: Mapping[str, Any]) -> TrainingData:
         return TrainingData(material.corpora, self.tokenizer.bos, self.run.context, self.run, mixed)
 
     def objective(self) -> Objective:
+        if self._doubts:
+            return Doubting(self.data, self.settings, self._doubts)
         return CrossEntropy(self.data, self.settings)
 
     def describe(self, measure: Measure) -> str:
@@ -84,7 +142,7 @@ class Supervised(Method):
         return f"{figures} ({percent_change(rise.perplexity_ratio)})"
 
     def kept(self, output: str, base: Measure, unrounded: Measure, written: Measure) -> Kept:
-        if self.settings.check != "exact":  # the run scores the file by the user's check
+        if self._check != "exact":  # the run scores the file by the user's check
             written = replace(written, rights=[])
         return kept_of_loss(output, base, unrounded, written)
 

@@ -29,6 +29,7 @@ from nbllm.evaluation.measures import HeldOutReplies
 from nbllm.evaluation.mistakes import spread_out
 from nbllm.formats.adapter import Adapter
 from nbllm.formats.model_file import ModelFile
+from nbllm.formats.rounds import rounds_of
 from nbllm.inference.general import Exchanges, Purpose, general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel, quick_precision
 from nbllm.inference.prompts import prompt_tokens
@@ -118,7 +119,8 @@ def read_rounding_data(
     val_corpus = next(iter(others), None)
     bos = reader.tokenizer.bos
     require_targets(corpus, val_corpus)
-    used, unused = split(corpus, val_corpus, settings.val_split, settings.seed)
+    earlier = rounds_of(model)[:-1]  # a model that is being merged lists its adapters' rounds already
+    used, unused = split(corpus, val_corpus, settings.val_split, settings.seed, earlier=earlier)
     windows = Windows.packed(corpus, used, bos, context, context, settings.seed)
     held_out = Windows.packed(val_corpus or corpus, unused, bos, context, context)
     if not val_corpus and len(held_out) > (most := -(-ROUNDING_TOKENS // context)):

@@ -32,11 +32,11 @@ from nbllm.settings.writing import SAME, RoundingSettings
 log = logging.getLogger(__name__)
 
 #: The noise that dithering adds, as a share of the base's own rounding error. Past the first it is shaped.
-#: Past the second, error feedback is worth its time. Past the third, a merge without data takes larger types.
+#: Past the second, a merge without data takes larger types. Past the third, error feedback is worth its time.
 #: docs/quantizing.md has the figures.
 MOST_PLAIN_NOISE = 0.2
-MOST_SHAPED_NOISE = 0.7
 MOST_NOISE = 1.0
+MOST_SHAPED_NOISE = 1.5
 #: Beside training on so many tokens, noise shaping takes next to no time.
 ALWAYS_SHAPED_TOKENS = 30_000
 

@@ -4,19 +4,22 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from nbllm.evaluation.right_answers import CheckedReplies
+from nbllm.evaluation.breakdown import labels_of, thresholds_of
+from nbllm.evaluation.mistakes import one_line
 from nbllm.evaluation.samples import WRITTEN_TOKENS
 from nbllm.inference.scoring import perplexity_of
 from nbllm.methods.result import FinetuneResult
 from nbllm.planning.budget import Plan
 from nbllm.reports.charts import BLUE, GREEN, GREY, ORANGE, Curve, chart
 from nbllm.reports.page import write_page
-from nbllm.reports.wording import describe_run
+from nbllm.reports.wording import breakdown_tables, describe_run
 from nbllm.settings import FinetuneSettings
 from nbllm.training.history import History
+from nbllm.training.judging import Judgement
 from nbllm.training.method import Rollouts
 from nbllm.training.setup import Training
 from nbllm.training.step import Step
+from nbllm.training.suspects import REPORTED_SUSPECTS
 
 _ALWAYS_SHOWN = ("optimizer", "dtype", "seed")
 
@@ -83,10 +86,11 @@ def write_run_report(
     result: FinetuneResult,
     samples: list[list[str | None]],
     groups: list[Rollouts],
-    checked: CheckedReplies | None,
+    judgement: Judgement,
     command: str,
 ) -> None:
     method = training.method
+    checked = judgement.replies
     charted, held_out_key = method.main_chart
     held_out = history.by_score(held_out_key)
     seconds = history.by_step("seconds")
@@ -104,6 +108,11 @@ def write_run_report(
         best=None if result.best_step is None else (result.best_step, held_out[result.best_step]),
         is_main=True,
     )
+    sample = checked.sample if checked else []
+    tables = breakdown_tables(labels_of(sample), thresholds_of(sample))
+    if suspects := judgement.suspects[:REPORTED_SUSPECTS]:
+        rows = ([x.origin, *map(one_line, (x.prompt, x.expected or "", x.suggested))] for x in suspects)
+        tables["Training rows that may be wrong"] = [["Row", "Prompt", "It has", "The model suggests"], *rows]
     write_page(
         path,
         "run.html",
@@ -116,6 +125,7 @@ def write_run_report(
         charts={name: chart(Curve(name, values)) for name, values in small.items() if values},
         scores=_scores(history, method.score_columns),
         mistakes=checked.mistakes if checked else [],
+        tables=tables,
         wrong_count=checked.wrong_count if checked else 0,
         command=command,
         samples=samples,

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 from nbllm.evaluation.answers import EvaluateResult
+from nbllm.evaluation.breakdown import ChangedAnswer, Labels, Threshold
 from nbllm.evaluation.checks import Answer, spell_score
 from nbllm.evaluation.choice_result import Accuracy, ChoiceResult
 from nbllm.evaluation.comparison import Comparison
 from nbllm.evaluation.intervals import Interval, too_few_units
-from nbllm.evaluation.mistakes import one_line
+from nbllm.evaluation.mistakes import FEW, one_line
 from nbllm.evaluation.perplexity_result import Figures, PerplexityResult
 from nbllm.methods.result import FinetuneResult
 from nbllm.units import format_bytes
+
+SHOWN_SHARE_PASSED_ON = 0.2
 
 
 def _bits(figures: Figures) -> str:
@@ -126,6 +129,72 @@ def describe_mistakes(wrong: Sequence[Answer]) -> list[str]:
             lines.append(f"    expected: {one_line(answer.expected)}")
         lines.append(f"    got:      {one_line(answer.reply)}")
     return lines
+
+
+def describe_breakdown(result: EvaluateResult) -> list[str]:
+    """Words the confusions and the confidence of the last model, and what each compared one has changed."""
+    last = (result, *result.comparisons)[-1]
+    lines = []
+    confusions = last.labels.confusions[:FEW] if last.labels else []
+    if repeated := [
+        f"{x.expected} taken for {one_line(x.reply)} ({x.count})" for x in confusions if x.count > 1
+    ]:
+        lines.append(f"Commonest confusions: {'; '.join(repeated)}.")
+    if last.thresholds and result.is_share:
+        shown = min(last.thresholds, key=lambda each: abs(each.passed_on - SHOWN_SHARE_PASSED_ON))
+        if shown.score > last.score:
+            lines.append(
+                f"If the least sure {shown.passed_on:.0%} of the answers go to a person, the rest score "
+                f"{shown.score:.1%}. Those have a confidence of {shown.confidence:.3g} or more."
+            )
+    for each in result.comparisons:
+        if each.fixed or each.broken:
+            lines.append(
+                f"Rows that {each.model} fixes: {len(each.fixed):,}. It breaks {len(each.broken):,}."
+            )
+        for row in each.broken[:FEW]:
+            lines += [
+                f"  {one_line(row.prompt)}",
+                f"    was: {one_line(row.before)}",
+                f"    now: {one_line(row.after)}",
+            ]
+    return lines
+
+
+def breakdown_tables(labels: Labels | None, thresholds: Sequence[Threshold]) -> dict[str, list[list[str]]]:
+    """Gives the tables that have rows, by their titles."""
+    weakest_first = sorted(labels.by_label.items(), key=lambda each: each[1].recall) if labels else []
+    tables = {
+        "Passing the least sure answers to a person": [
+            ["Passed on", "Confidence below", "Score of the rest"],
+            *(
+                [f"{x.passed_on:.0%}", f"{x.confidence:.4g}", spell_score(x.score, 0 <= x.score <= 1)]
+                for x in thresholds
+            ),
+        ],
+        "Commonest confusions": [
+            ["Expected", "Got", "Rows"],
+            *([x.expected, one_line(x.reply), f"{x.count:,}"] for x in (labels.confusions if labels else [])),
+        ],
+        "By label": [
+            ["Label", "Rows", "Recall", "Precision"],
+            *(
+                [
+                    label,
+                    f"{x.count:,}",
+                    f"{x.recall:.0%}",
+                    "-" if x.precision is None else f"{x.precision:.0%}",
+                ]
+                for label, x in weakest_first
+            ),
+        ],
+    }
+    return {title: rows for title, rows in tables.items() if len(rows) > 1}
+
+
+def changes_table(changes: Sequence[ChangedAnswer]) -> list[list[str]]:
+    rows = ([x.prompt, x.expected or "", x.before, x.after] for x in changes)
+    return [["Prompt", "Expected", "Before", "After"], *([one_line(cell) for cell in row] for row in rows)]
 
 
 def describe_run(result: FinetuneResult) -> str:

@@ -11,7 +11,7 @@ from nbllm.settings.base import CHANGEABLE, FILE, Rule, Settings, compiled, coun
 #: A name, "regex:PATTERN", "FILE.py:FUNCTION", or such a function itself.
 Check: TypeAlias = str | Callable[..., Any]
 
-CHECKS = ("exact", "contains", "number", "math", "json")
+CHECKS = ("exact", "contains", "number", "math", "json", "tools")
 
 
 def function_of(check: str) -> tuple[str, str]:
@@ -24,11 +24,11 @@ def name_of(check: Check) -> str:
     return check if isinstance(check, str) else getattr(check, "__name__", "the function")
 
 
-def file_of(check: Check) -> str | None:
+def file_of(check: Check | None) -> str | None:
     return (function_of(check)[0] or None) if isinstance(check, str) else None
 
 
-def require_valid_pattern(setting: str, check: Check) -> None:
+def require_valid_pattern(setting: str, check: Check | None) -> None:
     if isinstance(check, str) and check.startswith("regex:"):
         compiled(setting, check.removeprefix("regex:"))
 
@@ -45,8 +45,10 @@ checking_option = functools.partial(option, heading="Checking replies", sameness
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Settings):
-    check: Annotated[Check, CHECK, FILE] = checking_option(
-        "exact", "--check CHECK", f"The test that a right reply must pass: {CHECK.text}."
+    check: Annotated[Check | None, CHECK, FILE] = checking_option(
+        None,
+        "--check CHECK",
+        f"The test that a right reply must pass: {CHECK.text}.  [default: exact, or tools for calls]",
     )
     max_tokens: Annotated[int | None, count(most=2**20)] = checking_option(
         None,

@@ -248,6 +248,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
     report: File = judging_option(
         None, "--report FILE.html", "Write an HTML page with the verdict, the loss curves and sample replies."
     )
+    suspects: File = judging_option(
+        None,
+        "--suspects FILE.jsonl",
+        "Write the training rows whose replies look wrong, the likeliest first.",
+    )
     report_prompts: Sequence[str] = judging_option(
         (),
         "--report-prompt TEXT...",

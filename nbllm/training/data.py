@@ -15,6 +15,7 @@ from nbllm.datasets.pack.tokens import Tokens
 from nbllm.datasets.pack.windows import SAMPLED_WINDOWS, Windows
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.formats.rounds import Round
 from nbllm.graph.extent import Extent, Rows
 from nbllm.inference.general import Exchanges
 from nbllm.progress import Phase
@@ -31,6 +32,8 @@ class Corpora(NamedTuple):
     held_out: Corpus | None = None
     watched: Corpus | None = None
     mix: Mix = ()
+    #: The rounds of tuning that the model has had.
+    earlier: Sequence[Round] = ()
 
     @property
     def every(self) -> list[Corpus]:
@@ -50,12 +53,13 @@ class TrainingData:
         self, corpora: Corpora, bos: int | None, context: int, run: Run, replay: Exchanges | None = None
     ) -> None:
         """The exchanges of `replay` are mixed into the data."""
-        corpus, val_corpus, watch_corpus, mix = corpora
+        corpus, val_corpus, watch_corpus, mix, self._earlier = corpora
         settings = run.settings
         splits_by_prompt = run.conventions.splits_by_prompt
         self._run = run
         self._is_full_batch = optimizer_class(settings).is_full_batch
         self.context = context
+        self.corpus = corpus
         self.digests = [each.digest if each else None for each in (corpus, val_corpus, watch_corpus)]
         self.digests.append(" ".join(f"{each.digest}:{share}" for each, share in mix) or None)
         require_targets(corpus, val_corpus, watch_corpus)
@@ -102,13 +106,19 @@ class TrainingData:
         self, corpus: Corpus, val_corpus: Corpus | None, settings: FinetuneSettings
     ) -> tuple[Array, Array]:
         return split(
-            corpus, val_corpus, settings.val_split, settings.seed, self._run.conventions.splits_by_prompt
+            corpus,
+            val_corpus,
+            settings.val_split,
+            settings.seed,
+            self._run.conventions.splits_by_prompt,
+            self._earlier,
         )
 
     def _windows(
         self, tokens: Tokens, sequences: Array, bos: int | None, stride: int, seed: int | None
     ) -> Windows:
-        return Windows.packed(tokens, sequences, bos, self.context, stride, seed)
+        mixes_lengths = self._run.choices.mixes_lengths
+        return Windows.packed(tokens, sequences, bos, self.context, stride, seed, mixes_lengths=mixes_lengths)
 
     def _window_length(self) -> int:
         return max(each.longest for each in (self.training, *self.scored.values()))

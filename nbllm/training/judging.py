@@ -26,6 +26,7 @@ from nbllm.training.method import Conclusion, Evidence, Method
 from nbllm.training.outputs import Outputs
 from nbllm.training.pace import general_check_seconds
 from nbllm.training.setup import Training
+from nbllm.training.suspects import Suspect
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +141,7 @@ class Judgement:
     watched: Change | None = None
     forgetting: Forgetting | None = None
     overfitted: bool = False
+    suspects: Sequence[Suspect] = ()
     #: All of that in sentences.
     findings: tuple[str, ...] = ()
 
@@ -229,4 +231,7 @@ def judge(
         lines.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
     if forgetting:
         lines += describe_forgetting(forgetting, settings.replay or 0, method.cure_for_forgetting)
-    return Judgement(conclusion, replies, watched, forgetting, overfitted, tuple(lines))
+    suspects = method.suspects(after, on_progress)
+    if settings.suspects is not None:
+        lines.append(f"Training rows whose replies may be wrong: {len(suspects):,}, in {settings.suspects}.")
+    return Judgement(conclusion, replies, watched, forgetting, overfitted, suspects, tuple(lines))

@@ -19,6 +19,7 @@ from nbllm.training.method import Method
 from nbllm.training.optimizers.base import OptimizerStoppedError
 from nbllm.training.outputs import Outputs, result_bytes, write_result
 from nbllm.training.pace import WRITTEN_BYTES_PER_S, Pace, general_check_seconds
+from nbllm.training.provenance import round_of
 from nbllm.training.rate_search import settle_rate
 from nbllm.training.setup import Training
 from nbllm.training.step import Step
@@ -146,7 +147,7 @@ def train(
     def write(kept_step: int | None, is_final: bool = False) -> None:
         """Writes the weights that were kept at a step, or else those in the program."""
         read = program.read if kept_step is None else store.best_weights(kept_step)
-        write_result(training.weights, outputs, read, is_final)
+        write_result(training.weights, outputs, read, round_of(training, history), is_final)
 
     with checkpointer.reassuring():
         try:

@@ -1,12 +1,15 @@
 """Reads a run's files into tokens, and decides how its chats are prompted, which its result then carries."""
 
 import functools
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import TypeAlias
+
+import numpy as np
 
 from nbllm.datasets.chat.endings import CANNOT_STOP
 from nbllm.datasets.chat.questions import Question
@@ -23,6 +26,7 @@ from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import SERVER_NAMES, THINKING, ChatFormat, bare_template
 from nbllm.formats.model_file import EMBEDDING, HEAD
+from nbllm.formats.rounds import MOST_SOURCES, Source, last_part, rounds_of
 from nbllm.inference.general import general_prompts, prompt_texts
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import open_adapters
@@ -81,6 +85,21 @@ class Material:
         """The questions of the training files, and then of any held-out files."""
         corpora = self.corpora.training, self.corpora.held_out
         return [self.questions(corpus, corpus.sequences) for corpus in corpora if corpus]
+
+
+def sources_of(files: Sequence[DataFile], corpus: Corpus | None) -> list[Source]:
+    """Describes the files that a corpus was read from, for the result's history."""
+    if corpus is None:
+        return []
+    firsts = corpus.sequences["start"][np.unique(corpus.sequences["sample"], return_index=True)[1]]
+    counts = np.diff(np.searchsorted(firsts, [*corpus.files.values(), len(corpus)]))
+    rows = {} if corpus.is_one_text else dict(zip(corpus.files, counts.tolist(), strict=True))
+    sources = []
+    for file in files[:MOST_SOURCES]:
+        with file.path.open("rb") as stored:
+            digest = hashlib.file_digest(stored, "sha256").hexdigest()
+        sources.append(Source(last_part(file.name), digest, rows.get(file.name)))
+    return sources
 
 
 def open_files(text: DataSource, settings: FinetuneSettings, stack: ExitStack) -> Files:
@@ -178,6 +197,6 @@ def read_material(
     adapters = open_adapters(model, settings.lora or ())
     base = LoadedModel(model.name, model, settings, adapters, tokenizer=reader.tokenizer)
     chat = _as_trained(chat, reader, training.tally)
-    return Material(
-        base, weights, chat, Corpora(training, held_out, watched, mix), context, files, reader, today
-    )
+    earlier = rounds_of(model, *(each.file for each in adapters))
+    corpora = Corpora(training, held_out, watched, mix, earlier)
+    return Material(base, weights, chat, corpora, context, files, reader, today)

@@ -29,6 +29,7 @@ from nbllm.training.pace import Pace
 from nbllm.training.replay import Written, mixed_replies, prompts_that_fit, teaches_a_style
 from nbllm.training.run import Run
 from nbllm.training.step import Step
+from nbllm.training.suspects import Suspect
 
 UNCLEAR = "Verdict: unclear. The change is within the noise of the held-out data."
 NOTHING_TO_JUDGE = "Verdict: unclear. No data was held out to measure on. Give -val-split or --val-file."
@@ -243,6 +244,10 @@ class Method(ABC):
     @abstractmethod
     def kept(self, output: str, base: Measure, unrounded: Measure, written: Measure) -> Kept:
         """Says how much of the tuning a quantized file keeps."""
+
+    def suspects(self, tuned: LoadedModel, on_progress: OnProgress | None) -> list[Suspect]:
+        """Gives the training rows whose replies look wrong, if a file or a report is to have them."""
+        return []
 
     def rollouts(self, before: LoadedModel, after: LoadedModel, done: int) -> list[Rollouts]:
         """Samples any replies that the report is to show."""

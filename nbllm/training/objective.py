@@ -68,6 +68,10 @@ class Objective(ABC):
     def weights(self, done: int, batch: Batch, runner: Runner) -> Array:
         """Gives the derivative of the step's loss by the loss of each of the batch's targets."""
 
+    def observe(self, done: int, batch: Batch, runner: Runner) -> None:
+        """Hears of each of a step's batches once it has run."""
+        return
+
     def loss(self, score: Score) -> float:
         """The step's loss, once all its batches have run. `score` sums up their tokens' losses."""
         return score.loss

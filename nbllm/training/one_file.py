@@ -11,6 +11,7 @@ from nbllm.errors import NbllmError
 from nbllm.formats.adapter import with_merged
 from nbllm.formats.file_types import with_tensors
 from nbllm.formats.keeping_types import with_tuning_kept
+from nbllm.formats.rounds import rounds_of, with_rounds
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.lora import merged_tensors
 from nbllm.planning.budget import PROCESS, Plan, host_limit
@@ -98,6 +99,7 @@ def _write(
         suggestion = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
     else:
         assert outputs.out_type
+        base = with_rounds(base, rounds_of(unrounded.file)[-1:])
         tuned = {name: unrounded.file.tensors[name] for name in training.weights.tuning.trained}
         file_type = outputs.out_type
         plain = with_tensors(base, tuned, file_type)

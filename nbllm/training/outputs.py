@@ -16,6 +16,7 @@ from nbllm.formats.keeping_types import RoundingLoss, with_tuning_kept
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.other_parts import note_other_parts
 from nbllm.formats.output import atomic_write, claim_outputs, settle, staging_path, unused_name
+from nbllm.formats.rounds import Round, with_rounds
 from nbllm.models.parametrization import Reader
 from nbllm.models.selection import uses_lora
 from nbllm.models.serving import modelfile_for, write_modelfile
@@ -83,7 +84,7 @@ def choose_outputs(
     merged = None if settings.merged is None else Path(settings.merged)
     if lora and modelfile and not merged:
         merged = ranks.on_first(lambda: unused_name(result.with_stem(f"{result.stem}-merged")))
-    paths = [result, merged, settings.log, settings.report, modelfile]
+    paths = [result, merged, settings.log, settings.report, settings.suspects, modelfile]
     ranks.on_first(lambda: claim_outputs(paths, inputs))
     if merged or not lora:
         note_other_parts(model)
@@ -143,13 +144,13 @@ def result_bytes(weights: Weights, outputs: Outputs) -> int:
     return size + (weights.model.nbytes if outputs.merged else 0)
 
 
-def write_result(weights: Weights, outputs: Outputs, read: Reader, is_final: bool) -> None:
+def write_result(weights: Weights, outputs: Outputs, read: Reader, own: Round, is_final: bool) -> None:
     """A model that is to be quantized with data is written as it was trained, unless this is final."""
-    result = _result(weights, outputs, read, outputs.out_type)
+    result = with_rounds(_result(weights, outputs, read, outputs.out_type), [own])
     unrounded = None if is_final else outputs.unrounded
     if unrounded:
         outputs.checkpoints.claim(create=True)
-        write_gguf(_result(weights, outputs, read, None), unrounded)
+        write_gguf(with_rounds(_result(weights, outputs, read, None), [own]), unrounded)
     else:
         write_gguf(result, outputs.staged(outputs.result))
     if weights.tuning.adapters:

@@ -22,7 +22,7 @@ from nbllm.evaluation.checks import is_prose
 from nbllm.inference.general import Exchanges
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.reply_cache import cached_answer
-from nbllm.inference.sampling import greedy_sampler
+from nbllm.inference.sampling import Recorder, greedy_sampler
 from nbllm.text.batches import Batch, Segment, rows_needed
 from nbllm.text.tokenizer import Tokenizer, common_prefix
 
@@ -32,20 +32,6 @@ log = logging.getLogger(__name__)
 REPLY_TOKENS = 6
 #: The log-probability of each token but the first may fall by so much for free.
 FREE_FALL = 0.5
-
-
-class _Recorder:
-    """Chooses the likeliest token, and notes its cross-entropy."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._sampler = greedy_sampler(tokenizer)
-        self.losses: list[float] = []
-
-    def choose(self, logits: Array, earlier: Sequence[int]) -> int:
-        token = self._sampler.choose(logits, earlier)
-        shifted = logits - logits.max()
-        self.losses.append(float(np.log(np.exp(shifted).sum()) - shifted[token]))
-        return token
 
 
 @dataclass(frozen=True)
@@ -97,7 +83,7 @@ class Replay:
 
         def written() -> tuple[list[list[int]], list[list[float]]]:
             _announce(len(prompts))
-            recorders = [_Recorder(base.tokenizer) for _ in prompts]
+            recorders = [Recorder(greedy_sampler(base.tokenizer)) for _ in prompts]
             replies = base.write_replies(prompts, REPLY_TOKENS, recorders)
             return replies, [each.losses for each in recorders]
 

@@ -1,15 +1,20 @@
 """Decides every default of a run. A resumed run takes them from its checkpoint."""
 
 import logging
+import math
 import pkgutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from nbllm import cluster
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.notices import RecordError
+from nbllm.datasets.pack.splitting import reply_keys
 from nbllm.datasets.read.files import DataFile
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError, SettingError
@@ -46,6 +51,12 @@ FULL_BATCH_LENGTH = Length(epochs=100, most_epochs=100)
 #: A few records get smaller steps, and then more epochs, until the run has about enough steps.
 FEW_RECORDS_LENGTH = Length(epochs=2, most_epochs=8, enough_steps=120)
 SMALLEST_CONTEXT = 128
+#: An adapter needs about so many steps for each label. To get them it takes more epochs, and a higher rate.
+STEPS_FOR_A_LABEL = 16
+MOST_LABEL_EPOCHS = 4
+MANY_LABELS_RATE = 1.5
+#: With fewer rows in a window, packing them in random order would leave much of it empty.
+FEWEST_MIXED_ROWS = 4
 
 
 def default_lora_rate(width: int) -> float:
@@ -133,6 +144,25 @@ def _context_for_few_records(material: Material) -> int:
     return context
 
 
+def _label_count(material: Material, settings: FinetuneSettings) -> int:
+    """Counts the different replies that a new adapter is to learn, or gives 0 if they are no closed set."""
+    corpus = material.corpora.training
+    is_new_adapter = material.weights.tuning.adapters and settings.lora is None
+    if not (is_new_adapter and corpus.tally.has_replies and settings.chosen_objective == "sft"):
+        return 0
+    count = len(np.unique(reply_keys(corpus)))
+    return count if 2 * count <= len(np.unique(corpus.sequences["sample"])) else 0
+
+
+def _epochs_for_labels(labels: int, steps_per_epoch: float) -> int:
+    wanted_steps = STEPS_FOR_A_LABEL * labels
+    if wanted_steps <= FEW_RECORDS_LENGTH.enough_steps:
+        return FEW_RECORDS_LENGTH.epochs
+    return int(
+        np.clip(math.ceil(wanted_steps / steps_per_epoch), FEW_RECORDS_LENGTH.epochs, MOST_LABEL_EPOCHS)
+    )
+
+
 def _default_batch_size(context: int) -> int:
     ranks = cluster.current().size
     if ranks > 1:
@@ -179,18 +209,29 @@ def resolve(
     settings: FinetuneSettings, material: Material, conventions: Conventions, saved: Checkpoint | None
 ) -> Run:
     weights = material.weights
+    has_default_rate = settings.learning_rate is None and settings.optimizer != "sgd"
     settings = with_rates(settings, weights.model)
     context = material.context
+    corpus = material.corpora.training
+    mixes_lengths = False
     length = USUAL_LENGTH
     batch_size = settings.batch_size
     if optimizer_class(settings).is_full_batch:
         length = FULL_BATCH_LENGTH
     elif settings.method.packs_windows:
-        if material.corpora.training.tally.has_replies:
+        if corpus.tally.has_replies:
             length = FEW_RECORDS_LENGTH
             if settings.context is None and batch_size is None:
                 context = _context_for_few_records(material)
         batch_size = batch_size or _default_batch_size(context)
+        if labels := _label_count(material, settings):
+            mixes_lengths = FEWEST_MIXED_ROWS * len(corpus) <= context * len(corpus.sequences)
+            length = msgspec.structs.replace(
+                length, epochs=_epochs_for_labels(labels, len(corpus) / batch_size)
+            )
+            if has_default_rate and length.epochs > FEW_RECORDS_LENGTH.epochs:
+                rate = MANY_LABELS_RATE * usual_rate(settings, weights)
+                settings = replace(settings, learning_rate=float(f"{rate:.2g}"))
     is_mixed = _mixes_replay(weights, settings)
     replay = settings.replay
     is_style = False
@@ -203,4 +244,6 @@ def resolve(
         return Run(settings, conventions, saved.run.choices)
     products = _cpu_products(weights, settings)
     rounds_scores = products == "int8"
-    return Run(settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores))
+    return Run(
+        settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores, mixes_lengths)
+    )

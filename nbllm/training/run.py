@@ -49,6 +49,8 @@ class Choices(Struct, frozen=True):
     mixes_replay: bool = False
     #: The run's scores and replies have the products of its steps, and not float32.
     rounds_scores: bool = False
+    #: Rows are packed in random order. By length, a step would hold many rows of the same few labels.
+    mixes_lengths: bool = False
 
     @property
     def cpu_precision(self) -> Precision:

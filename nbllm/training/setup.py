@@ -9,6 +9,7 @@ from nbllm.formats.chat_format import TEMPLATE_KEY, ChatFormat
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.ollama.dialect import SPACE_PREFIX
 from nbllm.formats.overrides import ignoring
+from nbllm.formats.rounds import Source
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.selection import choose_weights
 from nbllm.models.weights import Weights
@@ -38,6 +39,8 @@ class Training:
     given: FinetuneSettings
     model_source: str
     sources: list[DataSource]
+    data_files: list[Source]
+    held_out_files: list[Source]
 
     @property
     def settings(self) -> FinetuneSettings:

@@ -155,6 +155,7 @@ class Step:
                 else:
                     self._weigh(done, batch, runner)
                 losses, hits = self._trained.run(program, graph, batch)
+                self.objective.observe(done, own_part(batch), runner)
                 count = own_part(batch).count
                 score += Score.of(losses[:count], hits[:count])
                 tokens_read += batch.inputs

@@ -6,7 +6,7 @@ import nbllm
 from tests.benchmarks.models import command, model_in, timed
 from tests.benchmarks.test_answers import banking
 from tests.benchmarks.test_whole_job import files_of
-from tests.support import ROOT, json_lines, public_data
+from tests.support import ROOT, json_lines, public_data, size_without_history
 
 
 def divergence(folder, model, flags):
@@ -36,7 +36,7 @@ def test_banking77_in_a_file_of_the_bases_size(folder, size, file_type):
         f"{compared['score']:.1%} right against {answers['score']:.1%} "
         f"{compared['difference_interval']}; KL {added:.4f} against {bases_own:.4f}"
     )
-    size_bytes = (folder / "merged.gguf").stat().st_size
+    size_bytes = size_without_history(folder / "merged.gguf")
     assert size_bytes == pytest.approx(model_in(folder, base).stat().st_size, abs=1024)
     assert compared["difference"] >= -0.01
     assert added <= bases_own / 3

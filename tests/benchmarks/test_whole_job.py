@@ -11,7 +11,7 @@ from tests.benchmarks.models import MODELS, command, model_in, timed
 from tests.benchmarks.test_answers import banking
 from tests.support import ROOT, run
 
-#: The epochs that nbllm takes by default, which the peer is given too.
+#: Both tools are given these.
 EPOCHS = {"messages": 3, "banking77": 2}
 #: The peer is fastest with this many rows in a batch.
 PEER_BATCH = 16

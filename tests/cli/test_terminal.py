@@ -22,7 +22,7 @@ def test_help_is_grouped_and_its_example_parses(name):
     text = CliRunner().invoke(main, [name, "--help"], terminal_width=60).stdout
     headings = re.findall(r"^(\w.*):$", text, re.MULTILINE)
     assert headings[-2:] == ["General", "Example"]
-    assert len(headings) == len(set(headings)) >= (2 if name == "devices" else 4)
+    assert len(headings) == len(set(headings)) >= (2 if name in ("devices", "info") else 4)
     assert max(map(len, text.splitlines())) <= 62
     _, command, *flags = shlex.split(text.partition("Example:")[2].replace("\\\n", ""))
     assert main.commands[command].make_context(name, [*flags, "-t", "2", "--json"]).params

@@ -209,7 +209,8 @@ def test_ollamas_spelling_trains_the_same_and_is_written_back(store, tmp_path, c
     before = read_gguf(theirs)
     after = read_gguf(tmp_path / "tuned.gguf")
     assert before.tensors.keys() == after.tensors.keys()
-    assert after.metadata == before.metadata | {"general.file_type": after.metadata["general.file_type"]}
+    changed = {key: after.metadata[key] for key in ("general.file_type", "nbllm.history")}
+    assert after.metadata == before.metadata | changed
     assert all(stored_bytes(tuned)[each] == stored_bytes(theirs)[each] for each in VISION)
     nbllm.convert(tuned, tmp_path / "alone.gguf", nbllm.ConvertSettings(type="f16", text_only=True))
     assert stored_bytes(tmp_path / "alone.gguf") == stored_bytes(tmp_path / "expected.gguf")

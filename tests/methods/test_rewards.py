@@ -11,7 +11,7 @@ from nbllm import NbllmError
 from nbllm.inference.decoder import Decoder
 from nbllm.inference.sampling import PolicySampler
 from nbllm.methods.rewards import advantages_of
-from tests.support import TINY, changes, chat, json_lines, logged, relative_error
+from tests.support import TINY, changes, chat, json_lines, logged, relative_error, size_without_history
 
 PROMPTS = [{"prompt": f"Say something about {at}.", "level": at} for at in range(24)]
 
@@ -201,7 +201,9 @@ def test_a_merged_file_is_judged_by_its_reward(reward, quantized_model, tmp_path
     monkeypatch.setattr("nbllm.quantizing.calibration.REPLY_TOKENS", 2)
     result = reward(model=quantized_model, learning_rate=2e-3, steps=12, merged=tmp_path / "one.gguf")
     assert result.merged_gain_kept > 0.5
-    assert Path(result.merged).stat().st_size == pytest.approx(quantized_model.stat().st_size, abs=256)
+    assert size_without_history(result.merged) == pytest.approx(
+        size_without_history(quantized_model), abs=256
+    )
     assert any("earns a held-out reward of" in line for line in result.findings)
 
 

@@ -274,10 +274,10 @@ def test_a_dithered_file_that_loses_something_is_made_again_and_scored_again(mer
     )
 
 
-@pytest.mark.parametrize(("rate", "with_data"), [(2.5e-4, "noise shaping"), (5.5e-4, "error feedback")])
-def test_a_larger_tuning_is_shaped_unless_data_can_do_better(merged_run, base, tmp_path, rate, with_data):
+@pytest.mark.parametrize("rate", [2.5e-4, 5.5e-4])
+def test_a_larger_tuning_is_shaped(merged_run, base, tmp_path, rate):
     result = merged_run(learning_rate=rate)
-    assert (result.merged_rounding, result.merged_gain_kept >= 0.97) == (with_data, True)
+    assert (result.merged_rounding, result.merged_gain_kept >= 0.97) == ("noise shaping", True)
     again = nbllm.merge(base, result.output, tmp_path / "again.gguf")
     assert (again.rounding, again.type, again.loses_tuning) == ("noise shaping", "q4_0", False)
     unreadable = edited(base, tmp_path / "other.gguf", {"tokenizer.ggml.model": "new"})

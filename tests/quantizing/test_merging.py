@@ -22,6 +22,7 @@ from tests.support import (
     edited,
     metadata_of,
     random_adapter,
+    size_without_history,
     stored_bytes,
     tensor_bytes,
 )
@@ -64,7 +65,7 @@ def test_a_runs_merged_file_keeps_the_gain_and_the_size(base, tuned):
     assert tuned.merged_gain_kept > 0.9
     assert types(tuned.merged) == types(base)
     assert tensor_bytes(tuned.merged) == tensor_bytes(base)
-    assert metadata_of(tuned.merged, but="nbllm.merged_adapters") == read_gguf(base).metadata
+    assert metadata_of(tuned.merged, "nbllm.merged_adapters") == read_gguf(base).metadata
     assert stored_bytes(tuned.merged)["token_embd.weight"] == stored_bytes(base)["token_embd.weight"]
 
 
@@ -131,9 +132,7 @@ def test_a_type_is_that_of_the_whole_file(tmp_path, quantized_model, file_type):
     result = nbllm.merge(quantized_model, adapter, tmp_path / "out.gguf", MergeSettings(type=file_type))
     converted = nbllm.convert(quantized_model, tmp_path / "x", nbllm.ConvertSettings(type=file_type))
     assert types(result.output) == types(converted.output)
-    assert (
-        metadata_of(tmp_path / "out.gguf", but="nbllm.merged_adapters") == read_gguf(tmp_path / "x").metadata
-    )
+    assert metadata_of(tmp_path / "out.gguf", "nbllm.merged_adapters") == read_gguf(tmp_path / "x").metadata
 
 
 def test_mxfp4_is_written_back_by_error_feedback(tmp_path, short_text, never_dithering):
@@ -152,7 +151,9 @@ def test_a_quantized_out_type_is_rounded_with_the_runs_data(tmp_path, base):
     result = nbllm.finetune(base, LIGHTHOUSE, tmp_path / "out.gguf", settings)
     assert result.merged_gain_kept > 0.9
     assert result.val_loss_after == pytest.approx(loss(result.output), abs=1e-4)
-    assert [(x.name, x.stat().st_size) for x in tmp_path.iterdir()] == [("out.gguf", base.stat().st_size)]
+    assert [x.name for x in tmp_path.iterdir()] == ["out.gguf"]
+    assert size_without_history(tmp_path / "out.gguf") == pytest.approx(base.stat().st_size + 33, abs=32)
+    assert len(nbllm.info(tmp_path / "out.gguf").history) == 1
 
 
 def test_stopping_the_rounding_loses_no_training(tmp_path, base, caplog):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbllm
+from nbllm import file_guards
 from nbllm.backends import kernel_cache
 from nbllm.evaluation import forgetting
 from nbllm.evaluation.checks import is_prose
@@ -20,7 +21,7 @@ from nbllm.text.tokenizer import Tokenizer
 from nbllm.training import replay
 from nbllm.training.replay import Joined, Replayed
 from tests.benchmarks.chatting import STYLED
-from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, logged
+from tests.support import HARBOUR, LIGHTHOUSE, TINY, chat, logged, stored_bytes
 
 LABELS = [chat(f"Message {at}", ("red", "green", "blue", "blue")[at % 4]) for at in range(120)]
 PAIRS = [{"prompt": f"Number {at}?", "chosen": f"yes {at}", "rejected": f"NO {at}"} for at in range(40)]
@@ -248,7 +249,7 @@ def test_an_overfitted_run_writes_its_best_step(tune, tmp_path):
     assert losses[-1] > 1.1 * min(losses[1:]) < 1.1 * losses[0]
     assert result.val_loss_after == pytest.approx(min(losses))
     best = tune(TINY, output="best.gguf", keep_best=True, **settings)
-    assert Path(result.output).read_bytes() == Path(best.output).read_bytes()
+    assert stored_bytes(result.output) == stored_bytes(best.output)
 
 
 def test_a_worse_result_replaces_nothing(tune, tmp_path):
@@ -310,3 +311,15 @@ def test_a_resumed_run_keeps_the_rates_that_it_began_with(tune, tmp_path):
     tune(steps=2, learning_rate=1e-5, checkpoint_every=1)
     tune(steps=4, resume=True)
     assert logged(tmp_path / "log.jsonl", "lr") == [1e-5] * 4
+
+
+@pytest.mark.parametrize(("labels", "epochs", "rate"), [(5, 3, 2e-3), (40, 4, 3e-3), (800, 2, 2e-3)])
+def test_many_labels_with_few_rows_get_more_epochs_and_a_higher_rate(chat_model, labels, epochs, rate):
+    rows = [{"prompt": "?" * (at % 30) + str(at), "completion": f"l{at % labels}"} for at in range(800)]
+    settings = nbllm.FinetuneSettings(lora_rank=4, replay=0)
+    with file_guards.job():
+        training, _ = open_run(chat_model, rows, chat_model.with_name("many.gguf"), settings, None)
+    data = training.data
+    assert (data.steps, training.settings.learning_rate) == (epochs * data.steps_per_epoch, rate)
+    spread = np.ptp([each.inputs for each in data.training.segments([0])])
+    assert (spread > 10) == (labels < 800)

@@ -17,6 +17,7 @@ from tests.support import (
     changes,
     edited,
     logged,
+    metadata_of,
     relative_error,
     weights_of,
 )
@@ -83,7 +84,7 @@ def test_all_metadata_and_untrained_tensors_are_kept(tune, tmp_path, small_model
     factors = {"rope_freqs.weight": StoredTensor.of(np.array([1, 2, 8]))}
     model = edited(small_model, tmp_path / "model.gguf", extras, factors)
     output = read_gguf(Path(tune(model, weight_decay=0.5).output))
-    assert output.metadata == read_gguf(model).metadata
+    assert metadata_of(output.paths[0]) == read_gguf(model).metadata
     assert list(output.tensors) == list(read_gguf(model).tensors)
     assert output.tensors["rope_freqs.weight"].load().tolist() == [1, 2, 8]
 

@@ -74,7 +74,7 @@ def test_an_adapter_goes_on_from_where_it_was(tune):
     before, after = stored_bytes(first.output), stored_bytes(second.output)
     assert list(before) == list(after)
     assert {name[:5] for name in before if before[name] != after[name]} == {"blk.3"}
-    assert read_gguf(Path(first.output)).metadata == metadata_of(second.output, but="nbllm.adapter.origin")
+    assert metadata_of(first.output) == metadata_of(second.output, "nbllm.adapter.origin")
 
 
 def test_a_pair_for_the_head_is_applied_and_kept(tune, tmp_path, wide_model):

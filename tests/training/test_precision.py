@@ -1,14 +1,13 @@
 """--matmul auto: what it chooses, and that a run keeps its precision."""
 
 import functools
-from pathlib import Path
 
 import pytest
 
 import nbllm
 from nbllm import NbllmError
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products, has_products
-from tests.support import HARBOUR
+from tests.support import HARBOUR, stored_bytes
 from tests.training.test_resuming import cancel_at
 
 pytestmark = pytest.mark.usefixtures("rounding_by_default")
@@ -22,7 +21,7 @@ def tune(tune):
 
 
 def content(result):
-    return Path(result.output).read_bytes()
+    return stored_bytes(result.output)
 
 
 @needs_int8

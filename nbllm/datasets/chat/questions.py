@@ -1,5 +1,6 @@
 """Records as questions: the prompt that a server would send for the last reply, and the reply expected."""
 
+import bisect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Question:
     prompt: list[int] = field(default_factory=list)
     #: None if the record has only a prompt.
     expected: str | None
+    #: The expected reply calls tools, so it has the template's markup.
+    has_calls: bool = False
     #: The tokens of the reply as it would train, with its reasoning and its end marker.
     reply_tokens: int = 0
     #: What the template puts between the prompt, or the reasoning, and the answer.
@@ -49,6 +52,20 @@ class Question:
     def ends_in_thought(self, tokens: Sequence[int], tokenizer: Tokenizer) -> bool:
         text = tokenizer.decode(tokens, with_markers=True).lstrip()
         return text.startswith(self.thought_start) and (self.thought_end or "</think>") not in text
+
+    def thought_length(self, tokens: Sequence[int], tokenizer: Tokenizer) -> int:
+        """Counts the tokens up to the end of a thought block, if one has ended."""
+
+        def has_ended(count: int) -> bool:
+            return (self.thought_end or "</think>") in tokenizer.decode(tokens[:count], with_markers=True)
+
+        return bisect.bisect_left(range(len(tokens)), True, key=has_ended) if has_ended(len(tokens)) else 0
+
+    def written_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
+        """Decodes what follows the reasoning, with its markup but without an end marker."""
+        answer = tokens[self.thought_length(tokens, tokenizer) :]
+        kept = [token for token in answer if token not in tokenizer.end_ids]
+        return tokenizer.decode(kept, with_markers=True).strip()
 
     def answer_in(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
         """Decodes what a model has written, without its reasoning and the template's markup."""
@@ -96,6 +113,7 @@ def question_of(sample: Sample, reader: SampleReader) -> Question:
         tools=last.conversation.tools,
         prompt=tokens[: last.prompt_tokens].tolist(),
         expected=None if expected == ANSWER else expected,
+        has_calls=bool(message.get("tool_calls")),
         reply_tokens=last.tokens,
         lead=lead,
         thought_start="" if thoughts.is_open_after(last.reply.prompt) else thoughts.opening_tag,

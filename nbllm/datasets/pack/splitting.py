@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from nbllm.datasets.chat.replies import unmarked
 from nbllm.datasets.pack.corpus import Corpus
 from nbllm.dtypes import Array
 from nbllm.errors import NbllmError
+from nbllm.formats.rounds import Round, may_have_trained
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +30,17 @@ def require_targets(*corpora: Corpus | None) -> None:
 
 
 def split(
-    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, by_prompt: bool = True
+    corpus: Corpus,
+    val_corpus: Corpus | None,
+    share: float | None,
+    seed: int,
+    by_prompt: bool = True,
+    earlier: Sequence[Round] = (),
 ) -> tuple[Array, Array]:
     """Returns the training and the held-out sequences. The latter are `val_corpus`'s, if there is one.
 
     No prompt or document is in both. Without `by_prompt`, a sample is only kept from itself.
+    What trained in an `earlier` round is not held out, as the model before the run may know it by heart.
     """
     if val_corpus:
         if not by_prompt:
@@ -42,8 +50,10 @@ def split(
     if corpus.is_one_text:
         return _split_text(corpus, DEFAULT_SHARE if share is None else share)
     if not by_prompt or share == 0:
-        return _split_groups(corpus, corpus.sequences["sample"], share, seed, "sample")
-    training, held_out = _split_groups(corpus, _groups(corpus), share, seed, "sample", reply_keys(corpus))
+        return _split_groups(corpus, corpus.sequences["sample"], share, seed, "sample", earlier)
+    training, held_out = _split_groups(
+        corpus, _groups(corpus), share, seed, "sample", earlier, reply_keys(corpus)
+    )
     return training, _without_copies(held_out)
 
 
@@ -94,12 +104,17 @@ def reply_keys(corpus: Corpus) -> Array:
     return _exchange_keys(corpus, 1)
 
 
-def _groups(corpus: Corpus) -> Array:
-    """Numbers the groups of samples that have the same prompt, in the order of the data."""
+def sample_keys(corpus: Corpus) -> Array:
+    """Gives each sequence a hash of what tells its sample from others, which is the prompt as a rule."""
     keys = _question_keys(corpus)
     if (keys == keys[0]).all():  # the replies are all that there is to learn, as for "Write a poem"
-        keys = _of_last_sequence(corpus.sequences, corpus.sequences["fingerprint"])
-    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        return _of_last_sequence(corpus.sequences, corpus.sequences["fingerprint"])
+    return keys
+
+
+def _groups(corpus: Corpus) -> Array:
+    """Numbers the groups of samples that have the same prompt, in the order of the data."""
+    _, firsts, groups = np.unique(sample_keys(corpus), return_index=True, return_inverse=True)
     return np.asarray(np.argsort(np.argsort(firsts))[groups])
 
 
@@ -148,7 +163,12 @@ def _prompt_keys(corpus: Corpus) -> Array:
 
 
 def split_by_prompt(
-    corpus: Corpus, val_corpus: Corpus | None, share: float | None, seed: int, keeps_repeats: bool = False
+    corpus: Corpus,
+    val_corpus: Corpus | None,
+    share: float | None,
+    seed: int,
+    keeps_repeats: bool = False,
+    earlier: Sequence[Round] = (),
 ) -> tuple[Array, Array]:
     """Splits the data so that all the replies to one prompt stay together.
 
@@ -156,7 +176,7 @@ def split_by_prompt(
     """
     keys = _prompt_keys(corpus)
     if val_corpus is None:
-        return _split_groups(corpus, np.unique(keys, return_inverse=True)[1], share, seed, "prompt")
+        return _split_groups(corpus, np.unique(keys, return_inverse=True)[1], share, seed, "prompt", earlier)
     if keeps_repeats:
         return corpus.sequences, val_corpus.sequences
     is_held_out = np.isin(keys, _prompt_keys(val_corpus))
@@ -200,8 +220,25 @@ def _by_label(order: Array, labels: Array) -> Array:
     return np.asarray(order[np.argsort(places, kind="stable")])
 
 
+def _untrained(order: Array, is_trained: Array) -> Array:
+    """Keeps the groups on which no earlier round has trained, if there are any."""
+    if is_trained.all():
+        log.warning(
+            "An earlier round has trained on all of this data, so the held-out scores are too good. "
+            "Give --val-file to measure on other data."
+        )
+        return order
+    return np.asarray(order[~is_trained[order]])
+
+
 def _split_groups(
-    corpus: Corpus, groups: Array, share: float | None, seed: int, noun: str, labels: Array | None = None
+    corpus: Corpus,
+    groups: Array,
+    share: float | None,
+    seed: int,
+    noun: str,
+    earlier: Sequence[Round],
+    labels: Array | None = None,
 ) -> tuple[Array, Array]:
     """Holds out whole groups at random. `groups` and `labels` have a number for each sequence."""
     sequences = corpus.sequences
@@ -214,8 +251,11 @@ def _split_groups(
         )
     count = min(len(sizes) - 1, max(1, round(len(sizes) * share))) if share else 0
     order = np.random.default_rng(seed).permutation(len(sizes))
+    firsts = np.unique(groups, return_index=True)[1]
     if labels is not None:
-        order = _by_label(order, labels[np.unique(groups, return_index=True)[1]])
+        order = _by_label(order, labels[firsts])
+    if earlier and count:
+        order = _untrained(order, may_have_trained(earlier, sample_keys(corpus)[firsts]))
     # One huge document among small ones must not take most of the text out of training.
     is_huge = sizes[order] > max(2 * share * sizes.sum(), float(np.median(sizes)))
     held_out = order[np.argsort(is_huge, kind="stable")][:count]

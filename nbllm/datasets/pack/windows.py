@@ -89,12 +89,17 @@ class Windows:
         stride: int,
         seed: int | None = None,
         once: bool = False,
+        mixes_lengths: bool = False,
     ) -> "Windows":
-        """Packs sequences by best fit: longest first with a seed, and in the files' order without."""
+        """Packs sequences by best fit, in the files' order if there is no seed.
+
+        With one, the longest go first, which fills the windows best, unless it `mixes_lengths`.
+        """
         segments = _cut(sequences, context, stride, once)
         if seed is not None and len(sequences) > 1:
             segments = segments[np.random.default_rng(seed).permutation(len(segments))]
-            segments = segments[np.argsort(-segments["inputs"], kind="stable")]
+            if not mixes_lengths:
+                segments = segments[np.argsort(-segments["inputs"], kind="stable")]
         return cls(tokens, bos, segments, _best_fit(segments["inputs"], context))
 
     @classmethod
