@@ -233,5 +233,5 @@ def judge(
         lines += describe_forgetting(forgetting, settings.replay or 0, method.cure_for_forgetting)
     suspects = method.suspects(after, on_progress)
     if settings.suspects is not None:
-        lines.append(f"Training rows whose replies may be wrong: {len(suspects):,}, in {settings.suspects}.")
+        lines.append(f"The training rows that the model doubted most are in {settings.suspects}.")
     return Judgement(conclusion, replies, watched, forgetting, overfitted, suspects, tuple(lines))

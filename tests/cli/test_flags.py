@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import click
 import pytest
 
 from nbllm_cli.main import main
@@ -90,6 +91,7 @@ ELSEWHERE = {
     "--min-score": "evaluation/test_answers.py",
     "--rescore": "evaluation/test_checks.py",
     "--prompts": "evaluation/test_answers.py",
+    "--suspects": "training/test_rounds.py",
     "--tensorboard": "training/test_tensorboard.py",
     "--no-share-prefix": "cuda/test_training.py",
 }
@@ -169,7 +171,8 @@ def test_a_flag_has_an_effect(outcome, line, flags):
 
 def test_no_flag_is_left_out():
     tried = {shlex.split(flags)[0] for _, flags in CASES} | ELSEWHERE.keys()
-    options = (option for command in main.commands.values() for option in command.params if not option.hidden)
+    parameters = (each for command in main.commands.values() for each in command.params)
+    options = (each for each in parameters if isinstance(each, click.Option) and not each.hidden)
     assert [x.opts for x in options if tried.isdisjoint(x.opts + x.secondary_opts)] == []
     for flag, module in ELSEWHERE.items():
         assert re.search(

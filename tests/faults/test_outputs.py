@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -393,7 +394,12 @@ def test_stopped_replies_are_kept_and_the_same_command_goes_on(
     added = stop_after(0)
     nbllm(f"{line} out.jsonl")
     assert len(added) == total - done
-    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+    # The batches are others, which can move the last digits of a confidence.
+    resumed, whole = (
+        re.split(r'"confidence": ([^,}]+)', Path(f"{x}.jsonl").read_text("utf-8")) for x in ("out", "whole")
+    )
+    assert resumed[::2] == whole[::2]
+    assert list(map(float, resumed[1::2])) == pytest.approx(list(map(float, whole[1::2])), rel=1e-4, abs=0)
     assert not any(name.startswith(".") for name in names())
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import stored_bytes
+
 TUNE = "finetune -m model.gguf -f text.txt -c 32 -val-split 0.2 --eval-every 2 --checkpoint-every 2 --json"
 
 
@@ -16,7 +18,7 @@ def test_patience_may_be_added_and_keeps_the_best_from_then_on(nbllm):
     losses = {x["after_step"]: x["val_loss"] for x in lines if x.get("after_step", 0) >= 4}
     assert (result["status"], result["best_step"]) == ("early_stopped", min(losses, key=losses.get))
     nbllm(f"{TUNE} -lr 2e-2 --steps {result['best_step']} -o best.gguf")
-    assert Path("out.gguf").read_bytes() == Path("best.gguf").read_bytes()
+    assert stored_bytes("out.gguf") == stored_bytes("best.gguf")
 
 
 def test_the_best_weights_are_never_those_of_a_step_that_was_not_kept(nbllm):

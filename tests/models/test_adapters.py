@@ -63,7 +63,7 @@ def test_only_the_changed_tensors_get_a_new_type(tmp_path, quantized_model, monk
             Q: expected,
             DOWN: expected,
         }
-        assert metadata_of(tmp_path / "out.gguf", "nbllm.merged_adapters") == read_gguf(base).metadata
+        assert metadata_of(tmp_path / "out.gguf", "nbllm.merged_adapters") == metadata_of(base)
 
 
 def test_the_file_type_names_what_most_of_a_merge_has(tmp_path, quantized_model, monkeypatch):

@@ -132,7 +132,7 @@ def test_a_type_is_that_of_the_whole_file(tmp_path, quantized_model, file_type):
     result = nbllm.merge(quantized_model, adapter, tmp_path / "out.gguf", MergeSettings(type=file_type))
     converted = nbllm.convert(quantized_model, tmp_path / "x", nbllm.ConvertSettings(type=file_type))
     assert types(result.output) == types(converted.output)
-    assert metadata_of(tmp_path / "out.gguf", "nbllm.merged_adapters") == read_gguf(tmp_path / "x").metadata
+    assert metadata_of(tmp_path / "out.gguf", "nbllm.merged_adapters") == metadata_of(tmp_path / "x")
 
 
 def test_mxfp4_is_written_back_by_error_feedback(tmp_path, short_text, never_dithering):
