@@ -56,7 +56,7 @@ class _Lines:
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
         # A line follows these anyway, so only a long pass needs more.
-        if progress.phase in ("held-out", "watched", "search", "trial", "general", "answer", "inputs"):
+        if progress.phase in ("held-out", "watched", "search", "general", "answer", "inputs"):
             if progress.done == 1:
                 self._started = now
             quiet_seconds = now - max(self._last, self._started)

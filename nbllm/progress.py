@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-#: "search" is L-BFGS's line search, "trial" is of -lr auto, and "general" is the check for forgetting.
+#: "search" is L-BFGS's line search, and "general" is the check for forgetting.
 #: "inputs" is the pass in which a merge measures the layers' inputs.
 Phase: TypeAlias = Literal[
     "prepare",
@@ -15,7 +15,6 @@ Phase: TypeAlias = Literal[
     "held-out",
     "watched",
     "score",
-    "trial",
     "general",
     "answer",
     "inputs",

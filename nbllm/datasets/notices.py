@@ -64,6 +64,7 @@ class Tally:
     #: The fields that the first file has.
     field_names: list[str] = field(default_factory=list)
     has_replies: bool = False
+    has_tools: bool = False
     #: The first two system prompts that differ. None stands for a conversation that has none.
     system_prompts: list[str | None] = field(default_factory=list)
     #: The records and texts that have been read, and the numbers of those that gave no sample.

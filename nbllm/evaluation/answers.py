@@ -1,6 +1,5 @@
 """Lets a model answer questions and scores its answers, for `evaluate` and for the end of a run."""
 
-import json
 import logging
 import math
 import statistics
@@ -23,7 +22,7 @@ from nbllm.evaluation.breakdown import (
 from nbllm.evaluation.checks import Answer, Scoring, are_shares, field_scores, score_of
 from nbllm.evaluation.intervals import Interval, Verdict, mean_score, paired_difference
 from nbllm.evaluation.mistakes import FEW, spread_out
-from nbllm.formats.output import atomic_write
+from nbllm.formats.output import write_json_lines
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.sampling import Recorder, greedy_sampler
@@ -185,9 +184,10 @@ def _stored(answer: Answer) -> dict[str, Any]:
 def write_answers(path: Path, answered: Sequence[Answered], columns: Sequence[dict[str, Any]] = ()) -> None:
     """`columns` has each row's further fields."""
     reference, *others = answered
-    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        for at, answer in enumerate(reference.answers):
-            line = vars(answer) | (columns[at] if columns else {}) | _stored(answer)
-            if others:
-                line["compared"] = [{"model": each.model} | _stored(each.answers[at]) for each in others]
-            print(json.dumps(line | {"version": ANSWERS_VERSION}), file=file)
+    lines = []
+    for at, answer in enumerate(reference.answers):
+        line = vars(answer) | (columns[at] if columns else {}) | _stored(answer)
+        if others:
+            line["compared"] = [{"model": each.model} | _stored(each.answers[at]) for each in others]
+        lines.append(line | {"version": ANSWERS_VERSION})
+    write_json_lines(path, lines)

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gguf
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from nbllm.dtypes import Array, DType
 from nbllm.errors import NbllmError
@@ -50,6 +50,8 @@ class _Version1(Struct):
     cpu_products: str | None = None
     #: It went up whenever the same files came to give other tokens.
     reading: int = 1
+    #: The rate that the trials of -lr auto chose.
+    learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
     keeps_signs: bool = False
     replay: list[Any] = []
     replay_losses: list[Any] = []
@@ -62,6 +64,8 @@ def _settings(old: _Version1) -> dict[str, Any]:
     settings: dict[str, Any] = {"objective": "sft", "replay": 0.0}
     for flag, value in old.identity.settings.items():
         settings[_SETTINGS.get(flag, flag.lstrip("-").replace("-", "_"))] = value
+    if settings.get("learning_rate") == "auto":
+        settings["learning_rate"] = old.learning_rate
     if settings.get("matmul") == "auto":
         settings["matmul"] = None
     elif settings.get("matmul") == "f32" and old.cpu_products is None:  # that also stood for the default

@@ -1,11 +1,12 @@
 """Output files: checked before the work starts, and either written whole or not at all."""
 
 import gc
+import json
 import logging
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -183,6 +184,16 @@ def atomic_write(path: Path) -> Iterator[Path]:
         finally:
             with suppress(OSError):  # the next run on this output removes it
                 temporary.unlink(missing_ok=True)
+
+
+def write_json_lines(path: Path, records: Iterable[object], like: Path | None = None) -> None:
+    """Writes a line for each record. The file gets the permissions of `like`, if that exists."""
+    # Half of a surrogate pair has no UTF-8, and its escape is that of JSON.
+    with atomic_write(path) as new, new.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        if like:
+            keep_permissions(like, new)
+        for record in records:
+            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
 
 
 @contextmanager

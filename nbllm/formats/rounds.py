@@ -70,7 +70,7 @@ def rounds_of(*files: ModelFile) -> list[Round]:
             rounds += msgspec.json.decode(file.get(HISTORY_KEY, str, "[]"), type=list[Round])
         except (msgspec.DecodeError, RecursionError) as error:
             raise file.error(
-                f"its {HISTORY_KEY} is damaged ({error}). Tune it again, or remove that key."
+                f"its {HISTORY_KEY} is damaged ({error}). Use another copy, or remove that key."
             ) from None
     return rounds
 

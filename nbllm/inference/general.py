@@ -3,15 +3,17 @@
 The prompts are model-written. Those that check and those that are replayed have none in common.
 """
 
+import json
 from collections.abc import Sequence
 from contextlib import closing
 from datetime import date
 from importlib import resources
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from nbllm.datasets.chat.template import ChatTemplate
+from nbllm.datasets.notices import RecordError
 from nbllm.datasets.pack.corpus import SEQUENCE
 from nbllm.datasets.pack.tokens import HeldTokens
 from nbllm.datasets.pack.windows import Windows
@@ -40,6 +42,34 @@ def general_prompts(
             return {}
         chats = {text: template.render([{"role": "user", "content": text}], prompt=True) for text in texts}
     return {text: prompt_tokens(chat, tokenizer, parse_special=True) for text, chat in chats.items()}
+
+
+def _tool(name: str, description: str, *arguments: str) -> dict[str, Any]:
+    properties = {each: {"type": "string"} for each in arguments}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def tool_requests(
+    model: ModelFile, tokenizer: Tokenizer, settings: ReadingSettings, today: date
+) -> list[list[list[int]]]:
+    """Gives groups of prompts that offer the same tools. There are none if the template shows no tools."""
+    lines = resources.files(__package__).joinpath("tool_requests.jsonl").read_text("utf-8").splitlines()
+    groups = []
+    with closing(ChatTemplate(model, tokenizer, settings, today)) as template:
+        if not template.mentions("tools"):
+            return []
+        for offered, texts in map(json.loads, lines):
+            tools = [_tool(name, *details) for name, details in offered.items()]
+            try:
+                chats = [template.render([{"role": "user", "content": x}], tools, prompt=True) for x in texts]
+            except RecordError:
+                return []
+            if not all(name in chats[0] for name in offered):
+                return []
+            groups.append([prompt_tokens(chat, tokenizer, parse_special=True) for chat in chats])
+    return groups
 
 
 class Exchanges(HeldTokens):

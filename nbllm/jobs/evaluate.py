@@ -7,10 +7,8 @@ from datetime import date
 from pathlib import Path
 
 from nbllm import file_guards
-from nbllm.datasets.chat.questions import Question, read_questions
-from nbllm.datasets.chat.samples import SampleReader
-from nbllm.datasets.notices import Tally
-from nbllm.datasets.pack.preparation import require_fields_applied, sample_limit
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.preparation import questions_in
 from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import NbllmError
@@ -80,13 +78,7 @@ def _questions_for(
     model: LoadedModel, files: Sequence[DataFile], settings: EvaluateSettings, today: date, reports: bool
 ) -> list[Question]:
     """Each model is asked through its own template and vocabulary."""
-    served = model.served
-    tally = Tally()
-    reader = SampleReader(served, settings, sample_limit(served, settings), today)
-    questions = read_questions(reader, files, tally)
-    if reports or not questions:
-        tally.report(name_of(files), bool(questions), settings)
-    require_fields_applied([tally], settings)
+    questions, reader = questions_in(files, model.served, settings, today, reports)
     model.tokenizer = reader.tokenizer  # which saves building it again
     return questions
 

@@ -193,7 +193,7 @@ def _summarize(
         if one_file and not (training.settings.asks_for_checkpoints or training.is_cut_short):
             with suppress(WriteError):  # one that stays only takes space
                 outputs.checkpoints.discard()
-        judgement = judge(training, models, history, general, plan.work.optimizer.schedule.peak, on_progress)
+        judgement = judge(training, models, history, general, training.settings.peak_rate, on_progress)
         if report := training.settings.report:
             log.info("Writing samples for %s.", report)
             samples = write_samples([models.before, models.after], prompts)

@@ -1,23 +1,19 @@
 """Answers every row of a file of prompts, and writes the answers as records to train on."""
 
-import json
 import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from nbllm import file_guards
-from nbllm.datasets.chat.questions import Question, read_questions
-from nbllm.datasets.chat.samples import SampleReader
-from nbllm.datasets.notices import Tally
-from nbllm.datasets.pack.preparation import model_length, require_fields_applied
-from nbllm.datasets.read.files import DataFile, name_of
+from nbllm.datasets.chat.questions import Question
+from nbllm.datasets.pack.preparation import model_length, questions_in
+from nbllm.datasets.read.files import name_of
 from nbllm.datasets.read.sources import listed, opened
 from nbllm.errors import SettingError
-from nbllm.formats.output import atomic_write, claim_outputs, keep_permissions, unused_sibling
+from nbllm.formats.output import claim_outputs, unused_sibling, write_json_lines
 from nbllm.inference.kept_replies import KeptReplies
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.opening import Model, open_models
@@ -139,26 +135,9 @@ def _replies_by_origin(
     return {each.origin: _reply(each, tokens, model.tokenizer, settings)[0] for each, tokens in pairs}
 
 
-def _questions_for(
-    model: LoadedModel, files: Sequence[DataFile], reading: TextSettings, today: date, tally: Tally
-) -> tuple[list[Question], SampleReader]:
-    reader = SampleReader(model.served, reading, reading.context or model_length(model.served), today)
-    model.tokenizer = reader.tokenizer  # which saves building it again
-    return read_questions(reader, files, tally), reader
-
-
-def _write_lines(records: Sequence[dict[str, Any]], path: Path, like: Path | None = None) -> None:
-    """The file gets the permissions of `like`, if that exists."""
-    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        if like:
-            keep_permissions(like, temporary)
-        for record in records:
-            print(json.dumps(record, ensure_ascii=False, default=str), file=file)
-
-
 def _set_aside(records: Sequence[dict[str, Any]], output: Path) -> str:
     path = unused_sibling(output, "cut-short")
-    _write_lines(records, path, like=output)
+    write_json_lines(path, records, like=output)
     log.warning(
         "%s replies reached the limit on tokens, and would teach a model to stop early. They are in %s, and "
         "not in %s. To answer them again, give that file to --prompts with a higher -n or -c.",
@@ -191,11 +170,9 @@ def generate_replies(
         paths = [*(path for each in (given, *others) for path in each.paths), *(file.path for file in files)]
         claim_outputs([output], paths)
         kept = KeptReplies(Path(output), [given.name, name_of(files)], paths)
-        tally = Tally()
-        questions, reader = _questions_for(given, files, reading, kept.today, tally)
-        asked = [(each, _questions_for(each, files, reading, kept.today, Tally())[0]) for each in others]
-    tally.report(name_of(files), bool(questions), reader.settings)
-    require_fields_applied([tally], reading)
+        questions, reader = questions_in(files, given.served, reading, kept.today)
+        given.tokenizer = reader.tokenizer  # which saves building it again
+        asked = [(x, questions_in(files, x.served, reading, kept.today, reports=False)[0]) for x in others]
     if replaced := sum(question.expected is not None for question in questions):
         log.info("%s rows have a reply already, which is written anew.", f"{replaced:,}")
 
@@ -221,7 +198,7 @@ def generate_replies(
             else:
                 unfinished.append(record | {"cut_short": reply})
         set_aside = _set_aside(unfinished, Path(output)) if unfinished else None
-        _write_lines(records, Path(output))
+        write_json_lines(Path(output), records)
     kept.remove()
     return WrittenReplies(
         output=str(output),

@@ -22,7 +22,6 @@ from nbllm.training.pace import (
     general_check_seconds,
 )
 from nbllm.training.plan import plan_training, step_seconds, timer_for
-from nbllm.training.rate_search import MOST_TRIALS, trial_steps
 from nbllm.training.setup import Training
 from nbllm.training.step import Step
 from nbllm.units import parse_duration
@@ -114,10 +113,7 @@ def _steps_and_seconds(
     steps = max(1, int(min(data.steps, affordable)))
     left = steps - (training.saved.steps_done if training.saved else 0)
     passes = closing + max(1, math.ceil(left * step / between - 1e-6))
-    trials = (
-        MOST_TRIALS * trial_steps(steps) if settings.learning_rate == "auto" and not training.saved else 0
-    )
-    in_steps = (left + trials) * step
+    in_steps = left * step
     if not training.saved:  # or else it is cached
         preparing += len(data.first_windows(steps)) * preparation.window_seconds
     trained_token = step / (data.windows_per_step * data.replies_per_window * data.window_length)

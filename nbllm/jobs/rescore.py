@@ -55,7 +55,10 @@ def _rows_of(file: DataFile) -> dict[str, dict[str, Any]]:
         if not (isinstance(compared, list) and all(map(_has_reply, [row, *compared]))):
             raise NbllmError(f"{origin} needs a reply, as --answers writes it, and is {reprlib.repr(row)}.")
         if row.get("version", ANSWERS_VERSION) != ANSWERS_VERSION:
-            raise NbllmError(f"{origin} is of version {row['version']!r:.20}, which needs a newer nbllm.")
+            raise NbllmError(
+                f"{origin} has the version {row['version']!r:.20}, and this nbllm reads only the number "
+                f"{ANSWERS_VERSION}. A newer nbllm may read it."
+            )
         if _models_in(row) != _models_in(next(iter(rows.values()), row)):
             raise NbllmError(f"{origin} compares other models than the first line does.")
         rows[origin] = row

@@ -86,10 +86,6 @@ class BySample(Method):
             raise SettingError(name, f"does not apply to {objective}")
         if settings.optimizer == "lbfgs":
             raise SettingError("optimizer", f"is lbfgs, which does not apply to {objective}")
-        if settings.learning_rate == "auto":
-            raise SettingError(
-                "learning_rate", f"cannot be auto for {objective}. Leave it out for the default"
-            )
         if settings.batch_samples and settings.batch_size:
             raise SettingError("batch_samples", "cannot go with -b, as both set the size of a step")
 

@@ -10,7 +10,6 @@ import os
 import re
 import tempfile
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -52,7 +51,6 @@ from nbllm.training.method import Conclusion, Method, Preparation
 from nbllm.training.objective import Objective
 from nbllm.training.pace import Pace
 from nbllm.training.plan import step_seconds, timer_for
-from nbllm.training.rate_search import scoring_windows, trial_steps
 from nbllm.training.run import Run
 from nbllm.training.step import Step
 from nbllm.units import format_bytes
@@ -216,7 +214,6 @@ class _Pass:
             self._done += len(chosen)
             if not self._teacher.cache.holds(windows.segments(chosen)):
                 self._compute(windows, chosen)
-                self._total = max(self._total, self._done)  # the trials of -lr auto may add a few
                 left = self._seconds / self._computed * (self._total - self._done)
                 place = Progress(phase="teacher", done=self._done, total=self._total, seconds_left=left)
                 self._on_progress(replace(place, tokens_per_s=self._tokens / self._seconds))
@@ -345,10 +342,6 @@ class Distillation(Supervised):
         try:
             self._teach_held_out(teaching, history, pace)
             self._teach_steps(student, teaching, order, history.steps, pace)
-            if self.settings.learning_rate == "auto" and not history.steps:
-                deque(
-                    teaching.over(data.training, scoring_windows(data, trial_steps(pace.planned))), maxlen=0
-                )
         except Cancel:
             self.teacher.cache.flush()
             log.info(

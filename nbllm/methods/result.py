@@ -137,6 +137,6 @@ def result_of(
         peak_memory_mib=host.peak_memory() / 2**20,
         profile=profile_of(history.timings, training.data.training),
         matmul=plan.placed.main_backend.precision.training,
-        learning_rate=plan.work.optimizer.schedule.peak,
+        learning_rate=training.settings.peak_rate,
         objective=training.settings.chosen_objective,
     )

@@ -187,15 +187,14 @@ class Supervised(Method):
         usual = usual_rate(self.settings, self.weights)
         epochs = history.steps / self.data.steps_per_epoch
         finding = "its held-out loss was still falling at the end"
-        if rate <= usual / 3 and self.settings.learning_rate != "auto":
-            return True, [f"The model is undertrained: {finding}. Try -lr {usual:.2g}, or -lr auto."]
+        if rate <= usual / 3:
+            return True, [f"The model is undertrained: {finding}. Try -lr {usual:.2g}."]
         last_losses = list(history.by_step("loss").values())[-max(1, history.steps // 5) :]
         if statistics.fmean(last_losses) < MEMORIZING * change.loss:
             return False, []
-        if rate >= 2.5 * usual and self.settings.learning_rate != "auto":
-            return False, [
-                f"The run may have been unstable, as its rate is high and {finding}. Try -lr auto."
-            ]
+        if rate >= 2.5 * usual:
+            cause = f"its rate is high and {finding}"
+            return False, [f"The run may have been unstable, as {cause}. Try -lr {usual:.2g}."]
         longer = f"-epochs {max(2, math.ceil(2 * epochs))}" if epochs >= 1 else "a longer run"
         if epochs <= 1:
             return True, [f"The model is undertrained: {finding}. Try {longer}."]

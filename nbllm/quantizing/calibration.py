@@ -10,15 +10,12 @@ from importlib import resources
 
 import numpy as np
 
-from nbllm.datasets.chat.questions import read_questions
-from nbllm.datasets.chat.samples import SampleReader
-from nbllm.datasets.notices import RecordError, Tally
+from nbllm.datasets.notices import RecordError
 from nbllm.datasets.pack.preparation import (
     model_length,
     prepare_data,
     questions_among,
-    require_fields_applied,
-    sample_limit,
+    questions_in,
 )
 from nbllm.datasets.pack.splitting import require_targets, split
 from nbllm.datasets.pack.windows import Windows
@@ -83,13 +80,7 @@ def _with_own_replies(
     model: LoadedModel, files: Sequence[DataFile], settings: RoundingSettings, on_progress: OnProgress | None
 ) -> RoundingData:
     """The data has only prompts, so the model answers some of them. Every fifth is held out."""
-    reader = SampleReader(
-        model.file, asking_for_replies(settings), sample_limit(model.file, settings), date.today()
-    )
-    tally = Tally()
-    questions = read_questions(reader, files, tally)
-    tally.report(name_of(files), bool(questions), settings)
-    require_fields_applied([tally], settings)
+    questions, reader = questions_in(files, model.file, asking_for_replies(settings), date.today())
     if len(questions) < 2:
         raise NbllmError(f"{name_of(files)} has only one prompt, and another is needed to check the file.")
     prompts = [questions[at].prompt for at in spread_out(range(len(questions)), ANSWERED_PROMPTS)]

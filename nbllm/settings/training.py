@@ -266,8 +266,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
     learning_rate: Annotated[float | Literal["auto"] | None, _RATE, _parse_rate] = _descent(
         None,
         "-lr --learning-rate RATE|auto",
-        "The learning rate; auto chooses it from short trials.  [default: 2e-5; 3e-4 for adafactor; "
-        "for LoRA, set by the model's width; lower for preferences and rewards]",
+        "The learning rate.  [default: auto, which is set by the model for LoRA; else 2e-5, or "
+        "3e-4 for adafactor; lower for preferences and rewards]",
     )
     #: With a minimum rate and no LoRA, None is exponential, as in llama-finetune.
     schedule: Annotated[str | None, one_of(SCHEDULES)] = _descent(
@@ -323,6 +323,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.learning_rate == "auto":
+            object.__setattr__(self, "learning_rate", None)
         for setting in ("train", "freeze", "lora_targets"):
             for pattern in getattr(self, setting):
                 compiled(setting, pattern)
@@ -371,6 +373,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
                 raise SettingError("objective", f"is {objective}, which {need}")
         if objective != "grpo" and self.is_given("generations"):
             raise SettingError("generations", "needs --reward")
+
+    @property
+    def peak_rate(self) -> float | None:
+        """The learning rate after the warm-up, once the defaults are filled in. L-BFGS has no use for one."""
+        return cast(float | None, self.learning_rate)
 
     @property
     def chosen_objective(self) -> str:

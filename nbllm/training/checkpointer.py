@@ -125,7 +125,6 @@ class Checkpointer:
             "windows_at_once": self._step.windows_at_once,
             "recompute": self._step.recompute,
             "threads": self._threads,
-            "learning_rate": self._step.optimizer.schedule.peak,
         }
         data = self._training.data
         if data.replay:

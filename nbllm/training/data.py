@@ -169,12 +169,19 @@ class TrainingData:
         """The mean number of targets in a window that trains."""
         return float(self.training.targets.mean())
 
-    def add_replay(self, prompts: list[list[int]], share: float, written: Written) -> None:
+    @property
+    def longest_sequence(self) -> int:
+        return max(self.context, self.replay.longest if self.replay else 0)
+
+    def add_replay(
+        self, prompts: list[list[int]], tool_requests: list[list[list[int]]], share: float, written: Written
+    ) -> None:
         sequences = self.windows_per_step * self.replies_per_window
         rows = sequences * self.window_length
         computed_rows = rows * self.computed_share(rows, self.context)
-        self.replay = Replay(prompts, share, computed_rows, sequences * self.mean_targets, written)
-        self.window_length = max(self.window_length, self.replay.longest)
+        targets = sequences * self.mean_targets
+        self.replay = Replay(prompts, tool_requests, share, computed_rows, targets, written)
+        self.window_length = max(self.window_length, self.replay.needed_rows)
 
     def hold_out_only(self, windows: int) -> None:
         """Keeps only the first held-out windows. The rest is neither scored nor trained on."""

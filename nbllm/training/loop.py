@@ -1,10 +1,8 @@
 """The training loop, and the run around it from its plan to its result."""
 
-import functools
 import logging
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbllm import cluster
@@ -20,7 +18,6 @@ from nbllm.training.optimizers.base import OptimizerStoppedError
 from nbllm.training.outputs import Outputs, result_bytes, write_result
 from nbllm.training.pace import WRITTEN_BYTES_PER_S, Pace, general_check_seconds
 from nbllm.training.provenance import round_of
-from nbllm.training.rate_search import settle_rate
 from nbllm.training.setup import Training
 from nbllm.training.step import Step
 from nbllm.training.validation import DivergedError, Validator
@@ -44,13 +41,10 @@ class Loop:
     validator: Validator
     checkpointer: Checkpointer
     on_progress: OnProgress
-    #: Anything that must come before the first step, and may be cancelled too.
-    prepare: Callable[[], None]
 
     def run(self) -> str:
         """Gives the run's status. The weights are then sound, and a cancelled run has its checkpoint."""
         try:
-            self.prepare()
             self.history.stopwatch.switch_to("train")
             status = self._until_stopped()
         except Cancel:
@@ -141,8 +135,7 @@ def train(
         return "cancelled"
     checkpointer = Checkpointer(training, store, plan, program, history, pace, interval)
     validator = Validator(training, step, program, history, pace, checkpointer.save_if_best, on_progress)
-    prepare = functools.partial(settle_rate, training, step, program, pace.planned, on_progress)
-    loop = Loop(step, program, method, history, pace, validator, checkpointer, on_progress, prepare)
+    loop = Loop(step, program, method, history, pace, validator, checkpointer, on_progress)
 
     def write(kept_step: int | None, is_final: bool = False) -> None:
         """Writes the weights that were kept at a step, or else those in the program."""

@@ -27,7 +27,7 @@ from nbllm.errors import NbllmError
 from nbllm.formats.chat_format import SERVER_NAMES, THINKING, ChatFormat, bare_template
 from nbllm.formats.model_file import EMBEDDING, HEAD
 from nbllm.formats.rounds import MOST_SOURCES, Source, last_part, rounds_of
-from nbllm.inference.general import general_prompts, prompt_texts
+from nbllm.inference.general import general_prompts, prompt_texts, tool_requests
 from nbllm.inference.loaded import LoadedModel
 from nbllm.models.loading import open_adapters
 from nbllm.models.lora import chat_format_of
@@ -74,6 +74,11 @@ class Material:
                 prompt_texts("replay"), served, self.tokenizer, self.reader.settings, self.today
             ).values()
         )
+
+    @functools.cached_property
+    def tool_requests(self) -> list[list[list[int]]]:
+        served = self.chat.applied_to(self.weights.model)
+        return tool_requests(served, self.tokenizer, self.reader.settings, self.today)
 
     def questions(self, corpus: Corpus, sequences: Array) -> dict[int, Question]:
         """Gives these sequences' records as questions, by sample. They are to train on or to hold out."""

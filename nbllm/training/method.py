@@ -150,7 +150,8 @@ class Method(ABC):
             )
         self.data = self.prepare(material, mixed, saved.method if saved else {})
         if share and not mixed:
-            self.data.add_replay(prompts, share, written)
+            tool_requests = material.tool_requests if run.choices.replays_calls else []
+            self.data.add_replay(prompts, tool_requests, share, written)
 
         corpus = material.corpora.training
         held_out = self.data.held_out_sequences

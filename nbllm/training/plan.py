@@ -100,7 +100,7 @@ def step_seconds(data: TrainingData, step: Step, timer: Callable[[str], float]) 
     others = step.objective.other_runs(len([graph for graph in graphs if graph not in (NORM, UPDATE)]))
     seconds = sum(map(timer, graphs)) + sum(count * timer(graph) for graph, count in others.items())
     if data.replay:
-        seconds /= 1 - (step.objective.settings.replay or 0)
+        seconds *= 1 + data.replay.overhead
     return seconds * step.optimizer.gradients_per_step
 
 
@@ -131,7 +131,8 @@ def candidate_steps(
         ] + layouts
     step_class = ShardedStep if ranks > 1 else Step
     for windows, recompute in dict.fromkeys(layouts):
-        body = Body(weights, windows * data.window_length, data.context, share_prefix=settings.share_prefix)
+        rows = windows * data.window_length
+        body = Body(weights, rows, data.longest_sequence, share_prefix=settings.share_prefix)
         objective = method.objective()
         yield step_class(body, objective, optimizer, windows, windows < own_windows, recompute, data.replay)
 

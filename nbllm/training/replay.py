@@ -3,8 +3,12 @@
 A token of such a reply has the loss eᵈ − d − 1, where d is its log-probability minus the base's. That is the
 usual estimate of the KL divergence from the base. It needs one number a token from the base, and no second
 model. After the first token, only a fall of more than a margin counts, which spares the task.
+
+Tool calls are lost unless they are replayed too. Their prompts are long, so those that offer the same tools
+share one step, every few steps.
 """
 
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +19,7 @@ import numpy as np
 
 from nbllm import cluster, file_guards
 from nbllm.datasets.pack.corpus import Corpus
-from nbllm.datasets.pack.splitting import last_exchange, reply_keys
+from nbllm.datasets.pack.splitting import label_count, last_exchange
 from nbllm.dtypes import Array
 from nbllm.errors import SettingError
 from nbllm.evaluation.checks import is_prose
@@ -30,6 +34,10 @@ log = logging.getLogger(__name__)
 
 #: A tuning shows first in how a reply begins, so many short replies protect more than a few long ones.
 REPLY_TOKENS = 6
+#: A call needs room for its markup, its name and an argument.
+CALL_TOKENS = 24
+#: The tool requests take so many times the rows of the other prompts. Most of those only list the tools.
+CALL_ROWS = 3
 #: The log-probability of each token but the first may fall by so much for free.
 FREE_FALL = 0.5
 
@@ -49,45 +57,70 @@ class Written(NamedTuple):
     losses: list[list[float]]
 
 
+def _turns(done: int, per_step: float) -> range:
+    """Numbers the things that fall to the step after `done` others, if there are so many in a step."""
+    return range(math.ceil(done * per_step), math.ceil((done + 1) * per_step))
+
+
+def _rows_of_group(prompts: Sequence[list[int]]) -> int:
+    shared = len(common_prefix(prompts))
+    return shared + sum(len(prompt) - shared + CALL_TOKENS for prompt in prompts)
+
+
 class Replay:
     """A replay is planned from the prompts alone. The replies are written when the run starts."""
 
     def __init__(
         self,
         prompts: Sequence[list[int]],
+        tool_requests: Sequence[Sequence[list[int]]],
         share: float,
         rows_per_step: float,
         targets_per_step: float,
         written: Written,
     ) -> None:
         """`rows_per_step` are those that the objective computes, where a shared prefix counts once."""
+        replayed_rows = rows_per_step * share / (1 - share)
         own_rows = np.mean(list(map(len, prompts))) - len(common_prefix(prompts)) + REPLY_TOKENS
         self._own_rows = float(own_rows)
-        self._per_step = rows_per_step * share / (1 - share) / self._own_rows
+        self._per_step = replayed_rows / self._own_rows
         #: A replayed token counts as much as one of the data's. More costs right answers, and less forgets.
         self._token_weight = 1 / targets_per_step
-        self._prompts = prompts
-        self.longest = max(map(len, self._prompts)) + REPLY_TOKENS
+
+        # The tool requests come first, since a short run answers only the first prompts.
+        bounds = itertools.accumulate(map(len, tool_requests), initial=0)
+        self._groups = [range(*each) for each in itertools.pairwise(bounds)]
+        self._requests = sum(map(len, tool_requests))
+        self._prompts = [*itertools.chain(*tool_requests), *prompts]
+        self._limits = [CALL_TOKENS] * self._requests + [REPLY_TOKENS] * len(prompts)
+        self._group_rows = max(map(_rows_of_group, tool_requests), default=0)
+        self._groups_per_step = min(1, CALL_ROWS * replayed_rows / self._group_rows) if tool_requests else 0
+        #: The rows that are computed for the replay, over those for the objective.
+        self.overhead = (replayed_rows + self._groups_per_step * self._group_rows) / rows_per_step
+        self.longest = max(len(x) + limit for x, limit in zip(self._prompts, self._limits, strict=True))
+        self.needed_rows = max(self.longest, self._group_rows)
         self.pairs, self.base_losses = written
 
-    def _unanswered(self, steps: int) -> Sequence[list[int]]:
-        return self._prompts[len(self.pairs) : math.ceil(steps * self._per_step)]
+    def _unanswered(self, steps: int) -> slice:
+        return slice(len(self.pairs), self._requests + math.ceil(steps * self._per_step))
 
     def rows_to_write(self, steps: int) -> float:
-        return len(self._unanswered(steps)) * self._own_rows
+        for_calls = 0 if self.pairs else len(self._groups) * self._group_rows
+        return for_calls + len(self._prompts[self._unanswered(steps)]) * self._own_rows
 
     def write(self, base: LoadedModel, steps: int) -> None:
-        prompts = self._unanswered(steps)
+        prompts = self._prompts[self._unanswered(steps)]
+        limits = self._limits[self._unanswered(steps)]
         if not prompts:
             return
 
         def written() -> tuple[list[list[int]], list[list[float]]]:
             _announce(len(prompts))
             recorders = [Recorder(greedy_sampler(base.tokenizer)) for _ in prompts]
-            replies = base.write_replies(prompts, REPLY_TOKENS, recorders)
+            replies = base.write_replies(prompts, limits, recorders)
             return replies, [each.losses for each in recorders]
 
-        question = "replay", prompts, REPLY_TOKENS
+        question = "replay", prompts, limits
         kind: Any = tuple[list[list[int]], list[list[float]]]
         replies, losses = cluster.current().on_first(lambda: cached_answer(base, question, kind, written))
         self.pairs = [*self.pairs, *zip(prompts, replies, strict=True)]
@@ -95,8 +128,10 @@ class Replay:
 
     def _own_segments(self, done: int) -> list[Replayed]:
         """Gives this rank's share of the step that follows `done` others."""
-        first, stop = (math.ceil(steps * self._per_step) for steps in (done, done + 1))
-        numbers = [turn % len(self.pairs) for turn in range(first, stop)]
+        general = range(self._requests, len(self.pairs))
+        groups = (self._groups[turn % len(self._groups)] for turn in _turns(done, self._groups_per_step))
+        numbers = [*itertools.chain(*groups)]
+        numbers += [general[turn % len(general)] for turn in _turns(done, self._per_step)]
         ranks = cluster.current()
         return [
             Replayed(
@@ -194,9 +229,7 @@ def teaches_a_style(corpus: Corpus, sequences: Array, tokenizer: Tokenizer) -> b
 
     Such data shows how every prompt is to be answered. The base's replies would contradict it.
     """
-    if not corpus.tally.has_replies:
-        return False
-    if 2 * len(np.unique(reply_keys(corpus))) <= len(np.unique(corpus.sequences["sample"])):
+    if not corpus.tally.has_replies or label_count(corpus):
         return False
     sampled = sequences[:: max(1, len(sequences) // SAMPLED_RECORDS)]
     exchanges = [last_exchange(corpus, each) for each in sampled]

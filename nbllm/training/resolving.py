@@ -14,7 +14,8 @@ import numpy as np
 from nbllm import cluster
 from nbllm.backends.cpu.gemm.micro_kernels import fastest_products
 from nbllm.datasets.notices import RecordError
-from nbllm.datasets.pack.splitting import reply_keys
+from nbllm.datasets.pack.preparation import sample_limit
+from nbllm.datasets.pack.splitting import label_count
 from nbllm.datasets.read.files import DataFile
 from nbllm.dtypes import BLOCK_TYPES
 from nbllm.errors import NbllmError, SettingError
@@ -29,7 +30,7 @@ from nbllm.settings.training import DEFAULT_REPLAY, METHODS
 from nbllm.training.checkpoints.schema import Checkpoint
 from nbllm.training.material import Material
 from nbllm.training.optimizers.base import optimizer_class
-from nbllm.training.replay import prompts_that_fit
+from nbllm.training.replay import CALL_TOKENS, prompts_that_fit
 from nbllm.training.run import Choices, Conventions, Length, Run
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ log = logging.getLogger(__name__)
 #: For a width of 4,096 or more, and for the narrowest models.
 WIDE_LORA_RATE = 2e-4
 MOST_LORA_RATE = 2e-3
+#: At four times this, a model with small weights lost skills that the replay could not hold.
+MOST_RATE_OVER_WEIGHT = 0.01
+SAMPLED_MATRICES = 9
 #: For the weights themselves. Adafactor's is a share of each tensor's size.
 FULL_RATE = 2e-5
 ADAFACTOR_RATE = 3e-4
@@ -57,11 +61,22 @@ MOST_LABEL_EPOCHS = 4
 MANY_LABELS_RATE = 1.5
 #: With fewer rows in a window, packing them in random order would leave much of it empty.
 FEWEST_MIXED_ROWS = 4
+#: A template that needs more tokens to offer two tools would raise the memory of every step.
+LONGEST_TOOL_REQUEST = 1024
 
 
-def default_lora_rate(width: int) -> float:
-    """A narrower model learns best at a higher rate. docs/evaluation.md has the sweeps."""
-    return float(f"{min(MOST_LORA_RATE, WIDE_LORA_RATE * max(1, 4096 / width)):.2g}")
+def _weight_size(model: ModelFile) -> float:
+    """Gives the typical size of a weight in the blocks, from the first rows of a few matrices."""
+    matrices = [x for name, x in model.tensors.items() if name.startswith("blk.") and len(x.shape) > 1]
+    sampled = matrices[:: math.ceil(len(matrices) / SAMPLED_MATRICES) or 1]
+    return float(np.median([np.std(next(each.float_pieces())) for each in sampled] or [0]))
+
+
+def default_lora_rate(model: ModelFile) -> float:
+    """A narrower model learns best at a higher rate, unless its weights are small."""
+    by_width = WIDE_LORA_RATE * 4096 / Hyperparameters(model).width
+    rate = min(MOST_LORA_RATE, by_width, MOST_RATE_OVER_WEIGHT * _weight_size(model))
+    return float(f"{max(WIDE_LORA_RATE, rate):.2g}")
 
 
 def usual_rate(settings: FinetuneSettings, weights: Weights) -> float:
@@ -70,7 +85,7 @@ def usual_rate(settings: FinetuneSettings, weights: Weights) -> float:
         return SGD_GUESS
     if settings.optimizer == "adafactor" and not weights.tuning.adapters:
         return ADAFACTOR_RATE
-    rate = default_lora_rate(Hyperparameters(weights.model).width)
+    rate = default_lora_rate(weights.model)
     return rate if weights.tuning.adapters else rate / LORA_OVER_FULL
 
 
@@ -113,21 +128,16 @@ def with_rates(settings: FinetuneSettings, model: ModelFile) -> FinetuneSettings
     is_lora = uses_lora(model, settings)
     usual: dict[str, Any]
     if is_lora:
-        rate = (
-            WIDE_LORA_RATE if settings.optimizer == "sgd" else default_lora_rate(Hyperparameters(model).width)
-        )
+        rate = WIDE_LORA_RATE if settings.optimizer == "sgd" else default_lora_rate(model)
         usual = {"learning_rate": rate, "schedule": "linear", "warmup": LORA_WARMUP, "grad_clip": 1.0}
     else:
         rate = ADAFACTOR_RATE if settings.optimizer == "adafactor" else FULL_RATE
         usual = {"learning_rate": rate, "schedule": "linear", "warmup": FULL_WARMUP, "grad_clip": 0}
         if settings.learning_rate is not None:
             usual["warmup"] = 0
-        if settings.learning_rate != "auto" and settings.learning_rate_min > 0:
+        if settings.learning_rate_min > 0:
             usual["schedule"] = "exponential"
-        elif settings.learning_rate not in (
-            None,
-            "auto",
-        ):  # a given rate is used as it is, as in llama-finetune
+        elif settings.learning_rate is not None:  # a given rate is used as it is, as in llama-finetune
             usual["schedule"] = "constant"
     return _filled(settings, settings.method.defaults(usual, settings, is_lora))
 
@@ -146,12 +156,10 @@ def _context_for_few_records(material: Material) -> int:
 
 def _label_count(material: Material, settings: FinetuneSettings) -> int:
     """Counts the different replies that a new adapter is to learn, or gives 0 if they are no closed set."""
-    corpus = material.corpora.training
     is_new_adapter = material.weights.tuning.adapters and settings.lora is None
-    if not (is_new_adapter and corpus.tally.has_replies and settings.chosen_objective == "sft"):
-        return 0
-    count = len(np.unique(reply_keys(corpus)))
-    return count if 2 * count <= len(np.unique(corpus.sequences["sample"])) else 0
+    return (
+        label_count(material.corpora.training) if is_new_adapter and settings.chosen_objective == "sft" else 0
+    )
 
 
 def _epochs_for_labels(labels: int, steps_per_epoch: float) -> int:
@@ -205,6 +213,14 @@ def _default_replay(
     return DEFAULT_REPLAY, False
 
 
+def _replays_calls(settings: FinetuneSettings, material: Material) -> bool:
+    """Data that offers tools shows by itself how they are to be called."""
+    if material.corpora.training.tally.has_tools or not material.tool_requests:
+        return False
+    longest = max(len(prompt) for group in material.tool_requests for prompt in group)
+    return longest + CALL_TOKENS <= min(LONGEST_TOOL_REQUEST, sample_limit(material.weights.model, settings))
+
+
 def resolve(
     settings: FinetuneSettings, material: Material, conventions: Conventions, saved: Checkpoint | None
 ) -> Run:
@@ -237,6 +253,7 @@ def resolve(
     is_style = False
     if replay is None:
         replay, is_style = _default_replay(settings, material, context, is_mixed)
+    replays_calls = bool(replay) and not is_mixed and _replays_calls(settings, material)
     settings = replace(
         settings, objective=settings.chosen_objective, context=context, batch_size=batch_size, replay=replay
     )
@@ -244,6 +261,5 @@ def resolve(
         return Run(settings, conventions, saved.run.choices)
     products = _cpu_products(weights, settings)
     rounds_scores = products == "int8"
-    return Run(
-        settings, conventions, Choices(products, length, is_style, is_mixed, rounds_scores, mixes_lengths)
-    )
+    choices = Choices(products, length, is_style, is_mixed, rounds_scores, mixes_lengths, replays_calls)
+    return Run(settings, conventions, choices)

@@ -51,6 +51,8 @@ class Choices(Struct, frozen=True):
     rounds_scores: bool = False
     #: Rows are packed in random order. By length, a step would hold many rows of the same few labels.
     mixes_lengths: bool = False
+    #: The replay has requests for tools too.
+    replays_calls: bool = False
 
     @property
     def cpu_precision(self) -> Precision:

@@ -1,12 +1,13 @@
 """Finds the training rows whose replies look wrong.
 
 A model ends up learning a wrong label too, but later than a right one. So a row is judged by its losses in
-the steps that trained on it, from the second epoch on. That takes no pass of its own.
+the steps that trained on it, from the second epoch on. That takes no pass of its own. A label is also
+judged by how much its row has in common with its other rows.
 """
 
-import json
 import math
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ import numpy as np
 from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
+from nbllm.evaluation.breakdown import are_labels
 from nbllm.evaluation.checks import check_for, score_of, scoring_for, token_limits
 from nbllm.evaluation.right_answers import SHORT_REPLY_TOKENS
-from nbllm.formats.output import atomic_write
+from nbllm.formats.output import write_json_lines
 from nbllm.inference.loaded import LoadedModel
 from nbllm.progress import OnProgress
 from nbllm.settings import FinetuneSettings
@@ -32,6 +34,11 @@ LISTED_SHARE = 0.15
 REPORTED_SUSPECTS = 20
 #: The training rows must be read again, which a report alone does not justify for more of them.
 MOST_ROWS_FOR_A_REPORT = 20_000
+#: Naive Bayes is too sure of itself. So each label gets so many average rows more, its log-odds count by this
+#: share, and a longer prompt counts only as much as one of so many tokens.
+PRIOR_ROWS = 20
+WORDS_WEIGHT = 0.5
+MOST_COUNTED_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Suspect:
     prompt: str
     expected: str | None
     suggested: str
-    #: The probability that the model gave to other replies than the expected one, as it trained.
+    #: How likely it seems that the expected reply is wrong.
     confidence: float
 
 
@@ -62,8 +69,31 @@ class _Doubt(msgspec.Struct, array_like=True):
     other_start: list[int]
 
     @property
-    def loss(self) -> float:
-        return statistics.fmean(self.losses or [0])
+    def log_odds(self) -> float:
+        """The log-odds that the model gave against the reply."""
+        loss = max(1e-9, statistics.fmean(self.losses or [0]))
+        return loss + math.log(-math.expm1(-loss))
+
+
+def odds_against_labels(questions: Sequence[Question]) -> list[float]:
+    """Gives the log-odds against each row's label by naive Bayes, from the tokens of all other prompts."""
+    labels = [each.expected for each in questions]
+    if not are_labels(labels):
+        return [0.0] * len(labels)
+    rows = [(each.expected, set(each.prompt)) for each in questions]
+    label_counts = Counter(labels)
+    token_counts = Counter(token for _, tokens in rows for token in tokens)
+    pair_counts = Counter((label, token) for label, tokens in rows for token in tokens)
+    odds = []
+    for label, tokens in rows:
+        telling = [token for token in tokens if 1 < token_counts[token] < len(rows)]
+        likeness = 0.0
+        for token in telling:
+            usual_share = (token_counts[token] - 1) / (len(rows) - 1)
+            found = pair_counts[label, token] - 1 + PRIOR_ROWS * usual_share
+            likeness += math.log(found / (label_counts[label] - 1 + PRIOR_ROWS) / usual_share)
+        odds.append(-WORDS_WEIGHT * likeness / max(1, len(telling) / MOST_COUNTED_TOKENS))
+    return odds
 
 
 class Doubts:
@@ -104,7 +134,11 @@ class Doubts:
     ) -> list[Suspect]:
         """The tuned model finishes the other reply that a step began. By itself it might repeat the row's."""
         share = 0 if settings.suspects is None else LISTED_SHARE
-        doubts = sorted((x for x in self._by_row.values() if x.other_start), key=lambda x: (-x.loss, x.row))
+        by_words = dict(
+            zip(self._questions, odds_against_labels(list(self._questions.values())), strict=True)
+        )
+        odds = {row: x.log_odds + by_words[row] for row, x in self._by_row.items() if x.other_start}
+        doubts = [self._by_row[row] for row in sorted(odds, key=lambda row: (-odds[row], row))]
         doubts = doubts[: max(REPORTED_SUSPECTS, math.ceil(share * len(self._questions)))]
         questions = [self._questions[each.row] for each in doubts]
         if not questions:
@@ -120,12 +154,10 @@ class Doubts:
             tokens = doubt.other_start + ([] if has_ended else ending)
             reply, score = score_of(question, tokens, tuned.tokenizer, scoring)
             if score < 1:
-                confidence = -math.expm1(-doubt.loss)
+                confidence = (1 + math.tanh(odds[doubt.row] / 2)) / 2
                 suspects.append(Suspect(question.origin, question.text, question.expected, reply, confidence))
         return suspects
 
 
 def write_suspects(path: Path, suspects: Sequence[Suspect]) -> None:
-    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        for each in suspects:
-            print(json.dumps(vars(each) | {"version": SUSPECTS_VERSION}), file=file)
+    write_json_lines(path, (vars(each) | {"version": SUSPECTS_VERSION} for each in suspects))

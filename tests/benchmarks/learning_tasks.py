@@ -112,15 +112,32 @@ def orders(split, rows):
         yield {"prompt": text, "completion": json.dumps(fields)}
 
 
-def tool_calls(split, rows):
-    """SmolLM2's template has no tools, so a call is text, in the form that its makers trained."""
+def _requests(split, rows):
     draw = random.Random(split)
     for _ in range(rows):
         values = _values(draw, split)
         name, (keys, patterns) = draw.choice(list(TOOLS.items()))
-        call = json.dumps([{"name": name, "arguments": {key: values[key] for key in keys}}])
         text = draw.choice(_part(patterns, split)).format(**values)
-        yield {"prompt": text, "completion": f"<tool_call>{call}</tool_call>"}
+        yield text, {"name": name, "arguments": {key: values[key] for key in keys}}
+
+
+def tool_calls(split, rows):
+    """SmolLM2's template has no tools, so a call is text, in the form that its makers trained."""
+    for text, call in _requests(split, rows):
+        yield {"prompt": text, "completion": f"<tool_call>{json.dumps([call])}</tool_call>"}
+
+
+def chats_with_tools(rows):
+    """These are for a model whose template has tools."""
+    tools = []
+    for name, (keys, _) in TOOLS.items():
+        properties = {key: {"type": "string"} for key in keys}
+        parameters = {"type": "object", "properties": properties, "required": list(keys)}
+        function = {"name": name, "description": name.replace("_", " "), "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+    for text, call in _requests("train", rows):
+        reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+        yield {"messages": [{"role": "user", "content": text}, reply], "tools": tools}
 
 
 def solutions(split):

@@ -22,6 +22,7 @@ MODELS |= {
     for file_type in ("f16", "q4_k_m", "q4_0")
 }
 MODELS |= {"granite-experts-q4": ("ibm-granite/granite-3.1-1b-a400m-instruct", "q4_k_m")}
+MODELS |= {"granite-350M-q4": ("ibm-granite/granite-4.0-350m", "q4_k_m")}
 MODELS |= {"distilgpt2": ("distilbert/distilgpt2", "f32")}
 MODELS |= {"135m-bf16": ("135m", "bf16"), "1b-bf16": ("1b", "bf16")}
 MODELS |= {"tiny-bf16": ("tiny", "bf16"), "tiny-q4": ("tiny", "q4_0")}

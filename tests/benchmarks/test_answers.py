@@ -53,15 +53,9 @@ def tuned(model):
     return tuned
 
 
-def test_the_default_rate_and_auto_are_near_the_best(tuned):
+def test_the_default_rate_is_near_the_best(tuned):
     best = max(tuned(rate)[1] for rate in RATES)
     assert tuned()[1] >= best - 0.05
-    assert tuned("auto")[1] >= best - 0.03
-
-
-def test_the_time_of_auto(tuned):
-    print(f"auto takes {tuned('auto')[2] / tuned()[2]:.2f} of the default's time")
-    assert not tuned("auto")[0].undertrained
 
 
 def test_a_tenth_of_the_best_rate_is_undertrained(tuned):
@@ -104,7 +98,7 @@ def test_the_speed_beside_one_by_one(benchmark, tuned, model):
     assert len(seconds["evaluate"]) == 2
 
 
-def test_auto_on_a_text_with_every_weight(folder):
+def test_the_default_rate_on_a_text_with_every_weight(folder):
     text = public_data("shakespeare.txt").read_bytes()
     (folder / "train.txt").write_bytes(text[:50_000])
     (folder / "val.txt").write_bytes(text[-15_000:])
@@ -117,7 +111,7 @@ def test_auto_on_a_text_with_every_weight(folder):
         print(f"\n-lr {rate} ({result.learning_rate}): {fall:.4f} in {time.perf_counter() - started:.0f} s")
         return fall
 
-    assert fall("auto") >= 0.9 * max(map(fall, (1e-5, 3e-5, 1e-4, 3e-4)))
+    assert fall(None) >= 0.9 * max(map(fall, (1e-5, 3e-5, 1e-4, 3e-4)))
 
 
 def test_all_the_rows(model):

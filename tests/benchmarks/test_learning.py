@@ -10,7 +10,7 @@ import statistics
 import pytest
 
 import nbllm
-from tests.benchmarks.learning_tasks import TASKS
+from tests.benchmarks.learning_tasks import TASKS, chats_with_tools
 from tests.benchmarks.models import model_in, timed
 from tests.peers.tools import import_peer
 from tests.support import records_in
@@ -41,6 +41,18 @@ def test_with_default_flags(folder, size, task):
         assert (result.verdict, result.forgot) == ("better", False)
     print(f"\n{size} on {task}: a mean of {statistics.fmean(scores):.4f}")
     assert statistics.fmean(scores) >= TARGETS.get((size, task), 0)
+
+
+def test_a_model_tuned_on_labels_still_calls_tools(folder):
+    model = model_in(folder, "granite-350M-q4")
+    settings = nbllm.FinetuneSettings(merged=folder / "merged.gguf")
+    tuned = nbllm.finetune(model, TASKS["banking77-10"]()[0], folder / "adapter.gguf", settings)
+    calls = nbllm.evaluate(model, list(chats_with_tools(60)), nbllm.EvaluateSettings(compare=[tuned.merged]))
+    (after,) = calls.comparisons
+    print("", *tuned.findings, *after.broken[:5], sep="\n")
+    print(f"Right calls: {calls.score:.1%} before, {after.score:.1%} after, {len(after.broken)} broken")
+    assert calls.score > 0.5
+    assert len(after.broken) <= 0.05 * calls.count
 
 
 def by_words(train, test):

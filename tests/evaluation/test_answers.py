@@ -11,7 +11,6 @@ from nbllm import NbllmError
 from nbllm.datasets.chat.questions import Question
 from nbllm.evaluation.checks import field_scores, scoring_for
 from nbllm.reports.command_line import command_line
-from nbllm.training.resolving import default_lora_rate
 from nbllm_cli.main import main
 from tests.datasets.templates import TEMPLATES
 from tests.support import LIGHTHOUSE, chat, holding_out_what_trains, json_lines, logged
@@ -207,7 +206,7 @@ def test_a_chat_in_the_terminal(run):
 
 def test_the_reports_command_gives_the_same_settings(monkeypatch):
     settings = nbllm.FinetuneSettings(
-        learning_rate="auto",
+        learning_rate=0.25,
         fields={"prompt": "a b"},
         mix=(("m.txt", 0.25),),
         shuffle=False,
@@ -224,7 +223,3 @@ def test_the_reports_command_gives_the_same_settings(monkeypatch):
         main, shlex.split(command_line("finetune", "m.gguf", ["a b.txt"], settings, "o.gguf"))[1:]
     )
     assert given == [("m.gguf", ["a b.txt"], "o.gguf", settings)]
-
-
-def test_the_default_lora_rate_follows_the_width():
-    assert list(map(default_lora_rate, (128, 576, 2048, 4096, 8192))) == [2e-3, 1.4e-3, 4e-4, 2e-4, 2e-4]

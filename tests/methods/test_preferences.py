@@ -207,7 +207,6 @@ def test_a_pair_among_other_records_is_refused(prefer):
     ("settings", "message"),
     [
         ({"stride": 8}, "stride does not apply to dpo"),
-        ({"learning_rate": "auto"}, "cannot be auto for dpo"),
         ({"beta": 0}, "must be above 0"),
         ({"objective": "sft", "beta": 0.2}, "beta needs pairs"),
         ({"objective": "grpo"}, "needs --reward"),

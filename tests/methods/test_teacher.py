@@ -180,9 +180,8 @@ def test_with_no_time_at_all_it_still_gives_a_result(taught):
     assert (result.steps, result.held_out.units) == (1, 1)
 
 
-@pytest.mark.parametrize("more", [{"learning_rate": "auto", "steps": 50}, {"optimizer": "lbfgs", "steps": 3}])
-def test_rate_trials_and_whole_batches_have_their_states(tune, quantized_model, more):
-    result = tune(text=LIGHTHOUSE, teacher=quantized_model, watch_file=HARBOUR, **more)
+def test_whole_batches_have_their_states(tune, quantized_model):
+    result = tune(text=LIGHTHOUSE, teacher=quantized_model, watch_file=HARBOUR, optimizer="lbfgs", steps=3)
     assert result.teacher.kl_divergence < result.teacher.kl_divergence_before
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 import nbllm
+from nbllm.formats import migrate
 from nbllm.jobs.finetune import open_run
 from tests.support import relative_error, stored_bytes, weights_of
 
@@ -59,6 +60,20 @@ def test_a_checkpoint_resumes_to_the_releases_log_and_result(release, facts, nam
     ours, pinned = weights_of(result.output), weights_of(release / f"{name}.gguf")
     assert ours.keys() == pinned.keys()
     assert max(relative_error(ours[tensor], pinned[tensor]) for tensor in pinned) < 1e-3
+
+
+@every_release
+def test_a_checkpoint_of_auto_goes_on_at_the_rate_that_its_trials_chose(facts):
+    def as_of_auto(description):
+        if "identity" in description:
+            description["identity"]["settings"]["-lr"] = "auto"
+            description["learning_rate"] = 0.007
+        return migrate.checkpoint_of_version_1(description)
+
+    run = facts["runs"]["lora"]
+    settings = nbllm.FinetuneSettings(**run["settings"] | {"learning_rate": "auto"}, resume=True)
+    with mock.patch("nbllm.formats.snapshot.checkpoint_of_version_1", as_of_auto):
+        assert nbllm.finetune(run["model"], run["data"], "lora.gguf", settings).learning_rate == 0.007
 
 
 @every_release

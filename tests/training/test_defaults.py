@@ -63,6 +63,42 @@ def test_a_task_is_replayed_and_a_style_is_not(opened, rows, settings, share):
     assert (training.settings.replay, training.data.replay is not None) == (share, bool(share))
 
 
+WITH_TOOLS = (
+    "{% for x in tools or [] %}{{ x.function.name }} {% endfor %}"
+    "{% for x in messages %}{{ x.role }}: {{ x.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'assistant: ' if add_generation_prompt }}"
+)
+OFFERS = [{"messages": each, "tools": [{"type": "function", "function": {"name": "f"}}]} for each in LABELS]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "expected"),
+    [
+        (LABELS, {"chat_template": WITH_TOOLS}, True),
+        (LABELS, {}, False),
+        (OFFERS, {"chat_template": WITH_TOOLS}, False),
+        (LABELS, {"chat_template": WITH_TOOLS, "context": 80}, False),
+        (LABELS, {"chat_template": WITH_TOOLS + "{{ raise_exception('no') if tools }}"}, False),
+    ],
+)
+def test_calls_are_replayed_where_the_template_has_tools_and_the_data_has_none(
+    opened, rows, settings, expected
+):
+    assert opened(rows, **settings).method.run.choices.replays_calls == expected
+
+
+def test_requests_that_offer_the_same_tools_share_a_step(opened):
+    training = opened(LABELS, chat_template=WITH_TOOLS)
+    replayed = training.data.replay
+    replayed.write(training.base, 200)
+    by_step = [
+        [training.tokenizer.decode(x.prompt.tolist()) for x in replayed._own_segments(at)]
+        for at in range(200)
+    ]
+    assert {sum("set_timer" in text for text in texts) for texts in by_step} == {0, 4}
+    assert any("set_heating" in text for texts in by_step for text in texts)
+
+
 def test_only_pairs_in_a_style_imitate_their_chosen_replies(opened):
     runs = opened(STYLED_PAIRS), opened(STYLED_PAIRS, replay=0), opened(PAIRS)
     assert [each.method.run.choices.learns_a_style for each in runs] == [True, False, False]
@@ -122,8 +158,8 @@ def test_the_bases_replies_are_written_once_for_a_model(tune, chat_model, tmp_pa
     write_replies = LoadedModel.write_replies
 
     def noted(model, prompts, limit, *more, **named):
-        if not model.tuning.adapters and limit in (replay.REPLY_TOKENS, forgetting.REPLY_TOKENS):
-            asked.append(limit)
+        if not model.tuning.adapters and np.max(limit) in (replay.REPLY_TOKENS, forgetting.REPLY_TOKENS):
+            asked.append(np.max(limit))
         return write_replies(model, prompts, limit, *more, **named)
 
     monkeypatch.setattr(LoadedModel, "write_replies", noted)
@@ -313,7 +349,7 @@ def test_a_resumed_run_keeps_the_rates_that_it_began_with(tune, tmp_path):
     assert logged(tmp_path / "log.jsonl", "lr") == [1e-5] * 4
 
 
-@pytest.mark.parametrize(("labels", "epochs", "rate"), [(5, 3, 2e-3), (40, 4, 3e-3), (800, 2, 2e-3)])
+@pytest.mark.parametrize(("labels", "epochs", "rate"), [(5, 3, 2e-4), (40, 4, 3e-4), (800, 2, 2e-4)])
 def test_many_labels_with_few_rows_get_more_epochs_and_a_higher_rate(chat_model, labels, epochs, rate):
     rows = [{"prompt": "?" * (at % 30) + str(at), "completion": f"l{at % labels}"} for at in range(800)]
     settings = nbllm.FinetuneSettings(lora_rank=4, replay=0)

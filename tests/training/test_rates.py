@@ -1,10 +1,15 @@
-"""-lr auto, --replay, the advice on a low rate, and resuming with each."""
+"""The default rate, --replay, the advice on a low rate, and resuming."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
+from gguf import GGUFValue, GGUFValueType
 
 import nbllm
-from nbllm.training.checkpoints import store
-from nbllm.training.rate_search import _lowest
+from nbllm.formats.gguf_reader import read_gguf
+from nbllm.formats.stored_tensor import StoredTensor
+from nbllm.training.resolving import default_lora_rate
 from tests.support import LIGHTHOUSE, logged, stored_bytes
 
 ROWS = [{"prompt": f"{number}?", "completion": str(number % 3)} for number in range(60)]
@@ -19,31 +24,34 @@ def tune(model, data, path, on_progress=None, **settings):
     return nbllm.finetune(model, data, path, nbllm.FinetuneSettings(**settings), on_progress=on_progress)
 
 
-def test_the_parabola_finds_the_lowest_point_between_trials():
-    assert _lowest({at: (at - 0.3) ** 2 for at in (-1, 0, 1)}) == pytest.approx(0.3)
-    assert _lowest({0: 2.0, 1: 1.0, 2: float("inf")}) == 1
+def test_auto_is_the_default():
+    assert nbllm.FinetuneSettings(learning_rate="auto") == nbllm.FinetuneSettings()
 
 
-@pytest.mark.parametrize("way", [{"optimizer": "adamw8bit"}, {"lora_rank": 2}], ids=["weights", "LoRA"])
-def test_auto_is_the_run_at_the_rate_that_it_chose_and_resumes_at_it(small_model, tmp_path, way):
-    common = {"context": 32, "steps": 60, "schedule": "linear"} | way
-    auto = tune(small_model, LIGHTHOUSE, tmp_path / "auto.gguf", learning_rate="auto", **common)
-    fixed = tune(small_model, LIGHTHOUSE, tmp_path / "fixed.gguf", learning_rate=auto.learning_rate, **common)
-    assert stored_bytes(auto.output) == stored_bytes(fixed.output)
-    assert (
-        auto.val_loss_after < tune(small_model, LIGHTHOUSE, tmp_path / "usual.gguf", **common).val_loss_after
-    )
-    again, phases = (small_model, LIGHTHOUSE, tmp_path / "again.gguf"), []
-    tune(*again, stop_at_step_2, learning_rate="auto", **common)
-    resumed = tune(*again, lambda x: phases.append(x.phase), learning_rate="auto", resume=True, **common)
-    assert "trial" not in phases
-    assert stored_bytes(resumed.output) == stored_bytes(auto.output)
+@pytest.mark.parametrize(
+    ("width", "size", "rate"),
+    [
+        (128, 0.5, 2e-3),
+        (576, 0.19, 1.4e-3),
+        (2048, 0.11, 4e-4),
+        (8192, 0.11, 2e-4),
+        (1024, 0.05, 5e-4),
+        (1024, 0.01, 2e-4),
+    ],
+)
+def test_the_default_lora_rate_follows_the_width_and_the_size_of_the_weights(small_model, width, size, rate):
+    model = read_gguf(small_model)
+    sizes = {"embedding_length": width, "attention.head_count": 2, "attention.head_count_kv": 2}
+    metadata = {f"llama.{key}": GGUFValue(value, GGUFValueType.UINT32) for key, value in sizes.items()}
+    matrix = StoredTensor.of(np.array([[size, -size]], np.float32))
+    model = replace(model, metadata=model.metadata | metadata, tensors={"blk.0.ffn_up.weight": matrix})
+    assert default_lora_rate(model) == rate
 
 
 def test_a_low_rate_is_undertrained(small_model, tmp_path):
-    result = tune(small_model, LIGHTHOUSE, tmp_path / "a.gguf", context=32, lora_rank=2, learning_rate=1e-4)
+    result = tune(small_model, LIGHTHOUSE, tmp_path / "a.gguf", context=32, lora_rank=2, learning_rate=5e-5)
     assert result.undertrained
-    assert any("undertrained" in line and "-lr 0.002" in line for line in result.findings)
+    assert any("undertrained" in line and "-lr 0.0002" in line for line in result.findings)
 
 
 def test_a_cheap_held_out_set_is_scored_often_enough_for_a_curve(small_model, tmp_path):
@@ -63,20 +71,11 @@ def test_a_cheap_held_out_set_is_scored_often_enough_for_a_curve(small_model, tm
     assert scores(val_split=0.3) == scores(val_split=0.01, patience=2) == 2
 
 
-def test_a_checkpoint_from_before_the_rate_followed_the_width_resumes_at_its_rate(
-    small_model, tmp_path, monkeypatch
-):
+def test_a_run_resumes_at_the_rate_that_it_began_with(small_model, tmp_path):
     job, common = (small_model, LIGHTHOUSE, tmp_path / "a.gguf"), {"context": 32, "steps": 4, "lora_rank": 2}
-    write = store.write_snapshot
-
-    def as_released(path, tensors, description):
-        write(path, tensors, {key: value for key, value in description.items() if key != "learning_rate"})
-
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "write_snapshot", as_released)
-        tune(*job, stop_at_step_2, learning_rate=2e-4, **common)
-    assert tune(*job, resume=True, **common).learning_rate == 2e-4
-    assert tune(*job, **common).learning_rate == 2e-3
+    tune(*job, stop_at_step_2, learning_rate=1e-3, **common)
+    assert tune(*job, resume=True, **common).learning_rate == 1e-3
+    assert tune(*job, **common).learning_rate == 2e-4
 
 
 def test_replay_keeps_the_models_own_replies_and_resumes_to_the_same_bytes(chat_model, tmp_path):

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import math
 import random
 
 import pytest
 from click.testing import CliRunner
 
 import nbllm
+from nbllm.datasets.chat.questions import Question
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.formats.rounds import HISTORY_KEY
+from nbllm.training.suspects import odds_against_labels
 from nbllm_cli.main import main
 from tests.support import TINY, edited, json_lines, records_in
 
@@ -48,6 +51,15 @@ def test_wrong_labels_come_first_with_the_right_one_suggested(chat_model, noisy)
     confidences = [x["confidence"] for x in found]
     assert confidences == sorted(confidences, reverse=True)
     assert "Training rows that may be wrong" in noisy.with_name("r.html").read_text()
+
+
+def test_the_odds_against_a_label_are_those_of_naive_bayes():
+    prompts = [([1, 5], "a"), ([1, 5], "a"), ([1, 6], "b"), ([1, 6], "b"), ([1, 6, 7], "a")]
+    questions = [Question(origin="", record={}, messages=[], prompt=x, expected=y) for x, y in prompts]
+    odds = odds_against_labels(questions)
+    # Half of the other rows have the token 6, and neither of the label's other two rows does.
+    assert odds[-1] == pytest.approx(-0.5 * math.log((0 + 20 * 0.5) / (2 + 20) / 0.5))
+    assert max(odds[:-1]) < 0 < odds[-1]
 
 
 def test_a_resumed_run_finds_the_same_suspects_and_they_change_no_weight(chat_model, noisy):

@@ -42,6 +42,6 @@ def test_schedules(settings, expected):
 
 
 def test_lora_warms_up_and_decays(tune, tmp_path):
-    tune(lora_rank=2, steps=100, val_split=0)
+    rate = tune(lora_rank=2, steps=100, val_split=0).learning_rate
     actual = logged(tmp_path / "log.jsonl", "lr")
-    assert [actual[at] for at in (0, 3, 99)] == pytest.approx([5e-4, 2e-3, 2e-3 / 97])
+    assert [actual[at] for at in (0, 3, 99)] == pytest.approx([rate / 4, rate, rate / 97])

@@ -287,6 +287,7 @@ class SampleReader:
             tally.kinds[f"{self._kind_name(item.kind)} in {FORMAT_NAMES[layout]}"] += 1
             tally.has_replies |= bool(item.replies)
             if isinstance(item.content, Conversation):
+                tally.has_tools |= bool(item.content.tools)
                 first = item.content.messages[0]
                 tally.note_system_prompt(first["content"] if first["role"] == "system" else None)
             for notice in dict.fromkeys(item.notices):

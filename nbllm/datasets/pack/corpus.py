@@ -70,6 +70,8 @@ class Corpus:
         #: A hash of the tokens, their marks and their sequences, however the files spelt them.
         self.digest: str = about["digest"]
         self._tokens: int = about["tokens"]
+        #: Hashes of each sequence's prompt and reply, which the first split to need them leaves here.
+        self.exchange_keys: Array | None = None
 
     def __len__(self) -> int:
         return self._tokens
@@ -78,6 +80,7 @@ class Corpus:
         """Returns a view of the same tokens, of which only these sequences are to be used."""
         part = copy.copy(self)
         part.sequences = sequences
+        part.exchange_keys = None
         return part
 
     def read(self, start: int, count: int) -> Array:

@@ -8,11 +8,11 @@ from datetime import date
 import numpy as np
 
 from nbllm import host
-from nbllm.datasets.chat.questions import Question, question_of
+from nbllm.datasets.chat.questions import Question, question_of, read_questions
 from nbllm.datasets.chat.samples import SampleReader
 from nbllm.datasets.notices import Tally
 from nbllm.datasets.pack.corpus import Corpus, OnReading, load_corpus
-from nbllm.datasets.read.files import DataFile
+from nbllm.datasets.read.files import DataFile, name_of
 from nbllm.datasets.read.values import quoted
 from nbllm.errors import NbllmError
 from nbllm.formats.model_file import ModelFile
@@ -113,6 +113,19 @@ def prepare_data(
     if settings.context is None:
         context = min(context, max(DEFAULT_CONTEXT, *(corpus.longest_record for corpus in corpora)))
     return corpora, reader, context
+
+
+def questions_in(
+    files: Sequence[DataFile], model: ModelFile, settings: TextSettings, today: date, reports: bool = True
+) -> tuple[list[Question], SampleReader]:
+    """Reads every record as a question. Without `reports`, those that are left out go unmentioned."""
+    tally = Tally()
+    reader = SampleReader(model, settings, sample_limit(model, settings), today)
+    questions = read_questions(reader, files, tally)
+    if reports or not questions:
+        tally.report(name_of(files), bool(questions), settings)
+    require_fields_applied([tally], settings)
+    return questions, reader
 
 
 def questions_among(

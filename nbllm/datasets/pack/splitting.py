@@ -51,9 +51,8 @@ def split(
         return _split_text(corpus, DEFAULT_SHARE if share is None else share)
     if not by_prompt or share == 0:
         return _split_groups(corpus, corpus.sequences["sample"], share, seed, "sample", earlier)
-    training, held_out = _split_groups(
-        corpus, _groups(corpus), share, seed, "sample", earlier, reply_keys(corpus)
-    )
+    replies = _exchange_keys(corpus)[:, 1]
+    training, held_out = _split_groups(corpus, _groups(corpus), share, seed, "sample", earlier, replies)
     return training, _without_copies(held_out)
 
 
@@ -85,23 +84,32 @@ def last_exchange(corpus: Corpus, sequence: Any) -> tuple[Array, Array]:
     return unmarked(marked[:prompt_length]), marked[prompt_length:]
 
 
-def _exchange_keys(corpus: Corpus, side: int) -> Array:
-    """Gives each sequence a hash of one side of its sample's last exchange, or of its document."""
-    sequences = corpus.sequences
-    keys = sequences["fingerprint"].copy()
-    has_context = sequences["targets"] < sequences["tokens"] - 1
-    has_prompt = has_context | np.isin(sequences["start"], list(corpus.prompt_lengths))
-    for at in np.flatnonzero(has_prompt):
-        keys[at] = _key_of(last_exchange(corpus, sequences[at])[side])
-    return _of_last_sequence(sequences, keys)
+def _exchange_keys(corpus: Corpus) -> Array:
+    """Gives each sequence the hashes of its sample's last prompt and reply, or twice that of its document."""
+    if corpus.exchange_keys is None:
+        sequences = corpus.sequences
+        keys = np.stack([sequences["fingerprint"]] * 2, axis=1)
+        has_context = sequences["targets"] < sequences["tokens"] - 1
+        has_prompt = has_context | np.isin(sequences["start"], list(corpus.prompt_lengths))
+        for at in np.flatnonzero(has_prompt):
+            keys[at] = [_key_of(side) for side in last_exchange(corpus, sequences[at])]
+        corpus.exchange_keys = _of_last_sequence(sequences, keys)
+    return corpus.exchange_keys
 
 
 def _question_keys(corpus: Corpus) -> Array:
-    return _exchange_keys(corpus, 0)
+    return _exchange_keys(corpus)[:, 0]
 
 
-def reply_keys(corpus: Corpus) -> Array:
-    return _exchange_keys(corpus, 1)
+def _is_closed_set(replies: int, samples: int) -> bool:
+    return 2 * replies <= samples
+
+
+def label_count(corpus: Corpus) -> int:
+    """Counts the different replies, or gives 0 if they are no closed set."""
+    count = len(np.unique(_exchange_keys(corpus)[:, 1]))
+    samples = len(np.unique(corpus.sequences["sample"]))
+    return count if corpus.tally.has_replies and _is_closed_set(count, samples) else 0
 
 
 def sample_keys(corpus: Corpus) -> Array:
@@ -211,7 +219,7 @@ def _by_label(order: Array, labels: Array) -> Array:
     The last group of each label comes at the end, so that it trains. `labels` has one for each group.
     """
     _, kinds, sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
-    if 2 * len(sizes) > len(order):  # the replies are no closed set
+    if not _is_closed_set(len(sizes), len(order)):
         return order
     ranks = np.empty(len(order))
     first_of_label = np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -81,8 +81,6 @@ class Checkpoint(BestWeights):
     threads: Annotated[int, Meta(ge=1, le=1024)]
     #: The first step whose weights could be kept as the best.
     first_kept: Count = 0
-    #: The rate that -lr auto chose.
-    learning_rate: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
     #: Each prompt and reply of --replay. Unless they are mixed into the data, each token has its base's loss.
     replay: list[tuple[_Tokens, _Tokens]] = []
     replay_losses: list[list[Number]] = []

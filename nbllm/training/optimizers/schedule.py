@@ -9,14 +9,12 @@ class Schedule:
     def __init__(self, settings: FinetuneSettings, steps_per_epoch: int) -> None:
         self._settings = settings
         self._steps_per_epoch = steps_per_epoch
-        #: The rate after the warm-up. With -lr auto it is set once it has been chosen.
-        self.peak = None if settings.learning_rate == "auto" else settings.learning_rate
 
     def rate(self, done: int, steps: int) -> float:
         """Gives the rate of the step after `done` of all the `steps`. It is never zero."""
         settings = self._settings
         per_epoch = self._steps_per_epoch
-        rate = self.peak
+        rate = settings.peak_rate
         warmup = settings.warmup
         assert rate is not None and warmup is not None, "the settings must have their defaults"
         warmup = round(warmup * steps if warmup < 1 else warmup)
