@@ -34,7 +34,7 @@ def _figures(progress: Progress) -> str:
         figures.append(f"reward {progress.reward:.3g}")
     elif progress.ranked is not None:
         figures += [f"loss {progress.loss:.4f}", f"ranked rightly {progress.ranked:.0%}"]
-    elif progress.phase not in ("prepare", "answer", "inputs", "round", "teacher", "reference"):
+    elif progress.phase not in ("prepare", "answer", "inputs", "round", "teacher", "reference", "questions"):
         figures += [
             f"loss {progress.loss:.4f} ± {progress.stderr:.4f}",
             f"token accuracy {progress.accuracy:.1%}",
@@ -43,7 +43,7 @@ def _figures(progress: Progress) -> str:
         figures.append(f"lr {progress.learning_rate:.3g}")
     if progress.tokens_per_s:
         figures.append(f"{progress.tokens_per_s:,.0f} tokens/s")
-    if progress.tokens_per_s or progress.phase in ("answer", "inputs", "round", "reference"):
+    if progress.tokens_per_s or progress.phase in ("answer", "inputs", "round", "reference", "questions"):
         figures.append(f"{datetime.timedelta(seconds=round(progress.seconds_left))} left")
     return "  ".join(figures)
 
@@ -56,7 +56,7 @@ class _Lines:
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
         # A line follows these anyway, so only a long pass needs more.
-        if progress.phase in ("held-out", "watched", "search", "general", "answer", "inputs"):
+        if progress.phase in ("held-out", "watched", "search", "general", "answer", "inputs", "questions"):
             if progress.done == 1:
                 self._started = now
             quiet_seconds = now - max(self._last, self._started)

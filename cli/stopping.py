@@ -57,7 +57,7 @@ class GentleStop(ExitStack):
             os.write(sys.stderr.fileno(), notice)
 
     def on_progress(self, progress: Progress) -> None:
-        self._has_begun = progress.phase != "prepare"
+        self._has_begun = progress.phase not in ("prepare", "questions")  # written replies are kept anyway
         self._show(progress)
         if self.exit_code:
             raise Cancel

@@ -21,6 +21,7 @@ Phase: TypeAlias = Literal[
     "round",
     "teacher",
     "reference",
+    "questions",
 ]
 
 
@@ -29,7 +30,8 @@ class Progress:
     """Where a job stands. A callback gets one after every training step and every batch that is scored."""
 
     phase: Phase
-    #: Steps in training, bytes while a large data set is prepared, replies that are written, or else windows.
+    #: Steps in training, bytes while a large data set is prepared, replies that are written, sentences that
+    #: have their questions, or else windows.
     done: int
     total: int
     #: The mean so far in this epoch or scoring pass, with its standard error and the share of top choices.

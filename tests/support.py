@@ -1,5 +1,6 @@
 """Helpers that several test folders share."""
 
+import io
 import itertools
 import json
 import os
@@ -178,3 +179,17 @@ def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def pdf_with_table(lines):
+    """A line that is a list is a table's row, whose cells have only white space between them."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.3, 11.7))
+    for number, line in enumerate(lines):
+        for column, text in enumerate([line] if isinstance(line, str) else line):
+            figure.text(0.08 + 0.17 * column, 0.96 - 0.016 * number, text, size=9)
+    with mpl.rc_context({"pdf.use14corefonts": True}):
+        figure.savefig(content := io.BytesIO(), format="pdf")
+    return content.getvalue()

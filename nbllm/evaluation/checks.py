@@ -13,6 +13,7 @@ import numpy as np
 from nbllm.datasets.chat.questions import Question
 from nbllm.errors import NbllmError
 from nbllm.evaluation.calls import calls_in
+from nbllm.evaluation.key_words import facts_in, has_facts, key_words, subject_words
 from nbllm.evaluation.matching import (
     alternatives_in,
     formula_in,
@@ -31,6 +32,8 @@ Scoring: TypeAlias = Callable[[Question, str, list[int] | None], float]
 _NOT_JSON = object()
 FREE_REPLY_TOKENS = 256
 THINKING_TOKENS = 1024
+#: A reply may say a fact in a sentence where the expected one is a word.
+SPARE_FACT_TOKENS = 32
 SHORTEST_PROSE_BYTES = 16
 
 
@@ -100,6 +103,15 @@ def _makes_the_calls(expected: str, reply: str) -> bool:
     return not made
 
 
+def _tells_the_facts(question: Question, reply: str, subject: set[str]) -> bool:
+    """An answer that adds no key word to its question, such as "No", is looked for as it is."""
+    for expected in alternatives_in(question.expected or ""):
+        facts = facts_in(question.text, expected, subject)
+        if has_facts(facts, key_words(reply)) if facts else has_phrase(expected.casefold(), reply.casefold()):
+            return True
+    return False
+
+
 def check_for(given: Check | None, questions: Iterable[Question]) -> Check:
     return given or ("tools" if any(each.has_calls for each in questions) else "exact")
 
@@ -152,6 +164,9 @@ def scoring_for(check: Check, questions: Sequence[Question], flag: str = "--chec
     if check in ("exact", "tools"):
         matches = _exact if check == "exact" else _makes_the_calls
         return lambda question, reply, _: float(matches(question.expected or "", reply))
+    if check == "facts":
+        subject = subject_words([f"{each.text} {each.expected}" for each in questions])
+        return lambda question, reply, _: float(_tells_the_facts(question, reply, subject))
     search = _SEARCHES[check]
     return lambda question, reply, _: float(
         any(search(each, reply) for each in alternatives_in(question.expected or ""))
@@ -166,6 +181,8 @@ def token_limits(check: Check, questions: Sequence[Question], given: int | None)
     lengths = np.array([each.reply_tokens for each in questions])
     lengths = np.maximum(lengths, np.quantile(lengths, 0.9, method="lower"))
     usual = 2 * lengths + 8 if check in ("exact", "tools") else np.maximum(lengths, FREE_REPLY_TOKENS)
+    if check == "facts":
+        usual = 2 * lengths + SPARE_FACT_TOKENS
     may_think = any(each.thought_end for each in questions)
     return [given or max(limit, THINKING_TOKENS * may_think) for limit in usual.tolist()]
 

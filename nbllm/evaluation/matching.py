@@ -10,8 +10,8 @@ from fractions import Fraction
 from typing import Any
 
 #: Thai, Lao, Japanese, Chinese and Korean may put no space between a word and what follows it.
-_SPACELESS = r"\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"
-_WORD_CHARACTER = rf"[^\W{_SPACELESS}]"
+SPACELESS = r"\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"
+_WORD_CHARACTER = rf"[^\W{SPACELESS}]"
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 #: Each turns another way of writing a number into the one that `_NUMBER` reads.
 _SPELLINGS = [

@@ -1,5 +1,6 @@
 """Continues lists of tokens, one or many at once, with a KV cache."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -25,6 +26,8 @@ MOST_CACHED_TOKENS = 2**15
 LONG_STRETCH = 128
 #: A shorter beginning is read as quickly as it is copied.
 LEAST_SHARED_TOKENS = 4
+#: So many of the next prompts are asked whether they could copy the beginning of one.
+LOOKED_AHEAD = 16
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Generator:
         """Writes a reply to each prompt, up to one of `end_ids`, its `limit` or the end of its slot.
 
         A waiting prompt takes the slot of any that ends, and keeps the beginning that they have in common.
-        Equal prompts that follow each other are read once. `on_ended` gets each prompt's number and reply.
+        What neighbouring prompts begin with is read once. `on_ended` gets each prompt's number and reply.
         """
         decoder = self._decoder
         limits = np.broadcast_to(limit, len(prompts)).tolist()
@@ -114,16 +117,16 @@ class Generator:
         #: The tokens that each free slot holds.
         free = dict.fromkeys(reversed(range(min(decoder.slots, len(prompts)))), prefix)
         active: dict[int, _Sequence] = {}
-        latest_slot = 0
+        latest = 0, _Sequence(0, [])
         while waiting or active:
             while waiting and free:
                 slot, held = free.popitem()
                 sequence = waiting.popleft()
                 sequence.cached = 0 if self.cache.states else shared_start(held, sequence.tokens[:-1])
                 if decoder.shares_prompts:
-                    self._share_prompt(prompts, sequence, slot, latest_slot)
+                    self._share_start(sequence, slot, *latest, waiting)
                 active[slot] = sequence
-                latest_slot = slot
+                latest = slot, sequence
             for slot, logits in self._advance(active):
                 sequence = active[slot]
                 token = samplers[sequence.number].choose(logits, sequence.tokens)
@@ -153,18 +156,20 @@ class Generator:
             decoder.copy(self.program, 0, slot, range(len(prefix)))
         return prefix
 
-    def _share_prompt(
-        self, prompts: Sequence[Sequence[int]], sequence: _Sequence, slot: int, latest_slot: int
+    def _share_start(
+        self, sequence: _Sequence, slot: int, latest_slot: int, latest: _Sequence, waiting: deque[_Sequence]
     ) -> None:
-        """The first of several equal prompts is read at once, all but its last token. The others copy it."""
-        number = sequence.number
-        missing = range(sequence.cached, len(sequence.tokens) - 1)
-        if number and prompts[number - 1] == prompts[number]:
-            self._decoder.copy(self.program, latest_slot, slot, missing)
-            sequence.cached = missing.stop
-        elif missing and number + 1 < len(prompts) and prompts[number + 1] == prompts[number]:
-            self._read(sequence.tokens[missing.start : missing.stop], missing.start, slot)
-            sequence.cached = missing.stop
+        """Copies what a prompt shares with the one before it, and reads at once what the next can copy."""
+        prompt = sequence.tokens[:-1]
+        copied = range(sequence.cached, min(latest.cached, shared_start(latest.tokens, prompt)))
+        if len(copied) >= LEAST_SHARED_TOKENS:
+            self._decoder.copy(self.program, latest_slot, slot, copied)
+            sequence.cached = copied.stop
+        shared = [shared_start(each.tokens, prompt) for each in itertools.islice(waiting, LOOKED_AHEAD)]
+        # Reading ahead takes a whole pass, however few its tokens are.
+        if sum(max(0, each - sequence.cached) for each in shared) >= self._decoder.rows:
+            self._read(prompt[sequence.cached : max(shared)], sequence.cached, slot)
+            sequence.cached = max(shared)
 
     def _advance(self, active: dict[int, _Sequence]) -> list[tuple[int, Array]]:
         """Reads as many new tokens as one pass takes. Gives the next logits of each slot that has no more."""

@@ -1,5 +1,6 @@
 """Trains a model or an adapter, and says whether that helped."""
 
+import functools
 import logging
 import os
 import time
@@ -28,7 +29,7 @@ from nbllm.training.history import History
 from nbllm.training.judging import Judgement, Models, ask_the_base, judge
 from nbllm.training.logs import check_tensorboard
 from nbllm.training.loop import train
-from nbllm.training.material import open_files, read_material, sources_of, with_end_ids
+from nbllm.training.material import Material, open_files, read_material, sources_of, with_end_ids
 from nbllm.training.one_file import check_one_file_fits, one_file_bytes, write_one_file
 from nbllm.training.optimizers.base import optimizer_class
 from nbllm.training.outputs import Outputs, choose_outputs, publish, with_chat_format
@@ -97,8 +98,12 @@ def open_run(
     data = [each for source in sources for each in listed(source)]
     named = [model, *data, given.teacher, given.lora, given.chat_template, given.check_file]
     named += given.reward_files
+    # A file of questions is read if it exists, and otherwise written.
+    has_questions = given.questions is not None and ranks.on_first(Path(given.questions).exists)
+    named += [given.questions] * has_questions
     ranks.on_first(lambda: claim_outputs([output], named))
     others = [given.log, given.report, given.modelfile, given.merged, given.suspects]
+    others += [given.questions] * (not has_questions)
     ranks.on_first(lambda: claim_outputs(others, [*named, output], data))
     ranks.on_first(lambda: check_tensorboard(given, model))
     if given.checkpoint_dir:
@@ -117,7 +122,15 @@ def open_run(
         weights = weights_for(file, settings, conventions)
         announce(file, given, weights.tuning)
         note_widened_types(file, weights.tuning.dtype)
-        material = read_material(weights, files, chat, settings, conventions, on_progress)
+        written_data = functools.partial(
+            settings.method.written_data,
+            settings=settings,
+            store=outputs.checkpoints,
+            stack=stack,
+            on_progress=on_progress,
+        )
+        material = read_material(weights, files, chat, settings, conventions, written_data, on_progress)
+        _note_choice_for_documents(material, given)
         run = resolve(settings, material, conventions, saved)
         material.base.cpu_default = run.choices.cpu_precision
         method = run.settings.method(material, run, saved)
@@ -160,6 +173,15 @@ def open_run(
     elif given.resume:
         log.info("There is no checkpoint in %s, so the run starts afresh.", outputs.checkpoints.folder)
     return training, outputs
+
+
+def _note_choice_for_documents(material: Material, given: FinetuneSettings) -> None:
+    is_default = given.objective is None and given.chosen_objective == "sft"
+    if is_default and material.reader.template.exists and not material.corpora.training.tally.has_replies:
+        log.info(
+            "The data is documents, so this run learns their style and vocabulary. To learn to answer "
+            "questions about them, give --objective facts."
+        )
 
 
 def _sample_prompts(training: Training) -> list[SamplePrompt]:

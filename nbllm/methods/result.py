@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nbllm import host
 from nbllm.evaluation.intervals import Change, DivergenceChange, Verdict
 from nbllm.evaluation.right_answers import RightAnswers
+from nbllm.methods.facts import LearntFacts
 from nbllm.methods.preferences import Preferences
 from nbllm.methods.rewards import Reward
 from nbllm.planning.budget import Plan
@@ -68,6 +69,8 @@ class FinetuneResult:
     #: On the held-out data, for DPO, ORPO and KTO, and for GRPO. `held_out` is then of the chosen replies.
     preferences: Preferences | None = None
     reward: Reward | None = None
+    #: For --objective facts, if questions were held out.
+    facts: LearntFacts | None = None
     #: Of the held-out replies. None if there are none.
     answers: RightAnswers | None = None
     #: Of a chat model's own replies to general prompts, and whether that change is large enough to matter.

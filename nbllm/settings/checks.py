@@ -11,7 +11,7 @@ from nbllm.settings.base import CHANGEABLE, FILE, Rule, Settings, compiled, coun
 #: A name, "regex:PATTERN", "FILE.py:FUNCTION", or such a function itself.
 Check: TypeAlias = str | Callable[..., Any]
 
-CHECKS = ("exact", "contains", "number", "math", "json", "tools")
+CHECKS = ("exact", "contains", "number", "math", "json", "tools", "facts")
 
 
 def function_of(check: str) -> tuple[str, str]:

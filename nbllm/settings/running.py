@@ -232,6 +232,11 @@ class TextSettings(ReadingSettings):
         """The kind of record that the job learns from. None takes any kind."""
         return None
 
+    @property
+    def marks_columns(self) -> bool:
+        """Whether the job needs the cells of a PDF's tables apart. They then get tabs between them."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class _AskingSettings(TextSettings):

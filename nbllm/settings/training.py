@@ -49,6 +49,7 @@ OPTIMIZERS = {
 METHODS = {
     "sft": "nbllm.methods.supervised:Supervised",
     "distill": "nbllm.methods.distillation:Distillation",
+    "facts": "nbllm.methods.facts:Facts",
     "dpo": "nbllm.methods.preferences:Dpo",
     "orpo": "nbllm.methods.preferences:Orpo",
     "kto": "nbllm.methods.preferences:Kto",
@@ -138,7 +139,15 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
 
     #: A model with the same vocabulary, or an adapter of the model itself.
     teacher: File = _teacher(
-        None, "--teacher MODEL", "Learn this model's predictions on the data, in place of the data's tokens."
+        None,
+        "--teacher MODEL",
+        "Learn this model's predictions on the data, in place of the data's tokens. With --objective facts, "
+        "it writes the questions and answers.",
+    )
+    questions: File = _teacher(
+        None,
+        "--questions FILE.jsonl",
+        "With --objective facts: keep the questions and answers here. A file that exists is used as it is.",
     )
     distill_temp: Annotated[float, _TEMPERATURE] = _teacher(
         1.0,
@@ -152,7 +161,8 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
     objective: Annotated[str | None, one_of(METHODS)] = _what_trains(
         None,
         "--objective",
-        "The loss to minimize. sft is ordinary training on the data's tokens.  "
+        "The loss to minimize. sft is ordinary training on the data's tokens, and facts learns to answer "
+        "questions about documents.  "
         "[default: dpo for pairs, distill with --teacher, grpo with --reward, else sft]",
     )
     beta: Annotated[float | None, _BETA] = _what_trains(
@@ -346,10 +356,9 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
                 raise SettingError(name, f"does not apply to {self.optimizer}{why}")
         if (self.replay or 0) + sum(share for _, share in self.mix) > 0.99:
             raise SettingError("replay", "must be at most 0.99, together with the shares of --mix")
-        if self.teacher is None:
-            for name in ("distill_temp", "distill_weight"):
-                if getattr(self, name) != getattr(type(self), name):
-                    raise SettingError(name, "needs --teacher")
+        if self.teacher is None or self.objective == "facts":
+            for name in filter(self.is_given, ("distill_temp", "distill_weight")):
+                raise SettingError(name, "does not apply to facts" if self.teacher else "needs --teacher")
         self._refuse_what_the_objective_cannot_use()
         if self.report_prompts and self.report is None:
             raise SettingError("report_prompts", "needs --report")
@@ -368,9 +377,11 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
     def _refuse_what_the_objective_cannot_use(self) -> None:
         objective = self.chosen_objective
         for name, flag, own in (("teacher", "--teacher", "distill"), ("reward", "--reward", "grpo")):
-            if (objective == own) != self.is_given(name):
+            if (objective == own) != self.is_given(name) and (objective, name) != ("facts", "teacher"):
                 need = f"needs {flag}" if objective == own else f"has no use for {flag}"
                 raise SettingError("objective", f"is {objective}, which {need}")
+        if objective != "facts" and self.is_given("questions"):
+            raise SettingError("questions", "needs --objective facts")
         if objective != "grpo" and self.is_given("generations"):
             raise SettingError("generations", "needs --reward")
 
@@ -397,6 +408,10 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
         """The data must be plain if nothing has chosen a method, not even its own first record."""
         is_default = self.objective is None and self.chosen_objective == "sft"
         return "plain" if is_default else cast(str | None, self.method.record_kind)
+
+    @property
+    def marks_columns(self) -> bool:
+        return self.objective == "facts"
 
     @property
     def products_on_tensor_cores(self) -> tuple[str, str]:

@@ -6,7 +6,7 @@ it have rows only for the rest of their tokens, and see the leader's rows in pla
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,8 @@ from nbllm.dtypes import Array
 
 #: Sharing only a BOS and a word or two would change the rounding and save nothing.
 SHORTEST_PREFIX = 4
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Place(NamedTuple):
     shared: int
 
 
-def in_groups(windows: Sequence[int], size: int) -> Iterator[Sequence[int]]:
-    return (windows[start : start + size] for start in range(0, len(windows), size))
+def in_groups(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _shareable(segment: Segment, leader: Segment, sharing_limit: int) -> int:

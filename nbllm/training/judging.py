@@ -221,7 +221,8 @@ def judge(
     replies = None
     if measures and (questions := method.replies.among(models.windows("held-out"))):
         replies = check_replies(questions, (models.before, after), measures, settings, on_progress)
-    conclusion = method.conclude(Evidence(measures, replies.answers if replies else None, history, rate))
+    answers = replies.answers if replies else None
+    conclusion = method.conclude(Evidence(measures, answers, history, rate, models.before, on_progress))
     overfitted, about_the_best = _after_the_best(method, history)
     lines = [*conclusion.findings, *about_the_best, *conclusion.advice]
     watched = None

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import date
@@ -58,6 +58,8 @@ class Material:
     #: The context that was given, or else one that suits the samples.
     context: int
     files: Files
+    #: The training files as the user gave them. A method may have written others from them.
+    given_files: Sequence[DataFile]
     reader: SampleReader
     today: date
 
@@ -181,11 +183,16 @@ def read_material(
     given_chat: ChatFormat,
     settings: FinetuneSettings,
     conventions: Conventions,
+    written_data: Callable[[Sequence[DataFile], LoadedModel], Sequence[DataFile]],
     on_progress: OnProgress | None,
 ) -> Material:
     model = weights.model
     today = conventions.today
-    chat = _chat_format(weights, given_chat, files[0], settings, conventions)
+    given_files = files[0]
+    chat = _chat_format(weights, given_chat, given_files, settings, conventions)
+    adapters = open_adapters(model, settings.lora or ())
+    base = LoadedModel(model.name, model, settings, adapters)
+    files = [written_data(given_files, base), *files[1:]]
     found, reader, context = prepare_data(
         chat.applied_to(model),
         files,
@@ -199,9 +206,8 @@ def read_material(
     held_out = found.pop(0) if files[1] else None
     watched = found.pop(0) if files[_WATCHED] else None
     mix = list(zip(found, (share for _, share in settings.mix), strict=True))
-    adapters = open_adapters(model, settings.lora or ())
-    base = LoadedModel(model.name, model, settings, adapters, tokenizer=reader.tokenizer)
+    base.tokenizer = reader.tokenizer
     chat = _as_trained(chat, reader, training.tally)
     earlier = rounds_of(model, *(each.file for each in adapters))
     corpora = Corpora(training, held_out, watched, mix, earlier)
-    return Material(base, weights, chat, corpora, context, files, reader, today)
+    return Material(base, weights, chat, corpora, context, files, given_files, reader, today)

@@ -1,7 +1,8 @@
 """What a run asks of a way of learning. The ways themselves are in `nbllm.methods`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -46,6 +47,9 @@ class Evidence(NamedTuple):
     history: History
     #: The learning rate after the warm-up.
     rate: float | None
+    #: The model before the run.
+    base: LoadedModel
+    on_progress: OnProgress | None
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,19 @@ class Method(ABC):
     def defaults(cls, usual: dict[str, Any], settings: FinetuneSettings, is_lora: bool) -> dict[str, Any]:
         """Gives the defaults by setting. `usual` has those of supervised training."""
         return usual
+
+    @classmethod
+    def written_data(
+        cls,
+        given: Sequence[DataFile],
+        base: LoadedModel,
+        settings: FinetuneSettings,
+        store: CheckpointStore,
+        stack: ExitStack,
+        on_progress: OnProgress | None,
+    ) -> Sequence[DataFile]:
+        """Gives the files that train. Any that it writes from the given ones last until `stack` closes."""
+        return given
 
     @classmethod
     def learns_a_style(cls, material: Material) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import math
 import pkgutil
+import statistics
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -69,7 +70,7 @@ def _weight_size(model: ModelFile) -> float:
     """Gives the typical size of a weight in the blocks, from the first rows of a few matrices."""
     matrices = [x for name, x in model.tensors.items() if name.startswith("blk.") and len(x.shape) > 1]
     sampled = matrices[:: math.ceil(len(matrices) / SAMPLED_MATRICES) or 1]
-    return float(np.median([np.std(next(each.float_pieces())) for each in sampled] or [0]))
+    return statistics.median([float(np.std(next(each.float_pieces()))) for each in sampled] or [0.0])
 
 
 def default_lora_rate(model: ModelFile) -> float:

@@ -1,5 +1,6 @@
 """Extracts the text of PDF, DOCX and HTML documents, with the libraries of the `documents` extra."""
 
+import functools
 import importlib.util
 import logging
 import re
@@ -105,14 +106,25 @@ def _docx(file: DataFile, note: Note) -> Iterator[str]:
     yield _html_text(html, note)
 
 
-def _pdf(file: DataFile, note: Note) -> Iterator[str]:
+def _with_tabs(text: str, laid_out: str) -> str:
+    """Puts tabs where the page has wide gaps in a line, unless those only part columns of running text."""
+    for line in laid_out.splitlines():
+        cells = re.split(r" {3,}", line.strip())
+        if len(cells) > 1:
+            row = "\t".join(" ".join(cell.split()) for cell in cells)
+            found = re.search(r"\s*".join(map(re.escape, line.split())), text)
+            text = text[: found.start()] + row + text[found.end() :] if found else text
+    return text
+
+
+def _pdf(file: DataFile, note: Note, marks_columns: bool) -> Iterator[str]:
     import pypdf
 
     logging.getLogger("pypdf").setLevel(logging.ERROR)  # it warns of every blemish that it repairs
     with file.path.open("rb") as stream:
         for page in pypdf.PdfReader(stream).pages:
             if text := page.extract_text().strip():
-                yield text
+                yield _with_tabs(text, page.extract_text(extraction_mode="layout")) if marks_columns else text
             else:
                 note(_BLANK_PAGE)
 
@@ -136,7 +148,7 @@ def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]
     target = new_path()
     text = DataFile(file.name, target, layout="text", kind=f"{kind} document", notices=[_EXTRACTED])
     with writing(target), target.open("w", encoding="utf-8", errors="replace", newline="\n") as stream:
-        for number, part in enumerate(_parts(file, kind, text.notices.append)):
+        for number, part in enumerate(_parts(file, kind, text.notices.append, settings)):
             stream.write("\n\n" + part if number else part)
     if not target.stat().st_size:
         advice = " A scan needs OCR first." if kind == "PDF" else ""
@@ -144,8 +156,9 @@ def as_text(file: DataFile, settings: TextSettings, new_path: Callable[[], Path]
     return text
 
 
-def _parts(file: DataFile, kind: str, note: Note) -> Iterator[str]:
-    extract = {"PDF": _pdf, "DOCX": _docx, "HTML": _html}[kind]
+def _parts(file: DataFile, kind: str, note: Note, settings: TextSettings) -> Iterator[str]:
+    pdf = functools.partial(_pdf, marks_columns=settings.marks_columns)
+    extract: Callable[[DataFile, Note], Iterator[str]] = {"DOCX": _docx, "HTML": _html}.get(kind, pdf)
     try:
         for part in extract(file, note):
             yield re.sub(r"[\x00-\x08\x0e-\x1f]", "\ufffd", part)  # glyphs that a font maps to no letter
