@@ -144,7 +144,8 @@ class _Sentence:
         own = key_words(self.text)
         foreign = facts - key_words(self.passage.text)
         has_other_numbers = any(map(is_number, facts - own - key_words(self.passage.title)))
-        invents_a_number = any(map(is_number, key_words(exchange.prompt) - key_words(self.passage.text)))
+        new_words = key_words(exchange.prompt) - key_words(self.passage.text) - {"1"}  # as in "which one"
+        invents_a_number = any(map(is_number, new_words))
         is_of_sentence = bool(facts) and 2 * len(facts & own) >= len(facts)
         is_faithful = len(foreign) <= MOST_FOREIGN_SHARE * len(facts)
         return is_of_sentence and is_faithful and not (has_other_numbers or invents_a_number)
@@ -214,7 +215,7 @@ class _Writer:
         def report(progress: Progress) -> None:
             done = self._done + work * progress.done / progress.total
             left = (time.monotonic() - self._started) / done * (self._total - done)
-            if self._on_progress:
+            if self._on_progress and done >= 1:  # the first reply alone tells nothing of the time
                 self._on_progress(
                     Progress(phase="questions", done=int(done), total=self._total, seconds_left=left)
                 )
@@ -284,6 +285,7 @@ def write_questions(
             uncovered += [each.text for each in group if len(each.exchanges) < 2]
             tried += len(group)
             if tried - len(uncovered) < LEAST_COVERED_SHARE * tried:
+                kept.remove()
                 raise NbllmError(
                     f"{model.name} wrote usable questions for only {tried - len(uncovered)} of {tried} "
                     "sentences, so nothing was trained. Let a larger chat model write them, with "

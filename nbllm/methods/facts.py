@@ -53,7 +53,8 @@ EPOCHS = 3
 RATE_FACTOR = 2
 HELD_OUT_SHARE = 0.15
 MOST_HELD_OUT = 50
-#: Two questions that have this share of their words in common are worded alike.
+MOST_TRIED = 8
+#: Two questions about a fact that have this share of their words in common are worded alike.
 ALIKE = 0.6
 #: Writing a question and its answer takes about as long as so many epochs over them.
 WRITING_EPOCHS = 2.5
@@ -85,11 +86,12 @@ def worded_apart(questions: Sequence[Question], count: int) -> tuple[set[int], s
     held_out: set[int] = set()
     #: For each held-out question, those that teach its facts.
     taught_by: list[set[int]] = []
+    facts = [facts_in(each.text, each.expected or "", subject) for each in questions]
     for part in np.array_split(np.arange(len(questions)), count):
-        for at in [at for at in part[::-1][:8].tolist() if at in training]:
-            alike = {x for x in training if len(words[at] & words[x]) >= ALIKE * len(words[at] | words[x])}
-            facts = facts_in(questions[at].text, questions[at].expected or "", subject)
-            teaching = {x for x in training if has_facts(facts, answers[x])}
+        # An answer that says more than was asked would count a right reply as wrong.
+        for at in sorted(training.intersection(part.tolist()), key=lambda x: (len(facts[x]), x))[:MOST_TRIED]:
+            teaching = {x for x in training if has_facts(facts[at], answers[x])} | {at}
+            alike = {x for x in teaching if len(words[at] & words[x]) >= ALIKE * len(words[at] | words[x])}
             if len(alike) <= 2 and all(len((each & training) - alike) > 1 for each in [*taught_by, teaching]):
                 held_out.add(at)
                 taught_by.append(teaching)
@@ -150,8 +152,7 @@ def _write(
 
 
 class Facts(Supervised):
-    #: A longer run is planned from the documents, and not from the held-out loss.
-    can_overfit: ClassVar[bool] = False
+    default_check: ClassVar[str | None] = "facts"
 
     @classmethod
     def check(cls, settings: FinetuneSettings) -> None:
@@ -164,7 +165,7 @@ class Facts(Supervised):
     @classmethod
     def defaults(cls, usual: dict[str, Any], settings: FinetuneSettings, is_lora: bool) -> dict[str, Any]:
         rate = float(f"{RATE_FACTOR * usual['learning_rate']:.2g}")
-        return usual | {"learning_rate": rate, "epochs": EPOCHS, "check": "facts"}
+        return usual | {"learning_rate": rate, "epochs": EPOCHS, "check": cls.default_check}
 
     @classmethod
     def learns_a_style(cls, material: Material) -> bool:
@@ -257,7 +258,7 @@ class Facts(Supervised):
         findings.insert(1, f"With the passage in its prompt, the base gets {facts.with_passage:.1%} right.")
         advice = [
             *conclusion.advice,
-            "Asked what the documents do not say, the model will make up an answer.",
+            "Asked what the documents do not say, the model is likely to make up an answer.",
         ]
         return replace(
             conclusion, findings=findings, advice=advice, fields=conclusion.fields | {"facts": facts}

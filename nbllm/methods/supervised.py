@@ -86,6 +86,8 @@ class Doubting(CrossEntropy):
 class Supervised(Method):
     judged_figure: ClassVar[str] = "loss"
     main_chart: ClassVar[tuple[str, str]] = "loss", "val_loss"
+    #: What --check is by default, if the data does not decide that.
+    default_check: ClassVar[str | None] = None
 
     @classmethod
     def check(cls, settings: FinetuneSettings) -> None:
@@ -95,7 +97,7 @@ class Supervised(Method):
     def __init__(self, material: Material, run: Run, saved: Checkpoint | None) -> None:
         super().__init__(material, run, saved)
         self._check = check_for(self.settings.check, self.replies.questions)
-        if self._check != "exact":
+        if self._check not in ("exact", self.default_check):
             if not self.replies.questions:
                 raise SettingError("check", "needs held-out data with replies")
             scoring_for(self._check, self.replies.questions)  # a bad one should fail before the training

@@ -1,6 +1,6 @@
 """What a model learns of three invented documents: pytest -s tests/benchmarks/test_facts.py
 
-The documents and the questions are model-written. Only the handbook and the kiln were used to choose defaults.
+The documents and the questions are model-written. Choose no default with the island in view.
 """
 
 import re

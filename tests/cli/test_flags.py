@@ -91,6 +91,7 @@ ELSEWHERE = {
     "--min-score": "evaluation/test_answers.py",
     "--rescore": "evaluation/test_checks.py",
     "--prompts": "evaluation/test_answers.py",
+    "--questions": "methods/test_facts.py",
     "--suspects": "training/test_rounds.py",
     "--tensorboard": "training/test_tensorboard.py",
     "--no-share-prefix": "cuda/test_training.py",

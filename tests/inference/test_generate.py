@@ -85,6 +85,23 @@ def test_long_prompts_that_begin_alike_are_what_each_is_alone(small_model):
     assert together.continuations(prompts * 2, [greedy] * 12, 6) == expected * 2
 
 
+def test_a_passage_that_neighbouring_prompts_share_is_read_once(small_model, monkeypatch):
+    model = read_gguf(small_model)
+    random = np.random.default_rng(0)
+    passages = random.integers(256, size=(3, 140)).tolist()
+    prompts = [each + random.integers(256, size=more).tolist() for each in passages for more in range(1, 6)]
+    settings = nbllm.GenerateSettings(temperature=0)
+    greedy = Sampler(settings)
+    alone = load_generator(Weights(model), 160, 150, Budget(settings))
+    expected = [list(itertools.islice(alone.continuation(x, greedy), 4)) for x in prompts]
+    together = load_generator(Weights(model), 160, 150, Budget(settings), slots=4)
+    starts = []
+    read = Decoder.read
+    monkeypatch.setattr(Decoder, "read", lambda *given: starts.append(given[3]) or read(*given))
+    assert together.continuations(prompts, [greedy] * len(prompts), 4) == expected
+    assert starts.count(0) == len(passages)
+
+
 def test_an_adapter_writes_as_its_merge_does(tmp_path):
     adapter = random_adapter(tmp_path / "lora.gguf", TINY, ["blk.0.attn_v.weight"], spread=0.3)
     nbllm.merge(TINY, adapter, tmp_path / "merged.gguf", nbllm.MergeSettings(type="f32"))
