@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 #: Each request gives about three questions.
 REQUESTS_FOR_A_SENTENCE = 4
 FEWEST_QUESTIONS = 5
-USUAL_QUESTIONS = 9
 QUESTIONS_TOKENS = 72
 #: An answer has room for so many tokens more than its sentence.
 SPARE_ANSWER_TOKENS = 32
@@ -153,9 +152,10 @@ class _Sentence:
 
 def placeholders(passages: Sequence[Passage]) -> Iterator[Exchange]:
     """Gives about as many exchanges as a model would write, and of about their length."""
+    wordings = [question for _, questions in _EXAMPLES for question in questions.splitlines()]
     for number, sentence in enumerate(x for each in passages for x in each.sentences):
-        for turn in range(USUAL_QUESTIONS):
-            yield Exchange(f"What does the text say at {number}, in wording {turn}?", sentence)
+        for question in wordings:
+            yield Exchange(f"{number}. {question}", sentence)
 
 
 class Prompter:
@@ -274,6 +274,8 @@ def write_questions(
     sentences = [
         _Sentence(each, at) for each in passages for at, x in enumerate(each.sentences) if key_words(x)
     ]
+    if not sentences:
+        raise NbllmError("The documents have no sentence to ask about.")
     log.info("%s writes questions about %s sentences, and answers them.", model.name, f"{len(sentences):,}")
     uncovered = []
     tried = 0

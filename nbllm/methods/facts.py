@@ -136,7 +136,7 @@ def _write(
     settings: FinetuneSettings,
     on_progress: OnProgress | None,
 ) -> None:
-    writer = _writer(base, settings)
+    writer = _writer(base, settings).for_job(settings)
     writer.cpu_default = quick_precision(writer.file)
     writer.stays_packed = True
     kept = KeptReplies(path, [writer.name], writer.paths)

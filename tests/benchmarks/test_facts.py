@@ -11,6 +11,7 @@ import pytest
 
 import nbllm
 from tests.benchmarks.models import model_in, timed
+from tests.peers.test_guides import FACTS_GUIDE, follow, installed  # noqa: F401  (a fixture)
 from tests.support import LIGHTHOUSE, pdf_with_table, records_in
 
 DOCUMENTS = Path(__file__).with_name("documents")
@@ -70,3 +71,7 @@ def test_with_default_flags(folder, name):
     assert after[0] >= max(0.8 * with_text[0], 3 * on_text[0])
     assert result.facts.after == pytest.approx(after[0], abs=0.15)
     assert not result.forgot
+
+
+def test_the_guide(installed, tmp_path):  # noqa: F811
+    follow(installed, tmp_path, FACTS_GUIDE)

@@ -206,7 +206,7 @@ def test_a_run_writes_questions_and_judges_by_some_of_them(learn, written, tmp_p
     result = learn(report=tmp_path / "r.html")
     assert (result.objective, result.facts.count, result.facts.with_passage) == ("facts", 4, 1)
     assert (result.facts.before, result.facts.after) == (result.answers.exact_before, result.answers.exact)
-    assert [each.name for each in nbllm.info(result.output).history[0].data] == ["shop.md"]
+    assert [each["name"] for each in nbllm.info(result.output).history[0]["data"]] == ["shop.md"]
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.gguf", "r.html", "shop.md"]
 
 
@@ -246,11 +246,12 @@ def test_a_stopped_run_writes_nothing_twice_and_ends_the_same(learn, written, ph
     assert len(written) == count
 
 
-def test_a_dry_run_writes_nothing_and_counts_the_writing(learn, written, tmp_path):
+def test_a_dry_run_writes_nothing_and_uses_any_questions_that_exist(learn, written, tmp_path):
     plan = learn(job=nbllm.plan_finetune, questions=tmp_path / "q.jsonl", steps=None)
     assert (written, [each.name for each in tmp_path.iterdir()]) == ([], ["shop.md"])
-    assert plan.steps > 3
-    assert plan.estimated_seconds > 0
+    learn(questions=tmp_path / "q.jsonl", steps=1)
+    again = learn(job=nbllm.plan_finetune, questions=tmp_path / "q.jsonl", steps=None)
+    assert plan.tokens_trained > again.tokens_trained > 0
 
 
 def test_a_model_that_cannot_write_is_told_to_get_a_teacher(learn, tmp_path):
@@ -276,6 +277,7 @@ def test_a_teacher_writes_the_questions(learn, written, chat_model, tmp_path, ca
         ),
         ({"text": io.StringIO("a. " * 10**6)}, "more than 2,000,000 characters"),
         ({"text": io.StringIO("---")}, "holds no text"),
+        ({"text": io.StringIO("It is so.")}, "no sentence to ask about"),
         ({"objective": None, "questions": "q.jsonl"}, "needs --objective facts"),
         ({"teacher": "t.gguf", "distill_temp": 2}, "does not apply to facts"),
         ({"train_on_prompts": True}, "does not apply to facts"),

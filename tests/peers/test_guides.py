@@ -17,6 +17,8 @@ NUMBER = r"\d+\.\d+"
 GUIDES = ["adapt-to-a-text", "from-a-csv-to-a-measured-model", "make-the-best-file-of-a-size"]
 #: It takes ten minutes, so tests/benchmarks/test_feedback.py runs it.
 LONG_GUIDE = "teach-a-preference-or-a-rule"
+#: So does this, which is in tests/benchmarks/test_facts.py.
+FACTS_GUIDE = "teach-the-facts-of-a-document"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,7 @@ def test_the_readmes_set_up_run(installed, tmp_path):
 
 def test_no_guide_with_commands_is_left_out():
     guides = [path.stem for path in (ROOT / "docs/guides").glob("*.md")]
-    assert {guide for guide in guides if blocks_of(guide, "sh")} == {*GUIDES, LONG_GUIDE}
+    assert {guide for guide in guides if blocks_of(guide, "sh")} == {*GUIDES, LONG_GUIDE, FACTS_GUIDE}
 
 
 @pytest.mark.parametrize("guide", GUIDES)
