@@ -62,6 +62,7 @@ def sections(text):
             [("notes", "One.", "Two.", "Three.", "Four.", "Five.", "Six.")],
         ),
         ("\n---\n", []),
+        ("#\xa0A\xa0B\nOne\xa0two.", [("A B", "One two.")]),
     ],
 )
 def test_passages_keep_their_titles(text, expected):

@@ -101,7 +101,7 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
             if is_heading or item or not line:
                 yield from ended()
             if is_heading:
-                yield marked[2] if marked else line, []
+                yield " ".join((marked[2] if marked else line).split()), []
             elif line:
                 paragraph.append(line[item.end() if item else 0 :])
     yield from ended()
