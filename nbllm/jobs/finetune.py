@@ -176,8 +176,8 @@ def open_run(
 
 
 def _note_choice_for_documents(material: Material, given: FinetuneSettings) -> None:
-    is_default = given.objective is None and given.chosen_objective == "sft"
-    if is_default and material.reader.template.exists and not material.corpora.training.tally.has_replies:
+    is_documents = not material.corpora.training.tally.has_replies
+    if given.has_default_objective and material.reader.template.exists and is_documents:
         log.info(
             "The data is documents, so this run learns their style and vocabulary. To learn to answer "
             "questions about them, give --objective facts."
@@ -215,7 +215,7 @@ def _summarize(
         if one_file and not (training.settings.asks_for_checkpoints or training.is_cut_short):
             with suppress(WriteError):  # one that stays only takes space
                 outputs.checkpoints.discard()
-        judgement = judge(training, models, history, general, training.settings.peak_rate, on_progress)
+        judgement = judge(training, models, history, general, on_progress)
         if report := training.settings.report:
             log.info("Writing samples for %s.", report)
             samples = write_samples([models.before, models.after], prompts)

@@ -132,11 +132,12 @@ def _writer(base: LoadedModel, settings: FinetuneSettings) -> LoadedModel:
 def _write(
     path: Path,
     passages: Sequence[Passage],
+    writer: LoadedModel,
     base: LoadedModel,
     settings: FinetuneSettings,
     on_progress: OnProgress | None,
 ) -> None:
-    writer = _writer(base, settings).for_job(settings)
+    writer = writer.for_job(settings)  # a copy, as it may be the base
     writer.cpu_default = quick_precision(writer.file)
     writer.stays_packed = True
     kept = KeptReplies(path, [writer.name], writer.paths)
@@ -184,7 +185,8 @@ class Facts(Supervised):
         """Without --questions, they stay beside the checkpoint, so that a resumed run has the same."""
         passages = read_passages(given, settings)
         Prompter(base, settings, date.today()).close()  # it refuses a model that cannot chat
-        identity = digest([each.text for each in passages], _writer(base, settings).name, settings.seed)
+        writer = _writer(base, settings)
+        identity = digest([each.text for each in passages], writer.name, settings.seed)
         path = Path(settings.questions or store.folder / PATTERN.replace("*", identity[:16]))
         ranks = cluster.current()
         # The ranks may share no folder, so each reads a copy.
@@ -196,7 +198,7 @@ class Facts(Supervised):
             return [DataFile(_PLACEHOLDERS, copy, layout="jsonl")]
         else:
             ranks.on_first(lambda: store.claim(create=settings.questions is None))
-            ranks.on_first(lambda: _write(path, passages, base, settings, on_progress))
+            ranks.on_first(lambda: _write(path, passages, writer, base, settings, on_progress))
         with writing(copy):
             copy.write_bytes(ranks.on_first(path.read_bytes))
         return [DataFile(str(path), copy, layout="jsonl")]

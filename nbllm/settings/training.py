@@ -395,6 +395,10 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
         return self.objective or ("distill" if self.teacher is not None else "grpo" if self.reward else "sft")
 
     @property
+    def has_default_objective(self) -> bool:
+        return self.objective is None and self.chosen_objective == "sft"
+
+    @property
     def method(self) -> Any:
         """The class of the objective's method. Importing it takes NumPy."""
         return pkgutil.resolve_name(METHODS[self.chosen_objective])
@@ -406,8 +410,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
     @property
     def record_kind(self) -> str | None:
         """The data must be plain if nothing has chosen a method, not even its own first record."""
-        is_default = self.objective is None and self.chosen_objective == "sft"
-        return "plain" if is_default else cast(str | None, self.method.record_kind)
+        return "plain" if self.has_default_objective else cast(str | None, self.method.record_kind)
 
     @property
     def marks_columns(self) -> bool:

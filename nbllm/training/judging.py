@@ -209,7 +209,6 @@ def judge(
     models: Models,
     history: History,
     general: GeneralReplies | None,
-    rate: float | None,
     on_progress: OnProgress | None,
 ) -> Judgement:
     method = training.method
@@ -222,7 +221,8 @@ def judge(
     if measures and (questions := method.replies.among(models.windows("held-out"))):
         replies = check_replies(questions, (models.before, after), measures, settings, on_progress)
     answers = replies.answers if replies else None
-    conclusion = method.conclude(Evidence(measures, answers, history, rate, models.before, on_progress))
+    evidence = Evidence(measures, answers, history, settings.peak_rate, models.before, on_progress)
+    conclusion = method.conclude(evidence)
     overfitted, about_the_best = _after_the_best(method, history)
     lines = [*conclusion.findings, *about_the_best, *conclusion.advice]
     watched = None

@@ -93,7 +93,7 @@ def usual_rate(settings: FinetuneSettings, weights: Weights) -> float:
 def with_method(given: FinetuneSettings, first_file: DataFile) -> FinetuneSettings:
     """The data chooses the method if no flag does."""
     settings = given
-    if given.objective is None and given.chosen_objective == "sft":
+    if given.has_default_objective:
         suited = (
             name for name, path in METHODS.items() if pkgutil.resolve_name(path).suits(first_file, given)
         )
