@@ -263,6 +263,13 @@ class _Writer:
                 each.exchanges.append(exchange)
 
 
+def unambiguous(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    """Keeps each question once. One that two passages answer differently has no right answer, and goes."""
+    last = {each.prompt: each for each in exchanges}
+    ambiguous = {each.prompt for each in exchanges if facts_in(*each) != facts_in(*last[each.prompt])}
+    return [each for each in last.values() if each.prompt not in ambiguous]
+
+
 def write_questions(
     model: LoadedModel,
     passages: Sequence[Passage],
@@ -299,4 +306,4 @@ def write_questions(
             f"{len(uncovered):,}",
             uncovered[0],
         )
-    return list({each.prompt: each for sentence in sentences for each in sentence.exchanges}.values())
+    return unambiguous([each for sentence in sentences for each in sentence.exchanges])

@@ -6,6 +6,7 @@ writes questions and answers, and those train. Every sentence trains: what is he
 
 import logging
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -84,17 +85,24 @@ def worded_apart(questions: Sequence[Question], count: int) -> tuple[set[int], s
     subject = subject_words([f"{each.text} {each.expected}" for each in questions])
     training = set(range(len(questions)))
     held_out: set[int] = set()
-    #: For each held-out question, those that teach its facts.
-    taught_by: list[set[int]] = []
+    #: For each question, the groups that it is in. A group teaches the facts of a held-out question.
+    groups_of: dict[int, list[set[int]]] = defaultdict(list)
     facts = [facts_in(each.text, each.expected or "", subject) for each in questions]
+    with_word = defaultdict(set)
+    for at, answer in enumerate(answers):
+        for word in answer:
+            with_word[word].add(at)
     for part in np.array_split(np.arange(len(questions)), count):
         # An answer that says more than was asked would count a right reply as wrong.
         for at in sorted(training.intersection(part.tolist()), key=lambda x: (len(facts[x]), x))[:MOST_TRIED]:
-            teaching = {x for x in training if has_facts(facts[at], answers[x])} | {at}
+            related = training & set().union(*(with_word[word] for word in facts[at]))
+            teaching = {x for x in related if has_facts(facts[at], answers[x])} | {at}
             alike = {x for x in teaching if len(words[at] & words[x]) >= ALIKE * len(words[at] | words[x])}
-            if len(alike) <= 2 and all(len((each & training) - alike) > 1 for each in [*taught_by, teaching]):
+            thinned = [teaching, *(group for x in alike for group in groups_of[x])]
+            if len(alike) <= 2 and all(len((group & training) - alike) > 1 for group in thinned):
                 held_out.add(at)
-                taught_by.append(teaching)
+                for x in teaching:
+                    groups_of[x].append(teaching)
                 training -= alike
                 break
     return held_out, set(range(len(questions))) - training - held_out
@@ -231,7 +239,7 @@ class Facts(Supervised):
         return describe_text_measure(replace(measure, rights=[]))
 
     def _score_with_passages(self, evidence: Evidence) -> float:
-        questions = self.replies.questions
+        questions = evidence.questions
         words = [key_words(each.text) for each in self._passages]
         asked = []
         with closing(Prompter(evidence.base, self.settings, self.run.conventions.today)) as prompter:

@@ -218,10 +218,11 @@ def judge(
     after.stays_packed = True
     forgetting = check_forgetting(general, after, on_progress) if general else None
     replies = None
-    if measures and (questions := method.replies.among(models.windows("held-out"))):
+    questions = method.replies.among(models.windows("held-out")) if measures else []
+    if measures and questions:
         replies = check_replies(questions, (models.before, after), measures, settings, on_progress)
     answers = replies.answers if replies else None
-    evidence = Evidence(measures, answers, history, settings.peak_rate, models.before, on_progress)
+    evidence = Evidence(measures, answers, questions, history, settings.peak_rate, models.before, on_progress)
     conclusion = method.conclude(evidence)
     overfitted, about_the_best = _after_the_best(method, history)
     lines = [*conclusion.findings, *about_the_best, *conclusion.advice]

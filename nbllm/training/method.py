@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.pack.windows import Windows
 from nbllm.datasets.read.files import DataFile
 from nbllm.evaluation.intervals import Change, Verdict
@@ -44,6 +45,8 @@ class Evidence(NamedTuple):
     #: The held-out measures of the model before the run, and of the file that the user will run.
     measures: tuple[Measure, Measure] | None
     answers: RightAnswers | None
+    #: Those that the answers are to. --max-time may have left no room for all.
+    questions: Sequence[Question]
     history: History
     #: The learning rate after the warm-up.
     rate: float | None

@@ -18,7 +18,7 @@ from nbllm.evaluation.checks import scoring_for
 from nbllm.formats.gguf_reader import read_gguf
 from nbllm.inference.generator import Generator
 from nbllm.inference.loaded import LoadedModel
-from nbllm.methods.fact_questions import Exchange, Prompter, _Sentence, phrases_of
+from nbllm.methods.fact_questions import Exchange, Prompter, _Sentence, phrases_of, unambiguous
 from nbllm.methods.facts import worded_apart
 from nbllm.text.tokenizer import Tokenizer
 from tests.support import TINY, pdf_with_table, records_in, stored_bytes
@@ -156,6 +156,12 @@ def test_held_out_questions_are_worded_apart_and_their_facts_still_train():
             set(each.text.rstrip("?").split()) for each in trained if each.expected == questions[at].expected
         ):
             assert len(own & other) < 0.6 * len(own | other)
+
+
+def test_a_question_that_two_passages_answer_differently_is_dropped():
+    price = [Exchange("What does it cost?", f"It costs {pounds} pounds.") for pounds in (5, 7)]
+    owner = [Exchange("Who owns it?", answer) for answer in ("Ana Pike.", "Ana Pike owns it.")]
+    assert unambiguous([*price, *owner]) == owner[1:]
 
 
 def test_a_marker_in_a_document_stays_text(chat_model):
