@@ -15,6 +15,7 @@ from .stopping import Signalled, signals_handled_by, stop_now
 
 _PATHS = ("FILE", "FOLDER", "PATH", "MODEL", "ADAPTER")
 _MOST_USED = "Most used"
+_SHOWS_ALL = "nbllm.shows_all_help"
 #: The sections of the help, in their order.
 _HEADINGS = (
     _MOST_USED,
@@ -66,12 +67,33 @@ def _respelt(words: list[str], options: dict[str, click.Option], context: click.
     return respelt
 
 
+def _show_all_help(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked and not context.resilient_parsing:
+        context.meta[_SHOWS_ALL] = True
+        click.echo(context.get_help())
+        context.exit()
+
+
 class Command(click.Command):
-    def __init__(self, *arguments: Any, example: str, most_used: str = "", **details: Any) -> None:
-        """The help begins with the flags of `most_used`, in that order."""
+    def __init__(
+        self, *arguments: Any, example: str, most_used: str = "", has_short_help: bool = False, **details: Any
+    ) -> None:
+        """The help begins with the flags of `most_used`. A short one leaves the others to --help-all."""
         super().__init__(*arguments, **details)
         self._example = example
         self._most_used = most_used.split()
+        self._has_short_help = has_short_help
+        self.params.append(
+            click.Option(
+                ["--help-all"],
+                is_flag=True,
+                is_eager=True,
+                expose_value=False,
+                callback=_show_all_help,
+                hidden=not has_short_help,
+                help="Show every flag and exit.",
+            )
+        )
         help = "Read flags from a TOML file. Those given here override them."
         self.params.append(click.Option(["--config"], metavar="FILE", expose_value=False, help=help))
         for option in self.params:
@@ -83,6 +105,8 @@ class Command(click.Command):
         by_flag = {flag: option for option in self.params for flag in option.opts}
         most_used = [by_flag[flag] for flag in self._most_used]
         others = [option for option in self.get_params(ctx) if option not in most_used]
+        if self._has_short_help and not ctx.meta.get(_SHOWS_ALL):
+            others = [by_flag["--help-all"]]
         for option in most_used + others:
             if record := option.get_help_record(ctx):
                 heading = _MOST_USED if option in most_used else getattr(option, "heading", "General")

@@ -11,7 +11,7 @@ from nbllm.units import parse_size
 
 from . import options
 from .command import Command
-from .output import GATE_FAILED, describe_modelfile, describe_profile, say, show_result
+from .output import GATE_FAILED, describe_profile, say, show_result
 from .plan import describe
 from .progress import show_progress
 from .stopping import GentleStop
@@ -20,7 +20,8 @@ from .stopping import GentleStop
 @click.command(
     cls=Command,
     example="nbllm finetune -m model-Q4_K_M.gguf -f examples.csv --merged tuned.gguf",
-    most_used="-m -f -o --merged --val-file -epochs -lr --report --resume --dry-run",
+    most_used="-m -f -o --merged --modelfile --val-file --objective -epochs -lr --report --resume --dry-run",
+    has_short_help=True,
 )
 @options.model
 @options.text
@@ -62,9 +63,7 @@ def finetune(
         say(_how_to_resume(result))
         show_result(result, as_json, [])
     else:
-        lines = describe_profile(result.profile) + _summary(result)
-        lines += describe_modelfile(result.modelfile)
-        show_result(result, as_json, lines)
+        show_result(result, as_json, describe_profile(result.profile) + _summary(result))
     context.exit(stop.exit_code or (GATE_FAILED if result.failed else 0))
 
 
@@ -79,15 +78,18 @@ def _how_to_resume(result: "nbllm.FinetuneResult") -> str:
 
 
 def _summary(result: "nbllm.FinetuneResult") -> list[str]:
-    from nbllm.reports.wording import describe_mistakes, describe_run
+    from nbllm.reports.wording import describe_mistakes, details_of
 
-    use = ""
+    written = f"Wrote {result.output}"
     if result.merged:
-        use = f", an adapter, and {result.merged}, which has it folded in."
+        written += f", an adapter, and {result.merged}, which has it folded in."
     elif result.is_adapter:
-        use = ", an adapter: use it with --lora, or fold it in with `nbllm merge -f DATA`."
-    wrong = describe_mistakes(result.answers.wrong) if result.answers else []
-    lines = [describe_run(result), *result.findings, *wrong, f"Wrote {result.output}{use}"]
-    if result.server_command:
-        lines.append(f"To serve it with the prompt that it was trained on, run: {result.server_command}")
-    return lines
+        written += ", an adapter."
+    details = [
+        *details_of(result),
+        *(describe_mistakes(result.answers.wrong) if result.answers else []),
+        written,
+    ]
+    if result.modelfile:
+        details.append(f"Wrote {result.modelfile}")
+    return ["", *result.summary.lines(), "", *details] if result.summary else details

@@ -22,6 +22,7 @@ from typing import TypeAlias
 from filelock import FileLock, Timeout
 
 from nbllm.errors import ChangedInputError, NbllmError
+from nbllm.settings.flag_names import naming_settings
 
 log = logging.getLogger(__name__)
 
@@ -197,7 +198,7 @@ def _unmap_unused_files() -> None:
 def job(dry_run: bool = False) -> Iterator[None]:
     """Decorates each public function. A job that fails says which of its outputs it wrote."""
     _unmap_unused_files()  # those of a job that failed
-    with _Job(dry_run) as running:
+    with naming_settings(), _Job(dry_run) as running:
         running.callback(_unmap_unused_files)
         running.callback(_CURRENT.reset, _CURRENT.set(running))
         try:

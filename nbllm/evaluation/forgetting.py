@@ -147,21 +147,22 @@ def check_forgetting(
     return Forgetting(Change.between(before, after), example, answered, answered - int(are_damaged.sum()))
 
 
-def describe_forgetting(forgetting: Forgetting, replay: float, other_cure: str | None) -> list[str]:
-    prompt, before, after = map(one_line, forgetting.example)
+def describe_forgetting(forgetting: Forgetting) -> str:
     figures = f"{forgetting.ordinary} of {forgetting.asked} general questions get an ordinary reply"
     if forgetting.asked < LEAST_UNITS:
         figures = (
             f"the perplexity of its own replies to general questions is {describe_change(forgetting.change)}"
         )
-    example = f'Asked "{prompt}", it said "{before}" and now says "{after}"'
-    if not forgetting.has_forgotten:
-        return [f"The model still chats: {figures}.", *([example] if before != after else [])]
+    return f"The model {'forgot how to chat' if forgetting.has_forgotten else 'still chats'}: {figures}."
+
+
+def describe_example(forgetting: Forgetting) -> list[str]:
+    prompt, before, after = map(one_line, forgetting.example)
+    return [f'Asked "{prompt}", it said "{before}" and now says "{after}"'] if before != after else []
+
+
+def cure_for_forgetting(replay: float, other_cure: str | None) -> str:
     cure = f"--replay {min(0.5, 2 * replay) or DEFAULT_REPLAY:g}" if replay < 0.5 else "a lower -lr"
     if other_cure:
         cure += f" or {other_cure}"
-    return [
-        f"The model forgot how to chat: {figures}.",
-        example,
-        f"If it should still chat, train with {cure}.",
-    ]
+    return f"If it should still chat, train with {cure}."

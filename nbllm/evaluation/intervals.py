@@ -132,14 +132,28 @@ class DivergenceChange:
         return cls(kl_divergence_before=figures[0], kl_divergence=figures[1], difference_interval=interval)
 
 
+def _spell(number: float, digits: int) -> str:
+    """Uses an exponent only for a number that is too long to read without one."""
+    return f"{number:,.0f}" if 10**digits - 0.5 <= number < 1e12 else f"{number:.{digits}g}"
+
+
+def spell_perplexity(perplexity: float) -> str:
+    return _spell(perplexity, 5)
+
+
 def percent_change(ratio: float) -> str:
+    """Near -100%, or far above +100%, a percentage says nothing."""
     if ratio >= 10:
-        return f"×{ratio:.3g}"
+        return f"{_spell(ratio, 3)} times higher"
+    if 0 < ratio <= 0.1:
+        return f"{_spell(1 / ratio, 3)} times lower"
     return f"{ratio - 1:+.{1 if abs(ratio - 1) >= 0.01 else 2}%}"
 
 
 def describe_change(change: Change) -> str:
-    figures = f"{change.perplexity_before:.5g} before, {change.perplexity:.5g} after"
+    figures = (
+        f"{spell_perplexity(change.perplexity_before)} before, {spell_perplexity(change.perplexity)} after"
+    )
     bounds = (
         "; 95% interval {} to {}".format(*map(percent_change, change.interval)) if change.interval else ""
     )

@@ -8,7 +8,7 @@ import numpy as np
 from nbllm.datasets.chat.questions import Question
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
-from nbllm.evaluation.intervals import Change
+from nbllm.evaluation.intervals import Change, spell_perplexity
 from nbllm.inference.scoring import Scored, UnitLosses, perplexity_of
 
 
@@ -52,7 +52,8 @@ def describe_text_measure(measure: Measure) -> str:
     right = f", right answers {figures['exact']:.1%}" if any(measure.rights) else ""
     return (
         f"loss {figures['loss']:.4f} ± {figures['stderr']:.4f}, "
-        f"perplexity {perplexity_of(figures['loss']):.5g}, token accuracy {figures['accuracy']:.1%}{right}"
+        f"perplexity {spell_perplexity(perplexity_of(figures['loss']))}, "
+        f"token accuracy {figures['accuracy']:.1%}{right}"
     )
 
 

@@ -202,7 +202,7 @@ def _summarize(
 ) -> FinetuneResult:
     """Whatever goes wrong now, the user must learn that the training is not lost."""
     if status == "cancelled":
-        return result_of(training, outputs, plan, history, status, Judgement(), None)
+        return result_of(training, outputs, plan, history, status, None, None)
     one_file = None
     try:
         models = Models(training, outputs, history, on_progress)
@@ -221,9 +221,9 @@ def _summarize(
             samples = write_samples([models.before, models.after], prompts)
             rollouts = training.method.rollouts(models.before, models.after, history.steps)
     except Cancel:
-        judgement = Judgement(findings=(_stopped(outputs, one_file),))
+        notes = [_stopped(outputs, one_file)]
         return result_of(
-            training, publish(outputs, training.model, {}), plan, history, status, judgement, one_file
+            training, publish(outputs, training.model, {}), plan, history, status, None, one_file, notes
         )
     except BaseException as error:
         with suppress(NbllmError):

@@ -22,9 +22,8 @@ from nbllm import cluster, file_guards
 from nbllm.datasets.pack.windows import Windows
 from nbllm.dtypes import Array
 from nbllm.errors import Cancel, NbllmError, NotFiniteError
-from nbllm.evaluation.intervals import Change, DivergenceChange, Verdict, describe_divergence
+from nbllm.evaluation.intervals import Change, DivergenceChange, describe_divergence
 from nbllm.evaluation.measures import Measure
-from nbllm.evaluation.right_answers import RightAnswers
 from nbllm.formats.model_file import ModelFile
 from nbllm.formats.output import check_space
 from nbllm.formats.snapshot import digest
@@ -33,7 +32,7 @@ from nbllm.graph.tensor import Role, Tensor
 from nbllm.inference.loaded import LoadedModel
 from nbllm.inference.opening import TOKENS, open_compared, vocabulary_difference
 from nbllm.inference.scoring import Scored, TokenLosses, run_batch
-from nbllm.methods.supervised import CrossEntropy, Supervised, verdict_by_loss
+from nbllm.methods.supervised import CrossEntropy, Supervised
 from nbllm.methods.teacher_cache import PATTERN, TeacherCache
 from nbllm.models.body import Body
 from nbllm.planning.budget import Budget, Plan, micro_batches, start
@@ -47,7 +46,7 @@ from nbllm.training.checkpoints.store import CheckpointStore
 from nbllm.training.data import TrainingData
 from nbllm.training.history import History
 from nbllm.training.material import Material
-from nbllm.training.method import Conclusion, Method, Preparation
+from nbllm.training.method import Conclusion, Evidence, Method, Preparation
 from nbllm.training.objective import Objective
 from nbllm.training.pace import Pace
 from nbllm.training.plan import step_seconds, timer_for
@@ -223,6 +222,7 @@ class _Pass:
 class Distillation(Supervised):
     has_cross_entropies = False
     judged_figure = "objective"
+    is_judged_by_answers = False
     main_chart = "loss", "val_objective"
     score_columns: ClassVar = {"KL divergence from the teacher": "val_kl"}
 
@@ -367,12 +367,19 @@ class Distillation(Supervised):
     def describe_rise(self, rise: Change) -> str:
         return Method.describe_rise(self, rise)
 
-    def _other_figures(self, before: Measure, after: Measure) -> Conclusion:
-        change = DivergenceChange.between(before.units["kl"], after.units["kl"])
-        finding = f"Held-out KL divergence from the teacher: {describe_divergence(change)}."
-        return Conclusion([finding], fields={"teacher": change})
-
-    def _verdict(self, change: Change, answers: RightAnswers | None) -> tuple[Verdict, str]:
-        subjects = {0.0: "the held-out data", 1.0: "its teacher's choices on the held-out data"}
-        both = "its teacher and the held-out data, weighted as in training,"
-        return change.verdict, verdict_by_loss(change, subjects.get(self.settings.distill_weight, both))
+    def conclude(self, evidence: Evidence) -> Conclusion:
+        conclusion = super().conclude(evidence)
+        if evidence.measures is None:
+            return conclusion
+        change = DivergenceChange.between(*(each.units["kl"] for each in evidence.measures))
+        divergence = f"Held-out KL divergence from the teacher: {describe_divergence(change)}."
+        perplexity = conclusion.headline
+        weight = self.settings.distill_weight
+        if weight == 1:
+            headline, details = divergence, [perplexity]
+        elif weight == 0:
+            headline, details = perplexity, [divergence]
+        else:
+            headline, details = f"{divergence} {perplexity}", []
+        fields = conclusion.fields | {"teacher": change}
+        return replace(conclusion, headline=headline, details=details + conclusion.details, fields=fields)

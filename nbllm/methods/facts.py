@@ -264,12 +264,15 @@ class Facts(Supervised):
             interval=answers.interval,
             count=answers.count,
         )
-        findings = list(conclusion.findings)
-        findings.insert(1, f"With the passage in its prompt, the base gets {facts.with_passage:.1%} right.")
+        details = [
+            f"With the passage in its prompt, the base gets {facts.with_passage:.1%} right.",
+            *conclusion.details,
+        ]
         advice = [
             *conclusion.advice,
-            "Asked what the documents do not say, the model is likely to make up an answer.",
+            "Asked what the documents do not say, the model is likely to make up an answer. "
+            "If that matters, put them in the prompt instead.",
         ]
         return replace(
-            conclusion, findings=findings, advice=advice, fields=conclusion.fields | {"facts": facts}
+            conclusion, details=details, advice=advice, fields=conclusion.fields | {"facts": facts}
         )

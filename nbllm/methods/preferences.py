@@ -41,7 +41,7 @@ from nbllm.text.batches import Batch, Segment, batches_of
 from nbllm.training.checkpoints.schema import Checkpoint, Count, Number
 from nbllm.training.data import Corpora, TrainingData
 from nbllm.training.material import Material
-from nbllm.training.method import NOTHING_TO_JUDGE, UNCLEAR, Conclusion, Evidence, Preparation
+from nbllm.training.method import NOTHING_TO_JUDGE, Conclusion, Evidence, Preparation
 from nbllm.training.objective import Objective, Runner
 from nbllm.training.pace import Pace
 from nbllm.training.plan import timer_for
@@ -61,11 +61,7 @@ SCORING_SHARE = 0.45
 COLLAPSED_RATIO = 1.5
 #: Length explains a ranking if a rule of length alone comes within so much of it.
 LENGTH_TOLERANCE = 0.05
-_VERDICTS = {
-    "better": "Verdict: better. The model has moved towards the chosen replies.",
-    "worse": "Verdict: worse. The model has moved towards the rejected replies.",
-    "unclear": f"{UNCLEAR} Try more -epochs, a higher -lr, or more held-out pairs.",
-}
+_UNCLEAR = "The change is within the noise. Try more -epochs, a higher -lr, or more held-out pairs."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,12 +312,12 @@ class Preference(BySample):
 
     def conclude(self, evidence: Evidence) -> Conclusion:
         if evidence.measures is None:
-            return Conclusion([NOTHING_TO_JUDGE])
+            return Conclusion(NOTHING_TO_JUDGE)
         before, after = evidence.measures
         pairs = self.data.held_out_pairs(after.windows)
         count = len(pairs)
         if not count:
-            return Conclusion(["Verdict: unclear. The held-out rows all have one label. Raise -val-split."])
+            return Conclusion("The held-out rows all have one label.")
         margins = self._margins(before, after)
         accuracy = ranked_share(margins)
         accuracy_before = ranked_share(self._margins(before, before))
@@ -332,13 +328,15 @@ class Preference(BySample):
         change = Change.between(
             *(Likelihoods.of_measure(each)[pairs[:, 0]].losses for each in (before, after))
         )
-        findings = [
+        headline = (
             f"Pairs ranked rightly: {accuracy_before:.1%} before, {accuracy:.1%} after "
-            f"(95% interval {low:.1%} to {high:.1%}), of {count:,} held out.",
-            _VERDICTS[verdict],
-            f"Perplexity of the chosen replies: {describe_change(change)}.",
+            f"(95% interval {low:.1%} to {high:.1%}), of {count:,} held out."
+        )
+        details = [f"Perplexity of the chosen replies: {describe_change(change)}."]
+        advice = [
             *self._about_collapse(change),
             *(self._about_length(accuracy, pairs) if verdict == "better" else ()),
+            *([_UNCLEAR] if verdict == "unclear" else ()),
         ]
         ranking = Preferences(
             accuracy_before=accuracy_before,
@@ -347,7 +345,7 @@ class Preference(BySample):
             margin=float(margins.mean()),
             count=count,
         )
-        return Conclusion(findings, verdict, change, fields={"preferences": ranking})
+        return Conclusion(headline, verdict, details, change, advice, {"preferences": ranking})
 
     def _about_collapse(self, change: Change) -> list[str]:
         if change.perplexity_ratio <= COLLAPSED_RATIO or (change.interval and change.verdict != "worse"):
@@ -366,7 +364,8 @@ class Preference(BySample):
         kind = "longer" if longer > 0.5 else "shorter"
         return [
             f"Warning: length alone explains the ranking. To choose the {kind} reply ranks "
-            f"{by_length:.1%} of the pairs rightly, so the model may have learnt only that."
+            f"{by_length:.1%} of the pairs rightly, so the model may have learnt only that. "
+            f"Add pairs in which the {kind} reply is the worse one."
         ]
 
     def rounding_windows(self, tuned: LoadedModel, on_progress: OnProgress | None) -> Windows:

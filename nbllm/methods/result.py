@@ -1,5 +1,6 @@
 """What `finetune` reports, with the figures of every method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbllm import host
@@ -15,10 +16,12 @@ from nbllm.quantizing.merging import MergedModel
 from nbllm.quantizing.writing import describe_size
 from nbllm.training.history import History
 from nbllm.training.judging import Judgement
+from nbllm.training.method import Conclusion
 from nbllm.training.one_file import one_file_bytes
-from nbllm.training.outputs import Outputs, server_command
+from nbllm.training.outputs import Outputs, llama_server_command
 from nbllm.training.setup import Training
 from nbllm.training.step import Step
+from nbllm.training.summary import Summary, summarize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,9 @@ class FinetuneResult:
     watched: Change | None
     #: After the best step, the held-out loss rose while the training loss fell.
     overfitted: bool
-    #: All of that in sentences.
+    #: None if the run was stopped before its verdict.
+    summary: Summary | None
+    #: All of that in sentences: the summary's four lines, and then the details.
     findings: tuple[str, ...]
     #: Tokens read, targets or not, over the time in training steps.
     tokens_per_s: float
@@ -96,14 +101,23 @@ def result_of(
     plan: Plan[Step],
     history: History,
     status: str,
-    judgement: Judgement,
+    judgement: Judgement | None,
     one_file: MergedModel | None,
+    notes: Sequence[str] = (),
 ) -> FinetuneResult:
+    summary = None
+    findings = tuple(notes)
+    if judgement:
+        summary, more_advice = summarize(training, outputs, judgement, one_file)
+        findings = (*summary.lines(), *more_advice, *judgement.details)
+    judgement = judgement or Judgement(Conclusion(""))
     conclusion = judgement.conclusion
     change = conclusion.held_out
     forgetting = judgement.forgetting
-    findings = judgement.findings
     is_finished = one_file is not None or outputs.unrounded is None
+    served = None
+    if outputs.template and status != "cancelled":
+        served = llama_server_command(training.model, None, str(outputs.result), outputs)
     if one_file:
         size = describe_size(one_file.size_bytes, one_file.tensor_types)
         findings = (*findings, *one_file.findings, f"{one_file.output} takes {size}.")
@@ -116,10 +130,11 @@ def result_of(
         general=forgetting.change if forgetting else None,
         forgot=bool(forgetting and forgetting.has_forgotten),
         overfitted=judgement.overfitted,
+        summary=summary,
         findings=findings,
         merged_gain_kept=one_file.gain_kept if one_file else None,
         merged_answers=one_file.answers if one_file else None,
-        server_command=None if status == "cancelled" else server_command(training.model, outputs),
+        server_command=served,
         failed=conclusion.verdict == "worse" or bool(one_file and one_file.loses_tuning),
         modelfile=str(outputs.modelfile) if outputs.modelfile and status != "cancelled" else None,
         status=status,

@@ -44,7 +44,7 @@ from nbllm.text.batches import Batch, Segment, batches_of, in_groups
 from nbllm.text.tokenizer import Tokenizer
 from nbllm.training.data import TrainingData
 from nbllm.training.material import Material
-from nbllm.training.method import NOTHING_TO_JUDGE, UNCLEAR, Conclusion, Evidence, Rollouts
+from nbllm.training.method import NOTHING_TO_JUDGE, Conclusion, Evidence, Rollouts
 from nbllm.training.objective import Objective, Runner
 from nbllm.training.replay import is_ordinary_chat
 from nbllm.training.run import Run
@@ -66,11 +66,6 @@ NOTHING_TO_LEARN = (
 )
 #: A report has so many rollouts of each prompt.
 SHOWN_ROLLOUTS = 4
-_VERDICTS = {
-    "better": "Verdict: better. The model's replies earn more than they did.",
-    "worse": "Verdict: worse. The model's replies earn less than they did.",
-    "unclear": UNCLEAR,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -430,10 +425,10 @@ class Grpo(BySample):
         equal = statistics.fmean(evidence.history.by_step("equal_groups").values() or [0])
         remarks = [NOTHING_TO_LEARN.format(equal)] if equal >= NEARLY_ALL else []
         if evidence.measures is None:
-            return Conclusion([NOTHING_TO_JUDGE, *remarks])
+            return Conclusion(NOTHING_TO_JUDGE, advice=remarks)
         before, after = _rewards_in(evidence.measures)
         if not after:
-            return Conclusion(["No reward applies to a held-out prompt, so there is no verdict.", *remarks])
+            return Conclusion("No reward applies to a held-out prompt.", advice=remarks)
         mean, interval = mean_score(after)
         _, difference_interval, verdict = paired_difference(before, after)
         reward = Reward(
@@ -445,16 +440,13 @@ class Grpo(BySample):
         )
         bounds = " (95% interval {:.3g} to {:.3g})".format(*interval) if interval else ""
         prompts = f"{len(after):,} held-out prompt{'' if len(after) == 1 else 's'}"
-        findings = [f"Reward: {reward.before:.3g} before, {mean:.3g} after{bounds}, on {prompts}."]
+        headline = f"Reward: {reward.before:.3g} before, {mean:.3g} after{bounds}, on {prompts}."
+        advice = [] if verdict == "better" else remarks
         if difference_interval is None:
-            findings.append(
-                f"Verdict: unclear. An interval needs {LEAST_UNITS} held-out prompts. Raise -val-split."
-            )
-        else:
-            findings.append(_VERDICTS[verdict])
-        return Conclusion(
-            findings + ([] if verdict == "better" else remarks), verdict, fields={"reward": reward}
-        )
+            advice.append(f"An interval needs {LEAST_UNITS} held-out prompts. Raise -val-split.")
+        elif verdict == "better":
+            advice.append("Read some replies, as a model can earn a reward in a way that you did not mean.")
+        return Conclusion(headline, verdict, advice=advice, fields={"reward": reward})
 
     def _sampled(
         self, model: LoadedModel, questions: Sequence[Question], on_progress: OnProgress | None = None

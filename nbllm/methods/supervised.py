@@ -13,9 +13,15 @@ from nbllm import cluster
 from nbllm.dtypes import Array
 from nbllm.errors import SettingError
 from nbllm.evaluation.checks import check_for, scoring_for
-from nbllm.evaluation.intervals import Change, Verdict, describe_change, percent_change, too_few_units
+from nbllm.evaluation.intervals import (
+    Change,
+    describe_change,
+    percent_change,
+    spell_perplexity,
+    too_few_units,
+)
 from nbllm.evaluation.measures import Measure, by_last_start, describe_text_measure
-from nbllm.evaluation.right_answers import RightAnswers, describe_answers
+from nbllm.evaluation.right_answers import describe_answers
 from nbllm.inference.general import Exchanges
 from nbllm.inference.loaded import LoadedModel
 from nbllm.progress import OnProgress
@@ -26,7 +32,7 @@ from nbllm.training.checkpoints.schema import Checkpoint
 from nbllm.training.data import TrainingData
 from nbllm.training.history import History
 from nbllm.training.material import Material
-from nbllm.training.method import NOTHING_TO_JUDGE, UNCLEAR, Conclusion, Evidence, Method
+from nbllm.training.method import NOTHING_TO_JUDGE, Conclusion, Evidence, Method
 from nbllm.training.objective import Objective, Runner
 from nbllm.training.resolving import usual_rate
 from nbllm.training.run import Run
@@ -36,11 +42,6 @@ from nbllm.training.suspects import MOST_ROWS_FOR_A_REPORT, Doubts, Suspect, Vis
 LATE_FALL = 0.1
 #: A model whose training loss is below this share of its held-out loss has begun to learn its data by heart.
 MEMORIZING = 0.85
-_VERDICTS = {
-    "better": "Verdict: better. The model predicts {} better than it did.",
-    "worse": "Verdict: worse. The model predicts {} worse than it did.",
-    "unclear": UNCLEAR,
-}
 
 
 class CrossEntropy(Objective):
@@ -88,6 +89,7 @@ class Supervised(Method):
     main_chart: ClassVar[tuple[str, str]] = "loss", "val_loss"
     #: What --check is by default, if the data does not decide that.
     default_check: ClassVar[str | None] = None
+    is_judged_by_answers: ClassVar[bool] = True
 
     @classmethod
     def check(cls, settings: FinetuneSettings) -> None:
@@ -140,7 +142,9 @@ class Supervised(Method):
         return describe_text_measure(measure)
 
     def describe_rise(self, rise: Change) -> str:
-        figures = f"{rise.perplexity_before:.5g}, and {rise.perplexity:.5g} at the end"
+        figures = (
+            f"{spell_perplexity(rise.perplexity_before)}, and {spell_perplexity(rise.perplexity)} at the end"
+        )
         return f"{figures} ({percent_change(rise.perplexity_ratio)})"
 
     def kept(self, output: str, base: Measure, unrounded: Measure, written: Measure) -> Kept:
@@ -148,30 +152,30 @@ class Supervised(Method):
             written = replace(written, rights=[])
         return kept_of_loss(output, base, unrounded, written)
 
-    def _verdict(self, change: Change, answers: RightAnswers | None) -> tuple[Verdict, str]:
-        """Where right answers apply, they decide."""
-        if answers and answers.applies:
-            return answers.verdict, _verdict_by_answers(answers)
-        return change.verdict, verdict_by_loss(change, "the held-out data")
-
-    def _other_figures(self, before: Measure, after: Measure) -> Conclusion:
-        """Gives the findings and fields that come before the perplexity."""
-        return Conclusion([])
-
     def conclude(self, evidence: Evidence) -> Conclusion:
+        """Where right answers apply, they decide."""
         if evidence.measures is None:
-            return Conclusion([NOTHING_TO_JUDGE])
+            return Conclusion(NOTHING_TO_JUDGE)
         before, after = evidence.measures
         answers = evidence.answers
         held_out = before.change_to(after)
         judged = before.change_to(after, self.judged_figure)
-        others = self._other_figures(before, after)
-        verdict, in_words = self._verdict(judged, answers)
-        findings = [*others.findings, f"Held-out perplexity: {describe_change(held_out)}.", in_words]
-        if answers:
-            findings.insert(0 if answers.applies else len(findings), describe_answers(answers))
         undertrained, advice = self._still_improving(evidence.history, judged, evidence.rate)
-        return Conclusion(findings, verdict, held_out, advice, others.fields | {"undertrained": undertrained})
+        perplexity = f"Held-out perplexity: {describe_change(held_out)}."
+        fields = {"undertrained": undertrained}
+        if answers and answers.applies and self.is_judged_by_answers:
+            if not (answers.exact or answers.exact_before):
+                advice.append("No answer is right yet. Try more -epochs, more data, or a milder --check.")
+            return Conclusion(
+                describe_answers(answers), answers.verdict, [perplexity], held_out, advice, fields
+            )
+        if judged.interval is None:
+            advice.append(
+                f"There is too little held-out data to tell: {too_few_units(judged)}. "
+                "Raise -val-split, give --val-file, or lower -c."
+            )
+        details = [describe_answers(answers)] if answers else []
+        return Conclusion(perplexity, judged.verdict, details, held_out, advice, fields)
 
     def _still_improving(
         self, history: History, change: Change, rate: float | None
@@ -201,24 +205,6 @@ class Supervised(Method):
         if epochs <= 1:
             return True, [f"The model is undertrained: {finding}. Try {longer}."]
         return False, [f"More training may help, as {finding}. Try {longer}."]
-
-
-def verdict_by_loss(change: Change, subject: str) -> str:
-    if change.interval is None:
-        return (
-            f"Verdict: unclear. There is too little held-out data to tell: {too_few_units(change)}. "
-            "Raise -val-split, give --val-file, or lower -c."
-        )
-    return _VERDICTS[change.verdict].format(subject)
-
-
-def _verdict_by_answers(answers: RightAnswers) -> str:
-    if answers.verdict != "unclear":
-        more = "more" if answers.verdict == "better" else "fewer"
-        return f"Verdict: {answers.verdict}. The model gets {more} of the held-out answers right than it did."
-    if not (answers.exact or answers.exact_before):
-        return "Verdict: unclear. The model still gets none of the held-out answers right."
-    return "Verdict: unclear. The change in right answers is within the noise of the held-out data."
 
 
 def _late_fall(history: History) -> float:

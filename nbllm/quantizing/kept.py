@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from nbllm.evaluation.intervals import Interval, mean_score, paired_difference
+from nbllm.evaluation.intervals import Interval, mean_score, paired_difference, spell_perplexity
 from nbllm.evaluation.measures import Measure
 from nbllm.evaluation.right_answers import MATCHABLE_SHARE
 
@@ -72,8 +72,9 @@ def kept_of_loss(output: str, base: Measure, unrounded: Measure, written: Measur
     gain = tuning.loss_before - tuning.loss
     kept = (merged.loss_before - merged.loss) / gain if gain > 0 else None
     figures = (
-        f"The perplexity is {merged.perplexity:.5g}, against {tuning.perplexity:.5g} before rounding "
-        f"and {tuning.perplexity_before:.5g} for the base."
+        f"The perplexity is {spell_perplexity(merged.perplexity)}, "
+        f"against {spell_perplexity(tuning.perplexity)} before rounding "
+        f"and {spell_perplexity(tuning.perplexity_before)} for the base."
     )
     if kept is None:
         findings = [f"The tuning does not lower the held-out loss, so there is no gain to keep. {figures}"]

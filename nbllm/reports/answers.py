@@ -5,7 +5,13 @@ from pathlib import Path
 from nbllm.evaluation.answers import Answered, EvaluateResult
 from nbllm.evaluation.mistakes import grouped
 from nbllm.reports.page import write_page
-from nbllm.reports.wording import breakdown_tables, changes_table, describe_score, scores_table
+from nbllm.reports.wording import (
+    breakdown_tables,
+    changes_table,
+    comparison_title,
+    describe_score,
+    scores_table,
+)
 
 MOST_CHANGES = 200
 
@@ -22,7 +28,7 @@ def write_answers_report(path: Path, result: EvaluateResult, shown: Answered, co
     write_page(
         path,
         "answers.html",
-        title=f"The answers of {shown.model}",
+        title=comparison_title(result) if result.comparisons else f"The answers of {shown.model}",
         verdict=result.comparisons[-1].verdict if result.comparisons else "",
         summary=[*describe_score(result), *result.failed_gates],
         scores=scores_table(result) if result.comparisons else [],

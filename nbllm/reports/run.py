@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nbllm.evaluation.breakdown import labels_of, thresholds_of
+from nbllm.evaluation.intervals import spell_perplexity
 from nbllm.evaluation.mistakes import one_line
 from nbllm.evaluation.samples import WRITTEN_TOKENS
 from nbllm.inference.scoring import perplexity_of
@@ -12,7 +13,7 @@ from nbllm.methods.result import FinetuneResult
 from nbllm.planning.budget import Plan
 from nbllm.reports.charts import BLUE, GREEN, GREY, ORANGE, Curve, chart
 from nbllm.reports.page import write_page
-from nbllm.reports.wording import breakdown_tables, describe_run
+from nbllm.reports.wording import breakdown_tables, details_of
 from nbllm.settings import FinetuneSettings
 from nbllm.training.history import History
 from nbllm.training.judging import Judgement
@@ -56,7 +57,7 @@ def _settings(training: Training, plan: Plan[Step], output: str | None) -> list[
 def _scores(history: History, more_columns: Mapping[str, str]) -> list[list[str]]:
     columns = {
         f"{phase.capitalize()} perplexity": {
-            step: f"{perplexity_of(loss):.5g}"
+            step: spell_perplexity(perplexity_of(loss))
             for step, loss in history.by_score(f"{track.prefix}_loss").items()
         }
         for phase, track in history.tracks.items()
@@ -117,8 +118,8 @@ def write_run_report(
         path,
         "run.html",
         title=f"Fine-tuning {training.model.name}",
-        verdict=result.verdict,
-        summary=[*result.findings, describe_run(result)],
+        summary=result.summary,
+        details=details_of(result),
         charted=charted,
         losses=losses,
         groups=groups,

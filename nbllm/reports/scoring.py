@@ -94,7 +94,8 @@ def write_scoring_report(
     path: Path, result: PerplexityResult, texts: Texts, scored: Scored, pairs: Sequence[Paired]
 ) -> None:
     summary = [
-        f"Perplexity {result.perplexity:.4f} ± {result.stderr:.4f}.",
+        *wording.describe_comparisons(result),
+        f"Perplexity of {result.model}: {result.perplexity:.4f} ± {result.stderr:.4f}.",
         *wording.describe_scoring(result),
     ]
     tables = {"Files": wording.files_table(result)} if len(result.files) > 1 else {}
@@ -111,7 +112,7 @@ def write_scoring_report(
     write_page(
         path,
         "scoring.html",
-        title=f"Scoring {result.model}",
+        title=wording.comparison_title(result) if result.comparisons else f"Scoring {result.model}",
         summary=summary + result.failed_gates,
         tables=tables,
         key=scale.key,

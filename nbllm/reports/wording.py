@@ -7,7 +7,7 @@ from nbllm.evaluation.breakdown import ChangedAnswer, Labels, Threshold
 from nbllm.evaluation.checks import Answer, spell_score
 from nbllm.evaluation.choice_result import Accuracy, ChoiceResult
 from nbllm.evaluation.comparison import Comparison
-from nbllm.evaluation.intervals import Interval, too_few_units
+from nbllm.evaluation.intervals import Interval, spell_perplexity, too_few_units
 from nbllm.evaluation.mistakes import FEW, one_line
 from nbllm.evaluation.perplexity_result import Figures, PerplexityResult
 from nbllm.methods.result import FinetuneResult
@@ -62,6 +62,18 @@ def comparison_table(result: PerplexityResult) -> list[list[str]]:
     return [header, [*reference, "", "", "reference", *[""] * 5], *rows]
 
 
+def describe_comparisons(result: PerplexityResult) -> list[str]:
+    return [
+        f"Verdict: {each.verdict}. {each.model} has a perplexity of {spell_perplexity(each.perplexity)}, "
+        f"and {result.model} of {spell_perplexity(each.perplexity_before)}."
+        for each in result.comparisons
+    ]
+
+
+def comparison_title(result: EvaluateResult | PerplexityResult) -> str:
+    return f"{', '.join(each.model for each in result.comparisons)} compared with {result.model}"
+
+
 def comparison_notes(result: PerplexityResult) -> list[str]:
     first = result.against_base or result.comparisons[0]
     return [] if first.interval else [f"There is too little text to tell: {too_few_units(first)}. Lower -c."]
@@ -95,7 +107,12 @@ def _spelt(score: float, interval: Interval | None, is_share: bool, sign: str = 
 def describe_score(result: EvaluateResult) -> list[str]:
     score, interval = _spelt(result.score, result.interval, result.is_share)
     bounds = f" (95% interval {interval})" if result.interval else ""
-    lines = [f"Score: {score} on {result.count:,} rows, by --check {result.check}{bounds}."]
+    lines = []
+    for other in result.comparisons:
+        own = spell_score(other.score, result.is_share)
+        lines.append(f"Verdict: {other.verdict}. {other.model} scores {own}, and {result.model} {score}.")
+    title = f"Score of {result.model}" if result.comparisons else "Score"
+    lines.append(f"{title}: {score} on {result.count:,} rows, by --check {result.check}{bounds}.")
     for each in (result, *result.comparisons):
         name = f" of {each.model}" if result.comparisons else ""
         if each.fields:
@@ -197,8 +214,11 @@ def changes_table(changes: Sequence[ChangedAnswer]) -> list[list[str]]:
     return [["Prompt", "Expected", "Before", "After"], *([one_line(cell) for cell in row] for row in rows)]
 
 
-def describe_run(result: FinetuneResult) -> str:
-    return (
+def details_of(result: FinetuneResult) -> list[str]:
+    """Gives the sentences that follow a run's summary."""
+    said = result.summary.lines() if result.summary else []
+    work = (
         f"Trained {result.trainable_parameters:,} parameters on {result.tokens_trained:,} target tokens "
         f"in {result.steps:,} step{'' if result.steps == 1 else 's'}, at {result.tokens_per_s:,.0f} tokens/s."
     )
+    return [*(each for each in result.findings if each not in said), work]

@@ -21,6 +21,7 @@ from nbllm.settings.base import (
     option,
 )
 from nbllm.settings.checks import CheckSettings, checking_option
+from nbllm.settings.flag_names import naming_settings
 from nbllm.settings.running import (
     FIELD,
     BatchSettings,
@@ -96,6 +97,7 @@ class PerplexitySettings(RunSettings, ComparingSettings):
         "--max-kl LIMIT", "Exit with code 3 if the mean KL divergence from the reference is above this."
     )
 
+    @naming_settings()
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("context", Rule("at least 3 for a window to score a token", lambda x: x not in (1, 2)))

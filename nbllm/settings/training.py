@@ -25,6 +25,7 @@ from nbllm.settings.base import (
     option,
     options_of,
 )
+from nbllm.settings.flag_names import naming_settings
 from nbllm.settings.rewards import RewardSettings
 from nbllm.settings.running import (
     PART,
@@ -347,6 +348,7 @@ class FinetuneSettings(SteppingSettings, RunSettings, HeldOutSettings, RewardSet
             return None
         return SettingError("lbfgs_wolfe", "must lie below 1 and above Armijo's constant, which is above 0")
 
+    @naming_settings()
     def _refuse_conflicts(self) -> None:
         """A setting that would have no effect is an error too."""
         for name, declared in options_of(type(self)).items():

@@ -3,13 +3,15 @@
 import logging
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nbllm.datasets.pack.windows import Windows
 from nbllm.evaluation.forgetting import (
     Forgetting,
     GeneralReplies,
     check_forgetting,
+    cure_for_forgetting,
+    describe_example,
     describe_forgetting,
     general_replies,
 )
@@ -32,8 +34,13 @@ log = logging.getLogger(__name__)
 
 _WATCHED = {
     "better": "better",
-    "worse": "worse, so the model has forgotten some of it",
+    "worse": "worse",
     "unclear": "no clear change",
+}
+#: For a run whose method has no advice of its own.
+_ADVICE = {
+    "worse": "The run did harm, so keep the model as it was. Try a lower -lr.",
+    "unclear": "To tell a change from noise, hold out more data, with -val-split or --val-file.",
 }
 
 
@@ -136,14 +143,21 @@ class Models:
 
 @dataclass(frozen=True)
 class Judgement:
-    conclusion: Conclusion = field(default_factory=lambda: Conclusion([]))
+    conclusion: Conclusion
     replies: CheckedReplies | None = None
     watched: Change | None = None
     forgetting: Forgetting | None = None
     overfitted: bool = False
     suspects: Sequence[Suspect] = ()
-    #: All of that in sentences.
-    findings: tuple[str, ...] = ()
+    #: All of that in sentences. The most useful advice comes first.
+    about_forgetting: Sequence[str] = ()
+    advice: Sequence[str] = ()
+    details: Sequence[str] = ()
+
+    @property
+    def has_forgotten(self) -> bool:
+        no_longer_chats = self.forgetting is not None and self.forgetting.has_forgotten
+        return no_longer_chats or (self.watched is not None and self.watched.verdict == "worse")
 
 
 def _training_loss_fell(history: History, steps_per_epoch: int, since: int) -> bool:
@@ -153,17 +167,18 @@ def _training_loss_fell(history: History, steps_per_epoch: int, since: int) -> b
     return count > 0 and statistics.fmean(losses[-count:]) < statistics.fmean(losses[:count])
 
 
-def _after_the_best(method: Method, history: History) -> tuple[bool, list[str]]:
-    """Whether the run overfitted, and what there is to say about the steps after its best one."""
+def _after_the_best(method: Method, history: History) -> tuple[bool, list[str], list[str]]:
+    """Whether the run overfitted, and the details and the advice about the steps after its best one."""
     best = history.held_out.best_step
     rise = history.rise_since_best
     if best is None or rise is None:
-        return False, []
+        return False, [], []
     is_real = is_clear_rise(rise)
     overfitted = (
         is_real and method.can_overfit and _training_loss_fell(history, method.data.steps_per_epoch, best)
     )
     lines = []
+    advice = []
     if overfitted:
         lines.append("The run overfitted: its training loss kept falling while its held-out loss rose.")
     figures = method.describe_rise(rise)
@@ -176,19 +191,21 @@ def _after_the_best(method: Method, history: History) -> tuple[bool, list[str]]:
             f"The weights are those of step {best:,}, the best: {figures}. --no-keep-best writes the last."
         )
     elif is_real and best == 0:
-        lines.append("No step that was scored beat the model as it was. Try a lower -lr, or --eval-every.")
+        advice.append("No step that was scored beat the model as it was. Try a lower -lr, or --eval-every.")
     elif is_real and method.settings.keep_best is None:
         lines.append(
             f"Step {best:,} had {figures}. The last step is kept, as it gets no fewer answers right."
         )
     elif is_real:
-        lines.append(
+        advice.append(
             f"An earlier step was better. Step {best:,} had {figures}. "
             f"--keep-best writes the best one, and --steps {best} ends the run there."
         )
     elif best and rise.loss > rise.loss_before:
         lines.append(f"Step {best:,} was a little better, within the noise: {figures}.")
-    return overfitted, lines
+    if overfitted:
+        advice.append("The model began to learn its data by heart, so add data, and no more epochs.")
+    return overfitted, lines, advice
 
 
 def ask_the_base(
@@ -224,16 +241,29 @@ def judge(
     answers = replies.answers if replies else None
     evidence = Evidence(measures, answers, questions, history, settings.peak_rate, models.before, on_progress)
     conclusion = method.conclude(evidence)
-    overfitted, about_the_best = _after_the_best(method, history)
-    lines = [*conclusion.findings, *about_the_best, *conclusion.advice]
+    overfitted, about_the_best, best_advice = _after_the_best(method, history)
+    details = [*conclusion.details, *about_the_best]
+    about_forgetting = []
+    cures = []
+    if forgetting:
+        about_forgetting.append(describe_forgetting(forgetting))
+        details += describe_example(forgetting)
+        if forgetting.has_forgotten:
+            cures.append(cure_for_forgetting(settings.replay or 0, method.cure_for_forgetting))
     watched = None
     if pair := models.measures("watched"):
         watched = pair[0].change_to(pair[1])
         finding = _WATCHED[watched.verdict] if watched.interval else "too little of it to tell"
-        lines.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
-    if forgetting:
-        lines += describe_forgetting(forgetting, settings.replay or 0, method.cure_for_forgetting)
+        about_forgetting.append(f"Watched perplexity: {describe_change(watched)}: {finding}.")
+        if watched.verdict == "worse":
+            cures.append("To keep the watched data, lower -lr, or train on some of it with --mix FILE:0.2.")
     suspects = method.suspects(after, on_progress)
     if settings.suspects is not None:
-        lines.append(f"The training rows that the model doubted most are in {settings.suspects}.")
-    return Judgement(conclusion, replies, watched, forgetting, overfitted, suspects, tuple(lines))
+        details.append(f"The training rows that the model doubted most are in {settings.suspects}.")
+    advice = [*conclusion.advice, *best_advice]
+    if not advice and conclusion.verdict in _ADVICE:
+        advice.append(_ADVICE[conclusion.verdict])
+    advice = [*advice, *cures] if conclusion.verdict == "worse" else [*cures, *advice]
+    return Judgement(
+        conclusion, replies, watched, forgetting, overfitted, suspects, about_forgetting, advice, details
+    )

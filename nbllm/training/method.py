@@ -33,8 +33,7 @@ from nbllm.training.run import Run
 from nbllm.training.step import Step
 from nbllm.training.suspects import Suspect
 
-UNCLEAR = "Verdict: unclear. The change is within the noise of the held-out data."
-NOTHING_TO_JUDGE = "Verdict: unclear. No data was held out to measure on. Give -val-split or --val-file."
+NOTHING_TO_JUDGE = "No data was held out to measure on."
 #: Without held-out data, a report takes its samples from so many of the first records.
 EXAMPLES = 30
 
@@ -57,11 +56,13 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Conclusion:
-    findings: list[str]
+    #: The figure that decides the verdict, or why there is none.
+    headline: str
     verdict: Verdict = "unclear"
+    details: list[str] = field(default_factory=list)
     #: The change in held-out perplexity.
     held_out: Change | None = None
-    #: What to try next.
+    #: What to try next, with the most useful first.
     advice: list[str] = field(default_factory=list)
     #: The method's own fields of `FinetuneResult`.
     fields: dict[str, Any] = field(default_factory=dict)

@@ -95,15 +95,12 @@ def _write(
         tuned = merged_tensors(base, unrounded.tuning.adapters)
         file_type = SAME
         plain = with_tensors(base, tuned, SAME) if base.is_quantized else with_tuning_kept(base, tuned)
-        files = "-m", training.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
-        suggestion = f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
     else:
         assert outputs.out_type
         base = with_rounds(base, rounds_of(unrounded.file)[-1:])
         tuned = {name: unrounded.file.tensors[name] for name in training.weights.tuning.trained}
         file_type = outputs.out_type
         plain = with_tensors(base, tuned, file_type)
-        suggestion = "An --out-type with more bits would keep the tuning."
 
     def check(written: LoadedModel) -> Kept:
         models.forget(written)  # an earlier file may have had its name
@@ -118,7 +115,9 @@ def _write(
         gpu_layers=given.gpu_layers,
         devices=given.devices,
     )
-    merging = Merging(base, tuned, plain, file_type, unrounded, data, check, suggestion)
+    merging = Merging(
+        base, tuned, plain, file_type, unrounded, data, check, way_to_keep_tuning(training, outputs)
+    )
     if may_dither(training, outputs):
         only_dithers = not one_file_bytes(training, outputs, plan)
         most_noise = math.inf if only_dithers else MOST_SHAPED_NOISE
@@ -127,6 +126,13 @@ def _write(
     windows = functools.cache(lambda: method.rounding_windows(unrounded, on_progress))
     merging = replace(merging, rounding_windows=windows)
     return write_merged(merging, outputs.staged(outputs.merged or outputs.result), settings, on_progress)
+
+
+def way_to_keep_tuning(training: Training, outputs: Outputs) -> str:
+    if not outputs.merged:
+        return "An --out-type with more bits would keep the tuning."
+    files = "-m", training.model_source, "--lora", str(outputs.result), "-o", str(outputs.merged)
+    return f"To keep the tuning, in a larger file, run: nbllm merge {shell_words(files)}"
 
 
 def write_one_file(

@@ -114,12 +114,18 @@ def with_chat_format(outputs: Outputs, training: Training, paths: Sequence[objec
     return outputs
 
 
-def server_command(model: ModelFile, outputs: Outputs) -> str | None:
-    """Gives the command that serves an adapter with its template, if it needs one and its base is a GGUF."""
-    if outputs.template is None or model.paths[0].suffix in (".json", ".safetensors"):
+def llama_server_command(
+    base: ModelFile, model: str | None, adapter: str | None, outputs: Outputs
+) -> str | None:
+    """Serves `model`, or else the base. It is None for a base that is no GGUF."""
+    if model is None and base.paths[0].suffix in (".json", ".safetensors"):
         return None
-    files = "-m", model.paths[0], "--lora", outputs.result, "--chat-template-file", outputs.template
-    return shell_words(["llama-server", *map(str, files)])
+    words = ["llama-server", "-m", model or str(base.paths[0])]
+    if adapter:
+        words += ["--lora", adapter]
+    if outputs.template and adapter == str(outputs.result):
+        words += ["--chat-template-file", str(outputs.template)]
+    return shell_words(words)
 
 
 def _result(weights: Weights, outputs: Outputs, read: Reader, file_type: str | None) -> ModelFile:

@@ -19,7 +19,7 @@ TUNE = shlex.split("finetune -m model.gguf -f text.txt -c 32 --steps 3 -o out.gg
 
 @pytest.mark.parametrize("name", main.commands)
 def test_help_is_grouped_and_its_example_parses(name):
-    text = CliRunner().invoke(main, [name, "--help"], terminal_width=60).stdout
+    text = CliRunner().invoke(main, [name, "--help-all"], terminal_width=60).stdout
     headings = re.findall(r"^(\w.*):$", text, re.MULTILINE)
     assert headings[-2:] == ["General", "Example"]
     assert len(headings) == len(set(headings)) >= (2 if name in ("devices", "info") else 4)
@@ -28,12 +28,13 @@ def test_help_is_grouped_and_its_example_parses(name):
     assert main.commands[command].make_context(name, [*flags, "-t", "2", "--json"]).params
 
 
-def test_help_begins_with_the_few_flags_that_most_runs_need():
+def test_help_shows_only_the_few_flags_that_most_runs_need():
     text = CliRunner().invoke(main, ["finetune", "--help"]).stdout
     heading, section = re.search(r"^(\w.*):\n((?: .*\n)+)", text, re.MULTILINE).groups()
     flags = re.findall(r"^  (-[\w-]+)", section, re.MULTILINE)
     assert (heading, flags[:4]) == ("Most used", ["-m", "-f", "-o", "--merged"])
-    assert len(flags) <= 10
+    assert len(flags) == 12
+    assert re.findall(r"^  (-[\w-]+)", text, re.MULTILINE) == [*flags, "--help-all"]
     assert text.count("  --merged FILE") == 1
 
 

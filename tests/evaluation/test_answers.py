@@ -97,7 +97,7 @@ def test_a_run_counts_the_answers_that_evaluate_finds_right(run, chat_model):
     assert (scored.score, scored.interval, scored.fields) == (0.75, answers.interval, {"n": 1, "ok": 1})
     assert [(x.prompt, x.expected, x.reply) for x in answers.wrong] == [("a", "blue", "red")]
     assert scored.wrong == answers.wrong
-    assert run.findings[0].startswith("Right answers: 0.0% before, 75.0% after")
+    assert run.summary.verdict_reason.startswith("Right answers: 0.0% before, 75.0% after")
     assert logged(chat_model.with_name("run.jsonl"), "val_exact")[::4] == [0, 0.75]
     page = chat_model.with_name("run.html").read_text("utf-8")
     assert all(text in page for text in ("blue", "nbllm finetune -m", "--steps 400"))
@@ -107,7 +107,7 @@ def test_a_run_counts_the_answers_that_evaluate_finds_right(run, chat_model):
 def test_a_run_that_forgot_is_told_the_cure(run):
     assert run.general.verdict == "worse"
     assert run.forgot
-    assert "train with --replay 0.1" in run.findings[-1]
+    assert "train with --replay 0.1" in run.summary.advice
 
 
 def test_a_runs_check_scores_written_replies(run, tmp_path):

@@ -1,6 +1,7 @@
 """DPO, ORPO and KTO as a user runs them. tests/peers/test_trl.py checks their arithmetic."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -221,7 +222,7 @@ def test_settings_that_do_not_apply(prefer, settings, message):
 
 def test_it_warns_of_length_and_of_collapse(prefer):
     def warnings(result):
-        return [line.split(".")[0] for line in result.findings if line.startswith("Warning")]
+        return re.findall(r"Warning[^.]*", " ".join(result.findings))
 
     assert warnings(prefer()) == []
     longer = [pair | {"rejected": pair["rejected"] + " and more"} for pair in PAIRS]

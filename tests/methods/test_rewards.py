@@ -82,7 +82,7 @@ def test_equal_rewards_cost_no_backward_pass_and_are_reported(reward, chat_model
     assert not [each for each in result.profile if "Backward" in each.op]
     assert not any(change.any() for change in changes(result, chat_model).values())
     assert "nearly nothing to learn from" in caplog.text
-    assert result.findings[2].startswith("In 100% of the groups every reply had the same reward")
+    assert result.summary.advice.startswith("In 100% of the groups every reply had the same reward")
 
 
 @pytest.mark.parametrize("beta", [0, 0.5])

@@ -50,7 +50,7 @@ def test_its_held_out_measure_is_in_the_summary_and_the_report(simpo, tmp_path):
     assert (result.objective, result.verdict) == ("simpo", "better")
     assert ranking.accuracy == logged(tmp_path / "log.jsonl", "val_ranked")[-1] > ranking.accuracy_before
     finding = f"Pairs ranked rightly: {ranking.accuracy_before:.1%} before, {ranking.accuracy:.1%} after"
-    assert result.findings[0].startswith(finding)
+    assert result.summary.verdict_reason.startswith(finding)
     page = (tmp_path / "run.html").read_text("utf-8")
     assert finding in page
     assert "Held-out pairs ranked rightly, %" in page

@@ -72,7 +72,7 @@ def test_the_verdict_has_the_divergence_that_perplexity_measures(
     assert result.teacher.kl_divergence < 0.5 * result.teacher.kl_divergence_before
     assert result.val_loss_after == pytest.approx(after.loss, rel=1e-5)
     assert (result.objective, result.verdict) == ("distill", "better")
-    assert result.findings[0].startswith(
+    assert result.summary.verdict_reason.startswith(
         f"Held-out KL divergence from the teacher: {before.kl_divergence:.4g} "
     )
     assert logged(tmp_path / "log.jsonl", "val_kl")[-1] == pytest.approx(after.kl_divergence, rel=0.01)

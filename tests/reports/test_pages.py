@@ -59,7 +59,10 @@ def test_a_runs_page(tmp_path, opened):
         report_prompts=prompts,
     )  # fmt: skip
     page = opened()
-    assert page.locator(".summary p").all_inner_texts()[:-1] == list(result.findings)
+    summary = result.summary
+    tiles = [summary.verdict_reason, summary.forgot_reason, summary.command, summary.advice]
+    assert page.locator(".tiles p").all_inner_texts() == tiles
+    assert page.locator(".details li").all_inner_texts()[:-1] == list(result.findings[4:])
     assert [chart.bounding_box()["height"] > 100 for chart in page.locator("svg").all()] == [True] * 4
     for label in ("training", "held out", "watched", f"best: step {result.best_step}"):
         assert page.locator("svg").get_by_text(label, exact=True).is_visible()
@@ -97,6 +100,7 @@ def test_a_comparison_is_shaded_by_change(tmp_path, opened):
     tuned = tune(tmp_path, TINY, LIGHTHOUSE, context=64, steps=20).output
     score(tmp_path, TINY, [HARBOUR, io.StringIO("I lit the lamp.")], compare=[tuned, TINY])
     page = opened()
+    assert page.locator(".summary p").first.inner_text().startswith(f"Verdict: better. {tuned} has")
     first, _, same, _ = page.locator(".text").all()
     assert first.locator("[class^=down]").count() > first.locator("[class^=up]").count() > 0
     assert same.locator("[class^=down], [class^=up]").count() == 0

@@ -4,6 +4,7 @@ import weakref
 import pytest
 
 import nbllm
+from nbllm.printing import shell_words
 from nbllm.quantizing.layers import Quantizer
 from nbllm.runtime.backend import CPU
 from nbllm.runtime.program import Program
@@ -31,8 +32,8 @@ def test_an_overfitted_run_is_reported_as_such(tune, tmp_path):
     result, losses = tune(TINY, **OVERFITTING, keep_best=False), logged(tmp_path / "log.jsonl", "val_loss")
     assert result.overfitted
     assert 0 < result.best_step == logged(tmp_path / "log.jsonl", "after_step")[losses.index(min(losses))]
-    assert "overfitted" in result.findings[2]
-    assert f"An earlier step was better. Step {result.best_step} " in result.findings[3]
+    assert "overfitted" in " ".join(result.findings)
+    assert f"An earlier step was better. Step {result.best_step} " in result.summary.advice
     assert loss_of(result.output) == pytest.approx(losses[-1], rel=1e-5)
 
 
@@ -46,7 +47,12 @@ def test_keep_best_writes_the_model_with_the_lowest_loss(tune, tmp_path):
 def test_a_run_that_harms_is_worse(tune):
     result = tune(TINY, val_file=HARBOUR, steps=2, learning_rate=0.1)
     assert (result.verdict, result.best_step) == ("worse", 0)
-    assert "Verdict: worse" in result.findings[1]
+    assert "Verdict: worse" in result.findings[0]
+    assert (result.summary.file, result.summary.command) == (
+        str(TINY),
+        shell_words(["llama-server", "-m", str(TINY)]),
+    )
+    assert "lower -lr" in result.summary.advice
 
 
 @pytest.mark.parametrize(
@@ -83,7 +89,7 @@ def test_a_watched_text_shows_forgetting(tune, tmp_path, val_split):
     losses = logged(tmp_path / "log.jsonl", "watch_loss")
     assert (len(losses), result.watched.verdict) == (4, "worse")
     assert (losses[0], losses[-1]) == pytest.approx((loss_of(TINY), loss_of(result.output)), rel=1e-5)
-    assert "forgotten" in result.findings[-1]
+    assert (result.summary.forgot, "--mix" in " ".join(result.findings)) == ("yes", True)
 
 
 def test_a_resumed_run_reaches_the_same_verdict(tune):
@@ -92,11 +98,8 @@ def test_a_resumed_run_reaches_the_same_verdict(tune):
     tune(TINY, **common, steps=36)
     resumed = tune(TINY, **common, steps=40, resume=True)
     assert whole.best_step < 36
-    assert (resumed.held_out, resumed.watched, resumed.findings) == (
-        whole.held_out,
-        whole.watched,
-        whole.findings,
-    )
+    assert (resumed.held_out, resumed.watched) == (whole.held_out, whole.watched)
+    assert [x for x in resumed.findings if x not in whole.findings] == [f"Run:     {resumed.summary.command}"]
 
 
 @pytest.mark.parametrize("settings", [{"out_type": "q8_0", "profile": True}, {"optimizer": "lbfgs"}], ids=str)

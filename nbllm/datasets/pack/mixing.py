@@ -98,7 +98,6 @@ def mixed(
         parts.append(drawn)
         count = drawn["tokens"].sum()
         times = count / sequences["tokens"].sum()
-        log.info(
-            "Mixing in %s tokens of %s, which is %.3g times its length.", f"{count:,}", other.name, times
-        )
+        amount = f"That is {times:.0%} of it" if times < 1.05 else f"So it is repeated {times:.1f} times"
+        log.info("Each epoch also trains on %s tokens of %s. %s.", f"{count:,}", other.name, amount)
     return tokens, np.concatenate(parts)
