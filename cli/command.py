@@ -91,7 +91,7 @@ class Command(click.Command):
                 expose_value=False,
                 callback=_show_all_help,
                 hidden=not has_short_help,
-                help="Show every flag and exit.",
+                help="Show every flag.",
             )
         )
         help = "Read flags from a TOML file. Those given here override them."

@@ -45,7 +45,7 @@ Part = TypeVar("Part")
 
 
 def quick_precision(model: ModelFile, allows_int8: bool = True) -> Precision:
-    """The CPU's fastest products for the model. docs/products.md says how far they move a score."""
+    """The CPU's fastest products for the model. docs/performance.md says how far they move a score."""
     products = fastest_products(model.is_quantized and allows_int8)
     return Precision(products, products)
 

@@ -61,7 +61,7 @@ class RoundingData:
 
     @property
     def is_narrow(self) -> bool:
-        """Such data shows too few of a model's inputs. docs/quantizing.md has the measurements."""
+        """Such data shows too few of a model's inputs."""
         return self.has_replies or 2 * self.windows.lengths.sum() < ROUNDING_TOKENS
 
     def general_prompt_count(self, is_merge: bool) -> int:

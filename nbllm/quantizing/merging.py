@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 
 #: The noise that dithering adds, as a share of the base's own rounding error. Past the first it is shaped.
 #: Past the second, a merge without data takes larger types. Past the third, error feedback is worth its time.
-#: docs/quantizing.md has the figures.
 MOST_PLAIN_NOISE = 0.2
 MOST_NOISE = 1.0
 MOST_SHAPED_NOISE = 1.5

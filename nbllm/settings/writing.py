@@ -87,7 +87,7 @@ class RoundingSettings(HeldOutSettings, BatchSettings):
     resume: bool = _output(
         False,
         "--resume",
-        "Take the model from OUTPUT.checkpoints, where release 1e11b34 left a stopped run with --steps.",
+        "Finish a stopped run whose rounded model is in OUTPUT.checkpoints.",
     )
 
 

@@ -139,7 +139,7 @@ def test_arms_features_are_known_by_the_processors_name(triple, cpu, listed, exp
 
 
 def test_arm_kernels_under_qemu(tmp_path):
-    """NBLLM_TEST_ARM names a folder that is set up as docs/products.md says."""
+    """NBLLM_TEST_ARM names a folder that is set up as docs/internals/products.md says."""
     qemu = shutil.which("qemu-aarch64-static")
     folder = os.environ.get("NBLLM_TEST_ARM")
     if not qemu or not folder:

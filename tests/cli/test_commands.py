@@ -182,7 +182,7 @@ def test_the_readmes_first_command_lowers_held_out_perplexity(nbllm):
 
 def test_the_readmes_example_is_part_of_a_guide_that_the_peer_tests_run():
     guide = (ROOT / "docs/guides/from-a-csv-to-a-measured-model.md").read_text().splitlines()
-    commands, printed = re.findall(r"^```\w*\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[:2]
+    commands, printed = re.findall(r"^```\w*\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[-2:]
     assert "--merged" in commands
     assert set((commands + printed).splitlines()) <= set(guide)
 

@@ -451,7 +451,9 @@ def test_an_export_keeps_the_tokenizer_the_template_and_16_bit_weights(tmp_path,
 
 
 def test_the_docs_example_is_a_whole_architecture(tmp_path, monkeypatch):
-    source = (ROOT / "docs" / "adding-an-architecture.md").read_text().split("```python")[1].split("```")[0]
+    source = (
+        (ROOT / "docs/internals/adding-an-architecture.md").read_text().split("```python")[1].split("```")[0]
+    )
     (tmp_path / "arcee.py").write_text(source)
     monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
     monkeypatch.setitem(FAMILIES, "arcee", FAMILIES["llama"])

@@ -73,6 +73,9 @@ def test_a_guide(installed, tmp_path, guide):
 
 def follow(installed, tmp_path, guide):
     printed = printed_by(blocks_of(guide, "sh"), installed, tmp_path).splitlines()
+    # A block of "text" has figures that depend on the processor, but its judgements must hold.
+    for opening in re.findall(r"^(?:Verdict|Forgot): +\w+|^Run: .*", blocks_of(guide, "text"), re.M):
+        assert any(line.startswith(opening) for line in printed), (opening, printed)
     shown = blocks_of(guide, "")
     for line in shown.splitlines():
         pattern = r"\s+".join(

@@ -1,4 +1,4 @@
-"""The table of the GEMM's micro-kernels, and the choice among them. docs/products.md describes them.
+"""The table of the GEMM's micro-kernels, and the choice among them. See docs/internals/products.md.
 
 The bf16 and int8 micro-kernels share one multiply, whose innermost loops come from a format and an
 instruction.
