@@ -95,6 +95,7 @@ ELSEWHERE = {
     "--suspects": "training/test_rounds.py",
     "--tensorboard": "training/test_tensorboard.py",
     "--no-share-prefix": "cuda/test_training.py",
+    "--help-all": "cli/test_terminal.py",
 }
 CASES = [(line, flags) for line, listed in EFFECTS.items() for flags in listed.split(", ")]
 
