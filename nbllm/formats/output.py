@@ -87,7 +87,9 @@ def check_output(path: Path, others: Sequence[object] = ()) -> None:
             raise NbllmError(f"Cannot write {path}: it is not a regular file.")
         if not target.parent.is_dir():
             raise NbllmError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-        for other in (*others, *file_guards.other_inputs()):
+        # A loaded model stands for its files.
+        files = [file for each in others for file in getattr(each, "paths", [each])]
+        for other in (*files, *file_guards.other_inputs()):
             if _is_same_file(other, target):
                 name = other if isinstance(other, str | os.PathLike) else "the input stream's file"
                 raise NbllmError(
