@@ -38,8 +38,9 @@ assert not ones.any()
 
 def start(cache):
     environment = os.environ | {"NBLLM_CACHE_DIR": str(cache), "NUMBA_DEBUG_CACHE": "1"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", ONE_KERNEL], env=environment, text=True, **pipes)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    # Numba prints the cache's path, which a pipe on Windows may have no letters for.
+    return subprocess.Popen([sys.executable, "-X", "utf8", "-c", ONE_KERNEL], env=environment, **pipes)
 
 
 def notices(process):

@@ -178,7 +178,8 @@ def test_no_flag_is_left_out():
     assert [x.opts for x in options if tried.isdisjoint(x.opts + x.secondary_opts)] == []
     for flag, module in ELSEWHERE.items():
         assert re.search(
-            flag.removeprefix("--").replace("-", "[-_]"), (Path(__file__).parent.parent / module).read_text()
+            flag.removeprefix("--").replace("-", "[-_]"),
+            (Path(__file__).parent.parent / module).read_text("utf-8"),
         )
 
 

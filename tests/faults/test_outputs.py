@@ -1,5 +1,6 @@
 """A run owns its outputs, replaces only what it was told to, and outlives the loss of its side outputs."""
 
+import gc
 import json
 import os
 import re
@@ -110,7 +111,10 @@ def test_a_second_run_on_any_output_is_refused_from_the_first_moment(nbllm, seco
     assert names() == ["log.jsonl", "model.gguf", "out.gguf", "saved", "text.txt"]
 
 
-@pytest.mark.parametrize("name", ["out.gguf", "[a]" + "long" * 50 + ".gguf"])
+LONG_PATHS = pytest.mark.skipif(os.name != "posix", reason="Wine resolves no path of over 260 characters")
+
+
+@pytest.mark.parametrize("name", ["out.gguf", pytest.param(f"[a]{'long' * 50}.gguf", marks=LONG_PATHS)])
 def test_what_a_kill_in_the_last_write_leaves_is_removed_by_the_next_run(nbllm, name):
     killing = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); import nbllm_cli.__main__"
     subprocess.run([NBLLM[0], "-c", killing, *TUNE.split(), "--no-keep-best", "-o", name], check=False)
@@ -413,6 +417,7 @@ def test_kept_replies_serve_no_other_model_data_or_sampling(nbllm, rows, stop_af
     nbllm(line, code=130)
     if change == "model":
         doubled = StoredTensor.of(2 * weights_of("model.gguf")[QUERY])
+        gc.collect()  # the stopped run's traceback still maps the model, so Windows would not replace it
         edited(Path("model.gguf"), Path("model.gguf"), tensors={QUERY: doubled})
     elif change == "data":
         Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Row", "Line"))
