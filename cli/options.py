@@ -6,7 +6,7 @@ import os
 import typing
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import click
 
@@ -16,7 +16,7 @@ from nbllm.settings.base import Option, options_of
 
 from .output import standard_input
 
-Decorator: TypeAlias = Callable[[Any], Any]
+type Decorator = Callable[[Any], Any]
 
 MOST_CHOICES_IN_A_LINE = 6
 

@@ -17,7 +17,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -26,7 +25,7 @@ from nbllm.settings.flag_names import naming_settings
 
 log = logging.getLogger(__name__)
 
-Fingerprint: TypeAlias = tuple[int, int, int]
+type Fingerprint = tuple[int, int, int]
 #: With what is added to it, a name of so many characters stays within the 255 bytes that systems allow.
 _LONGEST_NAME = 40
 

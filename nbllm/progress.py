@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 #: "search" is L-BFGS's line search, and "general" is the check for forgetting.
 #: "inputs" is the pass in which a merge measures the layers' inputs.
-Phase: TypeAlias = Literal[
+type Phase = Literal[
     "prepare",
     "train",
     "search",
@@ -48,7 +48,7 @@ class Progress:
     reward: float | None = None
 
 
-OnProgress: TypeAlias = Callable[[Progress], object]
+type OnProgress = Callable[[Progress], object]
 
 
 class Stopwatch:

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from filelock import FileLock
@@ -24,7 +24,6 @@ from numba.core import event
 from nbllm import host
 
 log = logging.getLogger(__name__)
-Compiled = TypeVar("Compiled")
 
 #: Someone who switches between two versions should not wait for the compiler each time.
 OTHER_VERSION_SECONDS = 7 * 86_400
@@ -126,7 +125,7 @@ def _add_checksums(folder: Path) -> None:
             crc.write_bytes(_checksum(path))
 
 
-def _load_or_compile(compile_kernel: Callable[[bool], Compiled], folder: Path) -> Compiled:
+def _load_or_compile[Compiled](compile_kernel: Callable[[bool], Compiled], folder: Path) -> Compiled:
     _remove_damaged_files(folder)
     try:
         return compile_kernel(True)
@@ -138,7 +137,7 @@ def _load_or_compile(compile_kernel: Callable[[bool], Compiled], folder: Path) -
         return compile_kernel(True)
 
 
-def compile_cached(compile_kernel: Callable[[bool], Compiled], target: str) -> Compiled:
+def compile_cached[Compiled](compile_kernel: Callable[[bool], Compiled], target: str) -> Compiled:
     """Calls `compile_kernel(cache)`, which must hand that flag to Numba and compile at once."""
     folder = kernel_folder(target)
     with event.install_listener("numba:compile", _CompileNotice()):

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from nbllm.dtypes import DECODED_TYPES, TRAINED_TYPES, DType, Shape
 from nbllm.graph.graph import Node, Op
 from nbllm.graph.tensor import Tensor
 from nbllm.runtime.backend import DeviceArray, Launch
 
-Binder = TypeVar("Binder", bound=Callable[..., Launch])
 #: The float32 working arrays that a node needs, given the number of workers.
 ScratchRule = Callable[[Any, int], Sequence[Shape]]
 #: The position of a weight that is the first output, which the kernel reads and writes in its stored type.
@@ -40,7 +39,7 @@ class Registry:
     def __init__(self) -> None:
         self.implementations: dict[type[Op], Implementation] = {}
 
-    def implements(
+    def implements[Binder: Callable[..., Launch]](
         self,
         op: type[Op],
         scratch: ScratchRule | None = None,

@@ -20,7 +20,7 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
-from nbllm.cluster.ranks import Ranks, Value
+from nbllm.cluster.ranks import Ranks
 from nbllm.errors import LostRankError, NbllmError
 
 DEFAULT_TIMEOUT = 120
@@ -212,7 +212,7 @@ class MpiRanks(Ranks):
         except BaseException:  # a second signal
             self._world.Abort(1)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         self._raise_any_failure()  # after a failure the ranks' collectives no longer match
         own = pickle.dumps(value)
         sizes = np.empty(self.size, np.int64)

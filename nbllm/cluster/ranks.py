@@ -3,12 +3,10 @@
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from nbllm import host
 from nbllm.errors import Cancel, NbllmError
-
-Value = TypeVar("Value")
 
 
 class Ranks:
@@ -30,15 +28,15 @@ class Ranks:
     def default_threads(self) -> int:
         return max(1, host.default_threads() // self.core_sharers)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Returns every rank's value, in the order of the ranks."""
         return [value]
 
-    def agreed(self, value: Value) -> Value:
+    def agreed[Value](self, value: Value) -> Value:
         """Returns the first rank's value, so that all agree on what depends on a clock."""
         return self.gather(value)[0]
 
-    def on_first(self, work: Callable[[], Value]) -> Value:
+    def on_first[Value](self, work: Callable[[], Value]) -> Value:
         """Runs the work on the first rank alone, and gives every rank its result or its error."""
         outcome: Any = None
         if self.is_first:
@@ -52,7 +50,7 @@ class Ranks:
             raise shared
         return shared  # type: ignore[no-any-return]
 
-    def on_each(self, work: Callable[[], Value]) -> list[Value]:
+    def on_each[Value](self, work: Callable[[], Value]) -> list[Value]:
         """Runs the work on every rank, and gives each all the results, or the first error."""
         outcome: Any
         try:
@@ -65,7 +63,7 @@ class Ranks:
                 raise each
         return outcomes
 
-    def cancellable(self, callback: Callable[[Value], object] | None) -> Callable[[Value], None]:
+    def cancellable[Value](self, callback: Callable[[Value], object] | None) -> Callable[[Value], None]:
         """Wraps a callback so that `Cancel` on any rank is raised on all."""
 
         def call(value: Value) -> None:

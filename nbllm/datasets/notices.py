@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from nbllm.errors import NbllmError
 from nbllm.settings import TextSettings
@@ -38,9 +38,9 @@ class Notice(NamedTuple):
         return f"{count:,} {self.subject}s {_PLURALS[verb]} {rest}"
 
 
-Note: TypeAlias = Callable[[Notice], object]
+type Note = Callable[[Notice], object]
 #: Takes a notice and its place in the file.
-NoteAt: TypeAlias = Callable[[Notice, str], object]
+type NoteAt = Callable[[Notice, str], object]
 
 _MORE = Notice(f"has further notices, beyond the first {MOST_NOTICES} kinds")
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import gguf
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nbllm.dtypes import decoders
 
-DType: TypeAlias = gguf.GGMLQuantizationType
+DType = gguf.GGMLQuantizationType
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 

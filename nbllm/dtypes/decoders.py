@@ -8,7 +8,7 @@ replaces `lane_byte` and `with_lane_bit`, so a code may use only integer operato
 Each decoder's docstring lists its block's fields, with their sizes in bytes. d and min are float16.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as DType
@@ -17,9 +17,9 @@ from gguf.quants import IQ4_NL
 from nbllm.dtypes.codebooks import ENTRIES, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
 
 RUN = 16
-Row: TypeAlias = Any
-Lanes: TypeAlias = Any
-Decoded: TypeAlias = tuple[Lanes, np.float32, np.float32]
+type Row = Any
+type Lanes = Any
+type Decoded = tuple[Lanes, np.float32, np.float32]
 
 _NO_OFFSET = np.float32(0)
 

@@ -7,9 +7,9 @@ The floor lies so that the block's largest value just fits, which gives a mean 1
 variance 32 octaves. All floors lie on one grid, so a value that does not change is never rounded again.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
-Bits: TypeAlias = Any
+type Bits = Any
 
 #: The values that share a floor.
 MOMENT_BLOCK = 256

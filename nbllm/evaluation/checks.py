@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from nbllm.settings.checks import Check, function_of
 from nbllm.text.tokenizer import Tokenizer
 
 #: Gets the question, the reply and its tokens, if they are known. NaN means that the check does not apply.
-Scoring: TypeAlias = Callable[[Question, str, list[int] | None], float]
+type Scoring = Callable[[Question, str, list[int] | None], float]
 
 _NOT_JSON = object()
 FREE_REPLY_TOKENS = 256

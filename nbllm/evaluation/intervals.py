@@ -7,15 +7,15 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
 from nbllm.dtypes import Array
 from nbllm.inference.scoring import UnitLosses, perplexity_of
 
-Verdict: TypeAlias = Literal["better", "worse", "unclear"]
-Interval: TypeAlias = tuple[float, float]
+type Verdict = Literal["better", "worse", "unclear"]
+type Interval = tuple[float, float]
 
 #: With fewer, the spread among the units is itself little more than a guess.
 LEAST_UNITS = 4

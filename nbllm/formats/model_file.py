@@ -7,15 +7,13 @@ import re
 import reprlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gguf import GGUFValue
 
 from nbllm.dtypes import FLOAT_TYPES, DType, Shape, is_readable
 from nbllm.errors import NbllmError
 from nbllm.formats.stored_tensor import ScaledTensor, StoredTensor
-
-Value = TypeVar("Value")
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -113,7 +111,7 @@ class ModelFile:
     def error(self, problem: str) -> NbllmError:
         return NbllmError(f"{self.name}: {problem}")
 
-    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+    def get[Value](self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         """Returns a metadata value, checked to be of `kind`. The key must exist unless there is a default."""
         if key not in self.metadata:
             if default is None:

@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import gguf
 import msgspec
@@ -27,8 +27,6 @@ ROUNDING_CACHE = "rounding_cache"
 VERSIONS = {CHECKPOINT: 2, PROMPT_CACHE: 1, TEACHER_CACHE: 1, ROUNDING_CACHE: 1}
 #: The last tensor: a CRC-32 of the description, and then one of each other tensor.
 _CHECKSUMS = "nbllm.checksums"
-
-Description = TypeVar("Description")
 
 
 def checksum(tensor: StoredTensor) -> int:
@@ -72,7 +70,7 @@ def write_snapshot(
     write_gguf(ModelFile(str(path), writer.kv_data[0], content), path)
 
 
-class Snapshot(Generic[Description]):
+class Snapshot[Description]:
     def __init__(self, path: Path, schema: type[Description], kind: str = CHECKPOINT) -> None:
         """`schema` is a msgspec type that the description must fit."""
         other_kind = f"this is not an nbllm {kind.replace('_', ' ')}."

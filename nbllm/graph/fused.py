@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from nbllm.dtypes import DType
 from nbllm.graph import ops
@@ -17,8 +17,6 @@ MOST_PARTS = 3
 #: A packed factor has a row for every PACKED_RANK of its rank, and is padded to a multiple of PACKED_COLUMNS.
 PACKED_RANK = 16
 PACKED_COLUMNS = 64
-
-Item = TypeVar("Item")
 
 
 class Factor(NamedTuple):
@@ -50,13 +48,13 @@ class Joined(Op):
     parts: int
     is_adapted: bool
 
-    def split(self, inputs: Sequence[Item]) -> tuple[list[Sequence[Item]], Sequence[Item]]:
+    def split[Item](self, inputs: Sequence[Item]) -> tuple[list[Sequence[Item]], Sequence[Item]]:
         """Divides the inputs after the first into each part's own, and those that follow the parts."""
         end = self.parts * (3 if self.is_adapted else 1)
         return [inputs[part : end : self.parts] for part in range(self.parts)], inputs[end:]
 
     @staticmethod
-    def in_order(parts: Sequence[Sequence[Item]]) -> list[Item]:
+    def in_order[Item](parts: Sequence[Sequence[Item]]) -> list[Item]:
         """Arranges the parts' inputs in the order that a joined node takes them."""
         return list(itertools.chain(*zip(*parts, strict=True)))
 

@@ -51,14 +51,14 @@ class Op:
         raise NotImplementedError(f"{self.name} has no gradient")
 
 
-if TYPE_CHECKING:  # a type variable takes a default at run time only from Python 3.13 on
+if TYPE_CHECKING:  # Python 3.12, which .ci/gpu must run under, has no defaults for type variables
     AnOp = TypeVar("AnOp", bound=Op, default=Op, covariant=True)
 else:
     AnOp = TypeVar("AnOp")
 
 
 @dataclass(frozen=True, eq=False)
-class Node(Generic[AnOp]):
+class Node(Generic[AnOp]):  # noqa: UP046
     op: AnOp
     outputs: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...] = ()

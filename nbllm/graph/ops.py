@@ -8,14 +8,11 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from nbllm.dtypes import DType
 from nbllm.graph.extent import derived
 from nbllm.graph.graph import Node, Op, Tape
 from nbllm.graph.tensor import Tensor
-
-Vector = TypeVar("Vector")
 
 
 class Zero(Op):
@@ -274,7 +271,7 @@ class AttentionOp(Op):
         if self.cap and by_head and not self.has_sinks:
             raise ValueError(f"{self.name} cannot have both a cap and ALiBi")
 
-    def slopes_and_sinks(self, by_head: Sequence[Vector], empty: Vector) -> tuple[Vector, Vector]:
+    def slopes_and_sinks[Vector](self, by_head: Sequence[Vector], empty: Vector) -> tuple[Vector, Vector]:
         """Returns the slopes and the sinks that kernels take, with `empty` for whichever is absent."""
         given = by_head[0] if by_head else empty
         return (empty, given) if self.has_sinks else (given, empty)

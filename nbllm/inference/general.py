@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import date
 from importlib import resources
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from nbllm.inference.prompts import prompt_tokens
 from nbllm.settings import ReadingSettings
 from nbllm.text.tokenizer import Tokenizer
 
-Purpose: TypeAlias = Literal["check", "replay"]
+type Purpose = Literal["check", "replay"]
 
 
 def prompt_texts(purpose: Purpose) -> list[str]:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import date
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -41,8 +40,6 @@ from nbllm.text.tokenizer import Tokenizer
 #: A model that stays in memory plans for at least so many tokens, so that most calls fit its first plan.
 RESIDENT_CONTEXT = 2048
 
-Part = TypeVar("Part")
-
 
 def quick_precision(model: ModelFile, allows_int8: bool = True) -> Precision:
     """The CPU's fastest products for the model. docs/performance.md says how far they move a score."""
@@ -50,7 +47,7 @@ def quick_precision(model: ModelFile, allows_int8: bool = True) -> Precision:
     return Precision(products, products)
 
 
-class _Slot(Generic[Part]):
+class _Slot[Part]:
     """Keeps one part between calls. A call takes it out, so no two threads ever share it."""
 
     def __init__(self, close: Callable[[Part], object] = lambda _: None) -> None:

@@ -4,7 +4,6 @@ import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from nbllm import cluster
 from nbllm.datasets.pack.windows import Windows
@@ -27,7 +26,7 @@ from nbllm.text.tokenizer import shared_start
 
 TOKENS = "tokenizer.ggml.tokens"
 #: What a job takes as its model.
-Model: TypeAlias = PathLike | LoadedModel
+type Model = PathLike | LoadedModel
 
 
 def vocabulary_difference(ours: list[str], theirs: list[str]) -> str | None:

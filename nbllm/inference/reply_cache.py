@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -10,8 +9,6 @@ from nbllm.backends.cpu.target import PROCESSOR, WIDTH
 from nbllm.backends.kernel_cache import cached_bytes
 from nbllm.formats.snapshot import digest
 from nbllm.inference.loaded import LoadedModel
-
-Answer = TypeVar("Answer")
 
 
 def _arithmetic(model: LoadedModel) -> list[object]:
@@ -24,7 +21,7 @@ def _arithmetic(model: LoadedModel) -> list[object]:
     return [code, PROCESSOR, WIDTH, model.cpu_default, settings.matmul, devices]
 
 
-def cached_answer(
+def cached_answer[Answer](
     model: LoadedModel, question: object, kind: type[Answer], ask: Callable[[], Answer]
 ) -> Answer:
     """Calls `ask` only once for this model. `question` must hold all else that the answer depends on."""

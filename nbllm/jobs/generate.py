@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, overload
 
 from nbllm import file_guards, host
 from nbllm.datasets.pack.preparation import model_length, note_long_context
@@ -32,9 +32,9 @@ from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
 
 Ending = Literal["end", "stop", "length", "context", "cancelled"]
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | TextSource | Messages
-OnText: TypeAlias = Callable[[str], object]
+type Messages = Sequence[Mapping[str, Any]]
+type Prompt = str | TextSource | Messages
+type OnText = Callable[[str], object]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import gguf
 
-from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile, Value
+from nbllm.formats.model_file import DRAFT_LAYERS, ModelFile
 
 #: If this is a list, it has 0 for each block without attention.
 KV_HEADS = "attention.head_count_kv"
@@ -96,7 +96,7 @@ class Hyperparameters:
     def has(self, key: str) -> bool:
         return self._prefix + key in self.model.metadata
 
-    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+    def get[Value](self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         self._asked.add(key)
         return self.model.get(self._prefix + key, kind, default)
 

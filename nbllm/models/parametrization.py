@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from nbllm.graph.graph import Graph, Op
 from nbllm.graph.tensor import Tensor
 
 #: Gives a tensor's values, from a program or a checkpoint.
-Reader: TypeAlias = Callable[[Tensor], Array]
+type Reader = Callable[[Tensor], Array]
 
 
 class Parametrization(Protocol):

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 from nbllm import cluster, host
 from nbllm.backends.cpu.compiler import has_cached_kernels
@@ -21,7 +20,6 @@ from nbllm.units import format_bytes, format_largest
 
 log = logging.getLogger(__name__)
 
-Work = TypeVar("Work", bound=Workload)
 #: The process's growth, beside its tensors, when it loads the kernels and when it must compile them.
 LOADING_KERNELS = 45 * 2**20
 COMPILING_KERNELS = 180 * 2**20
@@ -63,7 +61,7 @@ def micro_batches(settings: MachineSettings, context: int, available: int) -> li
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Work]):
+class Plan[Work: Workload]:
     work: Work
     placed: Placed
     threads: int
@@ -92,7 +90,7 @@ class Plan(Generic[Work]):
         return self.bytes_in(self.placed.refused)
 
 
-def _has_quantized_weights_on_host(plan: Plan[Work]) -> bool:
+def _has_quantized_weights_on_host[Work: Workload](plan: Plan[Work]) -> bool:
     homes = plan.placed.memory.schedule.homes
     quantized = (weight for weight in plan.work.weights.values() if weight.dtype in BLOCK_TYPES)
     return any(isinstance(homes.get(weight), HostBuffer) for weight in quantized)
@@ -119,7 +117,7 @@ class Budget:
         self._is_soft = self._is_explicit and not is_strict
         self._limit, self._limit_in_words = host_limit(settings)
 
-    def _weigh(self, work: Work, placed: Placed) -> Plan[Work]:
+    def _weigh[Work: Workload](self, work: Work, placed: Placed) -> Plan[Work]:
         usage = placed.memory.usage
         host_buffers = (usage[buffer] for buffer in usage if isinstance(buffer, HostBuffer))
         on_host = sum(host_buffers, Counter({PROCESS: self._process}))
@@ -127,7 +125,7 @@ class Budget:
         by_paging = not self._is_explicit and excess <= placed.memory.size(CPU_MAPPED)
         return Plan(work, placed, self.machine.cpu.workers, on_host, excess <= 0, by_paging)
 
-    def choose(self, candidates: Iterable[Work]) -> Plan[Work]:
+    def choose[Work: Workload](self, candidates: Iterable[Work]) -> Plan[Work]:
         """Plans the first candidate that fits.
 
         Failing that, it takes the plan with most layers on a card, or else the smallest.
@@ -142,7 +140,7 @@ class Budget:
             return max(fitting, key=lambda plan: plan.placed.gpu_layers)
         return min(plans, key=lambda plan: (not plan.runs, plan.scarce_bytes))
 
-    def with_packed_weights(self, plan: Plan[Work]) -> Plan[Work]:
+    def with_packed_weights[Work: Workload](self, plan: Plan[Work]) -> Plan[Work]:
         """Spends spare memory on speed, for work that makes many passes of few rows."""
         cpu = self.machine.cpu
         if cpu.kept:
@@ -157,7 +155,7 @@ class Budget:
         return replace(plan, on_host=on_host, packed=cpu.kept)
 
     @contextmanager
-    def packing_weights(self, plan: Plan[Work], pays: bool) -> Iterator[Plan[Work]]:
+    def packing_weights[Work: Workload](self, plan: Plan[Work], pays: bool) -> Iterator[Plan[Work]]:
         """Gives a plan whose packed weights last only as long as the program that is started from it."""
         shared = self.machine.cpu.kept
         try:
@@ -165,10 +163,10 @@ class Budget:
         finally:
             self.machine.cpu.kept = shared
 
-    def _allows(self, plan: Plan[Work]) -> bool:
+    def _allows[Work: Workload](self, plan: Plan[Work]) -> bool:
         return plan.runs or (self._is_soft and not plan.placed.refused)
 
-    def refusal(self, plan: Plan[Work], suggestions: Callable[[], str]) -> str | None:
+    def refusal[Work: Workload](self, plan: Plan[Work], suggestions: Callable[[], str]) -> str | None:
         if self._allows(plan):
             return None
         if plan.placed.refused:
@@ -178,7 +176,7 @@ class Budget:
             f"({format_largest(plan.on_host)}), and {self._limit_in_words}. {suggestions()}"
         )
 
-    def checked(self, plan: Plan[Work], suggestions: Callable[[], str]) -> Plan[Work]:
+    def checked[Work: Workload](self, plan: Plan[Work], suggestions: Callable[[], str]) -> Plan[Work]:
         """Tests any card that the plan uses, which may move the work to the CPU."""
         if self._allows(plan):
             plan = self._weigh(plan.work, self.machine.tested(plan.work, plan.placed))
@@ -192,14 +190,16 @@ class Budget:
         return plan
 
 
-def note_compromises(plan: Plan[Work]) -> None:
+def note_compromises[Work: Workload](plan: Plan[Work]) -> None:
     if plan.placed.shortage:
         log.info("%s", plan.placed.shortage)
     if not plan.fits_host:
         log.warning("The frozen weights do not fit in memory, so every pass will read them from disk.")
 
 
-def start(plan: Plan[Work], quietly: bool = False, timings: list[Timing] | None = None) -> Program:
+def start[Work: Workload](
+    plan: Plan[Work], quietly: bool = False, timings: list[Timing] | None = None
+) -> Program:
     memory = plan.placed.memory
     if not quietly:
         note_compromises(plan)

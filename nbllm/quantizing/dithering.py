@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -131,7 +131,7 @@ class _Band:
 
 #: Takes the numbers of some rows and a key for the draws. Gives the new rows, and the sums of update²,
 #: update · change, change² and the squared error that rounding has left in the base.
-_Mover: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
+type _Mover = Callable[[Array, int], tuple[Array, Array]]
 
 
 def _tried_steering(trial: _Band, right: Array, sketch: Sketch, cpu: CpuBackend) -> Steering:

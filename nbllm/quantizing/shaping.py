@@ -11,7 +11,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -91,7 +90,7 @@ class Sketch:
 
 
 #: By the tensor's name and the expert.
-Sketches: TypeAlias = Mapping[tuple[str, int], Sketch]
+type Sketches = Mapping[tuple[str, int], Sketch]
 
 
 def token_factors(name: str, x: Array, positions: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from nbllm.graph.tensor import Tensor
 from nbllm.runtime.precision import Precision
 
 #: An array in some buffer. It can be sliced like NumPy's; only its buffer type and back end know more.
-DeviceArray: TypeAlias = Any
+type DeviceArray = Any
 #: A kernel with all its arguments bound.
-Launch: TypeAlias = Callable[[], None]
+type Launch = Callable[[], None]
 
 #: On the host, every tensor starts on a cache line, which is also enough for any vector load.
 ALIGNMENT = 64

@@ -1,13 +1,13 @@
 """The precision of a device's matrix products, by which its back end chooses kernels."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from nbllm.graph.graph import Node
 
 #: The type that a product's operands are cast or quantized to. The sums are always float32.
 #: With bf16x3, each is the sum of two bf16 numbers, and three products give nearly float32's result.
-Products: TypeAlias = Literal["f32", "bf16x3", "bf16", "int8"]
+type Products = Literal["f32", "bf16x3", "bf16", "int8"]
 
 
 @dataclass(frozen=True)

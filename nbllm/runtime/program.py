@@ -17,7 +17,7 @@ from nbllm.runtime.scheduler import Split
 #: A graph's bound kernels take about a kilobyte a node, so only this many shorter extents are kept.
 KEPT_EXTENTS = 16
 LARGE_SCRATCH = 4 * 2**20
-Bound = list[tuple[Backend, Sequence[Launch]]]
+type Bound = list[tuple[Backend, Sequence[Launch]]]
 
 
 @dataclass

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, BinaryIO, TextIO, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, BinaryIO, TextIO, get_args, get_origin
 
 from nbllm.errors import SettingError
 
@@ -50,17 +50,17 @@ def compiled(setting: str, pattern: str) -> re.Pattern[str]:
 
 SEED = Rule("a whole number from 0 to 2^256", count(0, 2**256).holds)
 SHARE = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
-Count: TypeAlias = Annotated[int | None, count()]
+Count = Annotated[int | None, count()]
 
 
-PathLike: TypeAlias = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 #: The path of a file or a folder, or an open stream such as `io.StringIO`.
-TextSource: TypeAlias = PathLike | TextIO | BinaryIO
+TextSource = PathLike | TextIO | BinaryIO
 #: A list of dicts, a `datasets.Dataset`, a generator and so on. A record may also be a list of messages.
-Records: TypeAlias = Iterable[Mapping[str, Any] | list[Any]]
-DataSource: TypeAlias = TextSource | Records | Sequence[TextSource | Records]
+Records = Iterable[Mapping[str, Any] | list[Any]]
+DataSource = TextSource | Records | Sequence[TextSource | Records]
 #: A LoRA adapter's path, or a list whose entries are paths or (path, strength) pairs. Their effects add up.
-Adapters: TypeAlias = PathLike | Sequence[PathLike | tuple[PathLike, float]]
+Adapters = PathLike | Sequence[PathLike | tuple[PathLike, float]]
 
 
 class Sameness(enum.Enum):
@@ -77,7 +77,7 @@ class Sameness(enum.Enum):
 
 
 FIXED, CHANGEABLE, FILE, PER_MACHINE = Sameness
-File: TypeAlias = Annotated[PathLike | None, FILE]
+File = Annotated[PathLike | None, FILE]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from nbllm.settings.base import CHANGEABLE, FILE, Rule, Settings, compiled, count, option
 
 #: A name, "regex:PATTERN", "FILE.py:FUNCTION", or such a function itself.
-Check: TypeAlias = str | Callable[..., Any]
+Check = str | Callable[..., Any]
 
 CHECKS = ("exact", "contains", "number", "math", "json", "tools", "facts")
 

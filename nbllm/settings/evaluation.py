@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import (
@@ -36,7 +36,7 @@ from nbllm.settings.running import (
 TASK_KINDS = ("hellaswag", "winogrande", "multiple-choice")
 DEFAULT_HELLASWAG_TASKS = 400
 
-_Limit: TypeAlias = Annotated[float | None, Rule("a number from 0 up", lambda value: value >= 0)]
+_Limit = Annotated[float | None, Rule("a number from 0 up", lambda value: value >= 0)]
 _SEED = Rule(f"{SEED.text}, or -1", lambda value: value == -1 or SEED.holds(value))
 _CHUNKS = Rule(f"{count().text}, or -1", lambda value: value == -1 or count().holds(value))
 _PENALTY = Rule("a number from -1e6 to 1e6, usually below 2", lambda value: abs(value) <= 1e6)

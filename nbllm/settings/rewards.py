@@ -4,13 +4,13 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from nbllm.settings.base import FILE, Rule, count, option
 from nbllm.settings.checks import CHECK, Check, CheckSettings, file_of, require_valid_pattern
 
 #: A check, a check with its weight, or the text CHECK:WEIGHT.
-Reward: TypeAlias = Check | tuple[Check, float]
+Reward = Check | tuple[Check, float]
 
 
 def _weighted(reward: Any) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import (
@@ -123,7 +123,7 @@ _LAYERS = Rule(
 )
 _CARDS = Rule("cards such as CUDA0", lambda names: all(re.fullmatch(r"CUDA\d+", name) for name in names))
 #: Such as {"prompt": "query", "completion": "sql"}.
-FieldNames: TypeAlias = Annotated[Mapping[str, str], _parse_fields]
+FieldNames = Annotated[Mapping[str, str], _parse_fields]
 FIELD = (
     "--field FIELD=NAME...",
     "Say which column holds a field. For example, prompt=query reads the prompts from the "

@@ -3,14 +3,14 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from nbllm.settings.base import CHANGEABLE, MOST, Count, File, Rule, count, option
 from nbllm.settings.running import BatchSettings, judging_option, machine_option
 from nbllm.units import parse_duration
 
 #: A number of steps, where 0 is never, or a duration such as "30m".
-Interval: TypeAlias = int | str
+Interval = int | str
 
 
 def _parse_steps_or_time(text: str) -> Interval:
@@ -23,7 +23,7 @@ def _is_interval(value: Interval) -> bool:
 
 POSITIVE = Rule("a positive float32 number", lambda value: 0 < value < 1e38)
 _INTERVAL = Rule(f"a number of steps up to {MOST:,}, or a time such as 10m", _is_interval)
-_Every: TypeAlias = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
+_Every = Annotated[Interval | None, _INTERVAL, _parse_steps_or_time]
 steps_option = functools.partial(option, heading="Steps")
 _checkpoints = functools.partial(option, heading="Checkpoints", sameness=CHANGEABLE)
 

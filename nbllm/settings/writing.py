@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from nbllm.errors import SettingError
 from nbllm.settings.base import (
@@ -40,7 +40,7 @@ PRESETS = {name: dict(zip(_DIMENSIONS, values, strict=True)) for name, values in
 
 _output = functools.partial(option, heading="Output")
 _dimension = functools.partial(option, None, heading="Shape")
-_FileType: TypeAlias = Annotated[str, one_of(FILE_TYPES)]
+_FileType = Annotated[str, one_of(FILE_TYPES)]
 MODELFILE = "--modelfile FILE", "Also write a Modelfile, to serve the result with Ollama."
 
 

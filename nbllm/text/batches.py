@@ -6,7 +6,7 @@ it have rows only for the rest of their tokens, and see the leader's rows in pla
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +15,6 @@ from nbllm.dtypes import Array
 
 #: Sharing only a BOS and a word or two would change the rounding and save nothing.
 SHORTEST_PREFIX = 4
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Place(NamedTuple):
     shared: int
 
 
-def in_groups(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+def in_groups[Item](items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 

@@ -3,7 +3,6 @@
 import codecs
 import importlib
 import re
-import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -37,10 +36,7 @@ COMPRESSIONS = {
     "gzip": (rb"\x1f\x8b", "gzip"),
     "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", "bz2"),
     "xz": (rb"\xfd7zXZ\x00", "lzma"),
-    "Zstandard": (
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
-    ),
+    "Zstandard": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "compression.zstd"),
 }
 
 

@@ -1,14 +1,13 @@
 """The tokens that are cut out of a text before it is encoded, as llama.cpp chooses them."""
 
 import itertools
-from typing import TypeAlias
 
 from gguf import TokenType
 
 from nbllm.formats.model_file import ModelFile
 
 #: A stretch of text, or a special token.
-Part: TypeAlias = str | int
+type Part = str | int
 
 # These are control tokens, whatever type the file gives them.
 _END_MARKERS = (

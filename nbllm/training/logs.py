@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm import cluster, file_guards
 from nbllm.errors import NbllmError, WriteError
@@ -21,7 +21,7 @@ from nbllm.settings.stepping import SteppingSettings
 log = logging.getLogger(__name__)
 
 LOG_VERSION = 1
-Line: TypeAlias = dict[str, Any]
+type Line = dict[str, Any]
 
 
 class Log(ABC):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import TypeAlias
 
 import numpy as np
 
@@ -43,7 +42,7 @@ log = logging.getLogger(__name__)
 #: The place of the watched files among a run's.
 _WATCHED = 2
 #: The files to train on, to hold out and to watch, and then those of each --mix.
-Files: TypeAlias = Sequence[Sequence[DataFile]]
+type Files = Sequence[Sequence[DataFile]]
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,6 @@ def test_arm_kernels_under_qemu(tmp_path):
     }
     emulator = [qemu, "-cpu", "max,sve=off", "-L", python / "aarch64-conda-linux-gnu/sysroot"]
     output = run(
-        *emulator, python / "bin/python3.12", "-m", "tests.backends.rounded", *ARM_KERNELS, env=environment
+        *emulator, python / "bin/python3", "-m", "tests.backends.rounded", *ARM_KERNELS, env=environment
     )
     assert output.splitlines() == [f"{name} agrees on aarch64" for name in ARM_KERNELS]

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import nbllm
 from nbllm.backends.check import check_kernels
 from nbllm.backends.cuda.ops.sweep import Sweep
+from nbllm.errors import NbllmError
 from nbllm.graph import ops
 from nbllm_cli.main import main
 from tests.models.zoo import ZOO, random_gguf
@@ -314,6 +315,14 @@ def test_a_hundred_steps_on_tensor_cores_keep_within_a_hundredth_of_float32(tmp_
     print(f"Losses fell from {losses[0][0]:.3f} to {losses[0][-1]:.3f}, and differed by at most {worst:.3%}.")
     assert losses[0][-1] < losses[0][0] - 1
     assert 0 < worst < 0.01
+
+
+def test_a_driver_older_than_the_packages_is_named_as_the_cause(real_size, monkeypatch):
+    from nbllm.backends.cuda.driver.real_card import count_cards, driver
+
+    monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: [driver.CUresult.CUDA_SUCCESS, 11080])
+    with pytest.raises(NbllmError, match=r"driver is for CUDA 11, .* update the driver"):
+        count_cards()
 
 
 def test_a_driver_that_refuses_a_graph_gets_single_launches(tmp_path, real_size, very_small, monkeypatch):

@@ -210,7 +210,8 @@ def test_a_text_file_that_a_folder_leaves_out_with_skip_invalid_is_warned_about(
     ("line", "cause"),
     [
         ('{"prompt": "a", "completion": "b"', "not valid JSON"),
-        ("[" * 5000, "too deep"),
+        pytest.param("[" * 1_000_000, "too deep", id="too deep to parse"),
+        pytest.param('{"a":' * 1001 + "1" + "}" * 1001, "too deep", id="too deep to use"),
         ("17", "should be an object"),
         ('{"prompt": "a"}', r"its fields are \['prompt'\].*--field"),
         ('{"text": {"a": 1}}', "text should be text"),
@@ -230,6 +231,12 @@ def test_a_bad_record_gives_its_file_line_and_cause(samples, tmp_path, caplog, l
         samples(tmp_path / "data.jsonl")
     assert len(samples(tmp_path / "data.jsonl", skip_invalid=True)) == 2
     assert "1 sample is invalid and skipped" in caplog.text
+
+
+def test_a_record_may_have_many_brackets_and_be_a_thousand_deep(samples, tmp_path):
+    deep = "[" * 999 + "]" * 999
+    (tmp_path / "data.jsonl").write_text(f'{{"text": "a", "wide": {[[1]] * 2000}, "deep": {deep}}}\n')
+    assert len(samples(tmp_path / "data.jsonl")) == 1
 
 
 @pytest.mark.parametrize(

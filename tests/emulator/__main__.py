@@ -7,6 +7,7 @@ The cards have compute capability 8.0, or with EMULATED_HOPPER=1, 9.0.
 
 import gc
 import hashlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def build(folder):
     COMPILED.mkdir(exist_ok=True)
     library = ["-o", folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
     subprocess.run([*COMPILE_C, "-O3", HERE / "driver.c", *library], check=True)
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         list(pool.map(build_kernel, kernel.by_name, repeat(folder)))
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import binding, ir
@@ -23,14 +23,12 @@ _TARGET = f"cpu-{INSTRUCTION_SET}"
 # Nothing here allocates, so slices need no reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 
 def has_cached_kernels() -> bool:
     return is_cached(_TARGET)
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a small function to be compiled into its callers, for whatever types they pass."""
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(forceinline=True, **wrappers, **_OPTIONS)(function))
@@ -61,7 +59,7 @@ def call_symbol(function: Callable[..., Any], context: Any, build: ir.IRBuilder,
     return build.call(cgutils.get_or_insert_function(build.module, kind, _symbol(function)), arguments)
 
 
-def subroutine(function: Function) -> Function:
+def subroutine[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a single-threaded function that kernels call by its symbol.
 
     Numba would link a copy into each caller and optimize it again there, which doubles the compile time.
@@ -98,7 +96,7 @@ def address_of(function: Callable[..., Any]) -> int:
     return int(_load_subroutine(function).address)
 
 
-def variant(function: Function, name: str, **constants: Any) -> Function:
+def variant[Function: Callable[..., Any]](function: Function, name: str, **constants: Any) -> Function:
     """Makes a copy of a function as a subroutine, with other values for some of its module's globals.
 
     Numba cannot cache a closure over compiled functions. It caches a variant by name, so `name` must

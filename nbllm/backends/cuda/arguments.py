@@ -1,7 +1,7 @@
 """The types of arguments for kernels that work out their own addresses."""
 
 import struct
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -30,9 +30,9 @@ class View(NamedTuple):
 VIEW = types.NamedTuple([types.int64, *[types.int32] * 4], View)
 WRITTEN = "written"
 
-Matrix: TypeAlias = Annotated[View, VIEW]
-OutMatrix: TypeAlias = Annotated[View, VIEW, WRITTEN]
-Int32: TypeAlias = Annotated[int, types.int32]
+Matrix = Annotated[View, VIEW]
+OutMatrix = Annotated[View, VIEW, WRITTEN]
+Int32 = Annotated[int, types.int32]
 
 
 def float_bits(value: float) -> int:

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from numba import types
 
@@ -42,15 +42,14 @@ implements = KERNELS.implements
 THREADS = 256
 #: Enough blocks that a card has others to run while some wait for memory, in multiples of those resident.
 WAVES = 4
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def device(function: Function) -> Function:
+def device[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a function that kernels call. The simulator runs it as plain Python, which is far faster."""
     return cast(Function, cuda.jit(device=True, forceinline=True)(function)) if COMPILED else function
 
 
-def cooperative(function: Function) -> Function:
+def cooperative[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a device function that uses `cuda` outside its kernel's file.
 
     The simulator must be told of those.

@@ -20,7 +20,7 @@ from nbllm.backends.cuda.toolkit import COMPILED, intrinsic
 _NUMBA_TYPES = {"r": types.int32, "l": types.int64, "f": types.float32}
 _LLVM_TYPES = {"r": ir.IntType(32), "l": ir.IntType(64), "f": ir.FloatType()}
 _SHARED_SPACE = 3
-Emitter = Callable[[Any, ir.IRBuilder, Any, Sequence[ir.Value]], ir.Value]
+type Emitter = Callable[[Any, ir.IRBuilder, Any, Sequence[ir.Value]], ir.Value]
 
 
 def _numba_type(letters: str) -> Any:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm.datasets.chat.replies import Reply
 from nbllm.datasets.chat.template import ChatTemplate
@@ -20,7 +20,7 @@ from nbllm.datasets.read.messages import REASONING_KEYS, Conversation, Message, 
 from nbllm.datasets.read.values import is_empty, unused_fields
 
 #: Gets a part's description and its text, and gives the text to put in its place.
-Change: TypeAlias = Callable[[str, str], str]
+type Change = Callable[[str, str], str]
 
 MOST_SHAPES = 1024
 _TURNS = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,6 @@ from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 from nbllm.text.pieces import encode_in_pieces
 from nbllm.text.reading import expand_escapes
 from nbllm.text.tokenizer import Tokenizer
-
-Work = TypeVar("Work")
 
 #: Records are rendered and tokenized in batches of at most this size.
 BATCH_RECORDS = 256
@@ -395,7 +393,7 @@ def _paired(item: _Item, first: list[list[Array]], second: list[list[Array]]) ->
     return [] if item.error else first + second
 
 
-def _one_ahead(started: Iterable[Work]) -> Iterator[Work]:
+def _one_ahead[Work](started: Iterable[Work]) -> Iterator[Work]:
     """Yields each piece of work only once the next has been started."""
     waiting: list[Work] = []
     for work in started:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm.datasets.notices import RecordError
 from nbllm.datasets.read.messages import Conversation, Message
@@ -33,9 +33,9 @@ from nbllm.text.tokenizer import Tokenizer
 LIMITS = {"seconds": 10, "characters": 2 * LONGEST_RECORD, "memory": 2**30}
 
 #: How many of a conversation's messages are rendered, and whether the prompt for a reply follows them.
-Cut: TypeAlias = tuple[int, bool]
+type Cut = tuple[int, bool]
 #: The text of each cut, or the template's refusal of it.
-Rendered: TypeAlias = dict[Cut, str | dict[str, str]]
+type Rendered = dict[Cut, str | dict[str, str]]
 
 
 def given_template(settings: ReadingSettings) -> str | None:

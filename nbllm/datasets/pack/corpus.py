@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from nbllm.settings.running import LONGEST_DEFAULT_CONTEXT
 log = logging.getLogger(__name__)
 
 #: Gets the bytes read, the bytes in all, and the tokens so far.
-OnReading: TypeAlias = Callable[[int, int, int], object]
+type OnReading = Callable[[int, int, int], object]
 
 #: A smaller data set is tokenized in about a second.
 LARGE_BYTES = 2**21

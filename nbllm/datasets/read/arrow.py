@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm.datasets.notices import Note, NoteAt, Notice, RecordError
 from nbllm.datasets.read.values import plain_name, without_padding
@@ -12,7 +12,7 @@ from nbllm.errors import NbllmError
 from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
 #: By the plain name of a column of numbers, the name of each number.
-Classes: TypeAlias = dict[str, list[str]]
+type Classes = dict[str, list[str]]
 
 PARQUET_MAGIC = b"PAR1"
 #: An Arrow file for random access, and an Arrow stream, which `save_to_disk` writes.

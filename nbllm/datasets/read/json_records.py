@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ import ijson
 from nbllm.datasets.notices import NoteAt, RecordError
 from nbllm.datasets.read.messages import is_turn
 from nbllm.datasets.read.records import Schema
-from nbllm.datasets.read.values import is_empty, plain_name, unused_fields
+from nbllm.datasets.read.values import DEEPEST_VALUE, is_empty, plain_name, shallow_json, unused_fields
 from nbllm.errors import NbllmError
 from nbllm.text.reading import LONGEST_RECORD, TextFile, too_long
 
@@ -45,7 +44,7 @@ def json_lines(file: TextFile, unit: str = "line") -> Iterator[tuple[str, Any]]:
         if not text:
             continue
         try:
-            value = json.loads(text)
+            value = shallow_json(text)
         except (ValueError, RecursionError) as error:
             value = RecordError(_not_json(error))
         yield f"{unit} {number}", value
@@ -129,7 +128,7 @@ class Parser:
             depth += _NESTING.get(event, 0)
             if depth == 0:
                 break
-            if depth > sys.getrecursionlimit():
+            if depth > DEEPEST_VALUE:
                 raise self._error("it has too deep a value")
         self._value_line = None
         self._read_since_value = 0

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from nbllm.datasets.notices import Note, RecordError, reinterpreted
 from nbllm.datasets.read.values import (
@@ -18,7 +18,7 @@ from nbllm.datasets.read.values import (
     text_and_reasoning,
 )
 
-Message: TypeAlias = dict[str, Any]
+type Message = dict[str, Any]
 
 #: A private-use character that stands for a reply which is still to be written.
 ANSWER = "\ue001"

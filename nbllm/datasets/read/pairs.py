@@ -3,12 +3,12 @@
 A pair's prompt may stand apart, within both replies, or in both places.
 """
 
+import itertools
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
 from nbllm.datasets.read.messages import Conversation, Turn, plain_reply, turns_in
@@ -56,9 +56,9 @@ class Labelled:
     is_good: bool
 
 
-Record: TypeAlias = str | Conversation | Pair | Labelled
+type Record = str | Conversation | Pair | Labelled
 #: Makes a conversation from the turns of a prompt and those after it, with the record's other fields.
-Assemble: TypeAlias = Callable[[list[Turn], list[Turn]], Conversation]
+type Assemble = Callable[[list[Turn], list[Turn]], Conversation]
 
 
 class PairReader:
@@ -208,7 +208,8 @@ def _prompt_and_reply(prompt: list[Turn], reply: list[Turn], note: Note) -> tupl
 
 def _sides_of_texts(chosen: str, rejected: str) -> _Sides:
     """Takes the common prefix for the prompt, as TRL does. A space at its end goes with the replies."""
-    prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071  (these are no paths)
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))
+    prompt = "".join(letter for letter, _ in alike).removesuffix(" ")
     if not prompt.strip():
         raise RecordError("it has no prompt, and its two texts do not begin alike")
     return _Sides(

@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
 from nbllm.datasets.read.messages import (
@@ -33,7 +33,7 @@ from nbllm.datasets.read.values import (
 from nbllm.settings import TextSettings
 
 #: A kind's fields, with the names that they go by.
-Names: TypeAlias = dict[str, tuple[str, ...]]
+type Names = dict[str, tuple[str, ...]]
 
 _PROMPT = ("prompt", "question", "input")
 #: The first kind whose fields a record has is its kind.

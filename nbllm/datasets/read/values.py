@@ -14,6 +14,7 @@ from typing import Any
 from nbllm.datasets.notices import Note, Notice, RecordError, reinterpreted
 
 MOST_NAMES_LISTED = 12
+DEEPEST_VALUE = 1000
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning")
 _OTHER_PARTS = (
@@ -102,11 +103,25 @@ class Fields:
             self._note(unused_fields(names, owner)._replace(is_about_unused_fields=not owner))
 
 
+def shallow_json(text: str) -> Any:
+    """Parses JSON, and refuses a value too deep to write out again, which the parser may accept."""
+    value = json.loads(text)
+    if len(text) <= 2 * DEEPEST_VALUE or text.count("[") + text.count("{") <= DEEPEST_VALUE:
+        return value
+    level = [value]
+    for _ in range(DEEPEST_VALUE + 1):
+        containers = [each for each in level if isinstance(each, list | dict)]
+        if not containers:
+            return value
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise RecursionError
+
+
 def parsed(value: Any) -> Any:
     """Parses a cell that holds a list as JSON, or as pandas writes it. NumPy leaves out the commas."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return shallow_json(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(re.sub(r"(?<=[}\]])\n +(?=[{\[])", ",", value))
     return value

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbllm.errors import NbllmError
 from nbllm.models.counterparts.layouts import PARAMETERS, FusedExperts, Layout
@@ -15,7 +15,7 @@ from nbllm.models.hyperparameters import RMS_EPSILON, Hyperparameters
 
 log = logging.getLogger(__name__)
 
-Entries: TypeAlias = dict[str, Any]
+type Entries = dict[str, Any]
 ORIGINAL = "original_max_position_embeddings"
 
 

@@ -6,7 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ NORM = "norm"
 UPDATE = "update"
 #: With "elements", each of several ranks can update a part of every weight. With "tensors", an update needs
 #: its weight's whole gradient. With "none", the optimizer runs in one process.
-Sharding: TypeAlias = Literal["elements", "tensors", "none"]
+type Sharding = Literal["elements", "tensors", "none"]
 
 
 class Move(NamedTuple):

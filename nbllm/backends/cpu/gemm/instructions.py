@@ -7,7 +7,6 @@ too. A twin has its instruction's lane layout and limits, and runs on any proces
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -15,7 +14,7 @@ from nbllm.backends.cpu.simd.primitives import FLOAT, call_llvm, shuffle
 from nbllm.backends.cpu.simd.vector import Builder, Value
 
 #: Gives the new sums from the old ones, a register of A and a register of B.
-Emit: TypeAlias = Callable[[Builder, Value, Value, Value], Value]
+type Emit = Callable[[Builder, Value, Value, Value], Value]
 
 BYTE = ir.IntType(8)
 HALF_WORD = ir.IntType(16)

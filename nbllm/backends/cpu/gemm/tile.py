@@ -23,7 +23,7 @@ LINE = 16
 #: NEON holds each row's factor in a register of its own, so unrolling would push sums out of theirs.
 UNROLLS = INSTRUCTION_SET != "neon"
 #: TILE_ROWS × WIDTH sums, which stay in registers for the whole depth of a product.
-Tile = tuple[Vector, ...]
+type Tile = tuple[Vector, ...]
 
 
 @inline

@@ -28,9 +28,9 @@ from nbllm.backends.cpu.simd.primitives import (
 )
 from nbllm.backends.cpu.target import WIDTH
 
-Vector: TypeAlias = Any
-Builder: TypeAlias = ir.IRBuilder
-Value: TypeAlias = ir.Value
+type Vector = Any
+Builder: TypeAlias = ir.IRBuilder  # noqa: UP040, as its methods are used
+type Value = ir.Value
 
 _LANES = ir.VectorType(FLOAT, WIDTH)
 _INT_LANES = ir.VectorType(INT32, WIDTH)

@@ -240,6 +240,13 @@ def count_cards() -> int:
         raise NbllmError("no NVIDIA driver is installed") from None
     if status is not _SUCCESS:
         raise NbllmError(f"the NVIDIA driver reports {status.name}")
+    supported = _call(driver.cuDriverGetVersion) // 1000
+    needed = driver.CUDA_VERSION // 1000
+    if supported < needed:  # it would refuse every kernel, in words that name no cause
+        raise NbllmError(
+            f"the NVIDIA driver is for CUDA {supported}, and the installed packages are for CUDA {needed}; "
+            "update the driver"
+        )
     return int(_call(driver.cuDeviceGetCount))
 
 

@@ -4,7 +4,7 @@ Sums lie in a local array with a row for each block of 16 × 8, as `ptx.mma` has
 """
 
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from nbllm.backends.cuda import ptx
 from nbllm.backends.cuda.access import row_address
@@ -104,14 +104,11 @@ class Shaped(Protocol):
         """The speed of a card that is kept busy with such tiles, as a share of the best tile's."""
 
 
-AnyTile = TypeVar("AnyTile", bound=Shaped)
-
-
 def count_tiles(tile: Shaped, m: int, n: int) -> int:
     return -(-m // tile.rows) * -(-n // tile.columns)
 
 
-def fastest_tile(tiles: Iterable[AnyTile], m: int, n: int, multiprocessors: int) -> AnyTile:
+def fastest_tile[AnyTile: Shaped](tiles: Iterable[AnyTile], m: int, n: int, multiprocessors: int) -> AnyTile:
     """Picks the tile that finishes first. Large tiles are faster, unless they leave multiprocessors idle."""
 
     def duration(tile: AnyTile) -> float:
