@@ -281,7 +281,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int card) {
 }
 
 int cuInit(unsigned flags) { return 0; }
-int cuDriverGetVersion(int *version) { *version = 12090; return 0; }
+int cuDriverGetVersion(int *version) { *version = 13050; return 0; }
 int cuDeviceGetCount(int *count) { *count = CARDS; return 0; }
 int cuDeviceGet(int *card, int number) { *card = number; return 0; }
 int cuDeviceGetName(char *name, int size, int card) { snprintf(name, size, "emulator"); return 0; }
