@@ -1,6 +1,7 @@
 """A server that is given no flags builds the prompts that training had."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,21 @@ ONLY_WITH_TOOLS = (
 WITHOUT_SYSTEM = ("google-gemma-2-2b-it", "trl-gemma")
 
 
+def source_of(name):
+    return public_data(f"templates/{name}.jinja").read_text("utf-8")
+
+
 def with_template(model, path, name):
-    source = public_data(f"templates/{name}.jinja").read_text("utf-8")
-    return edited(model, path, {"tokenizer.chat_template": source, "tokenizer.ggml.padding_token_id": None})
+    changes = {"tokenizer.chat_template": source_of(name), "tokenizer.ggml.padding_token_id": None}
+    return edited(model, path, changes)
+
+
+def cases():
+    """Reasoning is tried with every template that could show it."""
+    for name in TEMPLATES:
+        yield pytest.param(name, False, id=f"{name}-plain")
+        if re.search("reason|think|thought", source_of(name), re.IGNORECASE):
+            yield pytest.param(name, True, id=f"{name}-reasoning")
 
 
 def record(has_reasoning):
@@ -45,6 +58,7 @@ def tuned(base, data, folder, **settings):
         "lora_rank": 1,
         "val_split": 0,
         "general_check": False,
+        "replay": 0,
         "merged": folder / "one.gguf",
     }
     settings = nbllm.FinetuneSettings(context=8192, **quick | settings)
@@ -60,9 +74,8 @@ def served_tokens(ask, messages):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("has_reasoning", [False, True], ids=["plain", "reasoning"])
 @pytest.mark.parametrize("system", [None, SYSTEM], ids=["bare", "sys"])
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(("name", "has_reasoning"), list(cases()))
 def test_llama_server_builds_the_prompt_that_trained(tmp_path, chat_model, name, system, has_reasoning):
     base = with_template(chat_model, tmp_path / "base.gguf", name)
     if name in ONLY_WITH_TOOLS or (system and name in WITHOUT_SYSTEM):
