@@ -178,3 +178,9 @@ def test_a_template_is_bounded(samples, monkeypatch, source, message):
         monkeypatch.setitem(template.LIMITS, "seconds", 1)
     with pytest.raises(NbllmError, match=f"cannot be used: .*{message}"):
         samples([{"messages": chat("A?", "A.")}], chat_template=source, skip_invalid=True)
+
+
+def test_a_worker_that_cannot_start_is_named_as_the_cause(samples, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
+    with pytest.raises(NbllmError, match="Cannot start the process that renders the chat template"):
+        samples([{"messages": chat("A?", "A.")}])

@@ -116,12 +116,8 @@ class ChatTemplate:
     def _ask(self, request: list[Any]) -> Future[str]:
         lines: list[Any] = [request]
         if self._worker is None or self._waiter is None:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
-            pipe = subprocess.PIPE
             lines = [self.setup | LIMITS, request]
-            self._worker = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="ascii"
-            )
+            self._worker = _start_worker()
             self._waiter = ThreadPoolExecutor(1)
         text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
         return self._waiter.submit(_exchange, self._worker, text)
@@ -183,6 +179,17 @@ class ChatTemplate:
                 self._worker.communicate()
             self._worker = None
             self._waiter = None
+
+
+def _start_worker() -> subprocess.Popen[str]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="ascii")
+    except OSError as error:  # a caller would blame the file that it is writing
+        raise NbllmError(
+            f"Cannot start the process that renders the chat template: {error.strerror or error}."
+        ) from None
 
 
 def _exchange(worker: subprocess.Popen[str], request: str) -> str:
