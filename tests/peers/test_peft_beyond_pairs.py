@@ -12,7 +12,7 @@ from nbllm.models.loading import open_model
 from tests.models.running import Passes
 from tests.peers.families import VOCABULARY, edit_json, save_model, torch
 from tests.peers.test_families import SAMPLES, merged_logits, their_logits
-from tests.peers.tools import import_peer, llama_perplexity, our_perplexity
+from tests.peers.tools import import_peer, llama_output, llama_perplexity, our_perplexity
 from tests.support import HARBOUR, edited, relative_error, stored_bytes, weights_of
 
 peft = import_peer("peft")
@@ -181,5 +181,4 @@ def test_a_head_of_its_own_is_refused_where_llama_cpp_has_none(tmp_path):
         tmp_path / "untied.gguf",
         tensors={"output.weight": read_gguf(tied).tensors["token_embd.weight"]},
     )
-    with pytest.raises(Exception, match="wrong number of tensors"):
-        llama_perplexity(untied, HARBOUR, 32, "--chunks", 1)
+    llama_output("wrong number of tensors", "-m", untied, "-f", HARBOUR, "-c", 32, "--chunks", 1, fails=True)

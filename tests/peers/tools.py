@@ -29,14 +29,15 @@ def llama_program(name):
     return shutil.which(name) or pytest.skip(f"llama.cpp's {name} is not on the PATH")
 
 
-def llama_output(ending, *flags):
+def llama_output(ending, *flags, fails=False):
     """llama-perplexity's. Its log is written by a thread, and can lose its last lines as the program ends."""
     command = [llama_program("llama-perplexity"), "-ctk", "f32", "-ctv", "f32", "-fa", "off", *flags]
     for _ in range(10):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        if ending in done.stdout + done.stderr or done.returncode:
+        if ending in done.stdout + done.stderr or bool(done.returncode) != fails:
             break
     assert ending in done.stdout + done.stderr, done.stderr[-3000:]
+    assert done.returncode or not fails
     return done.stdout + done.stderr
 
 
